@@ -1,0 +1,23 @@
+"""The Omnibus wire protocol and its asyncio client."""
+
+from omnibus.cards import Card
+from omnibus.client import Client
+from omnibus.errors import OmnibusError
+from omnibus.frames import Audio, End, Frame, Image, Progress, Text, Usage
+from omnibus.requests import SpeechRequest
+from omnibus.stream import Stream
+
+__all__ = [
+    "Audio",
+    "Card",
+    "Client",
+    "End",
+    "Frame",
+    "Image",
+    "OmnibusError",
+    "Progress",
+    "SpeechRequest",
+    "Stream",
+    "Text",
+    "Usage",
+]

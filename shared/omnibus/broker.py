@@ -1,0 +1,123 @@
+"""The connection to NATS, set up alike for callers and workers."""
+
+import asyncio
+import logging
+import re
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from nats import errors
+from nats.aio.client import Client as NatsClient
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
+
+from omnibus.errors import OmnibusError
+from omnibus.wire import message_limit
+
+DEFAULT_URL = "nats://127.0.0.1:4222"
+_RETRY_SECONDS = 0.25
+
+log = logging.getLogger(__name__)
+
+
+def nobody_listens(message: Msg) -> bool:
+    """Whether this is the broker's 503: what we sent with this reply subject reached no one."""
+    return not message.data and (message.headers or {}).get("Status") == "503"
+
+
+class Broker:
+    """A connection that reconnects for ever, and fails at once while it is away."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self.on_outage: Callable[[], None] = lambda: None
+        self._nats = NatsClient()
+        self.address = re.sub(r"[^/]*@", "", url)  # without credentials, for messages
+        self.outages = 0
+
+    @property
+    def connected(self) -> bool:
+        return self._nats.is_connected
+
+    @property
+    def closed(self) -> bool:
+        """True after `close`, and after the broker has turned this connection out for good."""
+        return self._nats.is_closed
+
+    @property
+    def message_limit(self) -> int:
+        return message_limit(self._nats.max_payload)
+
+    def unavailable(self) -> OmnibusError:
+        return OmnibusError("broker_unavailable", f"The NATS broker at {self.address} is not reachable.")
+
+    async def connect(self) -> None:
+        nats = NatsClient()
+        try:
+            await nats.connect(
+                self._url,
+                allow_reconnect=False,
+                max_reconnect_attempts=-1,
+                reconnect_time_wait=_RETRY_SECONDS,  # type: ignore[arg-type]
+                ping_interval=2,
+                # With no buffer, nothing stale is replayed after an outage, and `publish` never
+                # waits for a flush, which is where nats-py swallows a task's cancellation.
+                pending_size=0,
+                error_cb=self._note_error,
+                disconnected_cb=self._note_outage,
+            )
+        except (OSError, errors.Error) as error:
+            await nats.close()
+            refusal = f" ({error})" if isinstance(error, errors.Error) else ""
+            message = f"Cannot connect to a NATS broker at {self.address}{refusal}."
+            raise OmnibusError("broker_unavailable", message) from None
+        nats.options["allow_reconnect"] = True  # only now, so that the first attempt can fail
+        self._nats = nats
+
+    async def connect_when_up(self) -> None:
+        """For servers, which may be started before their broker."""
+        told = ""
+        while not self.connected:
+            try:
+                await self.connect()
+            except OmnibusError as error:
+                if error.message != told:
+                    log.warning("%s Trying until it answers.", told := error.message)
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def close(self) -> None:
+        await self._nats.close()
+
+    def new_inbox(self) -> str:
+        return self._nats.new_inbox()
+
+    async def publish(self, subject: str, data: bytes, reply: str = "") -> None:
+        if not self.connected:
+            raise self.unavailable()
+        await self._nats.publish(subject, data, reply)
+
+    async def subscribe(
+        self, subject: str, receive: Callable[[Msg], Awaitable[None]], queue: str = ""
+    ) -> Subscription:
+        if not self.connected:
+            raise self.unavailable()
+        return await self._nats.subscribe(subject, queue, receive)
+
+    async def unsubscribe(self, subscription: Subscription) -> None:
+        if not self.closed:
+            await subscription.unsubscribe()
+
+    async def drain(self, subscription: Subscription) -> None:
+        """Unsubscribe, but still receive what the broker has already sent."""
+        with suppress(errors.Error):  # the broker may be away
+            await subscription.drain()  # type: ignore[no-untyped-call]
+
+    async def _note_error(self, error: Exception) -> None:
+        if self.connected and not isinstance(error, errors.UnexpectedEOF):
+            log.warning("NATS: %r", error)
+
+    async def _note_outage(self) -> None:
+        self.outages += 1
+        if self._nats.is_reconnecting:
+            log.warning("Lost the broker at %s; reconnecting.", self.address)
+        self.on_outage()

@@ -1,0 +1,82 @@
+"""The asyncio client, which the gateway uses like any other caller."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterable, Mapping
+from contextlib import suppress
+from typing import Any, Self
+
+from nats.aio.msg import Msg
+from pydantic import BaseModel
+
+from omnibus import wire
+from omnibus.broker import DEFAULT_URL, Broker, nobody_listens
+from omnibus.cards import Card
+from omnibus.errors import validated
+from omnibus.requests import SpeechRequest
+from omnibus.stream import Stream
+from omnibus.subjects import DEFAULT_NAMESPACE, check_namespace, run_subject
+
+DEFAULT_WINDOW = 4
+
+
+class Client:
+    """Calls the workers of one namespace.
+
+    async with Client() as client, client.speak("piper", "Hello.") as frames:
+        async for frame in frames:
+            ...
+    """
+
+    def __init__(self, url: str = DEFAULT_URL, namespace: str = DEFAULT_NAMESPACE) -> None:
+        self.namespace = check_namespace(namespace)
+        self.broker = Broker(url)
+
+    async def __aenter__(self) -> Self:
+        await self.broker.connect()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.broker.close()
+
+    def run(
+        self,
+        stage: str,
+        model: str,
+        request: BaseModel | Mapping[str, Any],
+        *,
+        more: AsyncIterable[str | list[int]] | None = None,
+        window: int = DEFAULT_WINDOW,
+    ) -> Stream:
+        """Send a request to any stage. `more` is input that is still being made."""
+        fields = wire.as_map(request) if isinstance(request, BaseModel) else dict(request)
+        return Stream(self.broker, run_subject(self.namespace, stage, model), fields, more, window)
+
+    def speak(
+        self, model: str, text: str, *, more: AsyncIterable[str] | None = None, **fields: Any
+    ) -> Stream:
+        """Ask for speech. `fields` are those of `SpeechRequest`."""
+        return self.run("tts", model, validated(SpeechRequest, {"input": text, **fields}), more=more)
+
+    async def discover(self, seconds: float = 0.1) -> list[Card]:
+        """The cards of the workers that answer within `seconds`, by stage and name."""
+        cards = []
+        nobody = asyncio.Event()
+
+        async def collect(message: Msg) -> None:
+            if nobody_listens(message):
+                nobody.set()
+            else:
+                with suppress(ValueError, KeyError, TypeError):  # another program's service of this name
+                    cards.append(Card.from_metadata(json.loads(message.data)["metadata"]))
+
+        inbox = self.broker.new_inbox()
+        subscription = await self.broker.subscribe(inbox, collect)
+        try:
+            await self.broker.publish(f"$SRV.INFO.{self.namespace}", b"", inbox)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await nobody.wait()
+        finally:
+            await self.broker.unsubscribe(subscription)
+        return sorted(cards, key=lambda card: (card.stage, card.name, card.started))

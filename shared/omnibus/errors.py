@@ -1,0 +1,68 @@
+"""The errors of the wire protocol, which are those of the HTTP API too."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+HTTP_STATUS = {
+    "invalid_request": 400,
+    "unknown_voice": 400,
+    "unsupported": 400,
+    "window_required": 400,
+    "model_not_found": 404,
+    "voice_not_found": 404,
+    "caller_stalled": 408,
+    "too_large": 413,
+    "overloaded": 429,
+    "cancelled": 499,
+    "internal": 500,
+    "worker_lost": 502,
+    "no_worker": 503,
+    "broker_unavailable": 503,
+}
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class OmnibusError(Exception):
+    """A request failed. `code` is a key of `HTTP_STATUS`, and `param` names the field at fault."""
+
+    def __init__(self, code: str, message: str, param: str | None = None, stage: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+        self.param = param
+        self.stage = stage
+
+    @property
+    def status(self) -> int:
+        return HTTP_STATUS.get(self.code, 500)
+
+
+class SetupError(Exception):
+    """Something cannot start. The message is one line that says how to fix it."""
+
+
+def invalid_field(param: str, problem: str) -> OmnibusError:
+    return OmnibusError("invalid_request", f"{param}: {problem.removeprefix('Value error, ')}", param)
+
+
+def validated(schema: type[Model], fields: Any) -> Model:
+    """Build a model, or raise the `invalid_request` that names its first bad field."""
+    try:
+        return schema.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise invalid_field(".".join(map(str, first["loc"])) or "request", first["msg"]) from None
+
+
+def quoted(text: str, limit: int = 80) -> str:
+    """A caller's text, made short and one line for a message."""
+    return repr(text if len(text) <= limit else text[:limit] + "...")
+
+
+def listed(names: Iterable[str], limit: int = 20) -> str:
+    names = sorted(set(names))
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest

@@ -1,0 +1,128 @@
+"""What a worker sends to its caller, and what the caller may send back."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, NonNegativeInt
+
+from omnibus.tensors import Tensor
+
+
+class Wait(BaseModel):
+    """The job is alive, and has nothing to send."""
+
+    type: Literal["wait"] = "wait"
+
+
+class Frame(BaseModel):
+    """A numbered reply. The worker's runtime sets `seq` as it sends."""
+
+    type: str
+    seq: NonNegativeInt = 0
+
+
+class Ready(Frame):
+    """The worker now takes the parts or the input that the request announced."""
+
+    type: Literal["ready"] = "ready"
+
+
+class Audio(Frame):
+    """The next samples: `[n]`, or `[channels, n]`."""
+
+    type: Literal["audio"] = "audio"
+    samples: Tensor
+    sample_rate: int
+
+    @property
+    def seconds(self) -> float:
+        return int(self.samples.shape[-1]) / self.sample_rate
+
+
+class Text(Frame):
+    """The next text."""
+
+    type: Literal["text"] = "text"
+    text: str
+    reasoning: str | None = None
+    token_ids: list[int] | None = None
+    segments: list[dict[str, Any]] | None = None
+    words: list[dict[str, Any]] | None = None
+
+
+class Image(Frame):
+    """One picture: uint8, height x width x 3."""
+
+    type: Literal["image"] = "image"
+    index: int
+    pixels: Tensor
+
+
+class Progress(Frame):
+    """How far a job of known length has come."""
+
+    type: Literal["progress"] = "progress"
+    step: int
+    total: int
+
+
+class Part(Frame):
+    """A piece of one packed message that is too large to send whole, in either direction."""
+
+    type: Literal["part"] = "part"
+    data: bytes
+    last: bool = False
+
+
+class Usage(BaseModel):
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    audio_seconds: float | None = None
+
+
+class End(Frame):
+    """The job is done, and its output is whole."""
+
+    type: Literal["end"] = "end"
+    finish_reason: Literal["stop", "length"] = "stop"
+    usage: Usage = Field(default_factory=Usage)
+
+
+class Error(Frame):
+    """The job has failed, and any output before this is incomplete."""
+
+    type: Literal["error"] = "error"
+    code: str
+    message: str
+    param: str | None = None
+    stage: str | None = None
+
+
+class Cancel(BaseModel):
+    """Stop the job."""
+
+    type: Literal["cancel"] = "cancel"
+
+
+class Credit(BaseModel):
+    """The frames through `seq` are consumed."""
+
+    type: Literal["credit"] = "credit"
+    seq: NonNegativeInt
+
+
+class Input(BaseModel):
+    """More input, for a request with `more: true`."""
+
+    type: Literal["input"] = "input"
+    seq: NonNegativeInt = 0
+    text: str | None = None
+    codes: list[int] | None = None
+    last: bool = False
+
+
+def _by_type(*models: type[BaseModel]) -> dict[str, type[BaseModel]]:
+    return {model.model_fields["type"].default: model for model in models}
+
+
+REPLIES = _by_type(Wait, Ready, Audio, Text, Image, Progress, Part, End, Error)
+CONTROLS = _by_type(Cancel, Credit, Part, Input)

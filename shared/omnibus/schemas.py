@@ -1,0 +1,41 @@
+"""JSON Schemas of the wire's messages. `python -m omnibus.schemas docs/schemas` writes them."""
+
+import json
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.json_schema import GenerateJsonSchema, models_json_schema
+
+from omnibus.cards import Card
+from omnibus.frames import CONTROLS, REPLIES
+from omnibus.requests import Envelope, SpeechRequest
+
+
+def _one_of(models: Iterable[type[BaseModel]]) -> dict[str, Any]:
+    references, schema = models_json_schema([(model, "validation") for model in models])
+    for definition in schema["$defs"].values():
+        # The models default these two for the sender's ease; on the wire they are always there.
+        always = [key for key in ("type", "seq") if key in definition["properties"]]
+        definition["required"] = always + definition.get("required", [])
+    return {"oneOf": list(references.values()), **schema}
+
+
+def schemas() -> dict[str, dict[str, Any]]:
+    by_name = {
+        "envelope": Envelope.model_json_schema(),
+        "tts": SpeechRequest.model_json_schema(),
+        "reply": _one_of(REPLIES.values()),
+        "control": _one_of(CONTROLS.values()),
+        "card": Card.model_json_schema(),
+    }
+    return {
+        name: {"$schema": GenerateJsonSchema.schema_dialect, **schema} for name, schema in by_name.items()
+    }
+
+
+if __name__ == "__main__":
+    for name, schema in schemas().items():
+        Path(sys.argv[1], f"{name}.json").write_text(json.dumps(schema, indent=2) + "\n")

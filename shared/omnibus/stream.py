@@ -1,0 +1,122 @@
+"""A request in flight, as its caller sees it."""
+
+import asyncio
+from collections.abc import AsyncIterable
+from typing import Any, Self
+
+from omnibus import wire
+from omnibus.broker import Broker
+from omnibus.errors import OmnibusError
+from omnibus.exchange import Exchange
+from omnibus.frames import End, Frame, Input, Ready
+
+# A frozen worker stays in its queue group and swallows its share, so one more try is too few.
+_ATTEMPTS = 4
+
+
+class Stream:
+    """A job's frames, of which `End` is the last. A failure raises `OmnibusError`.
+
+    Use it with `async with`: leaving the block cancels the job. The worker runs at most
+    `window` frames ahead of the reader. Until the first frame, a lost worker is replaced.
+    """
+
+    def __init__(
+        self,
+        broker: Broker,
+        subject: str,
+        request: dict[str, Any],
+        more: AsyncIterable[str | list[int]] | None,
+        window: int,
+    ) -> None:
+        self._broker = broker
+        self._subject = subject
+        self._envelope = {"window": window, "more": more is not None}
+        self._packed = wire.pack(request | self._envelope | {"parts": False})
+        self._in_parts = len(self._packed) > broker.message_limit
+        self._more = more
+        self._inputs: list[Input] = []  # kept, so that another worker can have them too
+        self._feeder: asyncio.Task[None] | None = None
+        self._exchange = Exchange(broker)
+        self._worker_ready = False
+        self._attempts_left = _ATTEMPTS
+        self._ended = False
+
+    async def __aenter__(self) -> Self:
+        if len(self._packed) > wire.MAX_REQUEST_BYTES:
+            raise wire.too_large()
+        await self._attempt()
+        if self._more is not None:
+            self._feeder = asyncio.create_task(self._feed(self._more))
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.cancel()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Frame:
+        if self._ended:
+            raise StopAsyncIteration
+        if self._attempts_left == _ATTEMPTS:
+            raise RuntimeError("Enter a stream with `async with` before reading it.")
+        try:
+            frame = await self._next_output()
+        except OmnibusError:
+            if self._feeder and self._feeder.done():
+                self._feeder.result()  # the input's own failure is the cause
+            raise
+        self._attempts_left = 0
+        self._ended = isinstance(frame, End)
+        return frame
+
+    async def cancel(self) -> None:
+        """Stop the job, unless it has ended. Reading on raises `cancelled`."""
+        self._attempts_left = 0
+        if self._feeder and not self._feeder.done():
+            self._feeder.cancel()
+            self._feeder = None
+        await self._exchange.close()
+
+    async def _attempt(self) -> None:
+        await self._exchange.close()
+        self._attempts_left -= 1
+        self._worker_ready = False
+        self._exchange = Exchange(self._broker)
+        opening = wire.pack(self._envelope | {"parts": True}) if self._in_parts else self._packed
+        await self._exchange.open(self._subject, opening)
+
+    async def _next_output(self) -> Frame:
+        while True:
+            try:
+                frame = await self._exchange.next_frame()
+            except OmnibusError as error:
+                if error.code != "worker_lost" or not self._attempts_left:
+                    raise
+                await self._attempt()
+                continue
+            if not isinstance(frame, Ready):
+                return frame
+            if self._in_parts:
+                for part in wire.split(self._packed, self._broker.message_limit):
+                    await self._exchange.tell(part)
+            for message in self._inputs:
+                await self._exchange.tell(message)
+            self._worker_ready = True
+
+    async def _feed(self, pieces: AsyncIterable[str | list[int]]) -> None:
+        try:
+            async for piece in pieces:
+                await self._send_input(Input(text=piece) if isinstance(piece, str) else Input(codes=piece))
+            await self._send_input(Input(last=True))
+        except Exception:
+            self._attempts_left = 0
+            await self._exchange.close()
+            raise
+
+    async def _send_input(self, message: Input) -> None:
+        message.seq = len(self._inputs)
+        self._inputs.append(message)
+        if self._worker_ready:
+            await self._exchange.tell(message)

@@ -1,0 +1,44 @@
+"""The names that Omnibus uses on a broker."""
+
+import re
+import secrets
+
+from omnibus.errors import OmnibusError, SetupError
+
+DEFAULT_NAMESPACE = "omnibus"
+# A broker closes the connection of whoever writes a protocol line over 4 KiB, so names are bounded.
+MAX_NAME_LENGTH = 256
+_MAX_INBOX_BYTES = 1024
+
+
+def check_namespace(namespace: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", namespace):
+        raise SetupError(f"The namespace {namespace!r} must be 1 to 64 letters, digits, '-' or '_'.")
+    return namespace
+
+
+def model_token(name: str) -> str:
+    """A model's name as it stands in a subject."""
+    if not 0 < len(name) <= MAX_NAME_LENGTH:
+        message = f"model: A name has 1 to {MAX_NAME_LENGTH} characters."
+        raise OmnibusError("invalid_request", message, "model")
+    return re.sub(r"[^a-z0-9-]", "_", name.lower())
+
+
+def run_subject(namespace: str, stage: str, model: str) -> str:
+    return f"{namespace}.run.{stage}.{model_token(model)}"
+
+
+def new_job_subject(namespace: str) -> str:
+    return f"{namespace}.job.{secrets.token_hex(16)}"
+
+
+def is_inbox(subject: str) -> bool:
+    """Whether a reply may go there. `_R_` is what a broker makes of an inbox in another account."""
+    tokens = subject.split(".")
+    return (
+        (tokens[0].startswith("_INBOX") or tokens[0] == "_R_")
+        and not {"", "*", ">"} & set(tokens)
+        and subject.isprintable()
+        and len(subject.encode()) <= _MAX_INBOX_BYTES
+    )

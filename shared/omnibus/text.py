@@ -1,0 +1,29 @@
+"""Cutting text into pieces that a speech model takes one at a time."""
+
+import re
+from collections.abc import Sequence
+
+_SENTENCE_END = re.compile(r"""[.!?…]+["'”’»)\]]*\s+(?=\S)|[。！？]+[」』”）]*(?=[^。！？」』”）])|\n\s*\n""")
+# A full stop after one of these, or after an initial, ends no sentence.
+_ABBREVIATION = re.compile(r"\b(?:Mr|Mrs|Ms|Dr|Prof|Sr|Jr|St|Mt|No|vs|e\.g|i\.e|[A-HJ-Z])$")
+_CLAUSE_MARKS = frozenset(",;:—，、；：")
+
+
+def sentence_end(text: str, start: int, stop: int) -> int | None:
+    """Where the first sentence of `text[start:stop]` ends, if what follows shows that it has."""
+    for match in _SENTENCE_END.finditer(text, start, stop):
+        goes_on = match[0][0] == "." and (
+            text[match.end()].islower() or _ABBREVIATION.search(text, start, match.start())
+        )
+        if not goes_on:
+            return match.end()
+    return None
+
+
+def best_break(symbols: Sequence[str]) -> int:
+    """Where to cut a sentence that runs on past these letters or phonemes: a clause, else a word."""
+    later_half = range(len(symbols), max(len(symbols) // 2, 1), -1)
+    spaces = [end for end in later_half if symbols[end - 1].isspace()]
+    clauses = [end for end in spaces if symbols[end - 2] in _CLAUSE_MARKS]
+    marks = [end for end in later_half if symbols[end - 1] in _CLAUSE_MARKS]
+    return (clauses or spaces or marks or [len(symbols)])[0]
