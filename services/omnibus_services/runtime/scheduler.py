@@ -1,0 +1,174 @@
+"""Runs jobs on a worker's device threads, earliest deadline first."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from omnibus.frames import Audio, Frame
+from omnibus_services.runtime.jobs import Batched, Call, Job, Listener, Wait
+from omnibus_services.runtime.service import Frames
+
+# A new stream starts when every playing one has this much audio in hand...
+HEADROOM_SECONDS = 0.5
+# ...or when it has waited this long.
+PATIENCE_SECONDS = 3.0
+# A job that nobody listens to is due this long after it was last served.
+ALLOWANCE_SECONDS = 0.25
+# A job pauses at this many unsent frames. At one, it would lose its turn with every frame.
+MAX_UNSENT = 2
+
+Step = Callable[[], Call | Wait | Frame]
+
+
+@dataclass(eq=False)
+class _Task:
+    job: Job
+    listener: Listener | None
+    loop: asyncio.AbstractEventLoop
+    outbox: asyncio.Queue[Frame | Wait | Exception | None] = field(default_factory=asyncio.Queue)
+    closed: asyncio.Event = field(default_factory=asyncio.Event)
+    pending: Step | Call | None = None  # what a device thread is to do next; None in a `Wait`
+    on_device: bool = False
+    woken_at: float = 0.0
+    served_at: float = 0.0
+    unsent: int = 0
+    cancelled: bool = False
+
+    @property
+    def runnable(self) -> bool:
+        return not self.on_device and (self.cancelled or (bool(self.pending) and self.unsent < MAX_UNSENT))
+
+    @property
+    def call(self) -> Call | None:
+        return self.pending if isinstance(self.pending, Call) and not self.cancelled else None
+
+    def deadline(self, now: float) -> float:
+        if self.call is None:
+            return 0.0  # a few lines of Python, after which it is gone or can join a batch
+        if self.listener is None:
+            return self.served_at + ALLOWANCE_SECONDS
+        if self.listener.dry_at is None:
+            return min(now + HEADROOM_SECONDS, self.woken_at + PATIENCE_SECONDS)
+        return self.listener.dry_at
+
+    def post(self, item: Frame | Wait | Exception | None) -> None:
+        self.loop.call_soon_threadsafe(self.outbox.put_nowait, item)
+
+
+class Scheduler:
+    def __init__(self, threads: int = 1) -> None:
+        self._tasks: list[_Task] = []  # in order of arrival, which settles ties
+        self._changed = threading.Condition()
+        for number in range(threads):
+            threading.Thread(target=self._serve, name=f"device-{number}", daemon=True).start()
+
+    async def run(self, job: Job, listener: Listener | None = None) -> Frames:
+        """The job's frames. It runs only while they are taken, and closing this closes it."""
+        task = _Task(job, listener, asyncio.get_running_loop())
+        with self._changed:
+            self._tasks.append(task)
+        try:
+            self._wake(task, None)
+            while (item := await task.outbox.get()) is not None:
+                if isinstance(item, Exception):
+                    raise item
+                if isinstance(item, Wait):
+                    self._wake(task, await item.on())
+                    continue
+                yield item
+                with self._changed:
+                    task.unsent -= 1
+                    self._changed.notify()
+        finally:
+            with self._changed:
+                task.cancelled = True
+                self._changed.notify()
+            await task.closed.wait()
+
+    def _wake(self, task: _Task, value: Any) -> None:
+        with self._changed:
+            task.pending = partial(task.job.send, value)
+            task.woken_at = task.served_at = time.monotonic()
+            self._changed.notify()
+
+    def _serve(self) -> None:
+        while True:
+            self._serve_batch(self._take_batch())
+
+    def _take_batch(self) -> list[_Task]:
+        """The most urgent job, and with it those that wait on the same operation."""
+        with self._changed:
+            runnable = self._changed.wait_for(lambda: [task for task in self._tasks if task.runnable])
+            now = time.monotonic()
+            runnable.sort(key=lambda task: task.deadline(now))
+            batch = runnable[:1]
+            if (call := batch[0].call) and isinstance(call.operation, Batched):
+                alike = (call.operation, call.key)
+                batch = [
+                    task for task in runnable if task.call and (task.call.operation, task.call.key) == alike
+                ]
+                del batch[call.operation.max_batch :]
+            for task in batch:
+                task.on_device = True
+            if len(batch) < len(runnable):
+                self._changed.notify()
+            return batch
+
+    def _serve_batch(self, batch: list[_Task]) -> None:
+        if calling := [(task, call) for task in batch if (call := task.call)]:
+            outcomes = _outcomes([call for _, call in calling])
+            for (task, _), outcome in zip(calling, outcomes, strict=True):
+                task.pending = partial(
+                    task.job.throw if isinstance(outcome, Exception) else task.job.send, outcome
+                )
+        for task in batch:
+            self._advance(task)
+
+    def _advance(self, task: _Task) -> None:
+        """Take a job to its next yield, or to its end."""
+        item = None
+        try:
+            if callable(task.pending) and not task.cancelled:
+                item = task.pending()
+            else:
+                task.job.close()
+        except StopIteration:
+            pass
+        except Exception as error:
+            task.post(error)
+        with self._changed:
+            task.on_device = False
+            task.served_at = time.monotonic()
+            if item is None:
+                self._tasks.remove(task)
+                task.post(None)
+                task.loop.call_soon_threadsafe(task.closed.set)
+            elif isinstance(item, Call):
+                task.pending = item
+            elif isinstance(item, Wait):
+                task.pending = None
+                task.post(item)
+            else:
+                if isinstance(item, Audio) and task.listener:
+                    task.listener.give(item.seconds)
+                task.pending = partial(task.job.send, None)
+                task.unsent += 1
+                task.post(item)
+
+
+def _outcomes(calls: list[Call]) -> list[Any]:
+    """Run one batch: for each call, its result or its exception."""
+    operation = calls[0].operation
+    try:
+        if not isinstance(operation, Batched):
+            return [operation(calls[0].argument)]
+        results = operation.run([call.argument for call in calls])
+        return [result for _, result in zip(calls, results, strict=True)]
+    except Exception as error:
+        if len(calls) > 1 and isinstance(operation, Batched) and operation.stateless:
+            return [_outcomes([call])[0] for call in calls]
+        return [error] * len(calls)

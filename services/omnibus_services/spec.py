@@ -1,0 +1,33 @@
+"""What an operator asks a worker to load."""
+
+import difflib
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import ValidationError
+
+from omnibus.errors import Model, SetupError, listed, quoted
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    name: str
+    source: str
+    device: str | None = None
+    dtype: str | None = None
+    gpu_memory_utilization: float | None = None
+    enforce_eager: bool = False
+    options: dict[str, Any] = field(default_factory=dict)  # the family's own
+
+
+def read_settings(schema: type[Model], table: dict[str, Any], where: str) -> Model:
+    """Validate a table of settings, in which an unknown key is an error that suggests the right one."""
+    for key in table.keys() - schema.model_fields.keys():
+        close = difflib.get_close_matches(key, schema.model_fields, n=1)
+        hint = f"Did you mean {close[0]!r}?" if close else f"The keys are: {listed(schema.model_fields)}."
+        raise SetupError(f"{where}: unknown key {quoted(key)}. {hint}")
+    try:
+        return schema.model_validate(table)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise SetupError(f"{where}: {first['loc'][0]}: {first['msg']}.") from None

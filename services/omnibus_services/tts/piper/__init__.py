@@ -1,0 +1,1 @@
+"""Piper voices: VITS models in ONNX, on the CPU."""
