@@ -1,0 +1,1 @@
+"""The OpenAI-compatible gateway: HTTP to a request on NATS, and frames to a response."""

@@ -1,0 +1,42 @@
+"""The Litestar app."""
+
+import secrets
+from importlib.metadata import version
+
+from litestar import Litestar
+from litestar.datastructures import MutableScopeHeaders
+from litestar.di import Provide
+from litestar.openapi import OpenAPIConfig
+from litestar.openapi.plugins import SwaggerRenderPlugin
+from litestar.types import Message, Scope
+
+from omnibus import Client
+from omnibus_gateway.catalog import Catalog, Routing
+from omnibus_gateway.errors import error_response
+from omnibus_gateway.models import health, list_models
+from omnibus_gateway.speech import create_speech
+
+
+def create_app(client: Client, routing: Routing) -> Litestar:
+    catalog = Catalog(client, routing)
+    return Litestar(
+        route_handlers=[create_speech, list_models, health],
+        dependencies={
+            "client": Provide(lambda: client, sync_to_thread=False),
+            "catalog": Provide(lambda: catalog, sync_to_thread=False),
+        },
+        exception_handlers={Exception: error_response},
+        before_send=[_add_request_id],
+        openapi_config=OpenAPIConfig(
+            title="Omnibus",
+            version=version("omnibus-serve"),
+            path="/docs",
+            render_plugins=[SwaggerRenderPlugin()],
+        ),
+        logging_config=None,
+    )
+
+
+async def _add_request_id(message: Message, _: Scope) -> None:
+    if message["type"] == "http.response.start":
+        MutableScopeHeaders.from_message(message)["x-request-id"] = f"req_{secrets.token_hex(12)}"

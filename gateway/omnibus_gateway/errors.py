@@ -1,0 +1,57 @@
+"""Every failure as OpenAI's error body."""
+
+import logging
+from typing import Any
+
+from litestar import Request, Response
+from litestar.exceptions import HTTPException, ValidationException
+from pydantic import BaseModel
+
+from omnibus.errors import OmnibusError, invalid_field
+
+log = logging.getLogger(__name__)
+
+
+class ErrorDetail(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class ErrorBody(BaseModel):
+    error: ErrorDetail
+
+
+def error_detail(error: OmnibusError, status: int) -> ErrorDetail:
+    kind = (
+        "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+    )
+    return ErrorDetail(message=error.message, type=kind, param=error.param, code=error.code)
+
+
+def error_response(request: Request[Any, Any, Any], exception: Exception) -> Response[ErrorBody]:
+    error = _as_omnibus_error(request, exception)
+    status, headers = error.status, {}
+    if isinstance(exception, HTTPException):
+        status, headers = exception.status_code, dict(exception.headers or {})
+    if status in (429, 503):
+        headers["Retry-After"] = "1"
+    return Response(ErrorBody(error=error_detail(error, status)), status_code=status, headers=headers)
+
+
+def _as_omnibus_error(request: Request[Any, Any, Any], exception: Exception) -> OmnibusError:
+    match exception:
+        case OmnibusError():
+            return exception
+        case ValidationException(extra=[{"key": str(key), "message": str(problem)}, *_]) if key != "data":
+            return invalid_field(key, problem)
+        case HTTPException(status_code=400):
+            return OmnibusError("invalid_request", "The body must be one JSON object, in UTF-8.")
+        case HTTPException(status_code=413):
+            limit = request.route_handler.resolve_request_max_body_size()
+            return OmnibusError("too_large", f"The body may have at most {limit:,} bytes.")
+        case HTTPException(status_code=status) if status < 500:
+            return OmnibusError("invalid_request", f"{exception.detail}. The routes are listed at /docs.")
+    log.error("A request failed.", exc_info=exception)
+    return OmnibusError("internal", "The gateway failed on this request. See its log.")

@@ -1,0 +1,59 @@
+"""Responses that are written while a job runs.
+
+Litestar's own streams send their headers before the first chunk and notice a hang-up only while
+they send. Here the status waits for the first output, and a hang-up ends the work at any time.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from litestar.types import ASGIApp, Receive, Scope, Send
+
+from omnibus import OmnibusError
+
+log = logging.getLogger(__name__)
+
+
+class Reply:
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self.started = False
+
+    async def start(self, headers: dict[str, str]) -> None:
+        self.started = True
+        encoded = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+        await self._send({"type": "http.response.start", "status": 200, "headers": encoded})
+
+    async def write(self, data: bytes, last: bool = False) -> None:
+        """Waits while the client does not read, which is how back-pressure reaches the worker."""
+        await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+
+
+def replying(respond: Callable[[Reply], Coroutine[Any, Any, None]]) -> ASGIApp:
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        reply = Reply(send)
+        work = asyncio.create_task(respond(reply))
+        hang_up = asyncio.create_task(_until_disconnect(receive))
+        try:
+            await asyncio.wait([work, hang_up], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            hang_up.cancel()
+            work.cancel()
+        await asyncio.wait([work])
+        try:
+            if not work.cancelled():
+                work.result()
+        except OmnibusError as error:
+            if not reply.started:
+                raise
+            # Returning without the last chunk makes the server cut the connection.
+            log.warning("A stream was cut: %s", error.message)
+
+    return app
+
+
+async def _until_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -1,0 +1,43 @@
+"""Runs the gateway on uvicorn."""
+
+import asyncio
+import logging
+import socket
+
+import uvicorn
+
+from omnibus import Client
+from omnibus.ports import listen
+from omnibus_gateway.app import create_app
+from omnibus_gateway.catalog import Routing
+
+DRAIN_SECONDS = 30
+# Linux would queue minutes of audio for a slow reader and wake us only when a third has gone,
+# by when the worker would have given up on a listener who is simply playing it.
+_MAX_UNSENT_BYTES = 128 * 1024
+
+log = logging.getLogger(__name__)
+
+
+async def serve(client: Client, routing: Routing, host: str, port: int) -> None:
+    """Serve until SIGTERM or SIGINT, then finish the responses under way. Without a broker, answer 503."""
+    listener = listen(host, port, "--port")
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)
+    config = uvicorn.Config(
+        create_app(client, routing),
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        timeout_graceful_shutdown=DRAIN_SECONDS,
+    )
+    server = uvicorn.Server(config)
+
+    def exit_if_turned_out() -> None:
+        server.should_exit |= client.broker.closed
+
+    client.broker.on_outage = exit_if_turned_out
+    connecting = asyncio.create_task(client.broker.connect_when_up())
+    await asyncio.wait([connecting], timeout=1)  # so that the first requests find the broker, if it is there
+    log.info("Listening on port %d", listener.getsockname()[1])
+    await server.serve([listener])
+    raise client.broker.unavailable()  # after a signal, uvicorn ends the process itself
