@@ -1,0 +1,3 @@
+from omnibus_deploy.cli import main
+
+main()

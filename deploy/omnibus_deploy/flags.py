@@ -1,0 +1,49 @@
+"""The flags that several commands share. Each has an OMNIBUS_* variable."""
+
+from typing import Annotated, Any
+
+import typer
+
+from omnibus.errors import SetupError
+
+
+def flag(name: str, description: str, *short: str, **settings: Any) -> Any:
+    variable = "OMNIBUS_" + name.upper().replace("-", "_")
+    return typer.Option(f"--{name}", *short, envvar=variable, help=description, **settings)
+
+
+def _worker_flag(name: str, description: str, **settings: Any) -> Any:
+    return flag(name, description, rich_help_panel="Worker", **settings)
+
+
+Nats = Annotated[str, flag("nats", "The broker's URL.", metavar="URL")]
+Namespace = Annotated[str, flag("namespace", "Keeps stacks apart that share a broker.")]
+Host = Annotated[str, flag("host", "The address that the gateway listens on.")]
+Port = Annotated[int, flag("port", "The gateway's port.", min=1, max=65535)]
+StackFile = Annotated[str | None, flag("stack", "A stack file, or a shipped stack's name.", metavar="FILE")]
+
+ServedModelName = Annotated[str | None, _worker_flag("served-model-name", "Serve the model under this name.")]
+Device = Annotated[str | None, _worker_flag("device", "Where the model runs, such as cpu.")]
+Dtype = Annotated[str | None, _worker_flag("dtype", "The type of the weights, such as float32.")]
+MaxJobs = Annotated[int | None, _worker_flag("max-jobs", "Requests that a worker runs at once.", min=1)]
+MaxQueue = Annotated[int | None, _worker_flag("max-queue", "Requests that a full worker holds.", min=0)]
+GpuMemory = Annotated[
+    float | None, _worker_flag("gpu-memory-utilization", "The share of its GPU that a GPU model may take.")
+]
+EnforceEager = Annotated[bool | None, _worker_flag("enforce-eager", "Run a GPU model without CUDA graphs.")]
+
+# vLLM's flags, so that a command line brought from there works or says what to do.
+Omni = Annotated[bool, flag("omni", "Does nothing.", hidden=True)]
+TrustRemoteCode = Annotated[bool, flag("trust-remote-code", "Does nothing.", hidden=True)]
+
+
+def _refuse_deploy_config(value: str | None) -> None:
+    if value is not None:
+        raise SetupError(
+            "--deploy-config is vLLM-Omni's. Give a stack file instead: omnibus serve stack.toml"
+        )
+
+
+DeployConfig = Annotated[
+    str | None, flag("deploy-config", "Refused.", hidden=True, callback=_refuse_deploy_config)
+]

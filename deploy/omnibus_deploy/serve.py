@@ -1,0 +1,159 @@
+"""`omnibus serve`: a broker, the gateway and the workers, as supervised processes."""
+
+import asyncio
+import json
+import logging
+import os
+import shlex
+import signal
+import sys
+from collections import Counter
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from omnibus import Client, OmnibusError
+from omnibus.errors import SetupError
+from omnibus.ports import listen
+from omnibus_deploy.nats_server import find_nats_server
+from omnibus_deploy.stack import Stack
+from omnibus_deploy.supervisor import Child, Supervisor
+
+_LOOPBACK = "127.0.0.1"
+_STOP_SECONDS = 35.0  # a little longer than the children's own drain
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a stack runs."""
+
+    host: str
+    port: int
+    nats_port: int
+    nats_url: str | None  # someone else's broker
+    namespace: str
+    data_dir: Path
+
+    @property
+    def broker_url(self) -> str:
+        return self.nats_url or f"nats://{_LOOPBACK}:{self.nats_port}"
+
+    @property
+    def reachable_host(self) -> str:
+        return {"0.0.0.0": _LOOPBACK, "::": "::1"}.get(self.host, self.host)
+
+
+def serve(stack: Stack, site: Site) -> None:
+    """All that can fail quickly is tried before anything is downloaded or started."""
+    client = Client(site.broker_url, site.namespace)
+    stack.check_names()
+    models = [entry.resolve(name, n) for name, entry in stack.models.items() for n in range(entry.replicas)]
+    with listen(site.host, site.port, "--port"):
+        if site.nats_url:
+            asyncio.run(_try_broker(site.nats_url))
+        else:
+            listen(_LOOPBACK, site.nats_port, "--nats-port (or use that broker with --nats URL)").close()
+    stack_file = site.data_dir / f"stack-{site.port}.toml"
+    try:
+        site.data_dir.mkdir(parents=True, exist_ok=True)
+        stack.write(stack_file)
+    except OSError as error:
+        raise SetupError(
+            f"Cannot write to {site.data_dir}: {error.strerror}. Choose another --data-dir."
+        ) from None
+    for family, spec in models:
+        family.fetch(spec)
+    broker_command = None if site.nats_url else _broker_command(site)
+    asyncio.run(_supervise(stack, site, client, broker_command, _commands(stack, stack_file, site)))
+
+
+async def _try_broker(url: str) -> None:
+    async with Client(url):
+        pass
+
+
+def _broker_command(site: Site) -> list[str]:
+    address = ["--addr", _LOOPBACK, "--port", str(site.nats_port)]
+    storage = ["--jetstream", "--store_dir", str(site.data_dir), "--log", str(site.data_dir / "nats.log")]
+    return [str(find_nats_server()), *address, *storage]
+
+
+def _commands(stack: Stack, stack_file: Path, site: Site) -> dict[str, list[str]]:
+    omnibus, stack_flag = [sys.executable, "-P", "-m", "omnibus_deploy"], ["--stack", str(stack_file)]
+    commands = {"gateway": [*omnibus, "gateway", *stack_flag, "--host", site.host, "--port", str(site.port)]}
+    for name, entry in stack.models.items():
+        for replica in range(entry.replicas):
+            device = ["--device", entry.device[replica]] if isinstance(entry.device, list) else []
+            label = f"{name} worker {replica + 1}" if entry.replicas > 1 else f"{name} worker"
+            commands[label] = [*omnibus, "worker", name, *stack_flag, *device]
+    return commands
+
+
+async def _supervise(
+    stack: Stack, site: Site, client: Client, broker_command: list[str] | None, commands: dict[str, list[str]]
+) -> None:
+    # Our own settings are in the stack file by now. The URL may hold a password, so it is no argument.
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("OMNIBUS_")}
+    supervisor = Supervisor(
+        environment | {"OMNIBUS_NATS": site.broker_url, "OMNIBUS_NAMESPACE": site.namespace}
+    )
+    brokers = [supervisor.start("broker", broker_command)] if broker_command else []
+    servers = [supervisor.start(name, command) for name, command in commands.items()]
+    children = [*brokers, *servers]
+
+    this = asyncio.current_task()
+    assert this
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # as under nohup
+            asyncio.get_running_loop().add_signal_handler(number, this.cancel)
+    announcing = asyncio.create_task(_announce_when_ready(stack, site, client, children))
+    try:
+        done, _ = await asyncio.wait(
+            [announcing, *(c.task for c in children)], return_when=asyncio.FIRST_EXCEPTION
+        )
+        for task in done:
+            task.result()
+    except asyncio.CancelledError:
+        log.info("Stopping once the requests under way have finished. Ctrl-C again stops at once.")
+        announcing.cancel()
+        with suppress(TimeoutError, asyncio.CancelledError):
+            async with asyncio.timeout(_STOP_SECONDS):
+                await supervisor.stop(servers)
+                await supervisor.stop(brokers)
+    finally:
+        announcing.cancel()
+        for child in children:
+            child.terminate()
+        supervisor.kill_all()
+        await asyncio.gather(*(child.task for child in children), return_exceptions=True)
+
+
+async def _announce_when_ready(stack: Stack, site: Site, client: Client, children: list[Child]) -> None:
+    log.info("Starting the gateway and loading: %s", ", ".join(stack.models))
+    while not await _is_ready(stack, site, client):  # noqa: ASYNC110 (other processes set no event of ours)
+        await asyncio.sleep(0.1)
+    for child in children:
+        child.restarts = True
+    host = f"[{site.reachable_host}]" if ":" in site.reachable_host else site.reachable_host
+    url, body = f"http://{host}:{site.port}", shlex.quote(json.dumps({"input": "Hello from Omnibus."}))
+    print(
+        f"\nOmnibus is ready at {url} (API docs at {url}/docs, NATS at {client.broker.address}). Try:\n\n"
+        f"curl {url}/v1/audio/speech -H 'Content-Type: application/json' -d {body} -o hello.wav\n",
+        flush=True,
+    )
+
+
+async def _is_ready(stack: Stack, site: Site, client: Client) -> bool:
+    try:
+        async with client:
+            workers = Counter(card.name for card in await client.discover())
+        if any(workers[name] < entry.replicas for name, entry in stack.models.items()):
+            return False
+        reader, writer = await asyncio.open_connection(site.reachable_host, site.port)
+        with closing(writer):
+            writer.write(b"GET /health HTTP/1.0\r\n\r\n")
+            return b" 200 " in await reader.readline()
+    except (OmnibusError, OSError):
+        return False

@@ -1,0 +1,107 @@
+"""The commands that run a stack, or one part of it."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+import uvloop
+from platformdirs import user_data_path
+
+from omnibus import Client
+from omnibus.broker import DEFAULT_URL
+from omnibus.errors import SetupError, listed
+from omnibus.subjects import DEFAULT_NAMESPACE
+from omnibus_deploy import flags
+from omnibus_deploy.serve import Site
+from omnibus_deploy.serve import serve as serve_stack
+from omnibus_deploy.stack import Stack
+from omnibus_services.runtime.worker import Worker
+
+_WHAT = "A short name, a hub id or a checkpoint folder"
+
+
+def serve(
+    context: typer.Context,
+    what: Annotated[list[str] | None, typer.Argument(help=f"{_WHAT}; or a stack's name or file.")] = None,
+    host: flags.Host = "127.0.0.1",
+    port: flags.Port = 8000,
+    nats_port: Annotated[
+        int, flags.flag("nats-port", "The broker's port, on loopback.", min=1, max=65535)
+    ] = 4222,
+    nats: Annotated[str | None, flags.flag("nats", "Use this broker, and start none.", metavar="URL")] = None,
+    namespace: flags.Namespace = DEFAULT_NAMESPACE,
+    data_dir: Annotated[
+        Path | None, flags.flag("data-dir", "Where the broker keeps its data and log.")
+    ] = None,
+    served_model_name: flags.ServedModelName = None,
+    device: flags.Device = None,
+    dtype: flags.Dtype = None,
+    max_jobs: flags.MaxJobs = None,
+    max_queue: flags.MaxQueue = None,
+    gpu_memory_utilization: flags.GpuMemory = None,
+    enforce_eager: flags.EnforceEager = None,
+    omni: flags.Omni = False,
+    trust_remote_code: flags.TrustRemoteCode = False,
+    deploy_config: flags.DeployConfig = None,
+) -> None:
+    """Run a broker, the gateway and workers; with no arguments, the default stack."""
+    stack = Stack.of(what or ["default"])
+    _apply_worker_flags(stack, context)
+    serve_stack(stack, Site(host, port, nats_port, nats, namespace, data_dir or user_data_path("omnibus")))
+
+
+def gateway(
+    nats: flags.Nats = DEFAULT_URL,
+    namespace: flags.Namespace = DEFAULT_NAMESPACE,
+    host: flags.Host = "127.0.0.1",
+    port: flags.Port = 8000,
+    stack: flags.StackFile = None,
+) -> None:
+    """Run the gateway alone. A stack gives it aliases, defaults and the models to expect."""
+    from omnibus_gateway import server  # here, to spare every other command Litestar's import
+    from omnibus_gateway.catalog import Routing
+
+    told = Stack.of([stack] if stack else [])
+    routing = Routing(tuple(told.models), told.defaults.speech, told.aliases.models, told.aliases.voices)
+    uvloop.run(server.serve(Client(nats, namespace), routing, host, port))
+
+
+def worker(
+    context: typer.Context,
+    what: Annotated[str, typer.Argument(help=f"{_WHAT}; or a model's name in --stack.")],
+    nats: flags.Nats = DEFAULT_URL,
+    namespace: flags.Namespace = DEFAULT_NAMESPACE,
+    stack: flags.StackFile = None,
+    stage: Annotated[str | None, flags.flag("stage", "One stage of a model that has several.")] = None,
+    served_model_name: flags.ServedModelName = None,
+    device: flags.Device = None,
+    dtype: flags.Dtype = None,
+    max_jobs: flags.MaxJobs = None,
+    max_queue: flags.MaxQueue = None,
+    gpu_memory_utilization: flags.GpuMemory = None,
+    enforce_eager: flags.EnforceEager = None,
+    omni: flags.Omni = False,
+    trust_remote_code: flags.TrustRemoteCode = False,
+    deploy_config: flags.DeployConfig = None,
+) -> None:
+    """Run one worker alone."""
+    client = Client(nats, namespace)
+    models = Stack.of([stack or what]).models
+    if what not in models:
+        raise SetupError(
+            f"A worker runs one model of a stack: omnibus worker NAME --stack FILE. Names: {listed(models)}."
+        )
+    chosen = Stack(models={what: models[what]})
+    _apply_worker_flags(chosen, context)
+    ((name, entry),) = chosen.models.items()
+    family, spec = entry.resolve(name)
+    if stage is not None and stage not in family.stages:
+        raise SetupError(f"{name} has no stage {stage!r}. It has: {listed(family.stages)}.")
+    uvloop.run(Worker(client, name, family.load(spec), entry.max_jobs, entry.max_queue).run())
+
+
+def _apply_worker_flags(stack: Stack, context: typer.Context) -> None:
+    keys = ("device", "dtype", "max_jobs", "max_queue", "gpu_memory_utilization", "enforce_eager")
+    stack.override({key: context.params[key] for key in keys})
+    if name := context.params["served_model_name"]:
+        stack.rename_only_model(name)

@@ -1,0 +1,152 @@
+"""Stack files: which models to run, and what the gateway calls them."""
+
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import tomli_w
+from pydantic import BaseModel, ConfigDict, Field, create_model
+
+from omnibus.errors import SetupError, listed
+from omnibus.subjects import model_token
+from omnibus_services.registry import Family, family_by_name, family_of
+from omnibus_services.spec import ModelSpec, read_settings
+
+SHIPPED = Path(__file__).parent / "stacks"
+
+
+class ModelEntry(BaseModel):
+    """A `[models.NAME]` table. Its other keys are the family's options."""
+
+    model_config = ConfigDict(extra="allow")
+
+    source: str = Field(min_length=1)
+    replicas: int = Field(default=1, ge=1)
+    device: str | list[str] | None = None  # a list has one for each replica
+    dtype: str | None = None
+    max_jobs: int | None = Field(default=None, ge=1)
+    max_queue: int | None = Field(default=None, ge=0)
+    gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
+    enforce_eager: bool = False
+
+    def resolve(self, name: str, replica: int = 0) -> tuple[Family, ModelSpec]:
+        """Only those who load or fetch the model do this: a gateway's machine need not have its files."""
+        family = family_of(self.source)
+        every_key = create_model("Settings", __base__=(ModelEntry, family.options))
+        read_settings(every_key, self.model_dump(), f"[models.{name}]")
+        devices = self.device if isinstance(self.device, list) else [self.device] * self.replicas
+        if len(devices) != self.replicas:
+            raise SetupError(
+                f"[models.{name}]: device lists {len(devices)}, but replicas is {self.replicas}."
+            )
+        return family, ModelSpec(
+            name=name,
+            source=self.source,
+            device=devices[replica],
+            dtype=self.dtype,
+            gpu_memory_utilization=self.gpu_memory_utilization,
+            enforce_eager=self.enforce_eager,
+            options=self.model_extra or {},
+        )
+
+
+class _Sections(BaseModel):
+    models: dict[str, dict[str, Any]] = {}
+    defaults: dict[str, Any] = {}
+    aliases: dict[str, Any] = {}
+
+
+class Defaults(BaseModel):
+    speech: str | None = None
+
+
+class Aliases(BaseModel):
+    models: dict[str, str] = {}
+    voices: dict[str, str] = {}
+
+
+class Stack(BaseModel):
+    models: dict[str, ModelEntry] = {}
+    defaults: Defaults = Defaults()
+    aliases: Aliases = Aliases()
+
+    @classmethod
+    def of(cls, whats: Sequence[str]) -> Self:
+        """One stack from the command line's models, shipped stacks and stack files."""
+        stack = cls()
+        for what in whats:
+            path = _stack_file(what)
+            stack._add(cls.read(path) if path else cls(models={what: _entry({"source": what}, Path(), what)}))
+        return stack
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        except OSError as error:
+            raise SetupError(f"Cannot read the stack file {path}: {error.strerror}.") from None
+        except ValueError as error:
+            raise SetupError(f"{path} is not TOML in UTF-8: {error}.") from None
+        sections = read_settings(_Sections, table, str(path))
+        return cls(
+            models={
+                name: _entry({"source": name} | settings, path.parent, f"{path}: [models.{name}]")
+                for name, settings in sections.models.items()
+            },
+            defaults=read_settings(Defaults, sections.defaults, f"{path}: [defaults]"),
+            aliases=read_settings(Aliases, sections.aliases, f"{path}: [aliases]"),
+        )
+
+    def write(self, path: Path) -> None:
+        path.write_text(tomli_w.dumps(self.model_dump(exclude_none=True)), encoding="utf-8")
+
+    def override(self, flags: dict[str, Any]) -> None:
+        """Flags from the command line win over the file, for every model."""
+        given = {key: value for key, value in flags.items() if value is not None}
+        for name, entry in self.models.items():
+            self.models[name] = _entry(entry.model_dump() | given, Path(), "The command line")
+
+    def rename_only_model(self, name: str) -> None:
+        if len(self.models) != 1:
+            raise SetupError("--served-model-name names one model. Name several in a stack file.")
+        ((old, entry),) = self.models.items()
+        self.models = {name: entry}
+        self.defaults.speech = name if self.defaults.speech == old else self.defaults.speech
+        self.aliases.models = {alias: name if to == old else to for alias, to in self.aliases.models.items()}
+
+    def check_names(self) -> None:
+        """For a stack that is the whole of what runs."""
+        if not self.models:
+            raise SetupError("The stack has no models. Add a table such as [models.piper].")
+        targets = {"[defaults] speech": self.defaults.speech}
+        targets |= {f"[aliases.models] {alias}": name for alias, name in self.aliases.models.items()}
+        for where, name in targets.items():
+            if name is not None and name not in self.models:
+                raise SetupError(f"{where}: {name!r} is not in the stack, which has: {listed(self.models)}.")
+
+    def _add(self, other: Self) -> None:
+        for name, entry in other.models.items():
+            for taken in self.models:
+                if model_token(taken) == model_token(name):
+                    raise SetupError(f"The models {taken!r} and {name!r} would share a subject. Rename one.")
+            self.models[name] = entry
+        self.defaults.speech = self.defaults.speech or other.defaults.speech
+        self.aliases.models |= other.aliases.models
+        self.aliases.voices |= {alias.lower(): voice for alias, voice in other.aliases.voices.items()}
+
+
+def _stack_file(what: str) -> Path | None:
+    if what.lower().endswith(".toml"):
+        return Path(what).expanduser()
+    return next((path for path in SHIPPED.glob("*.toml") if path.stem == what), None)
+
+
+def _entry(settings: dict[str, Any], folder: Path, where: str) -> ModelEntry:
+    """A source that is a path is taken from the folder of the file that names it."""
+    common = {key: value for key, value in settings.items() if key in ModelEntry.model_fields}
+    source = read_settings(ModelEntry, common, where).source
+    path = folder / Path(source).expanduser()
+    if not family_by_name(source) and path.exists():
+        source = str(path.absolute())
+    return ModelEntry(**settings | {"source": source})

@@ -1,0 +1,95 @@
+"""Keeps child processes running, and leaves none behind."""
+
+import asyncio
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+from omnibus.errors import SetupError
+
+# Leads the children's process group, and ends it when its input closes. The kernel closes that
+# pipe however the supervisor dies, SIGKILL included.
+_WATCHDOG = "trap '' TERM INT HUP; read -r line; kill -TERM 0; sleep 1; kill -KILL 0"
+_MAX_BACKOFF_SECONDS = 10.0
+_STEADY_SECONDS = 10.0  # a child that lasted this long is restarted without a pause
+
+log = logging.getLogger(__name__)
+
+
+class Child:
+    def __init__(self, name: str, command: Sequence[str], environment: dict[str, str], group: int) -> None:
+        self.name = name
+        self.restarts = False  # until the stack is up, a child that exits is a failed start
+        self._command = command
+        self._environment = environment
+        self._group = group
+        self._process: asyncio.subprocess.Process | None = None
+        self._stopping = asyncio.Event()
+        self.task = asyncio.create_task(self._keep_running())
+
+    def terminate(self) -> None:
+        self._stopping.set()
+        if self._process:
+            with suppress(ProcessLookupError):
+                self._process.terminate()
+
+    async def _keep_running(self) -> None:
+        pause = 0.0
+        while not self._stopping.is_set():
+            started = time.monotonic()
+            status = await self._run_once()
+            if self._stopping.is_set():
+                return
+            if not self.restarts:
+                raise SetupError(f"The {self.name} did not start (exit status {status}).")
+            steady = time.monotonic() - started > _STEADY_SECONDS
+            pause = 0.0 if steady else min(2 * pause + 0.25, _MAX_BACKOFF_SECONDS)
+            log.warning("The %s exited with status %d; restarting it.", self.name, status)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._stopping.wait(), pause)
+
+    async def _run_once(self) -> int:
+        self._process = await asyncio.create_subprocess_exec(
+            *self._command,
+            env=self._environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            process_group=self._group,
+            limit=2**24,
+        )
+        if self._stopping.is_set():
+            self.terminate()
+        assert self._process.stdout
+        async for line in self._process.stdout:
+            with suppress(OSError):  # a closed terminal is no reason to stop watching the child
+                print(f"[{self.name}]", line.decode(errors="replace").rstrip(), file=sys.stderr)
+        return await self._process.wait()
+
+
+class Supervisor:
+    """The children have a process group of their own: Ctrl-C reaches us alone, and we stop them in order."""
+
+    def __init__(self, environment: dict[str, str]) -> None:
+        self._environment = environment
+        self._watchdog = subprocess.Popen(["sh", "-c", _WATCHDOG], stdin=subprocess.PIPE, process_group=0)
+
+    def start(self, name: str, command: Sequence[str]) -> Child:
+        return Child(name, command, self._environment, self._watchdog.pid)
+
+    async def stop(self, children: Iterable[Child]) -> None:
+        children = list(children)
+        for child in children:
+            child.terminate()
+        if children:
+            await asyncio.wait([child.task for child in children])
+
+    def kill_all(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._watchdog.pid, signal.SIGKILL)
+        self._watchdog.communicate()
