@@ -63,9 +63,9 @@ def from_apt(scratch: Path) -> Path:
     return binary
 
 
-def from_release(scratch: Path, release: str = RELEASE) -> Path:
+def from_release(scratch: Path) -> Path:
     def download(name: str) -> bytes:
-        with urllib.request.urlopen(f"{release}/{name}", timeout=30) as response:
+        with urllib.request.urlopen(f"{RELEASE}/{name}", timeout=30) as response:
             return bytes(response.read())
 
     stem = release_name()

@@ -2,6 +2,7 @@
 
 import tomllib
 from collections.abc import Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Self
 
@@ -32,6 +33,9 @@ class ModelEntry(BaseModel):
 
     def resolve(self, name: str, replica: int = 0) -> tuple[Family, ModelSpec]:
         """Only those who load or fetch the model do this: a gateway's machine need not have its files."""
+        if self.source == name:  # perhaps only because the key is misspelt
+            misspelt = get_close_matches("source", self.model_extra or ())
+            read_settings(ModelEntry, {"source": name} | dict.fromkeys(misspelt), f"[models.{name}]")
         family = family_of(self.source)
         every_key = create_model("Settings", __base__=(ModelEntry, family.options))
         read_settings(every_key, self.model_dump(), f"[models.{name}]")

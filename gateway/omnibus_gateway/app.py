@@ -1,20 +1,31 @@
 """The Litestar app."""
 
+import json
 import secrets
 from importlib.metadata import version
+from typing import Any
 
-from litestar import Litestar
+from litestar import Litestar, Request
 from litestar.datastructures import MutableScopeHeaders
 from litestar.di import Provide
 from litestar.openapi import OpenAPIConfig
 from litestar.openapi.plugins import SwaggerRenderPlugin
 from litestar.types import Message, Scope
 
-from omnibus import Client
+from omnibus import Client, OmnibusError
 from omnibus_gateway.catalog import Catalog, Routing
 from omnibus_gateway.errors import error_response
 from omnibus_gateway.models import health, list_models
 from omnibus_gateway.speech import create_speech
+
+
+class _Request(Request[Any, Any, Any]):
+    async def json(self) -> Any:
+        """The standard library also reads JSON as Windows saves it: with a BOM, or in UTF-16."""
+        try:
+            return json.loads(await self.body())
+        except (ValueError, RecursionError) as error:
+            raise OmnibusError("invalid_request", f"The body is not JSON in UTF-8: {error}.") from None
 
 
 def create_app(client: Client, routing: Routing) -> Litestar:
@@ -25,6 +36,7 @@ def create_app(client: Client, routing: Routing) -> Litestar:
             "client": Provide(lambda: client, sync_to_thread=False),
             "catalog": Provide(lambda: catalog, sync_to_thread=False),
         },
+        request_class=_Request,
         exception_handlers={Exception: error_response},
         before_send=[_add_request_id],
         openapi_config=OpenAPIConfig(

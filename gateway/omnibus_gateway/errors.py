@@ -45,9 +45,9 @@ def _as_omnibus_error(request: Request[Any, Any, Any], exception: Exception) -> 
         case OmnibusError():
             return exception
         case ValidationException(extra=[{"key": str(key), "message": str(problem)}, *_]) if key != "data":
-            return invalid_field(key, problem)
+            return invalid_field(key.partition(".")[0], problem)
         case HTTPException(status_code=400):
-            return OmnibusError("invalid_request", "The body must be one JSON object, in UTF-8.")
+            return OmnibusError("invalid_request", "The body must be one JSON object.")
         case HTTPException(status_code=413):
             limit = request.route_handler.resolve_request_max_body_size()
             return OmnibusError("too_large", f"The body may have at most {limit:,} bytes.")

@@ -25,13 +25,23 @@ def nobody_listens(message: Msg) -> bool:
     return not message.data and (message.headers or {}).get("Status") == "503"
 
 
+class _Connection(NatsClient):
+    """nats-py stops reading for good at a message that it cannot decode, which any publisher can send."""
+
+    async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
+        try:
+            await super()._process_msg(sid, subject, reply, data, headers)
+        except (ValueError, IndexError) as error:
+            log.warning("Dropped a message with a malformed subject or header (%s).", type(error).__name__)
+
+
 class Broker:
     """A connection that reconnects for ever, and fails at once while it is away."""
 
     def __init__(self, url: str) -> None:
         self._url = url
         self.on_outage: Callable[[], None] = lambda: None
-        self._nats = NatsClient()
+        self._nats = _Connection()
         self.address = re.sub(r"[^/]*@", "", url)  # without credentials, for messages
         self.outages = 0
 
@@ -52,13 +62,13 @@ class Broker:
         return OmnibusError("broker_unavailable", f"The NATS broker at {self.address} is not reachable.")
 
     async def connect(self) -> None:
-        nats = NatsClient()
+        nats = _Connection()
         try:
             await nats.connect(
                 self._url,
                 allow_reconnect=False,
-                max_reconnect_attempts=-1,
-                reconnect_time_wait=_RETRY_SECONDS,  # type: ignore[arg-type]
+                max_reconnect_attempts=1,
+                reconnect_time_wait=0,
                 ping_interval=2,
                 # With no buffer, nothing stale is replayed after an outage, and `publish` never
                 # waits for a flush, which is where nats-py swallows a task's cancellation.
@@ -71,7 +81,10 @@ class Broker:
             refusal = f" ({error})" if isinstance(error, errors.Error) else ""
             message = f"Cannot connect to a NATS broker at {self.address}{refusal}."
             raise OmnibusError("broker_unavailable", message) from None
-        nats.options["allow_reconnect"] = True  # only now, so that the first attempt can fail
+        # Only now, so that the first attempt can fail.
+        nats.options.update(
+            allow_reconnect=True, max_reconnect_attempts=-1, reconnect_time_wait=_RETRY_SECONDS
+        )
         self._nats = nats
 
     async def connect_when_up(self) -> None:

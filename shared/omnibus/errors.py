@@ -54,7 +54,7 @@ def validated(schema: type[Model], fields: Any) -> Model:
         return schema.model_validate(fields)
     except ValidationError as error:
         first = error.errors()[0]
-        raise invalid_field(".".join(map(str, first["loc"])) or "request", first["msg"]) from None
+        raise invalid_field(str(first["loc"][0]) if first["loc"] else "request", first["msg"]) from None
 
 
 def quoted(text: str, limit: int = 80) -> str:

@@ -6,6 +6,8 @@ from pydantic import AliasChoices, BaseModel, Field, field_validator, model_vali
 
 MAX_INPUT_CHARACTERS = 100_000
 
+_REFUSED = "No model serves this; asking for it is an error."
+
 
 class Request(BaseModel):
     """Unknown keys are ignored, and null means the default."""
@@ -42,18 +44,17 @@ class SpeechFields(Request):
     sample_rate: int | None = Field(
         default=None, ge=8_000, le=192_000, description="In Hz. Absent: the model's own."
     )
+    # Known so as to be refused: ignoring them would answer in the wrong voice, or with less than was asked.
+    ref_audio: str | bytes | list[str | bytes] | None = Field(default=None, description=_REFUSED)
+    references: list[dict[str, str | bytes | None]] | None = Field(default=None, description=_REFUSED)
+    speaker_embedding: list[float] | list[list[float]] | None = Field(default=None, description=_REFUSED)
+    word_timestamps: bool = Field(default=False, description=_REFUSED)
 
     @field_validator("voice", mode="before")
     @classmethod
     def _voice_name(cls, voice: Any) -> Any:
         name = voice.get("id", voice) if isinstance(voice, dict) else voice
         return None if isinstance(name, str) and name.lower() in ("", "default") else name
-
-    # Ignoring these would answer with less than was asked for, or in the wrong voice.
-    ref_audio: Any = Field(default=None, description="Refused: no model clones a voice.")
-    references: Any = Field(default=None, description="Refused: no model clones a voice.")
-    speaker_embedding: Any = Field(default=None, description="Refused: no model takes an embedding.")
-    word_timestamps: bool = Field(default=False, description="Refused if true: no model aligns words.")
 
 
 class SpeechRequest(SpeechFields):

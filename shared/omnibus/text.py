@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 _SENTENCE_END = re.compile(r"""[.!?…]+["'”’»)\]]*\s+(?=\S)|[。！？]+[」』”）]*(?=[^。！？」』”）])|\n\s*\n""")
 # A full stop after one of these, or after an initial, ends no sentence.
-_ABBREVIATION = re.compile(r"\b(?:Mr|Mrs|Ms|Dr|Prof|Sr|Jr|St|Mt|No|vs|e\.g|i\.e|[A-HJ-Z])$")
+_ABBREVIATION = re.compile(r"\b(?:Mr|Mrs|Ms|Dr|Prof|Sr|Jr|St|Mt|vs|e\.g|i\.e|[A-HJ-Z])$")
 _CLAUSE_MARKS = frozenset(",;:—，、；：")
 
 
@@ -13,7 +13,9 @@ def sentence_end(text: str, start: int, stop: int) -> int | None:
     """Where the first sentence of `text[start:stop]` ends, if what follows shows that it has."""
     for match in _SENTENCE_END.finditer(text, start, stop):
         goes_on = match[0][0] == "." and (
-            text[match.end()].islower() or _ABBREVIATION.search(text, start, match.start())
+            text[match.end()].islower()
+            or _ABBREVIATION.search(text, start, match.start())
+            or (text[match.end()].isdigit() and text.endswith("No", start, match.start()))
         )
         if not goes_on:
             return match.end()

@@ -22,7 +22,10 @@ def as_map(message: BaseModel) -> dict[str, Any]:
 
 
 def pack(fields: dict[str, Any]) -> bytes:
-    packed: bytes = msgpack.packb(fields)
+    try:
+        packed: bytes = msgpack.packb(fields)
+    except UnicodeEncodeError:
+        raise OmnibusError("invalid_request", "A text holds half of a surrogate pair.") from None
     return packed
 
 

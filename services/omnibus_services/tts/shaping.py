@@ -21,6 +21,7 @@ class Shaper:
         graph.threads = 1
         graph.link_nodes(
             graph.add_abuffer(format="flt", layout="mono", sample_rate=model_rate),
+            graph.add("asetnsamples", "n=512:pad=0"),  # the filters' edges would show the caller's chunks
             *(graph.add("atempo", str(tempo)) for tempo in tempos),
             graph.add("aresample", str(rate)),
             graph.add("aformat", "sample_fmts=flt"),

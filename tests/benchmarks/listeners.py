@@ -1,0 +1,56 @@
+"""Listeners that note when each piece of audio reaches them."""
+
+import asyncio
+import json
+import time
+from dataclasses import dataclass, field
+
+PLAYBACK_DELAY = 0.1
+
+
+@dataclass
+class Heard:
+    asked_at: float = field(default_factory=time.perf_counter)
+    pieces: list = field(default_factory=list)  # (arrival, seconds of audio)
+
+    def note(self, seconds):
+        self.pieces.append((time.perf_counter(), seconds))
+
+    @property
+    def first_audio(self):
+        return self.pieces[0][0] - self.asked_at
+
+    @property
+    def took(self):
+        return self.pieces[-1][0] - self.asked_at
+
+    @property
+    def seconds(self):
+        return sum(seconds for _, seconds in self.pieces)
+
+    @property
+    def gaps(self):
+        """Playback starts 100 ms after the first audio; a gap is any time that it runs dry."""
+        dry_at, gaps = self.pieces[0][0] + PLAYBACK_DELAY, 0
+        for arrival, seconds in self.pieces:
+            gaps += arrival > dry_at
+            dry_at = max(dry_at, arrival) + seconds
+        return gaps
+
+
+async def listen(port, model, text):
+    """One request over a new connection. A bare socket, to leave the cores to the server."""
+    heard = Heard()
+    body = json.dumps({"model": model, "input": text, "response_format": "pcm"}).encode()
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    writer.write(
+        b"POST /v1/audio/speech HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % len(body) + body
+    )
+    status, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
+    assert " 200 " in status, status
+    rate = int(dict(line.split(": ", 1) for line in lines)["x-sample-rate"])
+    while size := int(await reader.readline(), 16):
+        await reader.readexactly(size + 2)
+        heard.note(size / 2 / rate)
+    writer.close()
+    return heard

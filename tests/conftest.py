@@ -1,0 +1,35 @@
+import httpx
+import pytest
+
+from omnibus import Client
+from tests.support.processes import Site
+
+
+@pytest.fixture
+def site(tmp_path):
+    """A broker of the test's own, for tests that start, stop or break things."""
+    with Site(tmp_path) as site:
+        yield site
+
+
+@pytest.fixture(scope="session")
+def shared_site(tmp_path_factory):
+    """Real Piper (the default model), the stand-ins `tone` and `echo`, and a gateway."""
+    with Site(tmp_path_factory.mktemp("site")) as site:
+        site.piper = site.worker("piper")
+        site.tone = site.stand_in("tone")
+        site.stand_in("echo")
+        site.front = site.gateway("--stack", "default")
+        yield site
+
+
+@pytest.fixture
+async def client(shared_site):
+    async with Client(shared_site.nats) as client:
+        yield client
+
+
+@pytest.fixture
+async def http():
+    async with httpx.AsyncClient(timeout=120, limits=httpx.Limits(max_connections=None)) as http:
+        yield http

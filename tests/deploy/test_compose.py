@@ -1,0 +1,73 @@
+"""The compose file, without a Docker engine."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import httpx
+import pytest
+import yaml
+
+from omnibus_deploy.nats_server import find_nats_server
+from tests.support.processes import OMNIBUS, ROOT, free_port, health, wait_until
+from tests.support.sound import read_wav
+
+
+def compose_command():
+    for command in (["docker", "compose"], ["docker-compose"]):
+        if (
+            shutil.which(command[0])
+            and not subprocess.run([*command, "version"], capture_output=True).returncode
+        ):
+            return command
+    assert not os.environ.get("CI"), ".ci/run installs Compose's client"
+    pytest.skip("Docker Compose's client is not installed")
+
+
+def test_compose_accepts_the_file_and_publishes_only_the_gateway_on_loopback():
+    config = subprocess.run(
+        [*compose_command(), "config"], cwd=ROOT, capture_output=True, text=True, check=True
+    )
+    services = yaml.safe_load(config.stdout)["services"]
+    assert [name for name, service in services.items() if "ports" in service] == ["gateway"]
+    assert "127.0.0.1" in str(services["gateway"]["ports"])
+    assert services["nats"]["image"].startswith("nats:")
+    assert services["nats"]["command"][-1] in str(services["nats"]["volumes"])
+
+
+@pytest.mark.real_weights
+def test_the_services_own_commands_speak(site, tmp_path):
+    """Only the addresses and the volume's path, which Docker would provide, are replaced."""
+    nats_port, port = str(free_port()), str(free_port())
+    local = {
+        "nats:4222": f"127.0.0.1:{nats_port}",
+        "0.0.0.0": "127.0.0.1",
+        "8000": port,
+        "/data": str(tmp_path),
+    }
+
+    def localised(text):
+        return re.sub("|".join(map(re.escape, local)), lambda match: local[match[0]], text)
+
+    services = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
+    for service in reversed(services.values()):
+        if "build" in service:
+            dockerfile = (ROOT / service["build"]["dockerfile"]).read_text()
+            assert json.loads(re.search(r"^ENTRYPOINT (.*)", dockerfile, re.M)[1]) == ["omnibus"]
+            program = OMNIBUS
+        else:
+            program = [find_nats_server(), "--addr", "127.0.0.1", "--port", nats_port]
+        environment = {key: localised(value) for key, value in service.get("environment", {}).items()}
+        site.spawn([*program, *map(localised, service["command"])], "", cwd=tmp_path, **environment)
+
+    url = f"http://127.0.0.1:{port}"
+    wait_until(lambda: health(url) == 200, 120)
+    _, _, *check = map(localised, services["gateway"]["healthcheck"]["test"])
+    subprocess.run([OMNIBUS[0], *check], check=True)
+    samples, rate = read_wav(
+        httpx.post(f"{url}/v1/audio/speech", json={"input": "Hello from compose."}).content
+    )
+    assert 0.7 < len(samples) / rate < 3
+    assert samples.max() > 0.1

@@ -1,0 +1,145 @@
+import signal
+import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import httpx
+import psutil
+import pytest
+
+from omnibus_services.spec import ModelSpec
+from omnibus_services.tts.piper.files import fetch
+from tests.support.processes import OMNIBUS, free_port, health, run_omnibus, wait_until
+from tests.support.sound import read_wav
+from tests.support.texts import PARAGRAPH
+
+pytestmark = pytest.mark.real_weights
+
+
+@pytest.fixture
+def serve(site, tmp_path):
+    def start(*arguments, **environment):
+        port, nats_port = free_port(), free_port()
+        flags = ["--port", port, "--nats-port", nats_port, "--data-dir", tmp_path / "data"]
+        stack = site.spawn(
+            [*OMNIBUS, "serve", *flags, *arguments], "curl ", cwd=tmp_path, **environment
+        ).ready()
+        stack.url, stack.nats = f"http://127.0.0.1:{port}", f"nats://127.0.0.1:{nats_port}"
+        return stack
+
+    return start
+
+
+def child(stack, word):
+    with suppress(psutil.Error):
+        return next((process for process in stack.system.children() if word in process.cmdline()), None)
+    return None
+
+
+def alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def test_it_starts_offline_restarts_each_part_and_leaves_none_when_killed(serve, tmp_path):
+    fetch(ModelSpec("piper", "piper"))
+    stack = serve("--omni", "--trust-remote-code", HF_ENDPOINT=f"http://127.0.0.1:{free_port()}")
+    assert f"ready at {stack.url}" in stack.output
+    subprocess.run(stack.output.strip().splitlines()[-1], shell=True, cwd=tmp_path, check=True)
+    assert read_wav((tmp_path / "hello.wav").read_bytes())[0].max() > 0.1
+
+    libraries = {word: str(child(stack, word).memory_maps()) for word in ("gateway", "worker")}
+    assert "espeakbridge" in libraries["worker"]
+    assert "espeakbridge" not in libraries["gateway"] + str(stack.system.memory_maps())
+
+    for word in ("gateway", "--jetstream", "worker"):
+        dead = child(stack, word)
+        dead.kill()
+        wait_until(lambda: child(stack, word) not in (None, dead))  # noqa: B023
+        wait_until(lambda: health(stack.url) == 200)
+        assert httpx.post(f"{stack.url}/v1/audio/speech", json={"input": "Still here."}).status_code == 200
+
+    children = stack.system.children()
+    assert len(children) == 4  # with the watchdog
+    child(stack, "worker").suspend()
+    stack.kill()
+    wait_until(lambda: not any(map(alive, children)), 5)
+
+
+def test_a_stack_file_with_replicas_and_a_stop_that_finishes_the_requests(serve, tmp_path):
+    (tmp_path / "two.toml").write_text(
+        '[models."My voice"]\nsource = "en_US-john-medium"\nreplicas = 2\nmax_jobs = 3\nthreads = 1\n'
+    )
+    stack = serve("two.toml", "--host", "0.0.0.0", OMNIBUS_MAX_QUEUE="7")
+    rows = run_omnibus("status", "--nats", stack.nats, COLUMNS="200").stdout.splitlines()[1:]
+    row = ["My", "voice", "tts", "omnibus.run.tts.my_voice", "0/3", "0/7", "en_US-john-medium"]
+    assert [line.split() for line in rows] == [row, row]
+    assert {link.laddr.ip for link in child(stack, "--jetstream").net_connections()} == {"127.0.0.1"}
+
+    children = stack.system.children()
+    request = {"input": PARAGRAPH, "response_format": "pcm"}
+    with httpx.stream("POST", f"{stack.url}/v1/audio/speech", json=request) as response:
+        stack.signal(signal.SIGINT)
+        assert len(response.read()) / 2 / 22_050 > 10
+    assert stack.popen.wait(10) == 0
+    assert not any(map(alive, children))
+    assert "Traceback" not in stack.output
+
+
+def test_it_uses_a_given_broker_and_name(serve, site):
+    stack = serve("rhasspy/piper-voices", "--nats", site.nats, "--served-model-name", "reader")
+    assert child(stack, "--jetstream") is None
+    assert [model["id"] for model in httpx.get(f"{stack.url}/v1/models").json()["data"]] == ["reader"]
+
+
+def test_a_first_start_shows_the_download(serve, tmp_path):
+    stack = serve(HF_HUB_CACHE=str(tmp_path / "hub"))
+    assert "Downloading en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx from" in stack.output
+    assert "100%" in stack.output
+
+
+def test_a_worker_that_cannot_load_fails_the_start_and_leaves_nothing(tmp_path):
+    for name in ("broken.onnx", "broken.onnx.json"):
+        (tmp_path / name).write_text("{}")
+    ports = free_port(), free_port()
+    result = run_omnibus(
+        "serve", ".", "--port", ports[0], "--nats-port", ports[1], "--data-dir", "d", cwd=tmp_path
+    )
+    assert result.returncode == 1
+    assert "do not load as a Piper voice" in result.stderr
+    assert "Traceback" not in result.stderr
+    for port in ports:
+        socket.create_server(("127.0.0.1", port)).close()
+
+
+def test_what_stops_a_start_is_one_clear_line(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        busy, nowhere = taken.getsockname()[1], f"127.0.0.1:{free_port()}"
+        cases = {
+            f"serve --port {busy}": f"Port {busy} is in use",
+            f"serve --nats-port {busy}": "--nats-port",
+            f"gateway --port {busy}": "--port",
+            f"serve --nats nats://{nowhere}": f"Cannot connect to a NATS broker at nats://{nowhere}",
+            "serve pipr": "The models by name: piper",
+            "serve en_US-nobody-medium": "Cannot download en/en_US/nobody/medium",
+            "serve missing.toml": "Cannot read the stack file",
+            "serve .": "holds no checkpoint",
+            "serve --device cuda": "Piper runs on the CPU",
+            "serve --deploy-config x.yaml": "stack file",
+            "serve --namespace a.b": "letters, digits",
+            "worker piper --stage thinker": "It has: tts",
+            "worker other --stack default": "Names: piper",
+        }
+
+        def attempt(case):
+            ports = {"OMNIBUS_PORT": str(free_port()), "OMNIBUS_NATS_PORT": str(free_port())}
+            places = {"OMNIBUS_DATA_DIR": str(tmp_path / "data"), "HF_ENDPOINT": f"http://{nowhere}"}
+            return run_omnibus(*case.split(), cwd=tmp_path, **ports, **places)
+
+        with ThreadPoolExecutor(2) as pool:
+            for (case, says), result in zip(cases.items(), pool.map(attempt, cases), strict=True):
+                lines = result.stderr.splitlines()
+                assert (result.returncode, len(lines)) == (1, 1), (case, result.stderr)
+                assert says in lines[0], case

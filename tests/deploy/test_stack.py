@@ -1,0 +1,53 @@
+import pytest
+
+from omnibus.errors import SetupError
+from omnibus_deploy.stack import Stack
+
+
+def resolved(path):
+    stack = Stack.of([str(path)])
+    stack.check_names()
+    return [entry.resolve(name)[1] for name, entry in stack.models.items()]
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        ("[model.piper]", "Did you mean 'models'"),
+        ("[models.piper]\nreplica = 2", "Did you mean 'replicas'"),
+        ("[models.piper]\nvoice = 'x'", "Did you mean 'voices'"),
+        ("[models.mine]\nsorce = 'piper'", "Did you mean 'source'"),
+        ("[models.piper]\nreplicas = 0", "replicas: Input should be greater"),
+        ("[models.piper]\nvoices = 'x'", "voices: Input should be a valid list"),
+        ("[models.piper]\ndevice = ['cpu', 'cpu']", "device lists 2, but replicas is 1"),
+        ("[models.piper]\n[defaults]\nspeach = 'piper'", "Did you mean 'speech'"),
+        ("[models.piper]\n[defaults]\nspeech = 'other'", "'other' is not in the stack"),
+        ("[models.piper]\n[aliases.voice]", "Did you mean 'voices'"),
+        ("[models.'a.b']\n[models.'A/B']", "would share a subject"),
+        ("[models.piper", "line 1|end of document"),
+        ("", "no models"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, text, says):
+    (tmp_path / "stack.toml").write_text(text)
+    with pytest.raises(SetupError, match=says):
+        resolved(tmp_path / "stack.toml")
+
+
+def test_a_file_from_notepad_with_a_folder_beside_it(tmp_path):
+    (tmp_path / "my voices").mkdir()
+    (tmp_path / "my voices" / "a.onnx.json").touch()
+    text = '[models."Zoë"]\r\nsource = "my voices"\r\nvoices = ["a"]\r\n'
+    (tmp_path / "stack.toml").write_bytes(text.encode("utf-8-sig"))
+    (spec,) = resolved(tmp_path / "stack.toml")
+    assert (spec.name, spec.source, spec.options) == ("Zoë", str(tmp_path / "my voices"), {"voices": ["a"]})
+
+
+def test_the_stack_that_serve_hands_its_children_reads_back_the_same(tmp_path):
+    stack = Stack.of(["default"])
+    stack.override({"max_jobs": 3, "device": None})
+    stack.rename_only_model("reader")
+    stack.write(tmp_path / "out.toml")
+    back = Stack.of([str(tmp_path / "out.toml")])
+    assert back.model_dump() == stack.model_dump()
+    assert (back.defaults.speech, back.models["reader"].max_jobs) == ("reader", 3)

@@ -1,0 +1,20 @@
+import pytest
+
+from tests.support.bare import publisher
+from tests.support.processes import Site
+
+
+@pytest.fixture(scope="package")
+def piper_site(tmp_path_factory):
+    """One real Piper worker with two slots and a queue of four, which raises on the word `fail`."""
+    with Site(tmp_path_factory.mktemp("faults")) as site:
+        site.piper = site.stand_in("piper", "--max-jobs", 2, "--max-queue", 4)
+        site.front = site.gateway()
+        yield site
+
+
+@pytest.fixture
+async def bare(piper_site):
+    async with publisher(piper_site.nats) as bare:
+        await bare.load_becomes(0, 0)
+        yield bare

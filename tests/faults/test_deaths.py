@@ -1,0 +1,127 @@
+"""Workers, brokers and gateways that die, freeze or are told to stop."""
+
+import asyncio
+import signal
+
+import httpx
+import pytest
+
+from omnibus import Client, OmnibusError
+from tests.support.bare import publisher
+from tests.support.processes import health, wait_until
+from tests.support.sound import samples_of
+from tests.support.texts import SHORT, long_text
+
+
+@pytest.mark.real_weights
+async def test_a_killed_workers_streams_fail_and_its_unstarted_requests_move(site, http):
+    doomed, gateway = site.worker("piper", "--max-jobs", 3), site.gateway()
+    book = {"model": "piper", "input": long_text(20_000)}
+    async with publisher(site.nats) as bare, Client(site.nats) as client:
+        whole = asyncio.create_task(http.post(gateway.speech, json=book))
+        chunked = asyncio.create_task(http.post(gateway.speech, json=book | {"stream_format": "audio"}))
+        direct = asyncio.create_task(samples_of(client.speak("piper", book["input"])))
+        await bare.load_becomes(3, 0)
+        queued = asyncio.create_task(http.post(gateway.speech, json={"model": "piper", "input": SHORT}))
+        await bare.load_becomes(3, 1)
+        await asyncio.to_thread(site.worker, "piper")
+
+        doomed.kill()
+        async with asyncio.timeout(5):
+            whole, chunked, direct = await asyncio.gather(whole, chunked, direct, return_exceptions=True)
+    assert (whole.status_code, whole.json()["error"]["code"]) == (502, "worker_lost")
+    assert isinstance(chunked, httpx.RemoteProtocolError)
+    assert direct.code == "worker_lost"
+    assert len((await queued).raise_for_status().content) > 22_050
+
+
+async def test_a_frozen_workers_request_moves_with_the_input_that_it_was_given(site):
+    frozen = site.stand_in("tone")
+    moved = asyncio.Event()
+
+    async def writing():
+        yield "one two"
+        await moved.wait()
+        yield " three"
+
+    async with publisher(site.nats) as bare, Client(site.nats) as client:
+        speech = asyncio.create_task(samples_of(client.speak("tone", "", more=writing())))
+        await bare.load_becomes(1, 0)
+        await asyncio.to_thread(site.stand_in, "tone")
+        frozen.signal(signal.SIGSTOP)
+        moved.set()
+        await asyncio.sleep(1)
+        frozen.kill()
+        assert len(await speech) == 3 * 4000
+
+
+async def test_a_frozen_worker_with_no_replica_is_an_error_not_a_hang(site):
+    site.stand_in("tone").signal(signal.SIGSTOP)
+    async with Client(site.nats) as client, asyncio.timeout(15):
+        with pytest.raises(OmnibusError) as caught:
+            await samples_of(client.speak("tone", "a"))
+    assert caught.value.code == "worker_lost"
+
+
+async def test_the_broker_restarts(site, http):
+    site.stand_in("tone")
+    gateway = site.gateway()
+    async with http.stream(
+        "POST", gateway.speech, json={"input": "slow " * 100, "stream_format": "audio"}
+    ) as cut:
+        site.broker.kill()
+        with pytest.raises(httpx.RemoteProtocolError):
+            async with asyncio.timeout(2):
+                await cut.aread()
+    for _ in range(10):
+        async with asyncio.timeout(1):
+            response = await http.post(gateway.speech, json={"input": "a", "model": "tone"})
+        assert (response.status_code, response.json()["error"]["code"]) == (503, "broker_unavailable")
+        await asyncio.sleep(0.2)
+    assert "broker" in (await http.get(f"{gateway.url}/health")).json()["reason"]
+
+    site.broker.start()
+    wait_until(lambda: health(gateway.url) == 200, 10)
+    assert (await http.post(gateway.speech, json={"input": "a"})).status_code == 200
+    async with publisher(site.nats) as bare:
+        assert await bare.load() == (0, 0)
+
+
+def test_gateway_and_worker_may_start_before_their_broker(site):
+    worker = site.stand_in("tone")
+    site.broker.kill()
+    worker.kill()
+    worker.start()
+    gateway = site.gateway()
+    wait_until(lambda: "Trying until" in worker.output)
+    assert httpx.post(gateway.speech, json={"input": "a"}).status_code == 503
+    site.broker.start()
+    wait_until(lambda: health(gateway.url) == 200, 10)
+
+
+async def test_sigterm_finishes_running_and_held_requests_and_takes_no_more(site, http):
+    worker, gateway = site.stand_in("tone", "--max-jobs", 1), site.gateway()
+    request = {"model": "tone", "input": "slow " * 6, "response_format": "pcm"}
+    async with publisher(site.nats) as bare:
+        accepted = [asyncio.create_task(http.post(gateway.speech, json=request)) for _ in range(2)]
+        await bare.load_becomes(1, 1)
+    worker.signal(signal.SIGTERM)
+    wait_until(lambda: "Finishing 2 requests" in worker.output)
+    assert (await http.post(gateway.speech, json=request)).status_code == 503
+    gateway.signal(signal.SIGTERM)
+    assert [len(response.content) for response in await asyncio.gather(*accepted)] == [6 * 8000] * 2
+    assert worker.popen.wait(5) == 0
+    assert gateway.popen.wait(5) in (0, -signal.SIGTERM)
+
+
+async def test_a_second_signal_fails_what_is_left_visibly(site):
+    worker = site.stand_in("tone")
+    async with Client(site.nats) as client, client.speak("tone", "slow " * 100) as frames:
+        await anext(frames)
+        worker.signal(signal.SIGTERM)
+        wait_until(lambda: "Finishing" in worker.output)
+        worker.signal(signal.SIGTERM)
+        with pytest.raises(OmnibusError, match="shut down"):
+            async for _ in frames:
+                pass
+    assert worker.popen.wait(5) == 0

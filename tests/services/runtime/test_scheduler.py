@@ -1,0 +1,151 @@
+import asyncio
+import threading
+import time
+from contextlib import aclosing
+
+import numpy as np
+import pytest
+
+from omnibus import Audio, Text
+from omnibus_services.runtime import scheduler as scheduling
+from omnibus_services.runtime.jobs import Batched, Call, Listener, Wait
+from omnibus_services.runtime.scheduler import Scheduler
+
+
+def once(operation, argument, key=None):
+    yield Text(text=str((yield Call(operation, argument, key))))
+
+
+async def texts(scheduler, job, listener=None):
+    return [frame.text async for frame in scheduler.run(job, listener)]
+
+
+async def together(jobs, delay=0.05):
+    """Run jobs that all arrive while the device is busy, so that the scheduler has the choice."""
+    scheduler, busy, free = Scheduler(), threading.Event(), threading.Event()
+    blocker = asyncio.create_task(texts(scheduler, once(lambda _: (busy.set(), free.wait()), None)))
+    await asyncio.to_thread(busy.wait)
+    tasks = [asyncio.create_task(texts(scheduler, *job)) for job in jobs]
+    await asyncio.sleep(delay)
+    free.set()
+    await blocker
+    return await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def holding(seconds):
+    listener = Listener()
+    listener.give(seconds)
+    return listener
+
+
+async def order_of(listeners):
+    order = []
+    await together([(once(order.append, name), listener) for name, listener in listeners.items()])
+    return order
+
+
+async def test_a_new_stream_goes_after_those_running_dry_and_before_those_with_plenty():
+    listeners = {
+        "plenty": holding(60),
+        "new": Listener(),
+        "newer": Listener(),
+        "low": holding(0.4),
+        "dry": holding(0),
+    }
+    assert await order_of(listeners) == ["dry", "low", "new", "newer", "plenty"]
+
+
+async def test_a_new_stream_does_not_wait_for_ever(monkeypatch):
+    monkeypatch.setattr(scheduling, "PATIENCE_SECONDS", 0.01)
+    assert await order_of({"low": holding(0.4), "new": Listener()}) == ["new", "low"]
+
+
+async def test_jobs_without_a_listener_take_turns():
+    order = []
+
+    def steps(name):
+        for _ in range(3):
+            yield Call(order.append, name)
+
+    await together([(steps("a"),), (steps("b"),)])
+    assert "".join(order) == "ababab"
+
+
+async def test_audio_fills_the_listeners_buffer_at_the_requests_speed():
+    def job():
+        yield Audio(samples=np.zeros(8000 * 60), sample_rate=8000)
+
+    listener = Listener(speed=2)
+    assert len([frame async for frame in Scheduler().run(job(), listener)]) == 1
+    assert 25 < listener.buffered_seconds <= 30
+
+
+async def test_calls_are_batched_by_operation_and_key_up_to_the_limit():
+    batches = []
+    double = Batched(lambda numbers: batches.append(numbers) or [2 * n for n in numbers], 3, stateless=True)
+    results = await together([(once(double, n, key=n == 1),) for n in range(6)])
+    assert results == [[str(2 * n)] for n in range(6)]
+    assert batches == [[0, 2, 3], [1], [4, 5]]
+
+
+@pytest.mark.parametrize(("stateless", "failed"), [(True, [False, True, False]), (False, [True] * 3)])
+async def test_one_bad_member_fails_alone_unless_the_operation_has_state(stateless, failed):
+    invert = Batched(lambda numbers: [1 / n for n in numbers], 8, stateless)
+    results = await together([(once(invert, n),) for n in (1, 0, 2)])
+    assert [isinstance(result, ZeroDivisionError) for result in results] == failed
+
+
+async def test_a_job_pauses_while_its_frames_are_not_taken_and_is_closed_on_the_device_thread():
+    steps, closed_on = [], []
+
+    def endless():
+        try:
+            while True:
+                yield Text(text=str((yield Call(steps.append, threading.current_thread().name))))
+        finally:
+            closed_on.append(threading.current_thread().name)
+
+    async with aclosing(Scheduler().run(endless())) as frames:
+        await anext(frames)
+        await asyncio.sleep(0.2)
+        assert steps == ["device-0"] * scheduling.MAX_UNSENT
+    assert closed_on == ["device-0"]
+
+
+async def test_a_waiting_job_leaves_the_device_to_others():
+    scheduler, answer = Scheduler(), asyncio.Queue()
+
+    def waiting():
+        yield Text(text=(yield Wait(answer.get)))
+
+    waiter = asyncio.create_task(texts(scheduler, waiting()))
+    assert await texts(scheduler, once(len, "abc")) == ["3"]
+    answer.put_nowait("at last")
+    assert await waiter == ["at last"]
+
+
+async def test_threads_run_jobs_side_by_side():
+    scheduler, meeting = Scheduler(threads=2), threading.Barrier(2)
+    results = await asyncio.gather(*(texts(scheduler, once(meeting.wait, 5)) for _ in range(2)))
+    assert sorted(results) == [["0"], ["1"]]
+
+
+async def test_every_job_is_closed_wherever_a_cancellation_finds_it():
+    scheduler, chance, opened, closed = Scheduler(threads=2), np.random.default_rng(0), [], []
+
+    def job():
+        opened.append(1)
+        try:
+            for _ in range(20):
+                yield Call(time.sleep, 0.0002)
+                yield Wait(lambda: asyncio.sleep(0))
+                yield Text(text="")
+        finally:
+            closed.append(1)
+
+    tasks = [asyncio.create_task(texts(scheduler, job())) for _ in range(200)]
+    for task in tasks:
+        asyncio.get_running_loop().call_later(chance.uniform(0, 0.3), task.cancel)
+    await asyncio.wait(tasks)
+    assert len(closed) == len(opened) > 100
+    assert await texts(scheduler, once(len, "ab")) == ["2"]

@@ -1,0 +1,80 @@
+import random
+
+import pytest
+
+from omnibus import OmnibusError
+from omnibus.frames import Input
+from omnibus_services.tts.script import MAX_SENTENCE_CHARACTERS, Script
+
+
+def sentences(text, pieces=None):
+    script, found = Script(text, next_input=object() if pieces is not None else None), []
+    inputs = iter([*(Input(text=piece) for piece in pieces or ()), Input(last=True)])
+    while True:
+        reading = script.next_sentence()
+        try:
+            next(reading)
+            while True:
+                reading.send(next(inputs))
+        except StopIteration as stop:
+            if stop.value is None:
+                return found
+            found.append(stop.value)
+
+
+@pytest.mark.parametrize(
+    "expected",
+    [
+        ["One.", "Two!", "Three?", "Four"],
+        ["Dr. Jones paid 3.50 at example.com, e.g. on Monday.", "J. Smith did not."],
+        ['"Stop!"', "She stopped."],
+        ["No.", "It is No. 5."],
+    ],
+)
+def test_sentences_end_where_a_reader_would_end_them(expected):
+    text = " ".join(expected)
+    assert sentences(text) == sentences("", pieces=text) == expected
+
+
+def test_other_scripts_blank_lines_and_control_characters():
+    assert sentences("你好。再见！") == ["你好。", "再见！"]
+    assert sentences("Title\r\n\r\nA wrapped\r\nline with\x00a NUL") == ["Title", "A wrapped line with a NUL"]
+
+
+def test_a_long_sentence_is_cut_at_a_clause():
+    clause = "word " * 59 + "end,"
+    assert sentences(f"{clause} {clause}") == [clause, clause]
+
+
+def test_no_letter_is_lost_however_the_text_arrives():
+    chance = random.Random(0)
+    tokens = [
+        "a",
+        "Bc",
+        "Dr.",
+        "3.5",
+        "好",
+        "x" * 450,
+        "y " * 250,
+        " ",
+        " ",
+        ". ",
+        "!",
+        ",",
+        "\n",
+        "。",
+        '"',
+        "...",
+    ]
+    for _ in range(300):
+        text = "".join(chance.choices(tokens, k=chance.randrange(30)))
+        size = chance.randrange(1, 40)
+        whole = sentences(text)
+        assert list(filter(str.isalnum, "".join(whole))) == list(filter(str.isalnum, text))
+        assert all(len(sentence) <= MAX_SENTENCE_CHARACTERS for sentence in whole)
+        assert sentences("", [text[at : at + size] for at in range(0, len(text), size)]) == whole
+
+
+def test_the_limit_holds_for_text_that_comes_in_pieces():
+    with pytest.raises(OmnibusError, match="100000"):
+        sentences("", ["word " * 1000] * 21)

@@ -1,0 +1,140 @@
+"""Real brokers, gateways and workers, as processes on free loopback ports."""
+
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import psutil
+
+from omnibus_deploy.nats_server import find_nats_server
+
+ROOT = Path(__file__).parents[2]
+OMNIBUS = [sys.executable, "-m", "omnibus_deploy"]
+STAND_INS = [sys.executable, "-m", "tests.support.stand_ins"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def clean_environment(**extra):
+    return {key: value for key, value in os.environ.items() if not key.startswith("OMNIBUS_")} | extra
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s: {condition}"
+        time.sleep(0.05)
+    return result
+
+
+def run_omnibus(*arguments, cwd=None, **environment):
+    command = [*OMNIBUS, *map(str, arguments)]
+    env = clean_environment(**environment)
+    return subprocess.run(command, capture_output=True, text=True, timeout=90, cwd=cwd, env=env)
+
+
+class Process:
+    def __init__(self, command, log, ready, cwd=ROOT, **environment):
+        self._command, self._log, self._ready = list(map(str, command)), log, ready
+        self._settings = {"cwd": cwd, "env": clean_environment(**environment), "stderr": subprocess.STDOUT}
+        self.start()
+
+    def start(self):
+        with self._log.open("w") as log:
+            self.popen = subprocess.Popen(self._command, stdout=log, **self._settings)
+        self.system = psutil.Process(self.popen.pid)
+
+    def ready(self):
+        wait_until(lambda: self._ready in self.output or self.popen.poll() is not None, 240)
+        assert self.popen.poll() is None, self.output
+        return self
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    @property
+    def megabytes(self):
+        return self.system.memory_info().rss / 1e6
+
+    @property
+    def cpu_seconds(self):
+        return sum(self.system.cpu_times()[:2])
+
+    def signal(self, number):
+        self.popen.send_signal(number)
+
+    def kill(self):
+        self.signal(signal.SIGKILL)
+        self.popen.wait()
+
+
+class Site:
+    """A broker, and whatever a test starts on it."""
+
+    def __init__(self, folder, broker_config=""):
+        self.folder = folder
+        self.nats_port, self._monitor_port = free_port(), free_port()
+        self.nats = f"nats://127.0.0.1:{self.nats_port}"
+        self._processes = []
+        config = folder / "nats.conf"
+        config.write_text(
+            f"listen: 127.0.0.1:{self.nats_port}\nhttp: 127.0.0.1:{self._monitor_port}\n{broker_config}"
+        )
+        self.broker = self.spawn([find_nats_server(), "-c", config], "Server is ready").ready()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self._processes:
+            process.kill()
+            logging.info(process.output)  # pytest shows it if the test failed
+
+    def spawn(self, command, ready, **settings):
+        self._processes.append(
+            Process(command, self.folder / f"{len(self._processes)}.log", ready, **settings)
+        )
+        return self._processes[-1]
+
+    def worker(self, *arguments):
+        return self._worker([*OMNIBUS, "worker", *arguments, "--nats", self.nats])
+
+    def stand_in(self, kind, *arguments, nats=None):
+        return self._worker([*STAND_INS, kind, "--nats", nats or self.nats, *arguments])
+
+    def _worker(self, command):
+        worker = self.spawn(command, "Serving").ready()
+        time.sleep(0.1)  # for its subscription to reach the broker
+        return worker
+
+    def gateway(self, *arguments):
+        port = free_port()
+        gateway = self.spawn(
+            [*OMNIBUS, "gateway", "--nats", self.nats, "--port", port, *arguments], "Listening"
+        )
+        gateway.port, gateway.url = port, f"http://127.0.0.1:{port}"
+        gateway.speech = f"{gateway.url}/v1/audio/speech"
+        gateway.ready()
+        wait_until(lambda: health(gateway.url))
+        return gateway
+
+    def subscriptions(self):
+        connections = httpx.get(f"http://127.0.0.1:{self._monitor_port}/connz?subs=1").json()["connections"]
+        return sorted(subject for entry in connections for subject in entry.get("subscriptions_list", []))
+
+
+def health(url):
+    with suppress(httpx.TransportError):
+        return httpx.get(f"{url}/health").status_code
+    return None

@@ -1,0 +1,57 @@
+"""Listening to results: words, length and pitch."""
+
+import io
+import re
+from functools import cache
+
+import av
+import numpy as np
+import soundfile
+
+from omnibus import Audio
+
+
+async def samples_of(stream):
+    async with stream as frames:
+        return np.concatenate([frame.samples async for frame in frames if isinstance(frame, Audio)], axis=-1)
+
+
+def read_wav(data):
+    return soundfile.read(io.BytesIO(data), dtype="float32")
+
+
+def pitch(samples, rate):
+    """The median fundamental of the voiced 40 ms stretches, by autocorrelation."""
+    size, found = rate // 25, []
+    for start in range(0, len(samples) - size, size):
+        piece = samples[start : start + size]
+        likeness = np.correlate(piece, piece, "full")[size - 1 :]
+        lag = rate // 500 + np.argmax(likeness[rate // 500 : rate // 70])
+        if likeness[0] > 1e-3 * size and likeness[lag] > 0.6 * likeness[0]:
+            found.append(rate / lag)
+    return np.median(found)
+
+
+@cache
+def _whisper():
+    from transformers import pipeline
+
+    return pipeline("automatic-speech-recognition", "openai/whisper-tiny", device="cpu")
+
+
+def transcribe(wav):
+    resampler = av.AudioResampler("flt", "mono", 16_000)
+    with av.open(io.BytesIO(wav)) as container:
+        frames = [out for frame in [*container.decode(audio=0), None] for out in resampler.resample(frame)]
+    samples = np.concatenate([frame.to_ndarray()[0] for frame in frames])
+    return _whisper()(samples, generate_kwargs={"language": "en", "num_beams": 1})["text"]
+
+
+def word_error_rate(said, heard):
+    said, heard = (re.findall(r"[a-z']+", text.lower()) for text in (said, heard))
+    row = list(range(len(heard) + 1))
+    for i, word in enumerate(said, 1):
+        above, row = row, [i]
+        for j, other in enumerate(heard, 1):
+            row.append(min(above[j] + 1, row[-1] + 1, above[j - 1] + (word != other)))
+    return row[-1] / len(said)

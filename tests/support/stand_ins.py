@@ -1,0 +1,102 @@
+"""Workers on the real runtime, with models that cost nothing or fail when told to."""
+
+import argparse
+import hashlib
+import logging
+import time
+
+import numpy as np
+import uvloop
+
+from omnibus import Audio, Client, End, Image, Text
+from omnibus_services.runtime import caller
+from omnibus_services.runtime.jobs import Call
+from omnibus_services.runtime.worker import Worker
+from omnibus_services.spec import ModelSpec
+from omnibus_services.tts.adapter import TTSAdapter, TTSCapabilities
+from omnibus_services.tts.stage import SpeechStage
+
+RATE = 16_000
+WORD = (0.5 * np.sin(2 * np.pi * 400 * np.arange(RATE // 4) / RATE)).astype(np.float32)
+
+
+class Tone(TTSAdapter):
+    """A quarter of a second of 400 Hz for each word. `slow` takes 0.2 s, and `fail` raises."""
+
+    capabilities = TTSCapabilities(("plain", "Nova"), ("en_US",))
+    threads = 1
+    max_jobs = 64
+
+    def sample_rate(self, request):
+        return RATE
+
+    def speak(self, request, script, listener):
+        def sound(word):
+            if word == "fail":
+                raise ZeroDivisionError
+            if word == "slow":
+                logging.warning("slow word")
+                time.sleep(0.2)
+            return WORD if self.speaker(request) == "plain" else WORD / 2
+
+        while text := (yield from script.next_sentence()):
+            for word in text.split():
+                yield Audio(samples=(yield Call(sound, word)), sample_rate=RATE)
+        yield End()
+
+
+class Echo:
+    """Answers with a digest of `blob`, then a picture, audio or text of the size asked for."""
+
+    stage = "echo"
+    max_jobs = 4
+
+    def __init__(self):
+        self.capabilities = {}
+
+    async def accept(self, fields, next_input):
+        yield Text(text=hashlib.sha256(fields.get("blob", b"")).hexdigest())
+        if "pixels" in fields:
+            yield Image(index=0, pixels=noise(fields["pixels"], np.uint8))
+        if "samples" in fields:
+            yield Audio(samples=noise(fields["samples"], np.int16), sample_rate=RATE)
+        for length in fields.get("texts", ()):
+            yield Text(text="x" * length)
+        yield End()
+
+
+def noise(shape, dtype):
+    return np.random.default_rng(1).integers(0, 127, shape, dtype)
+
+
+def faulty_piper():
+    """Real Piper, whose phonemizer raises on the word `fail`."""
+    from omnibus_services.tts.piper import adapter, voice
+
+    real = voice.Voice.phoneme_ids
+
+    def phoneme_ids(self, text):
+        if "fail" in text.lower():
+            raise ZeroDivisionError
+        return real(self, text)
+
+    voice.Voice.phoneme_ids = phoneme_ids
+    return adapter.load(ModelSpec("piper", "piper"))
+
+
+if __name__ == "__main__":
+    services = {"tone": lambda: SpeechStage(Tone()), "echo": Echo, "piper": faulty_piper}
+    parser = argparse.ArgumentParser()
+    parser.add_argument("kind", choices=services)
+    parser.add_argument("--nats", required=True)
+    parser.add_argument("--name")
+    parser.add_argument("--namespace", default="omnibus")
+    parser.add_argument("--max-jobs", type=int)
+    parser.add_argument("--max-queue", type=int)
+    parser.add_argument("--stall-seconds", type=float, default=caller.STALL_SECONDS)
+    flags = parser.parse_args()
+    logging.basicConfig(level=logging.INFO)
+    caller.STALL_SECONDS = flags.stall_seconds
+    client = Client(flags.nats, flags.namespace)
+    worker = Worker(client, flags.name or flags.kind, services[flags.kind](), flags.max_jobs, flags.max_queue)
+    uvloop.run(worker.run())
