@@ -1,0 +1,17 @@
+# One image for the gateway and the workers. Build it from the repository's root.
+FROM python:3.12-slim
+
+COPY pyproject.toml constraints.txt README.md LICENSE /src/
+COPY shared /src/shared
+COPY gateway /src/gateway
+COPY services /src/services
+COPY deploy /src/deploy
+RUN pip install --no-cache-dir --constraint /src/constraints.txt /src
+
+# A new volume takes its owner from the folder that it is mounted on.
+RUN useradd --create-home omnibus
+USER omnibus
+WORKDIR /home/omnibus
+RUN mkdir -p .cache/huggingface
+
+ENTRYPOINT ["omnibus"]

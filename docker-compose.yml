@@ -1,0 +1,40 @@
+# The default stack: `docker compose up`, then http://127.0.0.1:8000.
+# More speech workers: `docker compose up --scale piper=2`.
+name: omnibus
+
+x-omnibus: &omnibus
+  build:
+    context: .
+    dockerfile: deploy/Dockerfile
+  environment:
+    OMNIBUS_NATS: nats://nats:4222
+    OMNIBUS_STACK: default
+  depends_on: [nats]
+  init: true
+  restart: unless-stopped
+  stop_grace_period: 35s # on SIGTERM, the requests under way get 30 s to finish
+
+services:
+  nats: # reachable by the other services alone
+    image: nats:2.11-alpine
+    command: [--jetstream, --store_dir, /data]
+    volumes: [nats:/data]
+    restart: unless-stopped
+
+  gateway:
+    <<: *omnibus
+    command: [gateway, --host, 0.0.0.0, --port, "8000"]
+    ports: ["${OMNIBUS_HOST:-127.0.0.1}:${OMNIBUS_PORT:-8000}:8000"]
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8000/health')"]
+      interval: 10s
+      start_period: 5m # the first start downloads the models
+
+  piper:
+    <<: *omnibus
+    command: [worker, piper]
+    volumes: [models:/home/omnibus/.cache/huggingface]
+
+volumes:
+  nats:
+  models:
