@@ -12,9 +12,10 @@ from rich.console import Console
 from rich.table import Table
 
 from omnibus import Card, Client, OmnibusError
-from omnibus.audio import MEDIA_TYPES, AudioFormat, record
+from omnibus.audio import record
 from omnibus.broker import DEFAULT_URL
 from omnibus.errors import SetupError, listed, quoted
+from omnibus.formats import FORMATS
 from omnibus.subjects import DEFAULT_NAMESPACE, model_token
 from omnibus_deploy import flags
 
@@ -24,9 +25,9 @@ _DISCOVERY_SECONDS = 0.25
 
 def say(
     text: Annotated[str, typer.Argument(help="What to say.")],
-    output: Annotated[Path, flags.flag("output", "A .wav or .pcm file.", "-o", dir_okay=False)] = Path(
-        "speech.wav"
-    ),
+    output: Annotated[
+        Path, flags.flag("output", "Its suffix sets the format, such as .wav or .mp3.", "-o", dir_okay=False)
+    ] = Path("speech.wav"),
     model: Annotated[str | None, flags.flag("model", "A speech model; by default, the first.")] = None,
     voice: Annotated[str | None, flags.flag("voice", "One of the model's voices.")] = None,
     speed: Annotated[float | None, flags.flag("speed", "From 0.25 to 4.")] = None,
@@ -65,7 +66,7 @@ async def _say(
     model: str | None,
     text: str,
     fields: dict[str, Any],
-    audio_format: AudioFormat,
+    audio_format: str,
     output: Path,
 ) -> None:
     async with _running_stack(client) as cards:
@@ -98,8 +99,8 @@ async def _running_stack(client: Client) -> AsyncIterator[list[Card]]:
         await client.broker.close()
 
 
-def _format_of(output: Path) -> AudioFormat:
-    for audio_format in MEDIA_TYPES:
-        if (output.suffix.lower() or ".wav") == f".{audio_format}":
-            return audio_format
-    raise SetupError(f"Cannot write {output.suffix} files. End the name in one of: {listed(MEDIA_TYPES)}.")
+def _format_of(output: Path) -> str:
+    name = output.suffix.lower().removeprefix(".") or "wav"
+    if name not in FORMATS:
+        raise SetupError(f"Cannot write {output.suffix} files. End the name in one of: {listed(FORMATS)}.")
+    return name

@@ -16,7 +16,11 @@ from omnibus import Client, OmnibusError
 from omnibus_gateway.catalog import Catalog, Routing
 from omnibus_gateway.errors import error_response
 from omnibus_gateway.models import health, list_models
+from omnibus_gateway.realtime import realtime
+from omnibus_gateway.speaker import Speaker
 from omnibus_gateway.speech import create_speech
+from omnibus_gateway.speech_batch import create_speech_batch
+from omnibus_gateway.speech_socket import stream_speech
 
 
 class _Request(Request[Any, Any, Any]):
@@ -30,10 +34,11 @@ class _Request(Request[Any, Any, Any]):
 
 def create_app(client: Client, routing: Routing) -> Litestar:
     catalog = Catalog(client, routing)
+    speaker = Speaker(client, catalog)
     return Litestar(
-        route_handlers=[create_speech, list_models, health],
+        route_handlers=[create_speech, create_speech_batch, stream_speech, realtime, list_models, health],
         dependencies={
-            "client": Provide(lambda: client, sync_to_thread=False),
+            "speaker": Provide(lambda: speaker, sync_to_thread=False),
             "catalog": Provide(lambda: catalog, sync_to_thread=False),
         },
         request_class=_Request,

@@ -8,7 +8,7 @@ from omnibus import Card, Client, OmnibusError
 from omnibus.errors import listed, quoted
 from omnibus.subjects import model_token
 
-_OPENAI_SPEECH_MODEL = re.compile(r"tts-1.*|gpt-4o-mini-tts.*")
+_OPENAI_SPEECH_MODEL = re.compile(r"tts-1.*|gpt-4o-mini-tts.*|gpt-realtime.*")
 # A busy worker may miss the first round of discovery, and is not to be called missing for that.
 _SECOND_LOOK_SECONDS = 0.4
 

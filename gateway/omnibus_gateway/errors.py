@@ -5,6 +5,7 @@ from typing import Any
 
 from litestar import Request, Response
 from litestar.exceptions import HTTPException, ValidationException
+from litestar.openapi import ResponseSpec
 from pydantic import BaseModel
 
 from omnibus.errors import OmnibusError, invalid_field
@@ -21,6 +22,20 @@ class ErrorDetail(BaseModel):
 
 class ErrorBody(BaseModel):
     error: ErrorDetail
+
+
+ERROR_RESPONSES = {
+    status: ResponseSpec(ErrorBody, description=meaning, generate_examples=False)
+    for status, meaning in {
+        400: "A bad field, which `param` names",
+        404: "No such model",
+        413: "The body is too large",
+        429: "The worker and its queue are full",
+        500: "The model failed",
+        502: "The worker was lost",
+        503: "No worker, or no broker",
+    }.items()
+}
 
 
 def error_detail(error: OmnibusError, status: int) -> ErrorDetail:

@@ -12,6 +12,7 @@ from omnibus_gateway.app import create_app
 from omnibus_gateway.catalog import Routing
 
 DRAIN_SECONDS = 30
+MAX_SOCKET_MESSAGE_BYTES = 4 * 1024 * 1024
 # Linux would queue minutes of audio for a slow reader and wake us only when a third has gone,
 # by when the worker would have given up on a listener who is simply playing it.
 _MAX_UNSENT_BYTES = 128 * 1024
@@ -28,6 +29,10 @@ async def serve(client: Client, routing: Routing, host: str, port: int) -> None:
         log_config=None,
         log_level="warning",
         access_log=False,
+        ws="websockets-sansio",
+        ws_max_size=MAX_SOCKET_MESSAGE_BYTES,
+        ws_ping_timeout=None,  # a listener who reads as it plays finds our ping behind the audio
+        ws_per_message_deflate=False,  # it would compress audio on the event loop
         timeout_graceful_shutdown=DRAIN_SECONDS,
     )
     server = uvicorn.Server(config)

@@ -1,46 +1,27 @@
-"""POST /v1/audio/speech: the request, and the defaults that depend on whose client sent it."""
+"""POST /v1/audio/speech: one whole file, its bytes as they come, or server-sent events."""
 
-from dataclasses import dataclass
-from typing import Literal
+import base64
+import json
+from typing import Any, Literal
 
 from litestar import post
 from litestar.openapi import ResponseSpec
 from litestar.types import ASGIApp
 from pydantic import Field
 
-from omnibus import Client, OmnibusError, SpeechRequest
-from omnibus.audio import MEDIA_TYPES, AudioFormat
-from omnibus.errors import listed, quoted
-from omnibus.requests import SpeechFields
-from omnibus_gateway.audio_replies import Delivery, send_chunked, send_events, send_whole
-from omnibus_gateway.catalog import Catalog, is_openai_model
-from omnibus_gateway.errors import ErrorBody
+from omnibus import OmnibusError, Stream, Usage
+from omnibus.audio import Encoding, record, unpadded
+from omnibus.formats import AudioFormat
+from omnibus_gateway.errors import ERROR_RESPONSES, error_detail
 from omnibus_gateway.replies import Reply, replying
+from omnibus_gateway.speaker import Speaker, SpeechOrder
 
 MAX_BODY_BYTES = 16 * 1024 * 1024
-OPENAI_PCM_RATE = 24_000
-OPENAI_VOICES = frozenset(
-    (
-        "alloy",
-        "ash",
-        "ballad",
-        "cedar",
-        "coral",
-        "echo",
-        "fable",
-        "marin",
-        "nova",
-        "onyx",
-        "sage",
-        "shimmer",
-        "verse",
-    )
-)
+_UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_SPEECH = ResponseSpec(bytes, media_type="audio/*", description="The speech", generate_examples=False)
 
 
-class SpeechBody(SpeechFields):
-    model: str = Field(default="", description="Absent, or one of OpenAI's names: the default speech model.")
-    response_format: str | None = Field(default=None, description="`wav`, or `pcm` (bare s16le).")
+class SpeechBody(SpeechOrder):
     stream: bool | None = Field(
         default=None, description="`true`: server-sent events. `false`: a whole file."
     )
@@ -49,86 +30,94 @@ class SpeechBody(SpeechFields):
     )
 
 
-@dataclass(frozen=True)
-class _Plan:
-    model: str
-    request: SpeechRequest
-    audio_format: AudioFormat
-    deliver: Delivery
-
-
 @post(
     "/v1/audio/speech",
     status_code=200,
     request_max_body_size=MAX_BODY_BYTES,
     summary="Speak a text",
-    responses={
-        200: ResponseSpec(bytes, media_type="audio/wav", description="The speech", generate_examples=False),
-        **{
-            status: ResponseSpec(ErrorBody, description=meaning, generate_examples=False)
-            for status, meaning in {
-                400: "A bad field, which `param` names",
-                404: "No such model",
-                413: "The body is too large",
-                429: "The worker and its queue are full",
-                500: "The model failed",
-                502: "The worker was lost",
-                503: "No worker, or no broker",
-            }.items()
-        },
-    },
+    responses={200: _SPEECH, **ERROR_RESPONSES},
 )
-async def create_speech(data: SpeechBody, client: Client, catalog: Catalog) -> ASGIApp:
-    plan = await _plan(data, catalog)
+async def create_speech(data: SpeechBody, speaker: Speaker) -> ASGIApp:
+    plan = await speaker.plan(data)
+    if data.stream is False:
+        deliver = _send_whole
+    elif data.stream_format == "sse" or (data.stream and not data.stream_format):
+        deliver = _send_events
+    else:
+        deliver = _send_chunked if data.stream_format or plan.chunked else _send_whole
 
     async def respond(reply: Reply) -> None:
-        try:
-            async with client.run("tts", plan.model, plan.request) as frames:
-                await plan.deliver(frames, plan.audio_format, reply)
-        except OmnibusError as error:
-            raise (
-                await catalog.absence(data.model, plan.model) if error.code == "no_worker" else error
-            ) from None
+        async with speaker.speaking(plan) as frames:
+            await deliver(frames, plan.format, reply)
+        await reply.write(b"", last=True)
 
     return replying(respond)
 
 
-async def _plan(body: SpeechBody, catalog: Catalog) -> _Plan:
-    """OpenAI's clients and vLLM-Omni's expect different defaults of format, pcm rate and chunking."""
-    model = await catalog.speech_model(body.model)
-    openai_voice = await _is_openai_voice(body.voice, model, catalog)
-    openai_style = openai_voice or is_openai_model(body.model)
+async def _send_whole(frames: Stream, audio_format: AudioFormat, reply: Reply) -> None:
+    async with record(frames, audio_format.name) as recording:
+        usage = usage_fields(recording.end.usage)
+        await reply.start(
+            {
+                "Content-Type": audio_format.media_type,
+                "Content-Length": str(recording.size),
+                "X-Sample-Rate": str(recording.sample_rate),
+                "X-Finish-Reason": recording.end.finish_reason,
+                "X-VLLM-OMNI-INPUT-TOKENS": str(usage["input_tokens"]),
+                "X-VLLM-OMNI-OUTPUT-TOKENS": str(usage["output_tokens"]),
+                "X-VLLM-OMNI-TOTAL-TOKENS": str(usage["total_tokens"]),
+                "X-VLLM-OMNI-INPUT-TEXT-TOKENS": str(usage["input_token_details"]["text_tokens"]),
+                "X-VLLM-OMNI-INPUT-AUDIO-TOKENS": str(usage["input_token_details"]["audio_tokens"]),
+            }
+        )
+        async for chunk in recording.chunks():
+            await reply.write(chunk)
 
-    audio_format = _served_format(body.response_format or ("mp3" if openai_style else "wav"))
-    request = SpeechRequest.model_construct(
-        **{name: getattr(body, name) for name in SpeechFields.model_fields}
+
+async def _send_chunked(frames: Stream, audio_format: AudioFormat, reply: Reply) -> None:
+    encoding = await _start_stream(frames, audio_format, audio_format.media_type, reply)
+    async for chunk in encoding.with_header():
+        await reply.write(chunk)
+
+
+async def _send_events(frames: Stream, audio_format: AudioFormat, reply: Reply) -> None:
+    async def send(kind: str, **fields: Any) -> None:
+        await reply.write(f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n".encode())
+
+    async def send_delta(data: bytes) -> None:
+        await send(
+            "speech.audio.delta", audio=base64.b64encode(data).decode(), response_format=audio_format.name
+        )
+
+    encoding = await _start_stream(frames, audio_format, "text/event-stream", reply)
+    if encoding.header:
+        await send_delta(encoding.header)
+    try:
+        async for piece in unpadded(aiter(encoding)):
+            await send_delta(piece)
+    except OmnibusError as error:
+        detail = error_detail(error, error.status).model_dump()
+        await send("speech.audio.error", error=detail | {"partial_audio": True, "action": "discard"})
+        raise  # and cut the connection, for the clients that ignore that event
+    await send(
+        "speech.audio.done", usage=usage_fields(encoding.end.usage), finish_reason=encoding.end.finish_reason
     )
-    request.dtype = "int16"
-    request.voice = catalog.routing.voice_aliases.get(
-        (body.voice or "").lower(), None if openai_voice else body.voice
+
+
+async def _start_stream(frames: Stream, audio_format: AudioFormat, media_type: str, reply: Reply) -> Encoding:
+    encoding = Encoding(frames, audio_format.name)
+    await encoding.start()
+    await reply.start(
+        {"Content-Type": media_type, "X-Sample-Rate": str(encoding.encoder.sample_rate), **_UNBUFFERED}
     )
-    if openai_style and audio_format == "pcm":
-        request.sample_rate = body.sample_rate or OPENAI_PCM_RATE
-
-    if body.stream is False:
-        deliver = send_whole
-    elif body.stream_format == "sse" or (body.stream and not body.stream_format):
-        deliver = send_events
-    else:
-        deliver = send_chunked if body.stream_format or openai_style or audio_format != "wav" else send_whole
-    return _Plan(model, request, audio_format, deliver)
+    return encoding
 
 
-async def _is_openai_voice(voice: str | None, model: str, catalog: Catalog) -> bool:
-    if voice is None or voice.lower() not in OPENAI_VOICES:
-        return False
-    card = await catalog.card("tts", model)
-    return card is None or voice.lower() not in map(str.lower, card.capabilities["supported_speakers"])
-
-
-def _served_format(name: str) -> AudioFormat:
-    for served in MEDIA_TYPES:
-        if name.lower() == served:
-            return served
-    message = f"response_format: {quoted(name)} is not served. Set it to one of: {listed(MEDIA_TYPES)}."
-    raise OmnibusError("unsupported", message, "response_format")
+def usage_fields(usage: Usage) -> dict[str, Any]:
+    input_tokens, output_tokens = usage.input_tokens or 0, usage.output_tokens or 0
+    return {
+        "input_tokens": input_tokens,
+        "output_tokens": output_tokens,
+        "total_tokens": input_tokens + output_tokens,
+        "input_token_details": {"text_tokens": input_tokens, "audio_tokens": 0},
+    }

@@ -1,55 +1,68 @@
-"""Audio frames as the bytes of a file, streamed or whole."""
+"""A job's audio frames as the bytes of a file, streamed or whole."""
 
 import asyncio
-import struct
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from tempfile import SpooledTemporaryFile
-from typing import IO, Any, Literal
+from typing import IO, Any, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
+from omnibus.encoders import Encoder, open_encoder
 from omnibus.errors import OmnibusError
+from omnibus.formats import format_named
 from omnibus.frames import Audio, End, Frame
 
-Samples = NDArray[np.float32]
-AudioFormat = Literal["wav", "pcm"]
-MEDIA_TYPES: dict[AudioFormat, str] = {"wav": "audio/wav", "pcm": "audio/pcm"}
-
-_UNKNOWN_SIZE = 0xFFFFFFFF
 _SPOOL_BYTES = 2 * 1024 * 1024
+_READ_BYTES = 3 * 64 * 1024  # a multiple of three, so that pieces in base64 can be joined
+
+Result = TypeVar("Result")
 
 
-def to_int16(samples: NDArray[Any]) -> NDArray[np.int16]:
-    if samples.dtype != np.int16:
-        samples = np.rint(np.clip(samples, -1, 1) * 32767)
-    return samples.astype(np.int16, copy=False)
+class Encoding:
+    """Await `start`; then the stream is `header`, and the chunks that iterating gives."""
 
+    encoder: Encoder  # once started
+    end: End  # once the chunks have ended
 
-def pcm_bytes(audio: Audio) -> bytes:
-    """Interleaved s16le."""
-    return to_int16(audio.samples).T.astype("<i2", copy=False).tobytes()
+    def __init__(self, frames: AsyncIterator[Frame], format_name: str) -> None:
+        self.format = format_named(format_name)
+        self._frames = frames
 
+    async def start(self) -> None:
+        """Wait for the first audio, which tells the rate and the channels."""
+        if isinstance(first := await self._next(), End):
+            raise OmnibusError("internal", "The model ended without any audio.")
+        self._frame: Audio | End = first
+        self.encoder = await self._run(open_encoder, self.format, first)
 
-def file_header(audio_format: AudioFormat, first: Audio, pcm_size: int = _UNKNOWN_SIZE) -> bytes:
-    """What comes before the samples. A stream does not know its size, and says so."""
-    if audio_format == "pcm":
-        return b""
-    channels, rate = len(np.atleast_2d(first.samples)), first.sample_rate
-    return (
-        struct.pack("<4sI4s", b"RIFF", min(pcm_size + 36, _UNKNOWN_SIZE), b"WAVE")
-        + struct.pack("<4sIHHIIHH", b"fmt ", 16, 1, channels, rate, rate * channels * 2, channels * 2, 16)
-        + struct.pack("<4sI", b"data", min(pcm_size, _UNKNOWN_SIZE))
-    )
+    @property
+    def header(self) -> bytes:
+        return self.encoder.header(finished=False)
 
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        while isinstance(self._frame, Audio):
+            if chunk := await self._run(self.encoder.encode, self._frame):
+                yield chunk
+            self._frame = await self._next()
+        self.end = self._frame
+        if chunk := await self._run(self.encoder.flush):
+            yield chunk
 
-async def first_audio(frames: AsyncIterable[Frame]) -> Audio:
-    async for frame in frames:
-        if isinstance(frame, Audio):
-            return frame
-    raise OmnibusError("internal", "The model ended without any audio.")
+    async def with_header(self) -> AsyncIterator[bytes]:
+        """The chunks, of which the first opens with the header, so that it can be played as it is."""
+        header = self.header
+        async for chunk in self:
+            yield header + chunk
+            header = b""
+
+    async def _next(self) -> Audio | End:
+        while not isinstance(frame := await anext(self._frames), Audio | End):
+            pass
+        return frame
+
+    async def _run(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        # Without a codec the work is one copy, which costs the loop less than the hop to a thread.
+        return await asyncio.to_thread(work, *arguments) if self.format.codec else work(*arguments)
 
 
 @dataclass(frozen=True)
@@ -59,19 +72,34 @@ class Recording:
     sample_rate: int
     end: End
 
+    async def chunks(self) -> AsyncIterator[bytes]:
+        while chunk := await asyncio.to_thread(self.file.read, _READ_BYTES):
+            yield chunk
+
 
 @asynccontextmanager
-async def record(frames: AsyncIterator[Frame], audio_format: AudioFormat) -> AsyncIterator[Recording]:
+async def record(frames: AsyncIterator[Frame], format_name: str) -> AsyncIterator[Recording]:
     """Collect a whole stream as a file with true sizes. A long one goes to disk, not to memory."""
-    first = await first_audio(frames)
-    header_size = len(file_header(audio_format, first))
+    encoding = Encoding(frames, format_name)
+    await encoding.start()
     with SpooledTemporaryFile(_SPOOL_BYTES) as file:
-        file.write(bytes(header_size) + pcm_bytes(first))
-        while not isinstance(frame := await anext(frames), End):
-            if isinstance(frame, Audio):
-                await asyncio.to_thread(file.write, pcm_bytes(frame))
+        file.write(encoding.header)
+        async for chunk in encoding:
+            await asyncio.to_thread(file.write, chunk)
         size = file.tell()
         file.seek(0)
-        file.write(file_header(audio_format, first, size - header_size))
+        file.write(encoding.encoder.header(finished=True))
         file.seek(0)
-        yield Recording(file, size, first.sample_rate, frame)
+        yield Recording(file, size, encoding.encoder.sample_rate, encoding.end)
+
+
+async def unpadded(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """Recut for base64. Clients join its pieces as text, so none but the last may need padding."""
+    rest = b""
+    async for chunk in chunks:
+        rest += chunk
+        if whole := len(rest) - len(rest) % 6:  # whole samples too
+            yield rest[:whole]
+            rest = rest[whole:]
+    if rest:
+        yield rest

@@ -37,6 +37,9 @@ class SpeechFields(Request):
         validation_alias=AliasChoices("voice", "speaker"),
         description="One of the model's voices, in any case. Absent or `default`: its first.",
     )
+    instructions: str | None = Field(
+        default=None, max_length=4096, description="How to speak. Dropped by a model that takes none."
+    )
     speed: float = Field(default=1.0, ge=0.25, le=4.0, description="Tempo; the pitch is kept.")
     seed: int | None = Field(
         default=None, ge=-(2**63), lt=2**63, description="The same seed gives the same audio."

@@ -2,14 +2,49 @@
 
 import re
 from collections.abc import Sequence
+from typing import Literal
+
+MAX_SENTENCE_CHARACTERS = 400
 
 _SENTENCE_END = re.compile(r"""[.!?…]+["'”’»)\]]*\s+(?=\S)|[。！？]+[」』”）]*(?=[^。！？」』”）])|\n\s*\n""")
 # A full stop after one of these, or after an initial, ends no sentence.
 _ABBREVIATION = re.compile(r"\b(?:Mr|Mrs|Ms|Dr|Prof|Sr|Jr|St|Mt|vs|e\.g|i\.e|[A-HJ-Z])$")
+_CLAUSE_END = re.compile(r"[,;:]\s|[，、；：]")
 _CLAUSE_MARKS = frozenset(",;:—，、；：")
 
 
-def sentence_end(text: str, start: int, stop: int) -> int | None:
+class Splitter:
+    """Takes text as it is written, and gives each piece once what follows shows where it ends."""
+
+    def __init__(self, granularity: Literal["none", "sentence", "clause"] = "sentence") -> None:
+        self.text = ""
+        self.complete = False  # no more text will be added
+        self._granularity = granularity
+        self._position = 0
+
+    def add(self, text: str) -> None:
+        self.text += text
+
+    def take(self) -> str | None:
+        """The next piece; None while it is unfinished, or when a complete text has run out."""
+        while self._position < len(self.text) and (end := self._piece_end()) is not None:
+            piece, self._position = self.text[self._position : end].strip(), end
+            if piece:
+                return piece
+        return None
+
+    def _piece_end(self) -> int | None:
+        text, start, stop = self.text, self._position, self._position + MAX_SENTENCE_CHARACTERS
+        if self._granularity != "none":
+            end = _sentence_end(text, start, stop)
+            if self._granularity == "clause" and (clause := _CLAUSE_END.search(text, start, end or stop)):
+                return clause.end()
+            if end or len(text) > stop:
+                return end or start + best_break(text[start:stop])
+        return len(text) if self.complete else None
+
+
+def _sentence_end(text: str, start: int, stop: int) -> int | None:
     """Where the first sentence of `text[start:stop]` ends, if what follows shows that it has."""
     for match in _SENTENCE_END.finditer(text, start, stop):
         goes_on = match[0][0] == "." and (

@@ -12,10 +12,13 @@ import re
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import cycle, islice
 from pathlib import Path
 from statistics import median, quantiles
 
+import av
+import httpx
 import onnxruntime
 from piper import PiperVoice
 
@@ -23,9 +26,18 @@ from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.piper.files import fetch
 from tests.benchmarks.listeners import Heard, listen
 from tests.support.processes import Site
+from tests.support.sound import decode
 from tests.support.texts import EIGHT, PARAGRAPH, SENTENCE, SHORT, long_text
 
-MEASURES = ("first_audio", "six_listeners", "throughput", "random_arrivals", "short_beside_long", "relay")
+MEASURES = (
+    "first_audio",
+    "six_listeners",
+    "throughput",
+    "random_arrivals",
+    "short_beside_long",
+    "formats",
+    "relay",
+)
 
 
 def library(threads_a_job=None):
@@ -165,6 +177,29 @@ class Benchmark:
         ours, result = f"{ms(median(firsts))}; alone, {ms(alone)}", f"{median(firsts) / alone:.2f} x"
         result += f", worst {max(firsts) / alone:.2f} x"
         report("A short request beside 4,000 characters", ours, "", result, "3 x", max(firsts) <= 3 * alone)
+
+    def formats(self):
+        def first_decodable(http, name):
+            request = {"input": SENTENCE, "model": "piper", "seed": 1, "response_format": name}
+            data, started = b"", time.perf_counter()
+            with http.stream("POST", self.gateway.speech, json=request) as response:
+                for chunk in response.iter_raw():
+                    data, took = data + chunk, time.perf_counter() - started
+                    with suppress(av.FFmpegError, ValueError):
+                        if name == "pcm" or decode(data, name)[0].size:
+                            break
+            time.sleep(0.3)  # for the cancelled job's last window
+            return took
+
+        names = ("pcm", "mp3", "opus", "aac")
+        with httpx.Client() as http:
+            rounds = [{name: first_decodable(http, name) for name in names} for _ in range(15)]
+        later = {name: median(times[name] - times["pcm"] for times in rounds) for name in names[1:]}
+        ours, worst = (
+            ", ".join(f"{name} {ms(seconds)}" for name, seconds in later.items()),
+            max(later.values()),
+        )
+        report("First decodable audio, after pcm's", ours, "", ms(worst), "40 ms", worst <= 0.04)
 
     def relay(self):
         added = median(heard.first_audio for heard in self.ours(["word"] * 300, model="tone"))

@@ -6,8 +6,8 @@ from tests.support.processes import free_port, run_omnibus
 from tests.support.sound import read_wav
 
 
-def test_say_writes_wav_and_pcm(shared_site, tmp_path):
-    for name in ("a.wav", "a.pcm"):
+def test_say_writes_the_format_of_the_suffix(shared_site, tmp_path):
+    for name in ("a.wav", "a.pcm", "a.FLAC"):
         flags = ["-o", name, "--seed", 1, "--sample-rate", 8000]
         assert (
             run_omnibus("say", "Hello there.", *flags, cwd=tmp_path, OMNIBUS_NATS=shared_site.nats).returncode
@@ -17,6 +17,7 @@ def test_say_writes_wav_and_pcm(shared_site, tmp_path):
     samples, rate = read_wav(wav)
     assert (rate, samples.max() > 0.1) == (8000, True)
     assert wav[44:] == (tmp_path / "a.pcm").read_bytes()
+    assert (read_wav((tmp_path / "a.FLAC").read_bytes())[0] == samples).all()
 
 
 @pytest.mark.parametrize(

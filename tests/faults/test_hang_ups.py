@@ -44,7 +44,7 @@ async def by_vanishing(site, text):
 CALLERS = {
     "http whole": over_http(),
     "http chunked": over_http(response_format="pcm"),
-    "http events": over_http(stream=True),
+    "http events": over_http(stream=True, response_format="opus"),
     "nats cancel": with_the_client,
     "nats vanish": by_vanishing,
 }

@@ -204,7 +204,7 @@ def test_the_openai_client_speaks_streams_and_lists(sdk):
 async def test_the_openapi_docs_describe_the_routes(shared_site, http):
     schema = (await http.get(f"{shared_site.front.url}/docs/openapi.json")).json()
     body = schema["components"]["schemas"]["SpeechBody"]
-    assert set(schema["paths"]) == {"/v1/audio/speech", "/v1/models", "/health"}
+    assert set(schema["paths"]) == {"/v1/audio/speech", "/v1/audio/speech/batch", "/v1/models", "/health"}
     assert body["required"] == ["input"]
     assert {"voice", "speed", "seed", "sample_rate", "response_format"} <= set(body["properties"])
     assert "swagger" in (await http.get(f"{shared_site.front.url}/docs")).text

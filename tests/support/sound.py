@@ -28,7 +28,8 @@ def pitch(samples, rate):
         likeness = np.correlate(piece, piece, "full")[size - 1 :]
         lag = rate // 500 + np.argmax(likeness[rate // 500 : rate // 70])
         if likeness[0] > 1e-3 * size and likeness[lag] > 0.6 * likeness[0]:
-            found.append(rate / lag)
+            before, peak, after = likeness[lag - 1 : lag + 2]  # the true peak lies between samples
+            found.append(rate / (lag + (before - after) / (2 * (before - 2 * peak + after))))
     return np.median(found)
 
 
@@ -39,9 +40,9 @@ def _whisper():
     return pipeline("automatic-speech-recognition", "openai/whisper-tiny", device="cpu")
 
 
-def transcribe(wav):
+def transcribe(data, audio_format="wav"):
     resampler = av.AudioResampler("flt", "mono", 16_000)
-    with av.open(io.BytesIO(wav)) as container:
+    with _open(data, audio_format) as container:
         frames = [out for frame in [*container.decode(audio=0), None] for out in resampler.resample(frame)]
     samples = np.concatenate([frame.to_ndarray()[0] for frame in frames])
     return _whisper()(samples, generate_kwargs={"language": "en", "num_beams": 1})["text"]
@@ -55,3 +56,16 @@ def word_error_rate(said, heard):
         for j, other in enumerate(heard, 1):
             row.append(min(above[j] + 1, row[-1] + 1, above[j - 1] + (word != other)))
     return row[-1] / len(said)
+
+
+def decode(data, audio_format):
+    """A file as FFmpeg's decoders read it: samples of [channels, n], and their rate."""
+    resampler = av.AudioResampler("fltp")
+    with _open(data, audio_format) as container:
+        frames = [out for frame in container.decode(audio=0) for out in resampler.resample(frame)]
+    return np.hstack([frame.to_ndarray() for frame in frames]), frames[0].sample_rate
+
+
+def _open(data, audio_format):
+    bare = {"format": "mulaw", "options": {"sample_rate": "8000"}} if audio_format == "mulaw" else {}
+    return av.open(io.BytesIO(data), **bare)

@@ -6,7 +6,7 @@ import av
 import numpy as np
 from av.filter import Graph
 
-from omnibus.audio import Samples
+from omnibus.encoders import Samples
 
 
 class Shaper:

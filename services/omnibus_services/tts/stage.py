@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from omnibus.audio import Samples, to_int16
+from omnibus.encoders import Samples, to_int16
 from omnibus.errors import invalid_field, validated
 from omnibus.frames import Audio, End
 from omnibus.requests import SpeechRequest

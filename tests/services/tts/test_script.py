@@ -4,7 +4,8 @@ import pytest
 
 from omnibus import OmnibusError
 from omnibus.frames import Input
-from omnibus_services.tts.script import MAX_SENTENCE_CHARACTERS, Script
+from omnibus.text import MAX_SENTENCE_CHARACTERS
+from omnibus_services.tts.script import Script
 
 
 def sentences(text, pieces=None):

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from omnibus.audio import Samples
+from omnibus.encoders import Samples
 from omnibus.errors import SetupError
 from omnibus.frames import Audio, End, Usage
 from omnibus.requests import SpeechRequest

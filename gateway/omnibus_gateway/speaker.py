@@ -1,0 +1,77 @@
+"""What every speech route shares: the fields, the defaults of each kind of client, and the call."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from pydantic import Field
+
+from omnibus import Client, OmnibusError, SpeechRequest, Stream
+from omnibus.errors import invalid_field
+from omnibus.formats import FORMATS, AudioFormat, format_named
+from omnibus.requests import SpeechFields
+from omnibus_gateway.catalog import Catalog, is_openai_model
+
+OPENAI_PCM_RATE = 24_000
+OPENAI_VOICES = {"alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"}
+OPENAI_VOICES |= {"marin", "nova", "onyx", "sage", "shimmer", "verse"}
+
+
+class SpeechOrder(SpeechFields):
+    model: str = Field(default="", description="Absent, or one of OpenAI's names: the default speech model.")
+    response_format: str | None = Field(default=None, description=f"One of: {', '.join(FORMATS)}.")
+
+
+@dataclass(frozen=True)
+class Plan:
+    asked_for: str
+    model: str
+    request: SpeechRequest
+    format: AudioFormat
+    chunked: bool  # unless the request says otherwise
+
+
+class Speaker:
+    def __init__(self, client: Client, catalog: Catalog) -> None:
+        self._client = client
+        self._catalog = catalog
+
+    async def plan(self, order: SpeechOrder) -> Plan:
+        """OpenAI's clients and vLLM-Omni's expect different defaults of format, pcm rate and chunking."""
+        model = await self._catalog.speech_model(order.model)
+        openai_voice = await self._is_openai_voice(order.voice, model)
+        openai_style = openai_voice or is_openai_model(order.model)
+        audio_format = format_named(order.response_format or ("mp3" if openai_style else "wav"))
+        usual_rate = (
+            OPENAI_PCM_RATE if openai_style and audio_format.name == "pcm" else audio_format.only_rate
+        )
+        if audio_format.only_rate and order.sample_rate not in (None, usual_rate):
+            raise invalid_field(
+                "sample_rate", f"{audio_format.name} is always {usual_rate} Hz. Leave this out."
+            )
+
+        request = SpeechRequest.model_construct(
+            **{name: getattr(order, name) for name in SpeechFields.model_fields}
+        )
+        request.dtype = "int16"
+        request.sample_rate = order.sample_rate or usual_rate
+        aliases = self._catalog.routing.voice_aliases
+        request.voice = aliases.get((order.voice or "").lower(), None if openai_voice else order.voice)
+        chunked = openai_style or audio_format.name not in ("wav", "flac")
+        return Plan(order.model, model, request, audio_format, chunked)
+
+    @asynccontextmanager
+    async def speaking(self, plan: Plan) -> AsyncIterator[Stream]:
+        try:
+            async with self._client.run("tts", plan.model, plan.request) as frames:
+                yield frames
+        except OmnibusError as error:
+            if error.code != "no_worker":
+                raise
+            raise await self._catalog.absence(plan.asked_for, plan.model) from None
+
+    async def _is_openai_voice(self, voice: str | None, model: str) -> bool:
+        if voice is None or voice.lower() not in OPENAI_VOICES:
+            return False
+        card = await self._catalog.card("tts", model)
+        return card is None or voice.lower() not in map(str.lower, card.capabilities["supported_speakers"])

@@ -1,0 +1,107 @@
+"""POST /v1/audio/speech/batch: several texts in one call, each of which may fail alone."""
+
+import asyncio
+import base64
+import json
+import secrets
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from litestar import post
+from litestar.openapi import ResponseSpec
+from litestar.types import ASGIApp
+from pydantic import Field
+
+from omnibus import OmnibusError
+from omnibus.audio import Recording, record
+from omnibus.errors import validated
+from omnibus_gateway.errors import ERROR_RESPONSES
+from omnibus_gateway.replies import Reply, replying
+from omnibus_gateway.speaker import Speaker, SpeechOrder
+from omnibus_gateway.speech import MAX_BODY_BYTES, usage_fields
+
+MAX_ITEMS = 32
+# Enough to keep a worker busy, and few enough to leave its slots to callers who are listening.
+_ITEMS_AT_ONCE = 8
+_RESULTS = ResponseSpec(dict[str, Any], description="A result for each item", generate_examples=False)
+
+
+class BatchBody(SpeechOrder):
+    """The fields beside `items` are their defaults."""
+
+    input: str = Field(default="", description="Each item has its own.")
+    items: list[dict[str, Any]] = Field(min_length=1, max_length=MAX_ITEMS)
+
+
+@dataclass(frozen=True)
+class _Spoken:
+    recording: Recording
+    media_type: str
+
+
+@post(
+    "/v1/audio/speech/batch",
+    status_code=200,
+    request_max_body_size=MAX_BODY_BYTES,
+    summary="Speak several texts",
+    responses={200: _RESULTS, **ERROR_RESPONSES},
+)
+async def create_speech_batch(data: BatchBody, speaker: Speaker) -> ASGIApp:
+    await speaker.plan(data)  # a bad default fails the call, not every item
+    defaults = data.model_dump(exclude={"input", "items"})
+    slots = asyncio.Semaphore(_ITEMS_AT_ONCE)
+
+    async def speak(item: dict[str, Any], files: AsyncExitStack) -> _Spoken | OmnibusError:
+        own = {
+            "voice" if key == "speaker" else key: value for key, value in item.items() if value is not None
+        }
+        try:
+            plan = await speaker.plan(validated(SpeechOrder, defaults | own))
+            async with slots, speaker.speaking(plan) as frames:
+                return _Spoken(
+                    await files.enter_async_context(record(frames, plan.format.name)), plan.format.media_type
+                )
+        except OmnibusError as error:
+            return error
+
+    async def respond(reply: Reply) -> None:
+        async with AsyncExitStack() as files:
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(speak(item, files)) for item in data.items]
+            await _send_results([task.result() for task in tasks], reply)
+
+    return replying(respond)
+
+
+async def _send_results(results: list[_Spoken | OmnibusError], reply: Reply) -> None:
+    """Written piece by piece, since the audio may be far more than the gateway should hold."""
+    errors = [result for result in results if isinstance(result, OmnibusError)]
+    if len(errors) == len(results) and errors[0].code in (
+        "model_not_found",
+        "no_worker",
+        "broker_unavailable",
+    ):
+        raise errors[0]
+    counts = {"total": len(results), "succeeded": len(results) - len(errors), "failed": len(errors)}
+    await reply.start({"Content-Type": "application/json"})
+    await reply.write(_opening({"id": f"speech-batch-{secrets.token_hex(12)}", **counts}, "results") + b"[")
+    for index, result in enumerate(results):
+        comma = b"," if index else b""
+        if isinstance(result, OmnibusError):
+            await reply.write(
+                comma + json.dumps({"index": index, "status": "error", "error": result.message}).encode()
+            )
+            continue
+        usage = usage_fields(result.recording.end.usage)
+        fields = {"index": index, "status": "success", "media_type": result.media_type, "usage": usage}
+        await reply.write(comma + _opening(fields, "audio_data") + b'"')
+        async for chunk in result.recording.chunks():
+            await reply.write(base64.b64encode(chunk))
+        await reply.write(b'"}')
+    await reply.write(b"]}", last=True)
+
+
+def _opening(fields: dict[str, Any], last_key: str) -> bytes:
+    """A JSON object, up to the value of its last key."""
+    return json.dumps(fields | {last_key: None}).removesuffix("null}").encode()
