@@ -50,9 +50,9 @@ def test_it_starts_offline_restarts_each_part_and_leaves_none_when_killed(serve,
     subprocess.run(stack.output.strip().splitlines()[-1], shell=True, cwd=tmp_path, check=True)
     assert read_wav((tmp_path / "hello.wav").read_bytes())[0].max() > 0.1
 
-    libraries = {word: str(child(stack, word).memory_maps()) for word in ("gateway", "worker")}
-    assert "espeakbridge" in libraries["worker"]
-    assert "espeakbridge" not in libraries["gateway"] + str(stack.system.memory_maps())
+    (phonemizer,) = child(stack, "worker").children()
+    assert "espeakbridge" in str(phonemizer.memory_maps())
+    assert "espeakbridge" not in str(child(stack, "gateway").memory_maps() + stack.system.memory_maps())
 
     for word in ("gateway", "--jetstream", "worker"):
         dead = child(stack, word)
@@ -61,8 +61,9 @@ def test_it_starts_offline_restarts_each_part_and_leaves_none_when_killed(serve,
         wait_until(lambda: health(stack.url) == 200)
         assert httpx.post(f"{stack.url}/v1/audio/speech", json={"input": "Still here."}).status_code == 200
 
-    children = stack.system.children()
-    assert len(children) == 4  # with the watchdog
+    assert not alive(phonemizer)
+    children = stack.system.children(recursive=True)
+    assert len(children) == 5  # with the watchdog and the phonemizer
     child(stack, "worker").suspend()
     stack.kill()
     wait_until(lambda: not any(map(alive, children)), 5)

@@ -79,3 +79,17 @@ async def test_a_reader_that_stalls_for_20_s_loses_nothing_and_harms_no_one(pipe
         async for chunk in chunks:
             digest.update(chunk)
     assert digest.digest() == hashlib.sha256(whole).digest()
+
+
+async def test_a_crash_of_the_phonemizer_fails_one_request_alone(piper_site, speak, bare):
+    expected = (await speak(SHORT)).content
+    (phonemizer,) = piper_site.piper.system.children()
+    phonemizer.suspend()
+    doomed = asyncio.create_task(speak(SHORT))
+    await bare.load_becomes(1, 0)
+    await asyncio.sleep(0.2)
+    other = asyncio.create_task(speak(SHORT))
+    await bare.load_becomes(2, 0)
+    phonemizer.kill()
+    assert (await doomed).json()["error"]["code"] == "internal"
+    assert (await other).content == expected

@@ -71,16 +71,17 @@ def noise(shape, dtype):
 
 def faulty_piper():
     """Real Piper, whose phonemizer raises on the word `fail`."""
-    from omnibus_services.tts.piper import adapter, voice
+    from omnibus_services.tts.piper import adapter
+    from omnibus_services.tts.piper.phonemizer import Phonemizer
 
-    real = voice.Voice.phoneme_ids
+    real = Phonemizer.phoneme_ids
 
-    def phoneme_ids(self, text):
+    def phoneme_ids(self, config, text):
         if "fail" in text.lower():
             raise ZeroDivisionError
-        return real(self, text)
+        return real(self, config, text)
 
-    voice.Voice.phoneme_ids = phoneme_ids
+    Phonemizer.phoneme_ids = phoneme_ids
     return adapter.load(ModelSpec("piper", "piper"))
 
 

@@ -1,6 +1,7 @@
 import asyncio
 import dataclasses
 import platform
+import random
 import shutil
 from itertools import cycle
 
@@ -15,7 +16,8 @@ from omnibus.errors import SetupError
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.piper import adapter, cuts, network
 from omnibus_services.tts.piper.files import fetch
-from omnibus_services.tts.piper.voice import MAX_PHONEMES, Voice
+from omnibus_services.tts.piper.phonemizer import MAX_PHONEMES, Phonemizer
+from omnibus_services.tts.piper.voice import Voice
 from tests.support.sound import pitch, read_wav, samples_of, transcribe, word_error_rate
 from tests.support.texts import EIGHT, SENTENCE
 from tests.support.tiny_piper import export_voice
@@ -40,7 +42,7 @@ def files_of(source):
 @pytest.fixture(scope="module", params=[DEFAULT, "en_US-john-medium", "en_GB-cori-high", "tiny"])
 def loaded(request, tiny):
     files = files_of(tiny if request.param == "tiny" else request.param)
-    return files, Voice(files)
+    return files, Voice(files, Phonemizer())
 
 
 def in_windows(voice, ids, settings, sizes):
@@ -98,7 +100,7 @@ def test_a_voice_whose_windows_would_differ_does_not_load(monkeypatch, context):
 
 
 def test_a_sentence_of_many_phonemes_is_cut_and_brackets_stay_text(tiny):
-    voice = Voice(files_of(tiny))
+    voice = Voice(files_of(tiny), Phonemizer())
     pieces = voice.phoneme_ids("777,777 " * 49)
     assert len(pieces) > 10
     assert max(map(len, pieces)) <= 2 * MAX_PHONEMES + 3
@@ -181,7 +183,16 @@ async def test_speed_and_sample_rate_keep_the_words_and_the_pitch(shared_site, h
 
 
 @pytest.mark.parametrize(
-    "text", ["a\x00b", "你好", "٣", "ª", "x" * 500, "<speak>&amp;</speak>", "\x01 5S [[a"]
+    "text", ["a\x00b", "你好", "٣", "ª", "x" * 500, "A." * 190, "é." * 70, "中." * 40, "<speak>&amp;</speak>", "\x01 5S [[a"]
 )
 async def test_odd_text_is_spoken_without_a_fault(shared_site, http, text):
     assert len(read_wav(await speak(http, shared_site, text))[0]) > 2000
+
+
+def test_no_text_changes_how_the_next_is_pronounced():
+    phonemizer, config, chance = Phonemizer(), files_of(DEFAULT).config, random.Random(0)
+    expected = phonemizer.phoneme_ids(config, "Hello there.")
+    endings = ["..", *("".join(chance.choices(".,!?:-'\"()[ 1a…。", k=chance.randrange(1, 5))) for _ in range(500))]
+    for ending in endings:
+        phonemizer.phoneme_ids(config, f"Wait{ending}")
+        assert phonemizer.phoneme_ids(config, "Hello there.") == expected, ending

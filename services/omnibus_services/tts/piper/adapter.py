@@ -14,6 +14,7 @@ from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.adapter import TTSAdapter, TTSCapabilities
 from omnibus_services.tts.piper.files import Options, VoiceFiles, fetch
 from omnibus_services.tts.piper.network import Sentence
+from omnibus_services.tts.piper.phonemizer import Phonemizer
 from omnibus_services.tts.piper.voice import Voice
 from omnibus_services.tts.script import Script
 from omnibus_services.tts.stage import SpeechStage
@@ -68,13 +69,14 @@ def _next_window(voice: Voice, listener: Listener, sentence: Sentence) -> Sample
 
 
 def load(spec: ModelSpec) -> SpeechStage:
-    voices = {name: _load_voice(files) for name, files in fetch(spec).items()}
+    phonemizer = Phonemizer()
+    voices = {name: _load_voice(files, phonemizer) for name, files in fetch(spec).items()}
     return SpeechStage(PiperAdapter(voices, Options.model_validate(spec.options).threads or _cores()))
 
 
-def _load_voice(files: VoiceFiles) -> Voice:
+def _load_voice(files: VoiceFiles, phonemizer: Phonemizer) -> Voice:
     try:
-        return Voice(files)
+        return Voice(files, phonemizer)
     except Exception as error:  # json, protobuf, onnxruntime and the phonemizers each have their own
         cause = f"{type(error).__name__}: {error}".partition("\n")[0]
         raise SetupError(f"{files.graph} and its .json do not load as a Piper voice ({cause}).") from None

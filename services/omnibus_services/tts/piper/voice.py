@@ -1,46 +1,29 @@
-"""One Piper voice: its phonemizer, its speakers and its network.
-
-This is the one module that imports piper-tts, which is GPL-3.0 because it embeds espeak-ng.
-"""
+"""One Piper voice: its settings, its speakers and its network."""
 
 import json
-import re
 import time
+from functools import partial
 
 import numpy as np
-from piper import PiperConfig, PiperVoice
+from piper import PiperConfig
 
-from omnibus.text import best_break
 from omnibus_services.tts.piper.files import VoiceFiles
 from omnibus_services.tts.piper.network import Network, Tensors
-
-# The encoder cannot be interrupted, and its cost grows faster than the sentence.
-MAX_PHONEMES = 260
+from omnibus_services.tts.piper.phonemizer import Phonemizer
 
 _WARM_UP_TEXT = "This sentence warms the voice up, and checks it."
 
 
 class Voice:
-    def __init__(self, files: VoiceFiles) -> None:
+    def __init__(self, files: VoiceFiles, phonemizer: Phonemizer) -> None:
         settings = json.loads(files.config.read_bytes())
         self._config = PiperConfig.from_dict(settings)
-        self._phonemizer = PiperVoice(session=None, config=self._config)
+        self.phoneme_ids = partial(phonemizer.phoneme_ids, files.config)
         self.language: str = settings.get("language", {}).get("code", self._config.espeak_voice)
         self.sample_rate = self._config.sample_rate
         self.speaker_ids = self._config.speaker_id_map if self._config.num_speakers > 1 else {}
         self.network = Network(files.graph)
         self.seconds_to_make_a_frame = self._warm_up()
-
-    def phoneme_ids(self, text: str) -> list[list[int]]:
-        """The ids of each piece that the network is to take whole."""
-        pieces = []
-        # The library takes text in double brackets for raw phonemes.
-        for phonemes in self._phonemizer.phonemize(re.sub(r"\[+", "[", text)):
-            while phonemes:
-                end = best_break(phonemes[:MAX_PHONEMES]) if len(phonemes) > MAX_PHONEMES else len(phonemes)
-                pieces.append(self._phonemizer.phonemes_to_ids(phonemes[:end]))
-                phonemes = phonemes[end:]
-        return pieces
 
     def settings(self, speaker_id: int | None = None) -> Tensors:
         config = self._config
