@@ -2,8 +2,9 @@
 
 import asyncio
 import shutil
+import sys
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -26,7 +27,14 @@ _DISCOVERY_SECONDS = 0.25
 def say(
     text: Annotated[str, typer.Argument(help="What to say.")],
     output: Annotated[
-        Path, flags.flag("output", "Its suffix sets the format, such as .wav or .mp3.", "-o", dir_okay=False)
+        Path,
+        flags.flag(
+            "output",
+            "Its suffix sets the format, such as .wav or .mp3; - is wav on standard output.",
+            "-o",
+            dir_okay=False,
+            allow_dash=True,
+        ),
     ] = Path("speech.wav"),
     model: Annotated[str | None, flags.flag("model", "A speech model; by default, the first.")] = None,
     voice: Annotated[str | None, flags.flag("voice", "One of the model's voices.")] = None,
@@ -77,7 +85,7 @@ async def _say(
         # The file is touched only once the speech is whole, so a failure spoils nothing.
         async with client.speak(model, text, **fields) as frames, record(frames, audio_format) as recording:
             try:
-                with output.open("wb") as file:
+                with nullcontext(sys.stdout.buffer) if str(output) == "-" else output.open("wb") as file:
                     shutil.copyfileobj(recording.file, file)
             except OSError as error:
                 raise SetupError(f"Cannot write {output}: {error.strerror}.") from None
@@ -93,7 +101,7 @@ async def _running_stack(client: Client) -> AsyncIterator[list[Card]]:
         raise SetupError(f"{error.message} {_HOW_TO_START}") from None
     try:
         if not (cards := await client.discover(_DISCOVERY_SECONDS)):
-            raise SetupError(f"The broker at {client.broker.address} has no workers. {_HOW_TO_START}")
+            raise SetupError(f"The broker at {client.broker.address} has no workers yet. {_HOW_TO_START}")
         yield cards
     finally:
         await client.broker.close()

@@ -15,12 +15,13 @@ from pathlib import Path
 from omnibus import Client, OmnibusError
 from omnibus.errors import SetupError
 from omnibus.ports import listen
+from omnibus.wire import DRAIN_SECONDS
 from omnibus_deploy.nats_server import find_nats_server
 from omnibus_deploy.stack import Stack
 from omnibus_deploy.supervisor import Child, Supervisor
 
 _LOOPBACK = "127.0.0.1"
-_STOP_SECONDS = 35.0  # a little longer than the children's own drain
+_STOP_SECONDS = DRAIN_SECONDS + 5
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,10 @@ class Site:
     @property
     def broker_url(self) -> str:
         return self.nats_url or f"nats://{_LOOPBACK}:{self.nats_port}"
+
+    @property
+    def broker_log(self) -> Path:
+        return self.data_dir / "nats.log"
 
     @property
     def reachable_host(self) -> str:
@@ -76,7 +81,7 @@ async def _try_broker(url: str) -> None:
 
 def _broker_command(site: Site) -> list[str]:
     address = ["--addr", _LOOPBACK, "--port", str(site.nats_port)]
-    storage = ["--jetstream", "--store_dir", str(site.data_dir), "--log", str(site.data_dir / "nats.log")]
+    storage = ["--jetstream", "--store_dir", str(site.data_dir), "--log", str(site.broker_log)]
     return [str(find_nats_server()), *address, *storage]
 
 
@@ -99,7 +104,7 @@ async def _supervise(
     supervisor = Supervisor(
         environment | {"OMNIBUS_NATS": site.broker_url, "OMNIBUS_NAMESPACE": site.namespace}
     )
-    brokers = [supervisor.start("broker", broker_command)] if broker_command else []
+    brokers = [supervisor.start("broker", broker_command, site.broker_log)] if broker_command else []
     servers = [supervisor.start(name, command) for name, command in commands.items()]
     children = [*brokers, *servers]
 

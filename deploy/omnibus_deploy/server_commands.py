@@ -61,7 +61,7 @@ def gateway(
     from omnibus_gateway import server  # here, to spare every other command Litestar's import
     from omnibus_gateway.catalog import Routing
 
-    told = Stack.of([stack] if stack else [])
+    told = Stack.named(stack) if stack else Stack()
     routing = Routing(tuple(told.models), told.defaults.speech, told.aliases.models, told.aliases.voices)
     uvloop.run(server.serve(Client(nats, namespace), routing, host, port))
 
@@ -86,7 +86,7 @@ def worker(
 ) -> None:
     """Run one worker alone."""
     client = Client(nats, namespace)
-    models = Stack.of([stack or what]).models
+    models = (Stack.named(stack) if stack else Stack.of([what])).models
     if what not in models:
         raise SetupError(
             f"A worker runs one model of a stack: omnibus worker NAME --stack FILE. Names: {listed(models)}."

@@ -85,6 +85,14 @@ class Stack(BaseModel):
         return stack
 
     @classmethod
+    def named(cls, name: str) -> Self:
+        """For `--stack`, which takes no model's name."""
+        if not _stack_file(name):
+            shipped = listed(path.stem for path in SHIPPED.glob("*.toml"))
+            raise SetupError(f"--stack takes a .toml file or a shipped stack ({shipped}), not {name!r}.")
+        return cls.of([name])
+
+    @classmethod
     def read(cls, path: Path) -> Self:
         try:
             table = tomllib.loads(path.read_text(encoding="utf-8-sig"))

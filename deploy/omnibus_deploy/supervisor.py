@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from omnibus.errors import SetupError
 
@@ -22,8 +23,16 @@ log = logging.getLogger(__name__)
 
 
 class Child:
-    def __init__(self, name: str, command: Sequence[str], environment: dict[str, str], group: int) -> None:
+    def __init__(
+        self,
+        name: str,
+        command: Sequence[str],
+        environment: dict[str, str],
+        group: int,
+        log_file: Path | None,
+    ) -> None:
         self.name = name
+        self._log_file = log_file  # where it writes, if not to us
         self.restarts = False  # until the stack is up, a child that exits is a failed start
         self._command = command
         self._environment = environment
@@ -46,7 +55,8 @@ class Child:
             if self._stopping.is_set():
                 return
             if not self.restarts:
-                raise SetupError(f"The {self.name} did not start (exit status {status}).")
+                where = f" Its log is {self._log_file}." if self._log_file else ""
+                raise SetupError(f"The {self.name} did not start (exit status {status}).{where}")
             steady = time.monotonic() - started > _STEADY_SECONDS
             pause = 0.0 if steady else min(2 * pause + 0.25, _MAX_BACKOFF_SECONDS)
             log.warning("The %s exited with status %d; restarting it.", self.name, status)
@@ -79,8 +89,8 @@ class Supervisor:
         self._environment = environment
         self._watchdog = subprocess.Popen(["sh", "-c", _WATCHDOG], stdin=subprocess.PIPE, process_group=0)
 
-    def start(self, name: str, command: Sequence[str]) -> Child:
-        return Child(name, command, self._environment, self._watchdog.pid)
+    def start(self, name: str, command: Sequence[str], log_file: Path | None = None) -> Child:
+        return Child(name, command, self._environment, self._watchdog.pid, log_file)
 
     async def stop(self, children: Iterable[Child]) -> None:
         children = list(children)

@@ -47,6 +47,9 @@ class Catalog:
         """The model's card as last seen."""
         return _find(self._cards, stage, model) or _find(await self.live(), stage, model)
 
+    async def has_worker(self, stage: str, model: str) -> bool:
+        return _find(await self.live(), stage, model) is not None
+
     async def speech_model(self, name: str) -> str:
         """The served name that a request's `model` stands for."""
         if name in self.routing.model_aliases:

@@ -9,7 +9,7 @@ from litestar import WebSocket, websocket
 from pydantic import Field
 
 from omnibus import OmnibusError
-from omnibus.audio import Encoding, unpadded
+from omnibus.audio import unpadded
 from omnibus.errors import quoted, validated
 from omnibus.requests import Request
 from omnibus_gateway.errors import error_detail
@@ -159,9 +159,7 @@ class _Session:
             "content_index": 0,
         }
         plan = await self._speaker.plan(order)
-        async with self._speaker.speaking(plan) as frames:
-            encoding = Encoding(frames, plan.format.name)
-            await encoding.start()
+        async with self._speaker.encoding(plan) as encoding:
             async for piece in unpadded(aiter(encoding)):
                 await self._send(
                     "response.output_audio.delta", **where, delta=base64.b64encode(piece).decode()

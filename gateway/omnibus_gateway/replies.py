@@ -11,7 +11,7 @@ from typing import Any
 
 from litestar.types import ASGIApp, Receive, Scope, Send
 
-from omnibus import OmnibusError
+from omnibus import OmnibusError, wire
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,8 @@ class Reply:
 
     async def write(self, data: bytes, last: bool = False) -> None:
         """Waits while the client does not read, which is how back-pressure reaches the worker."""
-        await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+        async with wire.patience("took no output"):
+            await self._send({"type": "http.response.body", "body": data, "more_body": not last})
 
 
 def replying(respond: Callable[[Reply], Coroutine[Any, Any, None]]) -> ASGIApp:

@@ -8,10 +8,10 @@ import uvicorn
 
 from omnibus import Client
 from omnibus.ports import listen
+from omnibus.wire import DRAIN_SECONDS
 from omnibus_gateway.app import create_app
 from omnibus_gateway.catalog import Routing
 
-DRAIN_SECONDS = 30
 MAX_SOCKET_MESSAGE_BYTES = 4 * 1024 * 1024
 # Linux would queue minutes of audio for a slow reader and wake us only when a third has gone,
 # by when the worker would have given up on a listener who is simply playing it.
@@ -45,4 +45,5 @@ async def serve(client: Client, routing: Routing, host: str, port: int) -> None:
     await asyncio.wait([connecting], timeout=1)  # so that the first requests find the broker, if it is there
     log.info("Listening on port %d", listener.getsockname()[1])
     await server.serve([listener])
-    raise client.broker.unavailable()  # after a signal, uvicorn ends the process itself
+    if client.broker.closed:
+        raise client.broker.unavailable()

@@ -9,7 +9,7 @@ from typing import Any
 from litestar import WebSocket
 from litestar.exceptions import WebSocketDisconnect
 
-from omnibus import OmnibusError
+from omnibus import OmnibusError, wire
 
 
 class Socket:
@@ -28,10 +28,12 @@ class Socket:
         return event
 
     async def send(self, kind: str, **fields: Any) -> None:
-        await self._socket.send_text(json.dumps({"type": kind, **fields}))
+        async with asyncio.timeout(wire.STALL_SECONDS):
+            await self._socket.send_text(json.dumps({"type": kind, **fields}))
 
     async def send_bytes(self, data: bytes) -> None:
-        await self._socket.send_bytes(data)
+        async with asyncio.timeout(wire.STALL_SECONDS):
+            await self._socket.send_bytes(data)
 
 
 @asynccontextmanager
@@ -42,5 +44,5 @@ async def conversation(socket: WebSocket[Any, Any, Any]) -> AsyncIterator[tuple[
         async with asyncio.TaskGroup() as group:
             yield Socket(socket), group
         await socket.close()
-    except* (WebSocketDisconnect, OSError):
+    except* (WebSocketDisconnect, OSError):  # a stalled reader's TimeoutError too
         pass

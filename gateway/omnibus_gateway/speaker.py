@@ -1,12 +1,13 @@
 """What every speech route shares: the fields, the defaults of each kind of client, and the call."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 from pydantic import Field
 
 from omnibus import Client, OmnibusError, SpeechRequest, Stream
+from omnibus.audio import Encoding, Recording, record
 from omnibus.errors import invalid_field
 from omnibus.formats import FORMATS, AudioFormat, format_named
 from omnibus.requests import SpeechFields
@@ -61,7 +62,15 @@ class Speaker:
         return Plan(order.model, model, request, audio_format, chunked)
 
     @asynccontextmanager
-    async def speaking(self, plan: Plan) -> AsyncIterator[Stream]:
+    async def encoding(self, plan: Plan) -> AsyncIterator[Encoding]:
+        """The speech as it comes, once its first audio has."""
+        async with self._frames(plan) as frames:
+            encoding = Encoding(frames, plan.format.name)
+            await encoding.start()
+            yield encoding
+
+    @asynccontextmanager
+    async def _frames(self, plan: Plan) -> AsyncIterator[Stream]:
         try:
             async with self._client.run("tts", plan.model, plan.request) as frames:
                 yield frames
@@ -69,6 +78,23 @@ class Speaker:
             if error.code != "no_worker":
                 raise
             raise await self._catalog.absence(plan.asked_for, plan.model) from None
+
+    @asynccontextmanager
+    async def recording(self, plan: Plan) -> AsyncIterator[Recording]:
+        """The whole speech. Its caller has had nothing yet, so after a lost worker it starts again."""
+        async with AsyncExitStack() as files:
+
+            async def attempt() -> Recording:
+                async with self._frames(plan) as frames:
+                    return await files.enter_async_context(record(frames, plan.format.name))
+
+            try:
+                recording = await attempt()
+            except OmnibusError as error:
+                if error.code != "worker_lost" or not await self._catalog.has_worker("tts", plan.model):
+                    raise
+                recording = await attempt()
+            yield recording
 
     async def _is_openai_voice(self, voice: str | None, model: str) -> bool:
         if voice is None or voice.lower() not in OPENAI_VOICES:

@@ -9,16 +9,17 @@ from litestar.openapi import ResponseSpec
 from litestar.types import ASGIApp
 from pydantic import Field
 
-from omnibus import OmnibusError, Stream, Usage
-from omnibus.audio import Encoding, record, unpadded
-from omnibus.formats import AudioFormat
+from omnibus import OmnibusError, Usage
+from omnibus.audio import Encoding, unpadded
 from omnibus_gateway.errors import ERROR_RESPONSES, error_detail
 from omnibus_gateway.replies import Reply, replying
-from omnibus_gateway.speaker import Speaker, SpeechOrder
+from omnibus_gateway.speaker import Plan, Speaker, SpeechOrder
 
 MAX_BODY_BYTES = 16 * 1024 * 1024
 _UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-_SPEECH = ResponseSpec(bytes, media_type="audio/*", description="The speech", generate_examples=False)
+_SPEECH = ResponseSpec(
+    bytes, media_type="audio/*", description="The speech, or server-sent events", generate_examples=False
+)
 
 
 class SpeechBody(SpeechOrder):
@@ -47,19 +48,18 @@ async def create_speech(data: SpeechBody, speaker: Speaker) -> ASGIApp:
         deliver = _send_chunked if data.stream_format or plan.chunked else _send_whole
 
     async def respond(reply: Reply) -> None:
-        async with speaker.speaking(plan) as frames:
-            await deliver(frames, plan.format, reply)
+        await deliver(speaker, plan, reply)
         await reply.write(b"", last=True)
 
     return replying(respond)
 
 
-async def _send_whole(frames: Stream, audio_format: AudioFormat, reply: Reply) -> None:
-    async with record(frames, audio_format.name) as recording:
+async def _send_whole(speaker: Speaker, plan: Plan, reply: Reply) -> None:
+    async with speaker.recording(plan) as recording:
         usage = usage_fields(recording.end.usage)
         await reply.start(
             {
-                "Content-Type": audio_format.media_type,
+                "Content-Type": plan.format.media_type,
                 "Content-Length": str(recording.size),
                 "X-Sample-Rate": str(recording.sample_rate),
                 "X-Finish-Reason": recording.end.finish_reason,
@@ -74,43 +74,40 @@ async def _send_whole(frames: Stream, audio_format: AudioFormat, reply: Reply) -
             await reply.write(chunk)
 
 
-async def _send_chunked(frames: Stream, audio_format: AudioFormat, reply: Reply) -> None:
-    encoding = await _start_stream(frames, audio_format, audio_format.media_type, reply)
-    async for chunk in encoding.with_header():
-        await reply.write(chunk)
+async def _send_chunked(speaker: Speaker, plan: Plan, reply: Reply) -> None:
+    async with speaker.encoding(plan) as encoding:
+        await reply.start(_stream_headers(plan.format.media_type, encoding))
+        async for chunk in encoding.with_header():
+            await reply.write(chunk)
 
 
-async def _send_events(frames: Stream, audio_format: AudioFormat, reply: Reply) -> None:
+async def _send_events(speaker: Speaker, plan: Plan, reply: Reply) -> None:
     async def send(kind: str, **fields: Any) -> None:
         await reply.write(f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n".encode())
 
     async def send_delta(data: bytes) -> None:
         await send(
-            "speech.audio.delta", audio=base64.b64encode(data).decode(), response_format=audio_format.name
+            "speech.audio.delta", audio=base64.b64encode(data).decode(), response_format=plan.format.name
         )
 
-    encoding = await _start_stream(frames, audio_format, "text/event-stream", reply)
-    if encoding.header:
-        await send_delta(encoding.header)
-    try:
-        async for piece in unpadded(aiter(encoding)):
-            await send_delta(piece)
-    except OmnibusError as error:
-        detail = error_detail(error, error.status).model_dump()
-        await send("speech.audio.error", error=detail | {"partial_audio": True, "action": "discard"})
-        raise  # and cut the connection, for the clients that ignore that event
+    async with speaker.encoding(plan) as encoding:
+        await reply.start(_stream_headers("text/event-stream", encoding))
+        if encoding.header:
+            await send_delta(encoding.header)
+        try:
+            async for piece in unpadded(aiter(encoding)):
+                await send_delta(piece)
+        except OmnibusError as error:
+            detail = error_detail(error, error.status).model_dump()
+            await send("speech.audio.error", error=detail | {"partial_audio": True, "action": "discard"})
+            raise  # and cut the connection, for the clients that ignore that event
     await send(
         "speech.audio.done", usage=usage_fields(encoding.end.usage), finish_reason=encoding.end.finish_reason
     )
 
 
-async def _start_stream(frames: Stream, audio_format: AudioFormat, media_type: str, reply: Reply) -> Encoding:
-    encoding = Encoding(frames, audio_format.name)
-    await encoding.start()
-    await reply.start(
-        {"Content-Type": media_type, "X-Sample-Rate": str(encoding.encoder.sample_rate), **_UNBUFFERED}
-    )
-    return encoding
+def _stream_headers(media_type: str, encoding: Encoding) -> dict[str, str]:
+    return {"Content-Type": media_type, "X-Sample-Rate": str(encoding.encoder.sample_rate), **_UNBUFFERED}
 
 
 def usage_fields(usage: Usage) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from litestar.types import ASGIApp
 from pydantic import Field
 
 from omnibus import OmnibusError
-from omnibus.audio import Recording, record
+from omnibus.audio import Recording
 from omnibus.errors import validated
 from omnibus_gateway.errors import ERROR_RESPONSES
 from omnibus_gateway.replies import Reply, replying
@@ -58,9 +58,9 @@ async def create_speech_batch(data: BatchBody, speaker: Speaker) -> ASGIApp:
         }
         try:
             plan = await speaker.plan(validated(SpeechOrder, defaults | own))
-            async with slots, speaker.speaking(plan) as frames:
+            async with slots:
                 return _Spoken(
-                    await files.enter_async_context(record(frames, plan.format.name)), plan.format.media_type
+                    await files.enter_async_context(speaker.recording(plan)), plan.format.media_type
                 )
         except OmnibusError as error:
             return error

@@ -8,8 +8,7 @@ from typing import Any, Literal
 
 from litestar import WebSocket, websocket
 
-from omnibus import End, OmnibusError, Stream
-from omnibus.audio import Encoding, record
+from omnibus import End, OmnibusError
 from omnibus.errors import invalid_field, quoted, validated
 from omnibus.requests import MAX_INPUT_CHARACTERS, Request
 from omnibus.text import Splitter
@@ -175,10 +174,7 @@ class _Session:
             sent += len(data)
 
         try:
-            async with self._speaker.speaking(plan) as frames:
-                end = await (_in_chunks if piece.stream_audio else _as_one_file)(
-                    frames, plan.format.name, send_audio
-                )
+            end = await (_in_chunks if piece.stream_audio else _as_one_file)(self._speaker, plan, send_audio)
         except OmnibusError as error:
             if not sent:
                 await socket.send("audio.start", **start)
@@ -191,16 +187,15 @@ class _Session:
             )
 
 
-async def _in_chunks(frames: Stream, format_name: str, send: _SendAudio) -> End:
-    encoding = Encoding(frames, format_name)
-    await encoding.start()
-    async for chunk in encoding.with_header():
-        await send(chunk, encoding.encoder.sample_rate)
+async def _in_chunks(speaker: Speaker, plan: Plan, send: _SendAudio) -> End:
+    async with speaker.encoding(plan) as encoding:
+        async for chunk in encoding.with_header():
+            await send(chunk, encoding.encoder.sample_rate)
     return encoding.end
 
 
-async def _as_one_file(frames: Stream, format_name: str, send: _SendAudio) -> End:
-    async with record(frames, format_name) as recording:
+async def _as_one_file(speaker: Speaker, plan: Plan, send: _SendAudio) -> End:
+    async with speaker.recording(plan) as recording:
         if recording.size > MAX_FILE_BYTES:
             message = f"The audio is over {MAX_FILE_BYTES // 2**20} MiB. Set `stream_audio`."
             raise OmnibusError("too_large", message)

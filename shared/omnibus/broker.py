@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import Any
 
 from nats import errors
 from nats.aio.client import Client as NatsClient
@@ -28,9 +29,9 @@ def nobody_listens(message: Msg) -> bool:
 class _Connection(NatsClient):
     """nats-py stops reading for good at a message that it cannot decode, which any publisher can send."""
 
-    async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
+    async def _process_msg(self, *message: Any, **more: Any) -> None:
         try:
-            await super()._process_msg(sid, subject, reply, data, headers)
+            await super()._process_msg(*message, **more)
         except (ValueError, IndexError) as error:
             log.warning("Dropped a message with a malformed subject or header (%s).", type(error).__name__)
 
@@ -107,6 +108,10 @@ class Broker:
     async def publish(self, subject: str, data: bytes, reply: str = "") -> None:
         if not self.connected:
             raise self.unavailable()
+        if len(data) > self._nats.max_payload:
+            raise OmnibusError(
+                "too_large", f"The broker takes messages of up to {self._nats.max_payload} bytes."
+            )
         await self._nats.publish(subject, data, reply)
 
     async def subscribe(

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from nats.aio.msg import Msg
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from omnibus import wire
 from omnibus.broker import Broker, nobody_listens
@@ -98,5 +98,8 @@ class Exchange:
 
 def _known_frame(fields: dict[str, Any]) -> Frame | None:
     schema = REPLIES.get(fields.get("type", ""))
-    frame = schema.model_validate(fields) if schema else None
+    try:
+        frame = schema.model_validate(fields) if schema else None
+    except ValidationError as error:
+        raise OmnibusError("internal", f"The worker sent a malformed `{fields['type']}` frame.") from error
     return frame if isinstance(frame, Frame) else None

@@ -48,8 +48,8 @@ class SpeechFields(Request):
         default=None, ge=8_000, le=192_000, description="In Hz. Absent: the model's own."
     )
     # Known so as to be refused: ignoring them would answer in the wrong voice, or with less than was asked.
-    ref_audio: str | bytes | list[str | bytes] | None = Field(default=None, description=_REFUSED)
-    references: list[dict[str, str | bytes | None]] | None = Field(default=None, description=_REFUSED)
+    ref_audio: str | list[str] | None = Field(default=None, description=_REFUSED)
+    references: list[dict[str, str | None]] | None = Field(default=None, description=_REFUSED)
     speaker_embedding: list[float] | list[list[float]] | None = Field(default=None, description=_REFUSED)
     word_timestamps: bool = Field(default=False, description=_REFUSED)
 
@@ -64,3 +64,5 @@ class SpeechRequest(SpeechFields):
     """A request to the `tts` stage."""
 
     dtype: Literal["float32", "int16"] = Field(default="float32", description="The type of the samples.")
+    # Over NATS, binary values are bytes.
+    ref_audio: bytes | str | list[bytes | str] | None = Field(default=None, description=_REFUSED)  # type: ignore[assignment]

@@ -67,7 +67,7 @@ class Stream:
             if self._feeder and self._feeder.done():
                 self._feeder.result()  # the input's own failure is the cause
             raise
-        self._attempts_left = 0
+        self._attempts_left, self._packed = 0, b""  # with output given, it cannot be sent again
         self._ended = isinstance(frame, End)
         return frame
 

@@ -1,6 +1,8 @@
-"""Messages as bytes: msgpack, and parts for what is too large to send whole."""
+"""Messages as bytes, and the sizes and times that both ends of the wire keep to."""
 
-from collections.abc import Iterator
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
 from typing import Any
 
 import msgpack
@@ -15,6 +17,10 @@ MAX_REQUEST_BYTES = 32 * 1024 * 1024
 FRAMING_BYTES = 1024
 # A caller that hears nothing for this long takes its worker for lost.
 SILENCE_SECONDS = 3.0
+# A caller that neither reads nor sends for this long is given up on.
+STALL_SECONDS = 60.0
+# After SIGTERM, the requests already accepted have this long to finish.
+DRAIN_SECONDS = 30
 
 
 def as_map(message: BaseModel) -> dict[str, Any]:
@@ -52,3 +58,13 @@ def split(packed: bytes, limit: int) -> Iterator[Part]:
 
 def too_large() -> OmnibusError:
     return OmnibusError("too_large", f"A request holds at most {MAX_REQUEST_BYTES // 2**20} MiB.")
+
+
+@asynccontextmanager
+async def patience(complaint: str) -> AsyncIterator[None]:
+    """A frozen caller never vanishes, so every wait for one is bounded."""
+    try:
+        async with asyncio.timeout(STALL_SECONDS):
+            yield
+    except TimeoutError:
+        raise OmnibusError("caller_stalled", f"The caller {complaint} for {STALL_SECONDS:g} s.") from None

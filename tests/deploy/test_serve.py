@@ -131,6 +131,7 @@ def test_what_stops_a_start_is_one_clear_line(tmp_path):
             "serve --deploy-config x.yaml": "stack file",
             "serve --namespace a.b": "letters, digits",
             "worker piper --stage thinker": "It has: tts",
+            "gateway --stack nope": "--stack takes a .toml file",
             "worker other --stack default": "Names: piper",
         }
 

@@ -15,24 +15,38 @@ from tests.support.texts import SHORT, long_text
 
 @pytest.mark.real_weights
 async def test_a_killed_workers_streams_fail_and_its_unstarted_requests_move(site, http):
-    doomed, gateway = site.worker("piper", "--max-jobs", 3), site.gateway()
-    book = {"model": "piper", "input": long_text(20_000)}
+    doomed, gateway = site.worker("piper", "--max-jobs", 2), site.gateway()
+    book = {"model": "piper", "input": long_text(20_000), "stream_format": "audio"}
     async with publisher(site.nats) as bare, Client(site.nats) as client:
-        whole = asyncio.create_task(http.post(gateway.speech, json=book))
-        chunked = asyncio.create_task(http.post(gateway.speech, json=book | {"stream_format": "audio"}))
+        chunked = asyncio.create_task(http.post(gateway.speech, json=book))
         direct = asyncio.create_task(samples_of(client.speak("piper", book["input"])))
-        await bare.load_becomes(3, 0)
-        queued = asyncio.create_task(http.post(gateway.speech, json={"model": "piper", "input": SHORT}))
-        await bare.load_becomes(3, 1)
+        await bare.load_becomes(2, 0)
+        queued = asyncio.create_task(http.post(gateway.speech, json=book | {"input": SHORT}))
+        await bare.load_becomes(2, 1)
         await asyncio.to_thread(site.worker, "piper")
 
         doomed.kill()
         async with asyncio.timeout(5):
-            whole, chunked, direct = await asyncio.gather(whole, chunked, direct, return_exceptions=True)
-    assert (whole.status_code, whole.json()["error"]["code"]) == (502, "worker_lost")
+            chunked, direct = await asyncio.gather(chunked, direct, return_exceptions=True)
     assert isinstance(chunked, httpx.RemoteProtocolError)
     assert direct.code == "worker_lost"
     assert len((await queued).raise_for_status().content) > 22_050
+
+
+@pytest.mark.parametrize("replica", [True, False])
+async def test_a_whole_reply_starts_again_on_a_replica_or_else_is_a_502(site, http, replica):
+    doomed, gateway = site.stand_in("tone"), site.gateway()
+    whole = asyncio.create_task(http.post(gateway.speech, json={"input": "slow " * 30}))
+    await asyncio.to_thread(wait_until, lambda: doomed.output.count("slow word") > 2)
+    if replica:
+        await asyncio.to_thread(site.stand_in, "tone")
+    assert not whole.done()
+    doomed.kill()
+    if replica:
+        assert len((await whole).content) == 44 + 30 * 8000
+    else:
+        response = await asyncio.wait_for(whole, 5)
+        assert (response.status_code, response.json()["error"]["code"]) == (502, "worker_lost")
 
 
 async def test_a_frozen_workers_request_moves_with_the_input_that_it_was_given(site):

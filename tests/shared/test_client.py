@@ -140,3 +140,8 @@ async def test_unknown_types_and_keys_are_skipped(site):
 async def test_a_lost_frame_is_an_error_though_the_end_arrives(site):
     with pytest.raises(OmnibusError, match="lost"):
         await replies_as(site, [{"type": "text", "seq": 0, "text": "a"}, {"type": "end", "seq": 2}])
+
+
+async def test_a_malformed_frame_is_our_error(site):
+    with pytest.raises(OmnibusError, match="malformed `audio`"):
+        await replies_as(site, [{"type": "audio", "seq": 0}])

@@ -8,8 +8,7 @@ import time
 import numpy as np
 import uvloop
 
-from omnibus import Audio, Client, End, Image, Text
-from omnibus_services.runtime import caller
+from omnibus import Audio, Client, End, Image, Text, wire
 from omnibus_services.runtime.jobs import Call
 from omnibus_services.runtime.worker import Worker
 from omnibus_services.spec import ModelSpec
@@ -94,10 +93,10 @@ if __name__ == "__main__":
     parser.add_argument("--namespace", default="omnibus")
     parser.add_argument("--max-jobs", type=int)
     parser.add_argument("--max-queue", type=int)
-    parser.add_argument("--stall-seconds", type=float, default=caller.STALL_SECONDS)
+    parser.add_argument("--stall-seconds", type=float, default=wire.STALL_SECONDS)
     flags = parser.parse_args()
     logging.basicConfig(level=logging.INFO)
-    caller.STALL_SECONDS = flags.stall_seconds
+    wire.STALL_SECONDS = flags.stall_seconds
     client = Client(flags.nats, flags.namespace)
     worker = Worker(client, flags.name or flags.kind, services[flags.kind](), flags.max_jobs, flags.max_queue)
     uvloop.run(worker.run())

@@ -15,7 +15,6 @@ from omnibus.frames import CONTROLS, Audio, Cancel, Credit, Error, Frame, Input,
 
 # Twice as often as the protocol promises: a beat is also how we learn that a caller has gone.
 BEAT_SECONDS = 0.5
-STALL_SECONDS = 60.0
 # Beyond this, a reader that stalls makes the broker hold up all of the worker's other callers.
 MAX_UNWINDOWED_BYTES = 20 * 1024 * 1024
 
@@ -72,7 +71,7 @@ class Caller:
                 raise OmnibusError("window_required", message, "window")
             while self.window is not None and self._sent - self._consumed >= self.window:
                 self._credited.clear()
-                async with _patience("took no output"):
+                async with wire.patience("took no output"):
                     await self._credited.wait()
             await self._send_numbered(fields)
 
@@ -86,14 +85,14 @@ class Caller:
         await self.send(Ready())
         packed = bytearray()
         while True:
-            async with _patience("sent no part"):
+            async with wire.patience("sent no part"):
                 part = await self._parts.get()
             packed += part.data
             if part.last:
                 return wire.unpack(packed)
 
     async def next_input(self) -> Input:
-        async with _patience("sent no input"):
+        async with wire.patience("sent no input"):
             return await self._inputs.get()
 
     async def _send_numbered(self, fields: dict[str, Any]) -> None:
@@ -126,7 +125,8 @@ class Caller:
 
     def _obey(self, fields: dict[str, Any], size: int) -> None:
         schema = CONTROLS.get(str(fields.get("type")))
-        match validated(schema, fields) if schema else None:
+        given = {key: value for key, value in fields.items() if value is not None}
+        match validated(schema, given) if schema else None:
             case Cancel():
                 raise OmnibusError("cancelled", "The request was cancelled.")
             case Credit(seq=seq):
@@ -147,16 +147,6 @@ class Caller:
         self._received_bytes += size
         if self._received_bytes > wire.MAX_REQUEST_BYTES:
             raise wire.too_large()
-
-
-@asynccontextmanager
-async def _patience(complaint: str) -> AsyncIterator[None]:
-    """A frozen caller never vanishes from the broker, so every wait for one is bounded."""
-    try:
-        async with asyncio.timeout(STALL_SECONDS):
-            yield
-    except TimeoutError:
-        raise OmnibusError("caller_stalled", f"The caller {complaint} for {STALL_SECONDS:g} s.") from None
 
 
 def _fitted(frame: Frame, limit: int) -> Iterator[dict[str, Any]]:

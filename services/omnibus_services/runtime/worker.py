@@ -13,13 +13,13 @@ from omnibus.cards import Card
 from omnibus.client import Client
 from omnibus.errors import OmnibusError, SetupError
 from omnibus.subjects import is_inbox, new_job_subject, run_subject
+from omnibus.wire import DRAIN_SECONDS
 from omnibus_services.runtime.admission import Admission
 from omnibus_services.runtime.discovery import advertise
 from omnibus_services.runtime.service import Service
 from omnibus_services.runtime.session import Session
 
 DEFAULT_MAX_QUEUE = 64
-DRAIN_SECONDS = 30.0
 
 log = logging.getLogger(__name__)
 

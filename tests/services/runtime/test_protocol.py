@@ -114,7 +114,7 @@ async def test_a_request_in_parts_may_go_on_with_input(bare):
     call = await bare.call("tts.tone", {"parts": True, "more": True})
     assert await call.numbered() == {"type": "ready", "seq": 0}
     packed = msgpack.packb({"input": "one "})
-    await call.tell(type="part", seq=0, data=packed[:4], last=False)
+    await call.tell(type="part", seq=0, data=packed[:4], last=None)
     await call.tell(type="part", seq=1, data=packed[4:], last=True)
     await call.tell(type="input", seq=0, text="two", last=True)
     assert [frame["type"] for frame in await call.rest()] == ["audio", "audio", "end"]

@@ -183,7 +183,20 @@ async def test_speed_and_sample_rate_keep_the_words_and_the_pitch(shared_site, h
 
 
 @pytest.mark.parametrize(
-    "text", ["a\x00b", "你好", "٣", "ª", "x" * 500, "A." * 190, "é." * 70, "中." * 40, "<speak>&amp;</speak>", "\x01 5S [[a"]
+    "text",
+    [
+        "a\x00b",
+        "你好",
+        "٣",
+        "ª",
+        "x" * 500,
+        "A." * 190,
+        "é." * 70,
+        "中." * 40,
+        ":中." * 130,
+        "<speak>&amp;</speak>",
+        "\x01 5S [[a",
+    ],
 )
 async def test_odd_text_is_spoken_without_a_fault(shared_site, http, text):
     assert len(read_wav(await speak(http, shared_site, text))[0]) > 2000
@@ -192,7 +205,10 @@ async def test_odd_text_is_spoken_without_a_fault(shared_site, http, text):
 def test_no_text_changes_how_the_next_is_pronounced():
     phonemizer, config, chance = Phonemizer(), files_of(DEFAULT).config, random.Random(0)
     expected = phonemizer.phoneme_ids(config, "Hello there.")
-    endings = ["..", *("".join(chance.choices(".,!?:-'\"()[ 1a…。", k=chance.randrange(1, 5))) for _ in range(500))]
+    endings = [
+        "..",
+        *("".join(chance.choices(".,!?:-'\"()[ 1a…。", k=chance.randrange(1, 5))) for _ in range(500)),
+    ]
     for ending in endings:
         phonemizer.phoneme_ids(config, f"Wait{ending}")
         assert phonemizer.phoneme_ids(config, "Hello there.") == expected, ending

@@ -22,7 +22,7 @@ from omnibus.text import best_break
 MAX_PHONEMES = 260
 
 # espeak-ng gathers "A.B.C." into one word, and a long run of it overflows.
-_DOTTED_RUN = re.compile(r"(?:\w ?\.){8,}")
+_DOTTED_RUN = re.compile(r"(?:[^.]{1,4}\.){8,}")
 
 
 class Phonemizer:
@@ -54,7 +54,7 @@ def _library_voice(config: str) -> PiperVoice:
 
 
 def _phoneme_ids(config: str, text: str) -> list[list[int]]:
-    text = _DOTTED_RUN.sub(lambda run: run[0].replace(" ", "").replace(".", ". "), text)
+    text = _DOTTED_RUN.sub(lambda run: re.sub(r" ?\.", ". ", run[0]), text)
     text = re.sub(r"\[+", "[", text)  # the library takes double brackets for raw phonemes
     voice, pieces = _library_voice(config), []
     # Without the space, espeak-ng keeps the last of two closing dots, and says it to the next caller.

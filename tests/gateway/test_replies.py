@@ -1,0 +1,19 @@
+import asyncio
+
+from omnibus import wire
+from omnibus_gateway.replies import replying
+
+
+async def test_a_reader_that_never_reads_is_let_go(monkeypatch, caplog):
+    monkeypatch.setattr(wire, "STALL_SECONDS", 0.05)
+
+    async def frozen_client(message=None):
+        if message is None or message["type"] == "http.response.body":
+            await asyncio.Event().wait()
+
+    async def respond(reply):
+        await reply.start({})
+        await reply.write(b"audio")
+
+    await asyncio.wait_for(replying(respond)({}, frozen_client, frozen_client), 5)
+    assert "took no output" in caplog.text
