@@ -17,8 +17,8 @@ x-omnibus: &omnibus
 services:
   nats: # reachable by the other services alone
     image: nats:2.11-alpine
-    command: [--jetstream, --store_dir, /data]
-    volumes: [nats:/data]
+    command: [--config, /etc/nats/omnibus.conf]
+    volumes: [nats:/data, ./deploy/nats.conf:/etc/nats/omnibus.conf:ro]
     restart: unless-stopped
 
   gateway:
@@ -30,9 +30,21 @@ services:
       interval: 10s
       start_period: 5m # the first start downloads the models
 
+  voices:
+    <<: *omnibus
+    command: [worker, voices]
+
   piper:
     <<: *omnibus
     command: [worker, piper]
+    volumes: [models:/home/omnibus/.cache/huggingface]
+
+  kokoro: # docker compose --profile kokoro up
+    <<: *omnibus
+    profiles: [kokoro]
+    command: [worker, kokoro]
+    environment:
+      OMNIBUS_NATS: nats://nats:4222
     volumes: [models:/home/omnibus/.cache/huggingface]
 
 volumes:

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 
+import httpx
 import jsonschema
 import pytest
 
@@ -14,7 +15,7 @@ from omnibus.schemas import schemas
 from omnibus_deploy.stack import Stack
 from tests.support.bare import publisher
 from tests.support.processes import ROOT, clean_environment
-from tests.support.sound import read_wav
+from tests.support.sound import pitch, read_wav
 
 DOCS = ROOT / "docs"
 
@@ -76,3 +77,23 @@ def test_links_lead_somewhere():
     for page in (ROOT / "README.md", *DOCS.glob("*.md")):
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), (page.name, target)
+
+
+def test_a_family_added_as_the_page_says_speaks(site, tmp_path):
+    files, adapter, row = examples("docs/adding-a-model.md", "python")
+    (tmp_path / "beeper").mkdir()
+    (tmp_path / "beeper" / "files.py").write_text(files)
+    (tmp_path / "beeper" / "adapter.py").write_text(adapter)
+    program = f"""
+from omnibus_services import registry, tts
+from omnibus_services.registry import Family
+tts.__path__.append({str(tmp_path)!r})
+registry.FAMILIES += ({row},)
+from omnibus_deploy.cli import main
+main()
+"""
+    site.spawn([sys.executable, "-c", program, "worker", "beeper", "--nats", site.nats], "Serving").ready()
+    response = httpx.post(site.gateway().speech, json={"input": "It costs **$2**.", "voice": "high"})
+    samples, rate = read_wav(response.content)
+    assert len(samples) / rate == 4 * 0.25  # "It costs two dollars."
+    assert pitch(samples, rate) == pytest.approx(440, rel=0.01)

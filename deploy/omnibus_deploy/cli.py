@@ -6,6 +6,7 @@ import sys
 import typer
 
 from omnibus.errors import OmnibusError, SetupError
+from omnibus_deploy import voice_commands
 from omnibus_deploy.client_commands import say, status
 from omnibus_deploy.server_commands import gateway, serve, worker
 
@@ -17,6 +18,7 @@ app = typer.Typer(
 )
 for command in (serve, gateway, worker, say, status):
     app.command()(command)
+app.add_typer(voice_commands.app, name="voices")
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ import io
 import logging
 import os
 import platform
+import re
 import shutil
 import subprocess
 import tarfile
@@ -43,6 +44,11 @@ def find_nats_server() -> Path:
     raise SetupError(
         f"Omnibus needs nats-server. Install it ({command}), or name a running one with --nats URL."
     )
+
+
+def version_of(binary: Path) -> tuple[int, ...]:
+    printed = subprocess.run([binary, "--version"], capture_output=True, text=True).stdout
+    return tuple(map(int, re.findall(r"\d+", printed)[:2]))
 
 
 def from_apt(scratch: Path) -> Path:

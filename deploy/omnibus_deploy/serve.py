@@ -1,6 +1,7 @@
 """`omnibus serve`: a broker, the gateway and the workers, as supervised processes."""
 
 import asyncio
+import fcntl
 import json
 import logging
 import os
@@ -16,8 +17,8 @@ from omnibus import Client, OmnibusError
 from omnibus.errors import SetupError
 from omnibus.ports import listen
 from omnibus.wire import DRAIN_SECONDS
-from omnibus_deploy.nats_server import find_nats_server
-from omnibus_deploy.stack import Stack
+from omnibus_deploy.nats_server import find_nats_server, version_of
+from omnibus_deploy.stack import VOICES, Stack
 from omnibus_deploy.supervisor import Child, Supervisor
 
 _LOOPBACK = "127.0.0.1"
@@ -63,6 +64,8 @@ def serve(stack: Stack, site: Site) -> None:
     stack_file = site.data_dir / f"stack-{site.port}.toml"
     try:
         site.data_dir.mkdir(parents=True, exist_ok=True)
+        if not site.nats_url:
+            _claim(site.data_dir)
         stack.write(stack_file)
     except OSError as error:
         raise SetupError(
@@ -80,14 +83,29 @@ async def _try_broker(url: str) -> None:
 
 
 def _broker_command(site: Site) -> list[str]:
-    address = ["--addr", _LOOPBACK, "--port", str(site.nats_port)]
-    storage = ["--jetstream", "--store_dir", str(site.data_dir), "--log", str(site.broker_log)]
-    return [str(find_nats_server()), *address, *storage]
+    binary = find_nats_server()
+    # Older servers refuse the option, and sync every two minutes.
+    sync = "sync_interval: always" if version_of(binary) >= (2, 10) else ""
+    config = site.data_dir / "nats.conf"
+    config.write_text(f"jetstream {{ {sync} }}\n")
+    address = ["--addr", _LOOPBACK, "--port", str(site.nats_port), "--log", str(site.broker_log)]
+    return [str(binary), *address, "--config", str(config), "--jetstream", "--store_dir", str(site.data_dir)]
+
+
+def _claim(data_dir: Path) -> None:
+    """Two brokers on one store would corrupt it. The lock goes when this process does."""
+    try:
+        fcntl.flock(os.open(data_dir / "lock", os.O_CREAT | os.O_RDWR), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise SetupError(
+            f"Another stack keeps its voices in {data_dir}. Choose another --data-dir."
+        ) from None
 
 
 def _commands(stack: Stack, stack_file: Path, site: Site) -> dict[str, list[str]]:
     omnibus, stack_flag = [sys.executable, "-P", "-m", "omnibus_deploy"], ["--stack", str(stack_file)]
     commands = {"gateway": [*omnibus, "gateway", *stack_flag, "--host", site.host, "--port", str(site.port)]}
+    commands["voices service"] = [*omnibus, "worker", VOICES]
     for name, entry in stack.models.items():
         for replica in range(entry.replicas):
             device = ["--device", entry.device[replica]] if isinstance(entry.device, list) else []
@@ -136,16 +154,17 @@ async def _supervise(
 
 
 async def _announce_when_ready(stack: Stack, site: Site, client: Client, children: list[Child]) -> None:
-    log.info("Starting the gateway and loading: %s", ", ".join(stack.models))
+    log.info("Starting the gateway and loading: %s", ", ".join([*stack.models, VOICES]))
     while not await _is_ready(stack, site, client):  # noqa: ASYNC110 (other processes set no event of ours)
         await asyncio.sleep(0.1)
     for child in children:
         child.restarts = True
     host = f"[{site.reachable_host}]" if ":" in site.reachable_host else site.reachable_host
     url, body = f"http://{host}:{site.port}", shlex.quote(json.dumps({"input": "Hello from Omnibus."}))
+    speak = f"{url}/v1/audio/speech -H 'Content-Type: application/json' -d {body} -o hello.wav"
     print(
         f"\nOmnibus is ready at {url} (API docs at {url}/docs, NATS at {client.broker.address}). Try:\n\n"
-        f"curl {url}/v1/audio/speech -H 'Content-Type: application/json' -d {body} -o hello.wav\n",
+        f"curl {speak if stack.models else f'{url}/v1/audio/voices'}\n",
         flush=True,
     )
 
@@ -153,12 +172,12 @@ async def _announce_when_ready(stack: Stack, site: Site, client: Client, childre
 async def _is_ready(stack: Stack, site: Site, client: Client) -> bool:
     try:
         async with client:
-            workers = Counter(card.name for card in await client.discover())
-        if any(workers[name] < entry.replicas for name, entry in stack.models.items()):
+            workers = Counter(card.name if card.is_model else VOICES for card in await client.discover())
+        if not workers[VOICES] or any(workers[name] < entry.replicas for name, entry in stack.models.items()):
             return False
         reader, writer = await asyncio.open_connection(site.reachable_host, site.port)
         with closing(writer):
-            writer.write(b"GET /health HTTP/1.0\r\n\r\n")
+            writer.write(b"GET /v1/models HTTP/1.0\r\n\r\n")
             return b" 200 " in await reader.readline()
     except (OmnibusError, OSError):
         return False

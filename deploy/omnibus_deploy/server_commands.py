@@ -14,7 +14,7 @@ from omnibus.subjects import DEFAULT_NAMESPACE
 from omnibus_deploy import flags
 from omnibus_deploy.serve import Site
 from omnibus_deploy.serve import serve as serve_stack
-from omnibus_deploy.stack import Stack
+from omnibus_deploy.stack import VOICES, Stack
 from omnibus_services.runtime.worker import Worker
 
 _WHAT = "A short name, a hub id or a checkpoint folder"
@@ -68,7 +68,7 @@ def gateway(
 
 def worker(
     context: typer.Context,
-    what: Annotated[str, typer.Argument(help=f"{_WHAT}; or a model's name in --stack.")],
+    what: Annotated[str, typer.Argument(help=f"{_WHAT}; a model's name in --stack; or voices.")],
     nats: flags.Nats = DEFAULT_URL,
     namespace: flags.Namespace = DEFAULT_NAMESPACE,
     stack: flags.StackFile = None,
@@ -86,6 +86,10 @@ def worker(
 ) -> None:
     """Run one worker alone."""
     client = Client(nats, namespace)
+    if what == VOICES:
+        from omnibus_services.voices.service import Voices
+
+        return uvloop.run(Voices(client).serve(max_jobs, max_queue))
     models = (Stack.named(stack) if stack else Stack.of([what])).models
     if what not in models:
         raise SetupError(
@@ -97,7 +101,7 @@ def worker(
     family, spec = entry.resolve(name)
     if stage is not None and stage not in family.stages:
         raise SetupError(f"{name} has no stage {stage!r}. It has: {listed(family.stages)}.")
-    uvloop.run(Worker(client, name, family.load(spec), entry.max_jobs, entry.max_queue).run())
+    uvloop.run(Worker(client, {name: family.load(spec, client)}, entry.max_jobs, entry.max_queue).run())
 
 
 def _apply_worker_flags(stack: Stack, context: typer.Context) -> None:

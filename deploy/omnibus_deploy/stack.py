@@ -14,6 +14,7 @@ from omnibus.subjects import model_token
 from omnibus_services.registry import Family, family_by_name, family_of
 from omnibus_services.spec import ModelSpec, read_settings
 
+VOICES = "voices"  # the service that every stack runs
 SHIPPED = Path(__file__).parent / "stacks"
 
 
@@ -79,7 +80,7 @@ class Stack(BaseModel):
     def of(cls, whats: Sequence[str]) -> Self:
         """One stack from the command line's models, shipped stacks and stack files."""
         stack = cls()
-        for what in whats:
+        for what in filter(VOICES.__ne__, whats):
             path = _stack_file(what)
             stack._add(cls.read(path) if path else cls(models={what: _entry({"source": what}, Path(), what)}))
         return stack
@@ -129,8 +130,6 @@ class Stack(BaseModel):
 
     def check_names(self) -> None:
         """For a stack that is the whole of what runs."""
-        if not self.models:
-            raise SetupError("The stack has no models. Add a table such as [models.piper].")
         targets = {"[defaults] speech": self.defaults.speech}
         targets |= {f"[aliases.models] {alias}": name for alias, name in self.aliases.models.items()}
         for where, name in targets.items():
@@ -139,6 +138,10 @@ class Stack(BaseModel):
 
     def _add(self, other: Self) -> None:
         for name, entry in other.models.items():
+            if name == VOICES:
+                raise SetupError(
+                    f"A model cannot be called {VOICES!r}, which is the voices service. Rename it."
+                )
             for taken in self.models:
                 if model_token(taken) == model_token(name):
                     raise SetupError(f"The models {taken!r} and {name!r} would share a subject. Rename one.")
@@ -155,10 +158,15 @@ def _stack_file(what: str) -> Path | None:
 
 
 def _entry(settings: dict[str, Any], folder: Path, where: str) -> ModelEntry:
-    """A source that is a path is taken from the folder of the file that names it."""
+    """A path, as the source or in an option named `*_dir`, is taken from the folder of its file."""
     common = {key: value for key, value in settings.items() if key in ModelEntry.model_fields}
     source = read_settings(ModelEntry, common, where).source
     path = folder / Path(source).expanduser()
     if not family_by_name(source) and path.exists():
         source = str(path.absolute())
-    return ModelEntry(**settings | {"source": source})
+    folders = {
+        key: str((folder / Path(value).expanduser()).absolute())
+        for key, value in settings.items()
+        if key.endswith("_dir") and isinstance(value, str)
+    }
+    return ModelEntry(**settings | folders | {"source": source})

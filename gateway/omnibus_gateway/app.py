@@ -15,12 +15,13 @@ from litestar.types import Message, Scope
 from omnibus import Client, OmnibusError
 from omnibus_gateway.catalog import Catalog, Routing
 from omnibus_gateway.errors import error_response
-from omnibus_gateway.models import health, list_models
+from omnibus_gateway.models import health, list_models, list_speech_models
 from omnibus_gateway.realtime import realtime
 from omnibus_gateway.speaker import Speaker
 from omnibus_gateway.speech import create_speech
 from omnibus_gateway.speech_batch import create_speech_batch
 from omnibus_gateway.speech_socket import stream_speech
+from omnibus_gateway.voices import delete_voice, list_voices, upload_voice
 
 
 class _Request(Request[Any, Any, Any]):
@@ -36,8 +37,20 @@ def create_app(client: Client, routing: Routing) -> Litestar:
     catalog = Catalog(client, routing)
     speaker = Speaker(client, catalog)
     return Litestar(
-        route_handlers=[create_speech, create_speech_batch, stream_speech, realtime, list_models, health],
+        route_handlers=[
+            create_speech,
+            create_speech_batch,
+            stream_speech,
+            realtime,
+            list_voices,
+            upload_voice,
+            delete_voice,
+            list_models,
+            list_speech_models,
+            health,
+        ],
         dependencies={
+            "client": Provide(lambda: client, sync_to_thread=False),
             "speaker": Provide(lambda: speaker, sync_to_thread=False),
             "catalog": Provide(lambda: catalog, sync_to_thread=False),
         },

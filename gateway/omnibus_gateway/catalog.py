@@ -39,7 +39,7 @@ class Catalog:
     async def live(self) -> list[Card]:
         """Ask the workers now. Callers at the same time share one round."""
         if self._discovery is None or self._discovery.done():
-            self._discovery = asyncio.create_task(self._client.discover())
+            self._discovery = asyncio.create_task(self._models())
         self._cards = await asyncio.shield(self._discovery)
         return self._cards
 
@@ -75,11 +75,14 @@ class Catalog:
         """Raise unless every expected model has a worker, or with none expected, any model has."""
         cards = await self.live()
         if self._missing(cards) or not cards:
-            cards = await self._client.discover(_SECOND_LOOK_SECONDS)
+            cards = await self._models(_SECOND_LOOK_SECONDS)
         if missing := self._missing(cards):
             raise OmnibusError("no_worker", f"No worker is serving: {listed(missing)}.")
         if not cards:
             raise OmnibusError("no_worker", "No model has a worker.")
+
+    async def _models(self, seconds: float = 0.1) -> list[Card]:
+        return [card for card in await self._client.discover(seconds) if card.is_model]
 
     def _missing(self, cards: list[Card]) -> set[str]:
         return set(self.routing.expected) - {card.name for card in cards}

@@ -1,4 +1,4 @@
-"""GET /v1/models and GET /health."""
+"""The lists of models, and GET /health."""
 
 from typing import Literal
 
@@ -26,6 +26,12 @@ class ModelList(BaseModel):
 async def list_models(catalog: Catalog) -> ModelList:
     by_name = {card.name: Model(id=card.name, created=card.started) for card in await catalog.live()}
     return ModelList(data=list(by_name.values()))
+
+
+@get("/v1/audio/models", summary="List the speech models, as Open WebUI asks for them")
+async def list_speech_models(catalog: Catalog) -> dict[str, list[dict[str, str]]]:
+    names = dict.fromkeys(card.name for card in await catalog.live() if card.stage == "tts")
+    return {"models": [{"id": name} for name in names]}
 
 
 @route(

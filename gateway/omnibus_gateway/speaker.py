@@ -1,7 +1,9 @@
 """What every speech route shares: the fields, the defaults of each kind of client, and the call."""
 
+import asyncio
+import base64
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from pydantic import Field
@@ -10,7 +12,9 @@ from omnibus import Client, OmnibusError, SpeechRequest, Stream
 from omnibus.audio import Encoding, Recording, record
 from omnibus.errors import invalid_field
 from omnibus.formats import FORMATS, AudioFormat, format_named
-from omnibus.requests import SpeechFields
+from omnibus.requests import Request, SpeechFields
+from omnibus.voice_store import StoreUnavailableError, VoiceStore
+from omnibus.voices import folded
 from omnibus_gateway.catalog import Catalog, is_openai_model
 
 OPENAI_PCM_RATE = 24_000
@@ -18,7 +22,18 @@ OPENAI_VOICES = {"alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"}
 OPENAI_VOICES |= {"marin", "nova", "onyx", "sage", "shimmer", "verse"}
 
 
+class _Reference(Request):
+    audio_path: str
+    text: str | None = None
+
+
 class SpeechOrder(SpeechFields):
+    ref_audio: str | list[str] | None = Field(
+        default=None, description="A recording to clone, as a `data:` URI."
+    )
+    references: list[_Reference] | None = Field(
+        default=None, max_length=1, description="`ref_audio` and `ref_text`."
+    )
     model: str = Field(default="", description="Absent, or one of OpenAI's names: the default speech model.")
     response_format: str | None = Field(default=None, description=f"One of: {', '.join(FORMATS)}.")
 
@@ -36,6 +51,7 @@ class Speaker:
     def __init__(self, client: Client, catalog: Catalog) -> None:
         self._client = client
         self._catalog = catalog
+        self._uploads = VoiceStore(client.broker, client.namespace)
 
     async def plan(self, order: SpeechOrder) -> Plan:
         """OpenAI's clients and vLLM-Omni's expect different defaults of format, pcm rate and chunking."""
@@ -55,6 +71,10 @@ class Speaker:
             **{name: getattr(order, name) for name in SpeechFields.model_fields}
         )
         request.dtype = "int16"
+        reference = order.references[0] if order.references else None
+        request.ref_text = order.ref_text or (reference.text if reference else None)
+        if uri := order.ref_audio or (reference and reference.audio_path):
+            request.ref_audio = await asyncio.to_thread(_inline_audio, uri)
         request.sample_rate = order.sample_rate or usual_rate
         aliases = self._catalog.routing.voice_aliases
         request.voice = aliases.get((order.voice or "").lower(), None if openai_voice else order.voice)
@@ -100,4 +120,21 @@ class Speaker:
         if voice is None or voice.lower() not in OPENAI_VOICES:
             return False
         card = await self._catalog.card("tts", model)
-        return card is None or voice.lower() not in map(str.lower, card.capabilities["supported_speakers"])
+        if card and folded(voice) in map(folded, card.voices):
+            return False
+        with suppress(StoreUnavailableError):  # a broker without JetStream has no uploads
+            return not await self._uploads.find(voice)
+        return True
+
+
+def _inline_audio(uri: str | list[str]) -> bytes:
+    """The gateway opens no path and no URL that a caller names."""
+    if isinstance(uri, list):
+        if len(uri) != 1:
+            raise invalid_field("ref_audio", "Send one recording.")
+        return _inline_audio(uri[0])
+    header, _, data = uri.partition(",")
+    with suppress(ValueError):
+        if header.startswith("data:") and header.endswith(";base64") and (audio := base64.b64decode(data)):
+            return audio
+    raise invalid_field("ref_audio", "Send the recording inline, as data:audio/wav;base64,...")

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from omnibus import Client
 from omnibus.errors import SetupError, listed
 from omnibus_services.runtime.service import Service
 from omnibus_services.spec import ModelSpec
@@ -33,10 +34,13 @@ class Family:
         """Check the spec, and download what is not yet on disk."""
         importlib.import_module(f"{self.package}.files").fetch(spec)
 
-    def load(self, spec: ModelSpec) -> Service:
-        """The model, warmed up."""
-        service: Service = importlib.import_module(f"{self.package}.adapter").load(spec)
-        return service
+    def load(self, spec: ModelSpec, client: Client) -> Service:
+        """The model, warmed up, in the stage that serves it."""
+        adapter = importlib.import_module(f"{self.package}.adapter").load(spec)
+        stage: Service = importlib.import_module(f"omnibus_services.{self.stages[0]}.stage").serving(
+            adapter, client
+        )
+        return stage
 
 
 FAMILIES = (
@@ -46,6 +50,13 @@ FAMILIES = (
         package="omnibus_services.tts.piper",
         hub_names=r"rhasspy/piper-voices|[a-z]{2,3}_[A-Z]{2}-\w+-(x_low|low|medium|high)",
         marker="*.onnx.json",
+    ),
+    Family(
+        name="kokoro",
+        stages=("tts",),
+        package="omnibus_services.tts.kokoro",
+        hub_names=r"onnx-community/Kokoro-82M-v1\.0-ONNX",
+        marker="voices/*.bin",
     ),
 )
 

@@ -1,7 +1,10 @@
 """What an operator asks a worker to load."""
 
 import difflib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -31,3 +34,23 @@ def read_settings(schema: type[Model], table: dict[str, Any], where: str) -> Mod
     except ValidationError as error:
         first = error.errors()[0]
         raise SetupError(f"{where}: {first['loc'][0]}: {first['msg']}.") from None
+
+
+def require_cpu(spec: ModelSpec) -> None:
+    """For the families that run on onnxruntime."""
+    if spec.device not in (None, "cpu"):
+        raise SetupError(f"{spec.name} runs on the CPU, not on {spec.device!r}. Leave the device out.")
+    if spec.dtype not in (None, "auto", "float32"):
+        raise SetupError(f"{spec.name} runs in float32, not in {spec.dtype!r}. Leave the dtype out.")
+
+
+@contextmanager
+def loading(path: Path, kind: str) -> Iterator[None]:
+    """Turns whatever a library makes of a damaged file into one line that names it."""
+    try:
+        yield
+    except SetupError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+        raise SetupError(f"{path} and the files beside it do not load as {kind} ({cause}).") from None

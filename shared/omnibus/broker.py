@@ -11,6 +11,7 @@ from nats import errors
 from nats.aio.client import Client as NatsClient
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
+from nats.js import JetStreamContext
 
 from omnibus.errors import OmnibusError
 from omnibus.wire import message_limit
@@ -101,6 +102,11 @@ class Broker:
 
     async def close(self) -> None:
         await self._nats.close()
+
+    def jetstream(self) -> JetStreamContext:
+        if not self.connected:
+            raise self.unavailable()
+        return self._nats.jetstream(timeout=2)
 
     def new_inbox(self) -> str:
         return self._nats.new_inbox()

@@ -24,6 +24,18 @@ class Card(BaseModel):
     capabilities: dict[str, Any]
     load: Load
 
+    @property
+    def is_model(self) -> bool:
+        return self.stage != "voices"
+
+    @property
+    def voices(self) -> list[str]:
+        """A speech model's own voices, built in and precomputed."""
+        return [
+            *self.capabilities.get("supported_speakers", ()),
+            *self.capabilities.get("precomputed_speakers", ()),
+        ]
+
     def to_metadata(self) -> dict[str, str]:
         """Discovery's metadata holds strings alone, so the other values go as JSON."""
         fields = self.model_dump().items()

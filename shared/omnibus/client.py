@@ -4,7 +4,7 @@ import asyncio
 import json
 from collections.abc import AsyncIterable, Mapping
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from nats.aio.msg import Msg
 from pydantic import BaseModel
@@ -12,7 +12,8 @@ from pydantic import BaseModel
 from omnibus import wire
 from omnibus.broker import DEFAULT_URL, Broker, nobody_listens
 from omnibus.cards import Card
-from omnibus.errors import validated
+from omnibus.errors import OmnibusError, validated
+from omnibus.frames import End
 from omnibus.requests import SpeechRequest
 from omnibus.stream import Stream
 from omnibus.subjects import DEFAULT_NAMESPACE, check_namespace, run_subject
@@ -57,6 +58,21 @@ class Client:
     ) -> Stream:
         """Ask for speech. `fields` are those of `SpeechRequest`."""
         return self.run("tts", model, validated(SpeechRequest, {"input": text, **fields}), more=more)
+
+    async def voices(
+        self, operation: Literal["list", "get", "add", "remove"], **fields: Any
+    ) -> dict[str, Any]:
+        """Call the `voices` service, and return its `result`."""
+        try:
+            async with self.run("voices", operation, fields) as frames:
+                (end,) = [frame async for frame in frames if isinstance(frame, End)]
+        except OmnibusError as error:
+            if error.code == "no_worker":
+                raise OmnibusError(
+                    "no_worker", "No voices service is running: omnibus worker voices"
+                ) from None
+            raise
+        return end.result or {}
 
     async def discover(self, seconds: float = 0.1) -> list[Card]:
         """The cards of the workers that answer within `seconds`, by stage and name."""

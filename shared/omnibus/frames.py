@@ -85,6 +85,7 @@ class End(Frame):
     type: Literal["end"] = "end"
     finish_reason: Literal["stop", "length"] = "stop"
     usage: Usage = Field(default_factory=Usage)
+    result: dict[str, Any] | None = None
 
 
 class Error(Frame):

@@ -6,8 +6,6 @@ from pydantic import AliasChoices, BaseModel, Field, field_validator, model_vali
 
 MAX_INPUT_CHARACTERS = 100_000
 
-_REFUSED = "No model serves this; asking for it is an error."
-
 
 class Request(BaseModel):
     """Unknown keys are ignored, and null means the default."""
@@ -47,11 +45,27 @@ class SpeechFields(Request):
     sample_rate: int | None = Field(
         default=None, ge=8_000, le=192_000, description="In Hz. Absent: the model's own."
     )
-    # Known so as to be refused: ignoring them would answer in the wrong voice, or with less than was asked.
-    ref_audio: str | list[str] | None = Field(default=None, description=_REFUSED)
-    references: list[dict[str, str | None]] | None = Field(default=None, description=_REFUSED)
-    speaker_embedding: list[float] | list[list[float]] | None = Field(default=None, description=_REFUSED)
-    word_timestamps: bool = Field(default=False, description=_REFUSED)
+    language: str | None = Field(
+        default=None,
+        max_length=64,
+        description="A name in English, or a code. Absent or `Auto`: the voice's.",
+    )
+    normalize: bool = Field(
+        default=True, description="False speaks Markdown and numbers as they are written."
+    )
+    task_type: Literal["CustomVoice", "VoiceDesign", "Base"] | None = None
+    ref_text: str | None = Field(default=None, max_length=4096, description="What `ref_audio` says.")
+    speaker_embedding: list[float] | None = Field(
+        default=None, max_length=8192, description="A voice, for a model that takes an embedding."
+    )
+    word_timestamps: bool = Field(default=False, description="No model times words, so true is an error.")
+
+    @field_validator("speaker_embedding", mode="before")
+    @classmethod
+    def _one_embedding(cls, value: Any) -> Any:
+        return (
+            value[0] if isinstance(value, list) and len(value) == 1 and isinstance(value[0], list) else value
+        )
 
     @field_validator("voice", mode="before")
     @classmethod
@@ -64,5 +78,6 @@ class SpeechRequest(SpeechFields):
     """A request to the `tts` stage."""
 
     dtype: Literal["float32", "int16"] = Field(default="float32", description="The type of the samples.")
-    # Over NATS, binary values are bytes.
-    ref_audio: bytes | str | list[bytes | str] | None = Field(default=None, description=_REFUSED)  # type: ignore[assignment]
+    ref_audio: bytes | None = Field(
+        default=None, strict=True, description="A recording to clone, as a file's bytes."
+    )

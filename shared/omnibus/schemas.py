@@ -12,6 +12,7 @@ from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 from omnibus.cards import Card
 from omnibus.frames import CONTROLS, REPLIES
 from omnibus.requests import Envelope, SpeechRequest
+from omnibus.voices import AddVoice, ListVoices, NamedVoice
 
 
 def _one_of(models: Iterable[type[BaseModel]]) -> dict[str, Any]:
@@ -27,6 +28,9 @@ def schemas() -> dict[str, dict[str, Any]]:
     by_name = {
         "envelope": Envelope.model_json_schema(),
         "tts": SpeechRequest.model_json_schema(),
+        "voices-add": AddVoice.model_json_schema(),
+        "voices-list": ListVoices.model_json_schema(),
+        "voices-get-remove": NamedVoice.model_json_schema(),
         "reply": _one_of(REPLIES.values()),
         "control": _one_of(CONTROLS.values()),
         "card": Card.model_json_schema(),

@@ -6,9 +6,19 @@ from typing import Literal
 
 MAX_SENTENCE_CHARACTERS = 400
 
-_SENTENCE_END = re.compile(r"""[.!?…]+["'”’»)\]]*\s+(?=\S)|[。！？]+[」』”）]*(?=[^。！？」』”）])|\n\s*\n""")
-# A full stop after one of these, or after an initial, ends no sentence.
-_ABBREVIATION = re.compile(r"\b(?:Mr|Mrs|Ms|Dr|Prof|Sr|Jr|St|Mt|vs|e\.g|i\.e|[A-HJ-Z])$")
+_SENTENCE_END = re.compile(
+    r"""[.!?…]+["'”’»)\]*_`]*\s+(?=\S)"""
+    r"|[。！？]+[」』”）]*(?=[^。！？」』”）])"
+    r"|\n\s*\n"
+    # A line break alone is only wrapping, unless a block of Markdown follows it.
+    r"|\n(?=[ \t]*(?:[-*+•]\s|\d{1,3}[.)]\s|#{1,6}\s|\||```|~~~))"
+)
+# A heading, a table's row and a code fence end with their line.
+_LINE_BLOCK = re.compile(r"\s*(?:#{1,6}[ \t]|\||```|~~~).*\n")
+# A full stop after one of these, or after an initial or a list's number, ends no sentence.
+_ABBREVIATION = re.compile(r"\b(?:Mr|Mrs|Ms|Dr|Prof|St|Mt|vs|e\.g|i\.e|[A-HJ-Z])$")
+_LIST_NUMBER = re.compile(r"\s*\d{1,3}")
+_BEFORE_A_NUMBER = re.compile(r"\b(?:No|[Aa]pprox|Fig|Jan|Feb|Mar|Apr|Jun|Jul|Aug|Sept?|Oct|Nov|Dec)$")
 _CLAUSE_END = re.compile(r"[,;:]\s|[，、；：]")
 _CLAUSE_MARKS = frozenset(",;:—，、；：")
 
@@ -46,15 +56,21 @@ class Splitter:
 
 def _sentence_end(text: str, start: int, stop: int) -> int | None:
     """Where the first sentence of `text[start:stop]` ends, if what follows shows that it has."""
-    for match in _SENTENCE_END.finditer(text, start, stop):
-        goes_on = match[0][0] == "." and (
-            text[match.end()].islower()
-            or _ABBREVIATION.search(text, start, match.start())
-            or (text[match.end()].isdigit() and text.endswith("No", start, match.start()))
+    line = _LINE_BLOCK.match(text, start, stop)
+    for match in _SENTENCE_END.finditer(text, start, line.end() if line else stop):
+        goes_on = (
+            match[0][0] == "."
+            and match[0].count("\n") < 2
+            and (
+                text[match.end()].islower()
+                or _ABBREVIATION.search(text, start, match.start())
+                or _LIST_NUMBER.fullmatch(text, start, match.start())
+                or (not text[match.end()].isalpha() and _BEFORE_A_NUMBER.search(text, start, match.start()))
+            )
         )
         if not goes_on:
             return match.end()
-    return None
+    return line.end() if line else None
 
 
 def best_break(symbols: Sequence[str]) -> int:

@@ -38,10 +38,10 @@ class Heard:
         return gaps
 
 
-async def listen(port, model, text):
+async def listen(port, model, text, **fields):
     """One request over a new connection. A bare socket, to leave the cores to the server."""
     heard = Heard()
-    body = json.dumps({"model": model, "input": text, "response_format": "pcm"}).encode()
+    body = json.dumps({"model": model, "input": text, "response_format": "pcm", **fields}).encode()
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     writer.write(
         b"POST /v1/audio/speech HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % len(body) + body

@@ -5,8 +5,6 @@
 
 import argparse
 import asyncio
-import os
-import platform
 import random
 import re
 import tempfile
@@ -25,6 +23,7 @@ from piper import PiperVoice
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.piper.files import fetch
 from tests.benchmarks.listeners import Heard, listen
+from tests.benchmarks.report import heading, ms, report
 from tests.support.processes import Site
 from tests.support.sound import decode
 from tests.support.texts import EIGHT, PARAGRAPH, SENTENCE, SHORT, long_text
@@ -68,14 +67,6 @@ def audio_per_second(heard):
     return sum(h.seconds for h in heard) / (
         max(h.pieces[-1][0] for h in heard) - min(h.asked_at for h in heard)
     )
-
-
-def ms(seconds):
-    return f"{seconds * 1000:,.1f} ms" if seconds < 0.02 else f"{seconds * 1000:,.0f} ms"
-
-
-def report(measure, ours, peer, result, target, met):
-    print(f"| {measure} | {ours} | {peer} | {result} | {target} | {'met' if met else 'MISSED'} |", flush=True)
 
 
 class Benchmark:
@@ -216,10 +207,7 @@ def main():
     parser.add_argument("measures", nargs="*", metavar="MEASURE", help=", ".join(MEASURES))
     parser.add_argument("--streams", type=int, default=400, help="of random arrivals")
     flags = parser.parse_args()
-    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    processor = cpu[1] if cpu else platform.machine()
-    print(f"{processor}, {os.cpu_count()} cores, onnxruntime {onnxruntime.__version__}\n")
-    print("| Measure | Omnibus | piper-tts | Result | Target | |\n|---|---|---|---|---|---|")
+    heading("piper-tts")
     with tempfile.TemporaryDirectory() as folder, Site(Path(folder)) as site:
         site.worker("piper")
         site.stand_in("tone")

@@ -1,6 +1,7 @@
 import pytest
 import typer.main
 
+from omnibus_deploy.books import read_book
 from omnibus_deploy.cli import app
 from tests.support.processes import free_port, run_omnibus
 from tests.support.sound import read_wav
@@ -49,8 +50,29 @@ def test_with_no_stack_one_line_says_how_to_start_one(site, command):
 
 
 def test_every_flag_has_a_variable():
-    commands = typer.main.get_command(app).commands.values()
+    top = typer.main.get_command(app).commands
+    commands = [*top.values(), *top["voices"].commands.values()]
     flags = [flag for command in commands for flag in command.params if flag.opts[0].startswith("--")]
     assert len(flags) > 30
     for flag in flags:
         assert flag.envvar == "OMNIBUS_" + flag.opts[0][2:].upper().replace("-", "_")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_book_is_read_as_people_save_it(tmp_path, encoding):
+    text = "“It’s a fine café,” she said — and the\r\nwaiter, who was naïve, agreed with her.\r\n" * 5
+    (tmp_path / "book.txt").write_bytes(text.encode(encoding))
+    assert read_book(tmp_path / "book.txt") == text
+
+
+def test_say_speaks_every_word_of_a_book_beyond_the_input_limit(shared_site, tmp_path):
+    line = (
+        "Antidisestablishmentarianism " * 2
+        + "is hard-wrapped-onto-the-next-line-of-this-book-of-ours\r\nhere. "
+    )
+    (tmp_path / "book.txt").write_text(line * 1000)
+    assert len(line * 1000) > 100_000
+    flags = ["--file", "book.txt", "--model", "tone", "-o", "book.pcm", "--nats", shared_site.nats]
+    result = run_omnibus("say", *flags, cwd=tmp_path)
+    assert "left" in result.stderr
+    assert (tmp_path / "book.pcm").stat().st_size == 5000 * 8000

@@ -10,7 +10,7 @@ import httpx
 import pytest
 import yaml
 
-from omnibus_deploy.nats_server import find_nats_server
+from omnibus_deploy.nats_server import find_nats_server, version_of
 from tests.support.processes import OMNIBUS, ROOT, free_port, health, wait_until
 from tests.support.sound import read_wav
 
@@ -35,6 +35,12 @@ def test_compose_accepts_the_file_and_publishes_only_the_gateway_on_loopback():
     assert "127.0.0.1" in str(services["gateway"]["ports"])
     assert services["nats"]["image"].startswith("nats:")
     assert services["nats"]["command"][-1] in str(services["nats"]["volumes"])
+    assert re.search(r"store_dir: (.*)", (ROOT / "deploy" / "nats.conf").read_text())[1] in str(
+        services["nats"]["volumes"]
+    )
+    assert "kokoro" in subprocess.check_output(
+        [*compose_command(), "--profile", "kokoro", "config"], cwd=ROOT, text=True
+    )
 
 
 @pytest.mark.real_weights
@@ -52,13 +58,18 @@ def test_the_services_own_commands_speak(site, tmp_path):
         return re.sub("|".join(map(re.escape, local)), lambda match: local[match[0]], text)
 
     services = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
-    for service in reversed(services.values()):
+    broker_config = localised((ROOT / "deploy" / "nats.conf").read_text()).replace("4222", nats_port)
+    if version_of(find_nats_server()) < (2, 10):  # the image is newer
+        broker_config = re.sub("sync_interval.*", "", broker_config)
+    (tmp_path / "omnibus.conf").write_text(broker_config)
+    local["/etc/nats"] = str(tmp_path)
+    for service in [service for service in reversed(services.values()) if "profiles" not in service]:
         if "build" in service:
             dockerfile = (ROOT / service["build"]["dockerfile"]).read_text()
             assert json.loads(re.search(r"^ENTRYPOINT (.*)", dockerfile, re.M)[1]) == ["omnibus"]
             program = OMNIBUS
         else:
-            program = [find_nats_server(), "--addr", "127.0.0.1", "--port", nats_port]
+            program = [find_nats_server(), "--addr", "127.0.0.1"]
         environment = {key: localised(value) for key, value in service.get("environment", {}).items()}
         site.spawn([*program, *map(localised, service["command"])], "", cwd=tmp_path, **environment)
 
@@ -71,3 +82,4 @@ def test_the_services_own_commands_speak(site, tmp_path):
     )
     assert 0.7 < len(samples) / rate < 3
     assert samples.max() > 0.1
+    assert "en_us-ljspeech-medium" in httpx.get(f"{url}/v1/audio/voices").json()["voices"]

@@ -50,11 +50,11 @@ def test_it_starts_offline_restarts_each_part_and_leaves_none_when_killed(serve,
     subprocess.run(stack.output.strip().splitlines()[-1], shell=True, cwd=tmp_path, check=True)
     assert read_wav((tmp_path / "hello.wav").read_bytes())[0].max() > 0.1
 
-    (phonemizer,) = child(stack, "worker").children()
+    (phonemizer,) = child(stack, "piper").children()
     assert "espeakbridge" in str(phonemizer.memory_maps())
     assert "espeakbridge" not in str(child(stack, "gateway").memory_maps() + stack.system.memory_maps())
 
-    for word in ("gateway", "--jetstream", "worker"):
+    for word in ("gateway", "--jetstream", "piper"):
         dead = child(stack, word)
         dead.kill()
         wait_until(lambda: child(stack, word) not in (None, dead))  # noqa: B023
@@ -63,8 +63,8 @@ def test_it_starts_offline_restarts_each_part_and_leaves_none_when_killed(serve,
 
     assert not alive(phonemizer)
     children = stack.system.children(recursive=True)
-    assert len(children) == 5  # with the watchdog and the phonemizer
-    child(stack, "worker").suspend()
+    assert len(children) == 6  # with the watchdog and the phonemizer
+    child(stack, "piper").suspend()
     stack.kill()
     wait_until(lambda: not any(map(alive, children)), 5)
 
@@ -76,7 +76,7 @@ def test_a_stack_file_with_replicas_and_a_stop_that_finishes_the_requests(serve,
     stack = serve("two.toml", "--host", "0.0.0.0", OMNIBUS_MAX_QUEUE="7")
     rows = run_omnibus("status", "--nats", stack.nats, COLUMNS="200").stdout.splitlines()[1:]
     row = ["My", "voice", "tts", "omnibus.run.tts.my_voice", "0/3", "0/7", "en_US-john-medium"]
-    assert [line.split() for line in rows] == [row, row]
+    assert [line.split() for line in rows if "tts" in line] == [row, row]
     assert {link.laddr.ip for link in child(stack, "--jetstream").net_connections()} == {"127.0.0.1"}
 
     children = stack.system.children()
@@ -123,11 +123,11 @@ def test_what_stops_a_start_is_one_clear_line(tmp_path):
             f"serve --nats-port {busy}": "--nats-port",
             f"gateway --port {busy}": "--port",
             f"serve --nats nats://{nowhere}": f"Cannot connect to a NATS broker at nats://{nowhere}",
-            "serve pipr": "The models by name: piper",
+            "serve pipr": "The models by name: kokoro, piper",
             "serve en_US-nobody-medium": "Cannot download en/en_US/nobody/medium",
             "serve missing.toml": "Cannot read the stack file",
             "serve .": "holds no checkpoint",
-            "serve --device cuda": "Piper runs on the CPU",
+            "serve --device cuda": "piper runs on the CPU",
             "serve --deploy-config x.yaml": "stack file",
             "serve --namespace a.b": "letters, digits",
             "worker piper --stage thinker": "It has: tts",
@@ -145,3 +145,20 @@ def test_what_stops_a_start_is_one_clear_line(tmp_path):
                 lines = result.stderr.splitlines()
                 assert (result.returncode, len(lines)) == (1, 1), (case, result.stderr)
                 assert says in lines[0], case
+
+
+def test_a_stack_without_a_speech_model_keeps_voices_across_restarts(serve, tmp_path):
+    stack = serve("voices")
+    upload = {"name": "kept", "consent": "yes", "speaker_embedding": "[1, 2, 3]"}
+    assert httpx.post(f"{stack.url}/v1/audio/voices", data=upload).status_code == 200
+    second = run_omnibus(
+        "serve", "voices", "--port", free_port(), "--nats-port", free_port(), "--data-dir", tmp_path / "data"
+    )
+    assert "Another stack keeps its voices" in second.stderr
+    children = stack.system.children()
+    stack.kill()
+    wait_until(lambda: not any(map(alive, children)))
+
+    url = f"{serve('voices').url}/v1/audio/voices"
+    assert httpx.get(url).json()["voices"] == ["default", "kept"]
+    assert httpx.delete(f"{url}/kept").status_code == 200

@@ -25,7 +25,7 @@ def resolved(path):
         ("[models.piper]\n[aliases.voice]", "Did you mean 'voices'"),
         ("[models.'a.b']\n[models.'A/B']", "would share a subject"),
         ("[models.piper", "line 1|end of document"),
-        ("", "no models"),
+        ("[models.voices]", "the voices service"),
     ],
 )
 def test_a_mistake_is_named(tmp_path, text, says):

@@ -101,6 +101,7 @@ async def test_input_is_lenient(speak):
         "voice": "Default",
         "unknown": 1,
         "instructions": "Be warm.",
+        "language": "en-GB",
         "word_timestamps": False,
     }
     reserved = {"window": 0, "parts": True, "more": True, "dtype": "float32"}
@@ -141,6 +142,9 @@ async def test_nothing_to_pronounce_is_a_short_silence(speak, text):
         ({"response_format": "aiff"}, "unsupported", "pcm, wav"),
         ({"ref_audio": "data:audio/wav;base64," + "A" * 10_000_000}, "unsupported", "cannot clone"),
         ({"speaker_embedding": ["x"]}, "invalid_request", "number"),
+        ({"ref_audio": "file:///etc/hostname"}, "invalid_request", "inline"),
+        ({"language": "French"}, "unsupported", "speaks en"),
+        ({"task_type": "VoiceDesign"}, "unsupported", "cannot design"),
         ({"speaker_embedding": [2**70]}, "unsupported", "cannot clone"),
         ({"speaker_embedding": [0.5]}, "unsupported", "cannot clone"),
         ({"word_timestamps": True}, "unsupported", "Leave the field out"),
@@ -204,7 +208,9 @@ def test_the_openai_client_speaks_streams_and_lists(sdk):
 async def test_the_openapi_docs_describe_the_routes(shared_site, http):
     schema = (await http.get(f"{shared_site.front.url}/docs/openapi.json")).json()
     body = schema["components"]["schemas"]["SpeechBody"]
-    assert set(schema["paths"]) == {"/v1/audio/speech", "/v1/audio/speech/batch", "/v1/models", "/health"}
+    assert set(schema["paths"]) == {"/v1/models", "/health"} | {
+        f"/v1/audio/{path}" for path in ("speech", "speech/batch", "models", "voices", "voices/{name}")
+    }
     assert body["required"] == ["input"]
     assert {"voice", "speed", "seed", "sample_rate", "response_format"} <= set(body["properties"])
     assert "swagger" in (await http.get(f"{shared_site.front.url}/docs")).text

@@ -82,7 +82,7 @@ class Process:
 class Site:
     """A broker, and whatever a test starts on it."""
 
-    def __init__(self, folder, broker_config=""):
+    def __init__(self, folder, broker_config="", jetstream=True):
         self.folder = folder
         self.nats_port, self._monitor_port = free_port(), free_port()
         self.nats = f"nats://127.0.0.1:{self.nats_port}"
@@ -91,7 +91,8 @@ class Site:
         config.write_text(
             f"listen: 127.0.0.1:{self.nats_port}\nhttp: 127.0.0.1:{self._monitor_port}\n{broker_config}"
         )
-        self.broker = self.spawn([find_nats_server(), "-c", config], "Server is ready").ready()
+        storage = ["--jetstream", "--store_dir", folder] if jetstream else []
+        self.broker = self.spawn([find_nats_server(), "-c", config, *storage], "Server is ready").ready()
 
     def __enter__(self):
         return self

@@ -22,25 +22,38 @@ WORD = (0.5 * np.sin(2 * np.pi * 400 * np.arange(RATE // 4) / RATE)).astype(np.f
 class Tone(TTSAdapter):
     """A quarter of a second of 400 Hz for each word. `slow` takes 0.2 s, and `fail` raises."""
 
-    capabilities = TTSCapabilities(("plain", "Nova"), ("en_US",))
-    threads = 1
+    capabilities = TTSCapabilities(("plain", "Nova"), ("en",), codec_frame_rate=4)
     max_jobs = 64
 
-    def sample_rate(self, request):
+    def language(self, request, voice):
+        return "xx"  # so that a number stays one word
+
+    def sample_rate(self, voice):
         return RATE
 
-    def speak(self, request, script, listener):
+    def speak(self, request, voice, script, listener):
         def sound(word):
             if word == "fail":
                 raise ZeroDivisionError
             if word == "slow":
                 logging.warning("slow word")
                 time.sleep(0.2)
-            return WORD if self.speaker(request) == "plain" else WORD / 2
+            return WORD if voice.name == "plain" else WORD / 2
 
         while text := (yield from script.next_sentence()):
             for word in text.split():
                 yield Audio(samples=(yield Call(sound, word)), sample_rate=RATE)
+        yield End()
+
+
+class Mimic(Tone):
+    """Takes samples and embeddings of four values, and plays back the one that it was given."""
+
+    capabilities = TTSCapabilities(("builtin",), ("en",), 4, reference_audio=True, embedding_length=4)
+
+    def speak(self, request, voice, script, listener):
+        digest = np.frombuffer(hashlib.sha256(voice.sample or b"").digest(), np.uint8).astype(np.float32)
+        yield Audio(samples=digest if voice.embedding is None else voice.embedding, sample_rate=RATE)
         yield End()
 
 
@@ -54,6 +67,9 @@ class Echo:
         self.capabilities = {}
 
     async def accept(self, fields, next_input):
+        return self.answer(fields)
+
+    async def answer(self, fields):
         yield Text(text=hashlib.sha256(fields.get("blob", b"")).hexdigest())
         if "pixels" in fields:
             yield Image(index=0, pixels=noise(fields["pixels"], np.uint8))
@@ -70,24 +86,24 @@ def noise(shape, dtype):
 
 def faulty_piper():
     """Real Piper, whose phonemizer raises on the word `fail`."""
+    from omnibus_services.tts.phonemizer import Phonemizer
     from omnibus_services.tts.piper import adapter
-    from omnibus_services.tts.piper.phonemizer import Phonemizer
 
-    real = Phonemizer.phoneme_ids
+    real = Phonemizer.phonemize
 
-    def phoneme_ids(self, config, text):
+    def phonemize(self, config, text):
         if "fail" in text.lower():
             raise ZeroDivisionError
         return real(self, config, text)
 
-    Phonemizer.phoneme_ids = phoneme_ids
+    Phonemizer.phonemize = phonemize
     return adapter.load(ModelSpec("piper", "piper"))
 
 
 if __name__ == "__main__":
-    services = {"tone": lambda: SpeechStage(Tone()), "echo": Echo, "piper": faulty_piper}
+    models = {"tone": Tone, "mimic": Mimic, "echo": Echo, "piper": faulty_piper}
     parser = argparse.ArgumentParser()
-    parser.add_argument("kind", choices=services)
+    parser.add_argument("kind", choices=models)
     parser.add_argument("--nats", required=True)
     parser.add_argument("--name")
     parser.add_argument("--namespace", default="omnibus")
@@ -98,5 +114,6 @@ if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO)
     wire.STALL_SECONDS = flags.stall_seconds
     client = Client(flags.nats, flags.namespace)
-    worker = Worker(client, flags.name or flags.kind, services[flags.kind](), flags.max_jobs, flags.max_queue)
-    uvloop.run(worker.run())
+    model = models[flags.kind]()
+    service = SpeechStage(model, client) if isinstance(model, TTSAdapter) else model
+    uvloop.run(Worker(client, {flags.name or flags.kind: service}, flags.max_jobs, flags.max_queue).run())

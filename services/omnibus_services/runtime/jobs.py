@@ -28,6 +28,9 @@ class Call:
     operation: Batched | Callable[[Any], Any]
     argument: Any
     key: Hashable = None
+    abort: Callable[[], None] | None = (
+        None  # cuts a long run short, from another thread, if its job is cancelled
+    )
 
 
 @dataclass(frozen=True)

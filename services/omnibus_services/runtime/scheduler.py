@@ -85,6 +85,8 @@ class Scheduler:
                     self._changed.notify()
         finally:
             with self._changed:
+                if task.on_device and task.call and task.call.abort:
+                    task.call.abort()
                 task.cancelled = True
                 self._changed.notify()
             await task.closed.wait()

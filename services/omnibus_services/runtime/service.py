@@ -14,7 +14,7 @@ class Service(Protocol):
     capabilities: dict[str, Any]
     max_jobs: int  # unless the operator says otherwise
 
-    def accept(self, fields: dict[str, Any], next_input: NextInput | None) -> Frames:
+    async def accept(self, fields: dict[str, Any], next_input: NextInput | None) -> Frames:
         """Check a request at once, and return its job, which does nothing until it is iterated.
 
         `next_input` is given for a request with `more: true`. The job's last frame is an `End`.

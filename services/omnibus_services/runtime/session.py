@@ -61,10 +61,10 @@ class Session:
         caller.window = envelope.window
         next_input = caller.next_input if envelope.more else None
         # A bad request is refused without queueing. Parts wait for a slot, which bounds their memory.
-        job = None if envelope.parts else self._service.accept(fields, next_input)
+        job = None if envelope.parts else await self._service.accept(fields, next_input)
         async with self._admission.slot(caller):
             if job is None:
-                job = self._service.accept(await caller.receive_request(), next_input)
+                job = await self._service.accept(await caller.receive_request(), next_input)
             elif envelope.more:
                 await caller.send(Ready())
             end = await self._relay(job)

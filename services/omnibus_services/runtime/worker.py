@@ -5,6 +5,7 @@ import logging
 import secrets
 import signal
 import time
+from itertools import product
 
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
@@ -28,26 +29,30 @@ class Worker:
     def __init__(
         self,
         client: Client,
-        name: str,
-        service: Service,
+        services: dict[str, Service],
         max_jobs: int | None = None,
         max_queue: int | None = None,
     ) -> None:
+        """Each service is served under its name, on a subject of its own. They share the slots."""
         self._client = client
         self._broker = client.broker
-        self._service = service
         self._admission = Admission(
-            max_jobs or service.max_jobs, DEFAULT_MAX_QUEUE if max_queue is None else max_queue
+            max_jobs or min(service.max_jobs for service in services.values()),
+            DEFAULT_MAX_QUEUE if max_queue is None else max_queue,
         )
-        self._card = Card(
-            id=secrets.token_hex(8),
-            stage=service.stage,
-            name=name,
-            subject=run_subject(client.namespace, service.stage, name),
-            started=int(time.time()),
-            capabilities=service.capabilities,
-            load=self._admission.load,  # shared, so the card is always current
-        )
+        self._cards = [
+            Card(
+                id=secrets.token_hex(8),
+                stage=service.stage,
+                name=name,
+                subject=run_subject(client.namespace, service.stage, name),
+                started=int(time.time()),
+                capabilities=service.capabilities,
+                load=self._admission.load,  # shared, so the card is always current
+            )
+            for name, service in services.items()
+        ]
+        self._services = {card.subject: services[card.name] for card in self._cards}
         self._sessions: dict[asyncio.Task[None], Session] = {}
         self._stopping = asyncio.Event()
 
@@ -56,13 +61,15 @@ class Worker:
         await self._broker.connect_when_up()
         self._broker.on_outage = self._on_outage
         try:
-            await self._check_subject_is_ours()
+            await self._check_subjects_are_ours()
             for number in (signal.SIGTERM, signal.SIGINT):
                 asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
             namespace = self._client.namespace
-            requests = await self._broker.subscribe(self._card.subject, self._on_request, queue=namespace)
-            discovery = await advertise(self._broker, namespace, self._card)
-            log.info("Serving %s on %s", self._card.name, self._card.subject)
+            requests, discovery = [], []
+            for card in self._cards:
+                requests.append(await self._broker.subscribe(card.subject, self._on_request, queue=namespace))
+                discovery += await advertise(self._broker, namespace, card)
+            log.info("Serving on %s", ", ".join(self._services))
             await self._stopping.wait()
             if self._broker.closed:
                 raise self._broker.unavailable()
@@ -72,11 +79,11 @@ class Worker:
         finally:
             await self._broker.close()
 
-    async def _check_subject_is_ours(self) -> None:
-        for other in await self._client.discover():
-            if other.subject == self._card.subject and other.name != self._card.name:
+    async def _check_subjects_are_ours(self) -> None:
+        for other, ours in product(await self._client.discover(), self._cards):
+            if other.subject == ours.subject and other.name != ours.name:
                 raise SetupError(
-                    f"{other.name!r} is already served on {other.subject}, which {self._card.name!r} "
+                    f"{other.name!r} is already served on {other.subject}, which {ours.name!r} "
                     "would share. Choose another --served-model-name."
                 )
 
@@ -84,7 +91,9 @@ class Worker:
         if not is_inbox(message.reply):
             return
         control = new_job_subject(self._client.namespace)
-        session = Session(self._broker, message.reply, control, self._service, self._admission)
+        session = Session(
+            self._broker, message.reply, control, self._services[message.subject], self._admission
+        )
         task = asyncio.create_task(session.serve(message.data))
         self._sessions[task] = session
         task.add_done_callback(self._sessions.pop)
@@ -100,8 +109,8 @@ class Worker:
             self._abandon_jobs()
         self._stopping.set()
 
-    async def _drain(self, requests: Subscription) -> None:
-        await self._broker.drain(requests)
+    async def _drain(self, requests: list[Subscription]) -> None:
+        await asyncio.gather(*map(self._broker.drain, requests))
         if self._sessions:
             log.info("Finishing %d requests before stopping.", len(self._sessions))
             asyncio.get_running_loop().call_later(DRAIN_SECONDS, self._abandon_jobs)

@@ -9,13 +9,17 @@ from omnibus.requests import MAX_INPUT_CHARACTERS
 from omnibus.text import Splitter
 from omnibus_services.runtime.jobs import Wait
 from omnibus_services.runtime.service import NextInput
+from omnibus_services.tts.english import read_aloud
+from omnibus_services.tts.markdown import without_markdown
 
 # Phonemizers written in C take these for commands, or for the end of the text.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
 class Script:
-    def __init__(self, text: str, next_input: NextInput | None = None) -> None:
+    def __init__(self, text: str, next_input: NextInput | None = None, language: str | None = None) -> None:
+        """Without a language, the text is left as it is written."""
+        self._language = language
         self._next_input = next_input
         self._splitter = Splitter()
         self._append(Input(text=text, last=next_input is None))
@@ -24,11 +28,17 @@ class Script:
         """For `yield from` in a job. Skips what has nothing to pronounce; None at the end."""
         while True:
             while sentence := self._splitter.take():
-                if any(map(str.isalnum, sentence)):
-                    return " ".join(_CONTROL_CHARACTERS.sub(" ", sentence).split())
+                if any(map(str.isalnum, spoken := self._as_spoken(sentence))):
+                    return spoken
             if self._splitter.complete or not self._next_input:
                 return None
             self._append((yield Wait(self._next_input)))
+
+    def _as_spoken(self, sentence: str) -> str:
+        if self._language:
+            sentence = without_markdown(sentence.replace("\0", " "))
+        sentence = " ".join(_CONTROL_CHARACTERS.sub(" ", sentence).split())
+        return read_aloud(sentence) if self._language == "en" else sentence
 
     def _append(self, more: Input) -> None:
         if more.codes is not None:

@@ -225,7 +225,7 @@ accounts {
 
 
 async def test_a_caller_in_another_account_is_answered(tmp_path):
-    with Site(tmp_path, ACCOUNTS) as site:
+    with Site(tmp_path, ACCOUNTS, jetstream=False) as site:
         models = site.nats.replace("//", "//models:m@")
         site.stand_in("tone", nats=models)
         async with publisher(models) as inside, Client(site.nats.replace("//", "//app:a@")) as client:

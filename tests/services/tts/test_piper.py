@@ -14,10 +14,11 @@ from piper import PiperVoice, SynthesisConfig
 from omnibus import Audio, Client
 from omnibus.errors import SetupError
 from omnibus_services.spec import ModelSpec
+from omnibus_services.tts.phonemizer import Phonemizer
 from omnibus_services.tts.piper import adapter, cuts, network
 from omnibus_services.tts.piper.files import fetch
-from omnibus_services.tts.piper.phonemizer import MAX_PHONEMES, Phonemizer
-from omnibus_services.tts.piper.voice import Voice
+from omnibus_services.tts.piper.voice import MAX_PHONEMES
+from omnibus_services.tts.piper.voice import PiperVoice as Voice
 from tests.support.sound import pitch, read_wav, samples_of, transcribe, word_error_rate
 from tests.support.texts import EIGHT, SENTENCE
 from tests.support.tiny_piper import export_voice
@@ -102,7 +103,7 @@ def test_a_voice_whose_windows_would_differ_does_not_load(monkeypatch, context):
 def test_a_sentence_of_many_phonemes_is_cut_and_brackets_stay_text(tiny):
     voice = Voice(files_of(tiny), Phonemizer())
     pieces = voice.phoneme_ids("777,777 " * 49)
-    assert len(pieces) > 10
+    assert sum(map(len, pieces)) == pytest.approx(49 * len(voice.phoneme_ids("777,777")[0]), rel=0.03)
     assert max(map(len, pieces)) <= 2 * MAX_PHONEMES + 3
     assert voice.phoneme_ids("see [[this]] page") == voice.phoneme_ids("see [this]] page")
 
@@ -129,7 +130,7 @@ async def test_a_folder_serves_each_voice_and_speaker(site, tiny, tmp_path):
 def test_a_damaged_voice_is_named(tiny, tmp_path):
     (tmp_path / "cut.onnx").write_bytes(tiny.read_bytes()[:5000])
     shutil.copy(f"{tiny}.json", tmp_path / "cut.onnx.json")
-    with pytest.raises(SetupError, match=r"cut\.onnx and its \.json do not load"):
+    with pytest.raises(SetupError, match=r"cut\.onnx and the files beside it do not load"):
         adapter.load(ModelSpec("mine", str(tmp_path)))
 
 
@@ -203,12 +204,12 @@ async def test_odd_text_is_spoken_without_a_fault(shared_site, http, text):
 
 
 def test_no_text_changes_how_the_next_is_pronounced():
-    phonemizer, config, chance = Phonemizer(), files_of(DEFAULT).config, random.Random(0)
-    expected = phonemizer.phoneme_ids(config, "Hello there.")
+    phonemizer, config, chance = Phonemizer(), {"espeak": {"voice": "en"}}, random.Random(0)
+    expected = phonemizer.phonemize(config, "Hello there.")
     endings = [
         "..",
         *("".join(chance.choices(".,!?:-'\"()[ 1a…。", k=chance.randrange(1, 5))) for _ in range(500)),
     ]
     for ending in endings:
-        phonemizer.phoneme_ids(config, f"Wait{ending}")
-        assert phonemizer.phoneme_ids(config, "Hello there.") == expected, ending
+        phonemizer.phonemize(config, f"Wait{ending}")
+        assert phonemizer.phonemize(config, "Hello there.") == expected, ending

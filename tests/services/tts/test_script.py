@@ -8,8 +8,8 @@ from omnibus.text import MAX_SENTENCE_CHARACTERS
 from omnibus_services.tts.script import Script
 
 
-def sentences(text, pieces=None):
-    script, found = Script(text, next_input=object() if pieces is not None else None), []
+def sentences(text, pieces=None, language=None):
+    script, found = Script(text, next_input=object() if pieces is not None else None, language=language), []
     inputs = iter([*(Input(text=piece) for piece in pieces or ()), Input(last=True)])
     while True:
         reading = script.next_sentence()
@@ -64,6 +64,11 @@ def test_no_letter_is_lost_however_the_text_arrives():
         ",",
         "\n",
         "。",
+        "# ",
+        "- ",
+        "1.",
+        "|",
+        "```",
         '"',
         "...",
     ]
@@ -79,3 +84,70 @@ def test_no_letter_is_lost_however_the_text_arrives():
 def test_the_limit_holds_for_text_that_comes_in_pieces():
     with pytest.raises(OmnibusError, match="100000"):
         sentences("", ["word " * 1000] * 21)
+
+
+MARKDOWN = """# Trip plan
+Take the **early train. It is**
+the _fastest_ one, see [the time table](https://example.com/a.b).
+
+1. Pack `snake_case` bags
+2. Leave ~~late~~ early
+- [x] Tickets<br>booked
+
+> Don't forget &amp; relax
+
+| Day | Town |
+|-----|------|
+| One | ![Old Bern](b.png) |
+
+```python
+print(done)
+```
+[note]: last words
+"""
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_markdown_loses_its_signs_and_none_of_its_words(line_end):
+    text = MARKDOWN.replace("\n", line_end)
+    expected = [
+        "Trip plan",
+        "Take the early train.",
+        "It is the fastest one, see the time table.",
+        "one. Pack snake_case bags",
+        "two. Leave late early",
+        "Tickets booked",
+        "Don't forget and relax",
+        "Day, Town",
+        "One, Old Bern",
+        "print(done)",
+        "[note]: last words",
+    ]
+    assert sentences(text, language="en") == sentences("", pieces=text, language="en") == expected
+
+
+def test_only_english_has_its_numbers_spelt_out_and_normalising_can_be_off():
+    assert sentences("**3** Äpfel", language="de") == ["3 Äpfel"]
+    assert sentences("**3** apples") == ["**3** apples"]
+
+
+def test_no_text_breaks_the_normaliser_or_loses_its_words():
+    chance = random.Random(0)
+    signs = [
+        *"$€£.,:/-%#*_|`[]()<>~ \n",
+        "0",
+        "1",
+        "12",
+        "99",
+        "2024",
+        "9" * 40,
+        "٣",
+        "²",
+        "st",
+        " pm",
+        " km",
+        " May ",
+    ]
+    for _ in range(2000):
+        text = "".join(chance.choices(signs, k=chance.randrange(12)))
+        assert "zebra" in " ".join(sentences(f"A {text} zebra", language="en")), text

@@ -1,23 +1,22 @@
 """Piper's job: encode a sentence, then stream it in windows that grow with the listener's buffer."""
 
-import os
 from functools import partial
 
 import numpy as np
 
 from omnibus.encoders import Samples
-from omnibus.errors import SetupError
+from omnibus.errors import OmnibusError
 from omnibus.frames import Audio, End, Usage
 from omnibus.requests import SpeechRequest
 from omnibus_services.runtime.jobs import Call, Job, Listener
-from omnibus_services.spec import ModelSpec
-from omnibus_services.tts.adapter import TTSAdapter, TTSCapabilities
-from omnibus_services.tts.piper.files import Options, VoiceFiles, fetch
+from omnibus_services.spec import ModelSpec, loading
+from omnibus_services.tts.adapter import TTSAdapter, TTSCapabilities, Voice, usable_cores
+from omnibus_services.tts.languages import language_code
+from omnibus_services.tts.phonemizer import Phonemizer
+from omnibus_services.tts.piper.files import Options, fetch
 from omnibus_services.tts.piper.network import Sentence
-from omnibus_services.tts.piper.phonemizer import Phonemizer
-from omnibus_services.tts.piper.voice import Voice
+from omnibus_services.tts.piper.voice import PiperVoice
 from omnibus_services.tts.script import Script
-from omnibus_services.tts.stage import SpeechStage
 
 # The first window, in frames of about 12 ms. Smaller ones would be mostly context.
 MIN_WINDOW = 28
@@ -30,35 +29,48 @@ JOBS_A_THREAD = 8
 
 
 class PiperAdapter(TTSAdapter):
-    def __init__(self, voices: dict[str, Voice], threads: int) -> None:
-        self._speakers: dict[str, tuple[Voice, int | None]] = {}
+    def __init__(self, voices: dict[str, PiperVoice], threads: int) -> None:
+        self._speakers: dict[str | None, tuple[PiperVoice, int | None]] = {}
         for name, voice in voices.items():
             self._speakers[name] = (voice, None)
             self._speakers |= {f"{name}/{speaker}": (voice, id) for speaker, id in voice.speaker_ids.items()}
-        languages = sorted({voice.language for voice in voices.values()})
-        self.capabilities = TTSCapabilities(tuple(self._speakers), tuple(languages))
+        default = next(iter(voices.values()))
+        self.capabilities = TTSCapabilities(
+            supported_speakers=tuple(map(str, self._speakers)),
+            supported_languages=tuple(sorted({voice.language for voice in voices.values()})),
+            codec_frame_rate=default.sample_rate / default.network.samples_per_frame,
+        )
         self.threads = threads
         self.max_jobs = JOBS_A_THREAD * threads
 
-    def sample_rate(self, request: SpeechRequest) -> int:
-        return self._speakers[self.speaker(request)][0].sample_rate
+    def check(self, request: SpeechRequest, voice: Voice) -> None:
+        super().check(request, voice)
+        if language_code(request.language) not in (None, own := self.language(request, voice)):
+            message = f"language: The voice {voice.name} speaks {own}. Choose a voice of the language."
+            raise OmnibusError("unsupported", message, "language")
 
-    def speak(self, request: SpeechRequest, script: Script, listener: Listener) -> Job:
-        voice, speaker_id = self._speakers[self.speaker(request)]
+    def language(self, request: SpeechRequest, voice: Voice) -> str:
+        return self._speakers[voice.name][0].language
+
+    def sample_rate(self, voice: Voice) -> int:
+        return self._speakers[voice.name][0].sample_rate
+
+    def speak(self, request: SpeechRequest, voice: Voice, script: Script, listener: Listener) -> Job:
+        piper, speaker_id = self._speakers[voice.name]
         noise = np.random.default_rng(None if request.seed is None else request.seed % 2**64)
-        encode = partial(voice.network.encode, settings=voice.settings(speaker_id), noise=noise)
+        encode = partial(piper.network.encode, settings=piper.settings(speaker_id), noise=noise)
         tokens = frames = 0
         while text := (yield from script.next_sentence()):
-            for ids in (yield Call(voice.phoneme_ids, text)):
+            for ids in (yield Call(piper.phoneme_ids, text)):
                 sentence = yield Call(encode, ids)
                 tokens, frames = tokens + len(ids), frames + sentence.frames_left
                 while sentence.frames_left:
-                    samples = yield Call(partial(_next_window, voice, listener), sentence)
-                    yield Audio(samples=samples, sample_rate=voice.sample_rate)
+                    samples = yield Call(partial(_next_window, piper, listener), sentence)
+                    yield Audio(samples=samples, sample_rate=piper.sample_rate)
         yield End(usage=Usage(input_tokens=tokens, output_tokens=frames))
 
 
-def _next_window(voice: Voice, listener: Listener, sentence: Sentence) -> Samples:
+def _next_window(voice: PiperVoice, listener: Listener, sentence: Sentence) -> Samples:
     """Sized when its turn comes, from the buffer as it is then."""
     seconds = min(listener.buffered_seconds * BUFFER_SHARE, MAX_WINDOW_COST_SECONDS)
     affordable = min(int(seconds / voice.seconds_to_make_a_frame), MAX_WINDOW)
@@ -68,19 +80,9 @@ def _next_window(voice: Voice, listener: Listener, sentence: Sentence) -> Sample
     return voice.network.decode(sentence, frames)
 
 
-def load(spec: ModelSpec) -> SpeechStage:
-    phonemizer = Phonemizer()
-    voices = {name: _load_voice(files, phonemizer) for name, files in fetch(spec).items()}
-    return SpeechStage(PiperAdapter(voices, Options.model_validate(spec.options).threads or _cores()))
-
-
-def _load_voice(files: VoiceFiles, phonemizer: Phonemizer) -> Voice:
-    try:
-        return Voice(files, phonemizer)
-    except Exception as error:  # json, protobuf, onnxruntime and the phonemizers each have their own
-        cause = f"{type(error).__name__}: {error}".partition("\n")[0]
-        raise SetupError(f"{files.graph} and its .json do not load as a Piper voice ({cause}).") from None
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def load(spec: ModelSpec) -> PiperAdapter:
+    phonemizer, voices = Phonemizer(), {}
+    for name, files in fetch(spec).items():
+        with loading(files.graph, "a Piper voice"):
+            voices[name] = PiperVoice(files, phonemizer)
+    return PiperAdapter(voices, Options.model_validate(spec.options).threads or usable_cores())

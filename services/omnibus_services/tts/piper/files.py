@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from omnibus.errors import SetupError, listed
 from omnibus_services.hub import hub_file
-from omnibus_services.spec import ModelSpec
+from omnibus_services.spec import ModelSpec, require_cpu
 
 REPOSITORY = "rhasspy/piper-voices"
 DEFAULT_VOICE = "en_US-ljspeech-medium"
@@ -28,10 +28,7 @@ class VoiceFiles:
 
 
 def fetch(spec: ModelSpec) -> dict[str, VoiceFiles]:
-    if spec.device not in (None, "cpu"):
-        raise SetupError(f"{spec.name}: Piper runs on the CPU, not on {spec.device!r}. Leave the device out.")
-    if spec.dtype not in (None, "auto", "float32"):
-        raise SetupError(f"{spec.name}: Piper runs in float32, not in {spec.dtype!r}. Leave the dtype out.")
+    require_cpu(spec)
     names = Options.model_validate(spec.options).voices
     if spec.source in ("piper", REPOSITORY):
         return {name: _from_hub(name) for name in names or [DEFAULT_VOICE]}

@@ -6,24 +6,46 @@ from functools import partial
 
 import numpy as np
 from piper import PiperConfig
+from piper import PiperVoice as LibraryVoice
 
+from omnibus.text import best_break
+from omnibus_services.tts.languages import language_code
+from omnibus_services.tts.phonemizer import Phonemizer
 from omnibus_services.tts.piper.files import VoiceFiles
 from omnibus_services.tts.piper.network import Network, Tensors
-from omnibus_services.tts.piper.phonemizer import Phonemizer
+
+# The encoder cannot be interrupted, and its cost grows faster than the sentence.
+MAX_PHONEMES = 260
 
 _WARM_UP_TEXT = "This sentence warms the voice up, and checks it."
 
 
-class Voice:
+class PiperVoice:
     def __init__(self, files: VoiceFiles, phonemizer: Phonemizer) -> None:
         settings = json.loads(files.config.read_bytes())
         self._config = PiperConfig.from_dict(settings)
-        self.phoneme_ids = partial(phonemizer.phoneme_ids, files.config)
-        self.language: str = settings.get("language", {}).get("code", self._config.espeak_voice)
+        phonemizing = {
+            key: settings[key] for key in ("espeak", "phoneme_type", "vowel_clusters") if key in settings
+        }
+        self._phonemize = partial(phonemizer.phonemize, phonemizing)
+        self._to_ids = LibraryVoice(session=None, config=self._config).phonemes_to_ids
+        self.language = (
+            language_code(settings.get("language", {}).get("code", self._config.espeak_voice)) or ""
+        )
         self.sample_rate = self._config.sample_rate
         self.speaker_ids = self._config.speaker_id_map if self._config.num_speakers > 1 else {}
         self.network = Network(files.graph)
         self.seconds_to_make_a_frame = self._warm_up()
+
+    def phoneme_ids(self, text: str) -> list[list[int]]:
+        """The ids of each piece that the network is to take whole."""
+        pieces = []
+        for phonemes in self._phonemize(text):
+            while phonemes:
+                end = best_break(phonemes[:MAX_PHONEMES]) if len(phonemes) > MAX_PHONEMES else len(phonemes)
+                pieces.append(self._to_ids(phonemes[:end]))
+                phonemes = phonemes[end:]
+        return pieces
 
     def settings(self, speaker_id: int | None = None) -> Tensors:
         config = self._config

@@ -1,4 +1,4 @@
-"""Text to phoneme ids, in a child process.
+"""Text to phonemes, by piper-tts (GPL-3.0, since it embeds espeak-ng), in a child process.
 
 espeak-ng is C that overflows its buffers on some texts. Here that costs one request, where in
 the worker it would cost every request, and then each replica that the text was sent on to.
@@ -12,15 +12,14 @@ import subprocess
 import sys
 import threading
 from functools import cache
-from pathlib import Path
+from typing import Any
 
 from piper import PiperConfig, PiperVoice
 
 from omnibus.text import best_break
 
-# The encoder cannot be interrupted, and its cost grows faster than the sentence.
-MAX_PHONEMES = 260
-
+# espeak-ng silently drops what a clause has beyond 1,000 phonemes, which numbers soon reach.
+_SAFE_PHONEMES = 700
 # espeak-ng gathers "A.B.C." into one word, and a long run of it overflows.
 _DOTTED_RUN = re.compile(r"(?:[^.]{1,4}\.){8,}")
 
@@ -30,17 +29,17 @@ class Phonemizer:
         self._lock = threading.Lock()
         self._child = _start_child()
 
-    def phoneme_ids(self, config: Path, text: str) -> list[list[int]]:
-        """The ids of each piece that the network is to take whole."""
+    def phonemize(self, settings: dict[str, Any], text: str) -> list[list[str]]:
+        """Each sentence's phonemes. `settings` name the language, as a Piper voice's JSON does."""
         with self._lock:
             if self._child.poll() is not None:
                 self._child = _start_child()
             assert self._child.stdin and self._child.stdout
-            print(json.dumps([str(config), text]), file=self._child.stdin, flush=True)
+            print(json.dumps([json.dumps(settings), text]), file=self._child.stdin, flush=True)
             if not (answer := self._child.stdout.readline()):
                 raise RuntimeError(f"The phonemizer exited with status {self._child.wait()}.")
-        pieces: list[list[int]] = json.loads(answer)
-        return pieces
+        sentences: list[list[str]] = json.loads(answer)
+        return sentences
 
 
 def _start_child() -> "subprocess.Popen[str]":
@@ -49,21 +48,24 @@ def _start_child() -> "subprocess.Popen[str]":
 
 
 @cache
-def _library_voice(config: str) -> PiperVoice:
-    return PiperVoice(session=None, config=PiperConfig.from_dict(json.loads(Path(config).read_bytes())))
+def _library_voice(settings: str) -> PiperVoice:
+    unused = {"num_symbols": 0, "num_speakers": 1, "audio": {"sample_rate": 0}, "phoneme_id_map": {}}
+    return PiperVoice(session=None, config=PiperConfig.from_dict(unused | json.loads(settings)))
 
 
-def _phoneme_ids(config: str, text: str) -> list[list[int]]:
+def _phonemize(settings: str, text: str) -> list[list[str]]:
     text = _DOTTED_RUN.sub(lambda run: re.sub(r" ?\.", ". ", run[0]), text)
     text = re.sub(r"\[+", "[", text)  # the library takes double brackets for raw phonemes
-    voice, pieces = _library_voice(config), []
+    return _all_phonemes(_library_voice(settings), text)
+
+
+def _all_phonemes(voice: PiperVoice, text: str) -> list[list[str]]:
     # Without the space, espeak-ng keeps the last of two closing dots, and says it to the next caller.
-    for phonemes in voice.phonemize(text + " "):
-        while phonemes:
-            end = best_break(phonemes[:MAX_PHONEMES]) if len(phonemes) > MAX_PHONEMES else len(phonemes)
-            pieces.append(voice.phonemes_to_ids(phonemes[:end]))
-            phonemes = phonemes[end:]
-    return pieces
+    sentences = voice.phonemize(text + " ")
+    if len(text) < 4 or all(len(sentence) < _SAFE_PHONEMES for sentence in sentences):
+        return sentences
+    middle = best_break(text[: len(text) * 2 // 3])
+    return _all_phonemes(voice, text[:middle]) + _all_phonemes(voice, text[middle:])
 
 
 def _serve() -> None:
@@ -73,7 +75,7 @@ def _serve() -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever a library prints is no answer
     for line in sys.stdin:
-        print(json.dumps(_phoneme_ids(*json.loads(line))), file=answers, flush=True)
+        print(json.dumps(_phonemize(*json.loads(line))), file=answers, flush=True)
 
 
 if __name__ == "__main__":

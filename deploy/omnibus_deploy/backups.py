@@ -1,0 +1,64 @@
+"""Uploaded voices as files: our backups, and vLLM-Omni's folder of uploads."""
+
+import io
+import json
+import zipfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import soundfile
+from safetensors import safe_open
+
+from omnibus.errors import SetupError
+
+# Reads one voice as the fields of `voices.add`.
+Reader = Callable[[], dict[str, Any]]
+
+
+def write_voice(backup: zipfile.ZipFile, number: int, voice: dict[str, Any]) -> None:
+    """Entries are numbered, since a name may be one that no file system takes."""
+    if "audio_sample" in voice:
+        backup.writestr(f"{number}.audio", voice["audio_sample"])
+    fields = {key: value for key, value in voice.items() if key != "audio_sample"}
+    backup.writestr(f"{number}.json", json.dumps(fields, ensure_ascii=False, indent=1))
+
+
+def voices_in(source: Path) -> dict[str, Reader]:
+    """Each is read only when its turn comes, and may fail alone."""
+    if source.is_dir():
+        if not (files := sorted(source.glob("*.safetensors"))):
+            raise SetupError(f"{source} holds none of vLLM-Omni's uploads, which are .safetensors files.")
+        return {path.name: partial(_from_vllm_omni, path) for path in files}
+    try:
+        with zipfile.ZipFile(source) as backup:
+            return {
+                name: partial(_from_backup, source, name)
+                for name in backup.namelist()
+                if name.endswith(".json")
+            }
+    except (OSError, zipfile.BadZipFile) as error:
+        raise SetupError(f"{source} is no backup from `omnibus voices export` ({error}).") from None
+
+
+def _from_backup(source: Path, entry: str) -> dict[str, Any]:
+    with zipfile.ZipFile(source) as backup:
+        fields: dict[str, Any] = json.loads(backup.read(entry))
+        if fields["embedding_source"] == "audio":
+            fields["audio_sample"] = backup.read(entry.removesuffix("json") + "audio")
+    return fields
+
+
+def _from_vllm_omni(path: Path) -> dict[str, Any]:
+    with safe_open(path, "numpy") as file:
+        header = file.metadata() or {}
+        fields: dict[str, Any] = {"name": path.stem, "consent": "imported from vLLM-Omni"}
+        fields |= {key: value for key, value in header.items() if value}
+        fields["created_at"] = int(float(header.get("created_at", path.stat().st_mtime)))
+        if "speaker_embedding" in file.keys():  # noqa: SIM118 (it is no mapping)
+            return fields | {"speaker_embedding": file.get_tensor("speaker_embedding").ravel().tolist()}
+        samples, wav = file.get_tensor("audio"), io.BytesIO()
+    channels_last = samples.T if len(samples) < samples.shape[-1] else samples
+    soundfile.write(wav, channels_last, int(header["sample_rate"]), "FLOAT", format="WAV")
+    return fields | {"audio_sample": wav.getvalue()}

@@ -1,0 +1,51 @@
+"""A text of any length, spoken as one stream."""
+
+from collections.abc import AsyncGenerator, Callable, Iterator
+from pathlib import Path
+
+import charset_normalizer
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
+
+from omnibus import End, Frame, Stream, Usage
+from omnibus.errors import SetupError
+from omnibus.text import Splitter
+
+# A request each: short enough for the bar to move, and long enough for the trip not to matter.
+_PASSAGE_CHARACTERS = 1000
+
+
+def read_book(path: Path) -> str:
+    if (guess := charset_normalizer.from_path(path).best()) is None:
+        raise SetupError(f"{path} is not a text file. Save it as plain text or Markdown.")
+    return str(guess)
+
+
+def passages(text: str) -> Iterator[str]:
+    splitter, passage = Splitter(), ""
+    splitter.add(text)
+    splitter.complete = True
+    while sentence := splitter.take():
+        if len(passage) > _PASSAGE_CHARACTERS:
+            yield passage
+            passage = ""
+        passage += f"{sentence}\n\n"
+    yield passage
+
+
+async def frames_of_book(text: str, speak: Callable[[str], Stream]) -> AsyncGenerator[Frame, None]:
+    parts, seconds = list(passages(text)), 0.0
+    columns = ("Speaking", BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), "left")
+    with Progress(
+        *columns, console=Console(stderr=True), speed_estimate_period=300, disable=len(parts) == 1
+    ) as progress:
+        task = progress.add_task("", total=sum(map(len, parts)))
+        for passage in parts:
+            async with speak(passage) as frames:
+                async for frame in frames:
+                    if isinstance(frame, End):
+                        seconds += frame.usage.audio_seconds or 0
+                    else:
+                        yield frame
+            progress.advance(task, len(passage))
+    yield End(usage=Usage(audio_seconds=seconds))

@@ -1,0 +1,148 @@
+"""`omnibus voices ...`"""
+
+import asyncio
+import json
+import zipfile
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from omnibus import Client, OmnibusError
+from omnibus.broker import DEFAULT_URL
+from omnibus.errors import SetupError, validated
+from omnibus.subjects import DEFAULT_NAMESPACE
+from omnibus.voices import AddVoice, folded
+from omnibus_deploy import flags
+from omnibus_deploy.client_commands import running_stack
+
+Result = TypeVar("Result")
+Name = Annotated[str, typer.Argument(help="The voice's name.")]
+
+app = typer.Typer(help="List, add, remove, back up and restore voices.", no_args_is_help=True)
+
+
+@app.command("list")
+def list_voices(
+    model: Annotated[
+        str | None, flags.flag("model", "Only this model's own voices, beside the uploads.")
+    ] = None,
+    nats: flags.Nats = DEFAULT_URL,
+    namespace: flags.Namespace = DEFAULT_NAMESPACE,
+) -> None:
+    """List the built-in, precomputed and uploaded voices."""
+    listing = _with_stack(nats, namespace, lambda client: client.voices("list", model=model))
+    uploads = {folded(voice["name"]): voice for voice in listing["uploaded_voices"]}
+    for name in listing["voices"]:
+        voice = uploads.get(name)
+        kind = voice and ("sample" if voice["embedding_source"] == "audio" else "embedding")
+        typer.echo(f"{voice['name']}\tuploaded {kind}" if voice else name)
+
+
+@app.command()
+def add(
+    name: Name,
+    file: Annotated[
+        Path,
+        typer.Argument(help="A recording, or an embedding as a .json list.", exists=True, dir_okay=False),
+    ],
+    consent: Annotated[str, flags.flag("consent", "Your record of the speaker's consent.")],
+    ref_text: Annotated[str | None, flags.flag("ref-text", "What the recording says.")] = None,
+    description: Annotated[str | None, flags.flag("description", "A note on the speaker.")] = None,
+    nats: flags.Nats = DEFAULT_URL,
+    namespace: flags.Namespace = DEFAULT_NAMESPACE,
+) -> None:
+    """Upload a voice, in place of any upload of that name."""
+    fields: dict[str, Any] = {
+        "name": name,
+        "consent": consent,
+        "ref_text": ref_text,
+        "speaker_description": description,
+    }
+    try:
+        data = file.read_bytes()
+        fields |= (
+            {"speaker_embedding": json.loads(data)}
+            if file.suffix.lower() == ".json"
+            else {"audio_sample": data}
+        )
+    except (OSError, ValueError) as error:
+        raise SetupError(f"Cannot read {file}: {error}.") from None
+    _with_stack(
+        nats, namespace, lambda client: client.voices("add", **validated(AddVoice, fields).model_dump())
+    )
+    typer.echo(f"Added {name}.", err=True)
+
+
+@app.command()
+def remove(
+    name: Name, nats: flags.Nats = DEFAULT_URL, namespace: flags.Namespace = DEFAULT_NAMESPACE
+) -> None:
+    """Delete an uploaded voice."""
+    _with_stack(nats, namespace, lambda client: client.voices("remove", name=name))
+    typer.echo(f"Removed {name}.", err=True)
+
+
+@app.command()
+def export(
+    file: Annotated[Path, typer.Argument(help="The zip file to write.", dir_okay=False)],
+    nats: flags.Nats = DEFAULT_URL,
+    namespace: flags.Namespace = DEFAULT_NAMESPACE,
+) -> None:
+    """Back up every uploaded voice."""
+    from omnibus_deploy.backups import write_voice  # here, to spare the servers its libraries
+
+    unfinished = file.with_name(f"{file.name}.part")  # so that a failure spoils no earlier backup
+
+    async def back_up(client: Client) -> int:
+        uploads = (await client.voices("list"))["uploaded_voices"]
+        with zipfile.ZipFile(unfinished, "w") as backup:
+            for number, upload in enumerate(uploads):
+                write_voice(backup, number, await client.voices("get", name=upload["name"]))
+        return len(uploads)
+
+    try:
+        count = _with_stack(nats, namespace, back_up)
+        unfinished.replace(file)
+    except OSError as error:
+        raise SetupError(f"Cannot write {file}: {error.strerror}.") from None
+    finally:
+        unfinished.unlink(missing_ok=True)
+    typer.echo(f"Wrote {count} voices to {file}.", err=True)
+
+
+@app.command("import")
+def import_voices(
+    source: Annotated[Path, typer.Argument(help="A backup, or vLLM-Omni's folder of uploads.", exists=True)],
+    nats: flags.Nats = DEFAULT_URL,
+    namespace: flags.Namespace = DEFAULT_NAMESPACE,
+) -> None:
+    """Add every voice of a backup, in place of uploads of the same names."""
+    from omnibus_deploy.backups import voices_in
+
+    readers = voices_in(source)
+
+    async def restore(client: Client) -> int:
+        restored = 0
+        for entry, read in readers.items():
+            try:
+                await client.voices("add", **validated(AddVoice, read()).model_dump())
+                restored += 1
+            except Exception as error:  # zip, JSON, safetensors and the service each have their own
+                if isinstance(error, OmnibusError) and error.status >= 500:
+                    raise
+                typer.echo(f"Skipped {entry}: {error}", err=True)
+        return restored
+
+    restored = _with_stack(nats, namespace, restore)
+    typer.echo(f"Imported {restored} of {len(readers)} voices.", err=True)
+    raise typer.Exit(restored != len(readers))
+
+
+def _with_stack(nats: str, namespace: str, work: Callable[[Client], Awaitable[Result]]) -> Result:
+    async def run() -> Result:
+        async with running_stack(client := Client(nats, namespace)):
+            return await work(client)
+
+    return asyncio.run(run())

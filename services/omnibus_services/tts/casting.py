@@ -1,0 +1,88 @@
+"""Finds the voice that a request means: inline, the model's own, or an upload."""
+
+from collections import OrderedDict
+from contextlib import suppress
+
+import numpy as np
+
+from omnibus.errors import OmnibusError, invalid_field, listed, quoted
+from omnibus.requests import SpeechRequest
+from omnibus.voice_store import Manifest, StoreUnavailableError, VoiceStore
+from omnibus_services.tts.adapter import TTSAdapter, Voice
+
+_CACHE_BYTES = 64 * 1024 * 1024
+
+
+class Casting:
+    def __init__(self, adapter: TTSAdapter, store: VoiceStore) -> None:
+        self._adapter = adapter
+        self._capabilities = adapter.capabilities
+        self._store = store
+        self._cache: OrderedDict[str, bytes] = OrderedDict()  # by digest, so never stale
+
+    async def voice_for(self, request: SpeechRequest) -> Voice:
+        """Beside an inline sample or embedding, the name is only a label."""
+        if request.speaker_embedding is not None:
+            if request.ref_audio is not None:
+                raise invalid_field("speaker_embedding", "Send this or `ref_audio`, not both.")
+            self._check_embedding(len(request.speaker_embedding), "speaker_embedding")
+            return Voice(embedding=_finite(np.array(request.speaker_embedding), "speaker_embedding"))
+        if request.ref_audio is not None:
+            self._check_cloning("ref_audio")
+            return Voice(sample=request.ref_audio, ref_text=request.ref_text)
+        name = request.voice or self._capabilities.supported_speakers[0]
+        if own := self._adapter.own_voice(name):
+            return Voice(name=own)
+        uploads: list[Manifest] = []
+        with suppress(StoreUnavailableError):  # a broker without JetStream has no uploads
+            if voice := await self._upload(name):
+                return voice
+            uploads = await self._store.manifests()
+        own_names = (*self._capabilities.supported_speakers, *self._capabilities.precomputed_speakers)
+        known = listed([*own_names, *(upload.name for upload in uploads)], limit=60)
+        raise OmnibusError(
+            "unknown_voice", f"voice: There is no voice {quoted(name)}. Choose from: {known}.", "voice"
+        )
+
+    async def _upload(self, name: str) -> Voice | None:
+        if not (manifest := await self._store.find(name)):
+            return None
+        self._check_upload(manifest)
+        if (data := self._cache.get(manifest.sha256)) is None:
+            if not (found := await self._store.read(name)):
+                return None
+            manifest, data = found  # it may have been replaced in between
+            self._check_upload(manifest)
+        self._cache[manifest.sha256] = data
+        self._cache.move_to_end(manifest.sha256)
+        while sum(map(len, self._cache.values())) > _CACHE_BYTES:
+            self._cache.popitem(last=False)
+        if manifest.embedding_source == "audio":
+            return Voice(sample=data, ref_text=manifest.ref_text)
+        return Voice(embedding=_finite(np.frombuffer(data, "<f8"), "voice"))
+
+    def _check_upload(self, manifest: Manifest) -> None:
+        if manifest.embedding_dim is None:
+            self._check_cloning("voice")
+        else:
+            self._check_embedding(manifest.embedding_dim, "voice")
+
+    def _check_cloning(self, param: str) -> None:
+        if not self._capabilities.reference_audio:
+            message = f"{param}: This model cannot clone a voice from a sample. Name one of its own voices."
+            raise OmnibusError("unsupported", message, param)
+
+    def _check_embedding(self, length: int, param: str) -> None:
+        if (wanted := self._capabilities.embedding_length) is None:
+            message = (
+                f"{param}: This model cannot clone a voice from an embedding. Name one of its own voices."
+            )
+            raise OmnibusError("unsupported", message, param)
+        if length != wanted:
+            raise invalid_field(param, f"The embedding has {length} values, and this model takes {wanted}.")
+
+
+def _finite(values: np.typing.NDArray[np.float64], param: str) -> np.typing.NDArray[np.float32]:
+    if not (np.abs(values) <= np.finfo(np.float32).max).all():
+        raise invalid_field(param, "The embedding's values must be finite float32 numbers.")
+    return values.astype(np.float32)

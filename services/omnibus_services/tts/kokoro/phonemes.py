@@ -1,0 +1,27 @@
+"""espeak-ng's IPA in the alphabet that Kokoro was trained on, which has one letter for a diphthong."""
+
+import re
+
+_EVERY_LANGUAGE = {
+    "aɪ": "I",
+    "aʊ": "W",
+    "eɪ": "A",
+    "oʊ": "O",
+    "əʊ": "Q",
+    "ɔɪ": "Y",
+    "dʒ": "ʤ",
+    "tʃ": "ʧ",
+    "c\u0327": "ç",
+}
+_ENGLISH = _EVERY_LANGUAGE | {"ɚ": "əɹ", "ɐ": "ə", "r": "ɹ", "x": "k", "ɬ": "l", "ʲ": "", "ɾ": "T", "ʔ": "t"}
+_ENGLISH |= {"n\u0329": "ᵊn", "l\u0329": "ᵊl", "\u0303": "", "o": "ɔ"}
+_SPELLINGS = {
+    "en-us": _ENGLISH | {"ɜːɹ": "ɜɹ", "ɜː": "ɜɹ", "ɪə": "iə", "ː": ""},
+    "en": _ENGLISH | {"eə": "ɛː", "iə": "ɪə"},
+}
+_OTHER = _EVERY_LANGUAGE | {"dz": "ʣ", "ts": "ʦ"}
+
+
+def respelled(ipa: str, espeak_voice: str) -> str:
+    spellings = _SPELLINGS.get(espeak_voice, _OTHER)
+    return re.sub("|".join(sorted(spellings, key=len, reverse=True)), lambda match: spellings[match[0]], ipa)

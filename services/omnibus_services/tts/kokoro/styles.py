@@ -1,0 +1,57 @@
+"""Kokoro's voices. Each is a table with a style of 256 values for every length of utterance."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from omnibus.errors import SetupError
+from omnibus_services.tts.profiles import Profile
+
+STYLE_LENGTH = 256
+MAX_PHONEMES = 510
+
+Table = NDArray[np.float32]
+
+_PART = re.compile(r"\s*([^()+]+?)\s*(?:\(\s*(\d{1,9}(?:\.\d*)?|\.\d+)\s*\)\s*)?")
+
+
+def read_table(path: Path) -> Table:
+    values = np.fromfile(path, "<f4")
+    # Some published files have two rows to spare.
+    if (
+        values.size % STYLE_LENGTH
+        or values.size < MAX_PHONEMES * STYLE_LENGTH
+        or not np.isfinite(values).all()
+    ):
+        raise SetupError(
+            f"{path} is no Kokoro voice, which is {MAX_PHONEMES} x {STYLE_LENGTH} raw float32 values."
+        )
+    return values.reshape(-1, STYLE_LENGTH)[:MAX_PHONEMES]
+
+
+def table_of(embedding: NDArray[np.float32]) -> Table:
+    """One style, for every length."""
+    return np.broadcast_to(embedding, (MAX_PHONEMES, STYLE_LENGTH))
+
+
+def table_of_profile(profile: Profile) -> Table:
+    embedding = profile.tensors.get("speaker_embedding", np.empty(0))
+    if (
+        profile.mode not in (None, "xvec")
+        or embedding.size != STYLE_LENGTH
+        or not np.isfinite(embedding).all()
+    ):
+        raise ValueError(
+            f"Kokoro takes the mode `xvec`: a `speaker_embedding` of {STYLE_LENGTH} finite values"
+        )
+    return table_of(embedding.astype(np.float32).ravel())
+
+
+def blend_parts(name: str) -> list[tuple[str, float]]:
+    """The names and shares in `af_heart(2)+af_bella(1)`; none if it is not written so."""
+    matches = [_PART.fullmatch(part) for part in name.split("+")] if len(name) <= 1000 else [None]
+    parts = [(match[1], float(match[2] or 1)) for match in matches if match]
+    total = sum(weight for _, weight in parts)
+    return [(part, weight / total) for part, weight in parts] if total and all(matches) else []

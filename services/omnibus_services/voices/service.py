@@ -1,0 +1,145 @@
+"""`list`, `get`, `add` and `remove`, each on a subject of its own."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+
+from omnibus import Card, Client, End, OmnibusError, wire
+from omnibus.errors import invalid_field, listed, quoted, validated
+from omnibus.subjects import model_token
+from omnibus.voice_store import VoiceStore
+from omnibus.voices import MAX_VOICES, AddVoice, ListVoices, NamedVoice, VoiceInfo, folded
+from omnibus_services.runtime.service import Frames, NextInput, Service
+from omnibus_services.runtime.worker import Worker
+from omnibus_services.voices.samples import checked_media_type
+
+SWEEP_SECONDS = 300
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Operation:
+    schema: type[BaseModel]
+    run: Callable[[Any], Awaitable[dict[str, Any]]]
+    stage: str = "voices"
+    capabilities: dict[str, Any] = field(default_factory=dict)
+    max_jobs: int = 8
+
+    async def accept(self, fields: dict[str, Any], next_input: NextInput | None) -> Frames:
+        return self._answer(validated(self.schema, fields))
+
+    async def _answer(self, request: BaseModel) -> Frames:
+        yield End(result=await self.run(request))
+
+
+class Voices:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._store = VoiceStore(client.broker, client.namespace)
+
+    async def serve(self, max_jobs: int | None = None, max_queue: int | None = None) -> None:
+        operations: dict[str, Service] = {
+            "list": _Operation(ListVoices, self._list),
+            "get": _Operation(NamedVoice, self._get),
+            "add": _Operation(AddVoice, self._add),
+            "remove": _Operation(NamedVoice, self._remove),
+        }
+        sweeping = asyncio.create_task(self._keep_sweeping())
+        try:
+            await Worker(self._client, operations, max_jobs, max_queue).run()
+        finally:
+            sweeping.cancel()
+
+    async def _list(self, request: ListVoices) -> dict[str, Any]:
+        discovery = asyncio.create_task(self._speech_models())  # it mostly waits, so read meanwhile
+        try:
+            uploads = sorted(await self._store.manifests(), key=lambda upload: folded(upload.name))
+            described = [
+                upload.model_dump(include=set(VoiceInfo.model_fields), exclude_none=True)
+                for upload in uploads
+            ]
+        finally:
+            models = await discovery
+        if request.model:
+            known, token = [card.name for card in models], model_token(request.model)
+            if not (models := [card for card in models if model_token(card.name) == token]):
+                message = f"model: No speech model {quoted(request.model)} is live, only: {listed(known)}."
+                raise OmnibusError("model_not_found", message, "model")
+        names = {"default", *_own_voices(models), *(folded(upload.name) for upload in uploads)}
+        return {"voices": sorted(names), "uploaded_voices": described}
+
+    async def _get(self, request: NamedVoice) -> dict[str, Any]:
+        if not (found := await self._store.read(request.name)):
+            raise _not_found(request.name)
+        manifest, data = found
+        if manifest.embedding_source == "audio":
+            return wire.as_map(manifest.info) | {"audio_sample": data}
+        return wire.as_map(manifest.info) | {"speaker_embedding": np.frombuffer(data, "<f8").tolist()}
+
+    async def _add(self, request: AddVoice) -> dict[str, Any]:
+        """Every check comes before the first write, so a refused upload leaves the old voice as it was."""
+        if (request.audio_sample is None) == (request.speaker_embedding is None):
+            raise invalid_field("audio_sample", "Send either `audio_sample` or `speaker_embedding`.")
+        if request.audio_sample is not None:
+            data = request.audio_sample
+            kind = {
+                "embedding_source": "audio",
+                "mime_type": await asyncio.to_thread(checked_media_type, data),
+            }
+        else:
+            data = np.array(request.speaker_embedding, "<f8").tobytes()
+            kind = {"embedding_source": "direct", "mime_type": "application/octet-stream"}
+        if request.created_at is None:
+            _check_against(await self._speech_models(), request)
+        if await self._store.holds_at_least(MAX_VOICES) and not await self._store.find(request.name):
+            raise invalid_field("name", f"There are {MAX_VOICES} uploaded voices already. Delete one first.")
+        facts = {
+            "created_at": int(time.time()) if request.created_at is None else request.created_at,
+            "file_size": len(data),
+            "embedding_dim": len(request.speaker_embedding or ()) or None,
+        }
+        info = VoiceInfo.model_validate(request.model_dump() | kind | facts)
+        await self._store.put(info, data)
+        return wire.as_map(info)
+
+    async def _remove(self, request: NamedVoice) -> dict[str, Any]:
+        if not await self._store.remove(request.name):
+            raise _not_found(request.name)
+        return {"name": request.name}
+
+    async def _speech_models(self) -> list[Card]:
+        return [card for card in await self._client.discover() if card.stage == "tts"]
+
+    async def _keep_sweeping(self) -> None:
+        await asyncio.sleep(1)
+        while True:
+            try:
+                await self._store.sweep()
+            except OmnibusError as error:
+                log.warning("%s", error)
+            await asyncio.sleep(SWEEP_SECONDS)
+
+
+def _own_voices(models: list[Card]) -> set[str]:
+    return {folded(name) for card in models for name in card.voices}
+
+
+def _check_against(models: list[Card], request: AddVoice) -> None:
+    if folded(request.name) in _own_voices(models):
+        raise invalid_field("name", f"{quoted(request.name)} is a model's own voice. Choose another name.")
+    lengths = {card.capabilities.get("embedding_length") for card in models} - {None}
+    if request.speaker_embedding and lengths and len(request.speaker_embedding) not in lengths:
+        taken = listed(map(str, lengths))
+        problem = f"The live models take {taken} values, not {len(request.speaker_embedding)}."
+        raise invalid_field("speaker_embedding", problem)
+
+
+def _not_found(name: str) -> OmnibusError:
+    return OmnibusError("voice_not_found", f"name: No uploaded voice is called {quoted(name)}.", "name")

@@ -1,0 +1,68 @@
+"""Uploaded voices: their names, what is known of one, and the requests of the `voices` service."""
+
+import unicodedata
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, Field, FiniteFloat
+
+from omnibus.requests import Request
+
+MAX_SAMPLE_BYTES = 10 * 1024 * 1024
+MAX_VOICES = 1000
+MAX_NAME_CHARACTERS = 100
+
+
+def folded(name: str) -> str:
+    """Names that differ only in case, in Unicode composition or in outer spaces are one name."""
+    return unicodedata.normalize("NFC", unicodedata.normalize("NFD", name.strip()).lower())
+
+
+def _check_name(name: str) -> str:
+    if folded(name) in ("", ".", "..", "default"):
+        raise ValueError("A voice cannot be blank, or be called '.', '..' or 'default'.")
+    if any(character in "/\\" or unicodedata.category(character) == "Cc" for character in name):
+        raise ValueError("A name cannot hold a slash, a backslash or a control character.")
+    return name.strip()
+
+
+class VoiceInfo(BaseModel):
+    """An upload, without its data."""
+
+    name: str
+    consent: str
+    created_at: int
+    embedding_source: Literal["audio", "direct"]
+    mime_type: str
+    file_size: int
+    embedding_dim: int | None = None
+    ref_text: str | None = None
+    speaker_description: str | None = None
+
+
+class AddVoice(Request):
+    """Store a sample or an embedding under a name, in place of any upload that has it."""
+
+    name: Annotated[str, Field(max_length=MAX_NAME_CHARACTERS), AfterValidator(_check_name)]
+    consent: str = Field(min_length=1, max_length=1024, description="Your record of the speaker's consent.")
+    audio_sample: bytes | None = Field(
+        default=None, strict=True, description="An audio file: 1 to 30 s, 10 MiB."
+    )
+    speaker_embedding: list[FiniteFloat] | None = Field(default=None, min_length=1, max_length=4096)
+    ref_text: str | None = Field(default=None, max_length=4096, description="What the sample says.")
+    speaker_description: str | None = Field(default=None, max_length=1024)
+    created_at: int | None = Field(
+        default=None,
+        ge=0,
+        lt=2**63,
+        description="For restoring a backup: it keeps this date, and is not checked against the live models.",
+    )
+
+
+class NamedVoice(Request):
+    """Get or remove an upload."""
+
+    name: str = Field(max_length=MAX_NAME_CHARACTERS)
+
+
+class ListVoices(Request):
+    model: str | None = Field(default=None, description="Only this model's own voices, beside the uploads.")

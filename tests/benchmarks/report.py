@@ -1,0 +1,22 @@
+"""The benchmarks' table."""
+
+import os
+import re
+from pathlib import Path
+
+import onnxruntime
+
+
+def heading(peer):
+    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    processor = cpu[1] if cpu else os.uname().machine
+    print(f"{processor}, {os.cpu_count()} cores, onnxruntime {onnxruntime.__version__}\n")
+    print(f"| Measure | Omnibus | {peer} | Result | Target | |\n|---|---|---|---|---|---|")
+
+
+def ms(seconds):
+    return f"{seconds * 1000:,.1f} ms" if seconds < 0.02 else f"{seconds * 1000:,.0f} ms"
+
+
+def report(measure, ours, peer, result, target, met):
+    print(f"| {measure} | {ours} | {peer} | {result} | {target} | {'met' if met else 'MISSED'} |", flush=True)

@@ -1,0 +1,82 @@
+"""What holds for every registered TTS family, on its real adapter."""
+
+import asyncio
+import dataclasses
+import re
+
+import numpy as np
+import pytest
+
+from omnibus import Audio, Client, OmnibusError
+from omnibus_services.registry import FAMILIES, family_of
+from omnibus_services.spec import ModelSpec
+from omnibus_services.tts.adapter import TTSCapabilities
+from tests.support import kokoro
+from tests.support.processes import ROOT
+
+SOURCES = {"piper": lambda folder: "piper", "kokoro": kokoro.checkpoint}
+TTS_FAMILIES = [family for family in FAMILIES if "tts" in family.stages]
+
+
+@pytest.fixture(scope="module", params=TTS_FAMILIES, ids=lambda family: family.name)
+def stage(request, tmp_path_factory):
+    source = str(SOURCES[request.param.name](tmp_path_factory.mktemp("checkpoint")))
+    assert family_of(source) is request.param
+    return request.param.load(ModelSpec("model", source), Client())
+
+
+async def speak(stage, **fields):
+    *audio, end = [
+        frame async for frame in await stage.accept({"input": "Good day.", "seed": 1} | fields, None)
+    ]
+    assert all(isinstance(frame, Audio) for frame in audio)
+    return np.concatenate([frame.samples for frame in audio]), audio[0].sample_rate, end.usage
+
+
+@pytest.mark.real_weights
+async def test_it_speaks_as_its_capabilities_say_alone_or_not(stage):
+    capabilities = TTSCapabilities(**stage.capabilities)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        capabilities.instructions = True
+    samples, rate, usage = await speak(stage)
+    assert (samples.dtype, samples.ndim) == (np.float32, 1)
+    assert 0.1 < np.abs(samples).max() <= 1
+    assert (
+        usage.audio_seconds
+        == len(samples) / rate
+        == pytest.approx(usage.output_tokens / capabilities.codec_frame_rate)
+    )
+
+    default = capabilities.supported_speakers[0].upper()
+    together = await asyncio.gather(
+        speak(stage, input="No."), speak(stage, voice=default, language="English")
+    )
+    np.testing.assert_array_equal(together[1][0], samples)
+
+
+@pytest.mark.real_weights
+async def test_it_refuses_what_its_capabilities_lack(stage):
+    wrong = {
+        "language": "Klingon",
+        "speaker_embedding": [0.0] * ((stage.capabilities["embedding_length"] or 0) + 1),
+    }
+    if not stage.capabilities["reference_audio"]:
+        wrong["ref_audio"] = b"RIFF"
+    for name, value in wrong.items():
+        with pytest.raises(OmnibusError) as caught:
+            await speak(stage, **{name: value})
+        assert (caught.value.status, caught.value.param) == (400, name)
+
+
+def test_no_code_outside_a_familys_folder_names_it():
+    """So there can be no branch on a model's type. The phonemizer imports a library of Piper's name."""
+    sources = [
+        path for top in ("shared", "gateway", "services", "deploy") for path in (ROOT / top).rglob("*.py")
+    ]
+    naming = {
+        f"{path.parent.name}/{path.name}"
+        for family in FAMILIES
+        for path in sources
+        if family.name not in path.parts and re.search(family.name, path.read_text(), re.IGNORECASE)
+    }
+    assert naming == {"omnibus_services/registry.py", "tts/phonemizer.py"}

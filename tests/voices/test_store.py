@@ -1,0 +1,79 @@
+import asyncio
+import json
+
+import pytest
+from nats.js.kv import KeyValue
+
+from omnibus import Client, OmnibusError, voice_store
+from omnibus.voice_store import VoiceStore
+from omnibus.voices import VoiceInfo
+from tests.support.processes import wait_until
+
+
+def info(name):
+    return VoiceInfo(
+        name=name, consent="y", created_at=1, embedding_source="audio", mime_type="audio/wav", file_size=1
+    )
+
+
+@pytest.fixture
+async def store(site):
+    async with Client(site.nats) as client:
+        store = VoiceStore(client.broker, "omnibus")
+        store.jetstream, store.broker = client.broker.jetstream(), client.broker
+        yield store
+
+
+async def messages(store):
+    return (await store.jetstream.stream_info("KV_omnibus-voices")).state.messages
+
+
+async def test_format_version_1_opens(store):
+    """Written out by hand, as every later release must be able to read it."""
+    bucket = await store.jetstream.create_key_value(bucket="omnibus-voices")
+    manifest = info("Zoë").model_dump(exclude_none=True) | {"version": 1, "generation": "1-ab", "chunks": 2}
+    manifest["sha256"] = "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad"
+    for key, value in {
+        "chunk.em_Dqw.1-ab.0": b"ab",
+        "chunk.em_Dqw.1-ab.1": b"c",
+        "voice.em_Dqw": json.dumps(manifest).encode(),
+    }.items():
+        await bucket.put(key, value)
+    await store.sweep()
+    found, data = await store.read("ZOË")
+    assert (found.info, data) == (info("Zoë"), b"abc")
+
+    await bucket.put("chunk.em_Dqw.1-ab.1", b"x")
+    with pytest.raises(OmnibusError, match="damaged"):
+        await store.read("Zoë")
+    await bucket.put("voice.em_Dqw", json.dumps(manifest | {"version": 2}).encode())
+    with pytest.raises(OmnibusError, match="does not know"):
+        await store.read("Zoë")
+
+
+async def test_an_interrupted_overwrite_leaves_the_old_voice_and_its_chunks_are_swept(store, monkeypatch):
+    await store.put(info("a"), b"old")
+
+    async def die(*_):
+        raise asyncio.CancelledError
+
+    with monkeypatch.context() as patch, pytest.raises(asyncio.CancelledError):
+        patch.setattr(KeyValue, "update", die)
+        await store.put(info("a"), bytes(2_000_000))
+    await store.sweep()
+    assert await messages(store) == 2 + 4  # too young to be told from a write under way
+    monkeypatch.setattr(voice_store, "ORPHAN_SECONDS", -5)
+    await store.sweep()
+    assert (await messages(store), (await store.read("a"))[1]) == (2, b"old")
+
+
+async def test_voices_and_deletions_survive_a_killed_broker(site, store):
+    for name in ("kept", "deleted", "replaced", "replaced"):
+        await store.put(info(name), data := name.encode() * 200_000 + bytes([await store.holds_at_least(3)]))
+    await store.remove("deleted")
+    site.broker.kill()
+    site.broker.start()
+    await asyncio.to_thread(wait_until, lambda: store.broker.outages and store.broker.connected)
+    assert [manifest.name for manifest in await store.manifests()] == ["kept", "replaced"]
+    assert (await store.read("replaced"))[1] == data
+    assert [await store.holds_at_least(count) for count in (2, 3)] == [True, False]

@@ -1,0 +1,91 @@
+"""The command line and the Node example."""
+
+import json
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from omnibus import Client
+from tests.support.processes import ROOT, clean_environment, run_omnibus
+from tests.support.recordings import hum, saved
+from tests.support.sound import read_wav
+
+
+@pytest.fixture
+def voices(site, tmp_path):
+    site.worker("voices")
+    return lambda *arguments: run_omnibus("voices", *arguments, cwd=tmp_path, OMNIBUS_NATS=site.nats)
+
+
+async def everything(site):
+    async with Client(site.nats) as client:
+        uploads = (await client.voices("list"))["uploaded_voices"]
+        return [await client.voices("get", name=upload["name"]) for upload in uploads]
+
+
+async def test_a_backup_restores_whole(site, voices, tmp_path):
+    (tmp_path / "me.wav").write_bytes(saved(hum(20, 48_000), 48_000))
+    (tmp_path / "e.json").write_text(json.dumps([0.1, 1e-9, 3]), encoding="utf-16")
+    voices("add", "Zoë: 1?", "me.wav", "--consent", "signed", "--ref-text", "Hum.", "--description", "low")
+    voices("add", "builtin", "e.json", "--consent", "signed")
+    assert voices("list").stdout == "builtin\tuploaded embedding\ndefault\nZoë: 1?\tuploaded sample\n"
+    before = await everything(site)
+    assert before[0]["speaker_embedding"] == [0.1, 1e-9, 3]
+    assert voices("export", "backup.zip").returncode == 0
+    assert [voices("remove", name).returncode for name in ("builtin", "zoë: 1?", "builtin")] == [0, 0, 1]
+
+    site.stand_in("mimic")  # which would refuse both that name and that length in a new upload
+    assert voices("import", "backup.zip").returncode == 0
+    assert await everything(site) == before
+    assert "is no backup" in voices("import", "me.wav").stderr
+
+
+async def test_vllm_omnis_uploads_are_imported_and_a_bad_one_is_reported(site, voices, tmp_path):
+    (folder := tmp_path / "speakers").mkdir()
+    header = {
+        "name": "Ann",
+        "consent": "c1",
+        "created_at": "1700000000",
+        "sample_rate": "16000",
+        "ref_text": "Hum.",
+    }
+    save_file({"audio": hum().ravel()}, folder / "ann_1.safetensors", header | {"embedding_source": "audio"})
+    save_file(
+        {"speaker_embedding": np.ones(8, np.float32)}, folder / "bob.safetensors", header | {"name": "Bob"}
+    )
+    (folder / "cut.safetensors").write_bytes(b"junk")
+    result = voices("import", folder)
+    assert (result.returncode, "Skipped cut.safetensors" in result.stderr, "2 of 3" in result.stderr) == (
+        1,
+        True,
+        True,
+    )
+    ann, bob = await everything(site)
+    assert (ann["created_at"], ann["ref_text"], bob["speaker_embedding"]) == (1_700_000_000, "Hum.", [1] * 8)
+    np.testing.assert_array_equal(read_wav(ann["audio_sample"])[0], hum().ravel())
+
+
+@pytest.mark.real_weights
+@pytest.mark.skipif(not shutil.which("npm"), reason="needs Node")
+async def test_the_node_example_uploads_5_mb_and_streams_speech(site, voices, tmp_path):
+    site.worker("piper")
+    sample = saved(hum(27, 48_000, channels=2), 48_000)
+    (tmp_path / "sample.wav").write_bytes(sample)
+    shutil.copy(ROOT / "examples" / "voice.mjs", tmp_path)
+    settings = {
+        "cwd": tmp_path,
+        "env": clean_environment(OMNIBUS_NATS=site.nats),
+        "check": True,
+        "timeout": 120,
+    }
+    subprocess.run(
+        ["npm", "install", "--silent", "--no-audit", "--prefix", ".", "nats@2", "@msgpack/msgpack@3"],
+        **settings,
+    )
+    subprocess.run(["node", "voice.mjs", "sample.wav", "hello.pcm"], **settings)
+    assert len(sample) > 5_000_000
+    assert [voice["audio_sample"] for voice in await everything(site)] == [sample]
+    assert np.fromfile(tmp_path / "hello.pcm", "<i2").max() > 3000
