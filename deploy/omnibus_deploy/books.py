@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, Callable, Iterator
 from pathlib import Path
 
-import charset_normalizer
+import chardet
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 
@@ -16,9 +16,10 @@ _PASSAGE_CHARACTERS = 1000
 
 
 def read_book(path: Path) -> str:
-    if (guess := charset_normalizer.from_path(path).best()) is None:
+    data = path.read_bytes()
+    if (encoding := chardet.detect(data, max_bytes=len(data) + 1)["encoding"]) is None:
         raise SetupError(f"{path} is not a text file. Save it as plain text or Markdown.")
-    return str(guess)
+    return path.read_text(encoding, errors="replace")
 
 
 def passages(text: str) -> Iterator[str]:

@@ -24,7 +24,7 @@ DEFAULT_WINDOW = 4
 class Client:
     """Calls the workers of one namespace.
 
-    async with Client() as client, client.speak("piper", "Hello.") as frames:
+    async with Client() as client, client.speak(model, "Hello.") as frames:
         async for frame in frames:
             ...
     """

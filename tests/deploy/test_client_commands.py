@@ -62,7 +62,7 @@ def test_every_flag_has_a_variable():
 def test_a_book_is_read_as_people_save_it(tmp_path, encoding):
     text = "“It’s a fine café,” she said — and the\r\nwaiter, who was naïve, agreed with her.\r\n" * 5
     (tmp_path / "book.txt").write_bytes(text.encode(encoding))
-    assert read_book(tmp_path / "book.txt") == text
+    assert read_book(tmp_path / "book.txt") == text.replace("\r\n", "\n")
 
 
 def test_say_speaks_every_word_of_a_book_beyond_the_input_limit(shared_site, tmp_path):

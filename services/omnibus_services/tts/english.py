@@ -30,6 +30,9 @@ _CURRENCIES = {
 _UNITS = {
     "%": "percent",
     "°C": "degree~ Celsius",
+    "℃": "degree~ Celsius",
+    "℉": "degree~ Fahrenheit",
+    "µm": "micrometer~",
     "°F": "degree~ Fahrenheit",
     "°": "degree~",
     "km/h": "kilometer~ per hour",

@@ -12,8 +12,8 @@ from omnibus_services.runtime.service import NextInput
 from omnibus_services.tts.english import read_aloud
 from omnibus_services.tts.markdown import without_markdown
 
-# Phonemizers written in C take these for commands, or for the end of the text.
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+# Phonemizers written in C take these for commands, or for the end of the text. A terminal's colours go too.
+_CONTROL_CHARACTERS = re.compile(r"\x1b\[[\d;]*m|[\x00-\x1f\x7f-\x9f]")
 
 
 class Script:

@@ -42,6 +42,10 @@ def test_other_scripts_blank_lines_and_control_characters():
     assert sentences("Title\r\n\r\nA wrapped\r\nline with\x00a NUL") == ["Title", "A wrapped line with a NUL"]
 
 
+def test_a_terminals_colours_are_not_read():
+    assert sentences("\x1b[32mIt is 7℃\x1b[0m", language="en") == ["It is seven degrees Celsius"]
+
+
 def test_a_long_sentence_is_cut_at_a_clause():
     clause = "word " * 59 + "end,"
     assert sentences(f"{clause} {clause}") == [clause, clause]
