@@ -12,6 +12,7 @@ import soundfile
 from safetensors import safe_open
 
 from omnibus.errors import SetupError
+from omnibus.voices import MAX_SAMPLE_BYTES
 
 # Reads one voice as the fields of `voices.add`.
 Reader = Callable[[], dict[str, Any]]
@@ -33,11 +34,10 @@ def voices_in(source: Path) -> dict[str, Reader]:
         return {path.name: partial(_from_vllm_omni, path) for path in files}
     try:
         with zipfile.ZipFile(source) as backup:
-            return {
-                name: partial(_from_backup, source, name)
-                for name in backup.namelist()
-                if name.endswith(".json")
-            }
+            entries = [name for name in backup.namelist() if name.endswith(".json")]
+            if backup.namelist() and not entries:
+                raise zipfile.BadZipFile("it holds no voices")
+        return {name: partial(_from_backup, source, name) for name in entries}
     except (OSError, zipfile.BadZipFile) as error:
         raise SetupError(f"{source} is no backup from `omnibus voices export` ({error}).") from None
 
@@ -60,5 +60,7 @@ def _from_vllm_omni(path: Path) -> dict[str, Any]:
             return fields | {"speaker_embedding": file.get_tensor("speaker_embedding").ravel().tolist()}
         samples, wav = file.get_tensor("audio"), io.BytesIO()
     channels_last = samples.T if len(samples) < samples.shape[-1] else samples
-    soundfile.write(wav, channels_last, int(header["sample_rate"]), "FLOAT", format="WAV")
+    # As floats, an upload of 16 bits may no longer fit the limit that it was taken under.
+    subtype = "FLOAT" if samples.nbytes < MAX_SAMPLE_BYTES - 1024 else "PCM_16"
+    soundfile.write(wav, channels_last, int(header["sample_rate"]), subtype, format="WAV")
     return fields | {"audio_sample": wav.getvalue()}

@@ -41,7 +41,9 @@ def say(
             allow_dash=True,
         ),
     ] = Path("speech.wav"),
-    model: Annotated[str | None, flags.flag("model", "A speech model; by default, the first.")] = None,
+    model: Annotated[
+        str | None, flags.flag("model", "A speech model; by default, the first by name.")
+    ] = None,
     voice: Annotated[str | None, flags.flag("voice", "One of the model's voices.")] = None,
     speed: Annotated[float | None, flags.flag("speed", "From 0.25 to 4.")] = None,
     seed: Annotated[int | None, flags.flag("seed", "The same seed gives the same audio.")] = None,
@@ -108,7 +110,7 @@ async def _say(
             except OSError as error:
                 raise SetupError(f"Cannot write {output}: {error.strerror}.") from None
     seconds = recording.end.usage.audio_seconds or 0
-    typer.echo(f"Wrote {output}: {seconds:.1f} s at {recording.sample_rate} Hz.", err=True)
+    typer.echo(f"Wrote {output}: {seconds:.1f} s at {recording.sample_rate} Hz, spoken by {model}.", err=True)
 
 
 @asynccontextmanager

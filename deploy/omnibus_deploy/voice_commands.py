@@ -95,21 +95,28 @@ def export(
 
     unfinished = file.with_name(f"{file.name}.part")  # so that a failure spoils no earlier backup
 
-    async def back_up(client: Client) -> int:
-        uploads = (await client.voices("list"))["uploaded_voices"]
+    async def back_up(client: Client) -> tuple[int, int]:
+        uploads, written = (await client.voices("list"))["uploaded_voices"], 0
         with zipfile.ZipFile(unfinished, "w") as backup:
-            for number, upload in enumerate(uploads):
-                write_voice(backup, number, await client.voices("get", name=upload["name"]))
-        return len(uploads)
+            for upload in uploads:
+                try:
+                    write_voice(backup, written, await client.voices("get", name=upload["name"]))
+                    written += 1
+                except OmnibusError as error:
+                    if error.code not in ("internal", "voice_not_found"):  # damaged, or just deleted
+                        raise
+                    typer.echo(f"Skipped {upload['name']}: {error}", err=True)
+        return written, len(uploads)
 
     try:
-        count = _with_stack(nats, namespace, back_up)
+        written, count = _with_stack(nats, namespace, back_up)
         unfinished.replace(file)
     except OSError as error:
         raise SetupError(f"Cannot write {file}: {error.strerror}.") from None
     finally:
         unfinished.unlink(missing_ok=True)
-    typer.echo(f"Wrote {count} voices to {file}.", err=True)
+    typer.echo(f"Wrote {written} of {count} voices to {file}.", err=True)
+    raise typer.Exit(written != count)
 
 
 @app.command("import")

@@ -98,7 +98,7 @@ class _Session:
     async def _obey(self, event: dict[str, Any]) -> None:
         match event["type"]:
             case "session.update":
-                settings = self._settings | validated(_Settings, event.get("session")).given()
+                settings = self._settings | validated(_Settings, event.get("session") or {}).given()
                 _order(settings, "")  # so that a bad value is refused here, and not kept
                 self._settings = settings
                 await self._send("session.updated", session=self._session())

@@ -57,8 +57,8 @@ async def create_speech_batch(data: BatchBody, speaker: Speaker) -> ASGIApp:
             "voice" if key == "speaker" else key: value for key, value in item.items() if value is not None
         }
         try:
-            plan = await speaker.plan(validated(SpeechOrder, defaults | own))
             async with slots:
+                plan = await speaker.plan(validated(SpeechOrder, defaults | own))
                 return _Spoken(
                     await files.enter_async_context(speaker.recording(plan)), plan.format.media_type
                 )

@@ -155,6 +155,8 @@ class _Session:
 
     def _queue_pieces(self) -> None:
         while (text := self._splitter.take()) is not None:
+            # A JavaScript client that sends text[i] splits an emoji across two messages.
+            text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
             plan = replace(self._plan, request=self._plan.request.model_copy(update={"input": text}))
             position = {"utterance_index": self._utterance, "sentence_index": self._sentences}
             self._sentences += 1

@@ -13,6 +13,7 @@ from litestar.openapi.spec import OpenAPIMediaType, OpenAPIType, Operation, Requ
 from omnibus import Client, OmnibusError
 from omnibus.errors import invalid_field, validated
 from omnibus.voices import AddVoice
+from omnibus_gateway.catalog import Catalog
 from omnibus_gateway.errors import ERROR_RESPONSES
 
 MAX_BODY_BYTES = 11 * 1024 * 1024
@@ -33,8 +34,8 @@ class _UploadOperation(Operation):
     summary="List the built-in, precomputed and uploaded voices",
     responses=ERROR_RESPONSES,
 )
-async def list_voices(client: Client, model: str | None = None) -> dict[str, Any]:
-    return await client.voices("list", model=model)
+async def list_voices(client: Client, catalog: Catalog, model: str | None = None) -> dict[str, Any]:
+    return await client.voices("list", model=model and await catalog.speech_model(model))
 
 
 @post(
@@ -93,7 +94,7 @@ def _form(content_type: str, body: bytes) -> dict[str, bytes]:
     kind, options = multipart.parse_options_header(content_type)
     try:
         if kind == "application/x-www-form-urlencoded":
-            return {name.decode(): value for name, value in parse_qsl(body, max_num_fields=100)}
+            return {name: value.encode() for name, value in parse_qsl(body.decode(), max_num_fields=100)}
         limits = {"spool_limit": MAX_BODY_BYTES, "memory_limit": MAX_BODY_BYTES}
         return {
             part.name: part.raw

@@ -54,7 +54,9 @@ def validated(schema: type[Model], fields: Any) -> Model:
         return schema.model_validate(fields)
     except ValidationError as error:
         first = error.errors()[0]
-        raise invalid_field(str(first["loc"][0]) if first["loc"] else "request", first["msg"]) from None
+        # The rest of a location is an index, or the member of a union that was tried.
+        path = [key for key in first["loc"] if isinstance(key, str) and key.isidentifier() and key != "str"]
+        raise invalid_field(".".join(path) or "request", first["msg"]) from None
 
 
 def quoted(text: str, limit: int = 80) -> str:

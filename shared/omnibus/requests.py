@@ -1,10 +1,18 @@
 """What callers ask for: one schema for each stage."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, Field, field_validator, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, field_validator, model_validator
 
 MAX_INPUT_CHARACTERS = 100_000
+
+
+def _unwrapped(value: Any) -> Any:
+    return value[0] if isinstance(value, list) and len(value) == 1 and isinstance(value[0], list) else value
+
+
+# An embedding is often saved with a batch of one around it.
+ONE_EMBEDDING = BeforeValidator(_unwrapped)
 
 
 class Request(BaseModel):
@@ -55,17 +63,10 @@ class SpeechFields(Request):
     )
     task_type: Literal["CustomVoice", "VoiceDesign", "Base"] | None = None
     ref_text: str | None = Field(default=None, max_length=4096, description="What `ref_audio` says.")
-    speaker_embedding: list[float] | None = Field(
+    speaker_embedding: Annotated[list[float] | None, ONE_EMBEDDING] = Field(
         default=None, max_length=8192, description="A voice, for a model that takes an embedding."
     )
     word_timestamps: bool = Field(default=False, description="No model times words, so true is an error.")
-
-    @field_validator("speaker_embedding", mode="before")
-    @classmethod
-    def _one_embedding(cls, value: Any) -> Any:
-        return (
-            value[0] if isinstance(value, list) and len(value) == 1 and isinstance(value[0], list) else value
-        )
 
     @field_validator("voice", mode="before")
     @classmethod

@@ -16,10 +16,12 @@ _SENTENCE_END = re.compile(
 # A heading, a table's row and a code fence end with their line.
 _LINE_BLOCK = re.compile(r"\s*(?:#{1,6}[ \t]|\||```|~~~).*\n")
 # A full stop after one of these, or after an initial or a list's number, ends no sentence.
-_ABBREVIATION = re.compile(r"\b(?:Mr|Mrs|Ms|Dr|Prof|St|Mt|vs|e\.g|i\.e|[A-HJ-Z])$")
+_ABBREVIATION = re.compile(r"\b(?:Mr|Mrs|Ms|Dr|DR|Prof|Gen|Sen|Rev|St|Mt|vs|e\.g|i\.e|[A-HJ-Z])$")
 _LIST_NUMBER = re.compile(r"\s*\d{1,3}")
-_BEFORE_A_NUMBER = re.compile(r"\b(?:No|[Aa]pprox|Fig|Jan|Feb|Mar|Apr|Jun|Jul|Aug|Sept?|Oct|Nov|Dec)$")
-_CLAUSE_END = re.compile(r"[,;:]\s|[，、；：]")
+_BEFORE_A_NUMBER = re.compile(
+    r"\b(?:No|[Aa]pprox|Fig|[Vv]ol|pp|Jan|Feb|Mar|Apr|Jun|Jul|Aug|Sept?|Oct|Nov|Dec)$"
+)
+_CLAUSE_END = re.compile(r"(?:(?<!\d),|[;:])\s|(?<=\d),\s(?=\D)|[，、；：]")
 _CLAUSE_MARKS = frozenset(",;:—，、；：")
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, Field, FiniteFloat
 
-from omnibus.requests import Request
+from omnibus.requests import ONE_EMBEDDING, Request
 
 MAX_SAMPLE_BYTES = 10 * 1024 * 1024
 MAX_VOICES = 1000
@@ -47,7 +47,9 @@ class AddVoice(Request):
     audio_sample: bytes | None = Field(
         default=None, strict=True, description="An audio file: 1 to 30 s, 10 MiB."
     )
-    speaker_embedding: list[FiniteFloat] | None = Field(default=None, min_length=1, max_length=4096)
+    speaker_embedding: Annotated[list[FiniteFloat] | None, ONE_EMBEDDING] = Field(
+        default=None, min_length=1, max_length=4096
+    )
     ref_text: str | None = Field(default=None, max_length=4096, description="What the sample says.")
     speaker_description: str | None = Field(default=None, max_length=1024)
     created_at: int | None = Field(

@@ -152,6 +152,15 @@ async def test_closing_lets_what_was_flushed_be_spoken(stream):
     await asyncio.wait_for(stream.socket.wait_closed(), 2)
 
 
+async def test_an_emoji_split_across_messages_is_joined(stream):
+    await stream.send("session.config", model="tone")
+    for text in ("Hi \ud83d", "\ude00 there"):
+        await stream.send("input.text", text=text)
+    await stream.send("input.done")
+    start, _, done, _ = await stream.until("session.done")
+    assert (start["sentence_text"], done["error"]) == ("Hi 😀 there", False)
+
+
 async def test_waiting_text_is_bounded(stream):
     await stream.send("session.config", model="tone")
     for _ in range(3):

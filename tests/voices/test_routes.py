@@ -85,6 +85,7 @@ async def test_a_voices_life_through_two_gateways(voice_site, http, upload, call
         (saved(hum(30, 44_100), 44_100, subtype="DOUBLE")[:10_400_000], "audio/wav"),
         (WAV[:4] + b"\xff" * 4 + WAV[8:40] + b"\xff" * 4 + WAV[44:], "audio/wav"),
         (saved(hum(30), kind="MP3"), "audio/mpeg"),
+        (saved(hum(), kind="MP3") + bytes(1000), "audio/mpeg"),
         (saved(hum(1), kind="FLAC"), "audio/flac"),
         (saved(hum(), kind="OGG"), "audio/ogg"),
         (muxed("ipod", "aac"), "audio/mp4"),
@@ -139,6 +140,13 @@ async def test_a_refusal_names_its_cause_and_leaves_the_old_voice(upload, caller
     assert await heard(caller, "old") == digest(WAV)
 
 
+async def test_a_plain_form_takes_any_script_and_a_wrapped_embedding(voice_site, http, caller):
+    form = {"name": "Åsa", "consent": "it’s mine", "speaker_embedding": "[[1, 2, 3, 5]]"}
+    assert (await http.post(voice_site.voices, data=form)).json()["voice"]["consent"] == "it’s mine"
+    assert await heard(caller, "åsa") == [1, 2, 3, 5]
+    assert "builtin" in (await http.get(voice_site.voices, params={"model": "tts-1"})).json()["voices"]
+
+
 async def test_too_large_is_a_413_and_no_form_is_a_400(voice_site, http, upload):
     assert [(await upload("big", bytes(size))).status_code for size in (10_500_000, 12_000_000)] == [413, 413]
     assert (await http.post(voice_site.voices, json={"name": "a"})).status_code == 400
@@ -146,9 +154,14 @@ async def test_too_large_is_a_413_and_no_form_is_a_400(voice_site, http, upload)
 
 async def test_a_model_that_cannot_use_a_voice_says_so(voice_site, http, upload):
     await upload("sampled", WAV)
-    for voice, says in (("sampled", "cannot clone a voice from a sample"), ("nobody", "sampled")):
+    cases = (
+        ("tone", "sampled", "cannot clone a voice from a sample"),
+        ("mimic", "nobody", "sampled"),
+        ("tone", "nobody", ": Nova, plain."),
+    )
+    for model, voice, says in cases:
         response = await http.post(
-            voice_site.front.speech, json={"model": "tone", "input": "a", "voice": voice}
+            voice_site.front.speech, json={"model": model, "input": "a", "voice": voice}
         )
         assert (response.status_code, says in response.json()["error"]["message"]) == (400, True)
 

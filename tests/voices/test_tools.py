@@ -42,6 +42,17 @@ async def test_a_backup_restores_whole(site, voices, tmp_path):
     assert await everything(site) == before
     assert "is no backup" in voices("import", "me.wav").stderr
 
+    async with Client(site.nats) as client:
+        await client.broker.jetstream().purge_stream(
+            "KV_omnibus-voices", subject="$KV.omnibus-voices.chunk.YnVpbHRpbg.>"
+        )
+    damaged = voices("export", "rest.zip")
+    assert (damaged.returncode, "Skipped builtin" in damaged.stderr, "1 of 2" in damaged.stderr) == (
+        1,
+        True,
+        True,
+    )
+
 
 async def test_vllm_omnis_uploads_are_imported_and_a_bad_one_is_reported(site, voices, tmp_path):
     (folder := tmp_path / "speakers").mkdir()
@@ -56,14 +67,16 @@ async def test_vllm_omnis_uploads_are_imported_and_a_bad_one_is_reported(site, v
     save_file(
         {"speaker_embedding": np.ones(8, np.float32)}, folder / "bob.safetensors", header | {"name": "Bob"}
     )
+    long = {"audio": hum(29, 96_000).ravel()}
+    save_file(long, folder / "cy.safetensors", header | {"name": "Cy", "sample_rate": "96000"})
     (folder / "cut.safetensors").write_bytes(b"junk")
     result = voices("import", folder)
-    assert (result.returncode, "Skipped cut.safetensors" in result.stderr, "2 of 3" in result.stderr) == (
+    assert (result.returncode, "Skipped cut.safetensors" in result.stderr, "3 of 4" in result.stderr) == (
         1,
         True,
         True,
     )
-    ann, bob = await everything(site)
+    ann, bob, _ = await everything(site)
     assert (ann["created_at"], ann["ref_text"], bob["speaker_embedding"]) == (1_700_000_000, "Hum.", [1] * 8)
     np.testing.assert_array_equal(read_wav(ann["audio_sample"])[0], hum().ravel())
 

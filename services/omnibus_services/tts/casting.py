@@ -39,7 +39,7 @@ class Casting:
                 return voice
             uploads = await self._store.manifests()
         own_names = (*self._capabilities.supported_speakers, *self._capabilities.precomputed_speakers)
-        known = listed([*own_names, *(upload.name for upload in uploads)], limit=60)
+        known = listed([*own_names, *(upload.name for upload in uploads if self._can_use(upload))], limit=60)
         raise OmnibusError(
             "unknown_voice", f"voice: There is no voice {quoted(name)}. Choose from: {known}.", "voice"
         )
@@ -60,6 +60,11 @@ class Casting:
         if manifest.embedding_source == "audio":
             return Voice(sample=data, ref_text=manifest.ref_text)
         return Voice(embedding=_finite(np.frombuffer(data, "<f8"), "voice"))
+
+    def _can_use(self, upload: Manifest) -> bool:
+        if upload.embedding_dim is None:
+            return self._capabilities.reference_audio
+        return upload.embedding_dim == self._capabilities.embedding_length
 
     def _check_upload(self, manifest: Manifest) -> None:
         if manifest.embedding_dim is None:

@@ -7,89 +7,11 @@ from re import Match
 
 from num2words import num2words
 
+from omnibus_services.tts.english_words import ABBREVIATIONS, CURRENCIES, MONTHS, SCALES, UNITS
+
 _AMOUNT = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
-_MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905
-_MONTH = "|".join([*_MONTHS, *(rf"{month[:3]}\.?" for month in _MONTHS if month != "May"), r"Sept\.?"])
+_MONTH = "|".join([*MONTHS, *(rf"{month[:3]}\.?" for month in MONTHS if month != "May"), r"Sept\.?"])
 _DAY = r"(?:[12]\d|3[01]|0?[1-9])"
-_SCALES = {
-    "k": "thousand",
-    "m": "million",
-    "b": "billion",
-    "bn": "billion",
-    "t": "trillion",
-    "tn": "trillion",
-}
-_CURRENCIES = {
-    "$": ("dollar", "dollars", "cent", "cents"),
-    "€": ("euro", "euros", "cent", "cents"),
-    "£": ("pound", "pounds", "penny", "pence"),
-    "¥": ("yen", "yen", "sen", "sen"),
-    "₹": ("rupee", "rupees", "paisa", "paise"),
-}
-# A tilde marks where the plural's s goes.
-_UNITS = {
-    "%": "percent",
-    "°C": "degree~ Celsius",
-    "℃": "degree~ Celsius",
-    "℉": "degree~ Fahrenheit",
-    "µm": "micrometer~",
-    "°F": "degree~ Fahrenheit",
-    "°": "degree~",
-    "km/h": "kilometer~ per hour",
-    "m/s": "meter~ per second",
-    "mph": "mile~ per hour",
-    "km": "kilometer~",
-    "cm": "centimeter~",
-    "mm": "millimeter~",
-    "m": "meter~",
-    "mi": "mile~",
-    "kg": "kilogram~",
-    "mg": "milligram~",
-    "g": "gram~",
-    "lb": "pound~",
-    "lbs": "pound~",
-    "oz": "ounce~",
-    "ml": "milliliter~",
-    "mL": "milliliter~",
-    "L": "liter~",
-    "ms": "millisecond~",
-    "sec": "second~",
-    "min": "minute~",
-    "hr": "hour~",
-    "hrs": "hour~",
-    "kB": "kilobyte~",
-    "KB": "kilobyte~",
-    "MB": "megabyte~",
-    "GB": "gigabyte~",
-    "TB": "terabyte~",
-    "Hz": "hertz",
-    "kHz": "kilohertz",
-    "MHz": "megahertz",
-    "GHz": "gigahertz",
-    "kW": "kilowatt~",
-    "kWh": "kilowatt hour~",
-    "ft": "feet",
-}
-_ABBREVIATIONS = {
-    r"Mr\.": "Mister",
-    r"Mrs\.": "Missus",
-    r"Ms\.": "Miz",
-    r"Prof\.": "Professor",
-    r"Dr\.(?= [A-Z])": "Doctor",
-    r"St\.(?= [A-Z])": "Saint",
-    r"Mt\.": "Mount",
-    r"Dr\.": "Drive",
-    r"St\.": "Street",
-    r"Ave\.": "Avenue",
-    r"Jr\.": "Junior",
-    r"Sr\.": "Senior",
-    r"No\.(?= ?\d)": "number",
-    r"[Ee]\.g\.": "for example",
-    r"[Ii]\.e\.": "that is",
-    r"etc\.": "et cetera",
-    r"vs\b\.?": "versus",
-    r"[Aa]pprox\.": "approximately",
-}
 
 
 def _words(number: int, kind: str = "cardinal") -> str:
@@ -111,12 +33,18 @@ def _counted(written: str, one: str, many: str) -> str:
     return f"{_number(written)} {one if written == '1' else many}"
 
 
+def _describes_a_noun(match: Match[str]) -> bool:
+    """As in a ten minute walk."""
+    return bool(re.search(r"\b[Aa]n? $", match.string[: match.start()]))
+
+
 def _money(match: Match[str]) -> str:
-    one, many, small, smalls = _CURRENCIES[match["sign"]]
+    one, many, small, smalls = CURRENCIES[match["sign"]]
+    many = one if _describes_a_noun(match) else many
     amount, scale = match["amount"], (match.groupdict().get("scale") or "").strip().lower()
     whole, _, fraction = amount.partition(".")
     if scale:
-        return f"{_number(amount)} {_SCALES.get(scale, scale)} {many}"
+        return f"{_number(amount)} {SCALES.get(scale, scale)} {many}"
     if len(fraction) != 2:
         return _counted(amount, one, many)
     parts = [_counted(whole or "0", one, many)] if whole.strip("0") or not int(fraction) else []
@@ -128,7 +56,7 @@ def _money(match: Match[str]) -> str:
 def _date(year: str, month: str, day: str, written: str) -> str:
     if not (1 <= int(month) <= 12 and 1 <= int(day) <= calendar.monthrange(2000, int(month))[1]):
         return written
-    return f"{_MONTHS[int(month) - 1]} {_words(int(day), 'ordinal')}, {_words(int(year), 'year')}"
+    return f"{MONTHS[int(month) - 1]} {_words(int(day), 'ordinal')}, {_words(int(year), 'year')}"
 
 
 def _slashed_date(match: Match[str]) -> str:
@@ -138,7 +66,7 @@ def _slashed_date(match: Match[str]) -> str:
 
 
 def _month(written: str) -> str:
-    return next(month for month in _MONTHS if month.startswith(written[:3]))
+    return next(month for month in MONTHS if month.startswith(written[:3]))
 
 
 def _time(match: Match[str]) -> str:
@@ -149,8 +77,9 @@ def _time(match: Match[str]) -> str:
 
 
 def _unit(match: Match[str]) -> str:
-    unit = _UNITS[match[2]]
-    return _counted(match[1], unit.replace("~", "").replace("feet", "foot"), unit.replace("~", "s"))
+    unit = UNITS[match[2]]
+    one = unit.replace("~", "").replace("feet", "foot")
+    return _counted(match[1], one, one if _describes_a_noun(match) else unit.replace("~", "s"))
 
 
 def _fraction(match: Match[str]) -> str:
@@ -171,46 +100,88 @@ def _plain(match: Match[str]) -> str:
     return " " * before.isalpha() + _number(match[0]) + " " * after.isalpha()
 
 
-_SIGN, _UNIT = f"[{''.join(_CURRENCIES)}]", "|".join(map(re.escape, _UNITS))
-_SCALE = r"(?i: (?:thousand|[mb]illion|trillion)|[bt]n|[kmbt])\b"
+def _title_or_street(match: Match[str]) -> str:
+    before, after = match.string[: match.start()], match.string[match.end() :].lstrip()
+    before_a_name = after[:1].isupper() and not _NO_NAME.match(after)
+    if match[1].lower() == "st":
+        word = "Saint" if before_a_name and not re.search(r"\d(?:st|nd|rd|th) $", before) else "Street"
+    else:
+        word = "Drive" if not before_a_name and re.search(r" [A-Z]\w+ $", before) else "Doctor"
+    return word + " " * match.string[match.end() :][:1].isalpha()
+
+
+def _money_range(match: Match[str]) -> str:
+    """In $5-10 million, the sign and the scale belong to both ends."""
+    sign, low, low_scale, high, scale = match.groups(default="")
+    return f"{sign if low_scale or not scale else ''}{low}{low_scale} to {sign}{high}{scale}"
+
+
+def _month_and_days(match: Match[str]) -> str:
+    days = [_words(int(day), "ordinal") for day in match.groups()[1:] if day]
+    return f"{_month(match[1])} {' to '.join(days)}"
+
+
+def _with_seconds(match: Match[str]) -> str:
+    """A time of day, or with no hours a duration."""
+    hours, minutes, seconds = (str(int(part)) for part in match.groups())
+    parts = [f"{match[1]}:{match[2]}"] if hours != "0" else []
+    parts += [_counted(minutes, "minute", "minutes")] if hours == "0" and minutes != "0" else []
+    parts += [_counted(seconds, "second", "seconds")] if seconds != "0" or not parts else []
+    return " and ".join(parts)
+
+
+_NO_NAME = re.compile(r"(?:Then|The|It|I|We|You|He|She|They|Turn|And|But|[NS][EW]?)\b")
+_SIGN, _UNIT = f"[{''.join(CURRENCIES)}]", "|".join(map(re.escape, UNITS))
+_SCALE = r"(?:(?i: (?:thousand|[mb]illion|trillion)| ?[bt]n|[kmbt])| [KMB])\b"
 _HALF = r"\s?(?P<half>[AaPp])(?:\.[Mm]\.|\.?[Mm]\b)"
+_PHONE = r"(?<!\d)(?:\(\d{3}\) ?|\d{3}[-.]|(?=\d\d[1-9]-(?!\d\d00)))\d{3}[-.]\d{4}\b"
+_RANGE = r"(?<![\d-])(\d+(?:[.,:]\d+)*(?:[A-Za-z%°]{1,3}| [ap]m)?)[-–](?=\d+(?![\d-]))"
+_BEFORE_A_DECADE = r"(?<=['’])|(?<=\b(?:the|and|his|her|mid)[ -])|(?<=\bmy )|(?<=\blate )|(?<=\bearly )"
 # In order: each rule sees what the ones above it have left in digits.
 _RULES: list[tuple[str, str | Callable[[Match[str]], str]]] = [
-    *((rf"\b{pattern}", words) for pattern, words in _ABBREVIATIONS.items()),
+    (r"\b(Dr|DR|St)\.", _title_or_street),
+    *((rf"\b{pattern}", words) for pattern, words in ABBREVIATIONS.items()),
+    (r"(?<=-\d\d)T(\d\d:[\d:]+)(?:\.\d+)?(Z?)", lambda m: f" at {m[1]}{' UTC' * len(m[2])}"),
     (r"\b(\d{4})-(\d\d)-(\d\d)\b", lambda m: _date(m[1], m[2], m[3], m[0])),
     (r"\b(\d\d?)/(\d\d?)/(\d{4})\b", _slashed_date),
-    (
-        r"(?<!\d)(?:\(\d{3}\) ?|\d{3}[-.]|(?=\d{3}-(?!\d\d00)))\d{3}[-.]\d{4}\b",
-        lambda m: ", ".join(map(_digits, re.findall(r"\d+", m[0]))),
-    ),
-    (rf"(?<![\d-])(\d{{1,4}}(?:[.,:]\d+)?)[-–](?={_SIGN}?\d{{1,4}}(?![\d-]))", r"\1 to "),
-    (rf"(?<![\w)])[-−](?={_SIGN}?\.?\d)", "minus "),
+    (_PHONE, lambda m: ", ".join(map(_digits, re.findall(r"\d+", m[0])))),
+    (r"(?<=\d)-(?=\d/\d)", " "),
+    (r"(?<=\d) ?[-−] ?(?=[\d. ]+=)", " minus "),
+    (rf"({_SIGN})({_AMOUNT})({_SCALE})?[-–]{_SIGN}?({_AMOUNT})({_SCALE})?", _money_range),
+    (_RANGE, r"\1 to "),
+    (rf"(?<![^\s(\[=:])[-−](?={_SIGN}?\.?\d)", "minus "),
     (r"#(?=\d)", "number "),
     (rf"~(?={_SIGN}?\d)", "about "),
+    (r"(?<=\d) ?(?:\*\*|\^) ?(?=\d)", " to the power of "),
     (r"(?<=\d) ?[*×] ?(?=\d)", " times "),
-    (
-        rf"(?P<sign>{_SIGN}) ?(?P<amount>{_AMOUNT})(?P<scale>{_SCALE})?",
-        _money,
-    ),
+    (rf"(?<=[A-Za-z])(?={_SIGN})", " "),
+    (rf"(?P<sign>{_SIGN}) ?(?P<amount>{_AMOUNT})(?P<scale>{_SCALE})?", _money),
     (rf"(?P<amount>{_AMOUNT}) ?(?P<sign>[€£])", _money),
     (
-        rf"\b({_MONTH}) ({_DAY})(?:st|nd|rd|th)?\b(?![.,:]\d)",
-        lambda m: f"{_month(m[1])} {_words(int(m[2]), 'ordinal')}",
+        rf"\b({_MONTH}) ({_DAY})(?:st|nd|rd|th)?(?: to ({_DAY})(?:st|nd|rd|th)?)?\b(?![.,:]\d)",
+        _month_and_days,
     ),
     (
         rf"\b(?:[Tt]he )?({_DAY})(?:st|nd|rd|th)? (?:of )?({_MONTH})(?!\w)",
         lambda m: f"the {_words(int(m[1]), 'ordinal')} of {_month(m[2])}",
     ),
-    (
-        r"\b(\d\d?):([0-5]\d):([0-5]\d)\b",
-        lambda m: f"{m[1]}:{m[2]} and {_counted(str(int(m[3])), 'second', 'seconds')}",
-    ),
+    (r"\b(\d\d?):([0-5]\d):([0-5]\d)\b", _with_seconds),
     (rf"\b(?P<hour>2[0-4]|[01]?\d):(?P<minute>[0-5]\d)(?:{_HALF}|\b)", _time),
     (rf"(?<![\d.])(?P<hour>1[0-2]|[1-9])(?:\.(?P<minute>[0-5]\d))?{_HALF}", _time),
     (r"\b\d+(?:\.\d+){2,}\b", lambda m: " point ".join(map(_number, m[0].split(".")))),
+    # A scale's letter counts only before a plural: 5m users, but 5m high and seat 12B.
+    (rf"\b({_AMOUNT})([kmMB]|bn)(?= (?:[a-z]{{3,}}s|people)\b)", lambda m: f"{m[1]} {SCALES[m[2].lower()]}"),
     (rf"({_AMOUNT}) ?({_UNIT})(?![\w'’])", _unit),
-    (r"\b(\d{1,9})(?:st|nd|rd|th)\b", lambda m: _words(int(m[1]), "ordinal")),
-    (r"\b((?:1[5-9]|20)?[1-9]0|1[5-9]00|2000)'?s\b", _decade),
+    (
+        r"\b(\d{1,3}(?:,\d{3}){1,3}|\d{1,9})(?:st|nd|rd|th)\b",
+        lambda m: _words(int(m[1].replace(",", "")), "ordinal"),
+    ),
+    (r"\b((?:1[5-9]|20)\d0)'?s\b", _decade),
+    (
+        rf"(?:{_BEFORE_A_DECADE})([2-9]0)'?s\b",
+        _decade,
+    ),
+    (r"\b(\d+\.\d+|\d\d+)s\b", r"\1 seconds"),
     (r"(?<![\d/])(?:(\d+) )?(\d)/(\d|10)\b(?!/)", _fraction),
     (r"(?<![\w.,])(?:1[5-9]|20)\d\d\b(?![.,]\d)", lambda m: _words(int(m[0]), "year")),
     (_AMOUNT, _plain),

@@ -7,23 +7,25 @@ from markdown_it.token import Token
 
 # A reference definition would swallow its words, and so would most of what looks like HTML.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable("strikethrough").disable("reference")
-_TAGS = re.compile(r"</?(?:b|i|u|em|strong|br|p|code|sub|sup)\s*/?>|^\[[ xX]\]\s", re.IGNORECASE)
+_TAGS = re.compile(r"</?(?:b|i|u|em|strong|br|sub|sup)\s*/?>|^\[[ xX]\]\s", re.IGNORECASE)
 # The other half of these is in another sentence.
-_LEFTOVERS = re.compile(r"\]\([^\s)]*\)|(?<!\S)[*_~`]+(?=[^\s\d])|(?<=\S)[*_~`]+(?!\w)|\*\*+|`+")
+_LEFTOVERS = re.compile(r"\]\([^\s)]*\)|(?<!\S)[*_~`]+(?=[^\s\d])|(?<=\S)[*_~`]+(?!\w)|(?<!\d)\*\*+|`+")
 
 
 def without_markdown(text: str) -> str:
     text = " ".join(filter(None, map(_words, _PARSER.parse(text))))
     if text.startswith("|"):
         text = ", ".join(filter(None, map(str.strip, text.split("|"))))
-    return _LEFTOVERS.sub("", _TAGS.sub(" ", text))
+    return text
 
 
 def _words(token: Token) -> str:
     match token.type:
         case "inline" | "image":
             return "".join(map(_words, token.children or ()))
-        case "text" | "text_special" | "code_inline" | "fence" | "code_block":
+        case "text":
+            return _LEFTOVERS.sub("", _TAGS.sub(" ", token.content))
+        case "text_special" | "code_inline" | "fence" | "code_block":
             return token.content
         case "softbreak" | "hardbreak":
             return " "

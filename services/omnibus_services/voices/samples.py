@@ -1,9 +1,12 @@
 """Checks a recording by decoding it, whatever its name or declared type."""
 
 import io
+from collections.abc import Iterator
+from contextlib import suppress
 
 import av
 import numpy as np
+from av.container import InputContainer
 
 from omnibus.errors import OmnibusError, invalid_field
 from omnibus.voices import MAX_SAMPLE_BYTES
@@ -37,7 +40,7 @@ def checked_media_type(sample: bytes) -> str:
     try:
         with av.open(io.BytesIO(sample), "r", options=options, metadata_errors="replace") as container:
             to_float = av.AudioResampler("flt")
-            for frame in container.decode(audio=0):
+            for frame in _frames(container):
                 seconds += frame.samples / frame.sample_rate
                 if seconds > MAX_SECONDS + _CODEC_PADDING_SECONDS:
                     raise _refusal(f"The recording is longer than {MAX_SECONDS} s. Trim it.")
@@ -54,6 +57,13 @@ def checked_media_type(sample: bytes) -> str:
     if not peak > _SILENCE:
         raise _refusal("The recording is silent. Check the microphone.")
     return _MEDIA_TYPES[reader]
+
+
+def _frames(container: InputContainer) -> Iterator[av.AudioFrame]:
+    """Players skip a packet that is no audio, such as a tag or padding at the end, and so do we."""
+    for packet in container.demux(audio=0):
+        with suppress(av.InvalidDataError):
+            yield from (frame for frame in packet.decode() if isinstance(frame, av.AudioFrame))
 
 
 def _refusal(problem: str) -> OmnibusError:

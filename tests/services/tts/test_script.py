@@ -42,6 +42,11 @@ def test_other_scripts_blank_lines_and_control_characters():
     assert sentences("Title\r\n\r\nA wrapped\r\nline with\x00a NUL") == ["Title", "A wrapped line with a NUL"]
 
 
+def test_code_and_titles_stay_whole():
+    text = "Gen. Lee wrote `<b>` and `a_*` in Vol. 2 of it."
+    assert sentences(text, language="en") == ["General Lee wrote <b> and a_* in volume two of it."]
+
+
 def test_a_terminals_colours_are_not_read():
     assert sentences("\x1b[32mIt is 7℃\x1b[0m", language="en") == ["It is seven degrees Celsius"]
 
