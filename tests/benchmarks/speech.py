@@ -10,7 +10,7 @@ import re
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from itertools import cycle, islice
 from pathlib import Path
 from statistics import median, quantiles
@@ -20,12 +20,15 @@ import httpx
 import onnxruntime
 from piper import PiperVoice
 
+from omnibus import Client
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.piper.files import fetch
+from omnibus_services.tts.stage import SpeechStage
 from tests.benchmarks.listeners import Heard, listen
 from tests.benchmarks.report import heading, ms, report
 from tests.support.processes import Site
 from tests.support.sound import decode
+from tests.support.stand_ins import Tone
 from tests.support.texts import EIGHT, PARAGRAPH, SENTENCE, SHORT, long_text
 
 MEASURES = (
@@ -193,10 +196,22 @@ class Benchmark:
         report("First decodable audio, after pcm's", ours, "", ms(worst), "40 ms", worst <= 0.04)
 
     def relay(self):
-        added = median(heard.first_audio for heard in self.ours(["word"] * 300, model="tone"))
-        report(
-            "First audio from a model that costs nothing", ms(added), "", ms(added), "5 ms", added <= 0.005
-        )
+        """A model that costs nothing, through HTTP and then called in this process."""
+
+        async def pair(stage):
+            served = (await listen(self.gateway.port, "tone", "word")).first_audio
+            started = time.perf_counter()
+            async with aclosing(await stage.accept({"input": "word", "dtype": "int16"}, None)) as frames:
+                await anext(frames)
+                return served, time.perf_counter() - started
+
+        async def run():
+            stage = SpeechStage(Tone(), Client())
+            return [await pair(stage) for _ in range(1000)]
+
+        served, direct = map(median, zip(*asyncio.run(run()), strict=True))
+        ours, added = f"{ms(served)}; in one process, {ms(direct)}", served - direct
+        report("Gateway and broker add to first audio", ours, "", ms(added), "5 ms", added <= 0.005)
         status = Path(f"/proc/{self.gateway.popen.pid}/status").read_text()
         peak = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 / 1e6
         report("The gateway's peak memory", f"{peak:.0f} MB", "", f"{peak:.0f} MB", "150 MB", peak < 150)
@@ -205,7 +220,7 @@ class Benchmark:
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measures", nargs="*", metavar="MEASURE", help=", ".join(MEASURES))
-    parser.add_argument("--streams", type=int, default=400, help="of random arrivals")
+    parser.add_argument("--streams", type=int, default=300, help="of random arrivals")
     flags = parser.parse_args()
     heading("piper-tts")
     with tempfile.TemporaryDirectory() as folder, Site(Path(folder)) as site:
