@@ -11,7 +11,7 @@ from litestar import Request, delete, get, post
 from litestar.openapi.spec import OpenAPIMediaType, OpenAPIType, Operation, RequestBody, Schema
 
 from omnibus import Client, OmnibusError
-from omnibus.errors import invalid_field, validated
+from omnibus.errors import invalid_field, unsupported_field, validated
 from omnibus.voices import AddVoice
 from omnibus_gateway.catalog import Catalog
 from omnibus_gateway.errors import ERROR_RESPONSES
@@ -76,9 +76,7 @@ async def delete_voice(name: str, client: Client) -> dict[str, Any]:
 def _upload_fields(content_type: str, body: bytes) -> dict[str, Any]:
     parts = _form(content_type, body)
     if parts.get("type") == b"prompt":
-        raise OmnibusError(
-            "unsupported", "type: A voice cannot be made from a prompt. Send `audio_sample`.", "type"
-        )
+        raise unsupported_field("type", "A voice cannot be made from a prompt. Send `audio_sample`.")
     fields: dict[str, Any] = {"audio_sample": parts.get("audio_sample")}
     for name in filter(parts.get, _TEXT_FIELDS):
         try:

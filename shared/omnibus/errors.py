@@ -48,6 +48,10 @@ def invalid_field(param: str, problem: str) -> OmnibusError:
     return OmnibusError("invalid_request", f"{param}: {problem.removeprefix('Value error, ')}", param)
 
 
+def unsupported_field(param: str, problem: str) -> OmnibusError:
+    return OmnibusError("unsupported", f"{param}: {problem}", param)
+
+
 def validated(schema: type[Model], fields: Any) -> Model:
     """Build a model, or raise the `invalid_request` that names its first bad field."""
     try:

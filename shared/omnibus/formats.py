@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from omnibus.errors import OmnibusError, listed, quoted
+from omnibus.errors import listed, quoted, unsupported_field
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ FORMATS = {audio_format.name: audio_format for audio_format in _FORMATS}
 
 def format_named(name: str) -> AudioFormat:
     if name.lower() not in FORMATS:
-        message = f"response_format: {quoted(name)} is not served. Set it to one of: {listed(FORMATS)}."
-        raise OmnibusError("unsupported", message, "response_format")
+        raise unsupported_field(
+            "response_format", f"{quoted(name)} is not served. Set it to one of: {listed(FORMATS)}."
+        )
     return FORMATS[name.lower()]

@@ -3,7 +3,7 @@
 import re
 import secrets
 
-from omnibus.errors import OmnibusError, SetupError
+from omnibus.errors import SetupError, invalid_field
 
 DEFAULT_NAMESPACE = "omnibus"
 # A broker closes the connection of whoever writes a protocol line over 4 KiB, so names are bounded.
@@ -20,8 +20,7 @@ def check_namespace(namespace: str) -> str:
 def model_token(name: str) -> str:
     """A model's name as it stands in a subject."""
     if not 0 < len(name) <= MAX_NAME_LENGTH:
-        message = f"model: A name has 1 to {MAX_NAME_LENGTH} characters."
-        raise OmnibusError("invalid_request", message, "model")
+        raise invalid_field("model", f"A name has 1 to {MAX_NAME_LENGTH} characters.")
     return re.sub(r"[^a-z0-9-]", "_", name.lower())
 
 

@@ -10,7 +10,7 @@ from nats.aio.msg import Msg
 
 from omnibus import wire
 from omnibus.broker import Broker, nobody_listens
-from omnibus.errors import OmnibusError, validated
+from omnibus.errors import OmnibusError, invalid_field, validated
 from omnibus.frames import CONTROLS, Audio, Cancel, Credit, Error, Frame, Input, Part, Ready, Wait
 
 # Twice as often as the protocol promises: a beat is also how we learn that a caller has gone.
@@ -141,8 +141,7 @@ class Caller:
 
     def _count(self, message: Part | Input, size: int) -> None:
         if message.seq != (expected := self._received[message.type]):
-            problem = f"seq: Expected {message.type} {expected}, but got {message.seq}."
-            raise OmnibusError("invalid_request", problem, "seq")
+            raise invalid_field("seq", f"Expected {message.type} {expected}, but got {message.seq}.")
         self._received[message.type] += 1
         self._received_bytes += size
         if self._received_bytes > wire.MAX_REQUEST_BYTES:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from omnibus.errors import OmnibusError, listed, quoted
+from omnibus.errors import listed, quoted, unsupported_field
 from omnibus.requests import SpeechRequest
 from omnibus.voices import folded
 from omnibus_services.runtime.jobs import Job, Listener
@@ -26,6 +26,10 @@ class TTSCapabilities:
     reference_audio: bool = False
     embedding_length: int | None = None
     instructions: bool = False
+
+    @property
+    def own_speakers(self) -> tuple[str, ...]:
+        return (*self.supported_speakers, *self.precomputed_speakers)
 
 
 @dataclass(frozen=True)
@@ -47,19 +51,22 @@ class TTSAdapter(ABC):
 
     def own_voice(self, name: str) -> str | None:
         """The model's spelling of a name, if that is one of its own voices."""
-        own = (*self.capabilities.supported_speakers, *self.capabilities.precomputed_speakers)
         wanted = folded(name)
-        return next((speaker for speaker in own if folded(speaker) == wanted), None)
+        return next(
+            (speaker for speaker in self.capabilities.own_speakers if folded(speaker) == wanted), None
+        )
 
     def check(self, request: SpeechRequest, voice: Voice) -> None:
         """Refuse what the model cannot do. This runs on the event loop, before the request queues."""
         if request.word_timestamps:
-            raise _unsupported("word_timestamps", "This model does not time words. Leave the field out.")
+            raise unsupported_field("word_timestamps", "This model does not time words. Leave the field out.")
         if request.task_type == "VoiceDesign" and not self.capabilities.instructions:
-            raise _unsupported("task_type", "This model takes no instructions, so it cannot design a voice.")
+            raise unsupported_field(
+                "task_type", "This model takes no instructions, so it cannot design a voice."
+            )
         languages = self.capabilities.supported_languages
         if language_code(request.language) not in (None, *languages):
-            raise _unsupported(
+            raise unsupported_field(
                 "language", f"This model speaks {listed(languages)}, not {quoted(request.language or '')}."
             )
 
@@ -78,7 +85,3 @@ class TTSAdapter(ABC):
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _unsupported(param: str, problem: str) -> OmnibusError:
-    return OmnibusError("unsupported", f"{param}: {problem}", param)

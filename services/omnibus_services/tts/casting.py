@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from omnibus.errors import OmnibusError, invalid_field, listed, quoted
+from omnibus.errors import OmnibusError, invalid_field, listed, quoted, unsupported_field
 from omnibus.requests import SpeechRequest
 from omnibus.voice_store import Manifest, StoreUnavailableError, VoiceStore
 from omnibus_services.tts.adapter import TTSAdapter, Voice
@@ -38,7 +38,7 @@ class Casting:
             if voice := await self._upload(name):
                 return voice
             uploads = await self._store.manifests()
-        own_names = (*self._capabilities.supported_speakers, *self._capabilities.precomputed_speakers)
+        own_names = self._capabilities.own_speakers
         known = listed([*own_names, *(upload.name for upload in uploads if self._can_use(upload))], limit=60)
         raise OmnibusError(
             "unknown_voice", f"voice: There is no voice {quoted(name)}. Choose from: {known}.", "voice"
@@ -74,15 +74,15 @@ class Casting:
 
     def _check_cloning(self, param: str) -> None:
         if not self._capabilities.reference_audio:
-            message = f"{param}: This model cannot clone a voice from a sample. Name one of its own voices."
-            raise OmnibusError("unsupported", message, param)
+            raise unsupported_field(
+                param, "This model cannot clone a voice from a sample. Name one of its own voices."
+            )
 
     def _check_embedding(self, length: int, param: str) -> None:
         if (wanted := self._capabilities.embedding_length) is None:
-            message = (
-                f"{param}: This model cannot clone a voice from an embedding. Name one of its own voices."
+            raise unsupported_field(
+                param, "This model cannot clone a voice from an embedding. Name one of its own voices."
             )
-            raise OmnibusError("unsupported", message, param)
         if length != wanted:
             raise invalid_field(param, f"The embedding has {length} values, and this model takes {wanted}.")
 

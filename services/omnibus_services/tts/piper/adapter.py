@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from omnibus.encoders import Samples
-from omnibus.errors import OmnibusError
+from omnibus.errors import unsupported_field
 from omnibus.frames import Audio, End, Usage
 from omnibus.requests import SpeechRequest
 from omnibus_services.runtime.jobs import Call, Job, Listener
@@ -46,8 +46,9 @@ class PiperAdapter(TTSAdapter):
     def check(self, request: SpeechRequest, voice: Voice) -> None:
         super().check(request, voice)
         if language_code(request.language) not in (None, own := self.language(request, voice)):
-            message = f"language: The voice {voice.name} speaks {own}. Choose a voice of the language."
-            raise OmnibusError("unsupported", message, "language")
+            raise unsupported_field(
+                "language", f"The voice {voice.name} speaks {own}. Choose a voice of the language."
+            )
 
     def language(self, request: SpeechRequest, voice: Voice) -> str:
         return self._speakers[voice.name][0].language
