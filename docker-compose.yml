@@ -14,6 +14,21 @@ x-omnibus: &omnibus
   restart: unless-stopped
   stop_grace_period: 35s # on SIGTERM, the requests under way get 30 s to finish
 
+x-gpu-worker: &gpu-worker
+  <<: *omnibus
+  build:
+    context: .
+    dockerfile: deploy/Dockerfile
+    args: {EXTRAS: "[torch]"}
+  environment:
+    OMNIBUS_NATS: nats://nats:4222
+    HF_TOKEN: ${HF_TOKEN:-} # for gated models
+  volumes: [models:/home/omnibus/.cache/huggingface]
+  deploy:
+    resources:
+      reservations:
+        devices: [{driver: nvidia, count: 1, capabilities: [gpu]}]
+
 services:
   nats: # reachable by the other services alone
     image: nats:2.11-alpine
@@ -46,6 +61,16 @@ services:
     environment:
       OMNIBUS_NATS: nats://nats:4222
     volumes: [models:/home/omnibus/.cache/huggingface]
+
+  sound: # docker compose --profile sound up
+    <<: *gpu-worker
+    profiles: [sound]
+    command: [worker, stable-audio, --stack, sound]
+
+  image: # docker compose --profile image up
+    <<: *gpu-worker
+    profiles: [image]
+    command: [worker, stable-diffusion, --stack, image]
 
 volumes:
   nats:

@@ -6,7 +6,9 @@ COPY shared /src/shared
 COPY gateway /src/gateway
 COPY services /src/services
 COPY deploy /src/deploy
-RUN pip install --no-cache-dir --constraint /src/constraints.txt /src
+# "[torch]" for the workers that need it. PyPI's torch brings CUDA's libraries with it.
+ARG EXTRAS=""
+RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src${EXTRAS}"
 
 # A new volume takes its owner from the folder that it is mounted on.
 RUN useradd --create-home omnibus

@@ -1,5 +1,6 @@
 """The flags that several commands share. Each has an OMNIBUS_* variable."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -16,14 +17,25 @@ def _worker_flag(name: str, description: str, **settings: Any) -> Any:
     return flag(name, description, rich_help_panel="Worker", **settings)
 
 
+def output(default_format: str, suffixes: str) -> Any:
+    description = f"Its suffix sets the format, such as {suffixes}; - is {default_format} on standard output."
+    return flag("output", description, "-o", dir_okay=False, allow_dash=True)
+
+
 Nats = Annotated[str, flag("nats", "The broker's URL.", metavar="URL")]
 Namespace = Annotated[str, flag("namespace", "Keeps stacks apart that share a broker.")]
 Host = Annotated[str, flag("host", "The address that the gateway listens on.")]
 Port = Annotated[int, flag("port", "The gateway's port.", min=1, max=65535)]
 StackFile = Annotated[str | None, flag("stack", "A stack file, or a shipped stack's name.", metavar="FILE")]
 
+AudioOutput = Annotated[Path, output("wav", ".wav or .mp3")]
+Model = Annotated[str | None, flag("model", "A running model; by default, the first by name that fits.")]
+Seed = Annotated[int | None, flag("seed", "The same seed gives the same result.")]
+Speed = Annotated[float | None, flag("speed", "From 0.25 to 4.")]
+SampleRate = Annotated[int | None, flag("sample-rate", "In Hz; by default, the model's.")]
+
 ServedModelName = Annotated[str | None, _worker_flag("served-model-name", "Serve the model under this name.")]
-Device = Annotated[str | None, _worker_flag("device", "Where the model runs, such as cpu.")]
+Device = Annotated[str | None, _worker_flag("device", "Where the model runs, such as cpu or cuda:0.")]
 Dtype = Annotated[str | None, _worker_flag("dtype", "The type of the weights, such as float32.")]
 MaxJobs = Annotated[int | None, _worker_flag("max-jobs", "Requests that a worker runs at once.", min=1)]
 MaxQueue = Annotated[int | None, _worker_flag("max-queue", "Requests that a full worker holds.", min=0)]

@@ -13,16 +13,25 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from omnibus import Client, OmnibusError
+from omnibus import Card, Client, OmnibusError
 from omnibus.errors import SetupError
 from omnibus.ports import listen
 from omnibus.wire import DRAIN_SECONDS
+from omnibus_deploy.gpus import gpu_memories, share_out
 from omnibus_deploy.nats_server import find_nats_server, version_of
 from omnibus_deploy.stack import VOICES, Stack
 from omnibus_deploy.supervisor import Child, Supervisor
+from omnibus_services.registry import Family
+from omnibus_services.spec import ModelSpec
 
 _LOOPBACK = "127.0.0.1"
 _STOP_SECONDS = DRAIN_SECONDS + 5
+# A first request for each stage: its route, its body, and a name for its result.
+_EXAMPLES = {
+    "audio-diffusion": ("/v1/audio/generate", {"input": "A dog barking", "audio_length": 5}, "dog.wav"),
+    "vision": ("/v1/images/generations", {"prompt": "A red bus", "response_format": "file"}, "bus.png"),
+    "tts": ("/v1/audio/speech", {"input": "Hello from Omnibus."}, "hello.wav"),
+}
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +64,11 @@ def serve(stack: Stack, site: Site) -> None:
     """All that can fail quickly is tried before anything is downloaded or started."""
     client = Client(site.broker_url, site.namespace)
     stack.check_names()
-    models = [entry.resolve(name, n) for name, entry in stack.models.items() for n in range(entry.replicas)]
+    models = {
+        f"{name} worker" + f" {replica + 1}" * (entry.replicas > 1): entry.resolve(name, replica)
+        for name, entry in stack.models.items()
+        for replica in range(entry.replicas)
+    }
     with listen(site.host, site.port, "--port"):
         if site.nats_url:
             asyncio.run(_try_broker(site.nats_url))
@@ -71,10 +84,10 @@ def serve(stack: Stack, site: Site) -> None:
         raise SetupError(
             f"Cannot write to {site.data_dir}: {error.strerror}. Choose another --data-dir."
         ) from None
-    for family, spec in models:
+    for family, spec in models.values():
         family.fetch(spec)
     broker_command = None if site.nats_url else _broker_command(site)
-    asyncio.run(_supervise(stack, site, client, broker_command, _commands(stack, stack_file, site)))
+    asyncio.run(_supervise(stack, site, client, broker_command, _commands(models, stack_file, site)))
 
 
 async def _try_broker(url: str) -> None:
@@ -102,15 +115,23 @@ def _claim(data_dir: Path) -> None:
         ) from None
 
 
-def _commands(stack: Stack, stack_file: Path, site: Site) -> dict[str, list[str]]:
+def _commands(
+    models: dict[str, tuple[Family, ModelSpec]], stack_file: Path, site: Site
+) -> dict[str, list[str]]:
     omnibus, stack_flag = [sys.executable, "-P", "-m", "omnibus_deploy"], ["--stack", str(stack_file)]
     commands = {"gateway": [*omnibus, "gateway", *stack_flag, "--host", site.host, "--port", str(site.port)]}
     commands["voices service"] = [*omnibus, "worker", VOICES]
-    for name, entry in stack.models.items():
-        for replica in range(entry.replicas):
-            device = ["--device", entry.device[replica]] if isinstance(entry.device, list) else []
-            label = f"{name} worker {replica + 1}" if entry.replicas > 1 else f"{name} worker"
-            commands[label] = [*omnibus, "worker", name, *stack_flag, *device]
+    on_gpus = {label: spec.device for label, (family, spec) in models.items() if family.torch}
+    shared_out = share_out(on_gpus, gpu_memories()) if None in on_gpus.values() else {}
+    for label, (_, spec) in models.items():
+        device = spec.device or shared_out.get(label)
+        commands[label] = [
+            *omnibus,
+            "worker",
+            spec.name,
+            *stack_flag,
+            *(["--device", device] if device else []),
+        ]
     return commands
 
 
@@ -155,29 +176,36 @@ async def _supervise(
 
 async def _announce_when_ready(stack: Stack, site: Site, client: Client, children: list[Child]) -> None:
     log.info("Starting the gateway and loading: %s", ", ".join([*stack.models, VOICES]))
-    while not await _is_ready(stack, site, client):  # noqa: ASYNC110 (other processes set no event of ours)
+    while not (cards := await _cards_if_ready(stack, site, client)):  # noqa: ASYNC110 (other processes set no event)
         await asyncio.sleep(0.1)
     for child in children:
         child.restarts = True
     host = f"[{site.reachable_host}]" if ":" in site.reachable_host else site.reachable_host
-    url, body = f"http://{host}:{site.port}", shlex.quote(json.dumps({"input": "Hello from Omnibus."}))
-    speak = f"{url}/v1/audio/speech -H 'Content-Type: application/json' -d {body} -o hello.wav"
+    url, stages = f"http://{host}:{site.port}", {card.stage for card in cards if card.name in stack.models}
+    examples = [
+        f"curl {url}{route} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))} -o {file}"
+        for stage, (route, body, file) in _EXAMPLES.items()
+        if stage in stages
+    ]
     print(
-        f"\nOmnibus is ready at {url} (API docs at {url}/docs, NATS at {client.broker.address}). Try:\n\n"
-        f"curl {speak if stack.models else f'{url}/v1/audio/voices'}\n",
+        f"\nOmnibus is ready at {url} (API docs at {url}/docs, NATS at {client.broker.address}). Try:\n",
+        *examples or [f"curl {url}/v1/audio/voices"],
+        "",
+        sep="\n",
         flush=True,
     )
 
 
-async def _is_ready(stack: Stack, site: Site, client: Client) -> bool:
+async def _cards_if_ready(stack: Stack, site: Site, client: Client) -> list[Card]:
     try:
         async with client:
-            workers = Counter(card.name if card.is_model else VOICES for card in await client.discover())
+            cards = await client.discover()
+        workers = Counter(card.name if card.is_model else VOICES for card in cards)
         if not workers[VOICES] or any(workers[name] < entry.replicas for name, entry in stack.models.items()):
-            return False
+            return []
         reader, writer = await asyncio.open_connection(site.reachable_host, site.port)
         with closing(writer):
             writer.write(b"GET /v1/models HTTP/1.0\r\n\r\n")
-            return b" 200 " in await reader.readline()
+            return cards if b" 200 " in await reader.readline() else []
     except (OmnibusError, OSError):
-        return False
+        return []

@@ -62,7 +62,7 @@ def gateway(
     from omnibus_gateway.catalog import Routing
 
     told = Stack.named(stack) if stack else Stack()
-    routing = Routing(tuple(told.models), told.defaults.speech, told.aliases.models, told.aliases.voices)
+    routing = Routing(tuple(told.models), told.defaults, told.aliases.models, told.aliases.voices)
     uvloop.run(server.serve(Client(nats, namespace), routing, host, port))
 
 

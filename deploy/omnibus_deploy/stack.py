@@ -10,6 +10,7 @@ import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from omnibus.errors import SetupError, listed
+from omnibus.kinds import KINDS
 from omnibus.subjects import model_token
 from omnibus_services.registry import Family, family_by_name, family_of
 from omnibus_services.spec import ModelSpec, read_settings
@@ -62,8 +63,7 @@ class _Sections(BaseModel):
     aliases: dict[str, Any] = {}
 
 
-class Defaults(BaseModel):
-    speech: str | None = None
+_Defaults = create_model("Defaults", **dict[str, Any]({kind.name: (str | None, None) for kind in KINDS}))
 
 
 class Aliases(BaseModel):
@@ -73,7 +73,7 @@ class Aliases(BaseModel):
 
 class Stack(BaseModel):
     models: dict[str, ModelEntry] = {}
-    defaults: Defaults = Defaults()
+    defaults: dict[str, str] = {}  # by the name of a kind
     aliases: Aliases = Aliases()
 
     @classmethod
@@ -107,7 +107,9 @@ class Stack(BaseModel):
                 name: _entry({"source": name} | settings, path.parent, f"{path}: [models.{name}]")
                 for name, settings in sections.models.items()
             },
-            defaults=read_settings(Defaults, sections.defaults, f"{path}: [defaults]"),
+            defaults=read_settings(_Defaults, sections.defaults, f"{path}: [defaults]").model_dump(
+                exclude_none=True
+            ),
             aliases=read_settings(Aliases, sections.aliases, f"{path}: [aliases]"),
         )
 
@@ -125,15 +127,15 @@ class Stack(BaseModel):
             raise SetupError("--served-model-name names one model. Name several in a stack file.")
         ((old, entry),) = self.models.items()
         self.models = {name: entry}
-        self.defaults.speech = name if self.defaults.speech == old else self.defaults.speech
+        self.defaults = {kind: name if to == old else to for kind, to in self.defaults.items()}
         self.aliases.models = {alias: name if to == old else to for alias, to in self.aliases.models.items()}
 
     def check_names(self) -> None:
         """For a stack that is the whole of what runs."""
-        targets = {"[defaults] speech": self.defaults.speech}
+        targets = {f"[defaults] {kind}": name for kind, name in self.defaults.items()}
         targets |= {f"[aliases.models] {alias}": name for alias, name in self.aliases.models.items()}
         for where, name in targets.items():
-            if name is not None and name not in self.models:
+            if name not in self.models:
                 raise SetupError(f"{where}: {name!r} is not in the stack, which has: {listed(self.models)}.")
 
     def _add(self, other: Self) -> None:
@@ -146,7 +148,7 @@ class Stack(BaseModel):
                 if model_token(taken) == model_token(name):
                     raise SetupError(f"The models {taken!r} and {name!r} would share a subject. Rename one.")
             self.models[name] = entry
-        self.defaults.speech = self.defaults.speech or other.defaults.speech
+        self.defaults = other.defaults | self.defaults
         self.aliases.models |= other.aliases.models
         self.aliases.voices |= {alias.lower(): voice for alias, voice in other.aliases.voices.items()}
 
@@ -158,15 +160,19 @@ def _stack_file(what: str) -> Path | None:
 
 
 def _entry(settings: dict[str, Any], folder: Path, where: str) -> ModelEntry:
-    """A path, as the source or in an option named `*_dir`, is taken from the folder of its file."""
+    """Paths are taken from the file's folder: the source, an option named `*_dir`, a table's values."""
+
+    def placed(value: Any, surely: bool = False) -> Any:
+        if isinstance(value, str) and ((path := folder / Path(value).expanduser()).exists() or surely):
+            return str(path.absolute())
+        return value
+
     common = {key: value for key, value in settings.items() if key in ModelEntry.model_fields}
     source = read_settings(ModelEntry, common, where).source
-    path = folder / Path(source).expanduser()
-    if not family_by_name(source) and path.exists():
-        source = str(path.absolute())
-    folders = {
-        key: str((folder / Path(value).expanduser()).absolute())
-        for key, value in settings.items()
-        if key.endswith("_dir") and isinstance(value, str)
-    }
-    return ModelEntry(**settings | folders | {"source": source})
+    paths = {"source": source if family_by_name(source) else placed(source)}
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            paths[key] = {name: placed(entry) for name, entry in value.items()}
+        elif key.endswith("_dir"):
+            paths[key] = placed(value, surely=True)
+    return ModelEntry(**settings | paths)

@@ -15,7 +15,7 @@ from omnibus.errors import SetupError, validated
 from omnibus.subjects import DEFAULT_NAMESPACE
 from omnibus.voices import AddVoice, folded
 from omnibus_deploy import flags
-from omnibus_deploy.client_commands import running_stack
+from omnibus_deploy.calling import running_stack
 
 Result = TypeVar("Result")
 Name = Annotated[str, typer.Argument(help="The voice's name.")]

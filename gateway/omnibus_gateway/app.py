@@ -13,10 +13,13 @@ from litestar.openapi.plugins import SwaggerRenderPlugin
 from litestar.types import Message, Scope
 
 from omnibus import Client, OmnibusError
+from omnibus_gateway.calls import Workers
 from omnibus_gateway.catalog import Catalog, Routing
 from omnibus_gateway.errors import error_response
+from omnibus_gateway.images import create_images
 from omnibus_gateway.models import health, list_models, list_speech_models
 from omnibus_gateway.realtime import realtime
+from omnibus_gateway.sounds import create_sound
 from omnibus_gateway.speaker import Speaker
 from omnibus_gateway.speech import create_speech
 from omnibus_gateway.speech_batch import create_speech_batch
@@ -36,12 +39,15 @@ class _Request(Request[Any, Any, Any]):
 def create_app(client: Client, routing: Routing) -> Litestar:
     catalog = Catalog(client, routing)
     speaker = Speaker(client, catalog)
+    workers = Workers(client, catalog)
     return Litestar(
         route_handlers=[
             create_speech,
             create_speech_batch,
             stream_speech,
             realtime,
+            create_sound,
+            create_images,
             list_voices,
             upload_voice,
             delete_voice,
@@ -52,6 +58,7 @@ def create_app(client: Client, routing: Routing) -> Litestar:
         dependencies={
             "client": Provide(lambda: client, sync_to_thread=False),
             "speaker": Provide(lambda: speaker, sync_to_thread=False),
+            "workers": Provide(lambda: workers, sync_to_thread=False),
             "catalog": Provide(lambda: catalog, sync_to_thread=False),
         },
         request_class=_Request,

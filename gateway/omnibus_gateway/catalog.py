@@ -1,14 +1,13 @@
 """Which model a request means, and why there is no worker for it."""
 
 import asyncio
-import re
 from dataclasses import dataclass, field
 
 from omnibus import Card, Client, OmnibusError
-from omnibus.errors import listed, quoted
+from omnibus.errors import invalid_field, listed, quoted
+from omnibus.kinds import Kind
 from omnibus.subjects import model_token
 
-_OPENAI_SPEECH_MODEL = re.compile(r"tts-1.*|gpt-4o-mini-tts.*|gpt-realtime.*")
 # A busy worker may miss the first round of discovery, and is not to be called missing for that.
 _SECOND_LOOK_SECONDS = 0.4
 
@@ -18,13 +17,9 @@ class Routing:
     """What a stack file tells the gateway."""
 
     expected: tuple[str, ...] = ()
-    default_speech: str | None = None
+    defaults: dict[str, str] = field(default_factory=dict)  # by the name of a kind
     model_aliases: dict[str, str] = field(default_factory=dict)
     voice_aliases: dict[str, str] = field(default_factory=dict)
-
-
-def is_openai_model(name: str) -> bool:
-    return bool(_OPENAI_SPEECH_MODEL.fullmatch(name))
 
 
 class Catalog:
@@ -50,26 +45,35 @@ class Catalog:
     async def has_worker(self, stage: str, model: str) -> bool:
         return _find(await self.live(), stage, model) is not None
 
-    async def speech_model(self, name: str) -> str:
+    async def model(self, kind: Kind, name: str) -> str:
         """The served name that a request's `model` stands for."""
         if name in self.routing.model_aliases:
             return self.routing.model_aliases[name]
-        if name and not (is_openai_model(name) and not _find(self._cards, "tts", name)):
+        if name and not (kind.is_openai_name(name) and not _find(self._cards, kind.stage, name)):
             return name
-        default = self.routing.default_speech or self._first("tts", self._cards)
-        if default := default or self._first("tts", await self.live()):
+        default = self.routing.defaults.get(kind.name) or self._first(kind.stage, self._cards)
+        if default := default or self._first(kind.stage, await self.live()):
             return default
-        raise OmnibusError("no_worker", "No speech model has a worker.")
+        raise OmnibusError("no_worker", kind.none_running)
 
-    async def absence(self, asked_for: str, model: str) -> OmnibusError:
-        """The error for a request that no worker took: down for now, or a name that we do not know."""
-        live = [card.name for card in await self.live()]
-        known = [*live, *self.routing.expected]
+    async def absence(self, kind: Kind, asked_for: str, model: str) -> OmnibusError:
+        """The error for a request that no worker took: down for now, of another kind, or unknown."""
+        cards = await self.live()
+        others = {model_token(card.name): card.stage for card in cards if card.stage != kind.stage}
+        fitting = [card.name for card in cards if card.stage == kind.stage]
+        known = [*fitting, *(name for name in self.routing.expected if model_token(name) not in others)]
+        choice = f"Choose from: {listed(known)}." if fitting else kind.none_running
+        is_known = model_token(model) in map(model_token, known)
+        if not is_known and (stage := others.get(model_token(model))):
+            return invalid_field(
+                "model", f"{quoted(model)} is no {kind.name} model; its stage is {stage}. {choice}"
+            )
         chosen_by_us = asked_for != model
-        if not live or chosen_by_us or model_token(model) in map(model_token, known):
-            return OmnibusError("no_worker", f"No worker is serving {quoted(model)} now.", "model")
-        message = f"model: There is no model {quoted(model)}. Choose from: {listed(known)}."
-        return OmnibusError("model_not_found", message, "model")
+        if not cards or chosen_by_us or is_known:
+            return OmnibusError(
+                "no_worker", f"No worker is serving the {kind.name} model {quoted(model)} now.", "model"
+            )
+        return OmnibusError("model_not_found", f"model: There is no model {quoted(model)}. {choice}", "model")
 
     async def check_health(self) -> None:
         """Raise unless every expected model has a worker, or with none expected, any model has."""

@@ -5,6 +5,7 @@ they send. Here the status waits for the first output, and a hang-up ends the wo
 """
 
 import asyncio
+import json
 import logging
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -13,7 +14,15 @@ from litestar.types import ASGIApp, Receive, Scope, Send
 
 from omnibus import OmnibusError, wire
 
+UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+EVENT_STREAM = {"Content-Type": "text/event-stream", **UNBUFFERED}
+_PIECE_BYTES = 256 * 1024
+
 log = logging.getLogger(__name__)
+
+
+def event(kind: str, **fields: Any) -> bytes:
+    return f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n".encode()
 
 
 class Reply:
@@ -31,11 +40,24 @@ class Reply:
         async with wire.patience("took no output"):
             await self._send({"type": "http.response.body", "body": data, "more_body": not last})
 
+    async def event(self, kind: str, **fields: Any) -> None:
+        await self.write(event(kind, **fields))
+
+    async def whole(self, headers: dict[str, str], body: bytes) -> None:
+        await self.start(headers | {"Content-Length": str(len(body))})
+        for start in range(0, len(body), _PIECE_BYTES):  # each has a slow reader's patience anew
+            await self.write(body[start : start + _PIECE_BYTES])
+
 
 def replying(respond: Callable[[Reply], Coroutine[Any, Any, None]]) -> ASGIApp:
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         reply = Reply(send)
-        work = asyncio.create_task(respond(reply))
+
+        async def respond_and_end() -> None:
+            await respond(reply)
+            await reply.write(b"", last=True)
+
+        work = asyncio.create_task(respond_and_end())
         hang_up = asyncio.create_task(_until_disconnect(receive))
         try:
             await asyncio.wait([work, hang_up], return_when=asyncio.FIRST_COMPLETED)

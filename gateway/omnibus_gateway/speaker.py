@@ -1,21 +1,22 @@
-"""What every speech route shares: the fields, the defaults of each kind of client, and the call."""
+"""What every speech route shares: the fields, and the defaults of each kind of client."""
 
 import asyncio
 import base64
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 
 from pydantic import Field
 
-from omnibus import Client, OmnibusError, SpeechRequest, Stream
-from omnibus.audio import Encoding, Recording, record
+from omnibus import Client, SpeechRequest
 from omnibus.errors import invalid_field
-from omnibus.formats import FORMATS, AudioFormat, format_named
+from omnibus.formats import FORMATS, format_named
+from omnibus.kinds import SPEECH
 from omnibus.requests import Request, SpeechFields
 from omnibus.voice_store import StoreUnavailableError, VoiceStore
 from omnibus.voices import folded
-from omnibus_gateway.catalog import Catalog, is_openai_model
+from omnibus_gateway.audio_replies import rate_for
+from omnibus_gateway.calls import AudioCall, Workers
+from omnibus_gateway.catalog import Catalog
 
 OPENAI_PCM_RATE = 24_000
 OPENAI_VOICES = {"alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"}
@@ -39,33 +40,22 @@ class SpeechOrder(SpeechFields):
 
 
 @dataclass(frozen=True)
-class Plan:
-    asked_for: str
-    model: str
-    request: SpeechRequest
-    format: AudioFormat
+class Plan(AudioCall[SpeechRequest]):
     chunked: bool  # unless the request says otherwise
 
 
-class Speaker:
+class Speaker(Workers):
     def __init__(self, client: Client, catalog: Catalog) -> None:
-        self._client = client
-        self._catalog = catalog
+        super().__init__(client, catalog)
         self._uploads = VoiceStore(client.broker, client.namespace)
 
     async def plan(self, order: SpeechOrder) -> Plan:
         """OpenAI's clients and vLLM-Omni's expect different defaults of format, pcm rate and chunking."""
-        model = await self._catalog.speech_model(order.model)
+        model = await self._catalog.model(SPEECH, order.model)
         openai_voice = await self._is_openai_voice(order.voice, model)
-        openai_style = openai_voice or is_openai_model(order.model)
+        openai_style = openai_voice or SPEECH.is_openai_name(order.model)
         audio_format = format_named(order.response_format or ("mp3" if openai_style else "wav"))
-        usual_rate = (
-            OPENAI_PCM_RATE if openai_style and audio_format.name == "pcm" else audio_format.only_rate
-        )
-        if audio_format.only_rate and order.sample_rate not in (None, usual_rate):
-            raise invalid_field(
-                "sample_rate", f"{audio_format.name} is always {usual_rate} Hz. Leave this out."
-            )
+        usual_rate = OPENAI_PCM_RATE if openai_style and audio_format.name == "pcm" else None
 
         request = SpeechRequest.model_construct(
             **{name: getattr(order, name) for name in SpeechFields.model_fields}
@@ -75,46 +65,11 @@ class Speaker:
         request.ref_text = order.ref_text or (reference.text if reference else None)
         if uri := order.ref_audio or (reference and reference.audio_path):
             request.ref_audio = await asyncio.to_thread(_inline_audio, uri)
-        request.sample_rate = order.sample_rate or usual_rate
+        request.sample_rate = rate_for(audio_format, order.sample_rate) or usual_rate
         aliases = self._catalog.routing.voice_aliases
         request.voice = aliases.get((order.voice or "").lower(), None if openai_voice else order.voice)
         chunked = openai_style or audio_format.name not in ("wav", "flac")
-        return Plan(order.model, model, request, audio_format, chunked)
-
-    @asynccontextmanager
-    async def encoding(self, plan: Plan) -> AsyncIterator[Encoding]:
-        """The speech as it comes, once its first audio has."""
-        async with self._frames(plan) as frames:
-            encoding = Encoding(frames, plan.format.name)
-            await encoding.start()
-            yield encoding
-
-    @asynccontextmanager
-    async def _frames(self, plan: Plan) -> AsyncIterator[Stream]:
-        try:
-            async with self._client.run("tts", plan.model, plan.request) as frames:
-                yield frames
-        except OmnibusError as error:
-            if error.code != "no_worker":
-                raise
-            raise await self._catalog.absence(plan.asked_for, plan.model) from None
-
-    @asynccontextmanager
-    async def recording(self, plan: Plan) -> AsyncIterator[Recording]:
-        """The whole speech. Its caller has had nothing yet, so after a lost worker it starts again."""
-        async with AsyncExitStack() as files:
-
-            async def attempt() -> Recording:
-                async with self._frames(plan) as frames:
-                    return await files.enter_async_context(record(frames, plan.format.name))
-
-            try:
-                recording = await attempt()
-            except OmnibusError as error:
-                if error.code != "worker_lost" or not await self._catalog.has_worker("tts", plan.model):
-                    raise
-                recording = await attempt()
-            yield recording
+        return Plan(SPEECH, order.model, model, request, audio_format, chunked)
 
     async def _is_openai_voice(self, voice: str | None, model: str) -> bool:
         if voice is None or voice.lower() not in OPENAI_VOICES:

@@ -16,10 +16,11 @@ from pydantic import Field
 from omnibus import OmnibusError
 from omnibus.audio import Recording
 from omnibus.errors import validated
+from omnibus_gateway.audio_replies import usage_fields
 from omnibus_gateway.errors import ERROR_RESPONSES
 from omnibus_gateway.replies import Reply, replying
 from omnibus_gateway.speaker import Speaker, SpeechOrder
-from omnibus_gateway.speech import MAX_BODY_BYTES, usage_fields
+from omnibus_gateway.speech import MAX_BODY_BYTES
 
 MAX_ITEMS = 32
 # Enough to keep a worker busy, and few enough to leave its slots to callers who are listening.
@@ -99,7 +100,7 @@ async def _send_results(results: list[_Spoken | OmnibusError], reply: Reply) -> 
         async for chunk in result.recording.chunks():
             await reply.write(base64.b64encode(chunk))
         await reply.write(b'"}')
-    await reply.write(b"]}", last=True)
+    await reply.write(b"]}")
 
 
 def _opening(fields: dict[str, Any], last_key: str) -> bytes:

@@ -192,7 +192,7 @@ class _Session:
 async def _in_chunks(speaker: Speaker, plan: Plan, send: _SendAudio) -> End:
     async with speaker.encoding(plan) as encoding:
         async for chunk in encoding.with_header():
-            await send(chunk, encoding.encoder.sample_rate)
+            await send(chunk, encoding.encoder.signal.sample_rate)
     return encoding.end
 
 

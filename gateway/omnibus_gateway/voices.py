@@ -12,6 +12,7 @@ from litestar.openapi.spec import OpenAPIMediaType, OpenAPIType, Operation, Requ
 
 from omnibus import Client, OmnibusError
 from omnibus.errors import invalid_field, unsupported_field, validated
+from omnibus.kinds import SPEECH
 from omnibus.voices import AddVoice
 from omnibus_gateway.catalog import Catalog
 from omnibus_gateway.errors import ERROR_RESPONSES
@@ -35,7 +36,7 @@ class _UploadOperation(Operation):
     responses=ERROR_RESPONSES,
 )
 async def list_voices(client: Client, catalog: Catalog, model: str | None = None) -> dict[str, Any]:
-    return await client.voices("list", model=model and await catalog.speech_model(model))
+    return await client.voices("list", model=model and await catalog.model(SPEECH, model))
 
 
 @post(

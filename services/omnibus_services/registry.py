@@ -6,15 +6,21 @@ one, `adapter`, with `load(spec)`, which only the family's own worker imports.
 
 import importlib
 import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from omnibus import Client
 from omnibus.errors import SetupError, listed
+from omnibus_services.hub import PIPELINE_INDEX, NoSuchFileError, hub_file
 from omnibus_services.runtime.service import Service
 from omnibus_services.spec import ModelSpec
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 @dataclass(frozen=True)
@@ -22,8 +28,10 @@ class Family:
     name: str
     stages: tuple[str, ...]
     package: str
-    hub_names: str  # a pattern for the other names that it goes by
-    marker: str  # a glob for a file that only its checkpoints have
+    hub_names: str | None  # a pattern for the other names that it goes by; None if it goes by none at all
+    marker: str  # a glob for a file that only its checkpoints have...
+    marker_says: str = ""  # ...or a pattern for what only theirs say in it
+    torch: bool = False  # it needs that extra, and takes a GPU where there is one
 
     @property
     def options(self) -> type[BaseModel]:
@@ -32,17 +40,20 @@ class Family:
 
     def fetch(self, spec: ModelSpec) -> None:
         """Check the spec, and download what is not yet on disk."""
+        if self.torch and not all(map(find_spec, ("torch", "transformers", "diffusers"))):
+            raise SetupError(f"{spec.name} needs the extra `torch`: pip install 'omnibus-serve[torch]'")
         importlib.import_module(f"{self.package}.files").fetch(spec)
 
     def load(self, spec: ModelSpec, client: Client) -> Service:
         """The model, warmed up, in the stage that serves it."""
+        self.fetch(spec)  # so that a mistake shows before the slow imports
         adapter = importlib.import_module(f"{self.package}.adapter").load(spec)
-        stage: Service = importlib.import_module(f"omnibus_services.{self.stages[0]}.stage").serving(
-            adapter, client
-        )
-        return stage
+        stage = importlib.import_module(f"omnibus_services.{self.stages[0].replace('-', '_')}.stage")
+        service: Service = stage.serving(adapter, client)
+        return service
 
 
+# The first that fits a checkpoint takes it.
 FAMILIES = (
     Family(
         name="piper",
@@ -58,23 +69,55 @@ FAMILIES = (
         hub_names=r"onnx-community/Kokoro-82M-v1\.0-ONNX",
         marker="voices/*.bin",
     ),
+    Family(
+        name="stable-audio",
+        stages=("audio-diffusion",),
+        package="omnibus_services.audio_diffusion.stable_audio",
+        hub_names=r"stabilityai/stable-audio-open-1\.0",
+        marker=PIPELINE_INDEX,
+        marker_says='"StableAudioPipeline"',
+        torch=True,
+    ),
+    Family(
+        name="diffusers-image",
+        stages=("vision",),
+        package="omnibus_services.vision",
+        hub_names=None,
+        marker=PIPELINE_INDEX,
+        torch=True,
+    ),
 )
 
 
 def family_by_name(source: str) -> Family | None:
-    return next((f for f in FAMILIES if source == f.name or re.fullmatch(f.hub_names, source)), None)
+    named = (f for f in FAMILIES if f.hub_names and (source == f.name or re.fullmatch(f.hub_names, source)))
+    return next(named, None)
 
 
 def family_of(source: str) -> Family:
     if family := family_by_name(source):
         return family
     path = Path(source)
-    if not path.exists():
-        names = listed(family.name for family in FAMILIES)
-        raise SetupError(f"There is no model, folder or stack file {source!r}. The models by name: {names}.")
-    folder = path if path.is_dir() else path.parent
+    if path.exists():
+        folder = path if path.is_dir() else path.parent
+        return _recognised(str(folder), folder.glob)
+    if _HUB_ID.fullmatch(source):
+        return _recognised(source, lambda marker: _on_the_hub(source, marker))
+    names = listed(family.name for family in FAMILIES if family.hub_names)
+    raise SetupError(f"There is no model, folder or stack file {source!r}. The models by name: {names}.")
+
+
+def _recognised(checkpoint: str, files: Callable[[str], Iterable[Path]]) -> Family:
     for family in FAMILIES:
-        if any(folder.glob(family.marker)):
-            return family
+        for file in files(family.marker):
+            if not family.marker_says or re.search(family.marker_says.encode(), file.read_bytes()):
+                return family
     markers = ", ".join(f"{family.marker} for {family.name}" for family in FAMILIES)
-    raise SetupError(f"{folder} holds no checkpoint that Omnibus knows. It looks for {markers}.")
+    raise SetupError(f"{checkpoint} holds no checkpoint that Omnibus knows. It looks for {markers}.")
+
+
+def _on_the_hub(repository: str, marker: str) -> list[Path]:
+    if "*" not in marker:
+        with suppress(NoSuchFileError):
+            return [hub_file(repository, marker)]
+    return []

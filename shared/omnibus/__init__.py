@@ -4,7 +4,7 @@ from omnibus.cards import Card
 from omnibus.client import Client
 from omnibus.errors import OmnibusError
 from omnibus.frames import Audio, End, Frame, Image, Progress, Text, Usage
-from omnibus.requests import SpeechRequest
+from omnibus.requests import ImageRequest, SoundRequest, SpeechRequest
 from omnibus.stream import Stream
 
 __all__ = [
@@ -14,8 +14,10 @@ __all__ = [
     "End",
     "Frame",
     "Image",
+    "ImageRequest",
     "OmnibusError",
     "Progress",
+    "SoundRequest",
     "SpeechRequest",
     "Stream",
     "Text",

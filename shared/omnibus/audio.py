@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tempfile import SpooledTemporaryFile
 from typing import IO, Any, TypeVar
 
-from omnibus.encoders import Encoder, open_encoder
+from omnibus.encoders import Encoder, Signal, open_encoder
 from omnibus.errors import OmnibusError
 from omnibus.formats import format_named
 from omnibus.frames import Audio, End, Frame
@@ -69,8 +69,12 @@ class Encoding:
 class Recording:
     file: IO[bytes]
     size: int
-    sample_rate: int
+    signal: Signal
     end: End
+
+    @property
+    def sample_rate(self) -> int:
+        return self.signal.sample_rate
 
     async def chunks(self) -> AsyncIterator[bytes]:
         while chunk := await asyncio.to_thread(self.file.read, _READ_BYTES):
@@ -90,15 +94,15 @@ async def record(frames: AsyncIterator[Frame], format_name: str) -> AsyncIterato
         file.seek(0)
         file.write(encoding.encoder.header(finished=True))
         file.seek(0)
-        yield Recording(file, size, encoding.encoder.sample_rate, encoding.end)
+        yield Recording(file, size, encoding.encoder.signal, encoding.end)
 
 
-async def unpadded(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+async def unpadded(chunks: AsyncIterator[bytes], channels: int = 1) -> AsyncIterator[bytes]:
     """Recut for base64. Clients join its pieces as text, so none but the last may need padding."""
     rest = b""
     async for chunk in chunks:
         rest += chunk
-        if whole := len(rest) - len(rest) % 6:  # whole samples too
+        if whole := len(rest) - len(rest) % (6 * channels):  # whole samples too
             yield rest[:whole]
             rest = rest[whole:]
     if rest:

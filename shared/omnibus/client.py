@@ -14,7 +14,7 @@ from omnibus.broker import DEFAULT_URL, Broker, nobody_listens
 from omnibus.cards import Card
 from omnibus.errors import OmnibusError, validated
 from omnibus.frames import End
-from omnibus.requests import SpeechRequest
+from omnibus.requests import ImageRequest, SoundRequest, SpeechRequest
 from omnibus.stream import Stream
 from omnibus.subjects import DEFAULT_NAMESPACE, check_namespace, run_subject
 
@@ -58,6 +58,14 @@ class Client:
     ) -> Stream:
         """Ask for speech. `fields` are those of `SpeechRequest`."""
         return self.run("tts", model, validated(SpeechRequest, {"input": text, **fields}), more=more)
+
+    def sound(self, model: str, text: str, **fields: Any) -> Stream:
+        """Ask for the sound that a text describes. `fields` are those of `SoundRequest`."""
+        return self.run("audio-diffusion", model, validated(SoundRequest, {"input": text, **fields}))
+
+    def image(self, model: str, prompt: str, **fields: Any) -> Stream:
+        """Ask for pictures. `fields` are those of `ImageRequest`."""
+        return self.run("vision", model, validated(ImageRequest, {"prompt": prompt, **fields}))
 
     async def voices(
         self, operation: Literal["list", "get", "add", "remove"], **fields: Any

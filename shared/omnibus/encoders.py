@@ -2,6 +2,7 @@
 
 import io
 import struct
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import av
@@ -23,8 +24,25 @@ def to_int16(samples: NDArray[Any]) -> NDArray[np.int16]:
     return samples.astype(np.int16, copy=False)
 
 
-class Encoder(Protocol):
+def layout_of(channels: int) -> str:
+    return av.AudioLayout(f"{channels}c").name
+
+
+@dataclass(frozen=True)
+class Signal:
     sample_rate: int
+    channels: int
+
+    def encoded_as(self, audio_format: AudioFormat) -> "Signal":
+        """A codec that lacks the rate gets the next one up, so that nothing of the sound is lost."""
+        rates = audio_format.codec and av.Codec(audio_format.codec, "w").audio_rates
+        rates = rates or [audio_format.only_rate or self.sample_rate]
+        rate = min((rate for rate in rates if rate >= self.sample_rate), default=max(rates))
+        return Signal(rate, audio_format.only_channels or self.channels)
+
+
+class Encoder(Protocol):
+    signal: Signal
 
     def header(self, finished: bool) -> bytes:
         """What goes before the chunks. Once they are all known, it can state the true length."""
@@ -35,25 +53,25 @@ class Encoder(Protocol):
 
 
 def open_encoder(audio_format: AudioFormat, first: Audio) -> Encoder:
-    channels = len(np.atleast_2d(first.samples))
+    signal = Signal(first.sample_rate, len(np.atleast_2d(first.samples))).encoded_as(audio_format)
     kind = _FFmpegEncoder if audio_format.codec else _PlainEncoder
-    return kind(audio_format, first.sample_rate, channels)
+    return kind(audio_format, signal)
 
 
 class _PlainEncoder:
-    def __init__(self, audio_format: AudioFormat, sample_rate: int, channels: int) -> None:
-        self.sample_rate = sample_rate
+    def __init__(self, audio_format: AudioFormat, signal: Signal) -> None:
+        self.signal = signal
         self._wav = audio_format.name == "wav"
-        self._channels = channels
         self._size = 0
 
     def header(self, finished: bool) -> bytes:
         if not self._wav:
             return b""
-        size, rate, block = self._size if finished else _UNKNOWN_SIZE, self.sample_rate, 2 * self._channels
+        rate, channels = self.signal.sample_rate, self.signal.channels
+        size, block = self._size if finished else _UNKNOWN_SIZE, 2 * channels
         return (
             struct.pack("<4sI4s", b"RIFF", min(size + 36, _UNKNOWN_SIZE), b"WAVE")
-            + struct.pack("<4sIHHIIHH", b"fmt ", 16, 1, self._channels, rate, rate * block, block, 16)
+            + struct.pack("<4sIHHIIHH", b"fmt ", 16, 1, channels, rate, rate * block, block, 16)
             + struct.pack("<4sI", b"data", min(size, _UNKNOWN_SIZE))
         )
 
@@ -83,23 +101,22 @@ class _Pipe(io.BytesIO):
 
 
 class _FFmpegEncoder:
-    def __init__(self, audio_format: AudioFormat, sample_rate: int, channels: int) -> None:
+    def __init__(self, audio_format: AudioFormat, signal: Signal) -> None:
         assert audio_format.codec
-        # A codec that lacks the rate gets the next one up, so that nothing of the sound is lost.
-        rates = av.Codec(audio_format.codec, "w").audio_rates or [audio_format.only_rate or sample_rate]
-        self.sample_rate = min((rate for rate in rates if rate >= sample_rate), default=max(rates))
-        self._layout = av.AudioLayout(f"{channels}c").name
+        self.signal = signal
         self._flac = audio_format.name == "flac"
         self._length = 0
         self._pipe = _Pipe()
         # bitexact leaves out random serial numbers and version strings: a seed fixes the bytes.
         options = audio_format.container_options | {"flush_packets": "1", "fflags": "bitexact"}
         self._container = av.open(self._pipe, "w", audio_format.container, container_options=options)
-        stream = self._container.add_stream(audio_format.codec, self.sample_rate, layout=self._layout)
+        stream = self._container.add_stream(
+            audio_format.codec, signal.sample_rate, layout=layout_of(signal.channels)
+        )
         assert isinstance(stream, av.AudioStream)
         self._stream = stream
         if audio_format.bit_rate:
-            stream.bit_rate = channels * min(audio_format.bit_rate, 4 * self.sample_rate)
+            stream.bit_rate = signal.channels * min(audio_format.bit_rate, 4 * signal.sample_rate)
         self._container.start_encoding()
         self._header = self._pipe.take()
 
@@ -111,7 +128,7 @@ class _FFmpegEncoder:
 
     def encode(self, audio: Audio) -> bytes:
         planes = np.ascontiguousarray(np.atleast_2d(to_int16(audio.samples)))
-        frame = av.AudioFrame.from_ndarray(planes, format="s16p", layout=self._layout)
+        frame = av.AudioFrame.from_ndarray(planes, format="s16p", layout=layout_of(len(planes)))
         frame.sample_rate = audio.sample_rate
         self._length += frame.samples
         self._container.mux(self._stream.encode(frame))

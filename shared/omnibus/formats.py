@@ -14,6 +14,7 @@ class AudioFormat:
     container_options: dict[str, str] = field(default_factory=dict)
     bit_rate: int | None = None  # for each channel
     only_rate: int | None = None
+    only_channels: int | None = None
 
 
 _FORMATS = (
@@ -25,7 +26,7 @@ _FORMATS = (
     AudioFormat("opus", "audio/ogg", "libopus", "ogg", {"page_duration": "40000"}, 48_000),
     AudioFormat("aac", "audio/aac", "aac", "adts", bit_rate=64_000),
     AudioFormat("flac", "audio/flac", "flac", "flac", {"metadata_header_padding": "0"}),
-    AudioFormat("mulaw", "audio/basic", "pcm_mulaw", "mulaw", only_rate=8_000),
+    AudioFormat("mulaw", "audio/basic", "pcm_mulaw", "mulaw", only_rate=8_000, only_channels=1),
 )
 FORMATS = {audio_format.name: audio_format for audio_format in _FORMATS}
 

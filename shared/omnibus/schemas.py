@@ -11,7 +11,7 @@ from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from omnibus.cards import Card
 from omnibus.frames import CONTROLS, REPLIES
-from omnibus.requests import Envelope, SpeechRequest
+from omnibus.requests import Envelope, ImageRequest, SoundRequest, SpeechRequest
 from omnibus.voices import AddVoice, ListVoices, NamedVoice
 
 
@@ -28,6 +28,8 @@ def schemas() -> dict[str, dict[str, Any]]:
     by_name = {
         "envelope": Envelope.model_json_schema(),
         "tts": SpeechRequest.model_json_schema(),
+        "audio-diffusion": SoundRequest.model_json_schema(),
+        "vision": ImageRequest.model_json_schema(),
         "voices-add": AddVoice.model_json_schema(),
         "voices-list": ListVoices.model_json_schema(),
         "voices-get-remove": NamedVoice.model_json_schema(),

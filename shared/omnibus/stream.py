@@ -1,14 +1,14 @@
 """A request in flight, as its caller sees it."""
 
 import asyncio
-from collections.abc import AsyncIterable
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable
 from typing import Any, Self
 
 from omnibus import wire
 from omnibus.broker import Broker
 from omnibus.errors import OmnibusError
 from omnibus.exchange import Exchange
-from omnibus.frames import End, Frame, Input, Ready
+from omnibus.frames import End, Frame, Input, Progress, Ready
 
 # A frozen worker stays in its queue group and swallows its share, so one more try is too few.
 _ATTEMPTS = 4
@@ -120,3 +120,14 @@ class Stream:
         self._inputs.append(message)
         if self._worker_ready:
             await self._exchange.tell(message)
+
+
+async def watched(
+    frames: AsyncIterator[Frame], on_progress: Callable[[Progress], Awaitable[None]]
+) -> AsyncGenerator[Frame, None]:
+    """The frames, with those of progress taken out and shown."""
+    async for frame in frames:
+        if isinstance(frame, Progress):
+            await on_progress(frame)
+        else:
+            yield frame

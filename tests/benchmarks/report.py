@@ -2,15 +2,15 @@
 
 import os
 import re
+from importlib.metadata import version
 from pathlib import Path
 
-import onnxruntime
 
-
-def heading(peer):
+def heading(peer, libraries=("onnxruntime",)):
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     processor = cpu[1] if cpu else os.uname().machine
-    print(f"{processor}, {os.cpu_count()} cores, onnxruntime {onnxruntime.__version__}\n")
+    versions = ", ".join(f"{library} {version(library)}" for library in libraries)
+    print(f"{processor}, {os.cpu_count()} cores, {versions}\n")
     print(f"| Measure | Omnibus | {peer} | Result | Target | |\n|---|---|---|---|---|---|")
 
 

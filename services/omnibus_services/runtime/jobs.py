@@ -6,6 +6,7 @@ something off it, and frames for its caller, of which an `End` is the last.
 
 import time
 from collections.abc import Awaitable, Callable, Generator, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,10 +23,20 @@ class Batched:
 
 
 @dataclass(frozen=True)
+class Reporting:
+    """An operation that cannot pause, such as a library's own loop, and sends its frames as it goes.
+
+    It is given its argument and a function that sends one. That raises once the job is cancelled.
+    """
+
+    run: Callable[[Any, Callable[[Frame], None]], Any]
+
+
+@dataclass(frozen=True)
 class Call:
     """Run an operation on a device thread. Only calls with equal keys share a batch."""
 
-    operation: Batched | Callable[[Any], Any]
+    operation: Batched | Reporting | Callable[[Any], Any]
     argument: Any
     key: Hashable = None
     abort: Callable[[], None] | None = (
@@ -41,6 +52,30 @@ class Wait:
 
 
 Job = Generator[Call | Wait | Frame, Any, None]
+
+
+def run_alone(job: Job) -> list[Frame]:
+    """Run a job of calls on this thread, as a warm-up does."""
+    frames: list[Frame] = []
+    result = None
+    with suppress(StopIteration):
+        while True:
+            item, result = job.send(result), None
+            if isinstance(item, Call):
+                (result,) = run_calls([item], frames.append)
+            elif isinstance(item, Frame):
+                frames.append(item)
+    return frames
+
+
+def run_calls(calls: list[Call], report: Callable[[Frame], None]) -> Sequence[Any]:
+    """The result of each call of one batch."""
+    operation = calls[0].operation
+    if isinstance(operation, Batched):
+        return operation.run([call.argument for call in calls])
+    if isinstance(operation, Reporting):
+        return [operation.run(calls[0].argument, report)]
+    return [operation(calls[0].argument)]
 
 
 class Listener:

@@ -3,13 +3,15 @@
 import asyncio
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from omnibus.frames import Audio, Frame
-from omnibus_services.runtime.jobs import Batched, Call, Job, Listener, Wait
+from omnibus.errors import OmnibusError
+from omnibus.frames import Audio, End, Frame
+from omnibus_services.runtime.jobs import Batched, Call, Job, Listener, Wait, run_calls
 from omnibus_services.runtime.service import Frames
 
 # A new stream starts when every playing one has this much audio in hand...
@@ -122,13 +124,21 @@ class Scheduler:
 
     def _serve_batch(self, batch: list[_Task]) -> None:
         if calling := [(task, call) for task in batch if (call := task.call)]:
-            outcomes = _outcomes([call for _, call in calling])
+            outcomes = _outcomes([call for _, call in calling], partial(self._report, batch[0]))
             for (task, _), outcome in zip(calling, outcomes, strict=True):
+                task.served_at = time.monotonic()
                 task.pending = partial(
                     task.job.throw if isinstance(outcome, Exception) else task.job.send, outcome
                 )
         for task in batch:
             self._advance(task)
+
+    def _report(self, task: _Task, frame: Frame) -> None:
+        with self._changed:
+            if task.cancelled:
+                raise OmnibusError("cancelled", "The request was cancelled.")
+            task.unsent += 1
+            task.post(frame)
 
     def _advance(self, task: _Task) -> None:
         """Take a job to its next yield, or to its end."""
@@ -136,7 +146,7 @@ class Scheduler:
         try:
             if callable(task.pending) and not task.cancelled:
                 item = task.pending()
-            else:
+            if item is None or isinstance(item, End):  # so that its end never waits for another's call
                 task.job.close()
         except StopIteration:
             pass
@@ -144,9 +154,9 @@ class Scheduler:
             task.post(error)
         with self._changed:
             task.on_device = False
-            task.served_at = time.monotonic()
-            if item is None:
+            if item is None or isinstance(item, End):
                 self._tasks.remove(task)
+                task.post(item)
                 task.post(None)
                 task.loop.call_soon_threadsafe(task.closed.set)
             elif isinstance(item, Call):
@@ -162,15 +172,13 @@ class Scheduler:
                 task.post(item)
 
 
-def _outcomes(calls: list[Call]) -> list[Any]:
+def _outcomes(calls: list[Call], report: Callable[[Frame], None]) -> list[Any]:
     """Run one batch: for each call, its result or its exception."""
     operation = calls[0].operation
     try:
-        if not isinstance(operation, Batched):
-            return [operation(calls[0].argument)]
-        results = operation.run([call.argument for call in calls])
-        return [result for _, result in zip(calls, results, strict=True)]
+        return [result for _, result in zip(calls, run_calls(calls, report), strict=True)]
     except Exception as error:
-        if len(calls) > 1 and isinstance(operation, Batched) and operation.stateless:
-            return [_outcomes([call])[0] for call in calls]
-        return [error] * len(calls)
+        traceback.clear_frames(error.__traceback__)  # their tensors may be what filled the device
+        if not (len(calls) > 1 and isinstance(operation, Batched) and operation.stateless):
+            return [error] * len(calls)
+    return [_outcomes([call], report)[0] for call in calls]

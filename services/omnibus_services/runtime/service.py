@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any, Protocol
 
+from omnibus.errors import unsupported_field
 from omnibus.frames import Frame, Input
 
 NextInput = Callable[[], Awaitable[Input]]
@@ -19,3 +20,9 @@ class Service(Protocol):
 
         `next_input` is given for a request with `more: true`. The job's last frame is an `End`.
         """
+
+
+def refuse_more(next_input: NextInput | None) -> None:
+    """For a stage that needs its whole input at the start."""
+    if next_input:
+        raise unsupported_field("more", "This stage takes its input at once. Leave the field out.")

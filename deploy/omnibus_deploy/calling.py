@@ -1,0 +1,59 @@
+"""What the commands that call a running stack share: reaching it, choosing a model, writing a file."""
+
+import shutil
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext
+from pathlib import Path
+from typing import IO
+
+from omnibus import Card, Client, OmnibusError
+from omnibus.errors import SetupError, listed, quoted
+from omnibus.kinds import Kind
+from omnibus.subjects import model_token
+
+_HOW_TO_START = "Start a stack with `omnibus serve` (in a clone: ./run), or name its broker with --nats URL."
+_DISCOVERY_SECONDS = 0.25
+
+
+@asynccontextmanager
+async def running_stack(client: Client) -> AsyncIterator[list[Card]]:
+    try:
+        await client.broker.connect()
+    except OmnibusError as error:
+        raise SetupError(f"{error.message} {_HOW_TO_START}") from None
+    try:
+        if not (cards := await client.discover(_DISCOVERY_SECONDS)):
+            raise SetupError(f"The broker at {client.broker.address} has no workers yet. {_HOW_TO_START}")
+        yield cards
+    finally:
+        await client.broker.close()
+
+
+def chosen_model(cards: list[Card], kind: Kind, model: str | None) -> str:
+    """The model asked for, or else the first of its kind by name."""
+    names = [card.name for card in cards if card.stage == kind.stage]
+    if not names:
+        raise SetupError(kind.none_running)
+    if model and model_token(model) not in map(model_token, names):
+        raise SetupError(f"No {kind.name} model {quoted(model)} is running. Choose from: {listed(names)}.")
+    return model or names[0]
+
+
+def format_for(output: Path, formats: list[str]) -> str:
+    """The format that the suffix names, or without one the first. Asked before any work is done."""
+    name = output.suffix.lower().removeprefix(".") or formats[0]
+    if name not in formats:
+        raise SetupError(f"Cannot write {output.suffix} files. End the name in one of: {listed(formats)}.")
+    if not output.parent.is_dir():
+        raise SetupError(f"Cannot write {output}: there is no folder {output.parent}.")
+    return name
+
+
+def write(output: Path, content: IO[bytes]) -> None:
+    """Called only once the content is whole, so that a failed request spoils no file."""
+    try:
+        with nullcontext(sys.stdout.buffer) if str(output) == "-" else output.open("wb") as file:
+            shutil.copyfileobj(content, file)
+    except OSError as error:
+        raise SetupError(f"Cannot write {output}: {error.strerror}.") from None

@@ -1,0 +1,115 @@
+"""The three ways to send audio: one whole file, its bytes as they come, or server-sent events."""
+
+import base64
+from typing import Any
+
+from litestar.openapi import ResponseSpec
+from pydantic import BaseModel
+
+from omnibus import OmnibusError, Progress, Usage
+from omnibus.audio import Encoding, unpadded
+from omnibus.encoders import Signal
+from omnibus.errors import invalid_field
+from omnibus.formats import AudioFormat
+from omnibus.stream import watched
+from omnibus_gateway.calls import AudioCall, Workers
+from omnibus_gateway.errors import ERROR_RESPONSES, error_detail
+from omnibus_gateway.replies import EVENT_STREAM, UNBUFFERED, Reply
+
+AUDIO_RESPONSES = ERROR_RESPONSES | {
+    200: ResponseSpec(
+        bytes, media_type="audio/*", description="The audio, or server-sent events", generate_examples=False
+    )
+}
+
+
+def rate_for(audio_format: AudioFormat, asked_for: int | None) -> int | None:
+    """The rate to ask of the worker."""
+    if audio_format.only_rate and asked_for not in (None, audio_format.only_rate):
+        raise invalid_field(
+            "sample_rate", f"{audio_format.name} is always {audio_format.only_rate} Hz. Leave this out."
+        )
+    return asked_for or audio_format.only_rate
+
+
+async def send_whole(workers: Workers, call: AudioCall[BaseModel], reply: Reply) -> None:
+    async with workers.recording(call) as recording:
+        usage = usage_fields(recording.end.usage)
+        await reply.start(
+            {
+                "Content-Type": call.format.media_type,
+                "Content-Length": str(recording.size),
+                **_signal_headers(recording.signal),
+                "X-Finish-Reason": recording.end.finish_reason,
+                "X-VLLM-OMNI-INPUT-TOKENS": str(usage["input_tokens"]),
+                "X-VLLM-OMNI-OUTPUT-TOKENS": str(usage["output_tokens"]),
+                "X-VLLM-OMNI-TOTAL-TOKENS": str(usage["total_tokens"]),
+                "X-VLLM-OMNI-INPUT-TEXT-TOKENS": str(usage["input_token_details"]["text_tokens"]),
+                "X-VLLM-OMNI-INPUT-AUDIO-TOKENS": str(usage["input_token_details"]["audio_tokens"]),
+            }
+        )
+        async for chunk in recording.chunks():
+            await reply.write(chunk)
+
+
+async def send_chunked(workers: Workers, call: AudioCall[BaseModel], reply: Reply) -> None:
+    async with workers.encoding(call) as encoding:
+        await reply.start(
+            {"Content-Type": call.format.media_type, **_signal_headers(encoding.encoder.signal), **UNBUFFERED}
+        )
+        async for chunk in encoding.with_header():
+            await reply.write(chunk)
+
+
+async def send_events(
+    workers: Workers, call: AudioCall[BaseModel], reply: Reply, expected: Signal | None = None
+) -> None:
+    """`expected` fills the headers, if they leave with progress and so before any audio."""
+
+    async def start(signal: Signal | None) -> None:
+        if not reply.started:
+            await reply.start(EVENT_STREAM | (_signal_headers(signal) if signal else {}))
+
+    async def send_progress(progress: Progress) -> None:
+        await start(expected)
+        await reply.event("progress", step=progress.step, total=progress.total)
+
+    async def send_delta(data: bytes) -> None:
+        audio = base64.b64encode(data).decode()
+        await reply.event("speech.audio.delta", audio=audio, response_format=call.format.name)
+
+    partial_audio = False
+    try:
+        async with workers.frames(call) as frames:
+            encoding = Encoding(watched(frames, send_progress), call.format.name)
+            await encoding.start()
+            await start(encoding.encoder.signal)
+            partial_audio = True
+            if encoding.header:
+                await send_delta(encoding.header)
+            async for piece in unpadded(aiter(encoding), encoding.encoder.signal.channels):
+                await send_delta(piece)
+    except OmnibusError as error:
+        if reply.started:
+            detail = error_detail(error, error.status).model_dump()
+            await reply.event(
+                "speech.audio.error", error=detail | {"partial_audio": partial_audio, "action": "discard"}
+            )
+        raise  # and cut the connection, for the clients that ignore that event
+    await reply.event(
+        "speech.audio.done", usage=usage_fields(encoding.end.usage), finish_reason=encoding.end.finish_reason
+    )
+
+
+def _signal_headers(signal: Signal) -> dict[str, str]:
+    return {"X-Sample-Rate": str(signal.sample_rate), "X-Channels": str(signal.channels)}
+
+
+def usage_fields(usage: Usage) -> dict[str, Any]:
+    input_tokens, output_tokens = usage.input_tokens or 0, usage.output_tokens or 0
+    return {
+        "input_tokens": input_tokens,
+        "output_tokens": output_tokens,
+        "total_tokens": input_tokens + output_tokens,
+        "input_token_details": {"text_tokens": input_tokens, "audio_tokens": 0},
+    }

@@ -1,0 +1,72 @@
+"""What every route does with a request once it knows the model: call a worker, and explain a failure."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from pydantic import BaseModel
+
+from omnibus import Client, OmnibusError, Stream
+from omnibus.audio import Encoding, Recording, record
+from omnibus.formats import AudioFormat
+from omnibus.kinds import Kind
+from omnibus_gateway.catalog import Catalog
+
+Request = TypeVar("Request", bound=BaseModel, covariant=True)
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Call(Generic[Request]):
+    kind: Kind
+    asked_for: str  # the request's `model`
+    model: str  # the served name that it stands for
+    request: Request
+
+
+@dataclass(frozen=True)
+class AudioCall(Call[Request]):
+    format: AudioFormat
+
+
+class Workers:
+    def __init__(self, client: Client, catalog: Catalog) -> None:
+        self._client = client
+        self._catalog = catalog
+
+    @asynccontextmanager
+    async def frames(self, call: Call[BaseModel]) -> AsyncIterator[Stream]:
+        try:
+            async with self._client.run(call.kind.stage, call.model, call.request) as frames:
+                yield frames
+        except OmnibusError as error:
+            if error.code != "no_worker" or error.stage:
+                raise
+            raise await self._catalog.absence(call.kind, call.asked_for, call.model) from None
+
+    async def whole(self, call: Call[BaseModel], collect: Callable[[Stream], Awaitable[Result]]) -> Result:
+        """Its caller has had nothing yet, so after a lost worker it starts again."""
+        try:
+            async with self.frames(call) as frames:
+                return await collect(frames)
+        except OmnibusError as error:
+            if error.code != "worker_lost" or not await self._catalog.has_worker(call.kind.stage, call.model):
+                raise
+        async with self.frames(call) as frames:
+            return await collect(frames)
+
+    @asynccontextmanager
+    async def encoding(self, call: AudioCall[BaseModel]) -> AsyncIterator[Encoding]:
+        """The audio as it comes, once the first of it has."""
+        async with self.frames(call) as frames:
+            encoding = Encoding(frames, call.format.name)
+            await encoding.start()
+            yield encoding
+
+    @asynccontextmanager
+    async def recording(self, call: AudioCall[BaseModel]) -> AsyncIterator[Recording]:
+        async with AsyncExitStack() as files:
+            yield await self.whole(
+                call, lambda frames: files.enter_async_context(record(frames, call.format.name))
+            )

@@ -1,0 +1,126 @@
+"""POST /v1/images/generations: OpenAI's and vLLM-Omni's replies in one body."""
+
+import asyncio
+import base64
+import io
+import json
+import time
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal
+
+from litestar import post
+from litestar.openapi import ResponseSpec
+from litestar.types import ASGIApp
+from pydantic import Field
+
+from omnibus import End, Image, ImageRequest, Stream
+from omnibus.errors import invalid_field
+from omnibus.images import IMAGE_FORMATS, encode_image, image_format_named
+from omnibus.kinds import IMAGE
+from omnibus_gateway.calls import Call, Workers
+from omnibus_gateway.catalog import Catalog
+from omnibus_gateway.errors import ERROR_RESPONSES
+from omnibus_gateway.replies import EVENT_STREAM, Reply, event, replying
+
+_PICTURES = ResponseSpec(
+    dict[str, Any], description="The pictures: in base64, as a file, or as events", generate_examples=False
+)
+
+
+class ImageBody(ImageRequest):
+    model: str = Field(default="", description="Absent, or one of OpenAI's names: the default image model.")
+    response_format: Literal["b64_json", "url", "file"] = Field(
+        default="b64_json", description="`url` gives base64 too. `file`: an attachment, a zip for several."
+    )
+    output_format: str = Field(default="png", description=f"One of: {', '.join(IMAGE_FORMATS)}.")
+    output_compression: int = Field(default=100, ge=0, le=100, description="The quality of jpeg and webp.")
+    stream: bool = Field(default=False, description="Server-sent events: one for each finished picture.")
+
+
+@dataclass
+class _Pictures:
+    format: str
+    files: list[bytes] = field(default_factory=list)
+    size: str = ""
+    end: End = field(default_factory=End)
+
+    @property
+    def usage(self) -> dict[str, Any]:
+        tokens = self.end.usage.input_tokens or 0
+        details = {"text_tokens": tokens, "image_tokens": 0}
+        return {
+            "input_tokens": tokens,
+            "output_tokens": 0,
+            "total_tokens": tokens,
+            "input_tokens_details": details,
+        }
+
+
+@post(
+    "/v1/images/generations",
+    status_code=200,
+    summary="Make pictures from a prompt",
+    responses={200: _PICTURES, **ERROR_RESPONSES},
+)
+async def create_images(data: ImageBody, catalog: Catalog, workers: Workers) -> ASGIApp:
+    image_format = image_format_named(data.output_format)
+    if data.stream and data.response_format == "file":
+        raise invalid_field("stream", "A file is not streamed. Leave out this or response_format.")
+    request = ImageRequest.model_validate(data.model_dump())
+    call = Call(IMAGE, data.model, await catalog.model(IMAGE, data.model), request)
+
+    async def respond(reply: Reply) -> None:
+        pictures = await workers.whole(call, partial(_collect, image_format, data.output_compression))
+        form = _as_events if data.stream else _as_file if data.response_format == "file" else _as_json
+        await reply.whole(*await asyncio.to_thread(form, pictures))
+
+    return replying(respond)
+
+
+async def _collect(image_format: str, quality: int, frames: Stream) -> _Pictures:
+    pictures = _Pictures(image_format)
+    async for frame in frames:
+        if isinstance(frame, Image):
+            pictures.files.append(await asyncio.to_thread(encode_image, frame.pixels, image_format, quality))
+            pictures.size = f"{frame.pixels.shape[1]}x{frame.pixels.shape[0]}"
+        elif isinstance(frame, End):
+            pictures.end = frame
+    return pictures
+
+
+def _as_json(pictures: _Pictures) -> tuple[dict[str, str], bytes]:
+    revised_prompt = (pictures.end.result or {}).get("revised_prompt")
+    body = {
+        "created": int(time.time()),
+        "data": [
+            {"b64_json": text, "url": None, "revised_prompt": revised_prompt} for text in _base64(pictures)
+        ],
+        "output_format": pictures.format,
+        "size": pictures.size,
+        "usage": pictures.usage,
+    }
+    return {"Content-Type": "application/json"}, json.dumps(body).encode()
+
+
+def _as_events(pictures: _Pictures) -> tuple[dict[str, str], bytes]:
+    fields = {"created_at": int(time.time()), "size": pictures.size, "output_format": pictures.format}
+    fields |= {"quality": "auto", "background": "opaque", "usage": pictures.usage}
+    events = (event("image_generation.completed", b64_json=text, **fields) for text in _base64(pictures))
+    return EVENT_STREAM, b"".join(events)
+
+
+def _as_file(pictures: _Pictures) -> tuple[dict[str, str], bytes]:
+    media_type, name, content = f"image/{pictures.format}", f"image.{pictures.format}", pictures.files[0]
+    if len(pictures.files) > 1:
+        with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+            for number, file in enumerate(pictures.files, 1):
+                archive.writestr(f"image-{number}.{pictures.format}", file)
+        media_type, name, content = "application/zip", "images.zip", buffer.getvalue()
+    return {"Content-Type": media_type, "Content-Disposition": f'attachment; filename="{name}"'}, content
+
+
+def _base64(pictures: _Pictures) -> Iterator[str]:
+    return (base64.b64encode(file).decode() for file in pictures.files)

@@ -1,0 +1,53 @@
+"""POST /v1/audio/generate."""
+
+from functools import partial
+from typing import Literal
+
+from litestar import post
+from litestar.types import ASGIApp
+from pydantic import Field
+
+from omnibus import SoundRequest
+from omnibus.encoders import Signal
+from omnibus.formats import FORMATS, format_named
+from omnibus.kinds import SOUND
+from omnibus.requests import SoundFields
+from omnibus_gateway.audio_replies import AUDIO_RESPONSES, rate_for, send_chunked, send_events, send_whole
+from omnibus_gateway.calls import AudioCall, Workers
+from omnibus_gateway.catalog import Catalog
+from omnibus_gateway.replies import replying
+
+
+class SoundBody(SoundFields):
+    model: str = Field(default="", description="Absent: the default sound model.")
+    response_format: str = Field(default="wav", description=f"One of: {', '.join(FORMATS)}.")
+    stream: bool | None = Field(
+        default=None, description="`true`: server-sent events. `false`: a whole file."
+    )
+    stream_format: Literal["audio", "sse"] | None = Field(
+        default=None,
+        description="`audio`: the file's bytes as they are made. `sse`: events, with progress.",
+    )
+
+
+@post(
+    "/v1/audio/generate",
+    status_code=200,
+    summary="Make a sound from its description",
+    responses=AUDIO_RESPONSES,
+)
+async def create_sound(data: SoundBody, catalog: Catalog, workers: Workers) -> ASGIApp:
+    audio_format = format_named(data.response_format)
+    request = SoundRequest(**data.model_dump(), dtype="int16")
+    request.sample_rate = rate_for(audio_format, data.sample_rate)
+    call = AudioCall(SOUND, data.model, await catalog.model(SOUND, data.model), request, audio_format)
+    stream_format = data.stream_format or ("sse" if data.stream else None)
+    if data.stream is False or stream_format is None:
+        return replying(partial(send_whole, workers, call))
+    if stream_format == "audio":
+        return replying(partial(send_chunked, workers, call))
+    expected = None
+    if card := await catalog.card(SOUND.stage, call.model):
+        rate = request.sample_rate or card.capabilities["sample_rate"]
+        expected = Signal(rate, card.capabilities["channels"]).encoded_as(audio_format)
+    return replying(partial(send_events, workers, call, expected=expected))

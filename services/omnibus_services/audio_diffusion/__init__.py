@@ -1,0 +1,1 @@
+"""The `audio-diffusion` stage: a sound from its description."""

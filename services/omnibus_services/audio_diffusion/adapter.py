@@ -1,0 +1,27 @@
+"""What a family of sound models provides."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from omnibus.requests import SoundRequest
+from omnibus_services.runtime.jobs import Job
+
+
+@dataclass(frozen=True)
+class SoundCapabilities:
+    """Resolved once at load, and published on the worker's card."""
+
+    sample_rate: int
+    channels: int
+    max_seconds: float  # of `audio_start` and `audio_length` together
+
+
+class SoundAdapter(Protocol):
+    capabilities: SoundCapabilities
+    max_jobs: int
+
+    def check(self, request: SoundRequest) -> None:
+        """Refuse what the model cannot do. This runs off the event loop, before the request queues."""
+
+    def generate(self, request: SoundRequest, seconds: float) -> Job:
+        """Yield `Progress`, then `seconds` of float32 `Audio` at the model's own rate, then an `End`."""

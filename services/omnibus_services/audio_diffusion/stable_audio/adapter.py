@@ -1,0 +1,124 @@
+"""Stable Audio Open: the text is encoded, a latent of fixed length denoised, and part of it decoded."""
+
+import copy
+import warnings
+from collections.abc import Callable, Generator
+from functools import partial
+from typing import Any
+
+import torch
+from diffusers import StableAudioPipeline
+from torch import Tensor
+
+from omnibus.encoders import Samples
+from omnibus.errors import invalid_field
+from omnibus.frames import Audio, End, Usage
+from omnibus.requests import SoundRequest
+from omnibus_services.audio_diffusion.adapter import SoundCapabilities
+from omnibus_services.audio_diffusion.stable_audio.files import Options, fetch
+from omnibus_services.audio_diffusion.stable_audio.network import Transformer, decoder_layers
+from omnibus_services.engine.denoising import Conditioning, Denoiser
+from omnibus_services.engine.devices import Placement, finite, place, seeded
+from omnibus_services.engine.graphs import Replayed
+from omnibus_services.engine.pipelines import load_pipeline
+from omnibus_services.engine.windows import decode_window
+from omnibus_services.runtime.jobs import Call, Job, run_alone
+from omnibus_services.spec import ModelSpec
+
+STEPS = 100
+GUIDANCE = 7.0
+# In latents. A CPU gains from a window that stays near its cache, and a GPU from few launches.
+CPU_WINDOW, GPU_WINDOW = 32, 256
+
+# The schedule's last step lies just outside the range of its noise, in diffusers' own pipeline too.
+warnings.filterwarnings("ignore", module="torchsde")
+
+
+class StableAudio:
+    def __init__(self, pipeline: Any, placement: Placement, max_batch: int) -> None:
+        vae, config = pipeline.vae, pipeline.transformer.config
+        self._pipeline = pipeline
+        self._placement = placement
+        self._counter = copy.deepcopy(pipeline.tokenizer)  # a tokenizer that pads is not safe to share
+        self._shape = (1, config.in_channels, config.sample_size)
+        self._hop = int(vae.hop_length)
+        self._window = self._hop * (CPU_WINDOW if placement.device.type == "cpu" else GPU_WINDOW)
+        self._layers = decoder_layers(vae.decoder)
+        vae.encoder = None  # half of its memory
+        self._transformer = Transformer(pipeline.transformer)
+        self._denoiser = Denoiser(self._network(max_batch), max_batch)
+        self.max_jobs = 2 * max_batch
+        rate = vae.config.sampling_rate
+        seconds = min(config.sample_size * self._hop / rate, pipeline.projection_model.config.max_value)
+        self.capabilities = SoundCapabilities(rate, vae.config.audio_channels, seconds)
+
+    def check(self, request: SoundRequest) -> None:
+        limit = self._counter.model_max_length
+        for field, text in (("input", request.input), ("negative_prompt", request.negative_prompt)):
+            if text and (tokens := self._tokens(text)) > limit:
+                raise invalid_field(
+                    field, f"This has {tokens} tokens, and the model reads {limit}. Shorten it."
+                )
+
+    def generate(self, request: SoundRequest, seconds: float) -> Job:
+        device, rate = self._placement.device, self.capabilities.sample_rate
+        conditioning = yield Call(partial(self._condition, seconds=seconds), request)
+
+        scheduler = self._pipeline.scheduler.from_config(self._pipeline.scheduler.config)
+        scheduler.set_timesteps(request.num_inference_steps or STEPS, device=device)
+        generator = seeded(request.seed)
+        noise = torch.randn(self._shape, generator=generator, dtype=self._placement.dtype).to(device)
+        latents = yield from self._denoiser.denoise(noise, conditioning, scheduler, generator)
+
+        start, length = int(request.audio_start * rate), round(seconds * rate)
+        yield from self.decode(latents, start, start + length)
+        yield End(
+            usage=Usage(input_tokens=self._tokens(request.input), output_tokens=-(-length // self._hop))
+        )
+
+    def decode(self, latents: Tensor, start: int, stop: int) -> Generator[Call | Audio, Any, None]:
+        """The samples from `start` to `stop`, a window at a time."""
+        for first in range(start, stop, self._window):
+            window = range(first, min(first + self._window, stop))
+            samples = yield Call(partial(self._decode_window, latents), window)
+            yield Audio(samples=samples, sample_rate=self.capabilities.sample_rate)
+
+    def _decode_window(self, latents: Tensor, window: range) -> Samples:
+        waveform = decode_window(self._layers, latents, window.start, window.stop)
+        return finite(waveform[0].squeeze(0).float().cpu().numpy())
+
+    @torch.inference_mode()
+    def _condition(self, request: SoundRequest, seconds: float) -> Conditioning:
+        guidance = GUIDANCE if request.guidance_scale is None else request.guidance_scale
+        guided, device = guidance > 1, self._placement.device
+        text = self._pipeline.encode_prompt(request.input, device, guided, request.negative_prompt)
+        span = self._pipeline.encode_duration(
+            request.audio_start, request.audio_start + seconds, device, False, 1
+        )
+        context = torch.cat([text, torch.cat(span, 1).expand(len(text), -1, -1)], 1)
+        if guided and request.negative_prompt is None:
+            context = torch.cat([torch.zeros_like(context), context])
+        timing = torch.cat(span, 2).expand(len(context), -1, -1)
+        return Conditioning(self._transformer.condition(context, timing), guidance)
+
+    def _network(self, max_batch: int) -> Callable[..., Tensor]:
+        if not self._placement.graphs:
+            return self._transformer.step
+        conditioning = self._condition(SoundRequest(input="Rain", guidance_scale=1), seconds=1)
+        latents = conditioning.tensors[0].new_zeros(self._shape)
+        row = (latents, torch.zeros(1, device=latents.device), *conditioning.tensors)
+        # A row is over a thousand tokens, so padding is dear: there is a bucket for each guided request.
+        return Replayed(self._transformer.step, row, [1, *range(2, 2 * max_batch + 1, 2)])
+
+    def _tokens(self, text: str) -> int:
+        return len(self._counter(text).input_ids)
+
+
+def load(spec: ModelSpec) -> StableAudio:
+    options, placement = Options.model_validate(spec.options), place(spec, gpu_dtype=torch.float16)
+    pipeline = load_pipeline(StableAudioPipeline, fetch(spec), placement, options.variant)
+    model = StableAudio(pipeline, placement, options.max_batch)
+    run_alone(
+        model.generate(SoundRequest(input="Rain", num_inference_steps=1, guidance_scale=1), seconds=0.01)
+    )
+    return model

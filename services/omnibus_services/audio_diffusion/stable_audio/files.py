@@ -1,0 +1,19 @@
+"""Finds a Stable Audio checkpoint. Its worker downloads the weights, as diffusers knows which it needs."""
+
+from pydantic import BaseModel, Field
+
+from omnibus_services.hub import PIPELINE_INDEX, checkpoint_file
+from omnibus_services.spec import ModelSpec
+
+REPOSITORY = "stabilityai/stable-audio-open-1.0"
+
+
+class Options(BaseModel):
+    max_batch: int = Field(default=8, ge=1)  # requests that share a step
+    variant: str | None = None
+
+
+def fetch(spec: ModelSpec) -> str:
+    source = REPOSITORY if spec.source == "stable-audio" else spec.source
+    checkpoint_file(source, PIPELINE_INDEX)
+    return source

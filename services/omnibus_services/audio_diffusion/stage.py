@@ -1,0 +1,55 @@
+"""The `audio-diffusion` stage: any family's adapter, served."""
+
+import asyncio
+import math
+from dataclasses import asdict
+from typing import Any
+
+from omnibus.client import Client
+from omnibus.errors import invalid_field, validated
+from omnibus.requests import SoundRequest
+from omnibus_services.audio_diffusion.adapter import SoundAdapter
+from omnibus_services.engine.devices import guarded
+from omnibus_services.runtime.scheduler import Scheduler
+from omnibus_services.runtime.service import Frames, NextInput, refuse_more
+from omnibus_services.shaping import shaped
+
+MIN_SECONDS = 0.001
+
+
+class SoundStage:
+    stage = "audio-diffusion"
+
+    def __init__(self, adapter: SoundAdapter, client: Client) -> None:
+        self.capabilities = asdict(adapter.capabilities)
+        self.max_jobs = adapter.max_jobs
+        self._adapter = adapter
+        self._scheduler = Scheduler()
+
+    async def accept(self, fields: dict[str, Any], next_input: NextInput | None) -> Frames:
+        refuse_more(next_input)
+        request = validated(SoundRequest, fields)
+        seconds, model = self._seconds(request), self._adapter.capabilities
+        await asyncio.to_thread(self._adapter.check, request)
+        job = guarded(self._adapter.generate(request, seconds), "Try again when the worker is less busy.")
+        return shaped(self._scheduler.run(job), request, model.sample_rate, model.channels, seconds)
+
+    def _seconds(self, request: SoundRequest) -> float:
+        model = self._adapter.capabilities
+        room = model.max_seconds - request.audio_start
+        limit = f"This model makes at most {math.floor(model.max_seconds * 1000) / 1000:g} s"
+        if room < MIN_SECONDS:
+            raise invalid_field("audio_start", f"{limit}. Start before that.")
+        seconds = request.audio_length or room
+        if seconds < MIN_SECONDS:
+            raise invalid_field("audio_length", f"Ask for at least {MIN_SECONDS} s.")
+        if seconds - room > 0.5 / model.sample_rate:
+            end = request.audio_start + seconds
+            raise invalid_field(
+                "audio_length",
+                f"{limit}, audio_start included, and this would end at {end:g} s. Ask for less.",
+            )
+        return seconds
+
+
+serving = SoundStage  # what the registry asks of a stage

@@ -1,0 +1,1 @@
+"""Torch blocks that models share."""

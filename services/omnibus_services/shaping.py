@@ -1,0 +1,99 @@
+"""Applies a request's `speed`, `sample_rate` and `dtype` to a stream, alike for every model."""
+
+import asyncio
+from contextlib import aclosing, suppress
+
+import av
+import numpy as np
+from av.filter import Graph
+
+from omnibus.encoders import Samples, layout_of, to_int16
+from omnibus.frames import Audio, End
+from omnibus.requests import SoundRequest, SpeechRequest
+from omnibus_services.runtime.service import Frames
+
+# Text splitters make pieces of punctuation alone, and players choke on an empty file.
+SILENCE_SECONDS = 0.1
+
+
+class Shaper:
+    """Float32 in and out, `[n]` or `[channels, n]`. The output does not depend on how the input is cut."""
+
+    def __init__(self, model_rate: int, rate: int, speed: float, channels: int = 1) -> None:
+        self._model_rate = model_rate
+        self._channels = channels
+        self._layout = layout_of(channels)
+        self._samples_in = 0
+        # atempo keeps the pitch. It goes no slower than half, and skips audio beyond double.
+        tempos = [] if speed == 1 else [speed] if 0.5 <= speed <= 2 else [speed**0.5] * 2
+        self._graph = graph = Graph()
+        graph.threads = 1
+        graph.link_nodes(
+            graph.add_abuffer(format="fltp", layout=self._layout, sample_rate=model_rate),
+            graph.add("asetnsamples", "n=512:pad=0"),  # the filters' edges would show the caller's chunks
+            *(graph.add("atempo", str(tempo)) for tempo in tempos),
+            graph.add("aresample", str(rate)),
+            graph.add("aformat", "sample_fmts=fltp"),
+            graph.add("abuffersink"),
+        ).configure()
+
+    def shape(self, samples: Samples) -> Samples:
+        planes = np.ascontiguousarray(np.atleast_2d(samples))
+        frame = av.AudioFrame.from_ndarray(planes, format="fltp", layout=self._layout)
+        frame.sample_rate = self._model_rate
+        frame.pts = self._samples_in
+        self._samples_in += frame.samples
+        self._graph.push(frame)
+        return self._ready_samples()
+
+    def finish(self) -> Samples:
+        self._graph.push(None)
+        return self._ready_samples()
+
+    def _ready_samples(self) -> Samples:
+        pieces = [_silence(self._channels, 0)]
+        with suppress(BlockingIOError, EOFError):
+            while True:
+                planes = self._graph.pull().to_ndarray().astype(np.float32, copy=False)
+                pieces.append(planes if self._channels > 1 else planes[0])
+        return np.concatenate(pieces, axis=-1)
+
+
+async def shaped(
+    frames: Frames,
+    request: SpeechRequest | SoundRequest,
+    model_rate: int,
+    channels: int = 1,
+    seconds: float | None = None,
+) -> Frames:
+    """A model's frames as the request wants them. `seconds` fixes their length before `speed`."""
+    rate = request.sample_rate or model_rate
+    shaper = None
+    if (rate, request.speed) != (model_rate, 1):
+        shaper = await asyncio.to_thread(Shaper, model_rate, rate, request.speed, channels)
+    length = None if seconds is None else max(round(seconds / request.speed * rate), 1)
+    sent = 0
+
+    def audio(samples: Samples) -> Audio:
+        nonlocal sent
+        if length:  # the filters are a few milliseconds off
+            samples = samples[..., : length - sent]
+        sent += samples.shape[-1]
+        return Audio(samples=to_int16(samples) if request.dtype == "int16" else samples, sample_rate=rate)
+
+    async with aclosing(frames):
+        async for frame in frames:
+            if isinstance(frame, Audio):
+                yield audio(await asyncio.to_thread(shaper.shape, frame.samples) if shaper else frame.samples)
+                continue
+            if isinstance(frame, End):
+                if shaper:
+                    yield audio(await asyncio.to_thread(shaper.finish))
+                if missing := (length or sent or round(rate * SILENCE_SECONDS)) - sent:
+                    yield audio(_silence(channels, missing))
+                frame.usage.audio_seconds = sent / rate
+            yield frame
+
+
+def _silence(channels: int, length: int) -> Samples:
+    return np.zeros((channels, length) if channels > 1 else length, np.float32)

@@ -1,0 +1,1 @@
+"""The `vision` stage: pictures from a prompt, by any text-to-image pipeline of diffusers."""

@@ -1,0 +1,33 @@
+"""Finds a checkpoint and its LoRAs. Its worker downloads the weights, as diffusers knows which it needs."""
+
+from pathlib import Path
+
+from pydantic import BaseModel, Field
+
+from omnibus.errors import SetupError
+from omnibus_services.hub import PIPELINE_INDEX, checkpoint_file, hub_file
+from omnibus_services.spec import ModelSpec
+
+LORA_FILE = "pytorch_lora_weights.safetensors"  # as diffusers saves one
+
+
+class Options(BaseModel):
+    loras: dict[str, str] = {}  # by name: a file, a folder, a hub id, or a hub id and a file in it
+    max_pixels: int = Field(default=2048 * 2048, ge=1)  # of one picture
+    variant: str | None = None
+
+
+def fetch(spec: ModelSpec) -> dict[str, Path]:
+    """The file of each LoRA."""
+    checkpoint_file(spec.source, PIPELINE_INDEX)
+    return {name: _lora_file(name, source) for name, source in Options(**spec.options).loras.items()}
+
+
+def _lora_file(name: str, source: str) -> Path:
+    path = Path(source, LORA_FILE) if Path(source).is_dir() else Path(source)
+    if path.is_file():
+        return path
+    match source.split("/", 2):
+        case [owner, repository, *file] if owner.strip(".~") and not repository.endswith(".safetensors"):
+            return hub_file(f"{owner}/{repository}", file[0] if file else LORA_FILE)
+    raise SetupError(f"The LoRA {name!r}: there is no file {path}.")

@@ -1,0 +1,56 @@
+"""The sizes, counts and steps that a pipeline can do, read from its configuration."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+from omnibus.errors import invalid_field
+from omnibus.requests import ImageRequest
+
+MAX_SIDE = 7680
+MAX_STEPS = 200
+# A request's pictures are one batch, which may be as large as this many of the largest.
+MAX_LARGEST = 4
+
+
+@dataclass(frozen=True)
+class Limits:
+    size: tuple[int, int]  # the model's own width and height
+    side_multiple: int
+    max_pixels: int
+    max_steps: int
+
+    @classmethod
+    def of(cls, pipeline: Any, size: tuple[int, int], max_pixels: int) -> Self:
+        def setting(part: str, key: str, default: int) -> int:
+            value = getattr(getattr(pipeline, part, None), "config", {}).get(key)
+            return value if isinstance(value, int) else default
+
+        # A side is whole latents, and whole patches of those. Pipelines that pack patches
+        # themselves tell their image processor, and the oldest ones insist on 8.
+        patch = getattr(pipeline, "vae_scale_factor", 1) * setting("transformer", "patch_size", 1)
+        multiple = math.lcm(8, patch, setting("image_processor", "vae_scale_factor", 1))
+        max_steps = min(MAX_STEPS, setting("scheduler", "original_inference_steps", MAX_STEPS))
+        return cls(size, multiple, max(max_pixels, math.prod(size)), max_steps)
+
+    def check(self, request: ImageRequest) -> None:
+        width, height = request.sides or self.size
+        if width * height > self.max_pixels or max(width, height) > MAX_SIDE:
+            square = self._fitted(math.isqrt(self.max_pixels))
+            raise invalid_field(
+                "size",
+                f"This model makes at most {self.max_pixels:,} pixels, as in {square}x{square}, "
+                f"and at most {MAX_SIDE} a side.",
+            )
+        if request.sides and (width % self.side_multiple or height % self.side_multiple):
+            nearest = f"{self._fitted(width)}x{self._fitted(height)}"
+            raise invalid_field(
+                "size", f"This model's sides are multiples of {self.side_multiple}. Try {nearest}."
+            )
+        if request.n > (most := MAX_LARGEST * self.max_pixels // (width * height)):
+            raise invalid_field("n", f"At {width}x{height}, a request may have at most {most} pictures.")
+        if (request.num_inference_steps or 0) > self.max_steps:
+            raise invalid_field("num_inference_steps", f"This model takes at most {self.max_steps} steps.")
+
+    def _fitted(self, side: int) -> int:
+        return max(side - side % self.side_multiple, self.side_multiple)

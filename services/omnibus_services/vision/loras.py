@@ -1,0 +1,46 @@
+"""The LoRAs that a worker holds, of which each request has one or none."""
+
+from pathlib import Path
+from typing import Any
+
+from omnibus.errors import SetupError, invalid_field, listed
+from omnibus.requests import Lora
+from omnibus_services.spec import loading
+
+
+class Loras:
+    def __init__(self, pipeline: Any, sources: dict[str, str], files: dict[str, Path]) -> None:
+        self._pipeline = pipeline
+        self._sources = sources
+        # An adapter's name becomes part of its modules' names, which a user's may not be fit for.
+        self._adapters = {name: f"listed{number}" for number, name in enumerate(files)}
+        for name, file in files.items():
+            with loading(file, "a LoRA for this model"):
+                adapter = self._adapters[name]
+                pipeline.load_lora_weights(file.parent, weight_name=file.name, adapter_name=adapter)
+            if not any(adapter in names for names in pipeline.get_list_adapters().values()):
+                raise SetupError(f"The LoRA {name!r} fits no layer of this model. Take it off the list.")
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self._adapters)
+
+    def find(self, lora: Lora) -> str:
+        """A path is compared with the list, and never opened. Beside one, the name is only a label."""
+        for name, source in self._sources.items():
+            # The list's relative paths have been made absolute.
+            as_written = lora.path and source.endswith("/" + lora.path.removeprefix("./"))
+            if (lora.path == source or as_written) if lora.path else lora.name == name:
+                return self._adapters[name]
+        choice = (
+            f"Set its name to one of: {listed(self.names)}." if self.names else "It was started with none."
+        )
+        raise invalid_field("lora", f"This is not on the model's list of LoRAs. {choice}")
+
+    def choose(self, lora: Lora | None) -> None:
+        """Every request does this first, so nothing depends on how the one before it ended."""
+        if lora:
+            self._pipeline.enable_lora()
+            self._pipeline.set_adapters([self.find(lora)], [lora.scale])
+        elif self._adapters:
+            self._pipeline.disable_lora()
