@@ -88,13 +88,15 @@ class Bench:
     async def short_during_long(self):
         short = {"input": "A click", "num_inference_steps": 10, "audio_length": 5}
         alone, _ = await self.ours(**short)
-        async with Client(self.site.nats) as client:
-            async with client.sound("sound", TEXT, negative_prompt=AVOID, num_inference_steps=100) as long:
-                await anext(long)  # a step has just begun, which is the worst time to arrive
-                reading = asyncio.create_task(drain(long))
-                beside, _ = await self.ours(**short)
-                assert not reading.done(), "the long sound ended first"
-                reading.cancel()
+        async with (
+            Client(self.site.nats) as client,
+            client.sound("sound", TEXT, num_inference_steps=100) as long,
+        ):
+            await anext(long)  # a step has just begun, which is the worst time to arrive
+            reading = asyncio.create_task(drain(long))
+            beside, _ = await self.ours(**short)
+            assert not reading.done(), "the long sound ended first"
+            reading.cancel()
         compare("10 steps during 100, to the same alone", beside, alone, "s", 2.5)
 
     async def decoding(self):

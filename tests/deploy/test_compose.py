@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 from omnibus_deploy.nats_server import find_nats_server, version_of
+from omnibus_deploy.stack import Stack
 from tests.support.processes import OMNIBUS, ROOT, free_port, health, wait_until
 from tests.support.sound import read_wav
 
@@ -41,6 +42,20 @@ def test_compose_accepts_the_file_and_publishes_only_the_gateway_on_loopback():
     assert "kokoro" in subprocess.check_output(
         [*compose_command(), "--profile", "kokoro", "config"], cwd=ROOT, text=True
     )
+
+
+@pytest.mark.parametrize("profile", ["sound", "image"])
+def test_a_gpu_profile_runs_its_stacks_model_with_torch_and_a_token(profile):
+    command, environment = (
+        [*compose_command(), "--profile", profile, "config"],
+        os.environ | {"HF_TOKEN": "hf_mine"},
+    )
+    service = yaml.safe_load(subprocess.check_output(command, cwd=ROOT, env=environment))["services"][profile]
+    _, model, _, stack = service["command"]
+    assert list(Stack.named(stack).models) == [model]
+    assert service["build"]["args"] == {"EXTRAS": "[torch]"}
+    assert service["environment"] == {"OMNIBUS_NATS": "nats://nats:4222", "HF_TOKEN": "hf_mine"}
+    assert service["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
 
 
 @pytest.mark.real_weights

@@ -31,6 +31,8 @@ def test_a_wheel_of_what_the_dockerfile_copies_speaks_from_any_folder(site, tmp_
         [omnibus, "say", "Installed.", "-o", "a.wav", "--nats", site.nats], cwd=tmp_path, check=True
     )
     assert read_wav((tmp_path / "a.wav").read_bytes())[0].max() > 0.1
+    without_torch = subprocess.run([omnibus, "worker", "stable-audio"], capture_output=True, text=True)
+    assert "needs the extra `torch`" in without_torch.stderr
 
 
 def test_run_without_python_says_how_to_install_it(tmp_path):

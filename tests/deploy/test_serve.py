@@ -10,7 +10,7 @@ import pytest
 
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.piper.files import fetch
-from tests.support.processes import OMNIBUS, free_port, health, run_omnibus, wait_until
+from tests.support.processes import free_port, health, run_omnibus, wait_until
 from tests.support.sound import read_wav
 from tests.support.texts import PARAGRAPH
 
@@ -18,17 +18,8 @@ pytestmark = pytest.mark.real_weights
 
 
 @pytest.fixture
-def serve(site, tmp_path):
-    def start(*arguments, **environment):
-        port, nats_port = free_port(), free_port()
-        flags = ["--port", port, "--nats-port", nats_port, "--data-dir", tmp_path / "data"]
-        stack = site.spawn(
-            [*OMNIBUS, "serve", *flags, *arguments], "curl ", cwd=tmp_path, **environment
-        ).ready()
-        stack.url, stack.nats = f"http://127.0.0.1:{port}", f"nats://127.0.0.1:{nats_port}"
-        return stack
-
-    return start
+def serve(site):
+    return site.serve
 
 
 def child(stack, word):
@@ -123,7 +114,7 @@ def test_what_stops_a_start_is_one_clear_line(tmp_path):
             f"serve --nats-port {busy}": "--nats-port",
             f"gateway --port {busy}": "--port",
             f"serve --nats nats://{nowhere}": f"Cannot connect to a NATS broker at nats://{nowhere}",
-            "serve pipr": "The models by name: kokoro, piper",
+            "serve pipr": "The models by name: kokoro, piper, stable-audio.",
             "serve en_US-nobody-medium": "Cannot download en/en_US/nobody/medium",
             "serve missing.toml": "Cannot read the stack file",
             "serve .": "holds no checkpoint",

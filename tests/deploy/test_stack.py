@@ -1,6 +1,7 @@
 import pytest
 
 from omnibus.errors import SetupError
+from omnibus.kinds import KINDS
 from omnibus_deploy.stack import Stack
 
 
@@ -50,4 +51,11 @@ def test_the_stack_that_serve_hands_its_children_reads_back_the_same(tmp_path):
     stack.write(tmp_path / "out.toml")
     back = Stack.of([str(tmp_path / "out.toml")])
     assert back.model_dump() == stack.model_dump()
-    assert (back.defaults.speech, back.models["reader"].max_jobs) == ("reader", 3)
+    assert (back.defaults["speech"], back.models["reader"].max_jobs) == ("reader", 3)
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
+def test_each_kind_has_a_default_in_the_shipped_stack_that_its_error_names(kind):
+    stack = Stack.named(kind.stack)
+    stack.check_names()
+    assert stack.defaults[kind.name] in stack.models

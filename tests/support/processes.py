@@ -130,6 +130,16 @@ class Site:
         wait_until(lambda: health(gateway.url))
         return gateway
 
+    def serve(self, *arguments, **settings):
+        """A whole stack, with a broker of its own unless the arguments name one."""
+        port, nats_port = free_port(), free_port()
+        flags = ["--port", port, "--nats-port", nats_port, "--data-dir", self.folder / "data"]
+        stack = self.spawn(
+            [*OMNIBUS, "serve", *flags, *arguments], "curl ", cwd=self.folder, **settings
+        ).ready()
+        stack.url, stack.nats = f"http://127.0.0.1:{port}", f"nats://127.0.0.1:{nats_port}"
+        return stack
+
     def subscriptions(self):
         connections = httpx.get(f"http://127.0.0.1:{self._monitor_port}/connz?subs=1").json()["connections"]
         return sorted(subject for entry in connections for subject in entry.get("subscriptions_list", []))

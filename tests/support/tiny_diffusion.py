@@ -155,7 +155,7 @@ def flux():
 
 
 def pixart():
-    """Its pipeline has only the older kind of step callback, and moves a size to the nearest that it knows."""
+    """Its pipeline has only the older kind of step callback."""
     transformer = diffusers.PixArtTransformer2DModel(
         sample_size=32,
         num_layers=1,

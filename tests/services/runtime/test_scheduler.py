@@ -1,14 +1,15 @@
 import asyncio
 import threading
 import time
+import weakref
 from contextlib import aclosing
 
 import numpy as np
 import pytest
 
-from omnibus import Audio, Text
+from omnibus import Audio, End, Text
 from omnibus_services.runtime import scheduler as scheduling
-from omnibus_services.runtime.jobs import Batched, Call, Listener, Wait
+from omnibus_services.runtime.jobs import Batched, Call, Listener, Reporting, Wait
 from omnibus_services.runtime.scheduler import Scheduler
 
 
@@ -149,3 +150,39 @@ async def test_every_job_is_closed_wherever_a_cancellation_finds_it():
     await asyncio.wait(tasks)
     assert len(closed) == len(opened) > 100
     assert await texts(scheduler, once(len, "ab")) == ["2"]
+
+
+async def test_a_failed_batch_frees_what_it_held_before_its_members_are_tried():
+    held = []
+
+    def greedy(numbers):
+        if len(numbers) == 1:
+            return [held[0]() is None]
+        memory = np.zeros(1)
+        held.append(weakref.ref(memory))
+        raise MemoryError
+
+    operation = Batched(greedy, 8, stateless=True)
+    assert await together([(once(operation, n),) for n in range(2)]) == [["True"], ["True"]]
+
+
+async def test_a_finished_job_ends_while_anothers_call_holds_the_device():
+    scheduler, reported, free = Scheduler(), threading.Event(), threading.Event()
+
+    def count(most, report):
+        for number in range(most):
+            report(Text(text=str(number)))
+        reported.set()
+        return End()
+
+    def job():
+        yield (yield Call(Reporting(count), 5))
+
+    async with aclosing(scheduler.run(job())) as frames:
+        await anext(frames)
+        await asyncio.to_thread(reported.wait)
+        blocker = asyncio.create_task(texts(scheduler, once(free.wait, 10)))
+        await asyncio.sleep(0.05)
+        assert [frame.type async for frame in frames] == ["text"] * 4 + ["end"]
+    free.set()
+    assert await blocker == ["True"]

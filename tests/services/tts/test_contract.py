@@ -77,6 +77,7 @@ def test_no_code_outside_a_familys_folder_names_it():
         f"{path.parent.name}/{path.name}"
         for family in FAMILIES
         for path in sources
-        if family.name not in path.parts and re.search(family.name, path.read_text(), re.IGNORECASE)
+        if family.package.split(".")[-1] not in path.parts
+        and re.search(family.name.replace("-", ".?"), path.read_text(), re.IGNORECASE)
     }
     assert naming == {"omnibus_services/registry.py", "tts/phonemizer.py"}

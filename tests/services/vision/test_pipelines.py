@@ -1,0 +1,220 @@
+"""The vision stage beside diffusers' own pipelines, on the same checkpoints."""
+
+import asyncio
+import json
+import shutil
+import time
+from contextlib import aclosing
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+
+from omnibus import Client, Image, OmnibusError, Progress
+from omnibus.errors import SetupError
+from omnibus_services.registry import family_of
+from omnibus_services.spec import ModelSpec
+from tests.support import tiny_diffusion
+from tests.support.hardware import needs_cached, needs_gpu
+from tests.support.tiny_diffusion import flux, pixart, stable_diffusion
+
+REQUEST = {"prompt": "A red bus", "size": "96x64", "num_inference_steps": 4, "seed": 7}
+PUBLISHED = "stable-diffusion-v1-5/stable-diffusion-v1-5"
+each_architecture = pytest.mark.parametrize("make", [stable_diffusion, flux])
+
+
+@pytest.fixture(scope="module")
+def checkpoints(tmp_path_factory):
+    makers = (stable_diffusion, flux, pixart)
+    return {make: tiny_diffusion.saved(make(), tmp_path_factory.mktemp(make.__name__)) for make in makers}
+
+
+def stage_of(checkpoint, device="cpu", dtype=None, **options):
+    spec = ModelSpec("pictures", str(checkpoint), device, dtype, options=options)
+    return family_of(str(checkpoint)).load(spec, Client())
+
+
+async def frames_of(stage, **fields):
+    return [frame async for frame in await stage.accept(REQUEST | fields, None)]
+
+
+async def pixels(stage, **fields):
+    return np.stack([frame.pixels for frame in await frames_of(stage, **fields) if isinstance(frame, Image)])
+
+
+def expected(pipeline, n=1, size=REQUEST["size"], **settings):
+    width, height = map(int, size.split("x"))
+    pictures = pipeline(
+        REQUEST["prompt"],
+        width=width,
+        height=height,
+        num_images_per_prompt=n,
+        num_inference_steps=4,
+        generator=tiny_diffusion.generator(7),
+        **settings,
+    ).images
+    assert np.std(pictures) > 10
+    return np.stack(pictures)
+
+
+@pytest.mark.parametrize(
+    ("make", "fields"),
+    [
+        (stable_diffusion, {}),
+        (stable_diffusion, {"n": 3, "negative_prompt": "Blur", "guidance_scale": 3}),
+        (flux, {}),
+        (flux, {"n": 2, "negative_prompt": "Blur", "guidance_scale": 0, "true_cfg_scale": 4}),
+        (pixart, {"size": "256x256", "negative_prompt": "Blur"}),
+    ],
+)
+async def test_it_gives_the_pixels_of_diffusers_after_a_frame_for_each_step(checkpoints, make, fields):
+    stage = stage_of(checkpoints[make])
+    theirs = expected(tiny_diffusion.reference(checkpoints[make]), **fields)
+    np.testing.assert_array_equal(await pixels(stage, **fields), theirs)
+    assert np.abs(await pixels(stage, **fields, seed=8) - theirs.astype(int)).mean() > 5
+    frames = await frames_of(stage, **fields)
+    assert [(frame.step, frame.total) for frame in frames[:4]] == [(1, 4), (2, 4), (3, 4), (4, 4)]
+    assert [frame.index for frame in frames[4:-1]] == list(range(len(theirs)))
+
+
+async def test_a_flow_shift_holds_for_its_request_alone(checkpoints):
+    stage, pipeline = stage_of(checkpoints[flux]), tiny_diffusion.reference(checkpoints[flux])
+    shifted, plain = await pixels(stage, flow_shift=3), await pixels(stage)
+    np.testing.assert_array_equal(plain, expected(pipeline))
+    pipeline.scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=3)
+    np.testing.assert_array_equal(shifted, expected(pipeline))
+    assert not np.array_equal(shifted, plain)
+
+
+@each_architecture
+async def test_a_lora_holds_for_its_request_alone_however_that_ends(checkpoints, tmp_path, make):
+    folders = {
+        name: tiny_diffusion.save_lora(make, tmp_path / name, seed)
+        for seed, name in enumerate(["ink", "oil.v2"])
+    }
+    stage = stage_of(checkpoints[make], loras={name: str(folder) for name, folder in folders.items()})
+    plain = expected(tiny_diffusion.reference(checkpoints[make]))
+    np.testing.assert_array_equal(await pixels(stage), plain)
+    for name, scale in (("ink", 0.5), ("oil.v2", 1), ("ink", 1)):
+        pipeline = tiny_diffusion.reference(checkpoints[make])
+        pipeline.load_lora_weights(folders[name], adapter_name="only")
+        pipeline.set_adapters("only", scale)
+        styled = await pixels(stage, lora={"name": name, "scale": scale})
+        np.testing.assert_array_equal(styled, expected(pipeline))
+        assert np.abs(styled - plain.astype(int)).mean() > 1
+    np.testing.assert_array_equal(
+        await pixels(stage, lora={"name": "any", "local_path": str(folders["ink"])}), styled
+    )
+
+    async with aclosing(
+        await stage.accept(REQUEST | {"lora": {"name": "ink"}, "num_inference_steps": 200}, None)
+    ) as cut:
+        await anext(cut)
+    np.testing.assert_array_equal(await pixels(stage), plain)
+
+
+def test_a_lora_that_is_missing_or_for_another_model_stops_the_start(checkpoints, tmp_path):
+    with pytest.raises(SetupError, match="The LoRA 'ink': there is no file"):
+        stage_of(checkpoints[flux], loras={"ink": "loras/ink.safetensors"})
+    with pytest.raises(SetupError, match="LoRA"):
+        stage_of(
+            checkpoints[flux],
+            loras={"ink": str(checkpoints[flux] / "vae/diffusion_pytorch_model.safetensors")},
+        )
+
+
+@pytest.mark.parametrize(
+    ("make", "network"),
+    [(stable_diffusion, diffusers.UNet2DConditionModel), (pixart, diffusers.PixArtTransformer2DModel)],
+)
+async def test_a_cancellation_stops_it_within_two_steps(checkpoints, monkeypatch, make, network):
+    stage, forward, steps = stage_of(checkpoints[make]), network.forward, []
+
+    def slow(*arguments, **keywords):
+        steps.append(1)
+        time.sleep(0.1)
+        return forward(*arguments, **keywords)
+
+    monkeypatch.setattr(network, "forward", slow)
+    async with aclosing(await stage.accept(REQUEST | {"num_inference_steps": 100}, None)) as frames:
+        assert isinstance(await anext(frames), Progress)
+        before = len(steps)
+    await asyncio.sleep(0.5)
+    assert len(steps) <= before + 2
+
+
+@pytest.mark.parametrize(
+    ("make", "fields", "says"),
+    [
+        (stable_diffusion, {"size": "100x64"}, "multiples of 8. Try 96x64"),
+        (flux, {"size": "72x64"}, "multiples of 16. Try 64x64"),
+        (stable_diffusion, {"size": "4096x4096"}, "at most 4,194,304 pixels, as in 2048x2048"),
+        (stable_diffusion, {"size": "80000x8"}, "7680 a side"),
+        (stable_diffusion, {"n": 5, "size": "2048x2048"}, "at most 4 pictures"),
+        (stable_diffusion, {"true_cfg_scale": 4}, "does not take it"),
+        (stable_diffusion, {"flow_shift": 3}, "does not take it"),
+        (stable_diffusion, {"layers": 3}, "does not take it"),
+        (stable_diffusion, {"extra_params": {"eta": 1}}, "does not take it"),
+        (stable_diffusion, {"lora": {"name": "ink"}}, "started with none"),
+    ],
+)
+async def test_what_the_model_cannot_do_is_refused_before_any_work(checkpoints, make, fields, says):
+    with pytest.raises(OmnibusError, match=says) as caught:
+        await stage_of(checkpoints[make]).accept(REQUEST | fields, None)
+    assert (caught.value.status, caught.value.param) == (400, next(iter(fields)))
+
+
+async def test_a_distilled_models_limit_on_steps_is_refused_too(tmp_path):
+    pipeline = stable_diffusion()
+    pipeline.scheduler = diffusers.LCMScheduler()
+    with pytest.raises(OmnibusError, match="at most 50 steps"):
+        await stage_of(tiny_diffusion.saved(pipeline, tmp_path)).accept(
+            REQUEST | {"num_inference_steps": 51}, None
+        )
+
+
+async def test_a_prompt_that_is_cut_is_reported(checkpoints):
+    prompt = "a b c d " * 30
+    *_, end = await frames_of(stage_of(checkpoints[stable_diffusion]), prompt=prompt)
+    assert (end.result["revised_prompt"], end.usage.input_tokens) == (prompt[:149], 77)
+    *_, end = await frames_of(stage_of(checkpoints[flux]), prompt=prompt)  # its second encoder reads it all
+    assert end.result is None
+
+
+async def test_a_picture_that_the_safety_checker_blacks_out_is_an_error(checkpoints, monkeypatch):
+    stage = stage_of(checkpoints[stable_diffusion])
+    monkeypatch.setattr(
+        diffusers.StableDiffusionPipeline, "run_safety_checker", lambda _, image, *rest: (image * 0, [True])
+    )
+    with pytest.raises(OmnibusError, match="safety checker"):
+        await frames_of(stage)
+
+
+def test_a_checkpoints_own_code_is_never_run(checkpoints, tmp_path):
+    shutil.copytree(checkpoints[stable_diffusion], tmp_path, dirs_exist_ok=True)
+    (tmp_path / "unet" / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\nclass Net: pass\n")
+    index = json.loads((tmp_path / "model_index.json").read_text()) | {"unet": ["own", "Net"]}
+    (tmp_path / "model_index.json").write_text(json.dumps(index))
+    with pytest.raises(SetupError, match="do not load"):
+        stage_of(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+async def test_a_checkpoint_saved_as_a_half_precision_variant_loads(tmp_path):
+    stable_diffusion().to(torch.float16).save_pretrained(tmp_path, variant="fp16")
+    theirs = expected(tiny_diffusion.reference(tmp_path, variant="fp16", dtype=torch.float32))
+    np.testing.assert_array_equal(await pixels(stage_of(tmp_path, variant="fp16")), theirs)
+
+
+@needs_gpu
+@each_architecture
+async def test_on_a_gpu_it_gives_the_pixels_of_diffusers(checkpoints, make):
+    theirs = expected(tiny_diffusion.reference(checkpoints[make], dtype=torch.bfloat16).to("cuda"))
+    assert np.abs(await pixels(stage_of(checkpoints[make], "cuda")) - theirs.astype(int)).max() <= 1
+
+
+@needs_cached(PUBLISHED, "unet/diffusion_pytorch_model.safetensors")
+async def test_published_weights_give_the_pixels_of_diffusers():
+    theirs = expected(tiny_diffusion.reference(PUBLISHED), size="512x512")
+    np.testing.assert_array_equal(await pixels(stage_of(PUBLISHED), size="512x512"), theirs)

@@ -1,0 +1,70 @@
+"""Stands for the Hugging Face hub: it serves folders as repositories, and can ask for a token."""
+
+import hashlib
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+COMMIT = "1" * 40
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        api, name, rest = re.fullmatch(r"(/api/models)?/([^/]+/[^/?]+)([^?]*).*", self.path).groups()
+        if not (folder := self.server.repositories.get(name)):
+            return self.reply(404, {"X-Error-Code": "RepoNotFound"})
+        files = {str(path.relative_to(folder)): path for path in folder.rglob("*") if path.is_file()}
+        if api and rest.startswith("/tree"):
+            listing = [
+                {"type": "file", "path": file, "size": path.stat().st_size, "oid": _digest(path.read_bytes())}
+                for file, path in files.items()
+            ]
+            return self.reply(200, {}, json.dumps(listing).encode())
+        if api:
+            about = {"id": name, "sha": COMMIT, "siblings": [{"rfilename": file} for file in files]}
+            return self.reply(200, {}, json.dumps(about).encode())
+        if self.server.token and self.headers["Authorization"] != f"Bearer {self.server.token}":
+            return self.reply(401, {"X-Error-Code": "GatedRepo"})
+        if not (path := files.get(rest.split("/", 3)[3])):
+            return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
+        self.server.asked.add(rest.split("/", 3)[3])
+        content = path.read_bytes()
+        return self.reply(200, {"X-Repo-Commit": COMMIT, "ETag": f'"{_digest(content)}"'}, content)
+
+    do_HEAD = do_GET  # noqa: N815
+
+    def reply(self, status, headers, body=b""):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+def _digest(content):
+    return hashlib.sha1(content).hexdigest()
+
+
+@contextmanager
+def hub(repositories, cache, token=None):
+    """Its `environment` points a process at it, with a cache of its own and no token."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+        server.repositories, server.token, server.asked = repositories, token, set()
+        address = f"http://127.0.0.1:{server.server_port}"
+        server.environment = {
+            "HF_ENDPOINT": address,
+            "HF_HOME": str(cache),
+            "HF_HUB_CACHE": str(cache),
+            "HF_TOKEN": "",
+        }
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
