@@ -14,6 +14,14 @@ x-omnibus: &omnibus
   restart: unless-stopped
   stop_grace_period: 35s # on SIGTERM, the requests under way get 30 s to finish
 
+x-cpu-torch-worker: &cpu-torch-worker
+  <<: *omnibus
+  build:
+    context: .
+    dockerfile: deploy/Dockerfile
+    args: {EXTRAS: "[torch]", TORCH_INDEX: "https://download.pytorch.org/whl/cpu"}
+  volumes: [models:/home/omnibus/.cache/huggingface]
+
 x-gpu-worker: &gpu-worker
   <<: *omnibus
   build:
@@ -53,6 +61,18 @@ services:
     <<: *omnibus
     command: [worker, piper]
     volumes: [models:/home/omnibus/.cache/huggingface]
+
+  whisper:
+    <<: *cpu-torch-worker
+    command: [worker, whisper]
+
+  smollm2:
+    <<: *cpu-torch-worker
+    command: [worker, smollm2]
+
+  assistant: # whisper, smollm2 and piper as one chat model
+    <<: *omnibus
+    command: [worker, assistant]
 
   kokoro: # docker compose --profile kokoro up
     <<: *omnibus

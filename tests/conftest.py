@@ -19,7 +19,7 @@ def shared_site(tmp_path_factory):
         site.piper = site.worker("piper")
         site.tone = site.stand_in("tone")
         site.stand_in("echo")
-        site.front = site.gateway("--stack", "default")
+        site.front = site.gateway("--stack", "speech")
         yield site
 
 

@@ -30,14 +30,15 @@ async def running_stack(client: Client) -> AsyncIterator[list[Card]]:
         await client.broker.close()
 
 
-def chosen_model(cards: list[Card], kind: Kind, model: str | None) -> str:
+def chosen_model(cards: list[Card], kind: Kind, model: str | None) -> Card:
     """The model asked for, or else the first of its kind by name."""
-    names = [card.name for card in cards if card.stage == kind.stage]
-    if not names:
+    if not (fitting := kind.among(cards)):
         raise SetupError(kind.none_running)
-    if model and model_token(model) not in map(model_token, names):
-        raise SetupError(f"No {kind.name} model {quoted(model)} is running. Choose from: {listed(names)}.")
-    return model or names[0]
+    for card in fitting:
+        if not model or model_token(model) == model_token(card.name):
+            return card
+    names = listed(card.name for card in fitting)
+    raise SetupError(f"No {kind.name} model {quoted(model or '')} is running. Choose from: {names}.")
 
 
 def format_for(output: Path, formats: list[str]) -> str:

@@ -29,7 +29,7 @@ def say(
     ] = None,
     output: flags.AudioOutput = Path("speech.wav"),
     model: flags.Model = None,
-    voice: Annotated[str | None, flags.flag("voice", "One of the model's voices.")] = None,
+    voice: flags.Voice = None,
     speed: flags.Speed = None,
     seed: flags.Seed = None,
     sample_rate: flags.SampleRate = None,
@@ -80,7 +80,7 @@ async def _say(
     output: Path,
 ) -> None:
     async with running_stack(client) as cards:
-        model = chosen_model(cards, SPEECH, model)
+        model = chosen_model(cards, SPEECH, model).name
         book = frames_of_book(text, partial(client.speak, model, **fields))
         async with aclosing(book) as frames, record(frames, audio_format) as recording:
             write(output, recording.file)

@@ -52,7 +52,7 @@ def sound(
 
     async def make() -> None:
         async with running_stack(client) as cards:
-            name = chosen_model(cards, SOUND, model)
+            name = chosen_model(cards, SOUND, model).name
             stream = client.sound(
                 name,
                 text,
@@ -98,7 +98,7 @@ def image(
 
     async def make() -> tuple[str, list[Frame]]:
         async with running_stack(client) as cards:
-            name = chosen_model(cards, IMAGE, model)
+            name = chosen_model(cards, IMAGE, model).name
             stream = client.image(
                 name,
                 text,

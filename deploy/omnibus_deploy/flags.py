@@ -30,6 +30,7 @@ StackFile = Annotated[str | None, flag("stack", "A stack file, or a shipped stac
 
 AudioOutput = Annotated[Path, output("wav", ".wav or .mp3")]
 Model = Annotated[str | None, flag("model", "A running model; by default, the first by name that fits.")]
+Voice = Annotated[str | None, flag("voice", "One of the model's voices.")]
 Seed = Annotated[int | None, flag("seed", "The same seed gives the same result.")]
 Speed = Annotated[float | None, flag("speed", "From 0.25 to 4.")]
 SampleRate = Annotated[int | None, flag("sample-rate", "In Hz; by default, the model's.")]

@@ -30,6 +30,7 @@ _STOP_SECONDS = DRAIN_SECONDS + 5
 _EXAMPLES = {
     "audio-diffusion": ("/v1/audio/generate", {"input": "A dog barking", "audio_length": 5}, "dog.wav"),
     "vision": ("/v1/images/generations", {"prompt": "A red bus", "response_format": "file"}, "bus.png"),
+    "thinker": ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}, "-"),
     "tts": ("/v1/audio/speech", {"input": "Hello from Omnibus."}, "hello.wav"),
 }
 
@@ -65,7 +66,7 @@ def serve(stack: Stack, site: Site) -> None:
     client = Client(site.broker_url, site.namespace)
     stack.check_names()
     models = {
-        f"{name} worker" + f" {replica + 1}" * (entry.replicas > 1): entry.resolve(name, replica)
+        _label(name, replica, entry.replicas): entry.resolve(name, replica)
         for name, entry in stack.models.items()
         for replica in range(entry.replicas)
     }
@@ -87,7 +88,11 @@ def serve(stack: Stack, site: Site) -> None:
     for family, spec in models.values():
         family.fetch(spec)
     broker_command = None if site.nats_url else _broker_command(site)
-    asyncio.run(_supervise(stack, site, client, broker_command, _commands(models, stack_file, site)))
+    asyncio.run(_supervise(stack, site, client, broker_command, _commands(stack, models, stack_file, site)))
+
+
+def _label(name: str, replica: int, replicas: int) -> str:
+    return f"{name} worker" + f" {replica + 1}" * (replicas > 1)
 
 
 async def _try_broker(url: str) -> None:
@@ -116,7 +121,7 @@ def _claim(data_dir: Path) -> None:
 
 
 def _commands(
-    models: dict[str, tuple[Family, ModelSpec]], stack_file: Path, site: Site
+    stack: Stack, models: dict[str, tuple[Family, ModelSpec]], stack_file: Path, site: Site
 ) -> dict[str, list[str]]:
     omnibus, stack_flag = [sys.executable, "-P", "-m", "omnibus_deploy"], ["--stack", str(stack_file)]
     commands = {"gateway": [*omnibus, "gateway", *stack_flag, "--host", site.host, "--port", str(site.port)]}
@@ -132,6 +137,9 @@ def _commands(
             *stack_flag,
             *(["--device", device] if device else []),
         ]
+    for name, entry in stack.pipelines.items():
+        for replica in range(entry.replicas):
+            commands[_label(name, replica, entry.replicas)] = [*omnibus, "worker", name, *stack_flag]
     return commands
 
 
@@ -175,13 +183,13 @@ async def _supervise(
 
 
 async def _announce_when_ready(stack: Stack, site: Site, client: Client, children: list[Child]) -> None:
-    log.info("Starting the gateway and loading: %s", ", ".join([*stack.models, VOICES]))
+    log.info("Starting the gateway and loading: %s", ", ".join([*stack.workers, VOICES]))
     while not (cards := await _cards_if_ready(stack, site, client)):  # noqa: ASYNC110 (other processes set no event)
         await asyncio.sleep(0.1)
     for child in children:
         child.restarts = True
     host = f"[{site.reachable_host}]" if ":" in site.reachable_host else site.reachable_host
-    url, stages = f"http://{host}:{site.port}", {card.stage for card in cards if card.name in stack.models}
+    url, stages = f"http://{host}:{site.port}", {card.stage for card in cards if card.name in stack.workers}
     examples = [
         f"curl {url}{route} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))} -o {file}"
         for stage, (route, body, file) in _EXAMPLES.items()
@@ -201,7 +209,9 @@ async def _cards_if_ready(stack: Stack, site: Site, client: Client) -> list[Card
         async with client:
             cards = await client.discover()
         workers = Counter(card.name if card.is_model else VOICES for card in cards)
-        if not workers[VOICES] or any(workers[name] < entry.replicas for name, entry in stack.models.items()):
+        if not workers[VOICES] or any(
+            workers[name] < entry.replicas for name, entry in stack.workers.items()
+        ):
             return []
         reader, writer = await asyncio.open_connection(site.reachable_host, site.port)
         with closing(writer):

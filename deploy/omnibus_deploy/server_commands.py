@@ -1,5 +1,6 @@
 """The commands that run a stack, or one part of it."""
 
+import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -15,9 +16,13 @@ from omnibus_deploy import flags
 from omnibus_deploy.serve import Site
 from omnibus_deploy.serve import serve as serve_stack
 from omnibus_deploy.stack import VOICES, Stack
+from omnibus_services.pipeline.stage import Pipeline
+from omnibus_services.registry import TORCH_EXTRA
 from omnibus_services.runtime.worker import Worker
 
 _WHAT = "A short name, a hub id or a checkpoint folder"
+
+log = logging.getLogger(__name__)
 
 
 def serve(
@@ -33,6 +38,12 @@ def serve(
     data_dir: Annotated[
         Path | None, flags.flag("data-dir", "Where the broker keeps its data and log.")
     ] = None,
+    thinker: Annotated[
+        str | None,
+        flags.flag(
+            "thinker", "Another thinker for the pipelines: a model, or a server's URL.", metavar="WHAT"
+        ),
+    ] = None,
     served_model_name: flags.ServedModelName = None,
     device: flags.Device = None,
     dtype: flags.Dtype = None,
@@ -46,6 +57,10 @@ def serve(
 ) -> None:
     """Run a broker, the gateway and workers; with no arguments, the default stack."""
     stack = Stack.of(what or ["default"])
+    if thinker:
+        stack.swap_thinker(thinker)
+    elif what in (None, [], ["default"]):
+        _leave_out_what_is_not_installed(stack)
     _apply_worker_flags(stack, context)
     serve_stack(stack, Site(host, port, nats_port, nats, namespace, data_dir or user_data_path("omnibus")))
 
@@ -62,13 +77,13 @@ def gateway(
     from omnibus_gateway.catalog import Routing
 
     told = Stack.named(stack) if stack else Stack()
-    routing = Routing(tuple(told.models), told.defaults, told.aliases.models, told.aliases.voices)
+    routing = Routing(tuple(told.workers), told.defaults, told.aliases.models, told.aliases.voices)
     uvloop.run(server.serve(Client(nats, namespace), routing, host, port))
 
 
 def worker(
     context: typer.Context,
-    what: Annotated[str, typer.Argument(help=f"{_WHAT}; a model's name in --stack; or voices.")],
+    what: Annotated[str, typer.Argument(help=f"{_WHAT}; a name in --stack; or voices.")],
     nats: flags.Nats = DEFAULT_URL,
     namespace: flags.Namespace = DEFAULT_NAMESPACE,
     stack: flags.StackFile = None,
@@ -90,18 +105,28 @@ def worker(
         from omnibus_services.voices.service import Voices
 
         return uvloop.run(Voices(client).serve(max_jobs, max_queue))
-    models = (Stack.named(stack) if stack else Stack.of([what])).models
-    if what not in models:
+    whole = Stack.named(stack) if stack else Stack.of([what])
+    if chain := whole.pipelines.get(what):
+        limits = max_jobs or chain.max_jobs, chain.max_queue if max_queue is None else max_queue
+        return uvloop.run(Worker(client, {served_model_name or what: Pipeline(chain, client)}, *limits).run())
+    if what not in whole.models:
         raise SetupError(
-            f"A worker runs one model of a stack: omnibus worker NAME --stack FILE. Names: {listed(models)}."
+            f"A worker runs one model of a stack: omnibus worker NAME --stack FILE. "
+            f"Names: {listed(whole.workers)}."
         )
-    chosen = Stack(models={what: models[what]})
+    chosen = Stack(models={what: whole.models[what]})
     _apply_worker_flags(chosen, context)
     ((name, entry),) = chosen.models.items()
     family, spec = entry.resolve(name)
     if stage is not None and stage not in family.stages:
         raise SetupError(f"{name} has no stage {stage!r}. It has: {listed(family.stages)}.")
     uvloop.run(Worker(client, {name: family.load(spec, client)}, entry.max_jobs, entry.max_queue).run())
+
+
+def _leave_out_what_is_not_installed(stack: Stack) -> None:
+    lacking = {name for name, entry in stack.models.items() if not entry.resolve(name)[0].installed}
+    if gone := stack.leave_out(lacking):
+        log.warning("Leaving out %s, which need %s", listed(gone), TORCH_EXTRA)
 
 
 def _apply_worker_flags(stack: Stack, context: typer.Context) -> None:

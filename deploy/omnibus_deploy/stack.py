@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, create_model
 from omnibus.errors import SetupError, listed
 from omnibus.kinds import KINDS
 from omnibus.subjects import model_token
+from omnibus_services.pipeline.stage import Chain
 from omnibus_services.registry import Family, family_by_name, family_of
 from omnibus_services.spec import ModelSpec, read_settings
 
@@ -57,8 +58,17 @@ class ModelEntry(BaseModel):
         )
 
 
+class PipelineEntry(Chain):
+    """A `[pipelines.NAME]` table."""
+
+    replicas: int = Field(default=1, ge=1)
+    max_jobs: int | None = Field(default=None, ge=1)
+    max_queue: int | None = Field(default=None, ge=0)
+
+
 class _Sections(BaseModel):
     models: dict[str, dict[str, Any]] = {}
+    pipelines: dict[str, dict[str, Any]] = {}
     defaults: dict[str, Any] = {}
     aliases: dict[str, Any] = {}
 
@@ -73,8 +83,13 @@ class Aliases(BaseModel):
 
 class Stack(BaseModel):
     models: dict[str, ModelEntry] = {}
+    pipelines: dict[str, PipelineEntry] = {}
     defaults: dict[str, str] = {}  # by the name of a kind
     aliases: Aliases = Aliases()
+
+    @property
+    def workers(self) -> dict[str, ModelEntry | PipelineEntry]:
+        return {**self.models, **self.pipelines}
 
     @classmethod
     def of(cls, whats: Sequence[str]) -> Self:
@@ -107,6 +122,10 @@ class Stack(BaseModel):
                 name: _entry({"source": name} | settings, path.parent, f"{path}: [models.{name}]")
                 for name, settings in sections.models.items()
             },
+            pipelines={
+                name: read_settings(PipelineEntry, settings, f"{path}: [pipelines.{name}]")
+                for name, settings in sections.pipelines.items()
+            },
             defaults=read_settings(_Defaults, sections.defaults, f"{path}: [defaults]").model_dump(
                 exclude_none=True
             ),
@@ -127,27 +146,65 @@ class Stack(BaseModel):
             raise SetupError("--served-model-name names one model. Name several in a stack file.")
         ((old, entry),) = self.models.items()
         self.models = {name: entry}
-        self.defaults = {kind: name if to == old else to for kind, to in self.defaults.items()}
-        self.aliases.models = {alias: name if to == old else to for alias, to in self.aliases.models.items()}
+        self._redirect(old, name)
+
+    def swap_thinker(self, what: str) -> None:
+        """In every pipeline, and in place of the thinkers that they had."""
+        if not self.pipelines:
+            raise SetupError(
+                "--thinker changes a pipeline, and this stack has none. Name the model without the flag."
+            )
+        for old in {entry.thinker for entry in self.pipelines.values()} - {what}:
+            self.models.pop(old, None)
+            self._redirect(old, what)
+        if what not in self.models:
+            self._add(self.of([what]))
+
+    def leave_out(self, models: set[str]) -> set[str]:
+        """Gives the names that went: these, and those of the pipelines that need one."""
+        gone = models | {name for name, entry in self.pipelines.items() if models & {*entry.models.values()}}
+        self.models = {name: entry for name, entry in self.models.items() if name not in gone}
+        self.pipelines = {name: entry for name, entry in self.pipelines.items() if name not in gone}
+        self.defaults = {kind: name for kind, name in self.defaults.items() if name not in gone}
+        return gone
 
     def check_names(self) -> None:
         """For a stack that is the whole of what runs."""
         targets = {f"[defaults] {kind}": name for kind, name in self.defaults.items()}
         targets |= {f"[aliases.models] {alias}": name for alias, name in self.aliases.models.items()}
         for where, name in targets.items():
-            if name not in self.models:
-                raise SetupError(f"{where}: {name!r} is not in the stack, which has: {listed(self.models)}.")
+            if name not in self.workers:
+                raise SetupError(f"{where}: {name!r} is not in the stack, which has: {listed(self.workers)}.")
+        for pipeline, entry in self.pipelines.items():
+            for stage, name in entry.models.items():
+                fitting = [key for key, model in self.models.items() if stage in model.resolve(key)[0].stages]
+                if name not in fitting:
+                    raise SetupError(
+                        f"[pipelines.{pipeline}] {stage}: {name!r} is no {stage} of the stack, "
+                        f"which has: {listed(fitting) or 'none'}."
+                    )
+
+    def _redirect(self, old: str, new: str) -> None:
+        self.defaults = {kind: new if to == old else to for kind, to in self.defaults.items()}
+        self.aliases.models = {alias: new if to == old else to for alias, to in self.aliases.models.items()}
+        for name, entry in self.pipelines.items():
+            changed = {stage: new for stage, to in entry.models.items() if to == old}
+            self.pipelines[name] = entry.model_copy(update=changed)
 
     def _add(self, other: Self) -> None:
-        for name, entry in other.models.items():
+        taken = {model_token(name): name for name in self.workers}
+        for name in (*other.models, *other.pipelines):
             if name == VOICES:
                 raise SetupError(
                     f"A model cannot be called {VOICES!r}, which is the voices service. Rename it."
                 )
-            for taken in self.models:
-                if model_token(taken) == model_token(name):
-                    raise SetupError(f"The models {taken!r} and {name!r} would share a subject. Rename one.")
-            self.models[name] = entry
+            if (token := model_token(name)) in taken:
+                raise SetupError(
+                    f"The models {taken[token]!r} and {name!r} would share a subject. Rename one."
+                )
+            taken[token] = name
+        self.models |= other.models
+        self.pipelines |= other.pipelines
         self.defaults = other.defaults | self.defaults
         self.aliases.models |= other.aliases.models
         self.aliases.voices |= {alias.lower(): voice for alias, voice in other.aliases.voices.items()}

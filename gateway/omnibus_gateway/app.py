@@ -15,6 +15,7 @@ from litestar.types import Message, Scope
 from omnibus import Client, OmnibusError
 from omnibus_gateway.calls import Workers
 from omnibus_gateway.catalog import Catalog, Routing
+from omnibus_gateway.chat import create_chat_completion
 from omnibus_gateway.errors import error_response
 from omnibus_gateway.images import create_images
 from omnibus_gateway.models import health, list_models, list_speech_models
@@ -24,6 +25,7 @@ from omnibus_gateway.speaker import Speaker
 from omnibus_gateway.speech import create_speech
 from omnibus_gateway.speech_batch import create_speech_batch
 from omnibus_gateway.speech_socket import stream_speech
+from omnibus_gateway.transcriptions import create_transcription, create_translation
 from omnibus_gateway.voices import delete_voice, list_voices, upload_voice
 
 
@@ -46,6 +48,9 @@ def create_app(client: Client, routing: Routing) -> Litestar:
             create_speech_batch,
             stream_speech,
             realtime,
+            create_transcription,
+            create_translation,
+            create_chat_completion,
             create_sound,
             create_images,
             list_voices,

@@ -7,10 +7,11 @@ from typing import Generic, TypeVar
 
 from pydantic import BaseModel
 
-from omnibus import Client, OmnibusError, Stream
+from omnibus import Client, Frame, OmnibusError
 from omnibus.audio import Encoding, Recording, record
 from omnibus.formats import AudioFormat
 from omnibus.kinds import Kind
+from omnibus.stream import prepended
 from omnibus_gateway.catalog import Catalog
 
 Request = TypeVar("Request", bound=BaseModel, covariant=True)
@@ -36,22 +37,29 @@ class Workers:
         self._catalog = catalog
 
     @asynccontextmanager
-    async def frames(self, call: Call[BaseModel]) -> AsyncIterator[Stream]:
-        try:
-            async with self._client.run(call.kind.stage, call.model, call.request) as frames:
-                yield frames
-        except OmnibusError as error:
-            if error.code != "no_worker" or error.stage:
-                raise
-            raise await self._catalog.absence(call.kind, call.asked_for, call.model) from None
+    async def frames(self, call: Call[BaseModel]) -> AsyncIterator[AsyncIterator[Frame]]:
+        """Once the first has come, from the first of the kind's stages that has the model."""
+        for stage in call.kind.stages:
+            async with self._client.run(stage, call.model, call.request) as frames:
+                try:
+                    first = await anext(frames)
+                except OmnibusError as error:
+                    if error.code != "no_worker" or error.stage:
+                        raise
+                    continue
+                yield prepended(first, frames)
+                return
+        raise await self._catalog.absence(call.kind, call.asked_for, call.model)
 
-    async def whole(self, call: Call[BaseModel], collect: Callable[[Stream], Awaitable[Result]]) -> Result:
+    async def whole(
+        self, call: Call[BaseModel], collect: Callable[[AsyncIterator[Frame]], Awaitable[Result]]
+    ) -> Result:
         """Its caller has had nothing yet, so after a lost worker it starts again."""
         try:
             async with self.frames(call) as frames:
                 return await collect(frames)
         except OmnibusError as error:
-            if error.code != "worker_lost" or not await self._catalog.has_worker(call.kind.stage, call.model):
+            if error.code != "worker_lost" or not await self._catalog.has_worker(call.kind, call.model):
                 raise
         async with self.frames(call) as frames:
             return await collect(frames)

@@ -38,29 +38,29 @@ class Catalog:
         self._cards = await asyncio.shield(self._discovery)
         return self._cards
 
-    async def card(self, stage: str, model: str) -> Card | None:
+    async def card(self, kind: Kind, model: str) -> Card | None:
         """The model's card as last seen."""
-        return _find(self._cards, stage, model) or _find(await self.live(), stage, model)
+        return _find(self._cards, kind, model) or _find(await self.live(), kind, model)
 
-    async def has_worker(self, stage: str, model: str) -> bool:
-        return _find(await self.live(), stage, model) is not None
+    async def has_worker(self, kind: Kind, model: str) -> bool:
+        return _find(await self.live(), kind, model) is not None
 
     async def model(self, kind: Kind, name: str) -> str:
         """The served name that a request's `model` stands for."""
         if name in self.routing.model_aliases:
             return self.routing.model_aliases[name]
-        if name and not (kind.is_openai_name(name) and not _find(self._cards, kind.stage, name)):
+        if name and not (kind.is_openai_name(name) and not _find(self._cards, kind, name)):
             return name
-        default = self.routing.defaults.get(kind.name) or self._first(kind.stage, self._cards)
-        if default := default or self._first(kind.stage, await self.live()):
+        default = self.routing.defaults.get(kind.name) or self._first(kind, self._cards)
+        if default := default or self._first(kind, await self.live()):
             return default
         raise OmnibusError("no_worker", kind.none_running)
 
     async def absence(self, kind: Kind, asked_for: str, model: str) -> OmnibusError:
         """The error for a request that no worker took: down for now, of another kind, or unknown."""
         cards = await self.live()
-        others = {model_token(card.name): card.stage for card in cards if card.stage != kind.stage}
-        fitting = [card.name for card in cards if card.stage == kind.stage]
+        others = {model_token(card.name): card.stage for card in cards if card.stage not in kind.stages}
+        fitting = [card.name for card in kind.among(cards)]
         known = [*fitting, *(name for name in self.routing.expected if model_token(name) not in others)]
         choice = f"Choose from: {listed(known)}." if fitting else kind.none_running
         is_known = model_token(model) in map(model_token, known)
@@ -91,11 +91,12 @@ class Catalog:
     def _missing(self, cards: list[Card]) -> set[str]:
         return set(self.routing.expected) - {card.name for card in cards}
 
-    def _first(self, stage: str, cards: list[Card]) -> str | None:
-        names = [card.name for card in cards if card.stage == stage]
+    def _first(self, kind: Kind, cards: list[Card]) -> str | None:
+        fitting = kind.among(cards)
+        names = [card.name for card in fitting if card.stage == fitting[0].stage]
         return next((name for name in (*self.routing.expected, *names) if name in names), None)
 
 
-def _find(cards: list[Card], stage: str, model: str) -> Card | None:
+def _find(cards: list[Card], kind: Kind, model: str) -> Card | None:
     token = model_token(model)
-    return next((card for card in cards if card.stage == stage and model_token(card.name) == token), None)
+    return next((card for card in kind.among(cards) if model_token(card.name) == token), None)

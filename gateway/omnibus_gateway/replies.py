@@ -7,12 +7,14 @@ they send. Here the status waits for the first output, and a hang-up ends the wo
 import asyncio
 import json
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import asynccontextmanager
 from typing import Any
 
 from litestar.types import ASGIApp, Receive, Scope, Send
 
 from omnibus import OmnibusError, wire
+from omnibus_gateway.errors import error_detail
 
 UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 EVENT_STREAM = {"Content-Type": "text/event-stream", **UNBUFFERED}
@@ -42,6 +44,23 @@ class Reply:
 
     async def event(self, kind: str, **fields: Any) -> None:
         await self.write(event(kind, **fields))
+
+    @asynccontextmanager
+    async def data_stream(self) -> AsyncIterator[Callable[[dict[str, Any]], Awaitable[None]]]:
+        """Events without names, as a chat has them. Until the first, a failure still gets its own status."""
+
+        async def send(data: dict[str, Any]) -> None:
+            if not self.started:
+                await self.start(EVENT_STREAM)
+            await self.write(f"data: {json.dumps(data)}\n\n".encode())
+
+        try:
+            yield send
+        except OmnibusError as error:
+            if self.started:
+                await send({"error": error_detail(error, error.status).model_dump()})
+            raise  # and cut the connection, for the clients that ignore that event
+        await self.write(b"data: [DONE]\n\n")
 
     async def whole(self, headers: dict[str, str], body: bytes) -> None:
         await self.start(headers | {"Content-Length": str(len(body))})

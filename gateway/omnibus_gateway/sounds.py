@@ -47,7 +47,7 @@ async def create_sound(data: SoundBody, catalog: Catalog, workers: Workers) -> A
     if stream_format == "audio":
         return replying(partial(send_chunked, workers, call))
     expected = None
-    if card := await catalog.card(SOUND.stage, call.model):
+    if card := await catalog.card(SOUND, call.model):
         rate = request.sample_rate or card.capabilities["sample_rate"]
         expected = Signal(rate, card.capabilities["channels"]).encoded_as(audio_format)
     return replying(partial(send_events, workers, call, expected=expected))

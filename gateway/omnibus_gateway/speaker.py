@@ -1,7 +1,6 @@
 """What every speech route shares: the fields, and the defaults of each kind of client."""
 
 import asyncio
-import base64
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -17,6 +16,7 @@ from omnibus.voices import folded
 from omnibus_gateway.audio_replies import rate_for
 from omnibus_gateway.calls import AudioCall, Workers
 from omnibus_gateway.catalog import Catalog
+from omnibus_gateway.media import inline_audio
 
 OPENAI_PCM_RATE = 24_000
 OPENAI_VOICES = {"alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"}
@@ -52,7 +52,7 @@ class Speaker(Workers):
     async def plan(self, order: SpeechOrder) -> Plan:
         """OpenAI's clients and vLLM-Omni's expect different defaults of format, pcm rate and chunking."""
         model = await self._catalog.model(SPEECH, order.model)
-        openai_voice = await self._is_openai_voice(order.voice, model)
+        openai_voice = await self.is_openai_voice(order.voice, model)
         openai_style = openai_voice or SPEECH.is_openai_name(order.model)
         audio_format = format_named(order.response_format or ("mp3" if openai_style else "wav"))
         usual_rate = OPENAI_PCM_RATE if openai_style and audio_format.name == "pcm" else None
@@ -64,17 +64,20 @@ class Speaker(Workers):
         reference = order.references[0] if order.references else None
         request.ref_text = order.ref_text or (reference.text if reference else None)
         if uri := order.ref_audio or (reference and reference.audio_path):
-            request.ref_audio = await asyncio.to_thread(_inline_audio, uri)
+            request.ref_audio = await asyncio.to_thread(_one_recording, uri)
         request.sample_rate = rate_for(audio_format, order.sample_rate) or usual_rate
-        aliases = self._catalog.routing.voice_aliases
-        request.voice = aliases.get((order.voice or "").lower(), None if openai_voice else order.voice)
+        request.voice = self.aliased(order.voice, openai_voice)
         chunked = openai_style or audio_format.name not in ("wav", "flac")
         return Plan(SPEECH, order.model, model, request, audio_format, chunked)
 
-    async def _is_openai_voice(self, voice: str | None, model: str) -> bool:
+    def aliased(self, voice: str | None, is_openai: bool) -> str | None:
+        """None is the model's default."""
+        return self._catalog.routing.voice_aliases.get((voice or "").lower(), None if is_openai else voice)
+
+    async def is_openai_voice(self, voice: str | None, model: str) -> bool:
         if voice is None or voice.lower() not in OPENAI_VOICES:
             return False
-        card = await self._catalog.card("tts", model)
+        card = await self._catalog.card(SPEECH, model)
         if card and folded(voice) in map(folded, card.voices):
             return False
         with suppress(StoreUnavailableError):  # a broker without JetStream has no uploads
@@ -82,14 +85,7 @@ class Speaker(Workers):
         return True
 
 
-def _inline_audio(uri: str | list[str]) -> bytes:
-    """The gateway opens no path and no URL that a caller names."""
-    if isinstance(uri, list):
-        if len(uri) != 1:
-            raise invalid_field("ref_audio", "Send one recording.")
-        return _inline_audio(uri[0])
-    header, _, data = uri.partition(",")
-    with suppress(ValueError):
-        if header.startswith("data:") and header.endswith(";base64") and (audio := base64.b64decode(data)):
-            return audio
-    raise invalid_field("ref_audio", "Send the recording inline, as data:audio/wav;base64,...")
+def _one_recording(uri: str | list[str]) -> bytes:
+    if isinstance(uri, list) and len(uri) != 1:
+        raise invalid_field("ref_audio", "Send one recording.")
+    return inline_audio(uri if isinstance(uri, str) else uri[0], "ref_audio")

@@ -1,33 +1,21 @@
 """/v1/audio/voices: vLLM-Omni's and OpenAI's replies in one body."""
 
 import asyncio
-import io
 import json
 from typing import Any
-from urllib.parse import parse_qsl
 
-import multipart
 from litestar import Request, delete, get, post
-from litestar.openapi.spec import OpenAPIMediaType, OpenAPIType, Operation, RequestBody, Schema
 
-from omnibus import Client, OmnibusError
+from omnibus import Client
 from omnibus.errors import invalid_field, unsupported_field, validated
 from omnibus.kinds import SPEECH
 from omnibus.voices import AddVoice
 from omnibus_gateway.catalog import Catalog
 from omnibus_gateway.errors import ERROR_RESPONSES
+from omnibus_gateway.forms import form_parts, upload_operation
 
 MAX_BODY_BYTES = 11 * 1024 * 1024
 _TEXT_FIELDS = ("name", "consent", "speaker_embedding", "ref_text", "speaker_description")
-
-
-class _UploadOperation(Operation):
-    def __init__(self, **fields: Any) -> None:
-        properties: dict[str, Any] = {name: Schema(type=OpenAPIType.STRING) for name in _TEXT_FIELDS}
-        properties["audio_sample"] = Schema(type=OpenAPIType.STRING, content_media_type="audio/*")
-        form = Schema(type=OpenAPIType.OBJECT, properties=properties, required=["name", "consent"])
-        super().__init__(**fields)
-        self.request_body = RequestBody({"multipart/form-data": OpenAPIMediaType(schema=form)}, required=True)
 
 
 @get(
@@ -44,7 +32,7 @@ async def list_voices(client: Client, catalog: Catalog, model: str | None = None
     status_code=200,
     request_max_body_size=MAX_BODY_BYTES,
     summary="Upload a voice: a sample, or an embedding as JSON text",
-    operation_class=_UploadOperation,
+    operation_class=upload_operation("audio_sample", _TEXT_FIELDS, ["name", "consent"]),
     responses=ERROR_RESPONSES,
 )
 async def upload_voice(request: Request[Any, Any, Any], client: Client) -> dict[str, Any]:
@@ -75,7 +63,7 @@ async def delete_voice(name: str, client: Client) -> dict[str, Any]:
 
 
 def _upload_fields(content_type: str, body: bytes) -> dict[str, Any]:
-    parts = _form(content_type, body)
+    parts = dict(form_parts(content_type, body))
     if parts.get("type") == b"prompt":
         raise unsupported_field("type", "A voice cannot be made from a prompt. Send `audio_sample`.")
     fields: dict[str, Any] = {"audio_sample": parts.get("audio_sample")}
@@ -86,18 +74,3 @@ def _upload_fields(content_type: str, body: bytes) -> dict[str, Any]:
             expected = "a JSON list of numbers" if name == "speaker_embedding" else "text in UTF-8"
             raise invalid_field(name, f"This must be {expected}.") from None
     return fields
-
-
-def _form(content_type: str, body: bytes) -> dict[str, bytes]:
-    """Every part as bytes. Litestar would take a recording without a file name for text."""
-    kind, options = multipart.parse_options_header(content_type)
-    try:
-        if kind == "application/x-www-form-urlencoded":
-            return {name: value.encode() for name, value in parse_qsl(body.decode(), max_num_fields=100)}
-        limits = {"spool_limit": MAX_BODY_BYTES, "memory_limit": MAX_BODY_BYTES}
-        return {
-            part.name: part.raw
-            for part in multipart.MultipartParser(io.BytesIO(body), options["boundary"], **limits)
-        }
-    except (KeyError, ValueError):
-        raise OmnibusError("invalid_request", "The body must be multipart/form-data.") from None

@@ -1,17 +1,32 @@
 """Model files from the Hugging Face hub."""
 
+import json
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
+from huggingface_hub import (
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError
 from tqdm import tqdm
 
 from omnibus.errors import SetupError
+from omnibus_services.spec import loading
 
 PIPELINE_INDEX = "model_index.json"  # names the parts of a checkpoint that diffusers saved
+_WEIGHTS = "model.safetensors"
+# Of a checkpoint that transformers saved: no code, no pickles, and no second copy in a subfolder.
+_CHECKPOINT: dict[str, Any] = {
+    "allow_patterns": ["*.json", "*.txt", "*.jinja", "*.model", _WEIGHTS, "model-*.safetensors"],
+    "ignore_patterns": ["*/*"],
+}
 
 log = logging.getLogger(__name__)
 
@@ -20,11 +35,15 @@ class NoSuchFileError(SetupError):
     """The repository is there, and the file is not."""
 
 
+def cached_file(repository: str, filename: str) -> Path | None:
+    cached = try_to_load_from_cache(repository, filename)
+    return Path(cached) if isinstance(cached, str) else None
+
+
 def hub_file(repository: str, filename: str) -> Path:
     """A file that is on disk is used as it is, so that a start needs no network."""
-    cached = try_to_load_from_cache(repository, filename)
-    if isinstance(cached, str):
-        return Path(cached)
+    if cached := cached_file(repository, filename):
+        return cached
     with downloading(repository, filename):
         # This fails at once, where the download would retry aloud for half a minute.
         get_hf_file_metadata(hf_hub_url(repository, filename))
@@ -36,6 +55,35 @@ def hub_file(repository: str, filename: str) -> Path:
 def checkpoint_file(source: str, filename: str) -> Path:
     """A file of a checkpoint that is a folder or a hub id."""
     return Path(source, filename) if Path(source).is_dir() else hub_file(source, filename)
+
+
+def checkpoint_folder(source: str) -> Path:
+    """A checkpoint that transformers saved, from a folder or a hub id. A whole one needs no network."""
+    if Path(source).is_dir():
+        return _whole(Path(source))
+    with suppress(OSError, SetupError):
+        return _whole(Path(snapshot_download(source, local_files_only=True, **_CHECKPOINT)))
+    with downloading(source, "the weights"):
+        get_hf_file_metadata(hf_hub_url(source, "config.json"))  # fails at once, as above
+        log.info("Downloading %s", source)
+        folder = Path(snapshot_download(source, tqdm_class=tqdm, **_CHECKPOINT))
+    return _whole(folder)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if not (index := folder / f"{_WEIGHTS}.index.json").exists() or (folder / _WEIGHTS).exists():
+        return [folder / _WEIGHTS]
+    with loading(index, "an index of weights"):
+        return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+
+
+def _whole(folder: Path) -> Path:
+    for path in (folder / "config.json", folder / "tokenizer_config.json", *weight_files(folder)):
+        if not path.is_file():
+            raise SetupError(
+                f"{folder} has no {path.name}. Save the model and its tokenizer with save_pretrained."
+            )
+    return folder
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -16,10 +17,11 @@ from pydantic import BaseModel
 
 from omnibus import Client
 from omnibus.errors import SetupError, listed
-from omnibus_services.hub import PIPELINE_INDEX, NoSuchFileError, hub_file
+from omnibus_services.hub import PIPELINE_INDEX, NoSuchFileError, cached_file, hub_file
 from omnibus_services.runtime.service import Service
 from omnibus_services.spec import ModelSpec
 
+TORCH_EXTRA = "the extra `torch`: pip install 'omnibus-serve[torch]'"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -29,7 +31,7 @@ class Family:
     stages: tuple[str, ...]
     package: str
     hub_names: str | None  # a pattern for the other names that it goes by; None if it goes by none at all
-    marker: str  # a glob for a file that only its checkpoints have...
+    marker: str = ""  # a glob for a file that only its checkpoints have...
     marker_says: str = ""  # ...or a pattern for what only theirs say in it
     torch: bool = False  # it needs that extra, and takes a GPU where there is one
 
@@ -38,10 +40,14 @@ class Family:
         schema: type[BaseModel] = importlib.import_module(f"{self.package}.files").Options
         return schema
 
+    @property
+    def installed(self) -> bool:
+        return not self.torch or all(map(find_spec, ("torch", "transformers", "diffusers")))
+
     def fetch(self, spec: ModelSpec) -> None:
         """Check the spec, and download what is not yet on disk."""
-        if self.torch and not all(map(find_spec, ("torch", "transformers", "diffusers"))):
-            raise SetupError(f"{spec.name} needs the extra `torch`: pip install 'omnibus-serve[torch]'")
+        if not self.installed:
+            raise SetupError(f"{spec.name} needs {TORCH_EXTRA}")
         importlib.import_module(f"{self.package}.files").fetch(spec)
 
     def load(self, spec: ModelSpec, client: Client) -> Service:
@@ -68,6 +74,30 @@ FAMILIES = (
         package="omnibus_services.tts.kokoro",
         hub_names=r"onnx-community/Kokoro-82M-v1\.0-ONNX",
         marker="voices/*.bin",
+    ),
+    Family(
+        name="whisper",
+        stages=("transcriber",),
+        package="omnibus_services.transcriber.whisper",
+        hub_names=r"openai/whisper-[\w.-]+",
+        marker="config.json",
+        marker_says=r'"model_type":\s*"whisper"',
+        torch=True,
+    ),
+    Family(
+        name="smollm2",
+        stages=("thinker",),
+        package="omnibus_services.thinker.llama",
+        hub_names=r"HuggingFaceTB/SmolLM2-\w+-Instruct",
+        marker="config.json",
+        marker_says=r'"(Llama|Mistral|Qwen2|Qwen3)ForCausalLM"',
+        torch=True,
+    ),
+    Family(
+        name="openai-server",
+        stages=("thinker",),
+        package="omnibus_services.thinker.forward",
+        hub_names=r"https?://.*",
     ),
     Family(
         name="stable-audio",
@@ -100,24 +130,31 @@ def family_of(source: str) -> Family:
     path = Path(source)
     if path.exists():
         folder = path if path.is_dir() else path.parent
-        return _recognised(str(folder), folder.glob)
-    if _HUB_ID.fullmatch(source):
-        return _recognised(source, lambda marker: _on_the_hub(source, marker))
-    names = listed(family.name for family in FAMILIES if family.hub_names)
-    raise SetupError(f"There is no model, folder or stack file {source!r}. The models by name: {names}.")
+        family, source = _recognised(folder.glob), str(folder)
+    elif _HUB_ID.fullmatch(source):  # the cache first, so that a second start needs no network
+        family = _recognised(partial(_marker_of, source, cached_file)) or _recognised(
+            partial(_marker_of, source, hub_file)
+        )
+    else:
+        names = listed(family.name for family in FAMILIES if family.hub_names and family.marker)
+        raise SetupError(f"There is no model, folder or stack file {source!r}. The models by name: {names}.")
+    if not family:
+        raise SetupError(
+            f"{source} holds no checkpoint that Omnibus knows. docs/models.md lists the layouts."
+        )
+    return family
 
 
-def _recognised(checkpoint: str, files: Callable[[str], Iterable[Path]]) -> Family:
-    for family in FAMILIES:
+def _recognised(files: Callable[[str], Iterable[Path]]) -> Family | None:
+    for family in (family for family in FAMILIES if family.marker):
         for file in files(family.marker):
             if not family.marker_says or re.search(family.marker_says.encode(), file.read_bytes()):
                 return family
-    markers = ", ".join(f"{family.marker} for {family.name}" for family in FAMILIES)
-    raise SetupError(f"{checkpoint} holds no checkpoint that Omnibus knows. It looks for {markers}.")
+    return None
 
 
-def _on_the_hub(repository: str, marker: str) -> list[Path]:
-    if "*" not in marker:
-        with suppress(NoSuchFileError):
-            return [hub_file(repository, marker)]
+def _marker_of(repository: str, get: Callable[[str, str], Path | None], marker: str) -> list[Path]:
+    with suppress(NoSuchFileError):
+        if "*" not in marker and (file := get(repository, marker)):
+            return [file]
     return []

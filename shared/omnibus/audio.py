@@ -26,6 +26,7 @@ class Encoding:
 
     def __init__(self, frames: AsyncIterator[Frame], format_name: str) -> None:
         self.format = format_named(format_name)
+        self.seconds = 0.0  # encoded so far
         self._frames = frames
 
     async def start(self) -> None:
@@ -41,6 +42,7 @@ class Encoding:
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         while isinstance(self._frame, Audio):
+            self.seconds += self._frame.seconds
             if chunk := await self._run(self.encoder.encode, self._frame):
                 yield chunk
             self._frame = await self._next()
@@ -70,6 +72,7 @@ class Recording:
     file: IO[bytes]
     size: int
     signal: Signal
+    seconds: float
     end: End
 
     @property
@@ -94,7 +97,7 @@ async def record(frames: AsyncIterator[Frame], format_name: str) -> AsyncIterato
         file.seek(0)
         file.write(encoding.encoder.header(finished=True))
         file.seek(0)
-        yield Recording(file, size, encoding.encoder.signal, encoding.end)
+        yield Recording(file, size, encoding.encoder.signal, encoding.seconds, encoding.end)
 
 
 async def unpadded(chunks: AsyncIterator[bytes], channels: int = 1) -> AsyncIterator[bytes]:

@@ -12,11 +12,13 @@ from pydantic import BaseModel
 from omnibus import wire
 from omnibus.broker import DEFAULT_URL, Broker, nobody_listens
 from omnibus.cards import Card
+from omnibus.chat import ChatRequest
 from omnibus.errors import OmnibusError, validated
 from omnibus.frames import End
 from omnibus.requests import ImageRequest, SoundRequest, SpeechRequest
 from omnibus.stream import Stream
 from omnibus.subjects import DEFAULT_NAMESPACE, check_namespace, run_subject
+from omnibus.transcripts import TranscriptionRequest
 
 DEFAULT_WINDOW = 4
 
@@ -58,6 +60,16 @@ class Client:
     ) -> Stream:
         """Ask for speech. `fields` are those of `SpeechRequest`."""
         return self.run("tts", model, validated(SpeechRequest, {"input": text, **fields}), more=more)
+
+    def transcribe(self, model: str, file: bytes, **fields: Any) -> Stream:
+        """Ask what a recording says. `fields` are those of `TranscriptionRequest`."""
+        return self.run("transcriber", model, validated(TranscriptionRequest, {"file": file, **fields}))
+
+    def chat(
+        self, model: str, messages: list[dict[str, Any]], *, stage: str = "pipeline", **fields: Any
+    ) -> Stream:
+        """Ask a pipeline, or with `stage="thinker"` a chat model. `fields` are those of `ChatRequest`."""
+        return self.run(stage, model, ChatRequest.checked({"messages": messages, **fields}))
 
     def sound(self, model: str, text: str, **fields: Any) -> Stream:
         """Ask for the sound that a text describes. `fields` are those of `SoundRequest`."""

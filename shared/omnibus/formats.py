@@ -31,9 +31,7 @@ _FORMATS = (
 FORMATS = {audio_format.name: audio_format for audio_format in _FORMATS}
 
 
-def format_named(name: str) -> AudioFormat:
+def format_named(name: str, field: str = "response_format") -> AudioFormat:
     if name.lower() not in FORMATS:
-        raise unsupported_field(
-            "response_format", f"{quoted(name)} is not served. Set it to one of: {listed(FORMATS)}."
-        )
+        raise unsupported_field(field, f"{quoted(name)} is not served. Set it to one of: {listed(FORMATS)}.")
     return FORMATS[name.lower()]

@@ -45,6 +45,7 @@ class Text(Frame):
     text: str
     reasoning: str | None = None
     token_ids: list[int] | None = None
+    tool_calls: list[dict[str, Any]] | None = None
     segments: list[dict[str, Any]] | None = None
     words: list[dict[str, Any]] | None = None
 
@@ -76,6 +77,7 @@ class Part(Frame):
 class Usage(BaseModel):
     input_tokens: int | None = None
     output_tokens: int | None = None
+    cached_tokens: int | None = None  # of the input's
     audio_seconds: float | None = None
 
 

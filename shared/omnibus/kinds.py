@@ -3,25 +3,31 @@
 import re
 from dataclasses import dataclass
 
+from omnibus.cards import Card
+
 
 @dataclass(frozen=True)
 class Kind:
     name: str  # in messages, and as its key under a stack file's [defaults]
-    stage: str
+    stages: tuple[str, ...]  # of two models with one name, the earlier stage's answers
     stack: str  # a shipped stack that has a model of this kind
     openai_names: str | None = None  # a pattern for the names that stand for the default model
+
+    def among(self, cards: list[Card]) -> list[Card]:
+        return [card for stage in self.stages for card in cards if card.stage == stage]
 
     def is_openai_name(self, model: str) -> bool:
         return bool(self.openai_names and re.fullmatch(self.openai_names, model))
 
     @property
     def none_running(self) -> str:
-        return (
-            f"No {self.name} model (stage {self.stage}) has a worker. To run one: omnibus serve {self.stack}"
-        )
+        stages = " or ".join(self.stages)
+        return f"No {self.name} model (stage {stages}) has a worker. To run one: omnibus serve {self.stack}"
 
 
-SPEECH = Kind("speech", "tts", "default", r"tts-1.*|gpt-4o-mini-tts.*|gpt-realtime.*")
-SOUND = Kind("sound", "audio-diffusion", "sound")
-IMAGE = Kind("image", "vision", "image", r"gpt-image-.*|dall-e-.*")
-KINDS = (SPEECH, SOUND, IMAGE)
+SPEECH = Kind("speech", ("tts",), "speech", r"tts-1.*|gpt-4o-mini-tts.*|gpt-realtime.*")
+TRANSCRIPTION = Kind("transcription", ("transcriber",), "default", r"whisper-1|gpt-.*transcribe.*")
+CHAT = Kind("chat", ("pipeline", "thinker"), "default", r"gpt-.*")
+SOUND = Kind("sound", ("audio-diffusion",), "sound")
+IMAGE = Kind("image", ("vision",), "image", r"gpt-image-.*|dall-e-.*")
+KINDS = (SPEECH, TRANSCRIPTION, CHAT, SOUND, IMAGE)

@@ -10,8 +10,10 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from omnibus.cards import Card
+from omnibus.chat import ChatRequest
 from omnibus.frames import CONTROLS, REPLIES
 from omnibus.requests import Envelope, ImageRequest, SoundRequest, SpeechRequest
+from omnibus.transcripts import TranscriptionRequest
 from omnibus.voices import AddVoice, ListVoices, NamedVoice
 
 
@@ -28,6 +30,8 @@ def schemas() -> dict[str, dict[str, Any]]:
     by_name = {
         "envelope": Envelope.model_json_schema(),
         "tts": SpeechRequest.model_json_schema(),
+        "transcriber": TranscriptionRequest.model_json_schema(),
+        "thinker-pipeline": ChatRequest.model_json_schema(),
         "audio-diffusion": SoundRequest.model_json_schema(),
         "vision": ImageRequest.model_json_schema(),
         "voices-add": AddVoice.model_json_schema(),

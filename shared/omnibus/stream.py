@@ -131,3 +131,11 @@ async def watched(
             await on_progress(frame)
         else:
             yield frame
+
+
+async def prepended(first: Frame, rest: AsyncIterator[Frame] | None = None) -> AsyncGenerator[Frame, None]:
+    """Puts back a frame that was read to see what it is."""
+    yield first
+    if rest:
+        async for frame in rest:
+            yield frame

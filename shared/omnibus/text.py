@@ -31,7 +31,7 @@ class Splitter:
     def __init__(self, granularity: Literal["none", "sentence", "clause"] = "sentence") -> None:
         self.text = ""
         self.complete = False  # no more text will be added
-        self._granularity = granularity
+        self.granularity = granularity
         self._position = 0
 
     def add(self, text: str) -> None:
@@ -47,9 +47,9 @@ class Splitter:
 
     def _piece_end(self) -> int | None:
         text, start, stop = self.text, self._position, self._position + MAX_SENTENCE_CHARACTERS
-        if self._granularity != "none":
+        if self.granularity != "none":
             end = _sentence_end(text, start, stop)
-            if self._granularity == "clause" and (clause := _CLAUSE_END.search(text, start, end or stop)):
+            if self.granularity == "clause" and (clause := _CLAUSE_END.search(text, start, end or stop)):
                 return clause.end()
             if end or len(text) > stop:
                 return end or start + best_break(text[start:stop])

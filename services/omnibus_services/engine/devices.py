@@ -25,6 +25,10 @@ class Placement:
     device: torch.device
     dtype: torch.dtype
     graphs: bool  # whether steps are padded to buckets and replayed
+    packed: bool = False  # whether the engine's linear layers keep their weights in float16
+
+    def put(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.device, self.dtype)
 
 
 def place(spec: ModelSpec, gpu_dtype: torch.dtype) -> Placement:
@@ -42,7 +46,9 @@ def place(spec: ModelSpec, gpu_dtype: torch.dtype) -> Placement:
     if on_cuda:
         torch.cuda.set_device(device)
         torch.cuda.set_per_process_memory_fraction(spec.gpu_memory_utilization or 1.0, device)
-    return Placement(device, dtype, graphs=on_cuda and not spec.enforce_eager)
+    can_pack = device.type == "cpu" and "fbgemm" in torch.backends.quantized.supported_engines
+    packed = can_pack and spec.dtype in (None, "auto")
+    return Placement(device, dtype, graphs=on_cuda and not spec.enforce_eager, packed=packed)
 
 
 def seeded(seed: int | None) -> torch.Generator:

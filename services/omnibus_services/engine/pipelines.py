@@ -9,8 +9,8 @@ import diffusers
 import transformers
 from torch import nn
 
-from omnibus.errors import SetupError, listed
 from omnibus_services.engine.devices import Placement
+from omnibus_services.engine.weights import load_network, quieten
 from omnibus_services.hub import PIPELINE_INDEX, downloading
 from omnibus_services.spec import loading
 
@@ -19,9 +19,7 @@ log = logging.getLogger(__name__)
 
 def load_pipeline(kind: Any, source: str, placement: Placement, variant: str | None) -> Any:
     """`kind` is the pipeline's class, and `source` a folder or a hub id."""
-    for library in (diffusers, transformers):
-        library.logging.set_verbosity_error()  # their warnings would put callers' prompts in the log
-        library.logging.disable_progress_bar()
+    quieten(diffusers, transformers)
     folder = Path(source)
     if not folder.is_dir():
         log.info("Loading %s. A first start downloads it, which takes a while.", source)
@@ -30,7 +28,7 @@ def load_pipeline(kind: Any, source: str, placement: Placement, variant: str | N
     with loading(folder / PIPELINE_INDEX, "a diffusers pipeline"):
         index = json.loads((folder / PIPELINE_INDEX).read_bytes())
         networks = {
-            name: _load_network(network, folder / name, placement, variant)
+            name: load_network(network, folder / name, placement, variant)
             for name, entry in index.items()
             if (network := _network_class(entry))
         }
@@ -47,14 +45,3 @@ def _network_class(entry: Any) -> Any:
             found = getattr(libraries.get(library) or getattr(diffusers.pipelines, library, None), name, None)
             return found if isinstance(found, type) and issubclass(found, nn.Module) else None
     return None
-
-
-def _load_network(network: Any, folder: Path, placement: Placement, variant: str | None) -> nn.Module:
-    """The libraries would only warn of a missing tensor, and leave it random."""
-    model, report = network.from_pretrained(
-        folder, dtype=placement.dtype, variant=variant, output_loading_info=True
-    )
-    if missing := report["missing_keys"]:
-        raise SetupError(f"{folder} lacks the tensors {listed(missing, limit=3)}. Download it again.")
-    placed: nn.Module = model.to(placement.device).eval().requires_grad_(False)
-    return placed

@@ -5,6 +5,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import aclosing, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -18,7 +19,7 @@ from omnibus_services.runtime.service import Frames
 HEADROOM_SECONDS = 0.5
 # ...or when it has waited this long.
 PATIENCE_SECONDS = 3.0
-# A job that nobody listens to is due this long after it was last served.
+# A job that nobody listens to is due this long after its last call, or as long as that call took.
 ALLOWANCE_SECONDS = 0.25
 # A job pauses at this many unsent frames. At one, it would lose its turn with every frame.
 MAX_UNSENT = 2
@@ -36,7 +37,7 @@ class _Task:
     pending: Step | Call | None = None  # what a device thread is to do next; None in a `Wait`
     on_device: bool = False
     woken_at: float = 0.0
-    served_at: float = 0.0
+    due_at: float = 0.0  # if nobody listens
     unsent: int = 0
     cancelled: bool = False
 
@@ -52,7 +53,7 @@ class _Task:
         if self.call is None:
             return 0.0  # a few lines of Python, after which it is gone or can join a batch
         if self.listener is None:
-            return self.served_at + ALLOWANCE_SECONDS
+            return self.due_at
         if self.listener.dry_at is None:
             return min(now + HEADROOM_SECONDS, self.woken_at + PATIENCE_SECONDS)
         return self.listener.dry_at
@@ -62,7 +63,9 @@ class _Task:
 
 
 class Scheduler:
-    def __init__(self, threads: int = 1) -> None:
+    def __init__(self, threads: int = 1, room: int | None = None) -> None:
+        """`room` is how many jobs the model has memory for. Any more wait, in order, before they start."""
+        self._room = asyncio.Semaphore(room) if room else nullcontext()
         self._tasks: list[_Task] = []  # in order of arrival, which settles ties
         self._changed = threading.Condition()
         for number in range(threads):
@@ -70,7 +73,14 @@ class Scheduler:
 
     async def run(self, job: Job, listener: Listener | None = None) -> Frames:
         """The job's frames. It runs only while they are taken, and closing this closes it."""
-        task = _Task(job, listener, asyncio.get_running_loop())
+        async with (
+            self._room,
+            aclosing(self._run(_Task(job, listener, asyncio.get_running_loop()))) as frames,
+        ):
+            async for frame in frames:
+                yield frame
+
+    async def _run(self, task: _Task) -> Frames:
         with self._changed:
             self._tasks.append(task)
         try:
@@ -96,7 +106,8 @@ class Scheduler:
     def _wake(self, task: _Task, value: Any) -> None:
         with self._changed:
             task.pending = partial(task.job.send, value)
-            task.woken_at = task.served_at = time.monotonic()
+            task.woken_at = time.monotonic()
+            task.due_at = task.woken_at + ALLOWANCE_SECONDS
             self._changed.notify()
 
     def _serve(self) -> None:
@@ -124,9 +135,11 @@ class Scheduler:
 
     def _serve_batch(self, batch: list[_Task]) -> None:
         if calling := [(task, call) for task in batch if (call := task.call)]:
+            started = time.monotonic()
             outcomes = _outcomes([call for _, call in calling], partial(self._report, batch[0]))
+            now = time.monotonic()
             for (task, _), outcome in zip(calling, outcomes, strict=True):
-                task.served_at = time.monotonic()
+                task.due_at = now + max(ALLOWANCE_SECONDS, now - started)
                 task.pending = partial(
                     task.job.throw if isinstance(outcome, Exception) else task.job.send, outcome
                 )

@@ -1,0 +1,136 @@
+"""`omnibus transcribe` and `omnibus chat`."""
+
+import asyncio
+import io
+import sys
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from omnibus import Audio, Client, End, Frame, Text
+from omnibus.audio import record
+from omnibus.broker import DEFAULT_URL
+from omnibus.errors import validated
+from omnibus.formats import FORMATS
+from omnibus.kinds import CHAT, TRANSCRIPTION
+from omnibus.stream import prepended
+from omnibus.subjects import DEFAULT_NAMESPACE
+from omnibus.transcripts import Transcript, TranscriptionRequest
+from omnibus_deploy import flags
+from omnibus_deploy.calling import chosen_model, format_for, running_stack, write
+
+_BY_SUFFIX = {"txt": "text", "srt": "srt", "vtt": "vtt", "json": "verbose_json"}
+
+
+def transcribe(
+    file: Annotated[Path, typer.Argument(help="A recording.", exists=True, dir_okay=False)],
+    output: Annotated[Path, flags.output("text", ".txt, .srt, .vtt or .json")] = Path("-"),
+    model: flags.Model = None,
+    language: Annotated[
+        str | None, flags.flag("language", "A code or a name; by default, it is detected.")
+    ] = None,
+    prompt: Annotated[str | None, flags.flag("prompt", "Names and spellings to expect.")] = None,
+    translate: Annotated[bool, flags.flag("translate", "Write it in English.")] = False,
+    nats: flags.Nats = DEFAULT_URL,
+    namespace: flags.Namespace = DEFAULT_NAMESPACE,
+) -> None:
+    """Write down what a recording says."""
+    name = _BY_SUFFIX[format_for(output, list(_BY_SUFFIX))]
+    fields = {
+        "file": file.read_bytes(),
+        "language": language,
+        "prompt": prompt,
+        "task": "translate" if translate else "transcribe",
+        "timestamp_granularities": {"text": [], "verbose_json": ["segment", "word"]}.get(name, ["segment"]),
+    }
+    request, client = validated(TranscriptionRequest, fields), Client(nats, namespace)
+
+    async def listen() -> Transcript:
+        async with running_stack(client) as cards:
+            card = chosen_model(cards, TRANSCRIPTION, model)
+            async with client.run(card.stage, card.name, request) as frames:
+                return await Transcript.of(frames)
+
+    write(output, io.BytesIO(asyncio.run(listen()).written_as(name, request).encode()))
+
+
+def chat(
+    text: Annotated[
+        str | None, typer.Argument(help="What to ask. With nothing to ask, a turn for each line.")
+    ] = None,
+    audio: Annotated[
+        Path | None, flags.flag("audio", "Ask with this recording.", exists=True, dir_okay=False)
+    ] = None,
+    output: Annotated[
+        Path | None,
+        flags.flag("output", "Speak each answer into this file, such as answer.wav.", "-o", dir_okay=False),
+    ] = None,
+    model: flags.Model = None,
+    system: Annotated[str | None, flags.flag("system", "The system's message.")] = None,
+    voice: flags.Voice = None,
+    max_tokens: Annotated[int | None, flags.flag("max-tokens", "The longest answer.")] = None,
+    temperature: Annotated[
+        float | None, flags.flag("temperature", "0 always picks the likeliest word.")
+    ] = None,
+    seed: flags.Seed = None,
+    nats: flags.Nats = DEFAULT_URL,
+    namespace: flags.Namespace = DEFAULT_NAMESPACE,
+) -> None:
+    """Ask a chat model, in text or with a recording. The answer is printed as it is written."""
+    if output:
+        format_for(output, list(FORMATS))
+    messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
+    request: dict[str, Any] = {
+        "messages": messages,
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "seed": seed,
+    }
+    request |= {"modalities": ["text", "audio"] if output else ["text"], "audio": {"voice": voice}}
+    parts: list[dict[str, Any]] = [{"type": "text", "text": text}] if text else []
+    parts += [{"type": "input_audio", "input_audio": {"data": audio.read_bytes()}}] if audio else []
+    for content in [parts] if parts else _lines():
+        messages.append({"role": "user", "content": content})
+        answer = asyncio.run(_turn(Client(nats, namespace), model, request, output))
+        messages.append({"role": "assistant", "content": answer})
+
+
+def _lines() -> Iterator[str]:
+    while True:
+        if sys.stdin.isatty():
+            typer.echo("> ", nl=False, err=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if line.strip():
+            yield line.strip()
+
+
+async def _turn(client: Client, model: str | None, request: dict[str, Any], output: Path | None) -> str:
+    written: list[str] = []
+
+    async def printed(frames: AsyncIterator[Frame]) -> AsyncIterator[Frame]:
+        async for frame in frames:
+            if isinstance(frame, Text):
+                written.append(frame.text)
+                typer.echo(frame.text, nl=False)
+            elif isinstance(frame, End):
+                typer.echo()
+                for heard in (frame.result or {}).get("heard", ()):
+                    typer.echo(f"It heard: {heard}", err=True)
+                if frame.finish_reason == "length":
+                    typer.echo("The answer was cut at its limit of tokens.", err=True)
+            yield frame
+
+    async with running_stack(client) as cards:
+        card = chosen_model(cards, CHAT, model)
+        async with client.run(card.stage, card.name, request) as frames:
+            async for frame in (shown := printed(frames)):
+                if isinstance(frame, Audio) and output:  # the rest of the frames are read here
+                    async with record(
+                        prepended(frame, shown), format_for(output, list(FORMATS))
+                    ) as recording:
+                        write(output, recording.file)
+                    typer.echo(f"Wrote {output}: {recording.seconds:.1f} s, by {card.name}.", err=True)
+    return "".join(written)

@@ -1,0 +1,115 @@
+"""POST /v1/chat/completions: its body, as a request that a worker takes."""
+
+import asyncio
+import base64
+from functools import partial
+from typing import Any
+
+from litestar import post
+from litestar.openapi import ResponseSpec
+from litestar.types import ASGIApp
+from pydantic import ConfigDict, Field
+
+from omnibus.chat import ChatRequest, SpeakingFields, ThinkingFields
+from omnibus.errors import invalid_field, unsupported_field
+from omnibus.formats import AudioFormat, format_named
+from omnibus.kinds import CHAT
+from omnibus.requests import Request
+from omnibus_gateway.audio_replies import rate_for
+from omnibus_gateway.calls import AudioCall
+from omnibus_gateway.catalog import Catalog
+from omnibus_gateway.chat_replies import send_chunks, send_completion, transcript_of
+from omnibus_gateway.errors import ERROR_RESPONSES
+from omnibus_gateway.media import inline_audio
+from omnibus_gateway.replies import replying
+from omnibus_gateway.speaker import OPENAI_PCM_RATE, OPENAI_VOICES, Speaker
+
+MAX_BODY_BYTES = 36 * 1024 * 1024  # 25 MiB of recordings, in base64
+_COMPLETION = ResponseSpec(
+    dict[str, Any], description="The answer, whole or as chunks", generate_examples=False
+)
+
+
+class _StreamOptions(Request):
+    include_usage: bool = False
+
+
+class ChatBody(ThinkingFields, SpeakingFields):
+    model_config = ConfigDict(extra="allow")
+
+    messages: list[dict[str, Any]] = Field(min_length=1, description="OpenAI's, with text and audio parts.")
+    model: str = Field(default="", description="Absent, or one of OpenAI's names: the default chat model.")
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+
+
+@post(
+    "/v1/chat/completions",
+    status_code=200,
+    request_max_body_size=MAX_BODY_BYTES,
+    summary="Answer a chat, in text and speech",
+    responses={200: _COMPLETION, **ERROR_RESPONSES},
+)
+async def create_chat_completion(data: ChatBody, catalog: Catalog, speaker: Speaker) -> ASGIApp:
+    request = await asyncio.to_thread(_request_of, data)
+    model = await catalog.model(CHAT, data.model)
+    as_openai = data.stream and request.audio.voice is not None
+    audio_format = _format_for(request, as_openai)
+    if voice := request.chosen_voice:
+        card = voice.lower() in OPENAI_VOICES and await catalog.card(CHAT, model)
+        is_openai = bool(card and await speaker.is_openai_voice(voice, card.capabilities.get("tts", model)))
+        request.audio.voice = speaker.aliased(voice, is_openai) or "default"
+    call = AudioCall(CHAT, data.model, model, request, audio_format)
+    if data.stream:
+        return replying(partial(send_chunks, speaker, call, as_openai, data.stream_options.include_usage))
+    return replying(partial(send_completion, speaker, call))
+
+
+def _request_of(body: ChatBody) -> ChatRequest:
+    fields = body.model_dump(exclude={"model", "stream", "stream_options", "messages"}, exclude_unset=True)
+    return ChatRequest.checked(fields | {"messages": list(map(_message, body.messages)), "dtype": "int16"})
+
+
+def _message(message: dict[str, Any]) -> dict[str, Any]:
+    match message:
+        case {"content": list(parts)}:
+            return message | {"content": list(map(_part, parts))}
+        case {"audio": {"id": str(audio_id)}} if not message.get("content"):
+            return message | {"content": transcript_of(audio_id)}
+    return message
+
+
+def _part(part: Any) -> Any:
+    match part:
+        case {"type": "input_audio", "input_audio": {"data": str(data)}}:
+            audio = inline_audio(data, "messages") if data.startswith("data:") else _from_base64(data)
+        case {"type": "audio_url", "audio_url": {"url": str(uri)} | str(uri)}:
+            audio = inline_audio(uri, "messages")
+        case {"type": "image_url" | "video_url" | "file"}:
+            raise unsupported_field(
+                "messages", f"No model takes a part of type {part['type']}. Send text or audio."
+            )
+        case _:
+            return part
+    return {"type": "input_audio", "input_audio": {"data": audio}}
+
+
+def _from_base64(data: str) -> bytes:
+    try:
+        return base64.b64decode(data)
+    except ValueError:
+        raise invalid_field("messages", "`input_audio.data` must be a recording in base64.") from None
+
+
+def _format_for(request: ChatRequest, as_openai: bool) -> AudioFormat:
+    """Also sets the request's rate. OpenAI's streams, and its pcm16, are bare samples at a fixed one."""
+    name = request.audio.format.lower()
+    if as_openai and name not in ("pcm16", "pcm", "wav"):
+        raise unsupported_field(
+            "audio.format", "With `audio.voice`, a stream is bare PCM. Set this to pcm16."
+        )
+    if as_openai or name == "pcm16":
+        name, request.sample_rate = "pcm", request.sample_rate or OPENAI_PCM_RATE
+    audio_format = format_named(name, "audio.format")
+    request.sample_rate = rate_for(audio_format, request.sample_rate)
+    return audio_format

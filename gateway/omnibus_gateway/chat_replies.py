@@ -1,0 +1,178 @@
+"""A chat's frames as a completion, or as its chunks."""
+
+import asyncio
+import base64
+import json
+import secrets
+import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from omnibus import Audio, End, Frame, Text
+from omnibus.audio import record
+from omnibus.chat import ChatRequest
+from omnibus.encoders import to_int16
+from omnibus.errors import invalid_field
+from omnibus.formats import AudioFormat
+from omnibus.stream import prepended
+from omnibus_gateway.calls import AudioCall, Workers
+from omnibus_gateway.replies import Reply
+
+_AUDIO_ID = "audio_"
+_AUDIO_ID_SECONDS = 24 * 3600  # it never expires, but clients expect to be told a time
+
+
+def transcript_of(audio_id: str) -> str:
+    """A later turn may name an answer by this id alone. The gateway keeps nothing, so the id holds it."""
+    with suppress(ValueError):
+        if audio_id.startswith(_AUDIO_ID) and (text := base64.b32decode(audio_id.removeprefix(_AUDIO_ID))):
+            return text.decode()
+    raise invalid_field(
+        "messages", "This `audio.id` is not from this server. Send the transcript as `content`."
+    )
+
+
+@dataclass
+class _Answer:
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    samples: int = 0
+    end: End = field(default_factory=End)
+
+    async def noting(self, frames: AsyncIterator[Frame]) -> AsyncIterator[Frame]:
+        async for frame in frames:
+            if isinstance(frame, Text):
+                self.text += frame.text
+                self.reasoning += frame.reasoning or ""
+                self.tool_calls += frame.tool_calls or ()
+            elif isinstance(frame, Audio):
+                self.samples += frame.samples.shape[-1]
+            elif isinstance(frame, End):
+                self.end = frame
+            yield frame
+
+    @property
+    def finish_reason(self) -> str:
+        return (
+            "tool_calls" if self.tool_calls and self.end.finish_reason == "stop" else self.end.finish_reason
+        )
+
+    @property
+    def audio_id(self) -> str:
+        return _AUDIO_ID + base64.b32encode(self.text.encode()).decode()
+
+    @property
+    def usage(self) -> dict[str, Any]:
+        read, written = self.end.usage.input_tokens or 0, self.end.usage.output_tokens or 0
+        return {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+            "prompt_tokens_details": {"cached_tokens": self.end.usage.cached_tokens or 0},
+        }
+
+
+async def send_completion(workers: Workers, call: AudioCall[ChatRequest], reply: Reply) -> None:
+    choice, usage = await workers.whole(call, partial(_collect, call.format))
+    body = _heading("chat.completion", call.model) | {"choices": [choice], "usage": usage}
+    await reply.whole(
+        {"Content-Type": "application/json"}, (await asyncio.to_thread(json.dumps, body)).encode()
+    )
+
+
+async def _collect(
+    audio_format: AudioFormat, frames: AsyncIterator[Frame]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    answer, message, metadata = _Answer(), dict[str, Any](role="assistant"), dict[str, Any]()
+    async for frame in (noted := answer.noting(frames)):
+        if isinstance(frame, Audio):  # the rest of the frames are read here
+            data, metadata = await _as_file(frame, noted, audio_format)
+            message["audio"] = {
+                "id": answer.audio_id,
+                "data": data,
+                "expires_at": _expiry(),
+                "transcript": answer.text,
+            }
+    message["content"] = (answer.text.rstrip() or None) if answer.tool_calls else answer.text
+    message |= {"tool_calls": answer.tool_calls} if answer.tool_calls else {}
+    message |= {"reasoning_content": answer.reasoning} if answer.reasoning else {}
+    choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": answer.finish_reason}
+    return choice | metadata, answer.usage
+
+
+async def send_chunks(
+    workers: Workers, call: AudioCall[ChatRequest], as_openai: bool, include_usage: bool, reply: Reply
+) -> None:
+    """OpenAI's audio is one stream in `delta.audio`. vLLM-Omni's is a file a chunk, as `content`."""
+    heading, answer = _heading("chat.completion.chunk", call.model), _Answer()
+    spoken = as_openai and call.request.wants_audio(by_default=True)
+    unsent = b""  # clients join the pieces of base64 as text, so none but the last may be padded
+
+    async with reply.data_stream() as send_data, workers.frames(call) as frames:
+
+        async def send(modality: str, delta: dict[str, Any], **fields: Any) -> None:
+            choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": None} | fields
+            await send_data(heading | {"modality": modality, "choices": [choice]})
+
+        await send("text", {"role": "assistant", "content": ""})
+        async for frame in answer.noting(frames):
+            if isinstance(frame, Text) and (delta := _delta(frame, len(answer.tool_calls), spoken)):
+                await send("text", delta)
+            elif isinstance(frame, Audio) and as_openai:
+                unsent += to_int16(frame.samples).T.astype("<i2").tobytes()
+                whole = len(unsent) - len(unsent) % 6
+                await send("audio", {"audio": {"data": base64.b64encode(unsent[:whole]).decode()}})
+                unsent = unsent[whole:]
+            elif isinstance(frame, Audio):
+                data, metadata = await _as_file(frame, prepended(End()), call.format)
+                await send("audio", {"content": data}, **metadata)
+        if as_openai and answer.samples:
+            await send("audio", {"audio": {"id": answer.audio_id, "data": base64.b64encode(unsent).decode()}})
+            await send("audio", {"audio": {"expires_at": _expiry()}})
+        await send("text", {}, finish_reason=answer.finish_reason)
+        if include_usage:
+            await send_data(heading | {"modality": "text", "choices": [], "usage": answer.usage})
+
+
+def _delta(frame: Text, calls_so_far: int, spoken: bool) -> dict[str, Any]:
+    calls = frame.tool_calls or []
+    delta = {
+        "content": frame.text,
+        "audio": spoken and frame.text and {"transcript": frame.text},
+        "reasoning_content": frame.reasoning,
+        "tool_calls": [
+            {"index": index} | call for index, call in enumerate(calls, calls_so_far - len(calls))
+        ],
+    }
+    return {key: value for key, value in delta.items() if value}
+
+
+async def _as_file(
+    first: Audio, rest: AsyncIterator[Frame], audio_format: AudioFormat
+) -> tuple[str, dict[str, Any]]:
+    async with record(prepended(first, rest), audio_format.name) as recording:
+        data = "".join([base64.b64encode(chunk).decode() async for chunk in recording.chunks()])
+    signal = recording.signal
+    metadata = {
+        "format": audio_format.name,
+        "sample_rate_hz": signal.sample_rate,
+        "channels": signal.channels,
+    }
+    return data, {"audio_metadata": metadata | {"frame_count": round(recording.seconds * signal.sample_rate)}}
+
+
+def _heading(kind: str, model: str) -> dict[str, Any]:
+    return {
+        "id": f"chatcmpl-{secrets.token_hex(12)}",
+        "object": kind,
+        "created": int(time.time()),
+        "model": model,
+    }
+
+
+def _expiry() -> int:
+    return int(time.time()) + _AUDIO_ID_SECONDS

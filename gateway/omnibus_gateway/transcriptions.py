@@ -1,0 +1,127 @@
+"""POST /v1/audio/transcriptions and /v1/audio/translations."""
+
+import asyncio
+import secrets
+import time
+from functools import partial
+from typing import Any, Literal
+
+from litestar import Request, post
+from litestar.openapi import ResponseSpec
+from litestar.types import ASGIApp
+
+from omnibus import OmnibusError, Text
+from omnibus.errors import invalid_field, unsupported_field, validated
+from omnibus.kinds import TRANSCRIPTION
+from omnibus.transcripts import (
+    MAX_FILE_BYTES,
+    MEDIA_TYPES,
+    TIMED_FORMATS,
+    Transcript,
+    TranscriptionFields,
+    TranscriptionRequest,
+)
+from omnibus_gateway.calls import Call, Workers
+from omnibus_gateway.catalog import Catalog
+from omnibus_gateway.errors import ERROR_RESPONSES
+from omnibus_gateway.forms import form_parts, upload_operation
+from omnibus_gateway.replies import Reply, replying
+
+_LISTS = ("timestamp_granularities", "include", "keywords", "languages")
+
+
+class _Form(TranscriptionFields):
+    model: str = ""
+    response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
+    stream: bool = False
+    include: list[str] = []
+    keywords: list[str] = []
+    languages: list[str] = []
+
+
+_upload = partial(
+    post,
+    status_code=200,
+    request_max_body_size=MAX_FILE_BYTES + 1024 * 1024,
+    operation_class=upload_operation("file", _Form.model_fields.keys() - set(_LISTS), ["file"]),
+    responses={
+        200: ResponseSpec(dict[str, Any], description="The transcript", generate_examples=False),
+        **ERROR_RESPONSES,
+    },
+)
+
+
+@_upload("/v1/audio/transcriptions", summary="Write down what a recording says")
+async def create_transcription(
+    request: Request[Any, Any, Any], catalog: Catalog, workers: Workers
+) -> ASGIApp:
+    return await _transcribe("transcribe", request, catalog, workers)
+
+
+@_upload("/v1/audio/translations", summary="Write down in English what a recording says")
+async def create_translation(request: Request[Any, Any, Any], catalog: Catalog, workers: Workers) -> ASGIApp:
+    return await _transcribe("translate", request, catalog, workers)
+
+
+async def _transcribe(task: str, http: Request[Any, Any, Any], catalog: Catalog, workers: Workers) -> ASGIApp:
+    form = await asyncio.to_thread(_read_form, http.headers.get("content-type", ""), await http.body())
+    request = validated(
+        TranscriptionRequest,
+        form.model_dump()
+        | {
+            "task": task,
+            "language": form.language or (form.languages[0] if len(form.languages) == 1 else None),
+            "prompt": " ".join([form.prompt, ", ".join(form.keywords)]).strip(),
+            "timestamp_granularities": form.timestamp_granularities
+            or ["segment"] * (form.response_format in TIMED_FORMATS),
+        },
+    )
+    call = Call(TRANSCRIPTION, form.model, await catalog.model(TRANSCRIPTION, form.model), request)
+
+    async def send_whole(reply: Reply) -> None:
+        transcript = await workers.whole(call, Transcript.of)
+        body = await asyncio.to_thread(transcript.written_as, form.response_format, request)
+        await reply.whole({"Content-Type": MEDIA_TYPES[form.response_format]}, body.encode())
+
+    return replying(partial(_send_events, workers, call) if form.stream else send_whole)
+
+
+def _read_form(content_type: str, body: bytes) -> _Form:
+    fields: dict[str, Any] = {}
+    for name, value in form_parts(content_type, body):
+        name = name.removesuffix("[]")
+        if name == "file":
+            fields[name] = value
+        elif name in _LISTS:
+            fields.setdefault(name, []).append(value)
+        elif value:  # a web form sends its empty fields too
+            fields[name] = value.decode(errors="replace")
+    if len(fields.get("file", b"")) > MAX_FILE_BYTES:
+        raise OmnibusError(
+            "too_large", "file: The file is over 25 MiB. Send it as mp3 or opus, or in parts.", "file"
+        )
+    form = validated(_Form, fields)
+    if form.include:
+        raise unsupported_field("include", "No model gives these. Leave the field out.")
+    if "word" in form.timestamp_granularities and form.response_format != "verbose_json":
+        raise invalid_field("timestamp_granularities", "Times of words need response_format verbose_json.")
+    if form.stream and form.response_format in TIMED_FORMATS:
+        raise unsupported_field("stream", "Only json and text are streamed. Leave this out.")
+    return form
+
+
+async def _send_events(workers: Workers, call: Call[TranscriptionRequest], reply: Reply) -> None:
+    """Each event has OpenAI's keys and vLLM's."""
+    chunk: dict[str, Any] = {"id": f"transcribe-{secrets.token_hex(12)}", "object": "transcription.chunk"}
+    chunk |= {"created": int(time.time()), "model": call.model}
+    transcript = Transcript()
+    async with reply.data_stream() as send, workers.frames(call) as frames:
+        async for frame in frames:
+            transcript.add(frame)
+            if isinstance(frame, Text):
+                choice: dict[str, Any] = {"delta": {"content": frame.text}, "finish_reason": None}
+                await send(
+                    chunk | {"type": "transcript.text.delta", "delta": frame.text, "choices": [choice]}
+                )
+        choice = {"delta": {"content": ""}, "finish_reason": "stop"}
+        await send(chunk | {"type": "transcript.text.done", "text": transcript.text, "choices": [choice]})

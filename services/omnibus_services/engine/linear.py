@@ -1,0 +1,22 @@
+"""Linear layers. A step of decoding is bound by memory, so on a CPU their weights are packed as float16."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from omnibus_services.engine.devices import Placement
+
+Linear = Callable[[Tensor], Tensor]
+
+
+def linear(weight: Tensor, bias: Tensor | None, placement: Placement) -> Linear:
+    """Packed weights are widened as they are read, so all sums are in float32, and rows stay independent."""
+    weight = placement.put(weight)
+    bias = None if bias is None else placement.put(bias)
+    if not placement.packed:
+        return partial(torch.nn.functional.linear, weight=weight, bias=bias)
+    packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+    run = torch.ops.quantized.linear_dynamic_fp16.default
+    return lambda hidden: run(hidden, packed)

@@ -1,0 +1,61 @@
+"""Reads a recording by decoding it, whatever its name or declared type."""
+
+import io
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain, groupby
+
+import av
+from av.container import InputContainer
+
+from omnibus.encoders import Samples
+from omnibus.errors import invalid_field
+
+# FFmpeg's readers. Others, such as playlists, would open paths and URLs that the file names.
+MEDIA_TYPES = {
+    "wav": "audio/wav",
+    "aiff": "audio/aiff",
+    "caf": "audio/x-caf",
+    "mp3": "audio/mpeg",
+    "flac": "audio/flac",
+    "ogg": "audio/ogg",
+    "aac": "audio/aac",
+    "mov": "audio/mp4",
+    "matroska": "audio/webm",
+}
+# Nobody records a voice's sample in these, but there is speech in them.
+_MORE_READERS = ("mpeg", "mpegts", "avi", "asf", "amr", "au", "w64")
+
+
+@contextmanager
+def opened(file: bytes, field: str, readers: Iterable[str]) -> Iterator[InputContainer]:
+    if not file:
+        raise invalid_field(field, "The file is empty.")
+    options = {"format_whitelist": ",".join(readers)}
+    try:
+        with av.open(io.BytesIO(file), "r", options=options, metadata_errors="replace") as container:
+            yield container
+    except (av.FFmpegError, IndexError, ValueError, OSError):
+        problem = "The file is not audio, or is damaged. Send wav, mp3, flac, ogg, m4a, aac or webm."
+        raise invalid_field(field, problem) from None
+
+
+def frames_of(container: InputContainer) -> Iterator[av.AudioFrame]:
+    """Players skip a packet that is no audio, such as a tag or padding at the end, and so do we."""
+    for packet in container.demux(audio=0):
+        with suppress(av.InvalidDataError):
+            yield from (frame for frame in packet.decode() if isinstance(frame, av.AudioFrame))
+
+
+def mono_pieces(file: bytes, field: str, rate: int) -> Iterator[Samples]:
+    """Decoded only as they are taken, since a small file can hold hours. Blocks."""
+    with opened(file, field, [*MEDIA_TYPES, *_MORE_READERS]) as container:
+        # Files that were joined end to end may change their rate or channels on the way.
+        for _, alike in groupby(
+            frames_of(container), lambda f: (f.sample_rate, f.layout.name, f.format.name)
+        ):
+            resampler = av.AudioResampler("flt", "mono", rate)
+            for frame in chain(alike, [None]):
+                yield from (
+                    piece.to_ndarray()[0].astype("float32", copy=False) for piece in resampler.resample(frame)
+                )

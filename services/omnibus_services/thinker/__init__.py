@@ -1,0 +1,1 @@
+"""The `thinker` stage: a chat model that answers in text."""

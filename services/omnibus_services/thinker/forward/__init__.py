@@ -1,0 +1,1 @@
+"""A thinker that is another OpenAI-compatible server."""

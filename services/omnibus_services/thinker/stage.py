@@ -1,0 +1,38 @@
+"""The `thinker` stage: any family's adapter, served."""
+
+import asyncio
+from typing import Any, Protocol
+
+from omnibus.chat import ChatRequest
+from omnibus.client import Client
+from omnibus.errors import unsupported_field
+from omnibus_services.runtime.service import Frames, NextInput, refuse_more
+
+
+class Thinker(Protocol):
+    capabilities: dict[str, Any]
+    max_jobs: int
+
+    async def answer(self, request: ChatRequest) -> Frames:
+        """Check the request, and return its job: `Text`, then an `End`."""
+
+
+class ThinkerStage:
+    stage = "thinker"
+
+    def __init__(self, thinker: Thinker, client: Client) -> None:
+        self.capabilities = thinker.capabilities
+        self.max_jobs = thinker.max_jobs
+        self._thinker = thinker
+
+    async def accept(self, fields: dict[str, Any], next_input: NextInput | None) -> Frames:
+        refuse_more(next_input)
+        request = await asyncio.to_thread(ChatRequest.checked, fields)
+        if request.recordings:
+            raise unsupported_field("messages", "This model takes text alone. Send audio to a pipeline.")
+        if "audio" in (request.modalities or ()):
+            raise unsupported_field("modalities", "This model gives text alone. Ask a pipeline for audio.")
+        return await self._thinker.answer(request)
+
+
+serving = ThinkerStage  # what the registry asks of a stage

@@ -1,0 +1,1 @@
+"""The `transcriber` stage: speech to text."""

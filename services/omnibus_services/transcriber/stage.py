@@ -1,0 +1,45 @@
+"""The `transcriber` stage: any family's adapter, served."""
+
+import asyncio
+from typing import Any, Protocol
+
+from omnibus.client import Client
+from omnibus.errors import validated
+from omnibus.transcripts import TranscriptionRequest
+from omnibus_services.engine.devices import guarded
+from omnibus_services.runtime.jobs import Job
+from omnibus_services.runtime.scheduler import Scheduler
+from omnibus_services.runtime.service import Frames, NextInput, refuse_more
+from omnibus_services.transcriber.tape import Tape
+
+
+class Transcriber(Protocol):
+    capabilities: dict[str, Any]
+    max_jobs: int  # which it has the memory for
+
+    def check(self, request: TranscriptionRequest) -> None:
+        """Refuse what the model cannot do, before the request queues."""
+
+    def transcribe(self, request: TranscriptionRequest, tape: Tape) -> Job:
+        """Yield a `Text` for each segment, then an `End` whose result has the language."""
+
+
+class TranscriberStage:
+    stage = "transcriber"
+
+    def __init__(self, transcriber: Transcriber, client: Client) -> None:
+        self.capabilities = transcriber.capabilities
+        self.max_jobs = transcriber.max_jobs
+        self._transcriber = transcriber
+        self._scheduler = Scheduler(room=transcriber.max_jobs)
+
+    async def accept(self, fields: dict[str, Any], next_input: NextInput | None) -> Frames:
+        refuse_more(next_input)
+        request = validated(TranscriptionRequest, fields)
+        await asyncio.to_thread(self._transcriber.check, request)
+        tape = await asyncio.to_thread(Tape, request.file)
+        job = self._transcriber.transcribe(request, tape)
+        return self._scheduler.run(guarded(job, "Try again when the worker is less busy."))
+
+
+serving = TranscriberStage  # what the registry asks of a stage

@@ -1,0 +1,18 @@
+"""Finds a Whisper checkpoint on disk, or downloads it."""
+
+from pathlib import Path
+
+from pydantic import BaseModel, Field
+
+from omnibus_services.hub import checkpoint_folder
+from omnibus_services.spec import ModelSpec
+
+REPOSITORY = "openai/whisper-base"
+
+
+class Options(BaseModel):
+    max_batch: int = Field(default=8, ge=1)  # recordings that share a step
+
+
+def fetch(spec: ModelSpec) -> Path:
+    return checkpoint_folder(REPOSITORY if spec.source == "whisper" else spec.source)

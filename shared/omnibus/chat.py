@@ -1,0 +1,221 @@
+"""What the `thinker` and `pipeline` stages are asked."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_validator
+
+from omnibus.errors import invalid_field, unsupported_field, validated
+from omnibus.requests import Request, SampleRate, SampleType, Seed, Speed
+
+# Fields that would change the answer, each with the values that would not. No reply has room for these...
+_NEVER_SERVED: dict[str, tuple[Any, ...]] = {
+    "n": (1,),
+    "best_of": (1,),
+    "logprobs": (False,),
+    "top_logprobs": (0,),
+}
+_NEVER_SERVED |= dict.fromkeys(
+    ("functions", "function_call", "prompt_logprobs", "echo", "web_search_options"), (False, [])
+)
+# ...and these, only a server that we forward to may serve.
+CONSTRAINTS: dict[str, tuple[Any, ...]] = {
+    "response_format": ({"type": "text"},),
+    "reasoning_effort": (),
+    "verbosity": ("medium",),
+    "length_penalty": (1,),
+    "add_generation_prompt": (True,),
+    "skip_special_tokens": (True,),
+    **dict.fromkeys(
+        (
+            *(
+                "structured_outputs",
+                "guided_json",
+                "guided_regex",
+                "guided_choice",
+                "guided_grammar",
+                "grammar",
+            ),
+            *(
+                "json_schema",
+                "min_tokens",
+                "stop_token_ids",
+                "bad_words",
+                "allowed_token_ids",
+                "use_beam_search",
+            ),
+            *("chat_template", "continue_final_message", "documents", "truncate_prompt_tokens"),
+            "include_stop_str_in_output",
+        ),
+        (False, []),
+    ),
+}
+
+
+class TextPart(Request):
+    type: Literal["text"] = "text"
+    text: str
+
+
+class InputAudio(Request):
+    data: bytes = Field(strict=True, description="A recording, as a file's bytes.")
+
+
+class AudioPart(Request):
+    type: Literal["input_audio"] = "input_audio"
+    input_audio: InputAudio
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class _Function(Request):
+    name: str
+    arguments: str = ""
+
+
+class ToolCall(Request):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: _Function
+
+
+class Message(Request):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[
+        list[Annotated[TextPart | AudioPart, Field(discriminator="type")]],
+        BeforeValidator(_as_parts, json_schema_input_type=str | list[TextPart | AudioPart]),
+    ] = []
+    name: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+
+    def as_text(self) -> dict[str, Any]:
+        """As every chat template and server takes it."""
+        text = "\n".join(part.text for part in self.content if isinstance(part, TextPart))
+        role = "system" if self.role == "developer" else self.role
+        return self.model_dump(exclude_none=True) | {"role": role, "content": text}
+
+
+_Penalty = Annotated[float | None, Field(ge=-2, le=2)]
+_Stop = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class ThinkingFields(Request):
+    """How the answer is written. An absent setting of sampling is the model's own."""
+
+    max_tokens: int | None = Field(
+        default=None,
+        ge=1,
+        lt=2**31,
+        validation_alias=AliasChoices("max_completion_tokens", "max_tokens"),
+        description="Absent: until the context is full.",
+    )
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    top_k: int | None = Field(default=None, ge=-1, lt=2**31, description="0 or -1: no limit.")
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    frequency_penalty: _Penalty = None
+    presence_penalty: _Penalty = None
+    repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
+    logit_bias: dict[
+        Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
+    ] = {}
+    seed: Seed = None
+    stop: Annotated[
+        list[_Stop],
+        Field(max_length=16),
+        BeforeValidator(
+            lambda stop: [stop] if isinstance(stop, str) else stop, json_schema_input_type=str | list[str]
+        ),
+    ] = []
+    ignore_eos: bool = Field(default=False, description="Write on to `max_tokens`, as a benchmark needs.")
+    tools: list[dict[str, Any]] = []
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[Literal["enable_thinking"], bool] = {}
+
+
+def _voice_name(voice: Any) -> Any:
+    return voice.get("id", voice) if isinstance(voice, dict) else voice
+
+
+_Voice = Annotated[str | None, BeforeValidator(_voice_name)]
+
+
+class AudioSettings(Request):
+    voice: _Voice = None
+    format: str = Field(default="wav", description="Over HTTP alone; frames hold samples.")
+
+
+class SpeakingFields(Request):
+    """Whether and how the answer is spoken."""
+
+    modalities: list[Literal["text", "audio", "image"]] | None = Field(default=None, min_length=1)
+    audio: AudioSettings = AudioSettings()
+    voice: _Voice = Field(default=None, validation_alias=AliasChoices("voice", "speaker"))
+    language: str | None = Field(default=None, max_length=64)
+    instructions: str | None = Field(default=None, max_length=4096)
+    speed: Speed = 1.0
+    sample_rate: SampleRate = None
+    dtype: SampleType = "float32"
+    sampling_params_list: list[dict[str, Any]] | None = Field(
+        default=None, description="The first is the thinker's settings. No later stage samples tokens."
+    )
+
+    @property
+    def chosen_voice(self) -> str | None:
+        return self.audio.voice or self.voice
+
+    def wants_audio(self, by_default: bool) -> bool:
+        """vLLM-Omni's clients, known by its fields, expect every output unless they say otherwise."""
+        if self.modalities:
+            return "audio" in self.modalities
+        return by_default or self.voice is not None or self.sampling_params_list is not None
+
+
+class ChatRequest(ThinkingFields, SpeakingFields):
+    """A request to the `thinker` or the `pipeline` stage."""
+
+    model_config = ConfigDict(extra="allow")  # so that what is not served can be refused
+
+    messages: list[Message] = Field(min_length=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_the_first_stages_settings(cls, fields: Any) -> Any:
+        match fields:
+            case {"sampling_params_list": [dict(first), *_]}:
+                return first | {key: value for key, value in fields.items() if value is not None}
+        return fields
+
+    @classmethod
+    def checked(cls, fields: Any) -> Self:
+        request = validated(cls, fields)
+        request._refuse(_NEVER_SERVED)
+        if "image" in (request.modalities or ()):
+            raise unsupported_field("modalities", "This model makes no images. Ask for text or audio.")
+        if any(
+            not isinstance(tool.get("function"), dict) or "name" not in tool["function"]
+            for tool in request.tools
+        ):
+            raise invalid_field(
+                "tools", "Each is {type: function, function: {name, description, parameters}}."
+            )
+        if any(message.role in ("user", "system") and not message.content for message in request.messages):
+            raise invalid_field("messages", "A message of the user or the system needs `content`.")
+        return request
+
+    @property
+    def recordings(self) -> list[AudioPart]:
+        return [part for message in self.messages for part in message.content if isinstance(part, AudioPart)]
+
+    def refuse_constraints(self) -> None:
+        self._refuse(CONSTRAINTS)
+
+    def _refuse(self, harmless: dict[str, tuple[Any, ...]]) -> None:
+        for name, value in (self.model_extra or {}).items():
+            if name in harmless and value not in harmless[name]:
+                raise unsupported_field(
+                    name, "This would change the answer, and is not served. Leave it out."
+                )

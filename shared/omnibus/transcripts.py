@@ -1,0 +1,112 @@
+"""What the `transcriber` stage is asked, and its frames as a transcript in each format."""
+
+import html
+import json
+import math
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+from pydantic import Field
+
+from omnibus.frames import End, Frame, Text
+from omnibus.requests import MAX_PROMPT_CHARACTERS, Request
+
+MAX_FILE_BYTES = 25 * 1024 * 1024
+MEDIA_TYPES = {
+    "json": "application/json",
+    "text": "text/plain; charset=utf-8",
+    "srt": "text/plain; charset=utf-8",
+    "vtt": "text/vtt; charset=utf-8",
+    "verbose_json": "application/json",
+}
+TIMED_FORMATS = ("srt", "vtt", "verbose_json")
+
+
+class TranscriptionFields(Request):
+    """What a request for a transcript holds over HTTP and NATS alike."""
+
+    file: bytes = Field(strict=True, description="A recording, as a file's bytes.")
+    language: str | None = Field(
+        default=None, max_length=64, description="A code, or a name in English. Absent: it is detected."
+    )
+    prompt: str = Field(
+        default="", max_length=MAX_PROMPT_CHARACTERS, description="Names and spellings to expect."
+    )
+    temperature: float = Field(default=0.0, ge=0, le=1)
+    timestamp_granularities: list[Literal["segment", "word"]] = Field(
+        default=[], description="With none, a short recording is one segment."
+    )
+
+
+class TranscriptionRequest(TranscriptionFields):
+    """A request to the `transcriber` stage."""
+
+    task: Literal["transcribe", "translate"] = Field(
+        default="transcribe", description="`translate`: to English."
+    )
+
+
+@dataclass
+class Transcript:
+    text: str = ""
+    segments: list[dict[str, Any]] = field(default_factory=list)
+    words: list[dict[str, Any]] = field(default_factory=list)
+    end: End = field(default_factory=End)
+
+    @classmethod
+    async def of(cls, frames: AsyncIterator[Frame]) -> Self:
+        transcript = cls()
+        async for frame in frames:
+            transcript.add(frame)
+        return transcript
+
+    def add(self, frame: Frame) -> None:
+        if isinstance(frame, Text):
+            self.text += frame.text
+            self.segments += frame.segments or ()
+            self.words += frame.words or ()
+        elif isinstance(frame, End):
+            self.end = frame
+
+    def written_as(self, name: str, request: TranscriptionRequest) -> str:
+        """`name` is a key of `MEDIA_TYPES`."""
+        if name == "text":
+            return f"{self.text}\n"
+        if name == "srt":
+            cues = enumerate(self._cues(","), 1)
+            return "".join(
+                f"{number}\n{times}\n{text.replace('-->', '->')}\n\n" for number, (times, text) in cues
+            )
+        if name == "vtt":
+            return "WEBVTT\n\n" + "".join(
+                f"{times}\n{html.escape(text, False)}\n\n" for times, text in self._cues(".")
+            )
+        seconds = self.end.usage.audio_seconds or 0
+        body: dict[str, Any] = {
+            "text": self.text,
+            "usage": {"type": "duration", "seconds": math.ceil(seconds)},
+        }
+        if name == "verbose_json":
+            heard = (self.end.result or {}).get("language_name") or ""
+            language = "english" if request.task == "translate" else heard
+            body |= {
+                "task": request.task,
+                "language": language,
+                "duration": seconds,
+                "segments": self.segments,
+            }
+            body |= {"words": self.words} if "word" in request.timestamp_granularities else {}
+        return json.dumps(body, ensure_ascii=False)
+
+    def _cues(self, point: str) -> Iterator[tuple[str, str]]:
+        for segment in self.segments:
+            yield (
+                f"{_clock(segment['start'], point)} --> {_clock(segment['end'], point)}",
+                " ".join(segment["text"].split()),
+            )
+
+
+def _clock(seconds: float, point: str) -> str:
+    minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
+    return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds // 1000:02}{point}{milliseconds % 1000:03}"
