@@ -1,6 +1,7 @@
 """The commands that run a stack, or one part of it."""
 
 import logging
+import signal
 from pathlib import Path
 from typing import Annotated
 
@@ -120,6 +121,7 @@ def worker(
     family, spec = entry.resolve(name)
     if stage is not None and stage not in family.stages:
         raise SetupError(f"{name} has no stage {stage!r}. It has: {listed(family.stages)}.")
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python would wait for the thread that loads
     uvloop.run(Worker(client, {name: family.load(spec, client)}, entry.max_jobs, entry.max_queue).run())
 
 

@@ -93,7 +93,7 @@ def _read_form(content_type: str, body: bytes) -> _Form:
         if name == "file":
             fields[name] = value
         elif name in _LISTS:
-            fields.setdefault(name, []).append(value)
+            fields.setdefault(name, []).append(value.decode(errors="replace"))
         elif value:  # a web form sends its empty fields too
             fields[name] = value.decode(errors="replace")
     if len(fields.get("file", b"")) > MAX_FILE_BYTES:

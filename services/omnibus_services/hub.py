@@ -21,10 +21,11 @@ from omnibus.errors import SetupError
 from omnibus_services.spec import loading
 
 PIPELINE_INDEX = "model_index.json"  # names the parts of a checkpoint that diffusers saved
+SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model")  # settings and tokenizers
 _WEIGHTS = "model.safetensors"
 # Of a checkpoint that transformers saved: no code, no pickles, and no second copy in a subfolder.
 _CHECKPOINT: dict[str, Any] = {
-    "allow_patterns": ["*.json", "*.txt", "*.jinja", "*.model", _WEIGHTS, "model-*.safetensors"],
+    "allow_patterns": [*SMALL_FILES, _WEIGHTS, "model-*.safetensors"],
     "ignore_patterns": ["*/*"],
 }
 

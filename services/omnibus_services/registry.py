@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -53,7 +54,10 @@ class Family:
     def load(self, spec: ModelSpec, client: Client) -> Service:
         """The model, warmed up, in the stage that serves it."""
         self.fetch(spec)  # so that a mistake shows before the slow imports
-        adapter = importlib.import_module(f"{self.package}.adapter").load(spec)
+        # Each thread that has used OpenMP keeps a team. With more teams than one, its threads sleep between
+        # operations, and a step takes a third longer. So this is done on a thread that then ends.
+        with ThreadPoolExecutor(1) as thread:
+            adapter = thread.submit(importlib.import_module(f"{self.package}.adapter").load, spec).result()
         stage = importlib.import_module(f"omnibus_services.{self.stages[0].replace('-', '_')}.stage")
         service: Service = stage.serving(adapter, client)
         return service

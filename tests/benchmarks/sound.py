@@ -87,7 +87,7 @@ class Bench:
 
     async def short_during_long(self):
         short = {"input": "A click", "num_inference_steps": 10, "audio_length": 5}
-        alone, _ = await self.ours(**short)
+        before, _ = await self.ours(**short)
         async with (
             Client(self.site.nats) as client,
             client.sound("sound", TEXT, num_inference_steps=100) as long,
@@ -97,7 +97,9 @@ class Bench:
             beside, _ = await self.ours(**short)
             assert not reading.done(), "the long sound ended first"
             reading.cancel()
-        compare("10 steps during 100, to the same alone", beside, alone, "s", 2.5)
+        await self.ours(num_inference_steps=1, audio_length=0.1)  # by when the long one has stopped
+        after, _ = await self.ours(**short)
+        compare("10 steps during 100, to the same alone", beside, (before + after) / 2, "s", 2.5)
 
     async def decoding(self):
         model = adapter.load(ModelSpec("sound", str(self.folder), enforce_eager=True))

@@ -48,8 +48,12 @@ def transcribe(data, audio_format="wav"):
     return _whisper()(samples, generate_kwargs={"language": "en", "num_beams": 1})["text"]
 
 
+def words_of(text):
+    return re.findall(r"[a-z']+", text.lower())
+
+
 def word_error_rate(said, heard):
-    said, heard = (re.findall(r"[a-z']+", text.lower()) for text in (said, heard))
+    said, heard = words_of(said), words_of(heard)
     row = list(range(len(heard) + 1))
     for i, word in enumerate(said, 1):
         above, row = row, [i]

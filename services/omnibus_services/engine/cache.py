@@ -2,7 +2,9 @@
 
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cache as memoized
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -11,6 +13,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from omnibus_services.engine.devices import Placement
+
+_LIKE_LENGTH = 128  # attending to this many places too many costs a CPU about what another call would
 
 
 def pool(placement: Placement, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -53,38 +57,54 @@ class KVCache:
 
 
 class LiveBatch:
-    """Each row attends to its own length where it lies, so nothing is padded or copied."""
+    """Rows attend where they lie, so nothing is copied. Neighbours of like length do so in one call."""
 
     def __init__(self, cache: KVCache, slots: Sequence[int], starts: Sequence[int], tokens: int = 1) -> None:
         device = cache.tensor.device
         self.slots = torch.tensor(slots, device=device)
         self.positions = torch.tensor(np.add.outer(starts, range(tokens)), device=device)
         self._cache = cache
-        self._slots = slots
-        # For each row, the keys and then the values of each layer.
-        self._pasts = [
-            [part.unbind() for part in cache.tensor[:, slot, :, None, :, : start + tokens].unbind(1)]
-            for slot, start in zip(slots, starts, strict=True)
+        self._places = self.slots[:, None]
+        self._runs = [
+            _Run(cache, rows, slots[rows.start], self.positions[rows], max(starts[rows]) + tokens)
+            for rows in _neighbours(slots, starts)
         ]
 
     def attend(self, layer: int, queries: Tensor, new: Tensor, window: int | None = None) -> Tensor:
-        self._cache.layers[layer][self.slots[:, None], :, :, self.positions] = new
-        grouped, attended = torch.split(_grouped(queries, new.shape[3]), 1), []
-        for row, (keys, values) in enumerate(self._pasts):
-            length, mask = keys[layer].shape[2], None
-            if queries.shape[1] > 1 or length > (window or length):
-                mask = _visible(
-                    self.positions[row : row + 1], length, window, queries.shape[2] // new.shape[3]
-                )
-            attended.append(scaled_dot_product_attention(grouped[row], keys[layer], values[layer], mask))
-        return _ungrouped(torch.cat(attended), queries)
+        self._cache.layers[layer][self._places, :, :, self.positions] = new
+        grouped, group = _grouped(queries, new.shape[3]), queries.shape[2] // new.shape[3]
+        return _ungrouped([run.attend(layer, grouped, window, group) for run in self._runs], queries)
 
     def recall(self, memory: Tensor, queries: Tensor) -> Tensor:
-        rows = zip(torch.split(_grouped(queries, memory.shape[2]), 1), self._slots, strict=True)
+        grouped = _grouped(queries, memory.shape[2])
         attended = [
-            scaled_dot_product_attention(row, memory[slot, :1], memory[slot, 1:]) for row, slot in rows
+            scaled_dot_product_attention(grouped[run.rows], *memory[run.slots].unbind(1)) for run in self._runs
         ]
-        return _ungrouped(torch.cat(attended), queries)
+        return _ungrouped(attended, queries)
+
+
+class _Run:
+    """Rows of a batch whose slots follow each other, so that their keys are one view."""
+
+    def __init__(self, cache: KVCache, rows: slice, slot: int, positions: Tensor, length: int) -> None:
+        self.rows = rows
+        self.slots = slice(slot, slot + len(positions))
+        keys, values = cache.tensor[:, self.slots, :, :, :length].unbind(2)
+        self._keys, self._values = keys.unbind(), values.unbind()
+        self._mask = memoized(partial(_mask, positions, length, keys.dtype))
+
+    def attend(self, layer: int, grouped: Tensor, window: int | None, group: int) -> Tensor:
+        mask = self._mask(window, group)
+        return scaled_dot_product_attention(grouped[self.rows], self._keys[layer], self._values[layer], mask)
+
+
+def _neighbours(slots: Sequence[int], starts: Sequence[int]) -> Iterator[slice]:
+    first = 0
+    for row in range(1, len(slots)):
+        if slots[row] != slots[row - 1] + 1 or abs(starts[row] - starts[first]) > _LIKE_LENGTH:
+            yield slice(first, row)
+            first = row
+    yield slice(first, len(slots))
 
 
 class PaddedBatch:
@@ -95,21 +115,18 @@ class PaddedBatch:
         self.positions = positions
         self._cache = cache
         self._length = length
-        self._masks: dict[int | None, Tensor] = {}
+        self._mask = memoized(partial(_mask, positions, length, cache.tensor.dtype))
 
     def attend(self, layer: int, queries: Tensor, new: Tensor, window: int | None = None) -> Tensor:
         stored = self._cache.layers[layer]
         stored[self.slots[:, None], :, :, self.positions] = new
-        if window not in self._masks:
-            self._masks[window] = _visible(
-                self.positions, self._length, window, queries.shape[2] // new.shape[3]
-            )
-        return self.recall(stored[:, :, :, : self._length], queries, self._masks[window])
+        mask = self._mask(window, queries.shape[2] // new.shape[3])
+        return self.recall(stored[:, :, :, : self._length], queries, mask)
 
     def recall(self, memory: Tensor, queries: Tensor, mask: Tensor | None = None) -> Tensor:
         keys, values = memory[self.slots].unbind(1)
         return _ungrouped(
-            scaled_dot_product_attention(_grouped(queries, keys.shape[1]), keys, values, mask), queries
+            [scaled_dot_product_attention(_grouped(queries, keys.shape[1]), keys, values, mask)], queries
         )
 
 
@@ -119,11 +136,13 @@ def _grouped(queries: Tensor, shared_heads: int) -> Tensor:
     return queries.transpose(1, 2).reshape(rows, shared_heads, -1, size)
 
 
-def _ungrouped(attended: Tensor, queries: Tensor) -> Tensor:
+def _ungrouped(parts: list[Tensor], queries: Tensor) -> Tensor:
     rows, tokens, heads, size = queries.shape
+    attended = torch.cat(parts) if len(parts) > 1 else parts[0]
     return attended.reshape(rows, heads, tokens, size).transpose(1, 2).reshape(rows, tokens, -1)
 
 
-def _visible(positions: Tensor, length: int, window: int | None, group: int) -> Tensor:
+def _mask(positions: Tensor, length: int, dtype: torch.dtype, window: int | None, group: int) -> Tensor:
+    """To add to the scores. Attention would make this of a mask of booleans again in every layer."""
     ago = positions.repeat(1, group)[:, None, :, None] - torch.arange(length, device=positions.device)
-    return (ago >= 0) & (ago < (window or length))
+    return torch.where((ago >= 0) & (ago < (window or length)), 0, -torch.inf).to(dtype)

@@ -45,6 +45,7 @@ class Sampler:
         self._written = pool(placement, *shape, dtype=torch.float32)  # how often each token was chosen
         self._prompted = pool(placement, *shape, dtype=torch.bool)
         self._barred = pool(placement, *shape, dtype=torch.bool)
+        self._steered = pool(placement, slots + 1, dtype=torch.bool)  # by a bias or a mask
         # Where looking at the settings waits for no device, the work that no row asks for is left out.
         self._looks = placement.device.type == "cpu" and not placement.graphs
 
@@ -55,10 +56,12 @@ class Sampler:
             list(sampling.logit_bias.values())
         )
         self._prompted[slot, list(prompt)] = True
+        self._steered[slot] = bool(sampling.logit_bias)
 
     def restrict(self, slot: int, allowed: Tensor | None) -> None:
         """From now on, only the tokens for which `allowed` is true. None allows all again."""
         self._barred[slot] = False if allowed is None else ~allowed
+        self._steered[slot] = True
 
     def __call__(self, logits: Tensor, slots: Tensor, settings: Tensor) -> Tensor:
         temperature, top_k, top_p, min_p, frequency, presence, repetition, chance = settings[
@@ -70,9 +73,9 @@ class Sampler:
             penalised = torch.where(logits > 0, logits / repetition, logits * repetition)
             logits = torch.where((written > 0) | self._prompted[slots], penalised, logits)
             logits = logits - frequency * written - presence * (written > 0)
-        logits = (logits + self._bias.index_select(0, slots)).masked_fill_(
-            self._barred.index_select(0, slots), -torch.inf
-        )
+        if self._needed(self._steered[slots]):
+            logits = logits + self._bias.index_select(0, slots)
+            logits.masked_fill_(self._barred.index_select(0, slots), -torch.inf)
         best, tokens = logits.max(-1, keepdim=True)
         if self._needed(temperature >= _COLDEST):
             odds = ((logits - best) / temperature.clamp(min=_COLDEST)).exp_()  # the likeliest token has 1

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,8 +33,9 @@ class Stepper:
     @torch.inference_mode()
     def __call__(self, slots: list[int], positions: list[int], *inputs: Tensor) -> Tensor:
         if not self._replayed:
-            batch = LiveBatch(self._cache, slots, positions)
-            return self._step(batch, *(tensor.to(self._device) for tensor in inputs))
+            order = np.argsort(slots)  # which puts neighbours together
+            batch = LiveBatch(self._cache, sorted(slots), [positions[row] for row in order])
+            return self._step(batch, *(tensor[order].to(self._device) for tensor in inputs))[order.argsort()]
         length = min(length for length in self._replayed if length > max(positions))
         return self._replayed[length](*_places(slots, positions), *inputs)
 
