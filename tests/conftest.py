@@ -1,8 +1,15 @@
+import os
+
 import httpx
 import pytest
 
 from omnibus import Client
 from tests.support.processes import Site
+
+if (
+    "PYTEST_XDIST_WORKER" in os.environ
+):  # the cores are taken, so torch's threads would only wait on each other
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture

@@ -5,13 +5,14 @@ one, `adapter`, with `load(spec)`, which only the family's own worker imports.
 """
 
 import importlib
+import os
 import re
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -54,8 +55,10 @@ class Family:
     def load(self, spec: ModelSpec, client: Client) -> Service:
         """The model, warmed up, in the stage that serves it."""
         self.fetch(spec)  # so that a mistake shows before the slow imports
-        # Each thread that has used OpenMP keeps a team. With more teams than one, its threads sleep between
-        # operations, and a step takes a third longer. So this is done on a thread that then ends.
+        # OpenMP's threads wait for each other by spinning. A long spin halves a model's speed beside another
+        # worker; with none, as when a second thread has a team too, it loses a quarter. So the spin is
+        # short, and the model loads on a thread that then ends.
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
         with ThreadPoolExecutor(1) as thread:
             adapter = thread.submit(importlib.import_module(f"{self.package}.adapter").load, spec).result()
         stage = importlib.import_module(f"omnibus_services.{self.stages[0].replace('-', '_')}.stage")

@@ -109,7 +109,7 @@ class ThinkingFields(Request):
         ge=1,
         lt=2**31,
         validation_alias=AliasChoices("max_completion_tokens", "max_tokens"),
-        description="Absent: until the context is full.",
+        description="Absent: the model's own limit, or its context.",
     )
     temperature: float | None = Field(default=None, ge=0, le=2)
     top_p: float | None = Field(default=None, ge=0, le=1)

@@ -58,7 +58,9 @@ class Bench:
         self.site, self.http, self.flags = site, http, flags
         self.stack = site.serve()
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(THINKER, padding_side="left")
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(THINKER, dtype=torch.float32).to(DEVICE)
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(THINKER, dtype=torch.float32).to(
+            DEVICE
+        )
         self.listener = transformers.pipeline("automatic-speech-recognition", TRANSCRIBER, device=DEVICE)
 
     async def post(self, route, url=None, **request):
@@ -76,10 +78,14 @@ class Bench:
                     yield json.loads(line.removeprefix("data: "))["choices"][0]["delta"]
 
     async def said(self, text, seed=1):
-        return (await self.post("audio/speech", json={"input": text, "sample_rate": 16_000, "seed": seed})).content
+        return (
+            await self.post("audio/speech", json={"input": text, "sample_rate": 16_000, "seed": seed})
+        ).content
 
     def generate(self, chats, **limits):
-        inputs = self.tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+        inputs = self.tokenizer.apply_chat_template(
+            chats, add_generation_prompt=True, padding=True, return_tensors="pt"
+        )
         written = self.model.generate(**inputs.to(DEVICE), do_sample=False, **limits)
         return written[:, inputs["input_ids"].shape[1] :].tolist()
 
@@ -108,10 +114,15 @@ class Bench:
         chats = [[fresh_system(), user(f"Write a story that begins: {text}")] for text in EIGHT[:count]]
 
         async def served(url):
-            replies = await together(self.complete(chat, url, max_tokens=NEW_TOKENS, ignore_eos=True) for chat in chats)
+            replies = await together(
+                self.complete(chat, url, max_tokens=NEW_TOKENS, ignore_eos=True) for chat in chats
+            )
             assert {reply["usage"]["completion_tokens"] for reply in replies} == {NEW_TOKENS}
 
-        sides = [served(None), lambda: self.generate(chats, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS)]
+        sides = [
+            served(None),
+            lambda: self.generate(chats, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS),
+        ]
         sides += [served(llama_cpp)] if llama_cpp else []
         return [count * NEW_TOKENS / (await timed(side))[0] for side in sides]
 
@@ -136,11 +147,20 @@ class Bench:
                 reply = await self.complete(chat, max_tokens=117)
                 chat.append(reply["choices"][0]["message"])
             chat.append(user("Which of these stories do you like best, and why?"))
-            rounds.append([(await timed(first_token(messages)))[0] for messages in (chat, [fresh_system(), *chat[1:]])])
+            rounds.append(
+                [(await timed(first_token(messages)))[0] for messages in (chat, [fresh_system(), *chat[1:]])]
+            )
         reused, cold = map(median, zip(*rounds, strict=True))
         measure = f"First token of a fifth turn, after {reply['usage']['total_tokens']} tokens"
         ratio = reused / cold
-        report(measure, ms(reused), f"without reuse {ms(cold)}", f"{ratio:.2f} x", "at most 0.25 x", ratio <= 0.25)
+        report(
+            measure,
+            ms(reused),
+            f"without reuse {ms(cold)}",
+            f"{ratio:.2f} x",
+            "at most 0.25 x",
+            ratio <= 0.25,
+        )
 
     async def whisper(self):
         clips = [await self.said(text) for text in EIGHT]
@@ -153,7 +173,10 @@ class Bench:
 
         self.hear(clips[0])
         rounds = [
-            [await timed(side) for side in (lambda: list(map(self.hear, clips)), in_turn(), together(map(ours, clips)))]
+            [
+                await timed(side)
+                for side in (lambda: list(map(self.hear, clips)), in_turn(), together(map(ours, clips)))
+            ]
             for _ in range(self.flags.rounds)
         ]
         theirs, *times = (median(seconds for seconds, _ in side) for side in zip(*rounds, strict=True))
@@ -162,7 +185,13 @@ class Bench:
             ratio, same = theirs / seconds, texts == expected
             result = f"{ratio:.2f} x, {'the same' if same else 'OTHER'} words"
             figures = (f"{8 / taken:.2f}" for taken in (seconds, theirs))
-            report(f"Clips a second, {how} at once", *figures, result, f"at least {least} x", same and ratio >= least)
+            report(
+                f"Clips a second, {how} at once",
+                *figures,
+                result,
+                f"at least {least} x",
+                same and ratio >= least,
+            )
 
     async def spoken(self):
         voice, rounds, gaps = library(), [], 0
@@ -187,7 +216,10 @@ class Bench:
         return ends[2]
 
     async def answer_aloud(self, wav, length):
-        part = {"type": "input_audio", "input_audio": {"data": base64.b64encode(wav).decode(), "format": "wav"}}
+        part = {
+            "type": "input_audio",
+            "input_audio": {"data": base64.b64encode(wav).decode(), "format": "wav"},
+        }
         spoken = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "pcm16"}}
         heard = Heard()
         async for delta in self.deltas([user([part])], max_tokens=length, **spoken):

@@ -41,7 +41,7 @@ def test_a_failed_say_is_one_line_and_spoils_no_file(shared_site, tmp_path, argu
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("speech.wav", "precious")]
 
 
-@pytest.mark.parametrize("command", [["status"], ["say", "Hello."]])
+@pytest.mark.parametrize("command", [["status"], ["say", "Hello."], ["chat", "Hello."]])
 def test_with_no_stack_one_line_says_how_to_start_one(site, command):
     for url in (site.nats, f"nats://127.0.0.1:{free_port()}"):
         result = run_omnibus(*command, "--nats", url)

@@ -89,7 +89,7 @@ def test_the_services_own_commands_speak(site, tmp_path):
         site.spawn([*program, *map(localised, service["command"])], "", cwd=tmp_path, **environment)
 
     url = f"http://127.0.0.1:{port}"
-    wait_until(lambda: health(url) == 200, 120)
+    wait_until(lambda: health(url) == 200, 200)
     _, _, *check = map(localised, services["gateway"]["healthcheck"]["test"])
     subprocess.run([OMNIBUS[0], *check], check=True)
     samples, rate = read_wav(
@@ -97,4 +97,8 @@ def test_the_services_own_commands_speak(site, tmp_path):
     )
     assert 0.7 < len(samples) / rate < 3
     assert samples.max() > 0.1
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "modalities": ["text", "audio"], "max_tokens": 5}
+    assert httpx.post(f"{url}/v1/chat/completions", json=chat, timeout=60).json()["choices"][0]["message"][
+        "audio"
+    ]["data"]
     assert "en_us-ljspeech-medium" in httpx.get(f"{url}/v1/audio/voices").json()["voices"]

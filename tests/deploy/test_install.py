@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.support.processes import ROOT, free_port
+from tests.support.processes import ROOT, free_port, health
 from tests.support.sound import read_wav
 
 
@@ -26,7 +26,9 @@ def test_a_wheel_of_what_the_dockerfile_copies_speaks_from_any_folder(site, tmp_
 
     omnibus = environment / "bin" / "omnibus"
     flags = ["--nats", site.nats, "--port", free_port(), "--data-dir", "data"]
-    site.spawn([omnibus, "serve", *flags], "curl ", cwd=tmp_path).ready()
+    stack = site.spawn([omnibus, "serve", *flags], "curl ", cwd=tmp_path).ready()
+    assert "Leaving out assistant, smollm2, whisper, which need the extra `torch`" in stack.output
+    assert health(f"http://127.0.0.1:{flags[3]}") == 200
     subprocess.run(
         [omnibus, "say", "Installed.", "-o", "a.wav", "--nats", site.nats], cwd=tmp_path, check=True
     )

@@ -36,7 +36,7 @@ def alive(process):
 
 def test_it_starts_offline_restarts_each_part_and_leaves_none_when_killed(serve, tmp_path):
     fetch(ModelSpec("piper", "piper"))
-    stack = serve("--omni", "--trust-remote-code", HF_ENDPOINT=f"http://127.0.0.1:{free_port()}")
+    stack = serve("speech", "--omni", "--trust-remote-code", HF_ENDPOINT=f"http://127.0.0.1:{free_port()}")
     assert f"ready at {stack.url}" in stack.output
     subprocess.run(stack.output.strip().splitlines()[-1], shell=True, cwd=tmp_path, check=True)
     assert read_wav((tmp_path / "hello.wav").read_bytes())[0].max() > 0.1
@@ -87,7 +87,7 @@ def test_it_uses_a_given_broker_and_name(serve, site):
 
 
 def test_a_first_start_shows_the_download(serve, tmp_path):
-    stack = serve(HF_HUB_CACHE=str(tmp_path / "hub"))
+    stack = serve("speech", HF_HUB_CACHE=str(tmp_path / "hub"))
     assert "Downloading en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx from" in stack.output
     assert "100%" in stack.output
 
@@ -114,7 +114,7 @@ def test_what_stops_a_start_is_one_clear_line(tmp_path):
             f"serve --nats-port {busy}": "--nats-port",
             f"gateway --port {busy}": "--port",
             f"serve --nats nats://{nowhere}": f"Cannot connect to a NATS broker at nats://{nowhere}",
-            "serve pipr": "The models by name: kokoro, piper, stable-audio.",
+            "serve pipr": "The models by name: kokoro, piper, smollm2, stable-audio, whisper.",
             "serve en_US-nobody-medium": "Cannot download en/en_US/nobody/medium",
             "serve missing.toml": "Cannot read the stack file",
             "serve .": "holds no checkpoint",
@@ -123,7 +123,9 @@ def test_what_stops_a_start_is_one_clear_line(tmp_path):
             "serve --namespace a.b": "letters, digits",
             "worker piper --stage thinker": "It has: tts",
             "gateway --stack nope": "--stack takes a .toml file",
-            "worker other --stack default": "Names: piper",
+            "worker other --stack default": "Names: assistant, piper, smollm2, whisper",
+            "serve piper --thinker smollm2": "this stack has none",
+            "serve --thinker whisper": "'whisper' is no thinker of the stack",
         }
 
         def attempt(case):

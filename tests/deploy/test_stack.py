@@ -27,6 +27,13 @@ def resolved(path):
         ("[models.'a.b']\n[models.'A/B']", "would share a subject"),
         ("[models.piper", "line 1|end of document"),
         ("[models.voices]", "the voices service"),
+        ("[models.smollm2]\n[pipelines.a]\nthinker = 'smollm2'\ntss = 'x'", "Did you mean 'tts'"),
+        ("[models.piper]\n[pipelines.a]\ntts = 'piper'", "thinker: Field required"),
+        (
+            "[models.piper]\n[pipelines.a]\nthinker = 'piper'",
+            "'piper' is no thinker of the stack, which has: none",
+        ),
+        ("[models.smollm2]\n[pipelines.smollm2]\nthinker = 'smollm2'", "Rename one"),
     ],
 )
 def test_a_mistake_is_named(tmp_path, text, says):
@@ -45,7 +52,7 @@ def test_a_file_from_notepad_with_a_folder_beside_it(tmp_path):
 
 
 def test_the_stack_that_serve_hands_its_children_reads_back_the_same(tmp_path):
-    stack = Stack.of(["default"])
+    stack = Stack.of(["speech"])
     stack.override({"max_jobs": 3, "device": None})
     stack.rename_only_model("reader")
     stack.write(tmp_path / "out.toml")
@@ -58,4 +65,14 @@ def test_the_stack_that_serve_hands_its_children_reads_back_the_same(tmp_path):
 def test_each_kind_has_a_default_in_the_shipped_stack_that_its_error_names(kind):
     stack = Stack.named(kind.stack)
     stack.check_names()
-    assert stack.defaults[kind.name] in stack.models
+    assert stack.defaults[kind.name] in stack.workers
+
+
+def test_another_thinker_takes_the_place_of_the_default_one(tmp_path):
+    stack = Stack.of(["default"])
+    stack.swap_thinker("http://127.0.0.1:8080/v1")
+    stack.write(tmp_path / "out.toml")
+    back = Stack.of([str(tmp_path / "out.toml")])
+    back.check_names()
+    assert list(back.models) == ["piper", "whisper", "http://127.0.0.1:8080/v1"]
+    assert back.pipelines["assistant"].thinker == "http://127.0.0.1:8080/v1"

@@ -73,9 +73,10 @@ def test_each_architecture_gives_the_pixels_of_diffusers(stack, post, model):
         num_images_per_prompt=2,
         guidance_scale=4,
         generator=tiny_diffusion.generator(7),
+        output_type="np",
     ).images
-    assert np.std(expected) > 10
-    np.testing.assert_array_equal(pictures(post(model=model, n=2, guidance_scale=4)), np.stack(expected))
+    assert np.std(expected) > 10 / 255
+    tiny_diffusion.assert_rounded(pictures(post(model=model, n=2, guidance_scale=4)), expected)
 
 
 def test_the_openai_client_gets_the_default_model_at_its_own_size(sdk):

@@ -208,9 +208,23 @@ def test_the_openai_client_speaks_streams_and_lists(sdk):
 async def test_the_openapi_docs_describe_the_routes(shared_site, http):
     schema = (await http.get(f"{shared_site.front.url}/docs/openapi.json")).json()
     body = schema["components"]["schemas"]["SpeechBody"]
-    assert set(schema["paths"]) == {"/v1/models", "/health", "/v1/images/generations"} | {
+    assert set(schema["paths"]) == {
+        "/v1/models",
+        "/health",
+        "/v1/images/generations",
+        "/v1/chat/completions",
+    } | {
         f"/v1/audio/{path}"
-        for path in ("speech", "speech/batch", "generate", "models", "voices", "voices/{name}")
+        for path in (
+            "speech",
+            "speech/batch",
+            "generate",
+            "transcriptions",
+            "translations",
+            "models",
+            "voices",
+            "voices/{name}",
+        )
     }
     assert body["required"] == ["input"]
     assert {"voice", "speed", "seed", "sample_rate", "response_format"} <= set(body["properties"])

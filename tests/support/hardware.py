@@ -4,11 +4,14 @@ import pytest
 import torch
 from huggingface_hub import try_to_load_from_cache
 
+_skip_without_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+each_device = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, _skip_without_gpu])]
+)
+
 
 def needs_gpu(test):
-    return pytest.mark.gpu(
-        pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")(test)
-    )
+    return pytest.mark.gpu(_skip_without_gpu(test))
 
 
 def needs_cached(repository, file):

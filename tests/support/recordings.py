@@ -1,10 +1,17 @@
 """Recordings as people's tools save them."""
 
+import asyncio
 import io
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import av
 import numpy as np
 import soundfile
+
+from omnibus import Audio, Client
+from omnibus_services.registry import family_of
+from omnibus_services.spec import ModelSpec
 
 
 def hum(seconds=2.0, rate=16_000, channels=1, hertz=220):
@@ -18,11 +25,29 @@ def saved(samples, rate=16_000, kind="WAV", subtype=None):
     return file.getvalue()
 
 
-def muxed(container_name, codec):
+def muxed(container_name, codec, samples=None, rate=48_000):
+    samples = hum(rate=rate) if samples is None else samples[:, None]
     file = io.BytesIO()
     with av.open(file, "w", container_name) as container:
-        stream = container.add_stream(codec, 48_000, layout="mono")
-        frame = av.AudioFrame.from_ndarray(hum(rate=48_000).T.copy(), format="flt", layout="mono")
-        frame.sample_rate = 48_000
+        stream = container.add_stream(codec, rate, layout="mono")
+        frame = av.AudioFrame.from_ndarray(samples.T.copy(), format="flt", layout="mono")
+        frame.sample_rate = rate
         container.mux([*stream.encode(frame), *stream.encode(None)])
     return file.getvalue()
+
+
+@cache
+def _piper():
+    return family_of("piper").load(ModelSpec("piper", "piper"), Client())
+
+
+@cache
+def said(text, rate=16_000):
+    """The text in Piper's voice, the same each time."""
+
+    async def speak():
+        frames = await _piper().accept({"input": text, "seed": 1, "sample_rate": rate}, None)
+        return np.concatenate([frame.samples async for frame in frames if isinstance(frame, Audio)])
+
+    with ThreadPoolExecutor(1) as thread:  # the test may have a loop of its own
+        return thread.submit(asyncio.run, speak()).result()

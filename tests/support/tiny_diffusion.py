@@ -1,13 +1,15 @@
 """Small checkpoints in the real layouts, written by diffusers' own `save_pretrained`."""
 
 import string
-import zlib
 
 import diffusers
+import numpy as np
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model_state_dict
 from tokenizers.pre_tokenizers import ByteLevel
+
+from tests.support.checkpoints import drawn
 
 RATE = 44_100
 # The solver's settings in stabilityai/stable-audio-open-1.0.
@@ -17,22 +19,6 @@ SOLVER = {
     "sigma_data": 1.0,
     "sigma_schedule": "exponential",
 }
-
-
-def drawn(module, seed=0):
-    """Every tensor from a seed and its name, at a scale that keeps each layer's part in the result."""
-    for name, tensor in module.named_parameters():
-        generator = torch.Generator().manual_seed(seed + zlib.crc32(name.encode()))
-        noise = torch.randn(tensor.shape, generator=generator)
-        if name.endswith("weight_g"):
-            tensor.data = 0.6 + 0.05 * noise
-        elif name.endswith(("bias", "alpha", "beta")):
-            tensor.data = 0.1 * noise
-        elif tensor.ndim == 1:
-            tensor.data = 1 + 0.1 * noise
-        else:
-            tensor.data = noise / tensor[0].numel() ** 0.5
-    return module.eval()
 
 
 def t5_tokenizer(limit):
@@ -193,6 +179,12 @@ def reference(folder, **settings):
     pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, **settings)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
+
+
+def assert_rounded(pixels, exact):
+    """`exact` is diffusers' `output_type="np"`. Midway between two levels, either will do."""
+    assert pixels.shape == exact.shape
+    assert np.abs(pixels / 255 - exact).max() <= 0.5 / 255 + 1e-5
 
 
 def generator(seed):

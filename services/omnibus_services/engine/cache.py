@@ -78,7 +78,8 @@ class LiveBatch:
     def recall(self, memory: Tensor, queries: Tensor) -> Tensor:
         grouped = _grouped(queries, memory.shape[2])
         attended = [
-            scaled_dot_product_attention(grouped[run.rows], *memory[run.slots].unbind(1)) for run in self._runs
+            scaled_dot_product_attention(grouped[run.rows], *memory[run.slots].unbind(1))
+            for run in self._runs
         ]
         return _ungrouped(attended, queries)
 

@@ -193,6 +193,7 @@ async def test_a_short_request_is_not_stuck_behind_a_long_one(checkpoint, steps)
     await waveform(stage, {"input": "Click", "num_inference_steps": 10, "audio_length": 1})
     assert len(steps) - before <= 15
     long.cancel()
+    await asyncio.wait([long])
 
 
 @pytest.mark.parametrize("delivery", [{}, {"stream_format": "sse"}])

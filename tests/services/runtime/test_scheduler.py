@@ -186,3 +186,31 @@ async def test_a_finished_job_ends_while_anothers_call_holds_the_device():
         assert [frame.type async for frame in frames] == ["text"] * 4 + ["end"]
     free.set()
     assert await blocker == ["True"]
+
+
+async def test_jobs_beyond_the_models_room_wait_their_turn():
+    scheduler, inside, most = Scheduler(room=2), set(), []
+
+    def job(name):
+        inside.add(name)
+        yield Call(time.sleep, 0.02)
+        most.append(len(inside))
+        inside.remove(name)
+        yield Text(text=name)
+
+    assert await asyncio.gather(*(texts(scheduler, job(name)) for name in "abcde")) == [
+        [name] for name in "abcde"
+    ]
+    assert max(most) == 2
+
+
+async def test_quick_calls_do_not_each_wait_for_a_slow_one(monkeypatch):
+    monkeypatch.setattr(scheduling, "ALLOWANCE_SECONDS", 0)
+    order = []
+
+    def job(name, seconds, calls):
+        for _ in range(calls):
+            yield Call(lambda _: (order.append(name), time.sleep(seconds)), None)
+
+    await together([(job("slow", 0.5, 2),), (job("quick", 0, 5),)])
+    assert order == ["slow", *["quick"] * 5, "slow"]

@@ -17,7 +17,7 @@ from omnibus_services.registry import family_of
 from omnibus_services.spec import ModelSpec
 from tests.support import tiny_diffusion
 from tests.support.hardware import needs_cached, needs_gpu
-from tests.support.tiny_diffusion import flux, pixart, stable_diffusion
+from tests.support.tiny_diffusion import assert_rounded, flux, pixart, stable_diffusion
 
 REQUEST = {"prompt": "A red bus", "size": "96x64", "num_inference_steps": 4, "seed": 7}
 PUBLISHED = "stable-diffusion-v1-5/stable-diffusion-v1-5"
@@ -52,10 +52,11 @@ def expected(pipeline, n=1, size=REQUEST["size"], **settings):
         num_images_per_prompt=n,
         num_inference_steps=4,
         generator=tiny_diffusion.generator(7),
+        output_type="np",
         **settings,
     ).images
-    assert np.std(pictures) > 10
-    return np.stack(pictures)
+    assert np.std(pictures) > 10 / 255
+    return pictures
 
 
 @pytest.mark.parametrize(
@@ -71,8 +72,8 @@ def expected(pipeline, n=1, size=REQUEST["size"], **settings):
 async def test_it_gives_the_pixels_of_diffusers_after_a_frame_for_each_step(checkpoints, make, fields):
     stage = stage_of(checkpoints[make])
     theirs = expected(tiny_diffusion.reference(checkpoints[make]), **fields)
-    np.testing.assert_array_equal(await pixels(stage, **fields), theirs)
-    assert np.abs(await pixels(stage, **fields, seed=8) - theirs.astype(int)).mean() > 5
+    assert_rounded(await pixels(stage, **fields), theirs)
+    assert np.abs(await pixels(stage, **fields, seed=8) - 255 * theirs).mean() > 5
     frames = await frames_of(stage, **fields)
     assert [(frame.step, frame.total) for frame in frames[:4]] == [(1, 4), (2, 4), (3, 4), (4, 4)]
     assert [frame.index for frame in frames[4:-1]] == list(range(len(theirs)))
@@ -81,9 +82,9 @@ async def test_it_gives_the_pixels_of_diffusers_after_a_frame_for_each_step(chec
 async def test_a_flow_shift_holds_for_its_request_alone(checkpoints):
     stage, pipeline = stage_of(checkpoints[flux]), tiny_diffusion.reference(checkpoints[flux])
     shifted, plain = await pixels(stage, flow_shift=3), await pixels(stage)
-    np.testing.assert_array_equal(plain, expected(pipeline))
+    assert_rounded(plain, expected(pipeline))
     pipeline.scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=3)
-    np.testing.assert_array_equal(shifted, expected(pipeline))
+    assert_rounded(shifted, expected(pipeline))
     assert not np.array_equal(shifted, plain)
 
 
@@ -95,23 +96,21 @@ async def test_a_lora_holds_for_its_request_alone_however_that_ends(checkpoints,
     }
     stage = stage_of(checkpoints[make], loras={name: str(folder) for name, folder in folders.items()})
     plain = expected(tiny_diffusion.reference(checkpoints[make]))
-    np.testing.assert_array_equal(await pixels(stage), plain)
+    assert_rounded(await pixels(stage), plain)
     for name, scale in (("ink", 0.5), ("oil.v2", 1), ("ink", 1)):
         pipeline = tiny_diffusion.reference(checkpoints[make])
         pipeline.load_lora_weights(folders[name], adapter_name="only")
         pipeline.set_adapters("only", scale)
         styled = await pixels(stage, lora={"name": name, "scale": scale})
-        np.testing.assert_array_equal(styled, expected(pipeline))
-        assert np.abs(styled - plain.astype(int)).mean() > 1
-    np.testing.assert_array_equal(
-        await pixels(stage, lora={"name": "any", "local_path": str(folders["ink"])}), styled
-    )
+        assert_rounded(styled, expected(pipeline))
+        assert np.abs(styled - 255 * plain).mean() > 1
+    assert_rounded(await pixels(stage, lora={"name": "any", "local_path": str(folders["ink"])}), styled)
 
     async with aclosing(
         await stage.accept(REQUEST | {"lora": {"name": "ink"}, "num_inference_steps": 200}, None)
     ) as cut:
         await anext(cut)
-    np.testing.assert_array_equal(await pixels(stage), plain)
+    assert_rounded(await pixels(stage), plain)
 
 
 def test_a_lora_that_is_missing_or_for_another_model_stops_the_start(checkpoints, tmp_path):
@@ -204,17 +203,17 @@ def test_a_checkpoints_own_code_is_never_run(checkpoints, tmp_path):
 async def test_a_checkpoint_saved_as_a_half_precision_variant_loads(tmp_path):
     stable_diffusion().to(torch.float16).save_pretrained(tmp_path, variant="fp16")
     theirs = expected(tiny_diffusion.reference(tmp_path, variant="fp16", dtype=torch.float32))
-    np.testing.assert_array_equal(await pixels(stage_of(tmp_path, variant="fp16")), theirs)
+    assert_rounded(await pixels(stage_of(tmp_path, variant="fp16")), theirs)
 
 
 @needs_gpu
 @each_architecture
 async def test_on_a_gpu_it_gives_the_pixels_of_diffusers(checkpoints, make):
     theirs = expected(tiny_diffusion.reference(checkpoints[make], dtype=torch.bfloat16).to("cuda"))
-    assert np.abs(await pixels(stage_of(checkpoints[make], "cuda")) - theirs.astype(int)).max() <= 1
+    assert np.abs(await pixels(stage_of(checkpoints[make], "cuda")) - 255 * theirs).max() <= 1.5
 
 
 @needs_cached(PUBLISHED, "unet/diffusion_pytorch_model.safetensors")
 async def test_published_weights_give_the_pixels_of_diffusers():
     theirs = expected(tiny_diffusion.reference(PUBLISHED), size="512x512")
-    np.testing.assert_array_equal(await pixels(stage_of(PUBLISHED), size="512x512"), theirs)
+    assert_rounded(await pixels(stage_of(PUBLISHED), size="512x512"), theirs)

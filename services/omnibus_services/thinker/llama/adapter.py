@@ -32,13 +32,16 @@ _SETTINGS = {field.name for field in fields(Sampling)}
 
 
 class ChatModel:
-    def __init__(self, engine: Engine, tokenizer: Any, defaults: dict[str, Any], ends: set[int]) -> None:
+    def __init__(
+        self, engine: Engine, tokenizer: Any, defaults: dict[str, Any], ends: set[int], max_tokens: int | None
+    ) -> None:
         self.engine = engine
         self.max_jobs = engine.slots
         self._tokenizer = tokenizer.backend_tokenizer
         self._template = ChatTemplate(tokenizer)
         self._defaults = defaults
         self._ends = ends
+        self._max_tokens = max_tokens or engine.context
         self._scheduler = Scheduler(room=engine.slots)
         self.capabilities = {"context": engine.context, "tools": self._template.has_tools}
 
@@ -71,7 +74,7 @@ class ChatModel:
         return self._write(request, Prompt(tokens), Sampling(**self._defaults | settings), reader)
 
     def _write(self, request: ChatRequest, prompt: Prompt, sampling: Sampling, reader: Reader) -> Job:
-        limit = min(request.max_tokens or self.engine.context, self.engine.context - len(prompt.tokens))
+        limit = min(request.max_tokens or self._max_tokens, self.engine.context - len(prompt.tokens))
         ends = set() if request.ignore_eos else self._ends
         letters, unsent, cut = DecodeStream(skip_special_tokens=True), [], False
         with self.engine.thread(prompt, sampling) as thread:
@@ -103,12 +106,8 @@ def load(spec: ModelSpec) -> ChatModel:
         }
         defaults |= options.model_dump(include=_SETTINGS, exclude_none=True)
         ends = generation.get("eos_token_id", config.eos_token_id)
-        model = ChatModel(
-            engine,
-            tokenizer,
-            defaults,
-            {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])},
-        )
+        ends = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+        model = ChatModel(engine, tokenizer, defaults, ends, options.max_tokens)
     # This also leaves the template's own opening in the cache.
     run_alone(
         model.job(ChatRequest.checked({"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}))
