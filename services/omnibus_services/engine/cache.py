@@ -76,11 +76,10 @@ class LiveBatch:
         return _ungrouped([run.attend(layer, grouped, window, group) for run in self._runs], queries)
 
     def recall(self, memory: Tensor, queries: Tensor) -> Tensor:
-        grouped = _grouped(queries, memory.shape[2])
-        attended = [
-            scaled_dot_product_attention(grouped[run.rows], *memory[run.slots].unbind(1))
-            for run in self._runs
-        ]
+        grouped, attended = _grouped(queries, memory.shape[2]), []
+        for run in self._runs:
+            keys, values = memory[run.slots].unbind(1)
+            attended.append(scaled_dot_product_attention(grouped[run.rows], keys, values))
         return _ungrouped(attended, queries)
 
 

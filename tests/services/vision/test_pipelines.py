@@ -104,7 +104,9 @@ async def test_a_lora_holds_for_its_request_alone_however_that_ends(checkpoints,
         styled = await pixels(stage, lora={"name": name, "scale": scale})
         assert_rounded(styled, expected(pipeline))
         assert np.abs(styled - 255 * plain).mean() > 1
-    assert_rounded(await pixels(stage, lora={"name": "any", "local_path": str(folders["ink"])}), styled)
+    np.testing.assert_array_equal(
+        await pixels(stage, lora={"name": "any", "local_path": str(folders["ink"])}), styled
+    )
 
     async with aclosing(
         await stage.accept(REQUEST | {"lora": {"name": "ink"}, "num_inference_steps": 200}, None)

@@ -32,6 +32,7 @@ CPU_WINDOW, GPU_WINDOW = 32, 256
 
 # The schedule's last step lies just outside the range of its noise, in diffusers' own pipeline too.
 warnings.filterwarnings("ignore", module="torchsde")
+warnings.filterwarnings("ignore", ".*weight_norm` is deprecated")  # which is for diffusers to heed
 
 
 class StableAudio:
