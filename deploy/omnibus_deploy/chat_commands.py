@@ -7,21 +7,25 @@ from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import typer
 
 from omnibus import Audio, Client, End, Frame, Text
 from omnibus.audio import record
 from omnibus.broker import DEFAULT_URL
-from omnibus.errors import validated
+from omnibus.encoders import open_encoder
+from omnibus.errors import SetupError, validated
 from omnibus.formats import FORMATS
 from omnibus.kinds import CHAT, TRANSCRIPTION
 from omnibus.stream import prepended
 from omnibus.subjects import DEFAULT_NAMESPACE
-from omnibus.transcripts import Transcript, TranscriptionRequest
+from omnibus.transcripts import MAX_FILE_BYTES, Transcript, TranscriptionRequest
 from omnibus_deploy import flags
 from omnibus_deploy.calling import chosen_model, format_for, running_stack, write
+from omnibus_services.recordings import mono_pieces
 
 _BY_SUFFIX = {"txt": "text", "srt": "srt", "vtt": "vtt", "json": "verbose_json"}
+_RATE = 16_000
 
 
 def transcribe(
@@ -39,7 +43,7 @@ def transcribe(
     """Write down what a recording says."""
     name = _BY_SUFFIX[format_for(output, list(_BY_SUFFIX))]
     fields = {
-        "file": file.read_bytes(),
+        "file": _recording(file),
         "language": language,
         "prompt": prompt,
         "task": "translate" if translate else "transcribe",
@@ -90,11 +94,24 @@ def chat(
     }
     request |= {"modalities": ["text", "audio"] if output else ["text"], "audio": {"voice": voice}}
     parts: list[dict[str, Any]] = [{"type": "text", "text": text}] if text else []
-    parts += [{"type": "input_audio", "input_audio": {"data": audio.read_bytes()}}] if audio else []
+    parts += [{"type": "input_audio", "input_audio": {"data": _recording(audio)}}] if audio else []
     for content in [parts] if parts else _lines():
         messages.append({"role": "user", "content": content})
         answer = asyncio.run(_turn(Client(nats, namespace), model, request, output))
         messages.append({"role": "assistant", "content": answer})
+
+
+def _recording(path: Path) -> bytes:
+    """Of a file that is too large to send, such as a video, the sound alone."""
+    file = path.read_bytes()
+    if len(file) <= MAX_FILE_BYTES:
+        return file
+    pieces = (Audio(samples=piece, sample_rate=_RATE) for piece in mono_pieces(file, "file", _RATE))
+    encoder = open_encoder(FORMATS["opus"], Audio(samples=np.zeros(0, np.float32), sample_rate=_RATE))
+    sound = b"".join([encoder.header(finished=False), *map(encoder.encode, pieces), encoder.flush()])
+    if len(sound) > MAX_FILE_BYTES:
+        raise SetupError(f"{path} is too long to send. Cut it into parts of an hour or less.")
+    return sound
 
 
 def _lines() -> Iterator[str]:

@@ -158,7 +158,7 @@ class Stack(BaseModel):
             self.models.pop(old, None)
             self._redirect(old, what)
         if what not in self.models:
-            self._add(self.of([what]))
+            self._add(type(self)(models={what: _entry({"source": what}, Path(), what)}))
 
     def leave_out(self, models: set[str]) -> set[str]:
         """Gives the names that went: these, and those of the pipelines that need one."""

@@ -109,7 +109,7 @@ async def send_chunks(
 ) -> None:
     """OpenAI's audio is one stream in `delta.audio`. vLLM-Omni's is a file a chunk, as `content`."""
     heading, answer = _heading("chat.completion.chunk", call.model), _Answer()
-    spoken = as_openai and call.request.wants_audio(by_default=True)
+    spoken = as_openai and call.request.wants_audio(by_default=False)
     unsent = b""  # clients join the pieces of base64 as text, so none but the last may be padded
 
     async with reply.data_stream() as send_data, workers.frames(call) as frames:
@@ -123,6 +123,9 @@ async def send_chunks(
             if isinstance(frame, Text) and (delta := _delta(frame, len(answer.tool_calls), spoken)):
                 await send("text", delta)
             elif isinstance(frame, Audio) and as_openai:
+                if not spoken:  # the pipeline speaks unasked
+                    spoken = True
+                    await send("text", {"audio": {"transcript": answer.text}})
                 unsent += to_int16(frame.samples).T.astype("<i2").tobytes()
                 whole = len(unsent) - len(unsent) % 6
                 await send("audio", {"audio": {"data": base64.b64encode(unsent[:whole]).decode()}})

@@ -7,47 +7,26 @@ from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_val
 from omnibus.errors import invalid_field, unsupported_field, validated
 from omnibus.requests import Request, SampleRate, SampleType, Seed, Speed
 
+_OFF: tuple[Any, ...] = (False, [], "none")
 # Fields that would change the answer, each with the values that would not. No reply has room for these...
 _NEVER_SERVED: dict[str, tuple[Any, ...]] = {
     "n": (1,),
     "best_of": (1,),
-    "logprobs": (False,),
-    "top_logprobs": (0,),
+    **dict.fromkeys(("logprobs", "top_logprobs", "prompt_logprobs", "echo"), _OFF),
+    **dict.fromkeys(("functions", "function_call", "web_search_options"), _OFF),
 }
-_NEVER_SERVED |= dict.fromkeys(
-    ("functions", "function_call", "prompt_logprobs", "echo", "web_search_options"), (False, [])
-)
 # ...and these, only a server that we forward to may serve.
 CONSTRAINTS: dict[str, tuple[Any, ...]] = {
     "response_format": ({"type": "text"},),
     "reasoning_effort": (),
     "verbosity": ("medium",),
-    "length_penalty": (1,),
-    "add_generation_prompt": (True,),
-    "skip_special_tokens": (True,),
-    **dict.fromkeys(
-        (
-            *(
-                "structured_outputs",
-                "guided_json",
-                "guided_regex",
-                "guided_choice",
-                "guided_grammar",
-                "grammar",
-            ),
-            *(
-                "json_schema",
-                "min_tokens",
-                "stop_token_ids",
-                "bad_words",
-                "allowed_token_ids",
-                "use_beam_search",
-            ),
-            *("chat_template", "continue_final_message", "documents", "truncate_prompt_tokens"),
-            "include_stop_str_in_output",
-        ),
-        (False, []),
-    ),
+    **dict.fromkeys(("length_penalty", "repeat_penalty", "typical_p"), (1,)),
+    **dict.fromkeys(("add_generation_prompt", "skip_special_tokens"), (True,)),
+    **dict.fromkeys(("structured_outputs", "json_schema", "grammar", "bad_words", "allowed_token_ids"), _OFF),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), _OFF),
+    **dict.fromkeys(("min_tokens", "stop_token_ids", "include_stop_str_in_output"), _OFF),
+    **dict.fromkeys(("chat_template", "continue_final_message", "documents", "truncate_prompt_tokens"), _OFF),
+    **dict.fromkeys(("use_beam_search", "mirostat", "dry_multiplier", "xtc_probability"), _OFF),
 }
 
 
@@ -97,6 +76,10 @@ class Message(Request):
         return self.model_dump(exclude_none=True) | {"role": role, "content": text}
 
 
+def _as_stops(stop: Any) -> Any:
+    return ([stop] if stop else []) if isinstance(stop, str) else stop
+
+
 _Penalty = Annotated[float | None, Field(ge=-2, le=2)]
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 
@@ -123,17 +106,21 @@ class ThinkingFields(Request):
     ] = {}
     seed: Seed = None
     stop: Annotated[
-        list[_Stop],
-        Field(max_length=16),
-        BeforeValidator(
-            lambda stop: [stop] if isinstance(stop, str) else stop, json_schema_input_type=str | list[str]
-        ),
+        list[_Stop], Field(max_length=16), BeforeValidator(_as_stops, json_schema_input_type=str | list[str])
     ] = []
     ignore_eos: bool = Field(default=False, description="Write on to `max_tokens`, as a benchmark needs.")
     tools: list[dict[str, Any]] = []
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[Literal["enable_thinking"], bool] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_limit(cls, fields: Any) -> Any:
+        """Of the two names, the unused one would stay as an extra, and win when the request is passed on."""
+        if isinstance(fields, dict) and fields.get("max_completion_tokens") is not None:
+            return fields | {"max_tokens": fields["max_completion_tokens"]}
+        return fields
 
 
 def _voice_name(voice: Any) -> Any:

@@ -92,7 +92,9 @@ class Stream:
             try:
                 frame = await self._exchange.next_frame()
             except OmnibusError as error:
-                if error.code != "worker_lost" or not self._attempts_left:
+                # A pipeline has already tried again for the stage that it lost.
+                ours = error.stage in (None, self._subject.split(".")[2])
+                if error.code != "worker_lost" or not ours or not self._attempts_left:
                     raise
                 await self._attempt()
                 continue

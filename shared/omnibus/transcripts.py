@@ -35,7 +35,7 @@ class TranscriptionFields(Request):
     )
     temperature: float = Field(default=0.0, ge=0, le=1)
     timestamp_granularities: list[Literal["segment", "word"]] = Field(
-        default=[], description="With none, a short recording is one segment."
+        default=[], description="With none, up to 10 s of recording is one segment."
     )
 
 

@@ -126,6 +126,11 @@ def test_a_prompt_over_the_context_and_tools_that_the_template_lacks_are_refused
         )
 
 
+def test_a_silent_question_gets_no_invented_answer(chat):
+    with pytest.raises(openai.BadRequestError, match="No speech was heard"):
+        chat.create(model="assistant", messages=[aloud("...")])
+
+
 async def test_a_publisher_gets_the_same_with_the_token_ids(stack):
     messages = [user([{"type": "input_audio", "input_audio": {"data": saved(said(QUESTION))}}])]
     async with (

@@ -233,6 +233,17 @@ def test_what_is_wrong_or_not_served_is_a_400_also_for_a_stream(stack, fields, p
     assert (response.status_code, response.json()["error"]["param"]) == (400, param), response.text
 
 
+def test_the_newer_name_of_the_limit_wins(stack):
+    assert post(stack, max_completion_tokens=2, max_tokens=5).json()["usage"]["completion_tokens"] == 2
+
+
+def test_a_voice_alone_gives_a_transcript_only_with_its_audio(chat):
+    request = {"messages": asking("Count."), "audio": SPOKEN["audio"]}
+    assert streamed(chat, model="talker", **request).choices[0].message.audio is None
+    message = streamed(chat, model="relay", **request).choices[0].message
+    assert (message.audio.transcript, spoken_words(message)) == (LESSONS["Count."], 6)
+
+
 def test_fields_that_change_nothing_are_taken(stack):
     harmless = {
         "n": 1,
@@ -240,7 +251,7 @@ def test_fields_that_change_nothing_are_taken(stack):
         "response_format": {"type": "text"},
         "user": "a",
         "store": True,
-        "stop": None,
+        "stop": "",
     }
     assert post(stack, **harmless, tools=[]).json()["choices"][0]["message"]["content"] == LESSONS["Count."]
 

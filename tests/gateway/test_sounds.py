@@ -82,6 +82,7 @@ def test_only_the_files_of_the_pipeline_are_downloaded_and_the_start_is_quiet(st
     assert "vae/diffusion_pytorch_model.safetensors" in stack.hub.asked
     assert not stack.hub.asked & {"model.ckpt", "model.safetensors"}
     assert "Warning" not in stack.output
+    assert "torchvision" not in stack.output
 
 
 def test_a_gated_model_without_a_token_says_how_to_get_access(checkpoint, tmp_path):

@@ -7,6 +7,7 @@ import httpx
 import numpy as np
 import openai
 import pytest
+import soundfile
 
 from tests.support import kokoro
 from tests.support.processes import ROOT, Site, run_omnibus
@@ -91,9 +92,16 @@ def test_a_file_of_nearly_25_mib_with_its_speech_in_one_channel(ears):
 
 
 @pytest.mark.skipif(not KENNEDY.exists(), reason="needs jfk.flac, from the tests of openai/whisper")
-def test_a_real_voice(ears):
-    heard = post(ears, KENNEDY.read_bytes(), language="en-US", model="").json()["text"]
-    assert "ask not what your country can do for you" in " ".join(words_of(heard))
+@pytest.mark.parametrize("pause", [1, 10])
+def test_a_real_voice_is_not_lost_after_another(ears, pause):
+    real, rate = soundfile.read(KENNEDY)
+    file = saved(
+        np.concatenate([said("What is the capital of France?", rate), np.zeros(pause * rate), real[:, 0]]),
+        rate,
+    )
+    expected = "What is the capital of France? And so my fellow Americans, "
+    expected += "ask not what your country can do for you, ask what you can do for your country."
+    assert word_error_rate(expected, post(ears, file, language="en-US", model="").json()["text"]) < 0.05
 
 
 def test_another_language_is_detected_and_translated(ears, tmp_path):
@@ -134,7 +142,11 @@ def test_the_command_prints_the_text_or_writes_what_the_suffix_names(ears, tmp_p
         return run_omnibus("transcribe", *arguments, "--nats", ears.nats, cwd=tmp_path)
 
     assert words_of(transcribe("a.wav").stdout) == words_of(TEXT)
-    transcribe("a.wav", "-o", "a.json")
+    (tmp_path / "large.wav").write_bytes(
+        saved(np.tile(said(TEXT, 192_000)[:, None], 8), 192_000, subtype="DOUBLE")
+    )
+    assert (tmp_path / "large.wav").stat().st_size > 25 * 2**20
+    transcribe("large.wav", "-o", "a.json")
     assert len(json.loads((tmp_path / "a.json").read_text())["words"]) == len(words_of(TEXT))
     assert re.fullmatch(r"omnibus: file: The file is not audio.*\n", transcribe("a.json").stderr)
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 
 from omnibus import Audio, Client, End, OmnibusError, Text
 from omnibus.chat import AudioPart, ChatRequest, SpeakingFields, TextPart
-from omnibus.errors import quoted, unsupported_field
+from omnibus.errors import invalid_field, quoted, unsupported_field
 from omnibus_services.pipeline.dictation import Dictation
 from omnibus_services.pipeline.merging import merged
 from omnibus_services.runtime.service import Frames, NextInput, refuse_more
@@ -57,10 +57,14 @@ class Pipeline:
 
     async def _answer(self, request: ChatRequest) -> Frames:
         speaks = self._chain.tts and request.wants_audio(by_default="audio" in self._chain.modalities)
+        asked_aloud = any(isinstance(part, AudioPart) for part in request.messages[-1].content)
         # A full stop costs a speech model nothing, and shows a wrong voice before any text has gone out.
         trial = [self._call("tts", self._speech(request) | {"input": "."})] if speaks else []
         async with aclosing(merged(self._hear(request), *trial)) as frames:
             heard = [frame.text async for frame in frames if isinstance(frame, Text)]
+
+        if asked_aloud and not request.messages[-1].as_text()["content"].strip():
+            raise invalid_field("messages", "No speech was heard in the recording. Check the microphone.")
 
         dictation, end, seconds = Dictation(), End(), 0.0
         speaking = [self._speak(request, dictation)] if speaks else []

@@ -8,6 +8,7 @@ from jinja2 import TemplateError
 
 from omnibus.chat import ChatRequest, Message
 from omnibus.errors import SetupError, invalid_field, unsupported_field
+from omnibus_services.engine.weights import plain_tokenizer
 
 _WORD_JOINER = "\u2060"  # which has no width
 
@@ -19,6 +20,7 @@ class ChatTemplate:
                 f"{tokenizer.name_or_path} has no chat template. Serve its instruction-tuned version."
             )
         self._tokenizer = tokenizer
+        self._encoder = plain_tokenizer(tokenizer)
         source = str(tokenizer.chat_template)
         self.has_tools = "tools" in source and "<tool_call>" in source
         self.has_reasoning = "</think>" in source
@@ -47,9 +49,7 @@ class ChatTemplate:
 
     def tokens(self, rendered: str) -> list[int]:
         """Unlike `encode`, a batch lets the other threads run meanwhile."""
-        (encoding,) = self._tokenizer.backend_tokenizer.encode_batch_fast(
-            [rendered], add_special_tokens=False
-        )
+        (encoding,) = self._encoder.encode_batch_fast([rendered], add_special_tokens=False)
         return list(encoding.ids)
 
     def _as_text(self, value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Runs a diffusers pipeline whole. What it can do is read from its signature, so no model needs code here."""
 
 import inspect
+import math
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -8,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from diffusers import AutoPipelineForText2Image
 
 from omnibus.errors import invalid_field, unsupported_field
 from omnibus.frames import End, Frame, Image, Progress, Usage
@@ -34,8 +34,8 @@ class Painter:
         if hasattr(getattr(pipeline, "vae", None), "use_slicing"):
             pipeline.vae.enable_slicing()  # decoding takes the most memory, so one picture at a time
         # The warm-up also shows the model's own size, which each pipeline works out in its own way.
-        callback = self._callback(1, lambda _: None)
-        warm_up = pipeline(prompt="A cat", num_inference_steps=1, output_type="np", **callback)
+        callback = self._callback(2, lambda _: None)
+        warm_up = pipeline(prompt="A cat", num_inference_steps=2, output_type="np", **callback)
         height, width, _ = warm_up.images[0].shape
         self._limits = Limits.of(pipeline, (width, height), max_pixels)
         self.capabilities = asdict(self._limits) | {"loras": loras.names}
@@ -63,6 +63,8 @@ class Painter:
         settings = request.model_dump(include=set(_SETTINGS) & self._defaults.keys(), exclude_none=True)
         if request.sides:
             settings["width"], settings["height"] = request.sides
+            if "max_area" in self._defaults:  # to which the pipeline would scale the picture
+                settings["max_area"] = math.prod(request.sides)
         steps = request.num_inference_steps or self._defaults["num_inference_steps"]
         output = self._pipeline(
             prompt=request.prompt,
@@ -126,7 +128,7 @@ class Painter:
 
 def load(spec: ModelSpec) -> Painter:
     options, placement = Options.model_validate(spec.options), place(spec, gpu_dtype=torch.bfloat16)
-    pipeline = load_pipeline(AutoPipelineForText2Image, spec.source, placement, options.variant)
+    pipeline = load_pipeline(spec.source, placement, options.variant)
     loras = Loras(pipeline, options.loras, fetch(spec))
     with loading(Path(spec.source), "a text-to-image pipeline"):
         return Painter(pipeline, loras, options.max_pixels)

@@ -18,6 +18,8 @@ class Limits:
     size: tuple[int, int]  # the model's own width and height
     side_multiple: int
     max_pixels: int
+    max_side: int
+    min_steps: int
     max_steps: int
 
     @classmethod
@@ -31,16 +33,21 @@ class Limits:
         patch = getattr(pipeline, "vae_scale_factor", 1) * setting("transformer", "patch_size", 1)
         multiple = math.lcm(8, patch, setting("image_processor", "vae_scale_factor", 1))
         max_steps = min(MAX_STEPS, setting("scheduler", "original_inference_steps", MAX_STEPS))
-        return cls(size, multiple, max(max_pixels, math.prod(size)), max_steps)
+        # A schedule that is stretched to end at a set point divides by zero with one step.
+        min_steps = 2 if pipeline.scheduler.config.get("shift_terminal") else 1
+        max_side = MAX_SIDE
+        if setting("transformer", "pos_embed_max_size", 0):  # it has a square table of positions
+            max_side = min(max_side, patch * math.isqrt(pipeline.transformer.pos_embed.pos_embed.shape[1]))
+        return cls(size, multiple, max(max_pixels, math.prod(size)), max_side, min_steps, max_steps)
 
     def check(self, request: ImageRequest) -> None:
         width, height = request.sides or self.size
-        if width * height > self.max_pixels or max(width, height) > MAX_SIDE:
-            square = self._fitted(math.isqrt(self.max_pixels))
+        if width * height > self.max_pixels or max(width, height) > self.max_side:
+            square = self._fitted(min(math.isqrt(self.max_pixels), self.max_side))
             raise invalid_field(
                 "size",
                 f"This model makes at most {self.max_pixels:,} pixels, as in {square}x{square}, "
-                f"and at most {MAX_SIDE} a side.",
+                f"and at most {self.max_side} a side.",
             )
         if request.sides and (width % self.side_multiple or height % self.side_multiple):
             nearest = f"{self._fitted(width)}x{self._fitted(height)}"
@@ -49,8 +56,9 @@ class Limits:
             )
         if request.n > (most := MAX_LARGEST * self.max_pixels // (width * height)):
             raise invalid_field("n", f"At {width}x{height}, a request may have at most {most} pictures.")
-        if (request.num_inference_steps or 0) > self.max_steps:
-            raise invalid_field("num_inference_steps", f"This model takes at most {self.max_steps} steps.")
+        if not self.min_steps <= (request.num_inference_steps or self.min_steps) <= self.max_steps:
+            problem = f"This model takes at least {self.min_steps} and at most {self.max_steps} steps."
+            raise invalid_field("num_inference_steps", problem)
 
     def _fitted(self, side: int) -> int:
         return max(side - side % self.side_multiple, self.side_multiple)

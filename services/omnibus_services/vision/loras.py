@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from omnibus.errors import SetupError, invalid_field, listed
 from omnibus.requests import Lora
 from omnibus_services.spec import loading
@@ -15,11 +17,7 @@ class Loras:
         # An adapter's name becomes part of its modules' names, which a user's may not be fit for.
         self._adapters = {name: f"listed{number}" for number, name in enumerate(files)}
         for name, file in files.items():
-            with loading(file, "a LoRA for this model"):
-                adapter = self._adapters[name]
-                pipeline.load_lora_weights(file.parent, weight_name=file.name, adapter_name=adapter)
-            if not any(adapter in names for names in pipeline.get_list_adapters().values()):
-                raise SetupError(f"The LoRA {name!r} fits no layer of this model. Take it off the list.")
+            _load(pipeline, name, file, self._adapters[name])
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -44,3 +42,24 @@ class Loras:
             self._pipeline.set_adapters([self.find(lora)], [lora.scale])
         elif self._adapters:
             self._pipeline.disable_lora()
+
+
+def _load(pipeline: Any, name: str, file: Path, adapter: str) -> None:
+    """diffusers drops what fits no layer, and writes what is no LoRA into the model itself."""
+    before = _weights(pipeline)
+    with loading(file, "a LoRA for this model"):
+        pipeline.load_lora_weights(file.parent, weight_name=file.name, adapter_name=adapter)
+    if not any(
+        adapter in names for part, names in pipeline.get_list_adapters().items() if "text" not in part
+    ):
+        raise SetupError(f"The LoRA {name!r} fits no layer of this model's denoiser. Take it off the list.")
+    if not before <= _weights(pipeline):
+        raise SetupError(
+            f"The LoRA {name!r} changes the model for every request. Merge it into a checkpoint."
+        )
+
+
+def _weights(pipeline: Any) -> set[tuple[nn.Parameter, int]]:
+    """Each with the number of times that it was written to."""
+    networks = [part for part in pipeline.components.values() if isinstance(part, nn.Module)]
+    return {(weight, weight._version) for network in networks for weight in network.parameters()}

@@ -2,6 +2,7 @@ import asyncio
 import json
 
 import pytest
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -59,6 +60,18 @@ async def test_each_layout_is_recognised_and_answers_until_its_context_is_full(t
     assert (end.finish_reason, end.usage.input_tokens + len(tokens)) == ("length", 64)
     with pytest.raises(OmnibusError, match=r"has 1\d\d tokens, and the model's context is 64"):
         await answer(stage, "x" * 100)
+
+
+async def test_a_prompt_is_not_cut_or_padded_as_the_checkpoints_training_was(tmp_path):
+    tokenizer = tokenizers.Tokenizer.from_file(file := str(tiny_chat.checkpoint(tmp_path) / "tokenizer.json"))
+    tokenizer.enable_truncation(64)
+    tokenizer.enable_padding(length=64)
+    tokenizer.save(file)
+    stage = stage_of(tmp_path)
+    short, long = [(await answer(stage, "x" * length))[2].usage.input_tokens for length in (1, 101)]
+    assert long - short == 100
+    with pytest.raises(OmnibusError, match=r"has over \d+ tokens"):
+        await answer(stage, "x " * 2**20)
 
 
 async def test_a_control_tokens_name_stays_text(tmp_path):

@@ -124,6 +124,20 @@ async def test_silence_and_steady_noise_give_no_text_and_hide_no_speech(stage):
     assert words_of((await hear(stage, said(EIGHT[3]) / 100)).text) == words_of(EIGHT[3])
 
 
+async def test_speech_in_loud_hiss_is_heard(stage):
+    speech = np.pad(said(EIGHT[3]), 8000)
+    hiss = np.random.default_rng(1).normal(0, speech.std(), len(speech))
+    assert word_error_rate(EIGHT[3], (await hear(stage, speech + hiss)).text) < 0.3
+
+
+async def test_subtitles_begin_and_end_with_their_speech(stage):
+    first, second = np.pad(said(EIGHT[3]), (12 * 16_000, 0)), np.pad(said(EIGHT[2]), (8 * 16_000, 0))
+    segments = (await hear(stage, np.concatenate([first, second, np.zeros(80_000)]))).segments
+    end = len(first) / 16_000
+    expected = [(12, end), (end + 8, end + len(second) / 16_000)]
+    np.testing.assert_allclose([(s["start"], s["end"]) for s in segments], expected, atol=0.4)
+
+
 async def test_a_prompt_sets_a_spelling(stage):
     clip = said("My name is Katherine, and I live in the city.")
     for name in ("Kathryn", "Catherine"):

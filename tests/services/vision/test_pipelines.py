@@ -10,6 +10,7 @@ import diffusers
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from omnibus import Client, Image, OmnibusError, Progress
 from omnibus.errors import SetupError
@@ -118,11 +119,13 @@ async def test_a_lora_holds_for_its_request_alone_however_that_ends(checkpoints,
 def test_a_lora_that_is_missing_or_for_another_model_stops_the_start(checkpoints, tmp_path):
     with pytest.raises(SetupError, match="The LoRA 'ink': there is no file"):
         stage_of(checkpoints[flux], loras={"ink": "loras/ink.safetensors"})
-    with pytest.raises(SetupError, match="LoRA"):
-        stage_of(
-            checkpoints[flux],
-            loras={"ink": str(checkpoints[flux] / "vae/diffusion_pytorch_model.safetensors")},
-        )
+    (file,) = tiny_diffusion.save_lora(flux, tmp_path, 0).glob("*.safetensors")
+    with pytest.raises(SetupError, match="fits no layer of this model's denoiser"):
+        stage_of(checkpoints[stable_diffusion], loras={"ink": str(file)})
+    norm = {"transformer.transformer_blocks.0.attn.norm_q.weight": torch.ones(16)}
+    save_file(load_file(file) | norm, tmp_path / "norm.safetensors")
+    with pytest.raises(SetupError, match="changes the model for every request"):
+        stage_of(checkpoints[flux], loras={"ink": str(tmp_path / "norm.safetensors")})
 
 
 @pytest.mark.parametrize(
@@ -175,6 +178,43 @@ async def test_a_distilled_models_limit_on_steps_is_refused_too(tmp_path):
         )
 
 
+async def test_a_table_of_positions_and_a_stretched_schedule_set_limits(tmp_path):
+    parts = flux()
+    sizes = {
+        "attention_head_dim": 8,
+        "num_attention_heads": 4,
+        "caption_projection_dim": 32,
+        "joint_attention_dim": 32,
+    }
+    network = diffusers.AuraFlowTransformer2DModel(
+        8, num_mmdit_layers=1, num_single_dit_layers=1, pos_embed_max_size=4096, **sizes
+    )
+    schedule = diffusers.FlowMatchEulerDiscreteScheduler(shift_terminal=0.02)
+    pipeline = diffusers.AuraFlowPipeline(
+        parts.tokenizer_2, parts.text_encoder_2, stable_diffusion().vae, network, schedule
+    )
+    stage = stage_of(tiny_diffusion.saved(pipeline, tmp_path))
+    assert (await pixels(stage, size="1024x64", num_inference_steps=2)).shape == (1, 64, 1024, 3)
+    for fields, says in (({"size": "1040x64"}, "1024 a side"), ({"num_inference_steps": 1}, "at least 2")):
+        with pytest.raises(OmnibusError, match=says):
+            await stage.accept(REQUEST | fields, None)
+
+
+async def test_a_pipeline_that_diffusers_does_not_list_as_text_to_image_works_too(tmp_path):
+    parts = flux()
+    sizes = {
+        "attention_head_dim": 8,
+        "num_attention_heads": 2,
+        "joint_attention_dim": 32,
+        "axes_dims_rope": [0, 4, 4],
+    }
+    network = diffusers.BriaTransformer2DModel(in_channels=16, num_layers=1, num_single_layers=1, **sizes)
+    pipeline = diffusers.BriaPipeline(
+        network, parts.scheduler, parts.vae, parts.text_encoder_2, parts.tokenizer_2
+    )
+    assert (await pixels(stage_of(tiny_diffusion.saved(pipeline, tmp_path)))).shape == (1, 64, 96, 3)
+
+
 async def test_a_prompt_that_is_cut_is_reported(checkpoints):
     prompt = "a b c d " * 30
     *_, end = await frames_of(stage_of(checkpoints[stable_diffusion]), prompt=prompt)
@@ -192,10 +232,12 @@ async def test_a_picture_that_the_safety_checker_blacks_out_is_an_error(checkpoi
         await frames_of(stage)
 
 
-def test_a_checkpoints_own_code_is_never_run(checkpoints, tmp_path):
+@pytest.mark.parametrize("key", ["unet", "_class_name"])
+def test_a_checkpoints_own_code_is_never_run(checkpoints, tmp_path, key):
     shutil.copytree(checkpoints[stable_diffusion], tmp_path, dirs_exist_ok=True)
-    (tmp_path / "unet" / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\nclass Net: pass\n")
-    index = json.loads((tmp_path / "model_index.json").read_text()) | {"unet": ["own", "Net"]}
+    for folder in (tmp_path, tmp_path / "unet"):
+        (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\nclass Net: pass\n")
+    index = json.loads((tmp_path / "model_index.json").read_text()) | {key: ["own", "Net"]}
     (tmp_path / "model_index.json").write_text(json.dumps(index))
     with pytest.raises(SetupError, match="do not load"):
         stage_of(tmp_path)
@@ -204,6 +246,10 @@ def test_a_checkpoints_own_code_is_never_run(checkpoints, tmp_path):
 
 async def test_a_checkpoint_saved_as_a_half_precision_variant_loads(tmp_path):
     stable_diffusion().to(torch.float16).save_pretrained(tmp_path, variant="fp16")
+    with pytest.raises(SetupError, match="Set `variant`"):
+        stage_of(tmp_path)
+    (file,) = tmp_path.glob("vae/*.safetensors")
+    file.rename(str(file).replace(".fp16", ""))  # a part need not have the variant
     theirs = expected(tiny_diffusion.reference(tmp_path, variant="fp16", dtype=torch.float32))
     assert_rounded(await pixels(stage_of(tmp_path, variant="fp16")), theirs)
 

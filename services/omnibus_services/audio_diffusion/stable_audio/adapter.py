@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from diffusers import StableAudioPipeline
 from torch import Tensor
 
 from omnibus.encoders import Samples
@@ -117,7 +116,7 @@ class StableAudio:
 
 def load(spec: ModelSpec) -> StableAudio:
     options, placement = Options.model_validate(spec.options), place(spec, gpu_dtype=torch.float16)
-    pipeline = load_pipeline(StableAudioPipeline, fetch(spec), placement, options.variant)
+    pipeline = load_pipeline(fetch(spec), placement, options.variant)
     model = StableAudio(pipeline, placement, options.max_batch)
     run_alone(
         model.generate(SoundRequest(input="Rain", num_inference_steps=1, guidance_scale=1), seconds=0.01)

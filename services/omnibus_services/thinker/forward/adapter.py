@@ -9,11 +9,12 @@ from typing import Any
 import httpx2
 
 from omnibus.chat import CONSTRAINTS, ChatRequest, ThinkingFields
-from omnibus.errors import OmnibusError, SetupError
+from omnibus.errors import OmnibusError, SetupError, quoted
 from omnibus.frames import End, Text, Usage
 from omnibus_services.runtime.service import Frames
 from omnibus_services.spec import ModelSpec
 from omnibus_services.thinker.forward.files import Options, fetch
+from omnibus_services.thinker.reading import THINK, Reader
 
 # A busy server may queue a request for long, but one that says nothing for this long is gone.
 _TIMEOUT = httpx2.Timeout(300, connect=5)
@@ -45,27 +46,32 @@ class Forwarder:
         return self._relay(body | {"stream": True, "stream_options": {"include_usage": True}})
 
     async def _relay(self, body: dict[str, Any]) -> Frames:
-        calls: dict[int, dict[str, Any]] = {}
+        calls: dict[int | str, dict[str, Any]] = {}
         finish_reason, usage = None, dict[str, Any]()
+        reader = Reader((), [THINK], None, one_call=False)  # not every server takes the reasoning out
         async with aclosing(self._chunks(body)) as chunks:
             async for chunk in chunks:
                 usage = chunk.get("usage") or usage
                 for choice in chunk.get("choices") or ():
-                    delta, finish_reason = (
-                        choice.get("delta") or {},
-                        choice.get("finish_reason") or finish_reason,
-                    )
+                    delta = choice.get("delta") or {}
+                    finish_reason = choice.get("finish_reason") or finish_reason
                     for piece in delta.get("tool_calls") or ():
                         _add_piece(calls, piece)
-                    reasoning = delta.get("reasoning_content") or delta.get("reasoning")
-                    if delta.get("content") or reasoning:
-                        yield Text(text=delta.get("content") or "", reasoning=reasoning)
-        if not finish_reason:
-            raise OmnibusError("worker_lost", "The model's server ended its answer before it was finished.")
+                    frame = reader.read(delta.get("content") or "", last=bool(finish_reason))
+                    frame.reasoning = (
+                        delta.get("reasoning_content") or delta.get("reasoning") or frame.reasoning
+                    )
+                    if frame.text or frame.reasoning:
+                        yield frame
+        if finish_reason not in ("stop", "tool_calls", "length"):
+            why = quoted(str(finish_reason))
+            raise OmnibusError(
+                "internal", f"The model's server left its answer unfinished (finish_reason {why})."
+            )
         if calls and finish_reason != "length":
             yield Text(text="", tool_calls=list(calls.values()))
         yield End(
-            finish_reason="stop" if finish_reason in ("stop", "tool_calls") else "length",
+            finish_reason="length" if finish_reason == "length" else "stop",
             usage=Usage(
                 input_tokens=usage.get("prompt_tokens"),
                 output_tokens=usage.get("completion_tokens"),
@@ -89,26 +95,30 @@ class Forwarder:
             log.warning("The server at %s: %r", self._http.base_url.host, error)
             if isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout):
                 raise OmnibusError("no_worker", "The model's server cannot be reached.") from None
-            raise OmnibusError("worker_lost", "The model's server stopped answering.") from None
+            # Not `worker_lost`, at which each caller on the way would send the request again.
+            raise OmnibusError(
+                "internal", "The model's server stopped answering, or sent no stream."
+            ) from None
 
 
-def _add_piece(calls: dict[int, dict[str, Any]], piece: dict[str, Any]) -> None:
+def _add_piece(calls: dict[int | str, dict[str, Any]], piece: dict[str, Any]) -> None:
     empty = {"id": piece.get("id") or "", "type": "function", "function": {"name": "", "arguments": ""}}
-    function = calls.setdefault(piece.get("index", 0), empty)["function"]
+    which = piece.get("index", piece.get("id") or next(reversed(calls), 0))  # some servers give no index
+    function = calls.setdefault(which, empty)["function"]
     for key in function:
         function[key] += (piece.get("function") or {}).get(key) or ""
 
 
 def _refusal(status: int, body: str | bytes) -> OmnibusError:
     """What is wrong with a request is told to its caller; what is wrong with the server, to the log."""
-    code, said = _CODES.get(status, "internal"), None
-    with suppress(ValueError):
-        said = json.loads(body)
-    match said.get("error", said) if isinstance(said, dict) and status in _CODES else None:
-        case {"message": str(message), "param": str(param)}:
-            return OmnibusError(code, message, param)
-        case {"message": str(message)}:
-            return OmnibusError(code, message)
+    error = None
+    with suppress(ValueError, AttributeError):
+        error = (said := json.loads(body)).get("error", said)
+    error = error if isinstance(error, dict) else {"message": error}
+    status = own if isinstance(own := error.get("code"), int) else status  # in a stream, it has no other
+    code, param = _CODES.get(status, "internal"), error.get("param")
+    if status in _CODES and isinstance(message := error.get("message"), str):
+        return OmnibusError(code, message, param if isinstance(param, str) else None)
     log.warning("The server answered %d: %r", status, body[:500])
     return OmnibusError(code, f"The model's server answered {status}. See the worker's log.")
 

@@ -57,21 +57,28 @@ class ChatModel:
         if request.tool_choice not in ("auto", "none"):
             raise unsupported_field("tool_choice", "A call cannot be forced. Set it to auto or none.")
         rendered = self._template.render(request)
-        tokens, context = self._template.tokens(rendered), self.engine.context
-        if len(tokens) >= context:
-            raise invalid_field(
-                "messages",
-                f"The prompt has {len(tokens)} tokens, and the model's context is {context}, "
-                "its answer included. Leave out earlier turns.",
-            )
+        tokens = self._fitting_tokens(rendered)
         settings = request.model_dump(include=_SETTINGS, exclude_none=True)
         settings["logit_bias"] = {int(token): bias for token, bias in request.logit_bias.items()}
-        opens = [THINK] * self._template.has_reasoning + [CALL] * bool(
-            request.tools and request.tool_choice == "auto"
-        )
+        opens = [THINK] if self._template.has_reasoning else []
+        opens += [CALL] if request.tools and request.tool_choice == "auto" else []
         inside = THINK if rendered.rstrip().endswith(THINK) else None
         reader = Reader(request.stop, opens, inside, one_call=not request.parallel_tool_calls)
         return self._write(request, Prompt(tokens), Sampling(**self._defaults | settings), reader)
+
+    def _fitting_tokens(self, rendered: str) -> list[int]:
+        """Tokenizing takes a hundred times a text's size in memory, so a huge one is judged by its start."""
+        context = self.engine.context
+        start = rendered[: max(32 * context, 2**20)]
+        tokens = self._template.tokens(start)
+        if len(tokens) >= context or start != rendered:
+            count = len(tokens) if start == rendered else f"over {len(tokens)}"
+            raise invalid_field(
+                "messages",
+                f"The prompt has {count} tokens, and the model's context is {context}, "
+                "its answer included. Leave out earlier turns.",
+            )
+        return tokens
 
     def _write(self, request: ChatRequest, prompt: Prompt, sampling: Sampling, reader: Reader) -> Job:
         limit = min(request.max_tokens or self._max_tokens, self.engine.context - len(prompt.tokens))

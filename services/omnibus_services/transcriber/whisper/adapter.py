@@ -18,10 +18,11 @@ from omnibus.transcripts import TranscriptionRequest
 from omnibus_services.engine.devices import place
 from omnibus_services.engine.sampling import Sampling
 from omnibus_services.engine.slots import Slots
-from omnibus_services.engine.weights import load_network, quieten
+from omnibus_services.engine.weights import load_network, plain_tokenizer, quieten
 from omnibus_services.runtime.jobs import Call, Job, Wait
 from omnibus_services.spec import ModelSpec, loading
-from omnibus_services.transcriber.tape import RATE, Tape, may_hold_speech, without_silence
+from omnibus_services.transcriber.activity import RATE, may_hold_speech, silent_lead, without_silence
+from omnibus_services.transcriber.tape import Tape
 from omnibus_services.transcriber.whisper.decoding import Draft, WindowDecoder
 from omnibus_services.transcriber.whisper.files import Options, fetch
 from omnibus_services.transcriber.whisper.segments import (
@@ -38,7 +39,9 @@ TICK = round(TICK_SECONDS * RATE)  # in samples
 MAX_PROMPT_TOKENS = 223  # half of the context; of a longer prompt, its end counts
 # The makers' thresholds: for a window without speech, and for a text that repeats itself.
 NO_SPEECH, UNSURE, REPETITIVE = 0.6, -1.0, 2.4
-_WARMER = (0.2, 0.4, 0.6, 0.8)
+_TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8)
+# A longer window is written with times, asked for or not, since only they show that the model stopped early.
+_ONE_TURN = 10 * RATE
 
 
 @dataclass
@@ -58,7 +61,7 @@ class Whisper:
         self.max_jobs = slots
         self._decoder = decoder
         self._vocabulary = decoder.vocabulary
-        self._tokenizer = tokenizer.backend_tokenizer
+        self._tokenizer = plain_tokenizer(tokenizer)
         self._slots = Slots(slots)
         self.capabilities = {"languages": list(self._vocabulary.languages or ["en"])}
 
@@ -77,9 +80,8 @@ class Whisper:
         try:
             while not tape.ended:
                 window = tape.window
-                settled = (
-                    (yield from self._window(hearing, window)) if may_hold_speech(window) else len(window)
-                )
+                skipped = silent_lead(window) if may_hold_speech(window) else len(window)
+                settled = skipped or (yield from self._window(hearing, window))
                 yield Wait(partial(asyncio.to_thread, tape.advance, settled))
         finally:
             self._slots.give_back(slot)
@@ -92,12 +94,12 @@ class Whisper:
     def _window(self, hearing: _Hearing, window: Samples) -> Generator[Call | Text, Any, int]:
         """Yields its segments, and gives how many of its samples they settle."""
         heard_as, no_speech = yield Call(partial(self._decoder.hear, hearing.slot), window)
-        draft = yield from self._draft(hearing, hearing.language or heard_as)
+        draft = yield from self._draft(hearing, hearing.language or heard_as, len(window) > _ONE_TURN)
         hearing.tokens += len(draft.tokens)
         if no_speech > NO_SPEECH and draft.mean_logprob < UNSURE:
             return len(window)
         hearing.language = language = hearing.language or heard_as
-        segments, ticks = segments_of(draft, self._vocabulary.time_zero, -(-len(window) // TICK))
+        segments, ticks = segments_of(draft, self._vocabulary.time_zero, window)
         segments = [segment for segment in segments if self._text(segment.tokens).strip()]
         wants_words = "word" in hearing.request.timestamp_granularities
         if segments and wants_words:
@@ -119,16 +121,13 @@ class Whisper:
             hearing.segments += 1
         return min(ticks * TICK, len(window))
 
-    def _draft(self, hearing: _Hearing, language: str) -> Generator[Call, Any, Draft]:
+    def _draft(self, hearing: _Hearing, language: str, long: bool) -> Generator[Call, Any, Draft]:
         """A draft that fills the context has nearly always fallen into a loop, which chance breaks."""
         request = hearing.request
         prompt = self._tokenizer.encode(f" {request.prompt}".rstrip(), add_special_tokens=False).ids
         context = [token for token in prompt if token < self._vocabulary.end][-MAX_PROMPT_TOKENS:]
-        timed = bool(request.timestamp_granularities) or not hearing.tape.is_one_window
-        for temperature in (
-            request.temperature,
-            *(warmer for warmer in _WARMER if warmer > request.temperature),
-        ):
+        timed = long or bool(request.timestamp_granularities)
+        for temperature in dict.fromkeys(max(request.temperature, least) for least in _TEMPERATURES):
             opening = self._vocabulary.opening(context, language, request.task, timed)
             draft = yield from self._decoder.write(
                 Draft(hearing.slot, opening, timed, Sampling(temperature, seed=0))
@@ -140,13 +139,12 @@ class Whisper:
 
     def _time_words(self, hearing: _Hearing, language: str, window: Samples, segments: list[Segment]) -> None:
         task = hearing.request.task
+        written_in = language if task == "transcribe" else "en"
         opening = self._vocabulary.opening([], language, task, timed=False)
         tokens = [token for segment in segments for token in segment.tokens]
         starts = self._decoder.align(hearing.slot, opening, -(-len(window) // TICK), tokens)
         for segment in segments:
-            for word, first, after in spelt_words(
-                self._tokenizer, segment.tokens, language if task == "transcribe" else "en"
-            ):
+            for word, first, after in spelt_words(self._tokenizer, segment.tokens, written_in):
                 segment.words.append((word, *without_silence(window, starts[first], starts[after])))
             del starts[: len(segment.tokens)]
 
@@ -162,11 +160,8 @@ def _code(language: str | None) -> str | None:
 
 def load(spec: ModelSpec) -> Whisper:
     quieten(transformers)
-    slots, placement, folder = (
-        Options(**spec.options).max_batch,
-        place(spec, gpu_dtype=torch.float16),
-        fetch(spec),
-    )
+    slots = Options.model_validate(spec.options).max_batch
+    placement, folder = place(spec, gpu_dtype=torch.float16), fetch(spec)
     with loading(folder / "config.json", "Whisper"):
         model = load_network(transformers.WhisperForConditionalGeneration, folder, placement)
         processor = transformers.WhisperProcessor.from_pretrained(folder)

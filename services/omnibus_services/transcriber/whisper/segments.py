@@ -4,6 +4,8 @@ import zlib
 from dataclasses import dataclass, field
 from typing import Any
 
+from omnibus.encoders import Samples
+from omnibus_services.transcriber.activity import FRAME, speech_follows, without_silence
 from omnibus_services.transcriber.whisper.decoding import Draft
 from omnibus_services.transcriber.whisper.vocabulary import TICK_SECONDS
 
@@ -16,22 +18,26 @@ class Segment:
     words: list[tuple[str, int, int]] = field(default_factory=list)
 
 
-def segments_of(draft: Draft, time_zero: int, ticks: int) -> tuple[list[Segment], int]:
+def segments_of(draft: Draft, time_zero: int, window: Samples) -> tuple[list[Segment], int]:
     """The segments, and how many of the window's ticks they settle. The rest is to be heard again."""
+    ticks = -(-len(window) // FRAME)
     segments, start, words = [], 0, list[int]()
+    written_to = 0
     for token in draft.tokens:
         if token < time_zero:
             words.append(token)
             continue
         time = min(token - time_zero, ticks)
         if words:
-            segments.append(Segment(start, time, words))
+            segments.append(Segment(*without_silence(window, start, time), words))
+            written_to = time
         start, words = time, []
-    # The model opens a segment and leaves it when there is more speech than it has written.
+    # With more speech than it has written, the model opens a segment and leaves it; or, often at a change
+    # of speaker, it just stops.
     left_open = not draft.finished or min(draft.tokens[-2:], default=0) >= time_zero
-    if left_open and segments and segments[-1].end:
-        return segments, segments[-1].end
-    return [*segments, *([Segment(start, ticks, words)] if words else [])], ticks
+    if written_to and (left_open or (not words and speech_follows(window, written_to))):
+        return segments, written_to
+    return [*segments, *([Segment(*without_silence(window, start, ticks), words)] if words else [])], ticks
 
 
 def described(segment: Segment, text: str, draft: Draft, offset: float) -> dict[str, Any]:
