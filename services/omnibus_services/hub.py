@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -24,10 +24,7 @@ PIPELINE_INDEX = "model_index.json"  # names the parts of a checkpoint that diff
 SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model")  # settings and tokenizers
 _WEIGHTS = "model.safetensors"
 # Of a checkpoint that transformers saved: no code, no pickles, and no second copy in a subfolder.
-_CHECKPOINT: dict[str, Any] = {
-    "allow_patterns": [*SMALL_FILES, _WEIGHTS, "model-*.safetensors"],
-    "ignore_patterns": ["*/*"],
-}
+_CHECKPOINT = (*SMALL_FILES, _WEIGHTS, "model-*.safetensors")
 
 log = logging.getLogger(__name__)
 
@@ -58,17 +55,25 @@ def checkpoint_file(source: str, filename: str) -> Path:
     return Path(source, filename) if Path(source).is_dir() else hub_file(source, filename)
 
 
-def checkpoint_folder(source: str) -> Path:
-    """A checkpoint that transformers saved, from a folder or a hub id. A whole one needs no network."""
+def checkpoint_folder(source: str, *parts: Sequence[str]) -> Path:
+    """A checkpoint that transformers saved, from a folder or a hub id. A whole one needs no network.
+
+    Each of `parts` is a further file that it must have, under any of the names given.
+    """
     if Path(source).is_dir():
-        return _whole(Path(source))
+        return _whole(Path(source), parts)
+    names = [name for part in parts for name in part]
+    wanted: dict[str, Any] = {
+        "allow_patterns": [*_CHECKPOINT, *names],
+        "ignore_patterns": [] if any("/" in name for name in names) else ["*/*"],
+    }
     with suppress(OSError, SetupError):
-        return _whole(Path(snapshot_download(source, local_files_only=True, **_CHECKPOINT)))
+        return _whole(Path(snapshot_download(source, local_files_only=True, **wanted)), parts)
     with downloading(source, "the weights"):
         get_hf_file_metadata(hf_hub_url(source, "config.json"))  # fails at once, as above
         log.info("Downloading %s", source)
-        folder = Path(snapshot_download(source, tqdm_class=tqdm, **_CHECKPOINT))
-    return _whole(folder)
+        folder = Path(snapshot_download(source, tqdm_class=tqdm, **wanted))
+    return _whole(folder, parts)
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -78,12 +83,15 @@ def weight_files(folder: Path) -> list[Path]:
         return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
 
 
-def _whole(folder: Path) -> Path:
+def _whole(folder: Path, parts: Sequence[Sequence[str]]) -> Path:
     for path in (folder / "config.json", folder / "tokenizer_config.json", *weight_files(folder)):
         if not path.is_file():
             raise SetupError(
                 f"{folder} has no {path.name}. Save the model and its tokenizer with save_pretrained."
             )
+    for names in parts:
+        if not any((folder / name).is_file() for name in names):
+            raise SetupError(f"{folder} has no {' or '.join(names)}. Download it again.")
     return folder
 
 

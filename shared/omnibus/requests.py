@@ -88,6 +88,25 @@ class SpeechFields(Request):
     speaker_embedding: Annotated[list[float] | None, ONE_EMBEDDING] = Field(
         default=None, max_length=8192, description="A voice, for a model that takes an embedding."
     )
+    x_vector_only_mode: bool = Field(
+        default=False, description="Clone from the sound of a sample, not its words."
+    )
+    non_streaming_mode: bool | None = Field(
+        default=None,
+        description="Whether the model reads all of a segment before it speaks. Not the transport.",
+    )
+    max_new_tokens: int | None = Field(
+        default=None,
+        ge=1,
+        le=4096,
+        description="The most frames to make, in place of the limit that the text gives.",
+    )
+    initial_codec_chunk_frames: int | None = Field(
+        default=None, ge=0, le=4096, description="Frames in the first chunk of audio. Absent or 0: one."
+    )
+    extra_params: dict[str, bool | int | float | str | None] = Field(
+        default={}, max_length=64, description="The model's own settings, such as `temperature`."
+    )
     word_timestamps: bool = Field(default=False, description="No model times words, so true is an error.")
 
     @field_validator("voice", mode="before")

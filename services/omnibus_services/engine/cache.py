@@ -27,9 +27,8 @@ def pool(placement: Placement, *shape: int, dtype: torch.dtype | None = None) ->
 
 
 class Batch(Protocol):
-    """Which sequence each row of a pass continues, and from where."""
+    """Where the tokens of a pass stand, and what they attend to."""
 
-    slots: Tensor  # [rows]
     positions: Tensor  # [rows, tokens]
 
     def attend(self, layer: int, queries: Tensor, new: Tensor, window: int | None = None) -> Tensor:
@@ -38,6 +37,12 @@ class Batch(Protocol):
         `queries` is [rows, tokens, heads, size], and `new` is [rows, tokens, 2, shared heads, size].
         The result is [rows, tokens, heads x size].
         """
+
+
+class CachedBatch(Batch, Protocol):
+    """Each row continues a sequence of the cache."""
+
+    slots: Tensor  # [rows]
 
     def recall(self, memory: Tensor, queries: Tensor) -> Tensor:
         """Attend to all of each row's part of another pool, [slots, 2, heads, length, size]."""
@@ -76,11 +81,11 @@ class LiveBatch:
         return _ungrouped([run.attend(layer, grouped, window, group) for run in self._runs], queries)
 
     def recall(self, memory: Tensor, queries: Tensor) -> Tensor:
-        grouped, attended = _grouped(queries, memory.shape[2]), []
+        grouped, parts = _grouped(queries, memory.shape[2]), []
         for run in self._runs:
             keys, values = memory[run.slots].unbind(1)
-            attended.append(scaled_dot_product_attention(grouped[run.rows], keys, values))
-        return _ungrouped(attended, queries)
+            parts.append(scaled_dot_product_attention(grouped[run.rows], keys, values))
+        return _ungrouped(parts, queries)
 
 
 class _Run:
@@ -91,7 +96,7 @@ class _Run:
         self.slots = slice(slot, slot + len(positions))
         keys, values = cache.tensor[:, self.slots, :, :, :length].unbind(2)
         self._keys, self._values = keys.unbind(), values.unbind()
-        self._mask = memoized(partial(_mask, positions, length, keys.dtype))
+        self._mask = memoized(partial(causal_mask, positions, length, keys.dtype))
 
     def attend(self, layer: int, grouped: Tensor, window: int | None, group: int) -> Tensor:
         mask = self._mask(window, group)
@@ -115,7 +120,7 @@ class PaddedBatch:
         self.positions = positions
         self._cache = cache
         self._length = length
-        self._mask = memoized(partial(_mask, positions, length, cache.tensor.dtype))
+        self._mask = memoized(partial(causal_mask, positions, length, cache.tensor.dtype))
 
     def attend(self, layer: int, queries: Tensor, new: Tensor, window: int | None = None) -> Tensor:
         stored = self._cache.layers[layer]
@@ -125,9 +130,13 @@ class PaddedBatch:
 
     def recall(self, memory: Tensor, queries: Tensor, mask: Tensor | None = None) -> Tensor:
         keys, values = memory[self.slots].unbind(1)
-        return _ungrouped(
-            [scaled_dot_product_attention(_grouped(queries, keys.shape[1]), keys, values, mask)], queries
-        )
+        return attended(queries, keys, values, mask)
+
+
+def attended(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None) -> Tensor:
+    """`keys` and `values` are [rows, shared heads, length, size]."""
+    grouped = _grouped(queries, keys.shape[1])
+    return _ungrouped([scaled_dot_product_attention(grouped, keys, values, mask)], queries)
 
 
 def _grouped(queries: Tensor, shared_heads: int) -> Tensor:
@@ -138,11 +147,11 @@ def _grouped(queries: Tensor, shared_heads: int) -> Tensor:
 
 def _ungrouped(parts: list[Tensor], queries: Tensor) -> Tensor:
     rows, tokens, heads, size = queries.shape
-    attended = torch.cat(parts) if len(parts) > 1 else parts[0]
-    return attended.reshape(rows, heads, tokens, size).transpose(1, 2).reshape(rows, tokens, -1)
+    joined = torch.cat(parts) if len(parts) > 1 else parts[0]
+    return joined.reshape(rows, heads, tokens, size).transpose(1, 2).reshape(rows, tokens, -1)
 
 
-def _mask(positions: Tensor, length: int, dtype: torch.dtype, window: int | None, group: int) -> Tensor:
+def causal_mask(positions: Tensor, length: int, dtype: torch.dtype, window: int | None, group: int) -> Tensor:
     """To add to the scores. Attention would make this of a mask of booleans again in every layer."""
     ago = positions.repeat(1, group)[:, None, :, None] - torch.arange(length, device=positions.device)
     return torch.where((ago >= 0) & (ago < (window or length)), 0, -torch.inf).to(dtype)

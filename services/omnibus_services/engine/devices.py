@@ -76,13 +76,12 @@ def _is_out_of_memory(error: Exception) -> bool:
     return by_text or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
-def finite(values: NDArray[Any]) -> NDArray[Any]:
+def finite(
+    values: NDArray[Any], advice: str = "Lower guidance_scale, or serve it in a wider --dtype."
+) -> NDArray[Any]:
     """An overflow would otherwise come out as silence, or as a black picture."""
     if not np.isfinite(values).all():
-        raise OmnibusError(
-            "internal",
-            "The model's numbers overflowed. Lower guidance_scale, or serve it in a wider --dtype.",
-        )
+        raise OmnibusError("internal", f"The model's numbers overflowed. {advice}")
     return values
 
 

@@ -1,6 +1,5 @@
 """Continuous batching: a job reads its prompt in chunks, and then each of its tokens is a shared step."""
 
-import os
 from collections.abc import Generator, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,18 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omnibus.errors import SetupError
-from omnibus_services.engine.cache import Batch, KVCache, LiveBatch
+from omnibus_services.engine.cache import CachedBatch, KVCache
 from omnibus_services.engine.decoder import Decoder
 from omnibus_services.engine.devices import Placement
 from omnibus_services.engine.linear import Linear
 from omnibus_services.engine.sampling import Sampler, Sampling
 from omnibus_services.engine.slots import Slot, Slots
-from omnibus_services.engine.steps import Stepper
+from omnibus_services.engine.steps import Reader, Stepper
 from omnibus_services.runtime.jobs import Batched, Call
-
-# In tokens. The other sequences wait for a chunk, so it is as short as is still efficient.
-CPU_CHUNK, GPU_CHUNK = 128, 1024
 
 
 @dataclass(frozen=True)
@@ -66,15 +61,15 @@ class Engine:
     ) -> None:
         self.slots = slots
         self.context = context
-        self.vocabulary = len(decoder.embeddings)
+        self.vocabulary = len(decoder.embed.rows)
         self._decoder = decoder
         self._head = head
         self._device = placement.device
-        self._chunk = CPU_CHUNK if placement.device.type == "cpu" else GPU_CHUNK
         self._slots = Slots(slots)
-        self._cache = KVCache(
-            placement, slots, len(decoder.layers), decoder.shared_heads, context, decoder.head_size
-        )
+        layout = decoder.layout
+        self._cache = KVCache(placement, slots, layout.layers, layout.shared_heads, context, layout.head_size)
+        blank = torch.zeros(1, decoder.embed.rows.shape[1], dtype=placement.dtype)
+        self._reader = Reader(lambda batch, hidden: decoder(hidden, batch), self._cache, placement, [blank])
         self._sampler = Sampler(placement, slots, self.vocabulary)
         padding = torch.tensor([[0]]), torch.tensor([Sampling().row(0)])
         self._stepper = Stepper(self._step, self._cache, placement, padding)
@@ -82,17 +77,10 @@ class Engine:
 
     @contextmanager
     def thread(self, prompt: Prompt, sampling: Sampling) -> Iterator[Thread]:
-        """For a job, so on the device's thread. What it leaves in the cache serves later prompts."""
-        slot, source = self._slots.take(prompt.keys[:-1])
-        try:
-            if source is not slot:
-                shared, slot.held = slot.held, []  # not held until it is copied
-                self._cache.copy(source.index, slot.index, len(shared))
-                slot.held = shared
+        """For a job, so on the device's thread."""
+        with self._slots.claimed(prompt.keys[:-1], self._cache.copy) as slot:
             self._sampler.begin(slot.index, sampling, prompt.tokens)
             yield Thread(slot, prompt, sampling, reused=len(slot.held), token=prompt.tokens[-1])
-        finally:
-            self._slots.give_back(slot)
 
     def restrict(self, thread: Thread, allowed: Tensor | None) -> None:
         """A mask over the vocabulary, for its next tokens."""
@@ -108,7 +96,7 @@ class Engine:
     @torch.inference_mode()
     def _read_chunk(self, thread: Thread) -> None:
         prompt, start = thread.prompt, len(thread.slot.held)
-        stop = min(start + self._chunk, len(prompt.tokens) - 1)
+        stop = min(start + self._reader.chunk, len(prompt.tokens) - 1)
         hidden = self._decoder.embed(torch.tensor(prompt.tokens[start:stop], device=self._device))
         for medium in prompt.media:
             first, last = max(medium.start, start), min(medium.start + len(medium.embeddings), stop)
@@ -116,7 +104,7 @@ class Engine:
                 hidden[first - start : last - start] = medium.embeddings[
                     first - medium.start : last - medium.start
                 ]
-        self._decoder(hidden[None], LiveBatch(self._cache, [thread.slot.index], [start], stop - start))
+        self._reader(thread.slot.index, start, hidden)
         thread.slot.held += prompt.keys[start:stop]
 
     def _advance_all(self, threads: list[Thread]) -> list[int]:
@@ -131,33 +119,6 @@ class Engine:
             thread.token, thread.written = token, thread.written + 1
         return chosen
 
-    def _step(self, batch: Batch, tokens: Tensor, settings: Tensor) -> Tensor:
+    def _step(self, batch: CachedBatch, tokens: Tensor, settings: Tensor) -> Tensor:
         hidden = self._decoder(self._decoder.embed(tokens), batch)
         return self._sampler(self._head(hidden[:, 0]), batch.slots, settings)
-
-
-def fitted(
-    decoder: Decoder, placement: Placement, slots: int, context: int, megabytes: float | None, shrink: bool
-) -> tuple[int, int]:
-    """How many slots of how many tokens the memory holds. With `shrink`, the context gives way first."""
-    budget = _spare_bytes(placement) if megabytes is None else megabytes * 1e6
-    tokens = int(budget) // (
-        len(decoder.layers) * 2 * decoder.shared_heads * decoder.head_size * placement.dtype.itemsize
-    )
-    while shrink and context > 4096 and tokens // context <= min(slots, 8):
-        context //= 2
-    if (room := tokens // context - 1) < 1:  # one is the spare
-        raise SetupError(
-            f"The memory for the cache holds {tokens // 2:,} tokens. Set max_context to that or less."
-        )
-    return min(slots, room), context
-
-
-def _spare_bytes(placement: Placement) -> float:
-    if placement.device.type != "cuda":
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 4
-    free, total = torch.cuda.mem_get_info(placement.device)
-    allowed = (
-        total * torch.cuda.get_per_process_memory_fraction(placement.device) - torch.cuda.memory_reserved()
-    )
-    return 0.6 * float(min(free, allowed))  # the rest is for steps, and for a worker that shares the GPU

@@ -49,3 +49,7 @@ class Replayed:
 
     def _run_padded(self, size: int) -> Tensor:
         return self._run(*(buffer[:size] for buffer in self._inputs))
+
+
+def doubling(first: int, last: int) -> list[int]:
+    return [*(first << power for power in range(last.bit_length()) if first << power < last), last]

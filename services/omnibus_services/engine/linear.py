@@ -13,7 +13,7 @@ Linear = Callable[[Tensor], Tensor]
 
 def linear(weight: Tensor, bias: Tensor | None, placement: Placement) -> Linear:
     """Packed weights are widened as they are read, so all sums are in float32, and rows stay independent."""
-    weight = placement.put(weight)
+    weight = placement.put(weight).contiguous()
     bias = None if bias is None else placement.put(bias)
     if not placement.packed:
         return partial(torch.nn.functional.linear, weight=weight, bias=bias)

@@ -64,9 +64,7 @@ class Sampler:
         self._steered[slot] = True
 
     def __call__(self, logits: Tensor, slots: Tensor, settings: Tensor) -> Tensor:
-        temperature, top_k, top_p, min_p, frequency, presence, repetition, chance = settings[
-            ..., None
-        ].unbind(1)
+        frequency, presence, repetition = settings[:, 4:7, None].unbind(1)
         logits = logits.float()
         if self._needed((frequency != 0) | (presence != 0) | (repetition != 1)):
             written = self._written[slots]
@@ -76,6 +74,14 @@ class Sampler:
         if self._needed(self._steered[slots]):
             logits = logits + self._bias.index_select(0, slots)
             logits.masked_fill_(self._barred.index_select(0, slots), -torch.inf)
+        tokens = self.draw(logits, settings)
+        self._written[slots, tokens] += 1
+        return tokens
+
+    def draw(self, logits: Tensor, settings: Tensor) -> Tensor:
+        """With no regard to the past, and no trace in it."""
+        temperature, top_k, top_p, min_p, *_, chance = settings[..., None].unbind(1)
+        logits = logits.float()
         best, tokens = logits.max(-1, keepdim=True)
         if self._needed(temperature >= _COLDEST):
             odds = ((logits - best) / temperature.clamp(min=_COLDEST)).exp_()  # the likeliest token has 1
@@ -85,7 +91,6 @@ class Sampler:
             running = odds.masked_fill_(odds < least, 0).cumsum(-1)
             drawn = torch.searchsorted(running, chance * running[:, -1:], right=True)
             tokens = torch.where(temperature >= _COLDEST, drawn.clamp(max=logits.shape[-1] - 1), tokens)
-        self._written[slots, tokens[:, 0]] += 1
         return tokens[:, 0]
 
     def _needed(self, by_row: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """Which slot of the cache a sequence gets, and how much of its prompt is there already."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 
@@ -17,6 +18,19 @@ class Slots:
 
     def __len__(self) -> int:
         return len(self._all)
+
+    @contextmanager
+    def claimed(self, prompt: Sequence[Hashable], copy: Callable[[int, int, int], None]) -> Iterator[Slot]:
+        """A slot that holds as much of `prompt` as any did. What it is left with serves later prompts."""
+        slot, source = self.take(prompt)
+        try:
+            if source is not slot:
+                shared, slot.held = slot.held, []  # not held until it is copied
+                copy(source.index, slot.index, len(shared))
+                slot.held = shared
+            yield slot
+        finally:
+            self.give_back(slot)
 
     def take(self, prompt: Sequence[Hashable] = ()) -> tuple[Slot, Slot]:
         """A slot whose `held` is the longest cached start of `prompt`, and the slot to copy that from.

@@ -1,11 +1,14 @@
 """Loads a checkpoint's tensors strictly."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
+from torch.nn.functional import embedding
 
 from omnibus.errors import SetupError, listed
 from omnibus_services.engine.devices import Placement
@@ -16,43 +19,74 @@ from omnibus_services.hub import weight_files
 class Weights:
     """For a model that is written here. It takes each tensor as it builds, so only one is in memory twice."""
 
-    def __init__(self, folder: Path, placement: Placement) -> None:
+    def __init__(self, source: Path, placement: Placement) -> None:
+        """`source` is a folder that transformers saved, or one file of tensors."""
         self.placement = placement
-        self._folder = folder
-        self._files: dict[str, Path] = {}
-        for path in weight_files(folder):
-            with safe_open(path, "pt") as file:
-                self._files |= dict.fromkeys(file.keys(), path)
-        self._unused = set(self._files)
+        self._source = source
+        self._readers: dict[str, Callable[[], Tensor]] = {}
+        for path in weight_files(source) if source.is_dir() else [source]:
+            self._readers |= _readers(path)
+        self._unused = set(self._readers)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self._readers
 
     def take(self, name: str) -> Tensor:
         """As it was saved: on the CPU, in the file's dtype."""
         if name not in self:
-            raise _lacking(self._folder, [name])
+            raise _lacking(self._source, [name])
         self._unused.discard(name)
-        with safe_open(self._files[name], "pt") as file:
-            tensor: Tensor = file.get_tensor(name).clone()  # or the whole file would stay mapped
-        return tensor
+        return self._readers[name]()
 
-    def linear(self, *names: str) -> Linear:
-        """Layers that share their input, as one."""
+    def put(self, name: str) -> Tensor:
+        return self.placement.put(self.take(name))
+
+    def under(self, prefix: str) -> dict[str, Tensor]:
+        """All of one part, for a library's network."""
+        return {
+            name.removeprefix(prefix): self.take(name) for name in self._readers if name.startswith(prefix)
+        }
+
+    def linear(self, *names: str, scale: Tensor | None = None) -> Linear:
+        """Layers that share their input, as one. `scale` multiplies each output."""
         weight = torch.cat([self.take(f"{name}.weight") for name in names])
         biased = any(f"{name}.bias" in self for name in names)
-        return linear(
-            weight,
-            torch.cat([self.take(f"{name}.bias") for name in names]) if biased else None,
-            self.placement,
-        )
+        bias = torch.cat([self.take(f"{name}.bias") for name in names]) if biased else None
+        if scale is not None:
+            weight, bias = weight * scale.float()[:, None], None if bias is None else bias * scale.float()
+        return linear(weight, bias, self.placement)
 
-    def check_all_taken(self, *but: str) -> None:
+    def check_all_taken(self, *but: str, under: str = "") -> None:
         """A tensor left over, unless its name ends in one of `but`, is a part that the model would lack."""
-        if left := [name for name in self._unused if not name.endswith(but)]:
+        if left := [name for name in self._unused if name.startswith(under) and not name.endswith(but)]:
             raise SetupError(
-                f"{self._folder} has tensors that this layout has no place for: {listed(left, limit=3)}."
+                f"{self._source} has tensors that this layout has no place for: {listed(left, limit=3)}."
             )
+
+
+class Table:
+    """Embeddings. Looking a row up is exact in the file's own dtype, so a CPU keeps them in that."""
+
+    def __init__(self, rows: Tensor, placement: Placement) -> None:
+        self.rows = rows if placement.device.type == "cpu" else placement.put(rows)
+        self._dtype = placement.dtype
+
+    def __call__(self, indexes: Tensor) -> Tensor:
+        return embedding(indexes, self.rows).to(self._dtype)
+
+
+def _readers(path: Path) -> dict[str, Callable[[], Tensor]]:
+    if path.suffix != ".safetensors":
+        saved = torch.load(path, map_location="cpu", weights_only=True)  # which runs none of a pickle's code
+        return {name: tensor.clone for name, tensor in saved.get("state_dict", saved).items()}
+    with safe_open(path, "pt") as file:
+        return {name: partial(_read, path, name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+
+
+def _read(path: Path, name: str) -> Tensor:
+    with safe_open(path, "pt") as file:
+        tensor: Tensor = file.get_tensor(name).clone()  # or the whole file would stay mapped
+    return tensor
 
 
 def load_network(network: Any, folder: Path, placement: Placement, variant: str | None = None) -> Any:

@@ -6,11 +6,12 @@ something off it, and frames for its caller, of which an `End` is the last.
 
 import time
 from collections.abc import Awaitable, Callable, Generator, Hashable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from omnibus.frames import Frame
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -57,15 +58,24 @@ Job = Generator[Call | Wait | Frame, Any, None]
 def run_alone(job: Job) -> list[Frame]:
     """Run a job of calls on this thread, as a warm-up does."""
     frames: list[Frame] = []
-    result = None
-    with suppress(StopIteration):
-        while True:
-            item, result = job.send(result), None
-            if isinstance(item, Call):
-                (result,) = run_calls([item], frames.append)
-            elif isinstance(item, Frame):
-                frames.append(item)
+    result_alone(job, frames.append)
     return frames
+
+
+def result_alone(
+    work: Generator[Any, Any, Result], report: Callable[[Frame], None] = lambda _: None
+) -> Result:
+    """The same for a part of a job, which returns something."""
+    result = None
+    while True:
+        try:
+            item, result = work.send(result), None
+        except StopIteration as end:
+            return cast("Result", end.value)
+        if isinstance(item, Call):
+            (result,) = run_calls([item], report)
+        elif isinstance(item, Frame):
+            report(item)
 
 
 def run_calls(calls: list[Call], report: Callable[[Frame], None]) -> Sequence[Any]:

@@ -15,7 +15,7 @@ from omnibus.frames import Audio, End, Frame
 from omnibus_services.runtime.jobs import Batched, Call, Job, Listener, Wait, run_calls
 from omnibus_services.runtime.service import Frames
 
-# A new stream starts when every playing one has this much audio in hand...
+# A new stream starts when every playing one has this much audio in hand, unless the model starts faster...
 HEADROOM_SECONDS = 0.5
 # ...or when it has waited this long.
 PATIENCE_SECONDS = 3.0
@@ -49,13 +49,13 @@ class _Task:
     def call(self) -> Call | None:
         return self.pending if isinstance(self.pending, Call) and not self.cancelled else None
 
-    def deadline(self, now: float) -> float:
+    def deadline(self, now: float, headroom: float) -> float:
         if self.call is None:
             return 0.0  # a few lines of Python, after which it is gone or can join a batch
         if self.listener is None:
             return self.due_at
         if self.listener.dry_at is None:
-            return min(now + HEADROOM_SECONDS, self.woken_at + PATIENCE_SECONDS)
+            return min(now + headroom, self.woken_at + PATIENCE_SECONDS)
         return self.listener.dry_at
 
     def post(self, item: Frame | Wait | Exception | None) -> None:
@@ -63,8 +63,9 @@ class _Task:
 
 
 class Scheduler:
-    def __init__(self, threads: int = 1, room: int | None = None) -> None:
+    def __init__(self, threads: int = 1, room: int | None = None, headroom: float = HEADROOM_SECONDS) -> None:
         """`room` is how many jobs the model has memory for. Any more wait, in order, before they start."""
+        self._headroom = headroom
         self._room = asyncio.Semaphore(room) if room else nullcontext()
         self._tasks: list[_Task] = []  # in order of arrival, which settles ties
         self._changed = threading.Condition()
@@ -119,7 +120,7 @@ class Scheduler:
         with self._changed:
             runnable = self._changed.wait_for(lambda: [task for task in self._tasks if task.runnable])
             now = time.monotonic()
-            runnable.sort(key=lambda task: task.deadline(now))
+            runnable.sort(key=lambda task: task.deadline(now, self._headroom))
             batch = runnable[:1]
             if (call := batch[0].call) and isinstance(call.operation, Batched):
                 alike = (call.operation, call.key)

@@ -2,24 +2,31 @@
 
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Generator
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from omnibus.encoders import Samples
 from omnibus.errors import listed, quoted, unsupported_field
 from omnibus.requests import SpeechRequest
 from omnibus.voices import folded
-from omnibus_services.runtime.jobs import Job, Listener
+from omnibus_services.runtime.jobs import Call, Job, Listener
+from omnibus_services.runtime.scheduler import HEADROOM_SECONDS
 from omnibus_services.tts.languages import language_code
 from omnibus_services.tts.script import Script
+
+# Of an embedding or a profile. One that overflowed in the model would spoil the cache for other requests.
+LARGEST_VALUE = 10_000
 
 
 @dataclass(frozen=True)
 class TTSCapabilities:
     """Resolved once at load, and published on the worker's card."""
 
-    supported_speakers: tuple[str, ...]  # the first is the default
+    supported_speakers: tuple[str, ...]  # the first is the default; none, if the model only clones
     supported_languages: tuple[str, ...]  # ISO 639-1
     codec_frame_rate: float  # output tokens a second
     precomputed_speakers: tuple[str, ...] = ()
@@ -40,6 +47,21 @@ class Voice:
     embedding: NDArray[np.float32] | None = None
     sample: bytes | None = None
     ref_text: str | None = None
+    features: Any = None  # what the family's `Cloner` made of the sample, by the time that it speaks
+    key: bytes | None = None  # stands for the sample, the model and the mode
+
+
+class Cloner(Protocol):
+    """A family's part in `Conditioning`, which encodes one sample at a time."""
+
+    model: str
+    sample_rate: int  # at which it hears
+
+    def mode(self, request: SpeechRequest, voice: Voice) -> str:
+        """All that the features depend on, besides the sample."""
+
+    def encode(self, samples: Samples, mode: str) -> Generator[Call, Any, Any]:
+        """For `yield from` in a job: the features."""
 
 
 class TTSAdapter(ABC):
@@ -48,6 +70,9 @@ class TTSAdapter(ABC):
     capabilities: TTSCapabilities
     threads: int = 1
     max_jobs: int = 8
+    headroom: float = HEADROOM_SECONDS
+    cloner: Cloner | None = None
+    cloning_advice: str = "Name one of its own voices."  # for a caller, if it cannot clone
 
     def own_voice(self, name: str) -> str | None:
         """The model's spelling of a name, if that is one of its own voices."""
@@ -56,14 +81,17 @@ class TTSAdapter(ABC):
             (speaker for speaker in self.capabilities.own_speakers if folded(speaker) == wanted), None
         )
 
-    def check(self, request: SpeechRequest, voice: Voice) -> None:
-        """Refuse what the model cannot do. This runs on the event loop, before the request queues."""
-        if request.word_timestamps:
-            raise unsupported_field("word_timestamps", "This model does not time words. Leave the field out.")
+    def check_task(self, request: SpeechRequest) -> None:
+        """This comes first, since a request for another task has the wrong kind of voice too."""
         if request.task_type == "VoiceDesign" and not self.capabilities.instructions:
             raise unsupported_field(
                 "task_type", "This model takes no instructions, so it cannot design a voice."
             )
+
+    def check(self, request: SpeechRequest, voice: Voice) -> None:
+        """Refuse what the model cannot do. This runs on the event loop, before the request queues."""
+        if request.word_timestamps:
+            raise unsupported_field("word_timestamps", "This model does not time words. Leave the field out.")
         languages = self.capabilities.supported_languages
         if language_code(request.language) not in (None, *languages):
             raise unsupported_field(

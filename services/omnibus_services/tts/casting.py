@@ -8,7 +8,7 @@ import numpy as np
 from omnibus.errors import OmnibusError, invalid_field, listed, quoted, unsupported_field
 from omnibus.requests import SpeechRequest
 from omnibus.voice_store import Manifest, StoreUnavailableError, VoiceStore
-from omnibus_services.tts.adapter import TTSAdapter, Voice
+from omnibus_services.tts.adapter import LARGEST_VALUE, TTSAdapter, Voice
 
 _CACHE_BYTES = 64 * 1024 * 1024
 
@@ -30,7 +30,8 @@ class Casting:
         if request.ref_audio is not None:
             self._check_cloning("ref_audio")
             return Voice(sample=request.ref_audio, ref_text=request.ref_text)
-        name = request.voice or self._capabilities.supported_speakers[0]
+        if not (name := request.voice or next(iter(self._capabilities.own_speakers), None)):
+            return Voice()
         if own := self._adapter.own_voice(name):
             return Voice(name=own)
         uploads: list[Manifest] = []
@@ -40,9 +41,8 @@ class Casting:
             uploads = await self._store.manifests()
         own_names = self._capabilities.own_speakers
         known = listed([*own_names, *(upload.name for upload in uploads if self._can_use(upload))], limit=60)
-        raise OmnibusError(
-            "unknown_voice", f"voice: There is no voice {quoted(name)}. Choose from: {known}.", "voice"
-        )
+        advice = f"Choose from: {known}." if known else "Upload one, or send `ref_audio`."
+        raise OmnibusError("unknown_voice", f"voice: There is no voice {quoted(name)}. {advice}", "voice")
 
     async def _upload(self, name: str) -> Voice | None:
         if not (manifest := await self._store.find(name)):
@@ -75,19 +75,19 @@ class Casting:
     def _check_cloning(self, param: str) -> None:
         if not self._capabilities.reference_audio:
             raise unsupported_field(
-                param, "This model cannot clone a voice from a sample. Name one of its own voices."
+                param, f"This model cannot clone a voice from a sample. {self._adapter.cloning_advice}"
             )
 
     def _check_embedding(self, length: int, param: str) -> None:
         if (wanted := self._capabilities.embedding_length) is None:
             raise unsupported_field(
-                param, "This model cannot clone a voice from an embedding. Name one of its own voices."
+                param, f"This model cannot clone a voice from an embedding. {self._adapter.cloning_advice}"
             )
         if length != wanted:
             raise invalid_field(param, f"The embedding has {length} values, and this model takes {wanted}.")
 
 
 def _finite(values: np.typing.NDArray[np.float64], param: str) -> np.typing.NDArray[np.float32]:
-    if not (np.abs(values) <= np.finfo(np.float32).max).all():
-        raise invalid_field(param, "The embedding's values must be finite float32 numbers.")
+    if not (np.abs(values) <= LARGEST_VALUE).all():
+        raise invalid_field(param, f"The embedding's values must be finite, and within ±{LARGEST_VALUE:,}.")
     return values.astype(np.float32)

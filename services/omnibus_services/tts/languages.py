@@ -3,17 +3,36 @@
 import re
 
 _CODES = {
+    "arabic": "ar",
+    "burmese": "my",
     "chinese": "zh",
+    "danish": "da",
+    "dutch": "nl",
     "english": "en",
+    "finnish": "fi",
     "french": "fr",
     "german": "de",
+    "greek": "el",
+    "hebrew": "he",
     "hindi": "hi",
+    "indonesian": "id",
     "italian": "it",
     "japanese": "ja",
+    "khmer": "km",
     "korean": "ko",
+    "lao": "lo",
+    "malay": "ms",
+    "norwegian": "no",
+    "polish": "pl",
     "portuguese": "pt",
     "russian": "ru",
     "spanish": "es",
+    "swahili": "sw",
+    "swedish": "sv",
+    "tagalog": "tl",
+    "thai": "th",
+    "turkish": "tr",
+    "vietnamese": "vi",
 }
 
 

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 from numpy.typing import NDArray
 from pydantic import AliasChoices, BaseModel, Field
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from omnibus.errors import SetupError
+from omnibus_services.tts.adapter import LARGEST_VALUE
 
 MANIFEST = "custom_voice_manifest.json"
 
@@ -38,11 +40,14 @@ class _Entry(BaseModel):
     name: str | None = None
     file: str | None = Field(default=None, validation_alias=AliasChoices("file", "filename"))
     mode: str | None = None
-    ref_text: str | None = None
+    ref_text: str | None = Field(default=None, validation_alias=AliasChoices("ref_text", "prompt_text"))
 
 
 def load_profiles(
-    folder: Path, model_type: str, validate: Callable[[Profile], Features]
+    folder: Path,
+    model_type: str,
+    validate: Callable[[Profile], Features],
+    read: Callable[[Path], dict[str, NDArray[Any]]] = load_file,
 ) -> dict[str, Features]:
     """An entry is skipped with a warning if `validate`, the family's own check, raises a ValueError."""
     try:
@@ -59,7 +64,22 @@ def load_profiles(
             path = Path(os.path.normpath(folder / (entry.file or f"{key.lower()}.safetensors")))
             if not path.is_relative_to(os.path.normpath(folder)):
                 raise ValueError("its file is outside the folder")
-            profiles[entry.name or key] = validate(Profile(load_file(path), entry.mode, entry.ref_text))
+            profiles[entry.name or key] = validate(Profile(read(path), entry.mode, entry.ref_text))
         except (OSError, ValueError, TypeError, SafetensorError) as error:
             log.warning("Skipping the precomputed voice %r: %s", key, " ".join(str(error).split()))
     return profiles
+
+
+def checked_tensor(profile: Profile, name: str, *shape: int, rows: int | None = None) -> NDArray[np.float32]:
+    """One of its tensors, as [rows, *shape]."""
+    if (tensor := profile.tensors.get(name)) is None:
+        raise ValueError(f"it has no {name}")
+    if (
+        tensor.shape[-len(shape) :] != shape
+        or not tensor.size
+        or rows not in (None, tensor.size // np.prod(shape))
+    ):
+        raise ValueError(f"its {name} has the shape {list(tensor.shape)}, not {[rows or 'n', *shape]}")
+    if not (np.abs(tensor) <= LARGEST_VALUE).all():
+        raise ValueError(f"its {name} has values that are not finite, or beyond ±{LARGEST_VALUE:,}")
+    return tensor.astype(np.float32).reshape(-1, *shape)

@@ -1,6 +1,7 @@
 """A request's text, handed to its job a sentence at a time, also while it is still being written."""
 
 import re
+import unicodedata
 from collections.abc import Generator
 
 from omnibus.errors import invalid_field
@@ -22,17 +23,31 @@ class Script:
         self._language = language
         self._next_input = next_input
         self._splitter = Splitter()
+        self._put_back: str | None = None
         self._append(Input(text=text, last=next_input is None))
 
     def next_sentence(self) -> Generator[Wait, Input, str | None]:
         """For `yield from` in a job. Skips what has nothing to pronounce; None at the end."""
-        while True:
-            while sentence := self._splitter.take():
-                if any(map(str.isalnum, spoken := self._as_spoken(sentence))):
-                    return spoken
-            if self._splitter.complete or not self._next_input:
-                return None
+        while not (sentence := self._ready_sentence()) and self._next_input and not self._splitter.complete:
             self._append((yield Wait(self._next_input)))
+        return sentence
+
+    def next_passage(self, size: int) -> Generator[Wait, Input, str | None]:
+        """The next sentence, and those after it that are already here and fit `size` bytes with it."""
+        passage = yield from self.next_sentence()
+        while passage and (sentence := self._ready_sentence()):
+            if len((longer := joined(passage, sentence)).encode()) > size:
+                self._put_back = sentence
+                break
+            passage = longer
+        return passage
+
+    def _ready_sentence(self) -> str | None:
+        spoken, self._put_back = self._put_back, None
+        while not spoken and (sentence := self._splitter.take()):
+            spoken = self._as_spoken(sentence)
+            spoken = spoken if any(map(str.isalnum, spoken)) else None
+        return spoken
 
     def _as_spoken(self, sentence: str) -> str:
         if self._language:
@@ -49,3 +64,9 @@ class Script:
             raise invalid_field(
                 "input", f"The text may have at most {MAX_INPUT_CHARACTERS} characters in all."
             )
+
+
+def joined(first: str, second: str) -> str:
+    """Chinese and Japanese have no space between their sentences."""
+    spaced = first and unicodedata.east_asian_width(first[-1]) not in ("W", "F")
+    return f"{first} {second}" if spaced else first + second

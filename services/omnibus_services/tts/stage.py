@@ -1,5 +1,6 @@
 """The `tts` stage: any family's adapter, served."""
 
+from contextlib import aclosing
 from dataclasses import asdict
 from typing import Any
 
@@ -11,8 +12,9 @@ from omnibus_services.runtime.jobs import Listener
 from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.runtime.service import Frames, NextInput
 from omnibus_services.shaping import shaped
-from omnibus_services.tts.adapter import TTSAdapter
+from omnibus_services.tts.adapter import TTSAdapter, Voice
 from omnibus_services.tts.casting import Casting
+from omnibus_services.tts.conditioning import Conditioning
 from omnibus_services.tts.script import Script
 
 
@@ -24,18 +26,28 @@ class SpeechStage:
         self.max_jobs = adapter.max_jobs
         self._adapter = adapter
         self._casting = Casting(adapter, VoiceStore(client.broker, client.namespace))
-        self._scheduler = Scheduler(adapter.threads)
+        self._scheduler = Scheduler(adapter.threads, adapter.max_jobs, adapter.headroom)
+        self._conditioning = Conditioning(adapter.cloner, self._scheduler) if adapter.cloner else None
 
     async def accept(self, fields: dict[str, Any], next_input: NextInput | None) -> Frames:
         request = validated(SpeechRequest, fields)
         if not next_input and not request.input.strip():
             raise invalid_field("input", "There is no text to speak.")
+        self._adapter.check_task(request)
         voice = await self._casting.voice_for(request)
         self._adapter.check(request, voice)
         language = self._adapter.language(request, voice) if request.normalize else None
+        speech = self._speech(request, voice, Script(request.input, next_input, language))
+        return shaped(speech, request, self._adapter.sample_rate(voice))
+
+    async def _speech(self, request: SpeechRequest, voice: Voice, script: Script) -> Frames:
+        if self._conditioning:
+            voice = await self._conditioning.encoded(request, voice)
         listener = Listener(request.speed)
-        job = self._adapter.speak(request, voice, Script(request.input, next_input, language), listener)
-        return shaped(self._scheduler.run(job, listener), request, self._adapter.sample_rate(voice))
+        job = self._adapter.speak(request, voice, script, listener)
+        async with aclosing(self._scheduler.run(job, listener)) as frames:
+            async for frame in frames:
+                yield frame
 
 
 serving = SpeechStage  # what the registry asks of a stage

@@ -17,7 +17,7 @@ from omnibus.voice_store import VoiceStore
 from omnibus.voices import MAX_VOICES, AddVoice, ListVoices, NamedVoice, VoiceInfo, folded
 from omnibus_services.runtime.service import Frames, NextInput, Service
 from omnibus_services.runtime.worker import Worker
-from omnibus_services.voices.samples import checked_media_type
+from omnibus_services.samples import checked_media_type
 
 SWEEP_SECONDS = 300
 

@@ -12,10 +12,11 @@ import transformers
 from omnibus import Text
 from omnibus.errors import SetupError
 from omnibus_services.engine import decoder as decoding
+from omnibus_services.engine.budget import fitted
 from omnibus_services.engine.cache import KVCache, LiveBatch, PaddedBatch
 from omnibus_services.engine.decoder import Decoder
 from omnibus_services.engine.devices import Placement
-from omnibus_services.engine.generation import Engine, Media, Prompt, fitted
+from omnibus_services.engine.generation import Engine, Media, Prompt
 from omnibus_services.engine.linear import linear
 from omnibus_services.engine.sampling import Sampling
 from omnibus_services.engine.weights import Weights
@@ -49,7 +50,7 @@ def parts(folder, placement=PLAIN):
     head = (
         weights.linear("lm_head")
         if "lm_head.weight" in weights
-        else linear(decoder.embeddings, None, placement)
+        else linear(decoder.embed.rows, None, placement)
     )
     weights.check_all_taken()
     return decoder, head
@@ -101,7 +102,7 @@ def test_embeddings_give_the_hidden_states_of_transformers_unless_a_part_is_brok
     @torch.inference_mode()
     def error():
         decoder, _ = parts(checkpoint(layout))
-        kept = KVCache(PLAIN, 1, 2, decoder.shared_heads, 128, decoder.head_size)
+        kept = KVCache(PLAIN, 1, 2, decoder.layout.shared_heads, 128, decoder.layout.head_size)
         chunks = [
             decoder(embeddings[:, a:b], LiveBatch(kept, [0], [a], b - a))
             for a, b in ((0, 60), (60, 99), (99, 100))
@@ -134,7 +135,8 @@ async def test_padded_steps_read_buffers_whose_addresses_never_change(checkpoint
     seen, real = set(), PaddedBatch.__init__
 
     def note(self, cache, slots, positions, length):
-        seen.add((length, slots.data_ptr(), positions.data_ptr(), cache.tensor.data_ptr()))
+        if positions.shape[1] == 1:  # a step, and not a prompt
+            seen.add((length, slots.data_ptr(), positions.data_ptr(), cache.tensor.data_ptr()))
         real(self, cache, slots, positions, length)
 
     monkeypatch.setattr(PaddedBatch, "__init__", note)
@@ -216,10 +218,10 @@ async def test_media_and_salt_are_part_of_what_a_prefix_is_known_by(checkpoint):
 
 def test_the_cache_is_sized_to_the_memory(checkpoint):
     decoder, _ = parts(checkpoint("llama"))  # 512 bytes a token
-    assert fitted(decoder, PLAIN, 16, 1000, megabytes=2.6, shrink=False) == (4, 1000)
-    assert fitted(decoder, PLAIN, 16, 32_768, megabytes=40, shrink=True) == (8, 8192)
+    assert fitted(decoder.layout, PLAIN, 16, 1000, megabytes=2.6, shrink=False) == (4, 1000)
+    assert fitted(decoder.layout, PLAIN, 16, 32_768, megabytes=40, shrink=True) == (8, 8192)
     with pytest.raises(SetupError, match=r"holds 488 tokens\. Set max_context"):
-        fitted(decoder, PLAIN, 16, 1000, megabytes=0.5, shrink=False)
+        fitted(decoder.layout, PLAIN, 16, 1000, megabytes=0.5, shrink=False)
 
 
 @needs_gpu

@@ -13,9 +13,10 @@ from tokenizers.decoders import DecodeStream
 from omnibus.chat import ChatRequest
 from omnibus.errors import SetupError, invalid_field, unsupported_field
 from omnibus.frames import End, Usage
+from omnibus_services.engine.budget import fitted
 from omnibus_services.engine.decoder import Decoder
 from omnibus_services.engine.devices import Placement, guarded, place
-from omnibus_services.engine.generation import Engine, Prompt, fitted
+from omnibus_services.engine.generation import Engine, Prompt
 from omnibus_services.engine.linear import linear
 from omnibus_services.engine.sampling import Sampling
 from omnibus_services.engine.weights import Weights, quieten
@@ -130,12 +131,14 @@ def _engine(folder: Path, config: Any, placement: Placement, options: Options) -
     weights = Weights(folder, placement)
     decoder = Decoder(config, weights)
     head = (
-        linear(decoder.embeddings, None, placement)
+        linear(decoder.embed.rows, None, placement)
         if config.tie_word_embeddings
         else weights.linear("lm_head")
     )
     weights.check_all_taken("lm_head.weight", "rotary_emb.inv_freq")
     slots = options.max_batch or (CPU_SLOTS if placement.device.type == "cpu" else GPU_SLOTS)
     context = min(options.max_context or config.max_position_embeddings, config.max_position_embeddings)
-    size = fitted(decoder, placement, slots, context, options.cache_megabytes, shrink=not options.max_context)
+    size = fitted(
+        decoder.layout, placement, slots, context, options.cache_megabytes, shrink=not options.max_context
+    )
     return Engine(decoder, head, placement, *size)

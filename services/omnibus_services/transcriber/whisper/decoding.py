@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from omnibus.encoders import Samples
-from omnibus_services.engine.cache import Batch, LiveBatch
+from omnibus_services.engine.cache import CachedBatch, LiveBatch
 from omnibus_services.engine.devices import Placement
 from omnibus_services.engine.sampling import Sampler, Sampling
 from omnibus_services.engine.steps import Stepper
@@ -105,7 +105,7 @@ class WindowDecoder:
             torch.tensor([draft.sampling.row(len(draft.tokens)) for draft in drafts]),
         ).tolist()
 
-    def _step(self, batch: Batch, tokens: Tensor, rules: Tensor, settings: Tensor) -> Tensor:
+    def _step(self, batch: CachedBatch, tokens: Tensor, rules: Tensor, settings: Tensor) -> Tensor:
         logprobs = self.vocabulary.allowed(self._network.head(self._network(tokens, batch)[:, 0]), rules)
         chosen = self._sampler(logprobs, batch.slots, settings)[:, None]
         return torch.cat([chosen, logprobs.gather(1, chosen)], 1)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu
 
-from omnibus_services.engine.cache import Batch, KVCache, pool
+from omnibus_services.engine.cache import CachedBatch, KVCache, pool
 from omnibus_services.engine.devices import Placement
 from omnibus_services.engine.linear import Linear, linear
 
@@ -40,7 +40,7 @@ class Network:
                 layer.remember(encoded).view(len(encoded), 2, -1, heard.shape[-1]).permute(1, 2, 0, 3)
             )
 
-    def __call__(self, tokens: Tensor, batch: Batch, spy: Spy | None = None) -> Tensor:
+    def __call__(self, tokens: Tensor, batch: CachedBatch, spy: Spy | None = None) -> Tensor:
         hidden: Tensor = self._words(tokens) + self._places[batch.positions]
         for index, (layer, heard) in enumerate(zip(self._layers, self.heard, strict=True)):
             hidden = layer(hidden, index, heard, batch, spy)
@@ -64,7 +64,9 @@ class _Layer:
         self._up, self._down = fused(layer.fc1), fused(layer.fc2)
         self.remember = fused(audio.k_proj, audio.v_proj)
 
-    def __call__(self, hidden: Tensor, index: int, heard: Tensor, batch: Batch, spy: Spy | None) -> Tensor:
+    def __call__(
+        self, hidden: Tensor, index: int, heard: Tensor, batch: CachedBatch, spy: Spy | None
+    ) -> Tensor:
         rows, tokens, _ = hidden.shape
         projected = self._project(self._norms[0](hidden)).view(rows, tokens, 3, -1, self._size)
         hidden = self._merge(batch.attend(index, projected[:, :, 0], projected[:, :, 1:])).add_(hidden)

@@ -1,0 +1,136 @@
+"""Continuous batching of speech: a job reads its prompt, and then each of its frames is a shared step."""
+
+from collections.abc import Callable, Generator, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from omnibus.frames import Audio
+from omnibus_services.engine.cache import CachedBatch, KVCache
+from omnibus_services.engine.codec import Codec, Decoding, Frame, Primed, Stream
+from omnibus_services.engine.devices import Placement, finite
+from omnibus_services.engine.slots import Slot, Slots
+from omnibus_services.engine.steps import Reader, Stepper
+from omnibus_services.runtime.jobs import Batched, Call, Listener
+
+# What a step says of the frame that it made.
+GOES_ON, LAST_FRAME, NO_FRAME = 0, 1, 2
+
+
+class FrameModel(Protocol):
+    """`read` and `step` are captured as graphs, so they take nothing from the host and read nothing back."""
+
+    cache: KVCache
+    read_padding: list[Tensor]  # one position of each input
+    step_padding: list[Tensor]  # one row of each input
+
+    def begin(self, slot: int) -> None:
+        """Forget what the slot's last sequence left outside the cache."""
+
+    def read(self, batch: CachedBatch, *inputs: Any) -> Tensor:
+        """Some positions of one prompt, [1, positions, ...], into the cache."""
+
+    def step(self, batch: CachedBatch, *inputs: Any) -> Tensor:
+        """One position of each row. Gives float32 rows: what it says of the frame, and then the frame."""
+
+
+@dataclass(frozen=True)
+class Utterance:
+    """The prompt's last position is not in `prompt`: it is what `feed` gives for the first step."""
+
+    prompt: Sequence[Tensor]  # the inputs of `read`, by position
+    keys: Sequence[Hashable]  # by position too: prompts share their cached start as far as these are equal
+    feed: Callable[[list[Frame]], Sequence[NDArray[Any]]]  # the inputs of `step`, given the frames so far
+    limit: int  # more frames than the text can need
+    primed: Primed = field(default_factory=Primed)
+
+
+@dataclass(frozen=True)
+class Spoken:
+    frames: list[Frame]
+    cut: bool
+    codec_state: Primed
+
+
+@dataclass
+class _Take:
+    utterance: Utterance
+    slot: Slot
+    stream: Stream
+    listener: Listener
+    limit: int
+    first_chunk: int
+    frames: list[Frame] = field(default_factory=list)
+    ended: bool = False
+
+    @property
+    def over(self) -> bool:
+        return self.ended or len(self.frames) >= self.limit
+
+
+class FrameEngine:
+    def __init__(self, model: FrameModel, codec: Codec, placement: Placement) -> None:
+        self.slots = model.cache.spare_slot
+        self.context = model.cache.context
+        self.sample_rate = codec.sample_rate
+        self.frame_rate = codec.sample_rate / codec.frame_samples
+        self._model = model
+        self._slots = Slots(self.slots)
+        self._reader = Reader(model.read, model.cache, placement, model.read_padding)
+        self._stepper = Stepper(model.step, model.cache, placement, model.step_padding)
+        self._decoding = Decoding(codec)
+        # The codec runs within the step, so that all streams wait for the same call and none sits out.
+        self._advance = Batched(self._advance_all, max_batch=self.slots, stateless=False)
+
+    def speak(
+        self, utterance: Utterance, listener: Listener, first_chunk: int = 1
+    ) -> Generator[Call | Audio, Any, Spoken]:
+        """For `yield from` in a job."""
+        limit = min(utterance.limit, self.context - len(utterance.keys))
+        with self._slots.claimed(utterance.keys, self._model.cache.copy) as slot:
+            self._model.begin(slot.index)
+            stream = self._decoding.begin(slot.index, utterance.primed)
+            take = _Take(utterance, slot, stream, listener, limit, first_chunk)
+            while len(slot.held) < len(utterance.keys):
+                yield Call(self._read_chunk, take)
+            while not take.over:
+                yield Call(self._advance, take)
+                if stream.sound:
+                    sound, stream.sound = np.concatenate(stream.sound), []
+                    yield Audio(samples=finite(sound, "Serve it in a wider --dtype."), sample_rate=self.sample_rate)
+            return Spoken(take.frames, not take.ended, self._decoding.state(stream))
+
+    def _read_chunk(self, take: _Take) -> None:
+        start = len(take.slot.held)
+        span = slice(start, start + self._reader.chunk)
+        self._reader(take.slot.index, start, *(tensor[span] for tensor in take.utterance.prompt))
+        take.slot.held += take.utterance.keys[span]
+
+    def _advance_all(self, takes: list[_Take]) -> list[None]:
+        inputs = zip(*(take.utterance.feed(take.frames) for take in takes), strict=True)
+        made = self._stepper(
+            [take.slot.index for take in takes],
+            [len(take.slot.held) + len(take.frames) for take in takes],
+            *(torch.from_numpy(np.stack(rows)) for rows in inputs),
+        )
+        for take, row in zip(takes, made.cpu().numpy(), strict=True):  # the step's one copy to the host
+            take.ended = row[0] != GOES_ON
+            if row[0] != NO_FRAME:
+                take.frames.append(row[1:].copy())
+                take.stream.pending.append(take.frames[-1])
+        self._decoding.flush([take.stream for take in takes if self._is_due(take)])
+        return [None] * len(takes)
+
+    def _is_due(self, take: _Take) -> bool:
+        """Long chunks are cheaper, so they grow with the audio that the listener has in hand."""
+        pending, chunks = len(take.stream.pending), self._decoding.chunks
+        if take.over:
+            return True
+        if pending == len(take.frames):
+            return pending >= take.first_chunk
+        seconds = pending * self._decoding.frame_seconds / take.listener.speed
+        return pending == chunks[-1] or (pending in chunks and 2 * seconds >= take.listener.buffered_seconds)

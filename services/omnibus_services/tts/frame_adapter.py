@@ -1,0 +1,154 @@
+"""What the families that speak frame by frame share: segments, one steady voice, limits and warm-up."""
+
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Generator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import ValidationError
+from safetensors.torch import load_file
+
+from omnibus.errors import Model, invalid_field, listed, quoted
+from omnibus.frames import End, Usage
+from omnibus.requests import SpeechRequest
+from omnibus_services.engine.budget import fitted
+from omnibus_services.engine.codec import Frame, Primed
+from omnibus_services.engine.devices import Placement, guarded, seeded
+from omnibus_services.engine.frames import FrameEngine, Utterance
+from omnibus_services.engine.transformer import Layout
+from omnibus_services.runtime.jobs import Call, Job, Listener, result_alone, run_alone
+from omnibus_services.tts.adapter import TTSAdapter, Voice
+from omnibus_services.tts.frame_options import FrameOptions
+from omnibus_services.tts.languages import language_code
+from omnibus_services.tts.profiles import Profile, load_profiles
+from omnibus_services.tts.script import Script, joined
+
+CPU_SLOTS, GPU_SLOTS = 8, 64
+SEGMENT_BYTES = 300  # of UTF-8, which is about 20 s of speech in any script
+_ENOUGH_TO_CLONE_SECONDS = 5
+
+
+class FrameAdapter(TTSAdapter):
+    def __init__(self, engine: FrameEngine) -> None:
+        self.engine = engine
+        self.max_jobs = engine.slots
+
+    @abstractmethod
+    def utterance(
+        self, request: SpeechRequest, voice: Voice, text: str, chance: torch.Generator
+    ) -> Utterance:
+        """One segment."""
+
+    @abstractmethod
+    def invents(self, voice: Voice) -> bool:
+        """Whether the model would make this voice up anew for each segment."""
+
+    @abstractmethod
+    def features_of(self, frames: list[Frame], codec_state: Primed) -> Generator[Call, Any, Any]:
+        """What the model has said, as the reference for what it says next."""
+
+    def language(self, request: SpeechRequest, voice: Voice) -> str:
+        """Where it is undetermined, the model reads numbers by itself."""
+        return language_code(request.language) or "und"
+
+    def sample_rate(self, voice: Voice) -> int:
+        return self.engine.sample_rate
+
+    def speak(self, request: SpeechRequest, voice: Voice, script: Script, listener: Listener) -> Job:
+        return guarded(self._speak(request, voice, script, listener), "Lower the model's max_batch.")
+
+    def _speak(self, request: SpeechRequest, voice: Voice, script: Script, listener: Listener) -> Job:
+        chance, cap = seeded(request.seed), request.max_new_tokens
+        opening = _Opening(self.engine.frame_rate * _ENOUGH_TO_CLONE_SECONDS if self.invents(voice) else 0)
+        tokens = frames = 0
+        cut = False
+        while text := (yield from script.next_passage(SEGMENT_BYTES)):
+            if frames == cap:
+                cut = True
+                break
+            if opening.state:
+                features = yield from self.features_of(opening.frames, opening.state)
+                voice, opening.state = replace(voice, features=features, ref_text=opening.text), None
+            utterance = self._checked(request, voice, self.utterance(request, voice, text, chance))
+            first_chunk = 1 if frames else request.initial_codec_chunk_frames or 1
+            spoken = yield from self.engine.speak(
+                replace(utterance, limit=cap - frames) if cap else utterance, listener, first_chunk
+            )
+            tokens, frames = tokens + len(utterance.keys) + 1, frames + len(spoken.frames)
+            if spoken.cut:
+                cut = True  # the rest of the text is still worth hearing
+            elif len(opening.frames) < opening.enough:
+                opening.add(text, spoken.frames, spoken.codec_state)
+        yield End(finish_reason="length" if cut else "stop", usage=Usage(input_tokens=tokens, output_tokens=frames))
+
+    def _checked(self, request: SpeechRequest, voice: Voice, utterance: Utterance) -> Utterance:
+        if (length := len(utterance.keys)) > self.engine.context * 3 // 4:
+            sizes = {"input": SEGMENT_BYTES, "instructions": len((request.instructions or "").encode())}
+            sizes["ref_text"] = len((voice.ref_text or "").encode())
+            raise invalid_field(
+                max(sizes, key=lambda field: sizes[field]),
+                f"The prompt takes {length} of the model's {self.engine.context} positions, which leaves too "
+                "few for speech. Shorten it, or raise the model's max_context.",
+            )
+        return replace(utterance, keys=[(voice.key, utterance.keys[0]), *utterance.keys[1:]])
+
+    def warm_up(self, voice: Voice) -> None:
+        if self.cloner:
+            hiss = np.random.default_rng(0).uniform(-0.1, 0.1, self.cloner.sample_rate).astype(np.float32)
+            mode = self.cloner.mode(SpeechRequest(input=""), Voice(ref_text="Hello."))
+            result_alone(self.cloner.encode(hiss, mode))
+        for text, frames in (("Warming up.", 3), ("Ready.", 1)):
+            started = time.monotonic()
+            run_alone(
+                self.speak(SpeechRequest(input=text, max_new_tokens=frames), voice, Script(text), Listener())
+            )
+        # Those who are listening need only outlast a newcomer's start.
+        self.headroom = min(self.headroom, 2 * (time.monotonic() - started))
+
+
+class _Opening:
+    """The start of a text in an invented voice, from which the rest is cloned."""
+
+    def __init__(self, enough: float) -> None:
+        self.enough = enough  # frames
+        self.text = ""
+        self.frames: list[Frame] = []
+        self.state: Primed | None = None  # the codec's, until these frames have been made the reference
+
+    def add(self, text: str, frames: list[Frame], state: Primed) -> None:
+        self.text, self.frames, self.state = joined(self.text, text), self.frames + frames, state
+
+
+def cache_size(layout: Layout, placement: Placement, options: FrameOptions) -> tuple[int, int]:
+    """Its slots, and the positions of each."""
+    slots = options.max_batch or (CPU_SLOTS if placement.device.type == "cpu" else GPU_SLOTS)
+    return fitted(layout, placement, slots, options.max_context, options.cache_megabytes, shrink=False)
+
+
+def precomputed(
+    options: FrameOptions, model_type: str, validate: Callable[[Profile], Voice]
+) -> dict[str, Voice]:
+    def read(path: Path) -> dict[str, NDArray[Any]]:  # by torch, since numpy has no bfloat16
+        return {name: tensor.float().numpy() for name, tensor in load_file(path).items()}
+
+    folder = options.custom_voice_dir
+    return load_profiles(folder, model_type, validate, read) if folder else {}
+
+
+def overridden(defaults: Model, request: SpeechRequest) -> Model:
+    """A family's settings, with the request's `extra_params` in place of the checkpoint's."""
+    schema, given = type(defaults), {k: v for k, v in request.extra_params.items() if v is not None}
+    for key in given.keys() - schema.model_fields.keys():
+        raise invalid_field(
+            "extra_params", f"There is no {quoted(key)}. The keys: {listed(schema.model_fields)}."
+        )
+    try:
+        return schema.model_validate(defaults.model_dump() | given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise invalid_field("extra_params", f"{first['loc'][0]}: {first['msg']}.") from None

@@ -1,0 +1,142 @@
+"""Qwen3-TTS. Each checkpoint does one of three tasks: its own speakers, voice design, or cloning."""
+
+import json
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from omnibus.errors import SetupError, invalid_field, unsupported_field
+from omnibus.requests import SpeechRequest
+from omnibus_services.engine.codec import Frame, Primed
+from omnibus_services.engine.devices import Placement, place
+from omnibus_services.engine.frames import FrameEngine, Utterance
+from omnibus_services.engine.weights import Weights, quieten
+from omnibus_services.runtime.jobs import Call
+from omnibus_services.spec import ModelSpec, loading
+from omnibus_services.tts.adapter import TTSCapabilities, Voice
+from omnibus_services.tts.frame_adapter import FrameAdapter, overridden, precomputed
+from omnibus_services.tts.languages import language_code
+from omnibus_services.tts.qwen3_tts.codec import CodecDecoder
+from omnibus_services.tts.qwen3_tts.files import CODEC_FOLDER, Options, fetch
+from omnibus_services.tts.qwen3_tts.prompts import Prompts, Settings
+from omnibus_services.tts.qwen3_tts.references import Reference, ReferenceEncoder
+from omnibus_services.tts.qwen3_tts.talker import Talker
+
+_TASKS = {"custom_voice": "CustomVoice", "voice_design": "VoiceDesign", "base": "Base"}
+
+
+class Qwen3TTS(FrameAdapter):
+    def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
+        config, codec_config = (_json(path / "config.json") for path in (folder, folder / CODEC_FOLDER))
+        if codec_config["model_type"] != "qwen3_tts_tokenizer_12hz":
+            raise SetupError(f"{folder} is not one of the 12 Hz models, which are those that are served.")
+        weights, codec_weights = Weights(folder, placement), Weights(folder / CODEC_FOLDER, placement)
+        self._sizes = sizes = config["talker_config"]
+        self._task = _TASKS[config["tts_model_type"]]
+        self.talker = Talker(sizes, weights, options)
+        self.codec = CodecDecoder(codec_config, codec_weights, self.talker.cache.spare_slot)
+        self._profiles: dict[str, Voice] = {}
+        if self._task == "Base":
+            self.cloner = ReferenceEncoder(name, (config, codec_config), (weights, codec_weights), self.codec)
+            self._profiles = precomputed(options, "qwen3_tts", self.cloner.profiled)
+        elif options.custom_voice_dir:
+            raise SetupError(f"{name} cannot clone, so it takes no custom_voice_dir. {_advice('Base')}")
+        weights.check_all_taken()
+        codec_weights.check_all_taken("input_proj.weight", under="decoder.")
+        super().__init__(FrameEngine(self.talker, self.codec, placement))
+
+        self._prompts = Prompts(config, transformers.Qwen2Tokenizer.from_pretrained(folder), self.talker)
+        generation = folder / "generation_config.json"
+        self._settings = Settings.model_validate(_json(generation) if generation.exists() else {})
+        languages = [name for name in sizes["codec_language_id"] if "dialect" not in name]
+        self._languages = {language_code(name) or name: name for name in languages}
+        self.cloning_advice = _advice("Base")
+        self.capabilities = TTSCapabilities(
+            supported_speakers=("default",)
+            if self._task == "VoiceDesign"
+            else tuple(sizes.get("spk_id") or ()),
+            supported_languages=tuple(self._languages),
+            codec_frame_rate=self.engine.frame_rate,
+            precomputed_speakers=tuple(self._profiles),
+            reference_audio=self._task == "Base",
+            embedding_length=self.talker.width if self._task == "Base" else None,
+            # The small model was not trained on them.
+            instructions=self._task != "Base" and config["tts_model_size"] != "0b6",
+        )
+
+    def check_task(self, request: SpeechRequest) -> None:
+        if request.task_type not in (None, self._task):
+            raise unsupported_field(
+                "task_type", f"This checkpoint does {self._task}. {_advice(request.task_type)}"
+            )
+        clones = request.ref_audio is not None or request.speaker_embedding is not None  # refused later
+        if self._task == "VoiceDesign" and not (request.instructions or "").strip() and not clones:
+            raise invalid_field("instructions", f"Describe the voice to design. {_advice('CustomVoice')}")
+
+    def check(self, request: SpeechRequest, voice: Voice) -> None:
+        super().check(request, voice)
+        overridden(self._settings, request)
+        if self._task != "Base":
+            if request.ref_text or request.x_vector_only_mode:
+                field = "ref_text" if request.ref_text else "x_vector_only_mode"
+                raise unsupported_field(field, f"This model cannot clone a voice. {self.cloning_advice}")
+        elif voice.name is None and voice.sample is None and voice.embedding is None:
+            problem = "This model only clones: send `ref_audio` or `speaker_embedding`, or name an upload."
+            raise invalid_field("voice", f"{problem} {_advice('CustomVoice')}")
+        elif request.ref_audio is not None and not (
+            (voice.ref_text or "").strip() or request.x_vector_only_mode
+        ):
+            raise invalid_field(
+                "ref_text", "Send what `ref_audio` says, or set `x_vector_only_mode` to true."
+            )
+
+    def utterance(
+        self, request: SpeechRequest, voice: Voice, text: str, chance: torch.Generator
+    ) -> Utterance:
+        voice = self._profiles.get(voice.name or "", voice)
+        reference: Reference = voice.features or Reference(voice.embedding)
+        if request.x_vector_only_mode:
+            reference = Reference(reference.vector)
+        language = self._languages.get(language_code(request.language) or "")
+        speaker: int | Reference = reference
+        if self._task == "CustomVoice":
+            speaker = self._sizes["spk_id"][voice.name]
+            if language in (None, "chinese"):
+                language = self._sizes["spk_is_dialect"].get(voice.name) or language
+        instructions = (request.instructions or "").strip() if self.capabilities.instructions else None
+        opening = self._prompts.opening(instructions, self._sizes["codec_language_id"].get(language), speaker)
+        whole = self._task != "Base" if request.non_streaming_mode is None else request.non_streaming_mode
+        settings = overridden(self._settings, request)
+        return self._prompts.utterance(
+            opening, text, reference, (voice.ref_text or "").strip(), whole, settings, chance
+        )
+
+    def invents(self, voice: Voice) -> bool:
+        return self._task == "VoiceDesign"
+
+    def features_of(self, frames: list[Frame], codec_state: Primed) -> Generator[Call, Any, Reference]:
+        yield from ()
+        return Reference(frames=np.array(frames), primed=codec_state)
+
+
+def load(spec: ModelSpec) -> Qwen3TTS:
+    quieten(transformers)
+    options, folder = Options.model_validate(spec.options), fetch(spec)
+    with loading(folder / "config.json", "Qwen3-TTS"):
+        adapter = Qwen3TTS(spec.source, folder, place(spec, gpu_dtype=torch.bfloat16), options)
+    name = next(iter(adapter.capabilities.supported_speakers), None)
+    adapter.warm_up(Voice(name))
+    return adapter
+
+
+def _advice(task: str | None) -> str:
+    purpose = {"CustomVoice": "built-in speakers", "VoiceDesign": "a described voice", "Base": "cloning"}
+    return f"For {purpose[task or '']}, serve Qwen/Qwen3-TTS-12Hz-1.7B-{task}."
+
+
+def _json(path: Path) -> Any:
+    return json.loads(path.read_bytes())

@@ -1,0 +1,146 @@
+"""The decoder of the 12 Hz codec: codes, a transformer with a window, and causal upsampling."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import gelu, layer_norm
+
+from omnibus_services.engine.attention import Sliding
+from omnibus_services.engine.codec import Primed
+from omnibus_services.engine.convolutions import (
+    Layer,
+    chain,
+    convolution,
+    depthwise,
+    residual,
+    snake,
+    upsampling,
+)
+from omnibus_services.engine.history import History
+from omnibus_services.engine.transformer import Layout, Transformer, rotary_frequencies
+from omnibus_services.engine.weights import Table, Weights
+
+_DILATIONS = (1, 3, 9)
+_REACH = 6  # of a convolution of seven taps
+
+
+class CodecDecoder:
+    def __init__(self, config: dict[str, Any], weights: Weights, slots: int) -> None:
+        sizes = config["decoder_config"]
+        self.history = History(weights.placement, slots)
+        self.sample_rate: int = config["output_sample_rate"]
+        self.frame_samples: int = config["decode_upsample_rate"]
+        self.frame_width: int = sizes["num_quantizers"]
+        self.codes: int = sizes["codebook_size"]  # in each book
+        self._weights = weights
+
+        books = [
+            self._book("rvq_first", 0),
+            *(self._book("rvq_rest", n) for n in range(self.frame_width - 1)),
+        ]
+        self._books = Table(torch.cat(books), weights.placement)
+        self._first_rows = torch.arange(self.frame_width, device=weights.placement.device) * self.codes
+        self._smooth = self._convolution("decoder.pre_conv")
+
+        layers, window, size = sizes["num_hidden_layers"], sizes["sliding_window"], sizes["head_dim"]
+        heads = sizes["num_attention_heads"], sizes["num_key_value_heads"]
+        frequencies = rotary_frequencies(sizes["rope_theta"], size)
+        windows = dict.fromkeys(range(layers), window)
+        layout = Layout(layers, *heads, size, sizes["rms_norm_eps"], frequencies, windows=windows)
+        self._transformer = Transformer(layout, weights, "decoder.pre_transformer")
+        self._into, self._out_of = (
+            weights.linear(f"decoder.pre_transformer.{n}_proj") for n in ("input", "output")
+        )
+        self._keys_and_values = [self.history.tail(window - 1, 2, heads[1], size) for _ in range(layers)]
+
+        ratios, rates = sizes["upsampling_ratios"], sizes["upsample_rates"]
+        self._vocoder = chain(
+            *(self._upsampler(f"decoder.upsample.{n}", ratio) for n, ratio in enumerate(ratios)),
+            self._convolution("decoder.decoder.0"),
+            *(self._block(f"decoder.decoder.{n}.block", rate) for n, rate in enumerate(rates, 1)),
+            self._snake(f"decoder.decoder.{len(rates) + 1}"),
+            self._convolution(f"decoder.decoder.{len(rates) + 2}"),
+        )
+        self._vocoder_reach = _frames_reached(ratios, rates)
+
+    def decode(self, slots: Tensor, starts: Tensor, frames: Tensor) -> Tensor:
+        return self._vocoder(self._latents(slots, starts, frames), slots)[..., 0].clamp(-1, 1)
+
+    @torch.inference_mode()
+    def primed(self, frames: Tensor) -> Primed:
+        """As if it had just decoded these. The costly vocoder only needs to see the last few."""
+        history, device = self.history, self.history.placement.device
+        slots = torch.tensor([history.spare_slot], device=device)
+        history.restore(history.spare_slot)
+        latents = self._latents(slots, torch.zeros_like(slots), frames[None].to(device))
+        self._vocoder(latents[:, -self._vocoder_reach :], slots)
+        return Primed(history.saved(history.spare_slot), len(frames))
+
+    def _latents(self, slots: Tensor, starts: Tensor, frames: Tensor) -> Tensor:
+        hidden = self._into(self._smooth(self._books(frames.long() + self._first_rows).sum(2), slots))
+        positions = starts[:, None] + torch.arange(frames.shape[1], device=frames.device)
+        return self._out_of(self._transformer(hidden, Sliding(self._keys_and_values, slots, positions)))
+
+    def _book(self, group: str, index: int) -> Tensor:
+        name, take = f"decoder.quantizer.{group}", self._weights.take
+        sums, uses = (
+            take(f"{name}.vq.layers.{index}._codebook.{n}") for n in ("embedding_sum", "cluster_usage")
+        )
+        return (
+            sums.float()
+            / uses.float().clamp(min=1e-5)[:, None]
+            @ take(f"{name}.output_proj.weight")[..., 0].float().T
+        )
+
+    def _upsampler(self, name: str, ratio: int) -> Layer:
+        weights = self._weights
+        gain, offset = (weights.put(f"{name}.1.norm.{part}") for part in ("weight", "bias"))
+        widen = weights.linear(f"{name}.1.pwconv1")
+        narrow = weights.linear(f"{name}.1.pwconv2", scale=weights.take(f"{name}.1.gamma"))
+        return chain(
+            upsampling(self.history, *self._pair(f"{name}.0"), ratio),
+            residual(
+                depthwise(self.history, *self._pair(f"{name}.1.dwconv")),
+                lambda signal, slots: narrow(gelu(widen(layer_norm(signal, gain.shape, gain, offset, 1e-6)))),
+            ),
+        )
+
+    def _block(self, name: str, rate: int) -> Layer:
+        return chain(
+            self._snake(f"{name}.0"),
+            upsampling(self.history, *self._pair(f"{name}.1"), rate),
+            *(
+                residual(
+                    self._snake(f"{name}.{n}.act1"),
+                    self._convolution(f"{name}.{n}.conv1", dilation),
+                    self._snake(f"{name}.{n}.act2"),
+                    self._convolution(f"{name}.{n}.conv2"),
+                )
+                for n, dilation in enumerate(_DILATIONS, 2)
+            ),
+        )
+
+    def _convolution(self, name: str, dilation: int = 1) -> Layer:
+        return convolution(self.history, *self._pair(name), dilation)
+
+    def _pair(self, name: str) -> tuple[Tensor, Tensor]:
+        return self._weights.take(f"{name}.conv.weight"), self._weights.take(f"{name}.conv.bias")
+
+    def _snake(self, name: str) -> Layer:
+        alpha, beta = (self._weights.take(f"{name}.{part}").float().exp() for part in ("alpha", "beta"))
+        return snake(self._weights.placement, alpha, beta)
+
+
+def _frames_reached(ratios: list[int], rates: list[int]) -> int:
+    """How far back the vocoder looks: 10 frames, in the published one."""
+    frames, per_frame = 0.0, 1
+    for ratio in ratios:
+        per_frame *= ratio
+        frames += _REACH / per_frame
+    frames += _REACH / per_frame
+    for rate in rates:
+        frames += (2 + _REACH * sum(_DILATIONS) / rate) / per_frame
+        per_frame *= rate
+    return math.ceil(frames + _REACH / per_frame)

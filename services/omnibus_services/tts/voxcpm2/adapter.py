@@ -1,0 +1,143 @@
+"""VoxCPM2, which invents a voice, follows a description of one, or clones one."""
+
+import json
+import re
+from collections.abc import Generator, Hashable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from omnibus.errors import invalid_field, unsupported_field
+from omnibus.requests import SpeechRequest
+from omnibus_services.engine.codec import Frame, Primed
+from omnibus_services.engine.devices import Placement, place
+from omnibus_services.engine.frames import FrameEngine, Utterance
+from omnibus_services.engine.weights import Weights
+from omnibus_services.runtime.jobs import Call
+from omnibus_services.spec import ModelSpec, loading
+from omnibus_services.tts.adapter import TTSCapabilities, Voice
+from omnibus_services.tts.frame_adapter import FrameAdapter, overridden, precomputed
+from omnibus_services.tts.script import joined
+from omnibus_services.tts.voxcpm2.files import VAE_FILES, Options, fetch
+from omnibus_services.tts.voxcpm2.network import PATCH, Network
+from omnibus_services.tts.voxcpm2.references import Reference, ReferenceEncoder, Settings
+from omnibus_services.tts.voxcpm2.vae import Decoder, Encoder
+
+_LANGUAGES = "ar da de el en es fi fr he hi id it ja km ko lo ms my nl no pl pt ru sv sw th tl tr vi zh"
+_SPEECH_STARTS, _REFERENCE_STARTS, _REFERENCE_ENDS = 101, 103, 104
+_FEWEST_PATCHES = 4
+_PATCHES_A_TOKEN, _SPARE_PATCHES = 6, 10  # the makers' limit: nearly a second for each token
+_CHINESE_WORD = re.compile("[\u4e00-\u9fff]{2,}")
+
+
+class VoxCPM2(FrameAdapter):
+    cloner: ReferenceEncoder
+
+    def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
+        config = json.loads((folder / "config.json").read_bytes())
+        weights = Weights(folder, placement)
+        self.network = network = Network(config, weights, options)
+        weights.check_all_taken()
+        vae_file = next(folder / file for file in VAE_FILES if (folder / file).exists())
+        vae, sizes = (
+            Weights(vae_file, replace(placement, dtype=torch.float32)),
+            config.get("audio_vae_config") or {},
+        )
+        self.codec = Decoder(sizes, vae, network.cache.spare_slot, network.patch_shape)
+        self.cloner = ReferenceEncoder(name, network, Encoder(sizes, vae, network.patch_shape[0]), self.codec)
+        vae.check_all_taken("fc_logvar.weight_g", "fc_logvar.weight_v", "fc_logvar.bias")
+        super().__init__(FrameEngine(network, self.codec, placement))
+
+        self._placement = placement
+        self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._tokenizer.encode_special_tokens = True  # a caller's "<|audio_start|>" is text
+        self._profiles = precomputed(options, "voxcpm2", self.cloner.profiled)
+        self.capabilities = TTSCapabilities(
+            supported_speakers=("default",),
+            supported_languages=tuple(_LANGUAGES.split()),
+            codec_frame_rate=self.engine.frame_rate,
+            precomputed_speakers=tuple(self._profiles),
+            reference_audio=True,
+            instructions=True,
+        )
+
+    def check(self, request: SpeechRequest, voice: Voice) -> None:
+        super().check(request, voice)
+        mode = overridden(Settings(), request).mode
+        if request.task_type == "VoiceDesign" and not (request.instructions or "").strip():
+            raise invalid_field("instructions", "Describe the voice to design.")
+        if self.invents(voice) and (request.task_type == "Base" or request.ref_text or mode):
+            raise invalid_field(
+                "ref_audio", "There is nothing to clone. Send a sample, or name a stored voice."
+            )
+        if mode and voice.sample is None:
+            raise invalid_field("extra_params", "A precomputed voice has its own mode. Leave `mode` out.")
+        if mode not in (None, "reference") and not (voice.ref_text or "").strip():
+            raise invalid_field("ref_text", f"The mode {mode} needs what the sample says.")
+        if mode not in (None, "reference") and request.instructions:
+            raise unsupported_field("instructions", f"The mode {mode} takes its style from the sample alone.")
+
+    def utterance(
+        self, request: SpeechRequest, voice: Voice, text: str, chance: torch.Generator
+    ) -> Utterance:
+        voice = self._profiles.get(voice.name or "", voice)
+        reference: Reference = voice.features or Reference()
+        if style := " ".join(re.sub("[()（）]", " ", request.instructions or "").split()):
+            text, reference = f"({style}){text}", Reference(reference.heard or reference.continued)
+        heard, continued = reference.heard, reference.continued
+        tokens = [_REFERENCE_STARTS, *[PATCH] * len(heard.patches), _REFERENCE_ENDS] if heard else []
+        tokens += [
+            *self._tokens(joined((voice.ref_text or "").strip(), text) if continued else text),
+            _SPEECH_STARTS,
+        ]
+        tokens += [PATCH] * len(continued.patches) if continued else []
+
+        shape, clips = self.network.patch_shape, [clip for clip in (heard, continued) if clip]
+        patches = iter([patch for clip in clips for patch in clip.patches])
+        keys: list[Hashable] = [next(patches).tobytes() if token == PATCH else token for token in tokens]
+        embedded = self._placement.put(torch.zeros(len(tokens), self.network.width))
+        if clips:
+            embedded[torch.tensor(tokens) == PATCH] = torch.cat([clip.embedded for clip in clips])
+        last = continued.patches[-1] if continued else np.zeros(shape, np.float32)
+        guidance = np.array(overridden(Settings(), request).cfg_value, np.float32)
+
+        def feed(frames: list[Frame]) -> tuple[NDArray[Any], ...]:
+            token, patch = (PATCH, frames[-1].reshape(shape)) if frames else (tokens[-1], last)
+            noise = torch.randn(
+                shape[::-1], generator=chance
+            ).T.numpy()  # drawn as the makers' library draws it
+            return np.array(token), patch, noise, guidance, np.array(len(frames) + 1 >= _FEWEST_PATCHES)
+
+        limit = _PATCHES_A_TOKEN * len(self._tokens(text)) + _SPARE_PATCHES
+        return Utterance([torch.tensor(tokens[:-1]), embedded[:-1]], keys[:-1], feed, limit, reference.primed)
+
+    def invents(self, voice: Voice) -> bool:
+        return voice.sample is None and voice.features is None and voice.name not in self._profiles
+
+    def features_of(self, frames: list[Frame], codec_state: Primed) -> Generator[Call, Any, Reference]:
+        return (yield from self.cloner.reference(np.reshape(frames, (-1, *self.network.patch_shape)), None))
+
+    def _tokens(self, text: str) -> list[int]:
+        """The model was trained on Chinese a character at a time, though its vocabulary has words."""
+        encoded, number = self._tokenizer.encode(text, add_special_tokens=False), self._tokenizer.token_to_id
+        tokens: list[int] = []
+        for token, piece in zip(encoded.ids, encoded.tokens, strict=True):
+            word = piece.replace("▁", "")
+            is_word = _CHINESE_WORD.fullmatch(word) and None not in map(number, [word, *word])
+            tokens += map(number, word) if is_word else [token]
+        return tokens
+
+
+def load(spec: ModelSpec) -> VoxCPM2:
+    options, folder = Options.model_validate(spec.options), fetch(spec)
+    with loading(folder / "config.json", "VoxCPM2"):
+        adapter = VoxCPM2(spec.source, folder, place(spec, gpu_dtype=torch.bfloat16), options)
+    adapter.warm_up(Voice("default"))
+    return adapter

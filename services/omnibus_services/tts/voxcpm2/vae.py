@@ -1,0 +1,140 @@
+"""The causal VAE, which hears at 16 kHz and speaks at 48 kHz."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from omnibus.errors import SetupError
+from omnibus_services.engine.codec import Primed
+from omnibus_services.engine.convolutions import (
+    Layer,
+    chain,
+    convolution,
+    depthwise,
+    residual,
+    snake,
+    upsampling,
+)
+from omnibus_services.engine.history import History
+from omnibus_services.engine.weights import Weights
+
+_DILATIONS = (1, 3, 9)
+_PRIMING_PATCHES = 3  # as in the makers' library
+_SERVED = {"depthwise": True, "use_noise_block": False, "cond_type": "scale_bias", "cond_out_layer": False}
+_DEFAULTS = _SERVED | {
+    "encoder_rates": [2, 5, 8, 8],
+    "decoder_rates": [8, 6, 5, 2, 2, 2],
+    "sample_rate": 16_000,
+    "out_sample_rate": 48_000,
+}
+
+
+class _Half:
+    def __init__(self, config: dict[str, Any], weights: Weights, slots: int) -> None:
+        self._config: dict[str, Any] = _DEFAULTS | config
+        for key, served in _SERVED.items():
+            if self._config[key] != served:
+                raise SetupError(
+                    f"The VAE's {key} is served only as {served!r}, as in the published VoxCPM2."
+                )
+        self._weights = weights
+        self.history = History(weights.placement, slots)
+
+    def _units(self, name: str, first: int) -> Layer:
+        return chain(
+            *(
+                residual(
+                    self._snake(f"{name}.{n}.block.0"),
+                    depthwise(self.history, *self._pair(f"{name}.{n}.block.1"), dilation),
+                    self._snake(f"{name}.{n}.block.2"),
+                    self._convolution(f"{name}.{n}.block.3"),
+                )
+                for n, dilation in enumerate(_DILATIONS, first)
+            )
+        )
+
+    def _convolution(self, name: str, stride: int = 1) -> Layer:
+        return convolution(self.history, *self._pair(name), stride=stride)
+
+    def _pair(self, name: str) -> tuple[Tensor, Tensor]:
+        length, direction, bias = (
+            self._weights.take(f"{name}.{n}").float() for n in ("weight_g", "weight_v", "bias")
+        )
+        return direction * (length / torch.linalg.vector_norm(direction, dim=(1, 2), keepdim=True)), bias
+
+    def _snake(self, name: str) -> Layer:
+        alpha = self._weights.take(f"{name}.alpha").float()
+        return snake(self._weights.placement, alpha, alpha)
+
+
+class Encoder(_Half):
+    """For one recording at a time, in pieces."""
+
+    def __init__(self, config: dict[str, Any], weights: Weights, latents: int) -> None:
+        super().__init__(config, weights, slots=0)
+        rates = self._config["encoder_rates"]
+        self.sample_rate: int = self._config["sample_rate"]
+        self.patch_samples: int = latents * math.prod(rates)
+        self._latents = latents
+        self._layers = chain(
+            self._convolution("encoder.block.0"),
+            *(self._block(f"encoder.block.{n}.block", rate) for n, rate in enumerate(rates, 1)),
+            self._convolution("encoder.fc_mu"),
+        )
+
+    def begin(self) -> None:
+        self.history.restore(0)
+
+    def patches(self, samples: Tensor) -> Tensor:
+        sound = self.history.placement.put(samples)[None, :, None]
+        latents = self._layers(sound, torch.zeros(1, dtype=torch.long, device=sound.device))
+        return torch.unflatten(latents[0], 0, (-1, self._latents))
+
+    def _block(self, name: str, rate: int) -> Layer:
+        return chain(self._units(name, 0), self._snake(f"{name}.3"), self._convolution(f"{name}.4", rate))
+
+
+class Decoder(_Half):
+    def __init__(
+        self, config: dict[str, Any], weights: Weights, slots: int, patch_shape: tuple[int, int]
+    ) -> None:
+        super().__init__(config, weights, slots)
+        rates = self._config["decoder_rates"]
+        self.sample_rate: int = self._config["out_sample_rate"]
+        self.frame_samples: int = patch_shape[0] * math.prod(rates)
+        self.frame_width = math.prod(patch_shape)
+        self._size = patch_shape[1]
+        self._rate_bin = int((weights.take("decoder.sr_bin_boundaries") < self.sample_rate).sum())
+        self._layers = chain(
+            depthwise(self.history, *self._pair("decoder.model.0")),
+            self._convolution("decoder.model.1"),
+            *(self._block(n, rate) for n, rate in enumerate(rates, 2)),
+            self._snake(f"decoder.model.{len(rates) + 2}"),
+            self._convolution(f"decoder.model.{len(rates) + 3}"),
+        )
+
+    def decode(self, slots: Tensor, starts: Tensor, frames: Tensor) -> Tensor:
+        return self._layers(frames.reshape(len(frames), -1, self._size), slots)[..., 0].tanh()
+
+    @torch.inference_mode()
+    def primed(self, patches: Tensor) -> Primed:
+        """As if it had just decoded these."""
+        history = self.history
+        slots = torch.tensor([history.spare_slot], device=history.placement.device)
+        history.restore(history.spare_slot)
+        self.decode(slots, slots, history.placement.put(patches[None, -_PRIMING_PATCHES:]))
+        return Primed(history.saved(history.spare_slot))
+
+    def _block(self, index: int, rate: int) -> Layer:
+        name, for_the_rate = f"decoder.model.{index}.block", f"decoder.sr_cond_model.{index}"
+        gain, offset = (
+            self._weights.put(f"{for_the_rate}.{n}_embed.weight")[self._rate_bin] for n in ("scale", "bias")
+        )
+        return chain(
+            lambda signal, slots: torch.addcmul(offset, signal, gain),
+            self._snake(f"{name}.0"),
+            upsampling(self.history, *self._pair(f"{name}.1"), rate),
+            self._units(name, 2),
+        )
