@@ -82,6 +82,16 @@ services:
       OMNIBUS_NATS: nats://nats:4222
     volumes: [models:/home/omnibus/.cache/huggingface]
 
+  qwen3-tts: # docker compose --profile qwen3-tts up
+    <<: *gpu-worker
+    profiles: [qwen3-tts]
+    command: [worker, qwen3-tts, --stack, qwen3-tts]
+
+  voxcpm2: # docker compose --profile voxcpm2 up
+    <<: *gpu-worker
+    profiles: [voxcpm2]
+    command: [worker, voxcpm2, --stack, voxcpm2]
+
   sound: # docker compose --profile sound up
     <<: *gpu-worker
     profiles: [sound]

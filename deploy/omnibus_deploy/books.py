@@ -35,7 +35,7 @@ def passages(text: str) -> Iterator[str]:
 
 
 async def frames_of_book(text: str, speak: Callable[[str], Stream]) -> AsyncGenerator[Frame, None]:
-    parts, seconds = list(passages(text)), 0.0
+    parts, seconds, cut = list(passages(text)), 0.0, False
     columns = ("Speaking", BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), "left")
     with Progress(
         *columns, console=Console(stderr=True), speed_estimate_period=300, disable=len(parts) == 1
@@ -46,7 +46,8 @@ async def frames_of_book(text: str, speak: Callable[[str], Stream]) -> AsyncGene
                 async for frame in frames:
                     if isinstance(frame, End):
                         seconds += frame.usage.audio_seconds or 0
+                        cut |= frame.finish_reason == "length"
                     else:
                         yield frame
             progress.advance(task, len(passage))
-    yield End(usage=Usage(audio_seconds=seconds))
+    yield End(finish_reason="length" if cut else "stop", usage=Usage(audio_seconds=seconds))

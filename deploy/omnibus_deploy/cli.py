@@ -8,6 +8,7 @@ import typer
 from omnibus.errors import OmnibusError, SetupError
 from omnibus_deploy import voice_commands
 from omnibus_deploy.chat_commands import chat, transcribe
+from omnibus_deploy.check_command import check
 from omnibus_deploy.client_commands import say, status
 from omnibus_deploy.diffusion_commands import image, sound
 from omnibus_deploy.server_commands import gateway, serve, worker
@@ -18,7 +19,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, gateway, worker, say, transcribe, chat, sound, image, status):
+for command in (serve, gateway, worker, say, transcribe, chat, sound, image, status, check):
     app.command()(command)
 app.add_typer(voice_commands.app, name="voices")
 

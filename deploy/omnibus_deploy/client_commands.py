@@ -86,3 +86,5 @@ async def _say(
             write(output, recording.file)
     seconds = recording.end.usage.audio_seconds or 0
     typer.echo(f"Wrote {output}: {seconds:.1f} s at {recording.sample_rate} Hz, spoken by {model}.", err=True)
+    if recording.end.finish_reason == "length":
+        raise SetupError("The model ran on, and was cut, in some part of it. Listen, or try another --seed.")

@@ -11,6 +11,7 @@ from omnibus.audio import Encoding, unpadded
 from omnibus.encoders import Signal
 from omnibus.errors import invalid_field
 from omnibus.formats import AudioFormat
+from omnibus.requests import SpeechRequest
 from omnibus.stream import watched
 from omnibus_gateway.calls import AudioCall, Workers
 from omnibus_gateway.errors import ERROR_RESPONSES, error_detail
@@ -59,6 +60,10 @@ async def send_chunked(workers: Workers, call: AudioCall[BaseModel], reply: Repl
         )
         async for chunk in encoding.with_header():
             await reply.write(chunk)
+    # Bare audio has no place to say that it was cut, so it fails, unless the caller asked for that cut.
+    asked = call.request.max_new_tokens if isinstance(call.request, SpeechRequest) else None
+    if encoding.end.finish_reason == "length" and not (asked and asked == encoding.end.usage.output_tokens):
+        raise OmnibusError("internal", "The model did not stop by itself.")
 
 
 async def send_events(

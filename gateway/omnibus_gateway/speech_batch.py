@@ -94,8 +94,9 @@ async def _send_results(results: list[_Spoken | OmnibusError], reply: Reply) -> 
                 comma + json.dumps({"index": index, "status": "error", "error": result.message}).encode()
             )
             continue
-        usage = usage_fields(result.recording.end.usage)
-        fields = {"index": index, "status": "success", "media_type": result.media_type, "usage": usage}
+        end = result.recording.end
+        fields = {"index": index, "status": "success", "media_type": result.media_type}
+        fields |= {"finish_reason": end.finish_reason, "usage": usage_fields(end.usage)}
         await reply.write(comma + _opening(fields, "audio_data") + b'"')
         async for chunk in result.recording.chunks():
             await reply.write(base64.b64encode(chunk))

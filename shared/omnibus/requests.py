@@ -104,7 +104,7 @@ class SpeechFields(Request):
     initial_codec_chunk_frames: int | None = Field(
         default=None, ge=0, le=4096, description="Frames in the first chunk of audio. Absent or 0: one."
     )
-    extra_params: dict[str, bool | int | float | str | None] = Field(
+    extra_params: dict[str, bool | float | str | None] = Field(
         default={}, max_length=64, description="The model's own settings, such as `temperature`."
     )
     word_timestamps: bool = Field(default=False, description="No model times words, so true is an error.")

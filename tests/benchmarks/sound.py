@@ -1,6 +1,7 @@
 """Stable Audio beside diffusers' own pipeline, on random weights: python -m tests.benchmarks.sound
 
 On a CPU: the real widths with four transformer layers, in float32. On a GPU: the real size, in float16.
+With --small: a narrow model, and every measure.
 """
 
 import argparse
@@ -71,7 +72,7 @@ class Bench:
             report("Largest difference, as 16-bit WAV", f"{error:.1e}", peak, "", "1e-3", error <= 1e-3)
         target = 0.7 if ON_GPU else 1.03
         compare(f"Full length, {self.flags.steps} steps", ours, theirs, "s", target)
-        if ON_GPU:
+        if ON_GPU or self.flags.small:
             started = time.perf_counter()
             await asyncio.gather(*(self.ours(seed=seed) for seed in range(8)))
             ours, theirs = 8 * 60 / (time.perf_counter() - started), 60 / theirs
@@ -103,7 +104,8 @@ class Bench:
 
     async def decoding(self):
         model = adapter.load(ModelSpec("sound", str(self.folder), enforce_eager=True))
-        latents = torch.randn(1, 64, 1024, generator=tiny_diffusion.generator(1)).to(DEVICE, DTYPE)
+        shape = 1, self.peer.transformer.config.in_channels, 1024
+        latents = torch.randn(shape, generator=tiny_diffusion.generator(1)).to(DEVICE, DTYPE)
         clip = 5 * tiny_diffusion.RATE
 
         @torch.no_grad()
@@ -149,8 +151,11 @@ def compare(measure, ours, theirs, unit, most):
 
 async def main(flags):
     with tempfile.TemporaryDirectory() as temporary, Site(Path(temporary)) as site:
-        pipeline = tiny_diffusion.stable_audio_at_real_width(layers=24 if ON_GPU else 4).to(DTYPE)
-        folder = tiny_diffusion.saved(pipeline, Path(temporary, "checkpoint"))
+        if flags.small:
+            pipeline = tiny_diffusion.stable_audio()
+        else:
+            pipeline = tiny_diffusion.stable_audio_at_real_width(layers=24 if ON_GPU else 4)
+        folder = tiny_diffusion.saved(pipeline.to(DTYPE), Path(temporary, "checkpoint"))
         del pipeline
         site.worker(folder, "--served-model-name", "sound")
         async with httpx.AsyncClient(timeout=None) as http:
@@ -169,4 +174,5 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", choices=measures, default=measures)
     parser.add_argument("--steps", type=int, default=100 if ON_GPU else 10)
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--small", action="store_true")
     asyncio.run(main(parser.parse_args()))

@@ -41,6 +41,12 @@ def test_a_failed_say_is_one_line_and_spoils_no_file(shared_site, tmp_path, argu
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("speech.wav", "precious")]
 
 
+def test_say_keeps_a_speech_that_was_cut_and_says_so(shared_site, tmp_path):
+    result = run_omnibus("say", "a runaway", "--model", "tone", "--nats", shared_site.nats, cwd=tmp_path)
+    assert (result.returncode, "was cut" in result.stderr) == (1, True)
+    assert len(read_wav((tmp_path / "speech.wav").read_bytes())[0]) == 8000
+
+
 @pytest.mark.parametrize("command", [["status"], ["say", "Hello."], ["chat", "Hello."]])
 def test_with_no_stack_one_line_says_how_to_start_one(site, command):
     for url in (site.nats, f"nats://127.0.0.1:{free_port()}"):

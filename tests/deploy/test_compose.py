@@ -44,7 +44,7 @@ def test_compose_accepts_the_file_and_publishes_only_the_gateway_on_loopback():
     )
 
 
-@pytest.mark.parametrize("profile", ["sound", "image"])
+@pytest.mark.parametrize("profile", ["sound", "image", "qwen3-tts", "voxcpm2"])
 def test_a_gpu_profile_runs_its_stacks_model_with_torch_and_a_token(profile):
     command, environment = (
         [*compose_command(), "--profile", profile, "config"],

@@ -233,6 +233,13 @@ def test_what_is_wrong_or_not_served_is_a_400_also_for_a_stream(stack, fields, p
     assert (response.status_code, response.json()["error"]["param"]) == (400, param), response.text
 
 
+def test_speech_that_was_cut_makes_the_answer_cut(chat):
+    whole = chat.create(
+        model="talker", messages=asking("Count."), extra_body={"instructions": "runaway"}, **SPOKEN
+    )
+    assert (whole.choices[0].finish_reason, whole.usage.completion_tokens > 4) == ("length", True)
+
+
 def test_the_newer_name_of_the_limit_wins(stack):
     assert post(stack, max_completion_tokens=2, max_tokens=5).json()["usage"]["completion_tokens"] == 2
 

@@ -3,6 +3,7 @@ import io
 import json
 import wave
 
+import httpx
 import numpy as np
 import openai
 import pytest
@@ -229,3 +230,13 @@ async def test_the_openapi_docs_describe_the_routes(shared_site, http):
     assert body["required"] == ["input"]
     assert {"voice", "speed", "seed", "sample_rate", "response_format"} <= set(body["properties"])
     assert "swagger" in (await http.get(f"{shared_site.front.url}/docs")).text
+
+
+async def test_a_runaway_that_was_cut_never_looks_whole(speak, shared_site, http):
+    assert (await speak(input="a runaway")).headers["x-finish-reason"] == "length"
+    assert events((await speak(input="a runaway", stream=True)).text)[-1]["finish_reason"] == "length"
+    with pytest.raises(httpx.RemoteProtocolError):
+        await speak(input="a runaway", stream_format="audio")
+    batch = {"model": "tone", "items": [{"input": "a runaway"}, {"input": "a"}]}
+    results = (await http.post(f"{shared_site.front.speech}/batch", json=batch)).json()["results"]
+    assert [result["finish_reason"] for result in results] == ["length", "stop"]

@@ -20,7 +20,9 @@ from safetensors.torch import load_file
 
 def check_layout(network, saved):
     """Both loaders leave a missing tensor random, and pass over one that they have no place for."""
-    ours, theirs = ({name: tuple(tensor.shape) for name, tensor in state.items()} for state in (saved, network))
+    ours, theirs = (
+        {name: tuple(tensor.shape) for name, tensor in state.items()} for state in (saved, network)
+    )
     assert ours == theirs, set(ours.items()) ^ set(theirs.items())
 
 
@@ -35,13 +37,20 @@ def qwen3_tts(folder):
     def speak(batch):
         first, task = batch[0], model.model.tts_model_type
         settings = first.get("extra_params", {}) | {"max_new_tokens": first["max_new_tokens"] + 1}
-        settings |= {"text": [request["input"] for request in batch], "language": first.get("language", "Auto")}
+        settings |= {
+            "text": [request["input"] for request in batch],
+            "language": first.get("language", "Auto"),
+        }
         settings |= {key: first[key] for key in ("non_streaming_mode", "x_vector_only_mode") if key in first}
         if task == "base":
-            return model.generate_voice_clone(ref_audio=first["ref_audio"], ref_text=first.get("ref_text"), **settings)[0]
+            return model.generate_voice_clone(
+                ref_audio=first["ref_audio"], ref_text=first.get("ref_text"), **settings
+            )[0]
         if task == "voice_design":
             return model.generate_voice_design(instruct=first["instructions"], **settings)[0]
-        return model.generate_custom_voice(speaker=first["voice"], instruct=first.get("instructions"), **settings)[0]
+        return model.generate_custom_voice(
+            speaker=first["voice"], instruct=first.get("instructions"), **settings
+        )[0]
 
     return speak, f"qwen-tts {version('qwen-tts')}"
 
@@ -50,7 +59,10 @@ def voxcpm2(folder):
     from voxcpm.model.voxcpm2 import VoxCPM2Model
 
     model = VoxCPM2Model.from_local(str(folder), optimize=False, device="cpu")
-    saved = {f"audio_vae.{name}": tensor for name, tensor in torch.load(folder / "audiovae.pth")["state_dict"].items()}
+    saved = {
+        f"audio_vae.{name}": tensor
+        for name, tensor in torch.load(folder / "audiovae.pth")["state_dict"].items()
+    }
     check_layout(model.state_dict(), saved | load_file(folder / "model.safetensors"))
 
     def speak_one(request):
@@ -63,7 +75,9 @@ def voxcpm2(folder):
             # The library joins the two texts as they are, and we put a space between.
             settings |= {"prompt_wav_path": request["ref_audio"], "prompt_text": request["ref_text"] + " "}
         torch.manual_seed(request["seed"])
-        return model.generate(f"({style}){request['input']}" if style else request["input"], **settings)[0].numpy()
+        return model.generate(f"({style}){request['input']}" if style else request["input"], **settings)[
+            0
+        ].numpy()
 
     return lambda batch: [speak_one(request) for request in batch], f"voxcpm {version('voxcpm')}"
 

@@ -60,7 +60,10 @@ CASES = {
     "a clone of a long sample": ("Base", _CLONE | {"ref_audio": sample(24_000, 12.1)}),
     "plain": ("VoxCPM2", _SEEDED),
     "Chinese": ("VoxCPM2", _SEEDED | {"input": "你好，世界。", "seed": 6}),
-    "a description": ("VoxCPM2", _SEEDED | {"instructions": "An old man", "extra_params": {"cfg_value": 1.5}}),
+    "a description": (
+        "VoxCPM2",
+        _SEEDED | {"instructions": "An old man", "extra_params": {"cfg_value": 1.5}},
+    ),
     "a reference": ("VoxCPM2", _SAMPLED),
     "a continuation": ("VoxCPM2", _SAMPLED | {"ref_text": "Ah."}),
     "both": ("VoxCPM2", _SAMPLED | {"ref_text": "Ah.", "extra_params": {"mode": "ref_continuation"}}),

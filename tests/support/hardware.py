@@ -1,5 +1,7 @@
 """What a test may need that not every machine has."""
 
+from functools import reduce
+
 import pytest
 import torch
 from huggingface_hub import try_to_load_from_cache
@@ -14,8 +16,12 @@ def needs_gpu(test):
     return pytest.mark.gpu(_skip_without_gpu(test))
 
 
+def cached(repository, file):
+    """The marks for a checkpoint that is gated, or too large for a test to download."""
+    present = isinstance(try_to_load_from_cache(repository, file), str)
+    skip = pytest.mark.skipif(not present, reason=f"needs {repository} in the cache: serve it once")
+    return [pytest.mark.real_weights, pytest.mark.timeout(3600), skip]
+
+
 def needs_cached(repository, file):
-    """For a checkpoint that is gated, or too large for a test to download."""
-    cached = isinstance(try_to_load_from_cache(repository, file), str)
-    skip = pytest.mark.skipif(not cached, reason=f"needs {repository} in the cache: serve it once")
-    return lambda test: pytest.mark.real_weights(pytest.mark.timeout(3600)(skip(test)))
+    return lambda test: reduce(lambda marked, mark: mark(marked), cached(repository, file), test)

@@ -3,9 +3,14 @@
 import json
 import math
 import zlib
+from functools import partial
+from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
+
+from omnibus_services.engine.devices import Placement
+from omnibus_services.engine.weights import Weights
 
 _NEAR_ONE = ("norm.weight", "cluster_usage", "scale_embed.weight", "initialized", "weight_g")
 _TABLES = ("embedding", "embed_tokens", "embed_sum", "special_token")
@@ -53,3 +58,30 @@ def save(folder, config, weights):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
+def profiles(folder, model_type, **voices):
+    """A `custom_voice_dir`. Each voice is its entry in the manifest, with its tensors among the keys."""
+    entries = {}
+    for name, voice in voices.items():
+        held = {
+            key: torch.as_tensor(value).contiguous()
+            for key, value in voice.items()
+            if not isinstance(value, str)
+        }
+        save_file(held, folder / f"{name.lower()}.safetensors")
+        entries[name] = {key: value for key, value in voice.items() if key not in held}
+    manifest = {"schema_version": 1, "model_type": model_type, "voices": entries}
+    (folder / "custom_voice_manifest.json").write_text(json.dumps(manifest))
+    return folder
+
+
+def empty_weights(monkeypatch, shapes):
+    """`Weights` on the meta device, of a file with tensors of these names and shapes."""
+    readers = {name: partial(torch.empty, shape, device="meta") for name, shape in shapes.items()}
+    monkeypatch.setattr("omnibus_services.engine.weights._readers", lambda _: readers)
+    return Weights(Path("model.safetensors"), Placement(torch.device("meta"), torch.bfloat16, graphs=False))
+
+
+def billions(shapes):
+    return round(sum(map(math.prod, shapes.values())) / 1e9, 2)

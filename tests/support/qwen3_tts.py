@@ -35,9 +35,21 @@ def configs(task, size):
     }[size]
     common = {"num_code_groups": 16, "rms_norm_eps": 1e-6, "rope_theta": 1e6}
     # One tiny checkpoint has a predictor as wide as its talker, as 0.6B has.
-    predictor = _stack(2, 48 if task == "Base" else 32, 64, 4, 2, 16) if tiny else _stack(5, 1024, 3072, 16, 8, 128)
-    tags = {"pad": 100, "bos": 101, "eos_token": 102, "think": 106, "nothink": 107, "think_bos": 108, "think_eos": 109}
-    languages = {"english": 2, "german": 5, "chinese": 7} | ({"sichuan_dialect": 14} if task == "CustomVoice" else {})
+    predictor = (
+        _stack(2, 48 if task == "Base" else 32, 64, 4, 2, 16) if tiny else _stack(5, 1024, 3072, 16, 8, 128)
+    )
+    tags = {
+        "pad": 100,
+        "bos": 101,
+        "eos_token": 102,
+        "think": 106,
+        "nothink": 107,
+        "think_bos": 108,
+        "think_eos": 109,
+    }
+    languages = {"english": 2, "german": 5, "chinese": 7} | (
+        {"sichuan_dialect": 14} if task == "CustomVoice" else {}
+    )
     speakers = {"serena": 1018, "ryan": 1013, "eric": 827} if task == "CustomVoice" else {}
     talker |= common | {f"codec_{tag}_id": codes + offset for tag, offset in tags.items()}
     talker |= {
@@ -96,29 +108,56 @@ def _codec_config(tiny, codes):
         "upsampling_ratios": [8, 6, 5, 4],
     }
     rates = {"input_sample_rate": 24_000, "output_sample_rate": 24_000}
-    rates |= {"decode_upsample_rate": 1920, "encode_downsample_rate": 1920, "encoder_valid_num_quantizers": 16}
-    return {"model_type": "qwen3_tts_tokenizer_12hz", "decoder_config": decoder, "encoder_config": encoder} | rates
+    rates |= {
+        "decode_upsample_rate": 1920,
+        "encode_downsample_rate": 1920,
+        "encoder_valid_num_quantizers": 16,
+    }
+    return {
+        "model_type": "qwen3_tts_tokenizer_12hz",
+        "decoder_config": decoder,
+        "encoder_config": encoder,
+    } | rates
 
 
 def _sizes(config):
-    keys = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+    keys = (
+        "num_hidden_layers",
+        "hidden_size",
+        "intermediate_size",
+        "num_attention_heads",
+        "num_key_value_heads",
+    )
     return [config[key] for key in (*keys, "head_dim")]
 
 
 def talker_shapes(config):
     talker = config["talker_config"]
-    predictor, width, text = talker["code_predictor_config"], talker["hidden_size"], talker["text_hidden_size"]
+    predictor, width, text = (
+        talker["code_predictor_config"],
+        talker["hidden_size"],
+        talker["text_hidden_size"],
+    )
     shapes = {}
     for name, stack in (("talker.model", talker), ("talker.code_predictor.model", predictor)):
         norms = {f"self_attn.{part}_norm.weight": (stack["head_dim"],) for part in "qk"}
         shapes |= transformer(name, *_sizes(stack), norms)
     shapes["talker.model.text_embedding.weight"] = (talker["text_vocab_size"], text)
-    shapes["talker.model.codec_embedding.weight"] = shapes["talker.codec_head.weight"] = (talker["vocab_size"], width)
+    shapes["talker.model.codec_embedding.weight"] = shapes["talker.codec_head.weight"] = (
+        talker["vocab_size"],
+        width,
+    )
     shapes |= linear("talker.text_projection.linear_fc1", text, text)
     shapes |= linear("talker.text_projection.linear_fc2", width, text)
     for book in range(talker["num_code_groups"] - 1):
-        shapes[f"talker.code_predictor.model.codec_embedding.{book}.weight"] = (predictor["vocab_size"], width)
-        shapes[f"talker.code_predictor.lm_head.{book}.weight"] = (predictor["vocab_size"], predictor["hidden_size"])
+        shapes[f"talker.code_predictor.model.codec_embedding.{book}.weight"] = (
+            predictor["vocab_size"],
+            width,
+        )
+        shapes[f"talker.code_predictor.lm_head.{book}.weight"] = (
+            predictor["vocab_size"],
+            predictor["hidden_size"],
+        )
     if predictor["hidden_size"] != width:
         shapes |= linear("talker.code_predictor.small_to_mtp_projection", predictor["hidden_size"], width)
     if config["tts_model_type"] == "base":
@@ -132,7 +171,9 @@ def _speaker_shapes(config):
     squeezed = config.get("enc_se_channels", 128)
     shapes = linear("blocks.0.conv", width, 128, 5)
     for block in (f"blocks.{n}" for n in (1, 2, 3)):
-        shapes |= linear(f"{block}.tdnn1.conv", width, width, 1) | linear(f"{block}.tdnn2.conv", width, width, 1)
+        shapes |= linear(f"{block}.tdnn1.conv", width, width, 1) | linear(
+            f"{block}.tdnn2.conv", width, width, 1
+        )
         for part in range(7):
             shapes |= linear(f"{block}.res2net_block.blocks.{part}.conv", width // 8, width // 8, 3)
         shapes |= linear(f"{block}.se_block.conv1", squeezed, width, 1)
@@ -142,24 +183,40 @@ def _speaker_shapes(config):
 
 
 def codec_shapes(config):
-    parts = {"decoder": _decoder_shapes(config["decoder_config"]), "encoder": _mimi_shapes(config["encoder_config"])}
+    parts = {
+        "decoder": _decoder_shapes(config["decoder_config"]),
+        "encoder": _mimi_shapes(config["encoder_config"]),
+    }
     return {f"{part}.{name}": shape for part, shapes in parts.items() for name, shape in shapes.items()}
 
 
 def _decoder_shapes(config):
-    latent, book, hidden, width = (config[key] for key in ("latent_dim", "codebook_dim", "hidden_size", "decoder_dim"))
+    latent, book, hidden, width = (
+        config[key] for key in ("latent_dim", "codebook_dim", "hidden_size", "decoder_dim")
+    )
     scales = {f"{part}_layer_scale.scale": (hidden,) for part in ("self_attn", "mlp")}
-    shapes = transformer("pre_transformer", *_sizes(config), scales) | linear("pre_conv.conv", latent, book, 3)
-    shapes |= linear("pre_transformer.input_proj", hidden, latent) | linear("pre_transformer.output_proj", latent, hidden)
+    shapes = transformer("pre_transformer", *_sizes(config), scales) | linear(
+        "pre_conv.conv", latent, book, 3
+    )
+    shapes |= linear("pre_transformer.input_proj", hidden, latent) | linear(
+        "pre_transformer.output_proj", latent, hidden
+    )
     for group, books in (("quantizer.rvq_first", 1), ("quantizer.rvq_rest", config["num_quantizers"] - 1)):
-        shapes |= {f"{group}.input_proj.weight": (book // 2, book, 1), f"{group}.output_proj.weight": (book, book // 2, 1)}
+        shapes |= {
+            f"{group}.input_proj.weight": (book // 2, book, 1),
+            f"{group}.output_proj.weight": (book, book // 2, 1),
+        }
         for name in (f"{group}.vq.layers.{n}._codebook" for n in range(books)):
             shapes[f"{name}.embedding_sum"] = (config["codebook_size"], book // 2)
             shapes[f"{name}.cluster_usage"] = (config["codebook_size"],)
     for n, ratio in enumerate(config["upsampling_ratios"]):
         name = f"upsample.{n}"
-        shapes |= linear(f"{name}.0.conv", latent, latent, ratio) | linear(f"{name}.1.dwconv.conv", latent, 1, 7)
-        shapes |= linear(f"{name}.1.pwconv1", 4 * latent, latent) | linear(f"{name}.1.pwconv2", latent, 4 * latent)
+        shapes |= linear(f"{name}.0.conv", latent, latent, ratio) | linear(
+            f"{name}.1.dwconv.conv", latent, 1, 7
+        )
+        shapes |= linear(f"{name}.1.pwconv1", 4 * latent, latent) | linear(
+            f"{name}.1.pwconv2", latent, 4 * latent
+        )
         shapes |= {f"{name}.1.{part}": (latent,) for part in ("gamma", "norm.weight", "norm.bias")}
 
     def snake(name):
@@ -183,10 +240,14 @@ def _mimi_shapes(config):
     shapes = linear("encoder.layers.0.conv", width, 1, 7)
     for n, ratio in enumerate(reversed(config["upsampling_ratios"])):
         block = f"encoder.layers.{3 * n + 1}.block"
-        shapes |= linear(f"{block}.1.conv", width // 2, width, 3) | linear(f"{block}.3.conv", width, width // 2, 1)
+        shapes |= linear(f"{block}.1.conv", width // 2, width, 3) | linear(
+            f"{block}.3.conv", width, width // 2, 1
+        )
         shapes |= linear(f"encoder.layers.{3 * n + 3}.conv", 2 * width, width, 2 * ratio)
         width *= 2
-    shapes |= linear("encoder.layers.14.conv", hidden, width, 3) | {"downsample.conv.weight": (hidden, hidden, 4)}
+    shapes |= linear("encoder.layers.14.conv", hidden, width, 3) | {
+        "downsample.conv.weight": (hidden, hidden, 4)
+    }
     for name in (f"encoder_transformer.layers.{n}" for n in range(layers)):
         shapes |= attention(name, hidden, *heads)
         shapes |= {f"{name}.mlp.fc1.weight": (inner, hidden), f"{name}.mlp.fc2.weight": (hidden, inner)}
@@ -194,7 +255,10 @@ def _mimi_shapes(config):
         shapes |= {f"{name}.{part}": (hidden,) for part in (*vectors, "mlp_layer_scale.scale")}
     for kind, books in (("semantic", 1), ("acoustic", config["num_quantizers"] - 1)):
         group = f"quantizer.{kind}_residual_vector_quantizer"
-        shapes |= {f"{group}.input_proj.weight": (book, hidden, 1), f"{group}.output_proj.weight": (hidden, book, 1)}
+        shapes |= {
+            f"{group}.input_proj.weight": (book, hidden, 1),
+            f"{group}.output_proj.weight": (hidden, book, 1),
+        }
         for name in (f"{group}.layers.{n}.codebook" for n in range(books)):
             shapes |= {f"{name}.embed_sum": (config["codebook_size"], book), f"{name}.initialized": (1,)}
             shapes[f"{name}.cluster_usage"] = (config["codebook_size"],)
@@ -223,12 +287,21 @@ def checkpoint(folder, task="CustomVoice", size="tiny", ends=True):
 
     vocabulary, merges = _vocabulary()
     added = {n: {"content": token, "special": True} for n, token in enumerate(_SPECIAL, len(vocabulary))}
-    extractor = {"feature_extractor_type": "EncodecFeatureExtractor", "feature_size": 1, "sampling_rate": 24_000}
+    extractor = {
+        "feature_extractor_type": "EncodecFeatureExtractor",
+        "feature_size": 1,
+        "sampling_rate": 24_000,
+    }
     files = {
         "vocab.json": vocabulary,
         "tokenizer_config.json": {"tokenizer_class": "Qwen2Tokenizer", "added_tokens_decoder": added},
         "preprocessor_config.json": {"processor_class": "Qwen3TTSProcessor"},
-        "generation_config.json": {"do_sample": True, "temperature": 0.9, "top_k": 20, "repetition_penalty": 1.3},
+        "generation_config.json": {
+            "do_sample": True,
+            "temperature": 0.9,
+            "top_k": 20,
+            "repetition_penalty": 1.3,
+        },
         "speech_tokenizer/preprocessor_config.json": extractor | {"return_attention_mask": True},
     }
     for name, content in files.items():

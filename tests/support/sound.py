@@ -5,6 +5,7 @@ import re
 from functools import cache
 
 import av
+import jiwer
 import numpy as np
 import soundfile
 
@@ -53,13 +54,7 @@ def words_of(text):
 
 
 def word_error_rate(said, heard):
-    said, heard = words_of(said), words_of(heard)
-    row = list(range(len(heard) + 1))
-    for i, word in enumerate(said, 1):
-        above, row = row, [i]
-        for j, other in enumerate(heard, 1):
-            row.append(min(above[j] + 1, row[-1] + 1, above[j - 1] + (word != other)))
-    return row[-1] / len(said)
+    return jiwer.wer(" ".join(words_of(said)), " ".join(words_of(heard)))
 
 
 def decode(data, audio_format):

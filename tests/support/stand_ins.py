@@ -20,7 +20,7 @@ WORD = (0.5 * np.sin(2 * np.pi * 400 * np.arange(RATE // 4) / RATE)).astype(np.f
 
 
 class Tone(TTSAdapter):
-    """A quarter of a second of 400 Hz for each word. `slow` takes 0.2 s, and `fail` raises."""
+    """A quarter of a second of 400 Hz for each word. `slow` takes 0.2 s, `fail` raises, `runaway` is cut."""
 
     capabilities = TTSCapabilities(("plain", "Nova"), ("en",), codec_frame_rate=4)
     max_jobs = 64
@@ -40,10 +40,12 @@ class Tone(TTSAdapter):
                 time.sleep(0.2)
             return WORD if voice.name == "plain" else WORD / 2
 
+        cut = False
         while text := (yield from script.next_sentence()):
+            cut |= "runaway" in (*text.split(), request.instructions)
             for word in text.split():
                 yield Audio(samples=(yield Call(sound, word)), sample_rate=RATE)
-        yield End()
+        yield End(finish_reason="length" if cut else "stop")
 
 
 class Mimic(Tone):

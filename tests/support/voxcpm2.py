@@ -74,8 +74,13 @@ def network_shapes(config):
     sizes = width, lm["intermediate_size"], lm["num_attention_heads"], *heads
     shapes = transformer("base_lm", lm["num_hidden_layers"], *sizes)
     shapes |= transformer("residual_lm", config["residual_lm_num_layers"], *sizes)
-    for name, key in (("feat_encoder.encoder", "encoder_config"), ("feat_decoder.estimator.decoder", "dit_config")):
-        shapes |= transformer(name, *(config[key][n] for n in ("num_layers", "hidden_dim", "ffn_dim", "num_heads")), *heads)
+    for name, key in (
+        ("feat_encoder.encoder", "encoder_config"),
+        ("feat_decoder.estimator.decoder", "dit_config"),
+    ):
+        shapes |= transformer(
+            name, *(config[key][n] for n in ("num_layers", "hidden_dim", "ffn_dim", "num_heads")), *heads
+        )
     shapes |= {"base_lm.embed_tokens.weight": (lm["vocab_size"], width), "stop_head.weight": (2, width)}
     shapes["feat_encoder.special_token"] = (1, 1, 1, local)
     linears = {
@@ -83,7 +88,11 @@ def network_shapes(config):
         "feat_decoder.estimator.in_proj": (local, latent),
         "feat_decoder.estimator.cond_proj": (local, latent),
         "feat_decoder.estimator.out_proj": (latent, local),
-        **{f"feat_decoder.estimator.{d}time_mlp.linear_{n}": (local, local) for d in ("", "delta_") for n in (1, 2)},
+        **{
+            f"feat_decoder.estimator.{d}time_mlp.linear_{n}": (local, local)
+            for d in ("", "delta_")
+            for n in (1, 2)
+        },
         "fsq_layer.in_proj": (levels, width),
         "fsq_layer.out_proj": (width, levels),
         "enc_to_lm_proj": (width, local),
@@ -98,7 +107,11 @@ def network_shapes(config):
 
 
 def _normed(name, *shape, outputs=None):
-    return {f"{name}.weight_v": shape, f"{name}.weight_g": (shape[0], 1, 1), f"{name}.bias": (outputs or shape[0],)}
+    return {
+        f"{name}.weight_v": shape,
+        f"{name}.weight_g": (shape[0], 1, 1),
+        f"{name}.bias": (outputs or shape[0],),
+    }
 
 
 def _units(name, first, width):
@@ -124,7 +137,9 @@ def vae_shapes(config):
     for n, rate in enumerate(sizes["decoder_rates"], 2):
         name = f"decoder.model.{n}.block"
         shapes |= {f"decoder.sr_cond_model.{n}.{part}_embed.weight": (4, width) for part in ("scale", "bias")}
-        shapes |= {f"{name}.0.alpha": (1, width, 1)} | _normed(f"{name}.1", width, width // 2, 2 * rate, outputs=width // 2)
+        shapes |= {f"{name}.0.alpha": (1, width, 1)} | _normed(
+            f"{name}.1", width, width // 2, 2 * rate, outputs=width // 2
+        )
         width //= 2
         shapes |= _units(name, 2, width)
     shapes |= {"decoder.model.8.alpha": (1, width, 1), "decoder.sr_bin_boundaries": (3,)}
@@ -136,7 +151,9 @@ def _tokenizer():
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
     merges = [("你", "好"), ("▁", "你好"), ("世", "界"), ("o", "o"), ("▁", "d")]
     tokens += [*"▁你好世界", *string.ascii_letters, *map("".join, merges)]
-    tokenizer = Tokenizer(models.BPE({token: n for n, token in enumerate(tokens)}, merges, byte_fallback=True))
+    tokenizer = Tokenizer(
+        models.BPE({token: n for n, token in enumerate(tokens)}, merges, byte_fallback=True)
+    )
     tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     tokenizer.add_special_tokens(tokens[:3])
@@ -148,7 +165,7 @@ def checkpoint(folder, size="tiny", ends=True, pickled=True):
     config = config_of(size)
     network = tensors(network_shapes(config), torch.bfloat16)
     network["stop_head.weight"] *= ends
-    network["stop_head.weight"][0] += ends / 50  # towards going on
+    network["stop_head.weight"][0] += ends / 10  # towards going on
     save(folder, config, network)
     vae = tensors(vae_shapes(config), torch.float32)
     vae["decoder.sr_bin_boundaries"] = torch.tensor(config["audio_vae_config"]["sr_bin_boundaries"]).int()

@@ -101,7 +101,9 @@ class FrameEngine:
                 yield Call(self._advance, take)
                 if stream.sound:
                     sound, stream.sound = np.concatenate(stream.sound), []
-                    yield Audio(samples=finite(sound, "Serve it in a wider --dtype."), sample_rate=self.sample_rate)
+                    yield Audio(
+                        samples=finite(sound, "Serve it in a wider --dtype."), sample_rate=self.sample_rate
+                    )
             return Spoken(take.frames, not take.ended, self._decoding.state(stream))
 
     def _read_chunk(self, take: _Take) -> None:

@@ -35,6 +35,10 @@ class Chain(BaseModel):
         return self.model_dump(include={"transcriber", "thinker", "tts"}, exclude_none=True)
 
 
+class _SpeechCut(End):
+    """The speech model ran on, and was stopped. The thinker's `End` has the usage."""
+
+
 class Pipeline:
     stage = "pipeline"
     max_jobs = 64  # it only passes frames on, and the stages have queues of their own
@@ -66,15 +70,18 @@ class Pipeline:
         if asked_aloud and not request.messages[-1].as_text()["content"].strip():
             raise invalid_field("messages", "No speech was heard in the recording. Check the microphone.")
 
-        dictation, end, seconds = Dictation(), End(), 0.0
+        dictation, end, seconds, cut = Dictation(), End(), 0.0, False
         speaking = [self._speak(request, dictation)] if speaks else []
         async with aclosing(merged(self._think(request, dictation), *speaking)) as frames:
             async for frame in frames:
-                if isinstance(frame, End):
+                if isinstance(frame, _SpeechCut):
+                    cut = True
+                elif isinstance(frame, End):
                     end = frame
                 else:
                     seconds += frame.seconds if isinstance(frame, Audio) else 0
                     yield frame
+        end.finish_reason = "length" if cut else end.finish_reason
         end.usage.audio_seconds = seconds or None
         end.result = {"heard": heard} if heard else None
         yield end
@@ -113,6 +120,8 @@ class Pipeline:
                 async for frame in frames:
                     if isinstance(frame, Audio):
                         yield frame
+                    elif isinstance(frame, End) and frame.finish_reason == "length":
+                        yield _SpeechCut()
 
     def _speech(self, request: ChatRequest) -> dict[str, Any]:
         fields = request.model_dump(

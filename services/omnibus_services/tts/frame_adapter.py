@@ -84,7 +84,9 @@ class FrameAdapter(TTSAdapter):
                 cut = True  # the rest of the text is still worth hearing
             elif len(opening.frames) < opening.enough:
                 opening.add(text, spoken.frames, spoken.codec_state)
-        yield End(finish_reason="length" if cut else "stop", usage=Usage(input_tokens=tokens, output_tokens=frames))
+        yield End(
+            finish_reason="length" if cut else "stop", usage=Usage(input_tokens=tokens, output_tokens=frames)
+        )
 
     def _checked(self, request: SpeechRequest, voice: Voice, utterance: Utterance) -> Utterance:
         if (length := len(utterance.keys)) > self.engine.context * 3 // 4:

@@ -11,10 +11,16 @@ from omnibus import Audio, Client, OmnibusError
 from omnibus_services.registry import FAMILIES, family_of
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.adapter import TTSCapabilities
-from tests.support import kokoro
+from omnibus_services.tts.frame_adapter import FrameAdapter
+from tests.support import kokoro, qwen3_tts, voxcpm2
 from tests.support.processes import ROOT
 
-SOURCES = {"piper": lambda folder: "piper", "kokoro": kokoro.checkpoint}
+SOURCES = {
+    "piper": lambda folder: "piper",
+    "kokoro": kokoro.checkpoint,
+    "qwen3-tts": qwen3_tts.checkpoint,
+    "voxcpm2": voxcpm2.checkpoint,
+}
 TTS_FAMILIES = [family for family in FAMILIES if "tts" in family.stages]
 
 
@@ -51,7 +57,11 @@ async def test_it_speaks_as_its_capabilities_say_alone_or_not(stage):
     together = await asyncio.gather(
         speak(stage, input="No."), speak(stage, voice=default, language="English")
     )
-    np.testing.assert_array_equal(together[1][0], samples)
+    rounding = 0
+    if isinstance(stage._adapter, FrameAdapter):
+        # A language is part of its prompt, and a batch takes its sums in another order.
+        (samples, *_), rounding = await speak(stage, language="en"), 1e-4
+    np.testing.assert_allclose(together[1][0], samples, rtol=0, atol=rounding)
 
 
 @pytest.mark.real_weights

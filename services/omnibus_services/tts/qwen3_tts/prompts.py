@@ -100,7 +100,8 @@ class Prompts:
         # Words that outlast the codes are read as the frames are made.
         words, later_words = words[: len(codes)], words[len(codes) :]
         words += [self._pad] * (len(codes) - len(words))
-        *positions, last = [*opening, *zip(words, codes, strict=True)]
+        positions = [*opening, *zip(words, codes, strict=True)]
+        last = positions.pop()
         rows = settings.rows(talker.books)
 
         def feed(frames: list[Frame]) -> tuple[NDArray[Any], ...]:

@@ -130,8 +130,8 @@ class VoxCPM2(FrameAdapter):
         tokens: list[int] = []
         for token, piece in zip(encoded.ids, encoded.tokens, strict=True):
             word = piece.replace("▁", "")
-            is_word = _CHINESE_WORD.fullmatch(word) and None not in map(number, [word, *word])
-            tokens += map(number, word) if is_word else [token]
+            known = [found for part in (word, *word) if (found := number(part)) is not None]
+            tokens += known[1:] if _CHINESE_WORD.fullmatch(word) and len(known) > len(word) else [token]
         return tokens
 
 

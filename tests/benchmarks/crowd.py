@@ -1,0 +1,88 @@
+"""Qwen3-TTS 1.7B and VoxCPM2 through HTTP under load, on real-size random weights. It is meant for a GPU.
+
+    .venv/bin/python -m tests.benchmarks.crowd [--small]
+
+The targets are Qwen3-TTS's, on an H100.
+"""
+
+import argparse
+import asyncio
+import itertools
+import random
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median, quantiles
+
+import torch
+import uvloop
+
+from tests.benchmarks.listeners import listen
+from tests.benchmarks.report import heading, ms, report
+from tests.support import qwen3_tts, voxcpm2
+from tests.support.processes import Site
+
+ARRIVALS_A_SECOND = 20
+
+
+@dataclass(frozen=True)
+class Load:
+    alone: int  # requests, one after another
+    arrivals: int
+    listeners: int
+    seconds: float  # of each utterance; a listener's is three times as long
+
+
+async def measure(port, model, frame_rate, load):
+    numbers = itertools.count()
+
+    def speak(seconds, delay=0.0):
+        async def after_delay():
+            await asyncio.sleep(delay)
+            text = f"{next(numbers):04} ready, sir"  # 15 tokens here, and unlike any before it
+            return await listen(
+                port, model, text, max_new_tokens=round(seconds * frame_rate), normalize=False
+            )
+
+        return after_delay()
+
+    wait = median([(await speak(load.seconds / 4)).first_audio for _ in range(load.alone)])
+    report(f"{model}: first audio, alone", ms(wait), "", "", "under 35 ms", wait < 0.035)
+
+    chance, span = random.Random(1), load.arrivals / ARRIVALS_A_SECOND
+    heard = await asyncio.gather(
+        *(speak(load.seconds, chance.uniform(0, span)) for _ in range(load.arrivals))
+    )
+    wait, gaps = quantiles([each.first_audio for each in heard], n=20)[-1], sum(each.gaps for each in heard)
+    measure = f"{model}: p95 of it, at {ARRIVALS_A_SECOND} requests a second"
+    report(measure, ms(wait), "", f"{gaps} gaps", "under 50 ms", wait < 0.05)
+
+    started = time.perf_counter()
+    heard = await asyncio.gather(*(speak(3 * load.seconds) for _ in range(load.listeners)))
+    pace = sum(each.seconds for each in heard) / (time.perf_counter() - started)
+    gaps, measure = sum(each.gaps for each in heard), f"{model}: real time, with {load.listeners} listeners"
+    report(measure, f"{pace:.1f} x", "", f"{gaps} gaps", "120 x, no gap", pace >= 120 and not gaps)
+
+
+def main(small):
+    models = {
+        "Qwen3-TTS": (qwen3_tts, "1b7", 12.5, Load(30, 400, 64, 4)),
+        "VoxCPM2": (voxcpm2, "2b", 6.25, Load(10, 60, 64, 4)),
+    }
+    if torch.cuda.is_available():
+        print(torch.cuda.get_device_name(), end=" with ")
+    heading("", ("torch",))
+    for name, (family, size, frame_rate, load) in models.items():
+        with tempfile.TemporaryDirectory() as temporary, Site(Path(temporary)) as site:
+            folder = family.checkpoint(site.folder / "checkpoint", size="tiny" if small else size, ends=False)
+            site.worker(folder, "--served-model-name", name, "--max-queue", load.arrivals)
+            uvloop.run(measure(site.gateway().port, name, frame_rate, Load(2, 4, 4, 0.64) if small else load))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument(
+        "--small", action="store_true", help="Tiny models and a few requests, for any device."
+    )
+    main(parser.parse_args().small)

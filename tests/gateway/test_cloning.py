@@ -1,0 +1,87 @@
+"""Qwen3-TTS and VoxCPM2 through HTTP, from their own workers, which download them from a stand-in hub."""
+
+import base64
+
+import httpx
+import numpy as np
+import openai
+import pytest
+
+from tests.peers.recorded import CASES, CHECKPOINTS, FILE, STRIDE, sample
+from tests.support.hub import hub
+from tests.support.processes import Site
+from tests.support.sound import read_wav
+from tests.support.speaking import difference
+
+MODELS = {"Base": "some/qwen", "VoxCPM2": "some/vox"}
+each_case = pytest.mark.parametrize("case", ["a clone", "a continuation"])
+
+
+@pytest.fixture(scope="module")
+def stack(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cloning")
+    repositories = {name: CHECKPOINTS[kind](folder / kind) for kind, name in MODELS.items()}
+    with Site(folder) as site, hub(repositories, folder / "cache") as source:
+        yield site.serve(*repositories, "--dtype", "float32", **source.environment)
+
+
+def body(case, **fields):
+    kind, request = CASES[case]
+    uri = "data:audio/wav;base64," + base64.b64encode(request["ref_audio"]).decode()
+    return request | {"model": MODELS[kind], "ref_audio": uri} | fields
+
+
+def post(stack, request):
+    return httpx.post(f"{stack.url}/v1/audio/speech", json=request, timeout=60)
+
+
+def off_the_makers(wav, case):
+    return difference(read_wav(wav)[0][::STRIDE], np.load(FILE)[case])
+
+
+@each_case
+def test_an_inline_sample_gives_the_waveform_of_the_makers(stack, case):
+    response = post(stack, body(case))
+    assert off_the_makers(response.content, case) < 1e-4
+    assert response.headers["x-sample-rate"] == {"a clone": "24000", "a continuation": "48000"}[case]
+    assert "arning" not in stack.output
+
+
+@each_case
+def test_so_does_a_stored_voice_until_it_is_replaced(stack, case):
+    def upload(file):
+        form = {"name": "Ann", "consent": "given", "ref_text": "Ah."}
+        httpx.post(f"{stack.url}/v1/audio/voices", data=form, files={"audio_sample": file}).raise_for_status()
+
+    def speak():
+        extra = body(case, ref_audio=None, ref_text=None)
+        named = {name: extra.pop(name) for name in ("model", "input")}
+        with openai.OpenAI(base_url=f"{stack.url}/v1", api_key="unused", max_retries=0) as sdk:
+            return sdk.audio.speech.create(
+                **named, voice="ann", response_format="wav", extra_body=extra
+            ).content
+
+    upload(CASES[case][1]["ref_audio"])
+    assert off_the_makers(speak(), case) < 1e-4
+    upload(sample(16_000, 2, pitch=220))
+    assert off_the_makers(speak(), case) > 1e-2
+
+
+@each_case
+def test_a_raw_stream_that_the_caller_cut_ends_well(stack, case):
+    whole, raw = (post(stack, body(case, max_new_tokens=2, response_format=name)) for name in ("wav", "pcm"))
+    assert (whole.headers["x-finish-reason"], raw.headers["transfer-encoding"]) == ("length", "chunked")
+    assert len(raw.content) == len(whole.content) - 44
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"task_type": "VoiceDesign", "instructions": "Old."}, "task_type"),
+        ({"extra_params": {"top_k": 10**30}}, "extra_params"),
+        ({"max_new_tokens": 0}, "max_new_tokens"),
+    ],
+)
+def test_a_bad_field_is_a_400_also_for_a_stream(stack, fields, param):
+    response = post(stack, body("a clone", stream=True, **fields))
+    assert (response.status_code, response.json()["error"]["param"]) == (400, param)

@@ -1,0 +1,34 @@
+"""Whisper's decoder on random weights, so that a GPU can be tried without a download."""
+
+import numpy as np
+import torch
+import transformers
+
+from omnibus_services.engine.devices import Placement
+from omnibus_services.engine.sampling import Sampling
+from omnibus_services.runtime.jobs import result_alone
+from omnibus_services.transcriber.whisper.decoding import Draft, WindowDecoder
+from tests.support.checkpoints import drawn
+from tests.support.hardware import each_device
+
+
+def written(placement):
+    sizes = {"vocab_size": 400, "d_model": 32, "max_target_positions": 24, "pad_token_id": 300}
+    for part in ("encoder", "decoder"):
+        sizes |= {f"{part}_layers": 2, f"{part}_attention_heads": 2, f"{part}_ffn_dim": 64}
+    model = drawn(transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**sizes)))
+    model.generation_config = transformers.GenerationConfig(
+        eos_token_id=300, decoder_start_token_id=301, no_timestamps_token_id=305, is_multilingual=False
+    )
+    model.to(placement.device).requires_grad_(False)
+    decoder = WindowDecoder(model, transformers.WhisperFeatureExtractor(), placement, slots=2)
+    decoder.hear(1, np.sin(np.arange(16_000, dtype=np.float32) ** 1.2))
+    return result_alone(decoder.write(Draft(1, [301, 305], False, Sampling(1.0, seed=0)))).tokens
+
+
+@each_device
+def test_replayed_steps_write_what_live_ones_do(device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    live = written(Placement(torch.device("cpu"), torch.float32, graphs=False))
+    assert len(set(live)) > 10
+    assert written(Placement(torch.device(device), torch.float32, graphs=True)) == live

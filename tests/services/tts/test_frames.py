@@ -1,0 +1,244 @@
+"""What holds for every family that speaks frame by frame, on tiny checkpoints in the published layouts."""
+
+import asyncio
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from omnibus import SpeechRequest
+from omnibus_services.engine.devices import Placement, place
+from omnibus_services.engine.frames import FrameEngine
+from omnibus_services.engine.weights import Weights
+from omnibus_services.registry import family_of
+from omnibus_services.runtime.jobs import Listener, run_alone
+from omnibus_services.tts.adapter import Voice
+from omnibus_services.tts.script import Script
+from tests.peers.recorded import CASES, FILE, STRIDE, sample
+from tests.support.hardware import each_device, needs_gpu
+from tests.support.speaking import alike, difference, refusal, spoken, stage_of, watch
+from tests.support.texts import EIGHT
+
+RECORDED = np.load(FILE)
+# Each family's checkpoint that clones, and the rate at which it hears.
+CLONERS = {"Base": 24_000, "VoxCPM2": 16_000}
+each_cloner = pytest.mark.parametrize("kind", CLONERS)
+
+
+def clone(kind, voice=0, **fields):
+    reference = {"ref_audio": sample(CLONERS[kind], 1.3 + voice, 140 + 60 * voice), "ref_text": "Ah."}
+    return {"input": EIGHT[0], "seed": 1, "max_new_tokens": 12} | reference | fields
+
+
+def eight(kind):
+    return [clone(kind, n % 2, input=text, seed=n, max_new_tokens=5 + 2 * n) for n, text in enumerate(EIGHT)]
+
+
+def with_graphs(monkeypatch, folder):
+    module = sys.modules[f"{family_of(str(folder)).package}.adapter"]
+    monkeypatch.setattr(module, "place", lambda *given, **more: replace(place(*given, **more), graphs=True))
+
+
+async def off_the_makers(stage, case):
+    return difference((await spoken(stage, CASES[case][1])).samples[::STRIDE], RECORDED[case])
+
+
+@pytest.mark.parametrize("case", CASES)
+async def test_it_gives_the_waveform_of_the_makers_library(tiny, case):
+    assert RECORDED[case].std() > 0.01
+    assert await off_the_makers(stage_of(tiny(CASES[case][0])), case) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("case", "tensor"),
+    [
+        ("a speaker", "talker.model.layers.1.self_attn.k_norm.weight"),
+        ("a speaker", "talker.code_predictor.lm_head.14.weight"),
+        ("a speaker", "decoder.decoder.2.block.3.act1.beta"),
+        ("a vector", "speaker_encoder.fc.weight"),
+        ("a clone", "encoder.downsample.conv.weight"),
+        ("plain", "residual_lm.layers.0.mlp.up_proj.weight"),
+        ("plain", "feat_decoder.estimator.delta_time_mlp.linear_1.bias"),
+        ("plain", "decoder.model.4.block.0.alpha"),
+        ("a reference", "encoder.fc_mu.weight_v"),
+    ],
+)
+async def test_with_a_part_broken_it_does_not(tiny, monkeypatch, case, tensor):
+    real = Weights.take
+
+    def take(self, name):
+        saved = real(self, name)
+        return saved.flatten().flip(0).view_as(saved) if name == tensor else saved
+
+    monkeypatch.setattr(Weights, "take", take)
+    assert await off_the_makers(stage_of(tiny(CASES[case][0])), case) > 1e-3
+
+
+@each_cloner
+@pytest.mark.parametrize("dtype", ["float32", "auto"])
+async def test_eight_requests_with_two_voices_share_steps_and_each_equal_their_run_alone(
+    tiny, monkeypatch, kind, dtype
+):
+    stage, requests = stage_of(tiny(kind, ends=False), dtype=dtype), eight(kind)
+    alone = [await spoken(stage, request) for request in requests]
+    stage = stage_of(tiny(kind, ends=False), dtype=dtype)
+    await asyncio.gather(*(spoken(stage, request, input="Hi.") for request in requests[:2]))
+    steps, decodings = (
+        watch(monkeypatch, stage._adapter.engine, "_stepper"),
+        watch(monkeypatch, stage._adapter.engine._decoding, "_decode"),
+    )
+    together = await asyncio.gather(*(spoken(stage, request) for request in requests))
+    assert list(map(alike, alone, together)) == [True] * 8
+    assert max(len(slots) for slots, *_ in steps) >= 4
+    assert max(len(streams) for streams, _ in decodings) >= 2
+
+
+@each_cloner
+async def test_the_first_chunk_is_one_frame_and_the_chunks_join_into_one_pass(tiny, monkeypatch, kind):
+    stage = stage_of(tiny(kind, ends=False))
+    adapter, request = stage._adapter, clone(kind, max_new_tokens=30, x_vector_only_mode=True)
+    decodings = watch(monkeypatch, adapter.codec, "decode")
+    speech = await spoken(stage, request)
+    sizes = [len(chunk) // adapter.codec.frame_samples for chunk in speech.chunks]
+    assert (sizes[0], sum(sizes), max(sizes) > 1) == (1, 30, True)
+    frames = torch.cat([frames for *_, frames in decodings], 1)
+    adapter.codec.history.restore(0)
+    whole = adapter.codec.decode(torch.tensor([0]), torch.tensor([0]), frames)[0].numpy()
+    assert difference(speech.samples, whole) < 1e-4
+
+    later = await spoken(stage, request, initial_codec_chunk_frames=5)
+    assert (len(later.chunks[0]), alike(later, speech)) == (5 * adapter.codec.frame_samples, True)
+
+
+@each_cloner
+async def test_a_clone_holds_its_own_frames_and_none_of_the_reference(tiny, monkeypatch, kind):
+    stage = stage_of(tiny(kind, ends=False))
+    codec = stage._adapter.codec
+    primings, decodings = watch(monkeypatch, codec, "primed"), watch(monkeypatch, codec, "decode")
+    speech = await spoken(stage, clone(kind))
+    made = torch.cat([frames for slots, _, frames in decodings if slots != codec.history.spare_slot], 1)
+    reference = primings[0][0].flatten(1).float()[None]
+    codec.history.restore(0)
+    both = codec.decode(torch.tensor([0]), torch.tensor([0]), torch.cat([reference, made], 1))[0].numpy()
+    assert difference(speech.samples, both[reference.shape[1] * codec.frame_samples :]) < 1e-4
+
+
+@each_cloner
+@each_device
+async def test_padded_and_replayed_passes_give_the_same(tiny, monkeypatch, kind, device):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    folder, requests = tiny(kind, ends=False), eight(kind)[:5]
+    live = await asyncio.gather(*(spoken(stage_of(folder), request) for request in requests))
+    with_graphs(monkeypatch, folder)
+    stage = stage_of(folder, device, max_batch=8, max_context=512)
+    engine = stage._adapter.engine
+    assert all(part._replayed for part in (engine._reader, engine._stepper, engine._decoding))
+    padded = await asyncio.gather(*(spoken(stage, request) for request in requests))
+    assert max(difference(one.samples, other.samples) for one, other in zip(live, padded, strict=True)) < 1e-3
+
+
+@needs_gpu
+@each_cloner
+async def test_on_a_gpu_it_speaks_in_bfloat16(tiny, kind):
+    stage = stage_of(tiny(kind, ends=False), "cuda", "auto", max_batch=8, max_context=512)
+    assert stage._adapter.engine._model.cache.tensor.dtype == torch.bfloat16
+    for speech in await asyncio.gather(*(spoken(stage, request) for request in eight(kind))):
+        assert speech.samples.std() > 0.01
+
+
+@pytest.mark.parametrize("kind", ["CustomVoice", "VoxCPM2"])
+def test_no_pass_reads_anything_back_from_its_device(tiny, monkeypatch, kind):
+    """On the meta device any look at a value raises, and so does a tensor from the host."""
+    built = stage_of(tiny(kind))._adapter
+    meta = Placement(torch.device("meta"), torch.bfloat16, graphs=True)
+    options = family_of(str(tiny(kind))).options(max_batch=4, max_context=512, cache_megabytes=100)
+    adapter = type(built)("model", tiny(kind), meta, options)
+    model, codec = adapter.engine._model, adapter.codec
+
+    def rows(padding, count):
+        return [tensor.repeat_interleave(count, dim=0) for tensor in padding]
+
+    adapter.engine._reader(1, 7, *rows(model.read_padding, 20))
+    frames = adapter.engine._stepper([0, 2, 3], [5, 300, 7], *rows(model.step_padding, 3))
+    sound = adapter.engine._decoding._replayed[2](
+        torch.tensor([0, 1, 3]), torch.tensor([0, 9, 4]), torch.zeros(3, 2, codec.frame_width)
+    )
+    assert (frames.is_meta, frames.shape) == (True, (3, 1 + codec.frame_width))
+    assert (sound.is_meta, sound.shape) == (True, (3, 2 * codec.frame_samples))
+
+
+@pytest.mark.parametrize(("kind", "limit"), [("CustomVoice", 192), ("VoxCPM2", 6 * 4 + 10)])
+async def test_a_runaway_is_cut_by_the_length_of_its_text_and_says_so(tiny, kind, limit):
+    endless = stage_of(tiny(kind, ends=False))
+    short, long = [await spoken(endless, input=text, seed=1) for text in ("Hi.", "Hi, and so on, sir.")]
+    assert (short.end.finish_reason, short.frames, long.frames > limit) == ("length", limit, True)
+    capped = await spoken(endless, input="Hi.", max_new_tokens=limit + 1)
+    assert (capped.end.finish_reason, capped.frames) == ("length", limit + 1)
+    ending = await spoken(stage_of(tiny(kind)), input=EIGHT[0], seed=1)
+    assert ending.end.finish_reason == "stop"
+
+
+@pytest.mark.parametrize("kind", ["VoiceDesign", "VoxCPM2"])
+def test_a_long_text_in_an_invented_voice_is_cloned_from_its_own_start(tiny, monkeypatch, kind):
+    adapter = stage_of(tiny(kind, ends=False))._adapter
+    real, references = FrameEngine.speak, []
+
+    def speak_six_seconds(engine, utterance, *rest):
+        references.append(utterance.keys[1:])
+        result = yield from real(engine, replace(utterance, limit=int(6 * engine.frame_rate)), *rest)
+        return replace(result, cut=False)
+
+    monkeypatch.setattr(FrameEngine, "speak", speak_six_seconds)
+    segments, text = watch(monkeypatch, adapter, "utterance"), " ".join(EIGHT * 2)
+    request = SpeechRequest(input=text, instructions="An old man.", seed=1)
+    *_, end = run_alone(adapter.speak(request, Voice("default"), Script(text), Listener()))
+    (_, first, opening, _), *later = segments
+    assert (" ".join(said for _, _, said, _ in segments), end.finish_reason) == (text, "stop")
+    assert (len(later), first.features) == (3, None)
+    assert {(id(voice.features), voice.ref_text) for _, voice, *_ in later} == {
+        (id(later[0][1].features), opening)
+    }
+    assert later[0][1].features is not None
+
+
+@each_cloner
+async def test_a_voices_prompt_is_reused_by_that_voice_alone(tiny, monkeypatch, kind):
+    stage = stage_of(tiny(kind, ends=False))
+    reads = watch(monkeypatch, stage._adapter.engine._reader, "_run")
+    requests, starts, speeches = [clone(kind), clone(kind, input="No."), clone(kind, 1), clone(kind)], [], []
+    for request in requests:
+        reads.clear()
+        speeches.append(await spoken(stage, request))
+        starts.append(int(reads[0][0].positions[0, 0]) if reads else None)
+    assert (starts[0], starts[1] > 3, starts[2], starts[3] != 0) == (0, True, 0, True)
+    assert alike(speeches[0], speeches[3])
+    assert alike(speeches[1], await spoken(stage_of(tiny(kind, ends=False)), requests[1]))
+
+
+@each_cloner
+async def test_a_hang_up_frees_its_slot_and_leaves_nothing_in_it(tiny, kind):
+    stage = stage_of(tiny(kind, ends=False), max_batch=1)
+    before = await spoken(stage, clone(kind))
+    frames = await stage.accept(clone(kind, 1, max_new_tokens=400), None)
+    await anext(frames)
+    await frames.aclose()
+    assert alike(await spoken(stage, clone(kind)), before)
+
+
+@each_cloner
+@pytest.mark.parametrize(
+    ("fields", "param", "says"),
+    [
+        ({"extra_params": {"temprature": 1}}, "extra_params", "The keys:"),
+        ({"ref_audio": b"not a sound"}, "ref_audio", ""),
+        ({"ref_audio": sample(8_000, 31)}, "ref_audio", "30"),
+        ({"ref_text": "Zq. " * 1000, "non_streaming_mode": True}, "ref_text", "max_context"),
+        ({"language": "Klingon"}, "language", "en"),
+    ],
+    ids=["key", "bytes", "long sample", "long transcript", "language"],
+)
+async def test_a_bad_request_names_its_field(tiny, kind, fields, param, says):
+    named, message = await refusal(stage_of(tiny(kind)), clone(kind, **fields))
+    assert (named, says in message) == (param, True), message

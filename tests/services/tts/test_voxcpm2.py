@@ -1,0 +1,77 @@
+"""What is particular to VoxCPM2. test_frames.py compares it with the makers' library."""
+
+import numpy as np
+import pytest
+
+from omnibus import SpeechRequest
+from omnibus_services.tts.adapter import Voice
+from omnibus_services.tts.voxcpm2.files import Options
+from omnibus_services.tts.voxcpm2.network import Network
+from tests.peers.recorded import sample
+from tests.support import voxcpm2
+from tests.support.layouts import billions, empty_weights, profiles
+from tests.support.speaking import alike, refusal, spoken, stage_of
+
+HELLO = {"input": "Good day to you.", "seed": 1, "max_new_tokens": 5}
+SAMPLE = {"ref_audio": sample(16_000), "ref_text": "Ah."}
+MODES = ("reference", "continuation", "ref_continuation")
+
+
+async def test_a_profile_of_each_mode_equals_the_sample_that_it_was_made_of(tiny, tmp_path, caplog):
+    stage = stage_of(tiny("VoxCPM2"))
+    request = SpeechRequest(input="", extra_params={"mode": "ref_continuation"})
+    both = (await stage._conditioning.encoded(request, Voice(None, None, *SAMPLE.values()))).features
+    heard, continued = {"ref_audio_feat": both.heard.patches}, {"audio_feat": both.continued.patches}
+    folder = profiles(
+        tmp_path,
+        "voxcpm2",
+        reference=heard,
+        continuation=continued | {"prompt_text": "Ah."},
+        ref_continuation=heard | continued | {"ref_text": "Ah.", "mode": "ref_continuation"},
+        mute=continued,
+        wide={"ref_audio_feat": np.zeros((3, 4, 9), np.float32)},
+    )
+    profiled = stage_of(tiny("VoxCPM2"), custom_voice_dir=folder)
+    assert profiled.capabilities["precomputed_speakers"] == MODES
+    assert ("'mute'" in caplog.text, "'wide'" in caplog.text) == (True, True)
+    cloned = [await spoken(stage, HELLO | SAMPLE, extra_params={"mode": mode}) for mode in MODES]
+    for mode in MODES:
+        speech = await spoken(profiled, HELLO, voice=mode)
+        assert [alike(speech, each) for each in cloned] == [mode == each for each in MODES]
+
+
+async def test_with_instructions_a_sample_gives_only_the_voice(tiny):
+    stage, styled = stage_of(tiny("VoxCPM2")), HELLO | SAMPLE | {"instructions": "Cheerful (very)"}
+    as_the_makers_write_it = {"input": "(Cheerful very)Good day to you.", "ref_audio": SAMPLE["ref_audio"]}
+    assert alike(await spoken(stage, styled), await spoken(stage, HELLO | as_the_makers_write_it))
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"task_type": "VoiceDesign"}, "instructions"),
+        ({"task_type": "Base"}, "ref_audio"),
+        ({"ref_text": "Ah."}, "ref_audio"),
+        ({"ref_audio": SAMPLE["ref_audio"], "extra_params": {"mode": "continuation"}}, "ref_text"),
+        (SAMPLE | {"instructions": "Sad.", "extra_params": {"mode": "continuation"}}, "instructions"),
+        (SAMPLE | {"extra_params": {"mode": "best"}}, "extra_params"),
+        ({"extra_params": {"cfg_value": 99}}, "extra_params"),
+        ({"speaker_embedding": [0.0]}, "speaker_embedding"),
+    ],
+)
+async def test_a_bad_request_names_its_field(tiny, fields, param):
+    assert (await refusal(stage_of(tiny("VoxCPM2")), HELLO | fields))[0] == param
+
+
+async def test_the_vae_loads_from_either_file_and_the_solvers_steps_are_an_option(tiny):
+    usual = await spoken(stage_of(tiny("VoxCPM2")), HELLO)
+    assert alike(await spoken(stage_of(tiny("VoxCPM2", pickled=False)), HELLO), usual)
+    assert not alike(await spoken(stage_of(tiny("VoxCPM2"), inference_timesteps=4), HELLO), usual)
+
+
+def test_it_builds_at_the_published_size(monkeypatch):
+    config = voxcpm2.config_of("2b")
+    shapes = voxcpm2.network_shapes(config)
+    Network(config, weights := empty_weights(monkeypatch, shapes), Options())
+    weights.check_all_taken()
+    assert billions(shapes) == 2.29
