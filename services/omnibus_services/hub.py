@@ -69,10 +69,12 @@ def checkpoint_folder(source: str, *parts: Sequence[str]) -> Path:
     }
     with suppress(OSError, SetupError):
         return _whole(Path(snapshot_download(source, local_files_only=True, **wanted)), parts)
+    # The rest comes from the commit of the config, which may be here already. A mirror's listing can lag.
+    commit = hub_file(source, "config.json").parent.name
     with downloading(source, "the weights"):
         get_hf_file_metadata(hf_hub_url(source, "config.json"))  # fails at once, as above
         log.info("Downloading %s", source)
-        folder = Path(snapshot_download(source, tqdm_class=tqdm, **wanted))
+        folder = Path(snapshot_download(source, revision=commit, tqdm_class=tqdm, **wanted))
     return _whole(folder, parts)
 
 

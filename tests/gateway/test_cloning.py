@@ -22,6 +22,7 @@ def stack(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cloning")
     repositories = {name: CHECKPOINTS[kind](folder / kind) for kind, name in MODELS.items()}
     with Site(folder) as site, hub(repositories, folder / "cache") as source:
+        source.listed_commit = "2" * 40  # as on a mirror whose listing is not of the commit that it serves
         yield site.serve(*repositories, "--dtype", "float32", **source.environment)
 
 

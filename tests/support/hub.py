@@ -17,13 +17,15 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(404, {"X-Error-Code": "RepoNotFound"})
         files = {str(path.relative_to(folder)): path for path in folder.rglob("*") if path.is_file()}
         if api and rest.startswith("/tree"):
+            if COMMIT not in rest and "/main" not in rest:
+                return self.reply(404, {})
             listing = [
                 {"type": "file", "path": file, "size": path.stat().st_size, "oid": _digest(path.read_bytes())}
                 for file, path in files.items()
             ]
             return self.reply(200, {}, json.dumps(listing).encode())
         if api:
-            about = {"id": name, "sha": COMMIT, "siblings": [{"rfilename": file} for file in files]}
+            about = {"id": name, "sha": self.server.listed_commit, "siblings": [{"rfilename": file} for file in files]}
             return self.reply(200, {}, json.dumps(about).encode())
         if self.server.token and self.headers["Authorization"] != f"Bearer {self.server.token}":
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
@@ -56,6 +58,7 @@ def hub(repositories, cache, token=None):
     """Its `environment` points a process at it, with a cache of its own and no token."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.repositories, server.token, server.asked = repositories, token, set()
+        server.listed_commit = COMMIT
         address = f"http://127.0.0.1:{server.server_port}"
         server.environment = {
             "HF_ENDPOINT": address,

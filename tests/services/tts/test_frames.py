@@ -119,7 +119,8 @@ async def test_a_clone_holds_its_own_frames_and_none_of_the_reference(tiny, monk
     primings, decodings = watch(monkeypatch, codec, "primed"), watch(monkeypatch, codec, "decode")
     speech = await spoken(stage, clone(kind))
     made = torch.cat([frames for slots, _, frames in decodings if slots != codec.history.spare_slot], 1)
-    reference = primings[0][0].flatten(1).float()[None]
+    context = 3 if kind == "VoxCPM2" else 99  # as much of the reference as the makers' library decodes
+    reference = primings[0][0][-context:].flatten(1).float()[None]
     codec.history.restore(0)
     both = codec.decode(torch.tensor([0]), torch.tensor([0]), torch.cat([reference, made], 1))[0].numpy()
     assert difference(speech.samples, both[reference.shape[1] * codec.frame_samples :]) < 1e-4
