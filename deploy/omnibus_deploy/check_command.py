@@ -12,7 +12,7 @@ import uvloop
 
 from omnibus import Client, Text
 from omnibus.audio import record
-from omnibus.errors import SetupError
+from omnibus.errors import OmnibusError, SetupError, listed
 from omnibus.kinds import SPEECH, TRANSCRIPTION, Kind
 from omnibus.stream import prepended
 from omnibus_deploy import flags
@@ -116,7 +116,15 @@ async def _speak_all(stage: Service, texts: list[str], fields: dict[str, Any]) -
             fields |= {"ref_audio": sample.wav, "ref_text": _SAMPLE_TEXT}
         elif able["instructions"] and not (fields["instructions"] or fields["voice"]):
             fields["instructions"] = _DESCRIPTION  # some do not speak without
-    return [await _speak(stage, fields | {"input": text}) for text in texts]
+    try:
+        return [await _speak(stage, fields | {"input": text}) for text in texts]
+    except OmnibusError as error:
+        if error.code != "broker_unavailable":  # which is where it looked for an upload of that name
+            raise
+        names = listed([*able["supported_speakers"], *able["precomputed_speakers"]]) or "it has none"
+        raise SetupError(
+            f"--voice takes one of the model's own ({names}). To clone, use --ref-audio."
+        ) from None
 
 
 async def _speak(stage: Service, fields: dict[str, Any]) -> _Said:

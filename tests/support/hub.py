@@ -25,7 +25,11 @@ class _Handler(BaseHTTPRequestHandler):
             ]
             return self.reply(200, {}, json.dumps(listing).encode())
         if api:
-            about = {"id": name, "sha": self.server.listed_commit, "siblings": [{"rfilename": file} for file in files]}
+            about = {
+                "id": name,
+                "sha": self.server.listed_commit,
+                "siblings": [{"rfilename": file} for file in files],
+            }
             return self.reply(200, {}, json.dumps(about).encode())
         if self.server.token and self.headers["Authorization"] != f"Bearer {self.server.token}":
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
