@@ -38,6 +38,7 @@ def _download(source: str, variant: str | None) -> Path:
     """diffusers' own download would also take the copies for other libraries, of gigabytes each."""
     with loading(path := hub_file(source, PIPELINE_INDEX), "a diffusers pipeline"):
         index = json.loads(path.read_bytes())
+    commit = path.parent.name  # the parts must be those that this index names
     patterns = [PIPELINE_INDEX, *(f"{part}/{file}" for part in index for file in SMALL_FILES)]
     lacking = [part for part, entry in index.items() if _network_class(entry)]
     stems = [f"*model.{variant}", "*model"] if variant else ["*model"]
@@ -45,7 +46,7 @@ def _download(source: str, variant: str | None) -> Path:
         files = (f"{stem}.{suffix}", f"{stem}-*-of-?????.{suffix}")
         patterns += [f"{part}/{file}" for part in lacking for file in files]
         with downloading(source, "the weights"):
-            folder = Path(snapshot_download(source, allow_patterns=patterns, tqdm_class=tqdm))
+            folder = Path(snapshot_download(source, revision=commit, allow_patterns=patterns, tqdm_class=tqdm))
         if not (lacking := [part for part in lacking if not _has(folder / part, *files)]):
             break
     return folder
