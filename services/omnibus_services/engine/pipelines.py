@@ -46,7 +46,9 @@ def _download(source: str, variant: str | None) -> Path:
         files = (f"{stem}.{suffix}", f"{stem}-*-of-?????.{suffix}")
         patterns += [f"{part}/{file}" for part in lacking for file in files]
         with downloading(source, "the weights"):
-            folder = Path(snapshot_download(source, revision=commit, allow_patterns=patterns, tqdm_class=tqdm))
+            folder = Path(
+                snapshot_download(source, revision=commit, allow_patterns=patterns, tqdm_class=tqdm)
+            )
         if not (lacking := [part for part in lacking if not _has(folder / part, *files)]):
             break
     return folder

@@ -52,7 +52,7 @@ async def test_clips_share_steps_and_give_the_text_of_transformers(stage, monkey
     expected = [theirs(clip)["text"].strip() for clip in clips]
     monkeypatch.setattr(
         stage._transcriber._decoder._stepper,
-        "_step",
+        "_run",
         lambda batch, *inputs: (
             rows.append(len(batch.slots)) or real(stage._transcriber._decoder, batch, *inputs)
         ),
