@@ -1,12 +1,16 @@
 """The entry point, apart from the CLI so that Ctrl-C during its imports prints no traceback."""
 
+import gc
 import sys
 
 
 def main() -> None:
     try:
+        gc.disable()  # imports make little garbage, and looking for it takes a tenth of their time
         from omnibus_deploy import cli
 
+        gc.freeze()
+        gc.enable()
         cli.main()
     except KeyboardInterrupt:
         sys.exit(130)

@@ -1,5 +1,6 @@
 """The commands that run a stack, or one part of it."""
 
+import gc
 import logging
 import signal
 from pathlib import Path
@@ -122,7 +123,11 @@ def worker(
     if stage is not None and stage not in family.stages:
         raise SetupError(f"{name} has no stage {stage!r}. It has: {listed(family.stages)}.")
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python would wait for the thread that loads
-    uvloop.run(Worker(client, {name: family.load(spec, client)}, entry.max_jobs, entry.max_queue).run())
+    service = family.load(spec, client)
+    # A later look for garbage among all that the libraries have made would stop every stream for 0.3 s.
+    gc.collect()
+    gc.freeze()
+    uvloop.run(Worker(client, {name: service}, entry.max_jobs, entry.max_queue).run())
 
 
 def _leave_out_what_is_not_installed(stack: Stack) -> None:

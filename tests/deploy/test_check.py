@@ -7,6 +7,7 @@ from omnibus_deploy.check_command import word_error_rate
 from tests.support import qwen3_tts
 from tests.support.hardware import cached
 from tests.support.processes import OMNIBUS, clean_environment, run_omnibus
+from tests.support.texts import EIGHT
 
 LISTENER = ["--transcriber", "openai/whisper-tiny"]
 PUBLISHED = [
@@ -25,7 +26,7 @@ def checked(*arguments):
 
 @pytest.mark.real_weights
 def test_a_model_that_speaks_passes():
-    status, rate = checked("piper", *LISTENER)
+    status, rate = checked("piper", "--text", EIGHT[3], *LISTENER)
     assert (status, rate < 15) == (0, True)
 
 

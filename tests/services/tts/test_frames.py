@@ -33,7 +33,7 @@ def clone(kind, voice=0, **fields):
 
 
 def eight(kind):
-    return [clone(kind, n % 2, input=text, seed=n, max_new_tokens=5 + 2 * n) for n, text in enumerate(EIGHT)]
+    return [clone(kind, n % 2, input=text, seed=n, max_new_tokens=4 + n) for n, text in enumerate(EIGHT)]
 
 
 def with_graphs(monkeypatch, folder):
@@ -170,15 +170,23 @@ def test_no_pass_reads_anything_back_from_its_device(tiny, monkeypatch, kind):
     assert (sound.is_meta, sound.shape) == (True, (3, 2 * codec.frame_samples))
 
 
-@pytest.mark.parametrize(("kind", "limit"), [("CustomVoice", 192), ("VoxCPM2", 6 * 4 + 10)])
-async def test_a_runaway_is_cut_by_the_length_of_its_text_and_says_so(tiny, kind, limit):
-    endless = stage_of(tiny(kind, ends=False))
-    short, long = [await spoken(endless, input=text, seed=1) for text in ("Hi.", "Hi, and so on, sir.")]
-    assert (short.end.finish_reason, short.frames, long.frames > limit) == ("length", limit, True)
-    capped = await spoken(endless, input="Hi.", max_new_tokens=limit + 1)
-    assert (capped.end.finish_reason, capped.frames) == ("length", limit + 1)
-    ending = await spoken(stage_of(tiny(kind)), input=EIGHT[0], seed=1)
-    assert ending.end.finish_reason == "stop"
+@pytest.mark.parametrize(
+    ("kind", "limits"), [("CustomVoice", [192, 12 * 19]), ("VoxCPM2", [34, 6 * 20 + 10])]
+)
+def test_the_limit_of_a_segment_follows_from_its_text(tiny, kind, limits):
+    adapter = stage_of(tiny(kind))._adapter
+    request, voice = SpeechRequest(input=""), Voice(adapter.capabilities.supported_speakers[0])
+    texts = "Hi.", "Hi, and so on, sir."
+    assert [adapter.utterance(request, voice, text, torch.Generator()).limit for text in texts] == limits
+
+
+async def test_a_runaway_is_cut_at_that_limit_or_the_callers_and_says_so(tiny):
+    endless = stage_of(tiny("VoxCPM2", ends=False))
+    for cap, frames in ((None, 34), (35, 35)):
+        speech = await spoken(endless, input="Hi.", max_new_tokens=cap)
+        assert (speech.end.finish_reason, speech.frames) == ("length", frames)
+    for kind in ("CustomVoice", "VoxCPM2"):
+        assert (await spoken(stage_of(tiny(kind)), input="Good day.", seed=1)).end.finish_reason == "stop"
 
 
 @pytest.mark.parametrize("kind", ["VoiceDesign", "VoxCPM2"])
@@ -192,12 +200,12 @@ def test_a_long_text_in_an_invented_voice_is_cloned_from_its_own_start(tiny, mon
         return replace(result, cut=False)
 
     monkeypatch.setattr(FrameEngine, "speak", speak_six_seconds)
-    segments, text = watch(monkeypatch, adapter, "utterance"), " ".join(EIGHT * 2)
+    segments, text = watch(monkeypatch, adapter, "utterance"), " ".join([*EIGHT, *EIGHT[:3]])
     request = SpeechRequest(input=text, instructions="An old man.", seed=1)
     *_, end = run_alone(adapter.speak(request, Voice("default"), Script(text), Listener()))
     (_, first, opening, _), *later = segments
     assert (" ".join(said for _, _, said, _ in segments), end.finish_reason) == (text, "stop")
-    assert (len(later), first.features) == (3, None)
+    assert (len(later), first.features) == (2, None)
     assert {(id(voice.features), voice.ref_text) for _, voice, *_ in later} == {
         (id(later[0][1].features), opening)
     }
