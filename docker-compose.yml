@@ -92,6 +92,38 @@ services:
     profiles: [voxcpm2]
     command: [worker, voxcpm2, --stack, voxcpm2]
 
+  hyperclovax: # docker compose --profile hyperclovax up
+    <<: *omnibus
+    profiles: [hyperclovax]
+    command: [worker, hyperclovax, --stack, hyperclovax, --stage, pipeline]
+
+  hyperclovax-thinker:
+    <<: *gpu-worker
+    profiles: [hyperclovax]
+    command: [worker, hyperclovax, --stack, hyperclovax, --stage, thinker]
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, device_ids: ["${THINKER_GPU:-0}"], capabilities: [gpu]}]
+
+  hyperclovax-image-decoder:
+    <<: *gpu-worker
+    profiles: [hyperclovax]
+    command: [worker, hyperclovax, --stack, hyperclovax, --stage, image-decoder]
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, device_ids: ["${IMAGE_GPU:-1}"], capabilities: [gpu]}]
+
+  hyperclovax-audio-decoder:
+    <<: *gpu-worker
+    profiles: [hyperclovax]
+    command: [worker, hyperclovax, --stack, hyperclovax, --stage, audio-decoder]
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, device_ids: ["${AUDIO_GPU:-2}"], capabilities: [gpu]}]
+
   sound: # docker compose --profile sound up
     <<: *gpu-worker
     profiles: [sound]

@@ -14,12 +14,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from omnibus import Card, Client, OmnibusError
+from omnibus.cards import missing
 from omnibus.errors import SetupError
 from omnibus.ports import listen
 from omnibus.wire import DRAIN_SECONDS
 from omnibus_deploy.gpus import gpu_memories, share_out
 from omnibus_deploy.nats_server import find_nats_server, version_of
-from omnibus_deploy.stack import VOICES, Stack
+from omnibus_deploy.stack import VOICES, Stack, worker_label
 from omnibus_deploy.supervisor import Child, Supervisor
 from omnibus_services.registry import Family
 from omnibus_services.spec import ModelSpec
@@ -66,9 +67,9 @@ def serve(stack: Stack, site: Site) -> None:
     client = Client(site.broker_url, site.namespace)
     stack.check_names()
     models = {
-        _label(name, replica, entry.replicas): entry.resolve(name, replica)
+        label: worker
         for name, entry in stack.models.items()
-        for replica in range(entry.replicas)
+        for label, worker in entry.each_worker(name).items()
     }
     with listen(site.host, site.port, "--port"):
         if site.nats_url:
@@ -89,10 +90,6 @@ def serve(stack: Stack, site: Site) -> None:
         family.fetch(spec)
     broker_command = None if site.nats_url else _broker_command(site)
     asyncio.run(_supervise(stack, site, client, broker_command, _commands(stack, models, stack_file, site)))
-
-
-def _label(name: str, replica: int, replicas: int) -> str:
-    return f"{name} worker" + f" {replica + 1}" * (replicas > 1)
 
 
 async def _try_broker(url: str) -> None:
@@ -126,7 +123,11 @@ def _commands(
     omnibus, stack_flag = [sys.executable, "-P", "-m", "omnibus_deploy"], ["--stack", str(stack_file)]
     commands = {"gateway": [*omnibus, "gateway", *stack_flag, "--host", site.host, "--port", str(site.port)]}
     commands["voices service"] = [*omnibus, "worker", VOICES]
-    on_gpus = {label: spec.device for label, (family, spec) in models.items() if family.torch}
+    on_gpus = {
+        label: spec.device
+        for label, (family, spec) in models.items()
+        if family.torch and spec.stage != "pipeline"
+    }
     shared_out = share_out(on_gpus, gpu_memories()) if None in on_gpus.values() else {}
     for label, (_, spec) in models.items():
         device = spec.device or shared_out.get(label)
@@ -136,10 +137,11 @@ def _commands(
             spec.name,
             *stack_flag,
             *(["--device", device] if device else []),
+            *(["--stage", spec.stage] if spec.stage else []),
         ]
     for name, entry in stack.pipelines.items():
         for replica in range(entry.replicas):
-            commands[_label(name, replica, entry.replicas)] = [*omnibus, "worker", name, *stack_flag]
+            commands[worker_label(name, replica, entry.replicas)] = [*omnibus, "worker", name, *stack_flag]
     return commands
 
 
@@ -208,10 +210,12 @@ async def _cards_if_ready(stack: Stack, site: Site, client: Client) -> list[Card
     try:
         async with client:
             cards = await client.discover()
-        workers = Counter(card.name if card.is_model else VOICES for card in cards)
-        if not workers[VOICES] or any(
-            workers[name] < entry.replicas for name, entry in stack.workers.items()
-        ):
+        workers = Counter((card.name, card.stage) for card in cards)
+        too_few = any(
+            name in stack.workers and count < stack.workers[name].replicas
+            for (name, _), count in workers.items()
+        )
+        if too_few or missing(stack.workers, cards) or all(card.is_model for card in cards):
             return []
         reader, writer = await asyncio.open_connection(site.reachable_host, site.port)
         with closing(writer):

@@ -110,7 +110,9 @@ def worker(
     whole = Stack.named(stack) if stack else Stack.of([what])
     if chain := whole.pipelines.get(what):
         limits = max_jobs or chain.max_jobs, chain.max_queue if max_queue is None else max_queue
-        return uvloop.run(Worker(client, {served_model_name or what: Pipeline(chain, client)}, *limits).run())
+        return uvloop.run(
+            Worker(client, [(served_model_name or what, Pipeline(chain, client))], *limits).run()
+        )
     if what not in whole.models:
         raise SetupError(
             f"A worker runs one model of a stack: omnibus worker NAME --stack FILE. "
@@ -119,15 +121,17 @@ def worker(
     chosen = Stack(models={what: whole.models[what]})
     _apply_worker_flags(chosen, context)
     ((name, entry),) = chosen.models.items()
-    family, spec = entry.resolve(name)
-    if stage is not None and stage not in family.stages:
-        raise SetupError(f"{name} has no stage {stage!r}. It has: {listed(family.stages)}.")
+    family, spec = entry.resolve(name, stage=stage)
+    if stage is None and len(family.stages) > 1:
+        raise SetupError(
+            f"{name} needs a worker for each of its stages. Give --stage: {listed(family.stages)}."
+        )
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python would wait for the thread that loads
-    service = family.load(spec, client)
+    services = [(name, service) for service in family.services(spec, client)]
     # A later look for garbage among all that the libraries have made would stop every stream for 0.3 s.
     gc.collect()
     gc.freeze()
-    uvloop.run(Worker(client, {name: service}, entry.max_jobs, entry.max_queue).run())
+    uvloop.run(Worker(client, services, entry.max_jobs, entry.max_queue).run())
 
 
 def _leave_out_what_is_not_installed(stack: Stack) -> None:

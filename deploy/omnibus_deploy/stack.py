@@ -3,6 +3,7 @@
 import tomllib
 from collections.abc import Sequence
 from difflib import get_close_matches
+from itertools import product
 from pathlib import Path
 from typing import Any, Self
 
@@ -27,14 +28,14 @@ class ModelEntry(BaseModel):
 
     source: str = Field(min_length=1)
     replicas: int = Field(default=1, ge=1)
-    device: str | list[str] | None = None  # a list has one for each replica
+    device: str | list[str] | dict[str, str] | None = None  # a list is by replica, and a table by stage
     dtype: str | None = None
     max_jobs: int | None = Field(default=None, ge=1)
     max_queue: int | None = Field(default=None, ge=0)
     gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
     enforce_eager: bool = False
 
-    def resolve(self, name: str, replica: int = 0) -> tuple[Family, ModelSpec]:
+    def resolve(self, name: str, replica: int = 0, stage: str | None = None) -> tuple[Family, ModelSpec]:
         """Only those who load or fetch the model do this: a gateway's machine need not have its files."""
         if self.source == name:  # perhaps only because the key is misspelt
             misspelt = get_close_matches("source", self.model_extra or ())
@@ -42,7 +43,12 @@ class ModelEntry(BaseModel):
         family = family_of(self.source)
         every_key = create_model("Settings", __base__=(ModelEntry, family.options))
         read_settings(every_key, self.model_dump(), f"[models.{name}]")
-        devices = self.device if isinstance(self.device, list) else [self.device] * self.replicas
+        device = self.device
+        for named in (stage, *(device if isinstance(device, dict) else ())):
+            if named not in (None, *family.stages):
+                raise SetupError(f"{name} has no stage {named!r}. It has: {listed(family.stages)}.")
+        device = device.get(stage or family.stages[0]) if isinstance(device, dict) else device
+        devices: Sequence[str | None] = device if isinstance(device, list) else [device] * self.replicas
         if len(devices) != self.replicas:
             raise SetupError(
                 f"[models.{name}]: device lists {len(devices)}, but replicas is {self.replicas}."
@@ -55,7 +61,20 @@ class ModelEntry(BaseModel):
             gpu_memory_utilization=self.gpu_memory_utilization,
             enforce_eager=self.enforce_eager,
             options=self.model_extra or {},
+            stage=stage if len(family.stages) > 1 else None,
         )
+
+    def each_worker(self, name: str) -> dict[str, tuple[Family, ModelSpec]]:
+        """By a label for the log."""
+        stages, workers = self.resolve(name)[0].stages, {}
+        for stage, replica in product(stages, range(self.replicas)):
+            label = worker_label(f"{name} {stage}" if len(stages) > 1 else name, replica, self.replicas)
+            workers[label] = self.resolve(name, replica, stage)
+        return workers
+
+
+def worker_label(name: str, replica: int, replicas: int) -> str:
+    return f"{name} worker" + f" {replica + 1}" * (replicas > 1)
 
 
 class PipelineEntry(Chain):
@@ -228,7 +247,7 @@ def _entry(settings: dict[str, Any], folder: Path, where: str) -> ModelEntry:
     source = read_settings(ModelEntry, common, where).source
     paths = {"source": source if family_by_name(source) else placed(source)}
     for key, value in settings.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and key != "device":
             paths[key] = {name: placed(entry) for name, entry in value.items()}
         elif key.endswith("_dir"):
             paths[key] = placed(value, surely=True)

@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass, field
 
 from omnibus import Card, Client, OmnibusError
+from omnibus.cards import missing
 from omnibus.errors import invalid_field, listed, quoted
 from omnibus.kinds import Kind
 from omnibus.subjects import model_token
@@ -59,7 +60,7 @@ class Catalog:
     async def absence(self, kind: Kind, asked_for: str, model: str) -> OmnibusError:
         """The error for a request that no worker took: down for now, of another kind, or unknown."""
         cards = await self.live()
-        others = {model_token(card.name): card.stage for card in cards if card.stage not in kind.stages}
+        others = {model_token(card.name): card.stage for card in cards if not {*card.stages} & {*kind.stages}}
         fitting = [card.name for card in kind.among(cards)]
         known = [*fitting, *(name for name in self.routing.expected if model_token(name) not in others)]
         choice = f"Choose from: {listed(known)}." if fitting else kind.none_running
@@ -78,18 +79,15 @@ class Catalog:
     async def check_health(self) -> None:
         """Raise unless every expected model has a worker, or with none expected, any model has."""
         cards = await self.live()
-        if self._missing(cards) or not cards:
+        if missing(self.routing.expected, cards) or not cards:
             cards = await self._models(_SECOND_LOOK_SECONDS)
-        if missing := self._missing(cards):
-            raise OmnibusError("no_worker", f"No worker is serving: {listed(missing)}.")
+        if absent := missing(self.routing.expected, cards):
+            raise OmnibusError("no_worker", f"No worker is serving: {listed(absent)}.")
         if not cards:
             raise OmnibusError("no_worker", "No model has a worker.")
 
     async def _models(self, seconds: float = 0.1) -> list[Card]:
         return [card for card in await self._client.discover(seconds) if card.is_model]
-
-    def _missing(self, cards: list[Card]) -> set[str]:
-        return set(self.routing.expected) - {card.name for card in cards}
 
     def _first(self, kind: Kind, cards: list[Card]) -> str | None:
         fitting = kind.among(cards)

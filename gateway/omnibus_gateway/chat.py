@@ -11,6 +11,7 @@ from litestar.types import ASGIApp
 from pydantic import ConfigDict, Field
 
 from omnibus.chat import ChatRequest, SpeakingFields, ThinkingFields
+from omnibus.decoders import PictureFields
 from omnibus.errors import invalid_field, unsupported_field
 from omnibus.formats import AudioFormat, format_named
 from omnibus.kinds import CHAT
@@ -20,7 +21,7 @@ from omnibus_gateway.calls import AudioCall
 from omnibus_gateway.catalog import Catalog
 from omnibus_gateway.chat_replies import send_chunks, send_completion, transcript_of
 from omnibus_gateway.errors import ERROR_RESPONSES
-from omnibus_gateway.media import inline_audio
+from omnibus_gateway.media import inline_file
 from omnibus_gateway.replies import replying
 from omnibus_gateway.speaker import OPENAI_PCM_RATE, OPENAI_VOICES, Speaker
 
@@ -34,10 +35,10 @@ class _StreamOptions(Request):
     include_usage: bool = False
 
 
-class ChatBody(ThinkingFields, SpeakingFields):
+class ChatBody(ThinkingFields, SpeakingFields, PictureFields):
     model_config = ConfigDict(extra="allow")
 
-    messages: list[dict[str, Any]] = Field(min_length=1, description="OpenAI's, with text and audio parts.")
+    messages: list[dict[str, Any]] = Field(min_length=1, description="OpenAI's, with text, audio and images.")
     model: str = Field(default="", description="Absent, or one of OpenAI's names: the default chat model.")
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
@@ -47,7 +48,7 @@ class ChatBody(ThinkingFields, SpeakingFields):
     "/v1/chat/completions",
     status_code=200,
     request_max_body_size=MAX_BODY_BYTES,
-    summary="Answer a chat, in text and speech",
+    summary="Answer a chat, in text, speech and pictures",
     responses={200: _COMPLETION, **ERROR_RESPONSES},
 )
 async def create_chat_completion(data: ChatBody, catalog: Catalog, speaker: Speaker) -> ASGIApp:
@@ -67,7 +68,9 @@ async def create_chat_completion(data: ChatBody, catalog: Catalog, speaker: Spea
 
 def _request_of(body: ChatBody) -> ChatRequest:
     fields = body.model_dump(exclude={"model", "stream", "stream_options", "messages"}, exclude_unset=True)
-    return ChatRequest.checked(fields | {"messages": list(map(_message, body.messages)), "dtype": "int16"})
+    return ChatRequest.checked(
+        fields | {"messages": list(map(_message, body.messages)), "dtype": "int16", "codes": False}
+    )
 
 
 def _message(message: dict[str, Any]) -> dict[str, Any]:
@@ -82,16 +85,22 @@ def _message(message: dict[str, Any]) -> dict[str, Any]:
 def _part(part: Any) -> Any:
     match part:
         case {"type": "input_audio", "input_audio": {"data": str(data)}}:
-            audio = inline_audio(data, "messages") if data.startswith("data:") else _from_base64(data)
+            audio = inline_file(data, "messages") if data.startswith("data:") else _from_base64(data)
         case {"type": "audio_url", "audio_url": {"url": str(uri)} | str(uri)}:
-            audio = inline_audio(uri, "messages")
-        case {"type": "image_url" | "video_url" | "file"}:
+            audio = inline_file(uri, "messages")
+        case {"type": "image_url", "image_url": {"url": str(uri)} | str(uri)} if not _is_video(uri):
+            return {"type": "input_image", "input_image": {"data": inline_file(uri, "messages", "image/png")}}
+        case {"type": "image_url" | "video_url" | "input_video" | "file"}:
             raise unsupported_field(
-                "messages", f"No model takes a part of type {part['type']}. Send text or audio."
+                "messages", "No model takes video or files. Send text, audio or a picture."
             )
         case _:
             return part
     return {"type": "input_audio", "input_audio": {"data": audio}}
+
+
+def _is_video(uri: str) -> bool:
+    return uri.startswith("data:video/")
 
 
 def _from_base64(data: str) -> bytes:

@@ -11,12 +11,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from omnibus import Audio, End, Frame, Text
+from omnibus import Audio, End, Frame, Image, Text
 from omnibus.audio import record
 from omnibus.chat import ChatRequest
 from omnibus.encoders import to_int16
 from omnibus.errors import invalid_field
 from omnibus.formats import AudioFormat
+from omnibus.images import encode_image
 from omnibus.stream import prepended
 from omnibus_gateway.calls import AudioCall, Workers
 from omnibus_gateway.replies import Reply
@@ -40,6 +41,7 @@ class _Answer:
     text: str = ""
     reasoning: str = ""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    pictures: list[dict[str, Any]] = field(default_factory=list)  # as parts of a message
     samples: int = 0
     end: End = field(default_factory=End)
 
@@ -51,6 +53,8 @@ class _Answer:
                 self.tool_calls += frame.tool_calls or ()
             elif isinstance(frame, Audio):
                 self.samples += frame.samples.shape[-1]
+            elif isinstance(frame, Image):
+                self.pictures.append(await asyncio.to_thread(_as_part, frame))
             elif isinstance(frame, End):
                 self.end = frame
             yield frame
@@ -98,6 +102,11 @@ async def _collect(
                 "transcript": answer.text,
             }
     message["content"] = (answer.text.rstrip() or None) if answer.tool_calls else answer.text
+    if answer.pictures:
+        message["content"] = [
+            *([{"type": "text", "text": answer.text}] if answer.text else []),
+            *answer.pictures,
+        ]
     message |= {"tool_calls": answer.tool_calls} if answer.tool_calls else {}
     message |= {"reasoning_content": answer.reasoning} if answer.reasoning else {}
     choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": answer.finish_reason}
@@ -109,7 +118,7 @@ async def send_chunks(
 ) -> None:
     """OpenAI's audio is one stream in `delta.audio`. vLLM-Omni's is a file a chunk, as `content`."""
     heading, answer = _heading("chat.completion.chunk", call.model), _Answer()
-    spoken = as_openai and call.request.wants_audio(by_default=False)
+    spoken = as_openai and call.request.wants("audio")
     unsent = b""  # clients join the pieces of base64 as text, so none but the last may be padded
 
     async with reply.data_stream() as send_data, workers.frames(call) as frames:
@@ -133,6 +142,8 @@ async def send_chunks(
             elif isinstance(frame, Audio):
                 data, metadata = await _as_file(frame, prepended(End()), call.format)
                 await send("audio", {"content": data}, **metadata)
+            elif isinstance(frame, Image):
+                await send("image", {"content": answer.pictures[-1:]})
         if as_openai and answer.samples:
             await send("audio", {"audio": {"id": answer.audio_id, "data": base64.b64encode(unsent).decode()}})
             await send("audio", {"audio": {"expires_at": _expiry()}})
@@ -152,6 +163,11 @@ def _delta(frame: Text, calls_so_far: int, spoken: bool) -> dict[str, Any]:
         ],
     }
     return {key: value for key, value in delta.items() if value}
+
+
+def _as_part(image: Image) -> dict[str, Any]:
+    data = base64.b64encode(encode_image(image.pixels, "png")).decode()
+    return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
 
 
 async def _as_file(

@@ -1,4 +1,4 @@
-"""Recordings in JSON bodies. The gateway opens no path and no URL that a caller names."""
+"""Recordings and pictures in JSON bodies. The gateway opens no path and no URL that a caller names."""
 
 import base64
 from contextlib import suppress
@@ -6,9 +6,9 @@ from contextlib import suppress
 from omnibus.errors import invalid_field
 
 
-def inline_audio(uri: str, field: str) -> bytes:
+def inline_file(uri: str, field: str, example: str = "audio/wav") -> bytes:
     header, _, data = uri.partition(",")
     with suppress(ValueError):
-        if header.startswith("data:") and header.endswith(";base64") and (audio := base64.b64decode(data)):
-            return audio
-    raise invalid_field(field, "Send the recording inline, as data:audio/wav;base64,...")
+        if header.startswith("data:") and header.endswith(";base64") and (file := base64.b64decode(data)):
+            return file
+    raise invalid_field(field, f"Send the file inline, as data:{example};base64,...")

@@ -16,7 +16,7 @@ from omnibus.voices import folded
 from omnibus_gateway.audio_replies import rate_for
 from omnibus_gateway.calls import AudioCall, Workers
 from omnibus_gateway.catalog import Catalog
-from omnibus_gateway.media import inline_audio
+from omnibus_gateway.media import inline_file
 
 OPENAI_PCM_RATE = 24_000
 OPENAI_VOICES = {"alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"}
@@ -88,4 +88,4 @@ class Speaker(Workers):
 def _one_recording(uri: str | list[str]) -> bytes:
     if isinstance(uri, list) and len(uri) != 1:
         raise invalid_field("ref_audio", "Send one recording.")
-    return inline_audio(uri if isinstance(uri, str) else uri[0], "ref_audio")
+    return inline_file(uri if isinstance(uri, str) else uri[0], "ref_audio")

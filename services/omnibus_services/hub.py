@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -63,19 +63,38 @@ def checkpoint_folder(source: str, *parts: Sequence[str]) -> Path:
     if Path(source).is_dir():
         return _whole(Path(source), parts)
     names = [name for part in parts for name in part]
-    wanted: dict[str, Any] = {
-        "allow_patterns": [*_CHECKPOINT, *names],
-        "ignore_patterns": [] if any("/" in name for name in names) else ["*/*"],
-    }
+    return _snapshot(
+        source,
+        lambda folder: _whole(Path(folder), parts),
+        allow_patterns=[*_CHECKPOINT, *names],
+        ignore_patterns=[] if any("/" in name for name in names) else ["*/*"],
+    )
+
+
+def checkpoint_part(source: str, part: str, *needed: str) -> Path:
+    """The settings and safetensors under one folder of a checkpoint. `needed` are globs in that folder."""
+
+    def whole(checkpoint: str) -> Path:
+        for pattern in needed:
+            if not any(Path(checkpoint, part).glob(pattern)):
+                raise SetupError(f"{Path(checkpoint, part)} has no {pattern}. Download it again.")
+        return Path(checkpoint, part)
+
+    if Path(source).is_dir():
+        return whole(source)
+    return _snapshot(source, whole, allow_patterns=[f"{part}/*.json", f"{part}/*.safetensors"])
+
+
+def _snapshot(source: str, whole: Callable[[str], Path], **wanted: Any) -> Path:
     with suppress(OSError, SetupError):
-        return _whole(Path(snapshot_download(source, local_files_only=True, **wanted)), parts)
+        return whole(snapshot_download(source, local_files_only=True, **wanted))
     # The rest comes from the commit of the config, which may be here already. A mirror's listing can lag.
     commit = hub_file(source, "config.json").parent.name
     with downloading(source, "the weights"):
         get_hf_file_metadata(hf_hub_url(source, "config.json"))  # fails at once, as above
         log.info("Downloading %s", source)
-        folder = Path(snapshot_download(source, revision=commit, tqdm_class=tqdm, **wanted))
-    return _whole(folder, parts)
+        folder = snapshot_download(source, revision=commit, tqdm_class=tqdm, **wanted)
+    return whole(folder)
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from itertools import chain, groupby
 
 import av
+import numpy as np
 from av.container import InputContainer
 
 from omnibus.encoders import Samples
@@ -59,3 +60,14 @@ def mono_pieces(file: bytes, field: str, rate: int) -> Iterator[Samples]:
                 yield from (
                     piece.to_ndarray()[0].astype("float32", copy=False) for piece in resampler.resample(frame)
                 )
+
+
+def mono_start(file: bytes, field: str, rate: int, seconds: float) -> Samples:
+    """All of it, or its first `seconds`. Blocks."""
+    pieces, left = [np.zeros(0, np.float32)], round(seconds * rate)
+    for piece in mono_pieces(file, field, rate):
+        pieces.append(piece[:left])
+        if (left := left - len(piece)) <= 0:
+            break
+    samples: Samples = np.nan_to_num(np.concatenate(pieces))
+    return samples.clip(-1, 1)  # a file of floats can hold anything

@@ -1,7 +1,8 @@
 """One row a model family: how to recognise its checkpoint, and what to import.
 
 A family's package has a light module, `files`, with its `Options` and `fetch(spec)`, and a heavy
-one, `adapter`, with `load(spec)`, which only the family's own worker imports.
+one, `adapter`, with `load(spec)`, which only the family's own worker imports. A family of several stages
+has a module named after each in place of `adapter`.
 """
 
 import importlib
@@ -48,22 +49,30 @@ class Family:
 
     def fetch(self, spec: ModelSpec) -> None:
         """Check the spec, and download what is not yet on disk."""
-        if not self.installed:
+        if not self.installed and spec.stage != "pipeline":
             raise SetupError(f"{spec.name} needs {TORCH_EXTRA}")
         importlib.import_module(f"{self.package}.files").fetch(spec)
 
     def load(self, spec: ModelSpec, client: Client) -> Service:
-        """The model, warmed up, in the stage that serves it."""
+        (service,) = self.services(spec, client)
+        return service
+
+    def services(self, spec: ModelSpec, client: Client) -> list[Service]:
+        """The model, warmed up, in the stage that serves it. A pipeline answers for further stages."""
         self.fetch(spec)  # so that a mistake shows before the slow imports
         # OpenMP's threads wait for each other by spinning. A long spin halves a model's speed beside another
         # worker; with none, as when a second thread has a team too, it loses a quarter. So the spin is
         # short, and the model loads on a thread that then ends.
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+        stage = (spec.stage or self.stages[0]).replace("-", "_")
+        module = importlib.import_module(f"{self.package}.{stage if spec.stage else 'adapter'}")
         with ThreadPoolExecutor(1) as thread:
-            adapter = thread.submit(importlib.import_module(f"{self.package}.adapter").load, spec).result()
-        stage = importlib.import_module(f"omnibus_services.{self.stages[0].replace('-', '_')}.stage")
-        service: Service = stage.serving(adapter, client)
-        return service
+            adapter = thread.submit(module.load, spec).result()
+        served = importlib.import_module(f"omnibus_services.{stage}.stage").serving(adapter, client)
+        services: list[Service] = served if isinstance(served, list) else [served]
+        for service in services if spec.stage else ():
+            service.capabilities["stages"] = list(self.stages)  # so that anyone can tell if one is missing
+        return services
 
 
 # The first that fits a checkpoint takes it.
@@ -107,6 +116,15 @@ FAMILIES = (
         hub_names=r"openai/whisper-[\w.-]+",
         marker="config.json",
         marker_says=r'"model_type":\s*"whisper"',
+        torch=True,
+    ),
+    Family(
+        name="hyperclovax",
+        stages=("thinker", "image-decoder", "audio-decoder", "pipeline"),
+        package="omnibus_services.omni.hyperclovax",
+        hub_names=r"naver-hyperclovax/HyperCLOVAX-SEED-Omni-8B",
+        marker="config.json",
+        marker_says=r'(?s)"HCXVisionV2ForCausalLM".*"discrete_audio_unit_0_id"',
         torch=True,
     ),
     Family(

@@ -7,6 +7,7 @@ import av
 import numpy as np
 from av.filter import Graph
 
+from omnibus.decoders import AudioDecoderRequest
 from omnibus.encoders import Samples, layout_of, to_int16
 from omnibus.frames import Audio, End
 from omnibus.requests import SoundRequest, SpeechRequest
@@ -61,7 +62,7 @@ class Shaper:
 
 async def shaped(
     frames: Frames,
-    request: SpeechRequest | SoundRequest,
+    request: SpeechRequest | SoundRequest | AudioDecoderRequest,
     model_rate: int,
     channels: int = 1,
     seconds: float | None = None,

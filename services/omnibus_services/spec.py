@@ -21,6 +21,7 @@ class ModelSpec:
     gpu_memory_utilization: float | None = None
     enforce_eager: bool = False
     options: dict[str, Any] = field(default_factory=dict)  # the family's own
+    stage: str | None = None  # of a model that has several
 
 
 def read_settings(schema: type[Model], table: dict[str, Any], where: str) -> Model:

@@ -4,7 +4,7 @@ from omnibus.cards import Card
 from omnibus.chat import ChatRequest
 from omnibus.client import Client
 from omnibus.errors import OmnibusError
-from omnibus.frames import Audio, End, Frame, Image, Progress, Text, Usage
+from omnibus.frames import Audio, Codes, End, Frame, Image, Progress, Text, Usage
 from omnibus.requests import ImageRequest, SoundRequest, SpeechRequest
 from omnibus.stream import Stream
 from omnibus.transcripts import TranscriptionRequest
@@ -14,6 +14,7 @@ __all__ = [
     "Card",
     "ChatRequest",
     "Client",
+    "Codes",
     "End",
     "Frame",
     "Image",

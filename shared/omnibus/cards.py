@@ -1,6 +1,7 @@
 """A worker's card: what it serves, as it tells NATS's service discovery."""
 
 import json
+from collections.abc import Iterable
 from typing import Any, Self
 
 from pydantic import BaseModel
@@ -36,6 +37,12 @@ class Card(BaseModel):
             *self.capabilities.get("precomputed_speakers", ()),
         ]
 
+    @property
+    def stages(self) -> list[str]:
+        """All that its model needs a worker for."""
+        stages: list[str] = self.capabilities.get("stages", [self.stage])
+        return stages
+
     def to_metadata(self) -> dict[str, str]:
         """Discovery's metadata holds strings alone, so the other values go as JSON."""
         fields = self.model_dump().items()
@@ -45,3 +52,14 @@ class Card(BaseModel):
     def from_metadata(cls, metadata: dict[str, str]) -> Self:
         decoded = {key: json.loads(metadata[key]) for key in ("capabilities", "load")}
         return cls.model_validate(metadata | decoded)
+
+
+def missing(names: Iterable[str], cards: list[Card]) -> set[str]:
+    """The models that have no worker, and the stages that the others lack."""
+    names, live = set(names), {(card.name, card.stage) for card in cards}
+    return (names - {card.name for card in cards}) | {
+        f"{card.name} ({stage})"
+        for card in cards
+        for stage in card.stages
+        if card.name in names and (card.name, stage) not in live
+    }

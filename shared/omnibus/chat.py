@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_validator
 
+from omnibus.decoders import PictureFields
 from omnibus.errors import invalid_field, unsupported_field, validated
 from omnibus.requests import Request, SampleRate, SampleType, Seed, Speed
 
@@ -28,6 +29,11 @@ CONSTRAINTS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("chat_template", "continue_final_message", "documents", "truncate_prompt_tokens"), _OFF),
     **dict.fromkeys(("use_beam_search", "mirostat", "dry_multiplier", "xtc_probability"), _OFF),
 }
+_NOT_FOR_PICTURES: dict[str, tuple[Any, ...]] = {
+    "num_outputs_per_prompt": (1,),
+    "true_cfg_scale": (1,),
+    "negative_prompt": ("",),
+}
 
 
 class TextPart(Request):
@@ -42,6 +48,18 @@ class InputAudio(Request):
 class AudioPart(Request):
     type: Literal["input_audio"] = "input_audio"
     input_audio: InputAudio
+
+
+class InputImage(Request):
+    data: bytes = Field(strict=True, description="A picture, as a file's bytes.")
+
+
+class ImagePart(Request):
+    type: Literal["input_image"] = "input_image"
+    input_image: InputImage
+
+
+Part = TextPart | AudioPart | ImagePart
 
 
 def _as_parts(content: Any) -> Any:
@@ -62,8 +80,8 @@ class ToolCall(Request):
 class Message(Request):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
-        list[Annotated[TextPart | AudioPart, Field(discriminator="type")]],
-        BeforeValidator(_as_parts, json_schema_input_type=str | list[TextPart | AudioPart]),
+        list[Annotated[Part, Field(discriminator="type")]],
+        BeforeValidator(_as_parts, json_schema_input_type=str | list[Part]),
     ] = []
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
@@ -112,7 +130,7 @@ class ThinkingFields(Request):
     tools: list[dict[str, Any]] = []
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
-    chat_template_kwargs: dict[Literal["enable_thinking"], bool] = {}
+    chat_template_kwargs: dict[Literal["enable_thinking", "skip_reasoning"], bool] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -154,19 +172,33 @@ class SpeakingFields(Request):
     def chosen_voice(self) -> str | None:
         return self.audio.voice or self.voice
 
-    def wants_audio(self, by_default: bool) -> bool:
+    def wants(self, modality: str, by_default: bool = False) -> bool:
         """vLLM-Omni's clients, known by its fields, expect every output unless they say otherwise."""
         if self.modalities:
-            return "audio" in self.modalities
+            return modality in self.modalities
         return by_default or self.voice is not None or self.sampling_params_list is not None
 
 
-class ChatRequest(ThinkingFields, SpeakingFields):
+class ChatRequest(ThinkingFields, SpeakingFields, PictureFields):
     """A request to the `thinker` or the `pipeline` stage."""
 
     model_config = ConfigDict(extra="allow")  # so that what is not served can be refused
 
     messages: list[Message] = Field(min_length=1)
+    codes: bool = Field(
+        default=False, description="The caller of a thinker takes speech and pictures as `codes` frames."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_vllm_omni_sizes_pictures(cls, fields: Any) -> Any:
+        match fields:
+            case {"extra_body": dict(extra)}:
+                fields = extra | {key: value for key, value in fields.items() if value is not None}
+        match fields:
+            case {"width": int(width), "height": int(height)} if not fields.get("size"):
+                return fields | {"size": f"{width}x{height}"}
+        return fields
 
     @model_validator(mode="before")
     @classmethod
@@ -181,7 +213,7 @@ class ChatRequest(ThinkingFields, SpeakingFields):
         request = validated(cls, fields)
         request._refuse(_NEVER_SERVED)
         if "image" in (request.modalities or ()):
-            raise unsupported_field("modalities", "This model makes no images. Ask for text or audio.")
+            request._refuse(_NOT_FOR_PICTURES | ({} if request.size else {"width": (), "height": ()}))
         if any(
             not isinstance(tool.get("function"), dict) or "name" not in tool["function"]
             for tool in request.tools
@@ -196,6 +228,13 @@ class ChatRequest(ThinkingFields, SpeakingFields):
     @property
     def recordings(self) -> list[AudioPart]:
         return [part for message in self.messages for part in message.content if isinstance(part, AudioPart)]
+
+    def refuse_pictures(self) -> None:
+        """For a model that neither sees nor makes any."""
+        if any(isinstance(part, ImagePart) for message in self.messages for part in message.content):
+            raise unsupported_field("messages", "This model takes no images. Leave them out.")
+        if "image" in (self.modalities or ()):
+            raise unsupported_field("modalities", "This model makes no images. Ask for text or audio.")
 
     def refuse_constraints(self) -> None:
         self._refuse(CONSTRAINTS)

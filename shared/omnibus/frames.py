@@ -58,6 +58,16 @@ class Image(Frame):
     pixels: Tensor
 
 
+class Codes(Frame):
+    """What a thinker has written for a decoder. The frames up to a `last` are one speech or one picture."""
+
+    type: Literal["codes"] = "codes"
+    stage: Literal["audio-decoder", "image-decoder"]
+    codes: list[int]
+    fields: dict[str, Any] = {}  # in the first of them: the rest of the request to that stage
+    last: bool = False
+
+
 class Progress(Frame):
     """How far a job of known length has come."""
 
@@ -127,5 +137,5 @@ def _by_type(*models: type[BaseModel]) -> dict[str, type[BaseModel]]:
     return {model.model_fields["type"].default: model for model in models}
 
 
-REPLIES = _by_type(Wait, Ready, Audio, Text, Image, Progress, Part, End, Error)
+REPLIES = _by_type(Wait, Ready, Audio, Text, Image, Codes, Progress, Part, End, Error)
 CONTROLS = _by_type(Cancel, Credit, Part, Input)

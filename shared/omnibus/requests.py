@@ -25,6 +25,12 @@ def _unwrapped(value: Any) -> Any:
 ONE_EMBEDDING = BeforeValidator(_unwrapped)
 
 
+def voice_name(voice: Any) -> Any:
+    """None is the model's first."""
+    name = voice.get("id", voice) if isinstance(voice, dict) else voice
+    return None if isinstance(name, str) and name.lower() in ("", "default") else name
+
+
 def _not_blank(text: str) -> str:
     if not text.strip():
         raise ValueError("Describe what to make.")
@@ -112,8 +118,7 @@ class SpeechFields(Request):
     @field_validator("voice", mode="before")
     @classmethod
     def _voice_name(cls, voice: Any) -> Any:
-        name = voice.get("id", voice) if isinstance(voice, dict) else voice
-        return None if isinstance(name, str) and name.lower() in ("", "default") else name
+        return voice_name(voice)
 
 
 class SpeechRequest(SpeechFields):

@@ -11,6 +11,7 @@ from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from omnibus.cards import Card
 from omnibus.chat import ChatRequest
+from omnibus.decoders import AudioDecoderRequest, ImageDecoderRequest
 from omnibus.frames import CONTROLS, REPLIES
 from omnibus.requests import Envelope, ImageRequest, SoundRequest, SpeechRequest
 from omnibus.transcripts import TranscriptionRequest
@@ -34,6 +35,8 @@ def schemas() -> dict[str, dict[str, Any]]:
         "thinker-pipeline": ChatRequest.model_json_schema(),
         "audio-diffusion": SoundRequest.model_json_schema(),
         "vision": ImageRequest.model_json_schema(),
+        "audio-decoder": AudioDecoderRequest.model_json_schema(),
+        "image-decoder": ImageDecoderRequest.model_json_schema(),
         "voices-add": AddVoice.model_json_schema(),
         "voices-list": ListVoices.model_json_schema(),
         "voices-get-remove": NamedVoice.model_json_schema(),

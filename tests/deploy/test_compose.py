@@ -58,6 +58,17 @@ def test_a_gpu_profile_runs_its_stacks_model_with_torch_and_a_token(profile):
     assert service["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
 
 
+def test_a_model_of_several_stages_has_a_service_for_each_and_a_gpu_for_each_that_needs_one():
+    config = subprocess.check_output([*compose_command(), "--profile", "hyperclovax", "config"], cwd=ROOT)
+    gpus = {}
+    for service in (each for each in yaml.safe_load(config)["services"].values() if "profiles" in each):
+        _, model, _, stack, _, stage = service["command"]
+        family, _ = Stack.named(stack).models[model].resolve(model, stage=stage)
+        reserved = service.get("deploy", {}).get("resources", {}).get("reservations", {"devices": [{}]})
+        gpus[stage] = reserved["devices"][0].get("device_ids")
+    assert [gpus[stage] for stage in family.stages] == [["0"], ["1"], ["2"], None]
+
+
 @pytest.mark.real_weights
 def test_the_services_own_commands_speak(site, tmp_path):
     """Only the addresses and the volume's path, which Docker would provide, are replaced."""

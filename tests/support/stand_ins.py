@@ -118,4 +118,4 @@ if __name__ == "__main__":
     client = Client(flags.nats, flags.namespace)
     model = models[flags.kind]()
     service = SpeechStage(model, client) if isinstance(model, TTSAdapter) else model
-    uvloop.run(Worker(client, {flags.name or flags.kind: service}, flags.max_jobs, flags.max_queue).run())
+    uvloop.run(Worker(client, [(flags.name or flags.kind, service)], flags.max_jobs, flags.max_queue).run())

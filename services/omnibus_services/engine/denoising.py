@@ -54,10 +54,13 @@ class Denoiser:
         self, noise: Tensor, conditioning: Conditioning, scheduler: Any, generator: torch.Generator
     ) -> Generator[Call | Progress, Any, Tensor]:
         """`scheduler` is one of diffusers', with its timesteps set. It and `generator` are the request's."""
-        latents: Tensor = noise * scheduler.init_noise_sigma
+        latents: Tensor = noise * getattr(
+            scheduler, "init_noise_sigma", 1
+        )  # a flow's scheduler scales nothing
+        scaled = getattr(scheduler, "scale_model_input", lambda latents, _: latents)
         shapes = tuple(tensor.shape[1:] for tensor in (latents, *conditioning.tensors))
         for done, timestep in enumerate(scheduler.timesteps, 1):
-            step = _Step(scheduler.scale_model_input(latents, timestep), timestep, conditioning)
+            step = _Step(scaled(latents, timestep), timestep, conditioning)
             prediction = yield Call(self._predict, step, key=shapes)
             latents = scheduler.step(prediction, timestep, latents, generator=generator).prev_sample
             yield Progress(step=done, total=len(scheduler.timesteps))

@@ -1,11 +1,12 @@
 """Loads a checkpoint's tensors strictly."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import init_empty_weights
 from safetensors import safe_open
 from torch import Tensor, nn
 from torch.nn.functional import embedding
@@ -19,13 +20,16 @@ from omnibus_services.hub import weight_files
 class Weights:
     """For a model that is written here. It takes each tensor as it builds, so only one is in memory twice."""
 
-    def __init__(self, source: Path, placement: Placement) -> None:
-        """`source` is a folder that transformers saved, or one file of tensors."""
+    def __init__(self, source: Path, placement: Placement, held: Mapping[str, Tensor] | None = None) -> None:
+        """`source` is a folder that transformers saved, or one file of tensors; or it has `held` these."""
         self.placement = placement
         self._source = source
         self._readers: dict[str, Callable[[], Tensor]] = {}
-        for path in weight_files(source) if source.is_dir() else [source]:
-            self._readers |= _readers(path)
+        if held is not None:
+            self._readers = {name: tensor.clone for name, tensor in held.items()}
+        else:
+            for path in weight_files(source) if source.is_dir() else [source]:
+                self._readers |= _readers(path)
         self._unused = set(self._readers)
 
     def __contains__(self, name: str) -> bool:
@@ -46,6 +50,19 @@ class Weights:
         return {
             name.removeprefix(prefix): self.take(name) for name in self._readers if name.startswith(prefix)
         }
+
+    def network(self, prefix: str, build: Callable[[], Any]) -> Any:
+        """A library's network, with no random weights made first."""
+        with init_empty_weights():
+            network = build()
+        network.load_state_dict(
+            {name: self.put(f"{prefix}.{name}") for name in network.state_dict()}, assign=True
+        )
+        return network.to(self.placement.device).eval().requires_grad_(False)
+
+    def skip(self, *prefixes: str) -> None:
+        """Parts that the model is served without."""
+        self._unused = {name for name in self._unused if not name.startswith(prefixes)}
 
     def linear(self, *names: str, scale: Tensor | None = None) -> Linear:
         """Layers that share their input, as one. `scale` multiplies each output."""

@@ -9,12 +9,13 @@ from typing import Any, Literal
 from cachetools import LRUCache
 from pydantic import BaseModel, Field
 
-from omnibus import Audio, Client, End, OmnibusError, Text
+from omnibus import Audio, Client, End, Text
 from omnibus.chat import AudioPart, ChatRequest, SpeakingFields, TextPart
-from omnibus.errors import invalid_field, quoted, unsupported_field
+from omnibus.errors import invalid_field, unsupported_field
+from omnibus_services.pipeline.calling import call
 from omnibus_services.pipeline.dictation import Dictation
 from omnibus_services.pipeline.merging import merged
-from omnibus_services.runtime.service import Frames, NextInput, refuse_more
+from omnibus_services.runtime.service import Frames, NextInput, Service, refuse_more
 
 # Each turn of a chat sends the recordings of the earlier ones again.
 _REMEMBERED_TRANSCRIPTS = 1024
@@ -53,6 +54,7 @@ class Pipeline:
     async def accept(self, fields: dict[str, Any], next_input: NextInput | None) -> Frames:
         refuse_more(next_input)
         request = await asyncio.to_thread(ChatRequest.checked, fields)
+        request.refuse_pictures()
         if request.recordings and not self._chain.transcriber:
             raise unsupported_field("messages", "This pipeline has no transcriber. Send text.")
         if "audio" in (request.modalities or ()) and not self._chain.tts:
@@ -60,7 +62,7 @@ class Pipeline:
         return self._answer(request)
 
     async def _answer(self, request: ChatRequest) -> Frames:
-        speaks = self._chain.tts and request.wants_audio(by_default="audio" in self._chain.modalities)
+        speaks = self._chain.tts and request.wants("audio", by_default="audio" in self._chain.modalities)
         asked_aloud = any(isinstance(part, AudioPart) for part in request.messages[-1].content)
         # A full stop costs a speech model nothing, and shows a wrong voice before any text has gone out.
         trial = [self._call("tts", self._speech(request) | {"input": "."})] if speaks else []
@@ -130,15 +132,12 @@ class Pipeline:
         voice = request.chosen_voice
         return fields | {"voice": self._chain.voice if voice in (None, "default") else voice}
 
-    async def _call(
-        self, stage: str, fields: dict[str, Any], more: AsyncIterable[str] | None = None
-    ) -> Frames:
-        try:
-            async with self._client.run(stage, self._models[stage], fields, more=more) as frames:
-                async for frame in frames:
-                    yield frame
-        except OmnibusError as error:
-            message = f"{error.message} (In the {stage} stage, {quoted(self._models[stage])}.)"
-            raise OmnibusError(
-                error.code, message, "messages" if error.param == "file" else error.param, stage
-            ) from None
+    def _call(self, stage: str, fields: dict[str, Any], more: AsyncIterable[str] | None = None) -> Frames:
+        return call(self._client, stage, self._models[stage], fields, more)
+
+
+def serving(model: Any, client: Client) -> list[Service]:
+    """What the registry asks of a stage. A stack file's chains need no family."""
+    from omnibus_services.pipeline.fronts import fan_out  # here, since every process reads stack files
+
+    return fan_out(model, client)

@@ -5,6 +5,7 @@ import logging
 import secrets
 import signal
 import time
+from collections.abc import Collection
 from itertools import product
 
 from nats.aio.msg import Msg
@@ -29,7 +30,7 @@ class Worker:
     def __init__(
         self,
         client: Client,
-        services: dict[str, Service],
+        services: Collection[tuple[str, Service]],
         max_jobs: int | None = None,
         max_queue: int | None = None,
     ) -> None:
@@ -37,7 +38,7 @@ class Worker:
         self._client = client
         self._broker = client.broker
         self._admission = Admission(
-            max_jobs or min(service.max_jobs for service in services.values()),
+            max_jobs or min(service.max_jobs for _, service in services),
             DEFAULT_MAX_QUEUE if max_queue is None else max_queue,
         )
         self._cards = [
@@ -50,9 +51,11 @@ class Worker:
                 capabilities=service.capabilities,
                 load=self._admission.load,  # shared, so the card is always current
             )
-            for name, service in services.items()
+            for name, service in services
         ]
-        self._services = {card.subject: services[card.name] for card in self._cards}
+        self._services = {
+            card.subject: service for card, (_, service) in zip(self._cards, services, strict=True)
+        }
         self._sessions: dict[asyncio.Task[None], Session] = {}
         self._stopping = asyncio.Event()
 

@@ -2,14 +2,14 @@
 
 import json
 import secrets
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from omnibus.errors import OmnibusError
 from omnibus.frames import Text
 
-THINK, END_THINK = "<think>", "</think>"
-CALL, END_CALL = "<tool_call>", "</tool_call>"
+THINK, CALL = "<think>", "<tool_call>"
 
 
 def _split(text: str, marks: Iterable[str]) -> tuple[str, str | None, str]:
@@ -25,9 +25,22 @@ def _split(text: str, marks: Iterable[str]) -> tuple[str, str | None, str]:
 
 class Reader:
     def __init__(
-        self, stops: Sequence[str], opens: Sequence[str], inside: str | None, one_call: bool
+        self,
+        stops: Sequence[str],
+        opens: Sequence[str],
+        inside: str | None,
+        one_call: bool,
+        dropped: Sequence[str] = (),
+        read_call: Callable[[str], dict[str, Any] | None] | None = None,
     ) -> None:
-        """`opens` are the tags that mean something here, and `inside` is one that the prompt left open."""
+        """`opens` are the tags that mean something here, and `inside` is one that the prompt left open.
+
+        What stands in another of them than thinking or a call is `noted`. Those in `dropped` just go.
+        """
+        self.noted: dict[str, str] = defaultdict(str)
+        self.has_answered = False  # with any text
+        self._dropped = dropped
+        self._read_call = read_call or _json_call
         self.done = False
         self.stopped = False  # by one of `stops`
         self._stops = stops
@@ -47,20 +60,24 @@ class Reader:
         frame = Text(text="")
         while self._sort(frame, cut or self.stopped):
             pass
+        self.has_answered |= bool(frame.text.strip())
         return frame
 
     def _sort(self, frame: Text, cut: bool) -> bool:
         """Moves the next stretch into the frame, and tells whether a tag ended it."""
-        marks = {None: self._opens, THINK: [END_THINK], CALL: [END_CALL]}[self._inside]
+        marks = [f"</{self._inside[1:]}"] if self._inside else [*self._opens, *self._dropped]
         before, tag, rest = _split(self._unsorted, marks)
         if self.done and not tag:
             before, rest = self._unsorted, ""
         if self._inside == CALL:
             if not tag and not (self.done and not cut):
                 return False
-            frame.tool_calls = [*(frame.tool_calls or ()), _tool_call(before)]
-            if self._one_call:
-                self.done, rest = True, ""
+            if call := self._read_call(before):
+                frame.tool_calls = [*(frame.tool_calls or ()), call]
+                if self._one_call:
+                    self.done, rest = True, ""
+        elif self._inside and self._inside != THINK:
+            self.noted[self._inside] += before
         else:
             before = before.lstrip() if self._after_tag else before
             self._after_tag &= not before
@@ -70,21 +87,27 @@ class Reader:
                 frame.text += before
         self._unsorted = rest
         if tag:
-            self._inside, self._after_tag = None if self._inside else tag, True
+            self._inside, self._after_tag = None if self._inside or tag in self._dropped else tag, True
         return tag is not None
 
 
-def _tool_call(written: str) -> dict[str, Any]:
+def tool_call(name: str, arguments: Any) -> dict[str, Any]:
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return {
+        "id": f"call_{secrets.token_hex(12)}",
+        "type": "function",
+        "function": {"name": name, "arguments": text},
+    }
+
+
+def _json_call(written: str) -> dict[str, Any]:
     try:
         call = json.loads(written)
     except ValueError:
         call = None
     match call:
         case {"name": str(name)}:
-            arguments = call.get("arguments") or {}
-            text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-            function = {"name": name, "arguments": text}
-            return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+            return tool_call(name, call.get("arguments") or {})
     raise OmnibusError(
         "internal", "The model wrote a tool call that is not a name and arguments in JSON. Try again."
     )

@@ -14,7 +14,7 @@ class Thinker(Protocol):
     max_jobs: int
 
     async def answer(self, request: ChatRequest) -> Frames:
-        """Check the request, and return its job: `Text`, then an `End`."""
+        """Check the request, and return its job: `Text` and perhaps `Codes`, then an `End`."""
 
 
 class ThinkerStage:
@@ -28,10 +28,19 @@ class ThinkerStage:
     async def accept(self, fields: dict[str, Any], next_input: NextInput | None) -> Frames:
         refuse_more(next_input)
         request = await asyncio.to_thread(ChatRequest.checked, fields)
-        if request.recordings:
-            raise unsupported_field("messages", "This model takes text alone. Send audio to a pipeline.")
-        if "audio" in (request.modalities or ()):
-            raise unsupported_field("modalities", "This model gives text alone. Ask a pipeline for audio.")
+        if not self.capabilities.get("omni"):
+            request.refuse_pictures()
+            if request.recordings:
+                raise unsupported_field("messages", "This model takes text alone. Send audio to a pipeline.")
+            if "audio" in (request.modalities or ()):
+                raise unsupported_field(
+                    "modalities", "This model gives text alone. Ask a pipeline for audio."
+                )
+        elif {*(request.modalities or ())} - {"text"} and not request.codes:
+            problem = (
+                "The thinker writes speech and pictures as codes. Ask the model's pipeline, or set `codes`."
+            )
+            raise unsupported_field("modalities", problem)
         return await self._thinker.answer(request)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from omnibus.chat import ChatRequest, Message
+from omnibus.chat import AudioPart, ChatRequest, Message, Part, TextPart
 from omnibus.errors import SetupError, invalid_field, unsupported_field
 from omnibus_services.engine.weights import plain_tokenizer
 
@@ -14,7 +14,8 @@ _WORD_JOINER = "\u2060"  # which has no width
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, control: str | None = None) -> None:
+        """`control` is a pattern for the tokens that no caller may write; else they are the special ones."""
         if not tokenizer.chat_template:
             raise SetupError(
                 f"{tokenizer.name_or_path} has no chat template. Serve its instruction-tuned version."
@@ -25,9 +26,10 @@ class ChatTemplate:
         self.has_tools = "tools" in source and "<tool_call>" in source
         self.has_reasoning = "</think>" in source
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
+        self._special = re.compile(control or "|".join(map(re.escape, special)) or "(?!)")
 
-    def render(self, request: ChatRequest) -> str:
+    def render(self, request: ChatRequest, *own_tools: dict[str, Any]) -> str:
+        """`own_tools` are the model's, so their descriptions may hold its tokens."""
         tools = request.tools if request.tool_choice != "none" else None
         if not self.has_tools:
             problem = "This model's template has no tools in Qwen's form. Leave them out, or use another."
@@ -38,7 +40,7 @@ class ChatTemplate:
         try:
             rendered: str = self._tokenizer.apply_chat_template(
                 self._as_text(list(map(_for_template, request.messages))),
-                tools=self._as_text(tools) or None,
+                tools=[*self._as_text(tools or []), *own_tools] or None,
                 add_generation_prompt=True,
                 tokenize=False,
                 **request.chat_template_kwargs,
@@ -66,9 +68,21 @@ class ChatTemplate:
 
 def _for_template(message: Message) -> dict[str, Any]:
     fields = message.as_text()
+    if message.role == "user" and not all(isinstance(part, TextPart) for part in message.content):
+        fields["content"] = list(map(_placeholder, message.content))
     for call in fields.get("tool_calls", ()):  # templates write the arguments as JSON themselves
         try:
             call["function"]["arguments"] = json.loads(call["function"]["arguments"] or "{}")
         except (ValueError, RecursionError):
             raise invalid_field("messages", "A tool call's `arguments` must be JSON.") from None
     return fields
+
+
+def _placeholder(part: Part) -> dict[str, Any]:
+    if isinstance(part, TextPart):
+        return part.model_dump()
+    return (
+        {"type": "input_audio"}
+        if isinstance(part, AudioPart)
+        else {"type": "image_url", "image_url": {"url": ""}}
+    )

@@ -64,13 +64,10 @@ class Cloner(Protocol):
         """For `yield from` in a job: the features."""
 
 
-class TTSAdapter(ABC):
-    """An adapter warms its model up as it is built; the worker is ready only after that."""
+class Voiced:
+    """A model that speaks in its own voices, or in the caller's."""
 
     capabilities: TTSCapabilities
-    threads: int = 1
-    max_jobs: int = 8
-    headroom: float = HEADROOM_SECONDS
     cloner: Cloner | None = None
     cloning_advice: str = "Name one of its own voices."  # for a caller, if it cannot clone
 
@@ -80,6 +77,14 @@ class TTSAdapter(ABC):
         return next(
             (speaker for speaker in self.capabilities.own_speakers if folded(speaker) == wanted), None
         )
+
+
+class TTSAdapter(Voiced, ABC):
+    """An adapter warms its model up as it is built; the worker is ready only after that."""
+
+    threads: int = 1
+    max_jobs: int = 8
+    headroom: float = HEADROOM_SECONDS
 
     def check_task(self, request: SpeechRequest) -> None:
         """This comes first, since a request for another task has the wrong kind of voice too."""

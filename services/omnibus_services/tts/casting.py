@@ -8,13 +8,13 @@ import numpy as np
 from omnibus.errors import OmnibusError, invalid_field, listed, quoted, unsupported_field
 from omnibus.requests import SpeechRequest
 from omnibus.voice_store import Manifest, StoreUnavailableError, VoiceStore
-from omnibus_services.tts.adapter import LARGEST_VALUE, TTSAdapter, Voice
+from omnibus_services.tts.adapter import LARGEST_VALUE, Voice, Voiced
 
 _CACHE_BYTES = 64 * 1024 * 1024
 
 
 class Casting:
-    def __init__(self, adapter: TTSAdapter, store: VoiceStore) -> None:
+    def __init__(self, adapter: Voiced, store: VoiceStore) -> None:
         self._adapter = adapter
         self._capabilities = adapter.capabilities
         self._store = store

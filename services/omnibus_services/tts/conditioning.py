@@ -7,14 +7,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from omnibus.encoders import Samples
 from omnibus.requests import SpeechRequest
-from omnibus_services.recordings import mono_pieces
+from omnibus_services.recordings import mono_start
 from omnibus_services.runtime.jobs import Job
 from omnibus_services.runtime.scheduler import Scheduler
-from omnibus_services.samples import checked_media_type
+from omnibus_services.samples import MAX_SECONDS, checked_media_type
 from omnibus_services.tts.adapter import Cloner, Voice
 
 CAPACITY = 64  # references. Each is of at most 30 s, and takes a few megabytes of the device.
@@ -70,5 +68,4 @@ def _key(model: str, mode: str, sample: bytes) -> bytes:
 
 def _decoded(sample: bytes, rate: int) -> Samples:
     checked_media_type(sample, "ref_audio")
-    samples: Samples = np.nan_to_num(np.concatenate(list(mono_pieces(sample, "ref_audio", rate))))
-    return samples.clip(-1, 1)  # a file of floats can hold anything
+    return mono_start(sample, "ref_audio", rate, MAX_SECONDS)

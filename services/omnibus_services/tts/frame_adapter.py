@@ -26,10 +26,9 @@ from omnibus_services.tts.adapter import TTSAdapter, Voice
 from omnibus_services.tts.frame_options import FrameOptions
 from omnibus_services.tts.languages import language_code
 from omnibus_services.tts.profiles import Profile, load_profiles
-from omnibus_services.tts.script import Script, joined
+from omnibus_services.tts.script import SEGMENT_BYTES, Script, joined
 
 CPU_SLOTS, GPU_SLOTS = 8, 64
-SEGMENT_BYTES = 300  # of UTF-8, which is about 20 s of speech in any script
 _ENOUGH_TO_CLONE_SECONDS = 5
 
 

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Generator
+from typing import cast
 
 from omnibus.errors import invalid_field
 from omnibus.frames import Input
@@ -13,6 +14,7 @@ from omnibus_services.runtime.service import NextInput
 from omnibus_services.tts.english import read_aloud
 from omnibus_services.tts.markdown import without_markdown
 
+SEGMENT_BYTES = 300  # of UTF-8, which is about 20 s of speech in any script
 # Phonemizers written in C take these for commands, or for the end of the text. A terminal's colours go too.
 _CONTROL_CHARACTERS = re.compile(r"\x1b\[[\d;]*m|[\x00-\x1f\x7f-\x9f]")
 
@@ -41,6 +43,16 @@ class Script:
                 break
             passage = longer
         return passage
+
+    async def passage(self, size: int) -> str | None:
+        """The same outside a job."""
+        steps = self.next_passage(size)
+        try:
+            wait = next(steps)
+            while True:
+                wait = steps.send(await wait.on())
+        except StopIteration as end:
+            return cast("str | None", end.value)
 
     def _ready_sentence(self) -> str | None:
         spoken, self._put_back = self._put_back, None

@@ -53,7 +53,7 @@ class Voices:
         }
         sweeping = asyncio.create_task(self._keep_sweeping())
         try:
-            await Worker(self._client, operations, max_jobs, max_queue).run()
+            await Worker(self._client, operations.items(), max_jobs, max_queue).run()
         finally:
             sweeping.cancel()
 
@@ -115,7 +115,7 @@ class Voices:
         return {"name": request.name}
 
     async def _speech_models(self) -> list[Card]:
-        return [card for card in await self._client.discover() if card.stage == "tts"]
+        return [card for card in await self._client.discover() if card.stage in ("tts", "audio-decoder")]
 
     async def _keep_sweeping(self) -> None:
         await asyncio.sleep(1)

@@ -200,7 +200,7 @@ async def test_a_short_request_is_not_stuck_behind_a_long_one(checkpoint, steps)
 async def test_a_hang_up_over_http_stops_the_work_within_two_steps(checkpoint, steps, site, http, delivery):
     url = f"{site.gateway().url}/v1/audio/generate"
     client = Client(site.nats)
-    worker = asyncio.create_task(Worker(client, {"sound": stage_of(checkpoint)}).run())
+    worker = asyncio.create_task(Worker(client, [("sound", stage_of(checkpoint))]).run())
     await asyncio.sleep(0.5)
     steps.clear()
     steps.before = lambda rows: time.sleep(0.3)

@@ -29,5 +29,5 @@ def test_any_window_equals_that_part_of_the_whole(strides):
 
 def test_with_too_little_context_it_does_not():
     whole, layers = decoder([2, 4])
-    layers[2].reach //= 3
+    layers[2].behind = layers[2].ahead = layers[2].ahead // 3
     assert (decode_window(layers, LATENTS, 200, 240) - whole[..., 200:240]).abs().max() > 1e-6

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils import remove_weight_norm
 
-from omnibus_services.engine.windows import Layer
+from omnibus_services.engine.windows import Layer, layer_of
 
 
 class Transformer:
@@ -57,10 +57,10 @@ def decoder_layers(decoder: Any) -> list[Layer]:
     for module in decoder.modules():
         if hasattr(module, "weight_g"):
             remove_weight_norm(module)
-    layers = [Layer(decoder.conv1)]
+    layers = [layer_of(decoder.conv1)]
     for block in decoder.block:
         layers += [
-            Layer(block.snake1, block.conv_t1),
-            Layer(block.res_unit1, block.res_unit2, block.res_unit3),
+            layer_of(block.snake1, block.conv_t1),
+            layer_of(block.res_unit1, block.res_unit2, block.res_unit3),
         ]
-    return [*layers, Layer(decoder.snake1, decoder.conv2)]
+    return [*layers, layer_of(decoder.snake1, decoder.conv2)]

@@ -2,22 +2,13 @@
 
 from pathlib import Path
 
-from pydantic import BaseModel, Field
-
 from omnibus_services.hub import checkpoint_folder
 from omnibus_services.spec import ModelSpec
+from omnibus_services.thinker.options import ThinkerOptions
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-
-class Options(BaseModel):
-    max_context: int | None = Field(default=None, ge=16)  # in tokens
-    max_batch: int | None = Field(default=None, ge=1)  # the cache's slots
-    cache_megabytes: float | None = Field(default=None, gt=0)
-    # For a request that names none, in place of the checkpoint's.
-    max_tokens: int | None = Field(default=None, ge=1)
-    temperature: float | None = Field(default=None, ge=0, le=2)
-    top_p: float | None = Field(default=None, gt=0, le=1)
+Options = ThinkerOptions
 
 
 def fetch(spec: ModelSpec) -> Path:

@@ -1,0 +1,1 @@
+"""VoxCPM2: two language models, a flow head and a VAE."""

@@ -1,0 +1,1 @@
+"""The `audio-decoder` stage: speech from the units that a thinker writes."""

@@ -1,0 +1,1 @@
+"""The `image-decoder` stage: pictures from the codes that a thinker writes."""

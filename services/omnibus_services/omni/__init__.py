@@ -1,0 +1,1 @@
+"""Models that span several stages."""

@@ -1,0 +1,30 @@
+"""Finds the part of the checkpoint that one stage needs, or downloads it."""
+
+from pathlib import Path
+
+from omnibus.errors import SetupError
+from omnibus_services.hub import checkpoint_file, checkpoint_folder, checkpoint_part
+from omnibus_services.spec import ModelSpec
+from omnibus_services.thinker.options import ThinkerOptions
+
+REPOSITORY = "naver-hyperclovax/HyperCLOVAX-SEED-Omni-8B"
+FIXED_VOICES, CLONING = "NCCosybigvganDecoder.mar", "NCZSCosybigvganDecoder.mar"
+
+Options = ThinkerOptions
+
+
+def fetch(spec: ModelSpec) -> Path:
+    """The stage's folder. The pipeline needs no file."""
+    source = REPOSITORY if spec.source == "hyperclovax" else spec.source
+    match spec.stage:
+        case "pipeline":
+            return Path()
+        case "image-decoder":
+            weights = (f"{part}/*.safetensors" for part in ("transformer", "token_embedder", "vae"))
+            return checkpoint_part(source, "decoder/vision", "scheduler/*.json", *weights)
+        case "audio-decoder":
+            for name in (FIXED_VOICES, CLONING):
+                if not (archive := checkpoint_file(source, f"decoder/audio/{name}")).is_file():
+                    raise SetupError(f"There is no {archive}. Download it again.")
+            return archive.parent
+    return checkpoint_folder(source, ["tokenizer.json"], ["preprocessor_config.json"])

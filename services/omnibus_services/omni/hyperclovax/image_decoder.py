@@ -1,0 +1,109 @@
+"""The image decoder: a flow from noise to a VAE's latents, steered away from a weaker copy of itself."""
+
+import json
+from collections.abc import Generator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from safetensors.torch import load_file
+from torch import Tensor
+from torch.nn.functional import pixel_shuffle, pixel_unshuffle
+
+from omnibus.decoders import ImageDecoderRequest
+from omnibus_services.engine.denoising import Conditioning, Denoiser
+from omnibus_services.engine.devices import Placement, finite, place, seeded
+from omnibus_services.engine.weights import Table, Weights, load_network, quieten
+from omnibus_services.omni.hyperclovax.files import fetch
+from omnibus_services.omni.hyperclovax.flow import Flow
+from omnibus_services.omni.hyperclovax.shapes import GRID, SIZES
+from omnibus_services.runtime.jobs import Call, result_alone
+from omnibus_services.spec import ModelSpec, loading
+
+STEPS, GUIDANCE = 50, 0.75
+_PIXELS_A_LATENT = 8
+_MAX_BATCH = 4  # one picture is 9,216 tokens, which nearly fills a GPU
+
+
+class ImageDecoder:
+    max_jobs = 2 * _MAX_BATCH
+    length = GRID * GRID
+    sizes = SIZES
+
+    def __init__(self, folder: Path, placement: Placement) -> None:
+        self._placement = placement
+        self.flows = [
+            Flow(json.loads((part / "config.json").read_bytes()), _weights(part, placement))
+            for part in (folder / "transformer", folder / "transformer2")
+            if part.exists()
+        ]
+        embedder = _weights(folder / "token_embedder", placement)
+        self._embed = Table(embedder.take("vocab_embeddings"), placement)
+        embedder.check_all_taken("uncond_embedding")
+        self.codes = len(self._embed.rows)
+        self._vae = load_network(diffusers.AutoencoderKL, folder / "vae", placement)
+        self._schedule = diffusers.FlowMatchEulerDiscreteScheduler.from_pretrained(
+            folder / "scheduler"
+        ).config
+        self._denoiser = Denoiser(self._velocity, _MAX_BATCH)
+
+    def decode(
+        self, request: ImageDecoderRequest, width: int, height: int
+    ) -> Generator[Any, Any, NDArray[np.uint8]]:
+        flow, chance = self.flows[0], seeded(request.seed)
+        shape = 1, flow.channels // flow.patch**2, height // _PIXELS_A_LATENT, width // _PIXELS_A_LATENT
+        noise = pixel_unshuffle(self._placement.put(torch.randn(shape, generator=chance)), flow.patch)
+        conditioning = yield Call(partial(self._conditioning, request), noise.shape[2:])
+        scheduler = diffusers.FlowMatchEulerDiscreteScheduler.from_config(self._schedule)
+        scheduler.set_timesteps(request.num_inference_steps or STEPS, self._placement.device)
+        latents = yield from self._denoiser.denoise(noise, conditioning, scheduler, chance)
+        pixels: NDArray[np.uint8] = yield Call(self._pixels, pixel_shuffle(latents, flow.patch))
+        return pixels
+
+    @torch.inference_mode()
+    def _conditioning(self, request: ImageDecoderRequest, grid: tuple[int, int]) -> Conditioning:
+        """Without guidance the weaker flow has no inputs here, so such requests form batches of their own."""
+        guidance = GUIDANCE if request.guidance_scale is None else request.guidance_scale
+        embedded = self._embed(torch.tensor(request.codes, device=self._placement.device))
+        tensors = [
+            tensor
+            for flow in self.flows[: 2 if guidance else 1]
+            for tensor in flow.conditions(embedded, *grid)
+        ]
+        return Conditioning((embedded.new_full((1, 1, 1, 1), guidance), *tensors), guidance=1)
+
+    def _velocity(self, latents: Tensor, timesteps: Tensor, guidance: Tensor, *conditions: Tensor) -> Tensor:
+        times = timesteps.trunc() / self._schedule.num_train_timesteps  # as the makers' pipeline cuts them
+        velocity = self.flows[0](latents, times, *conditions[:2])
+        if conditions[2:]:
+            velocity = velocity + guidance * (velocity - self.flows[1](latents, times, *conditions[2:]))
+        return velocity
+
+    @torch.inference_mode()
+    def _pixels(self, latents: Tensor) -> NDArray[np.uint8]:
+        config = self._vae.config
+        picture = self._vae.decode(latents / config.scaling_factor + (config.shift_factor or 0)).sample[0]
+        levels = finite(picture.float().permute(1, 2, 0).cpu().numpy()).clip(-1, 1)
+        return np.array((levels + 1) / 2 * 255, np.uint8)
+
+
+def _weights(part: Path, placement: Placement) -> Weights:
+    held = {name: tensor for file in part.glob("*.safetensors") for name, tensor in load_file(file).items()}
+    return Weights(part, placement, held)
+
+
+def load(spec: ModelSpec) -> ImageDecoder:
+    quieten(diffusers)
+    # Packing speeds up a few rows, and here there are thousands.
+    folder, placement = fetch(spec), replace(place(spec, gpu_dtype=torch.bfloat16), packed=False)
+    with loading(folder / "transformer" / "config.json", "HyperCLOVAX's vision decoder"):
+        decoder = ImageDecoder(folder, placement)
+    result_alone(
+        decoder.decode(ImageDecoderRequest(codes=[0] * decoder.length, num_inference_steps=1), 64, 64)
+    )
+    return decoder

@@ -1,0 +1,16 @@
+"""The family's part in its pipeline. The thinker has already sorted its tokens."""
+
+from dataclasses import dataclass
+
+from omnibus_services.omni.hyperclovax import asking
+from omnibus_services.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    reading = staticmethod(asking.reading)
+
+
+def load(spec: ModelSpec) -> Model:
+    return Model(spec.name)

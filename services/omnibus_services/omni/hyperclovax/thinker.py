@@ -1,0 +1,185 @@
+"""The thinker: a Llama that reads recordings and pictures, and writes their codes among its words."""
+
+import hashlib
+import io
+import json
+from collections.abc import Generator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import soundfile
+import torch
+import transformers
+from cachetools import LRUCache
+from torch import Tensor
+
+from omnibus import ChatRequest, OmnibusError, Text
+from omnibus.chat import AudioPart, ImagePart, TextPart
+from omnibus.encoders import Samples
+from omnibus.errors import invalid_field, unsupported_field
+from omnibus_services.engine.devices import place
+from omnibus_services.engine.generation import Media, Prompt
+from omnibus_services.engine.weights import Weights, quieten
+from omnibus_services.omni.hyperclovax import hearing
+from omnibus_services.omni.hyperclovax.asking import PAINT, PAINT_CALL, PAINT_TOOL, asking_for_outputs
+from omnibus_services.omni.hyperclovax.files import Options, fetch
+from omnibus_services.omni.hyperclovax.routing import HEARD, Routing, reader_for
+from omnibus_services.omni.hyperclovax.seeing import Picture, Seeing
+from omnibus_services.omni.hyperclovax.vocabulary import Vocabulary
+from omnibus_services.pictures import read_picture
+from omnibus_services.recordings import mono_start
+from omnibus_services.runtime.jobs import Call, Job
+from omnibus_services.samples import MAX_SECONDS, checked_media_type
+from omnibus_services.spec import ModelSpec, loading
+from omnibus_services.thinker.chat_model import ChatModel, engine_of
+from omnibus_services.thinker.reading import CALL, THINK
+
+_REMEMBERED_MEDIA = 32  # each turn of a chat sends those of the earlier ones again
+_CLONING_RATE = 24_000
+
+
+@dataclass(frozen=True)
+class Medium:
+    content: Samples | Picture
+    digest: bytes
+    lengths: tuple[int, int]  # of its codes and of its vectors, in tokens
+
+
+class Thinker(ChatModel):
+    temperature = 0.7  # the makers'; greedy pictures come out flat
+    control = r"<\|"
+
+    def __init__(self, folder: Path, weights: Weights, options: Options) -> None:
+        config = json.loads((folder / "config.json").read_bytes())
+        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+        self.vocabulary = Vocabulary(config, tokenizer, weights.placement.device)
+        self.hearing, self.seeing = hearing.Hearing(config, weights), Seeing(folder, config, weights)
+        weights.skip("model.video_audio_compressor.")
+        llama = transformers.LlamaConfig(**config["text_config"])
+        super().__init__(
+            folder, llama, tokenizer, engine_of(llama, weights, options, "model.language_model."), options
+        )
+        self.ends |= {tokenizer.get_vocab().get(f"<|{name}|>") for name in ("im_end", "endofturn")}
+        self.capabilities["omni"] = True
+        self._encoded: LRUCache[bytes, tuple[list[int], Tensor]] = LRUCache(_REMEMBERED_MEDIA)
+
+    def job(self, request: ChatRequest) -> Job:
+        outputs = request.modalities or ["text"]
+        if "image" not in outputs and any(tool["function"]["name"] == PAINT for tool in request.tools):
+            raise unsupported_field(
+                "tools", f"Ask for `image` in `modalities`, which brings {PAINT} with it."
+            )
+        rendered = self.rendered(request)
+        tokens, media = self.fitting_tokens(rendered), self.media(request)
+        if (length := len(tokens) + sum(sum(medium.lengths) - 2 for medium in media)) >= self.engine.context:
+            raise self.too_long(length)
+        if (
+            "image" in outputs
+            and (request.max_tokens or self.engine.context) <= len(self.vocabulary.grid) + 1
+        ):
+            raise invalid_field(
+                "max_tokens", f"A picture alone takes {len(self.vocabulary.grid) + 2}. Raise it."
+            )
+        inside = CALL if outputs == ["image"] else THINK if rendered.rstrip().endswith(THINK) else None
+        may_clone = "audio" in outputs and request.chosen_voice in (None, "default")
+        sample = _to_clone(request) if may_clone else None
+        return self._reply(request, tokens, media, inside, sample)
+
+    def rendered(self, request: ChatRequest) -> str:
+        """Where a picture is all that is wanted, its call is begun for the model, which can forget to."""
+        outputs = request.modalities or ["text"]
+        asked = asking_for_outputs(request)
+        if outputs == ["image"]:
+            asked.chat_template_kwargs = {"skip_reasoning": True}
+        rendered = self.template.render(asked, *([PAINT_TOOL] if "image" in outputs else []))
+        return rendered + (PAINT_CALL if outputs == ["image"] else "")
+
+    def media(self, request: ChatRequest) -> list[Medium]:
+        """Those of the user's turns. The model is not shown its own earlier speech and pictures."""
+        media: list[Medium] = []
+        for message in request.messages:
+            for part in message.content:
+                if isinstance(part, TextPart) or message.role == "assistant":
+                    continue
+                if message.role != "user":
+                    raise unsupported_field(
+                        "messages", "Only a user's message can hold a recording or a picture."
+                    )
+                media.append(self._medium(part))
+                if (length := sum(sum(medium.lengths) for medium in media)) >= self.engine.context:
+                    raise self.too_long(f"over {length}")
+        return media
+
+    def prompt(self, tokens: list[int], media: list[Medium]) -> Generator[Call, Any, Prompt]:
+        """Each medium has two placeholders, which no caller's text can hold."""
+        vocabulary, rest, filled, spans = self.vocabulary, iter(tokens), [], []
+        for medium in media:
+            is_picture = isinstance(medium.content, Picture)
+            codes, vectors = self._encoded.get(medium.digest) or (yield from self._encode(medium))
+            for_codes, for_vectors = vocabulary.placeholders["image" if is_picture else "audio"]
+            filled += [*iter(rest.__next__, for_codes), *codes, *iter(rest.__next__, for_vectors)]
+            spans.append(Media(len(filled), vectors, medium.digest))
+            filled += [for_vectors] * len(vectors)
+        return Prompt([*filled, *rest], spans)
+
+    def _medium(self, part: AudioPart | ImagePart) -> Medium:
+        if isinstance(part, ImagePart):
+            picture = self.seeing.prepared(read_picture(file := part.input_image.data, "messages"))
+            return Medium(picture, hashlib.sha256(b"image" + file).digest(), self.seeing.lengths(picture))
+        too_long = self.engine.context / hearing.TOKENS_A_SECOND + 1
+        samples = mono_start(file := part.input_audio.data, "messages", hearing.RATE, too_long)
+        if len(samples) < hearing.SHORTEST:
+            raise invalid_field("messages", "A recording is shorter than 0.1 s. Check the microphone.")
+        return Medium(samples, hashlib.sha256(b"audio" + file).digest(), self.hearing.lengths(samples))
+
+    def _encode(self, medium: Medium) -> Generator[Call, Any, tuple[list[int], Tensor]]:
+        if isinstance(medium.content, Picture):
+            codes, vectors = yield from self.seeing.encode(medium.content)
+            tokens = self.vocabulary.picture(codes, medium.content.ratio)
+        else:
+            units, vectors = yield from self.hearing.encode(medium.content)
+            tokens = [self.vocabulary.units[unit] for unit in units]
+        self._encoded[medium.digest] = tokens, vectors
+        return tokens, vectors
+
+    def _reply(
+        self,
+        request: ChatRequest,
+        tokens: list[int],
+        media: list[Medium],
+        inside: str | None,
+        sample: bytes | None,
+    ) -> Job:
+        reader = reader_for(request, inside)
+        routing = Routing(self.vocabulary, request, reader, sample)
+        if inside == CALL:
+            routing.begin_picture()
+        end = yield from self.write(request, (yield from self.prompt(tokens, media)), reader, routing)
+        if heard := reader.noted[HEARD].strip():
+            end.result = {"heard": [heard]}
+            if not reader.has_answered:  # then a transcript is what was asked for
+                yield Text(text=heard)
+        yield end
+
+
+def _to_clone(request: ChatRequest) -> bytes | None:
+    """The start of the latest recording, unless it is too short or silent."""
+    for part in request.recordings[-1:]:
+        try:
+            samples = mono_start(part.input_audio.data, "messages", _CLONING_RATE, MAX_SECONDS)
+            soundfile.write(file := io.BytesIO(), samples, _CLONING_RATE, format="WAV")
+            checked_media_type(file.getvalue())
+        except OmnibusError:
+            return None
+        return file.getvalue()
+    return None
+
+
+def load(spec: ModelSpec) -> Thinker:
+    quieten(transformers)
+    options, folder = Options.model_validate(spec.options), fetch(spec)
+    with loading(folder / "config.json", "HyperCLOVAX-SEED-Omni"):
+        thinker = Thinker(folder, Weights(folder, place(spec, gpu_dtype=torch.bfloat16)), options)
+    thinker.warm_up()
+    return thinker

@@ -1,0 +1,27 @@
+"""A pipeline's call to one of its stages."""
+
+from collections.abc import AsyncIterable
+from typing import Any
+
+from omnibus import Client, OmnibusError
+from omnibus.errors import quoted
+from omnibus_services.runtime.service import Frames
+
+
+async def call(
+    client: Client,
+    stage: str,
+    model: str,
+    fields: dict[str, Any],
+    more: AsyncIterable[str | list[int]] | None = None,
+) -> Frames:
+    """A failure names the stage."""
+    try:
+        async with client.run(stage, model, fields, more=more) as frames:
+            async for frame in frames:
+                yield frame
+    except OmnibusError as error:
+        message = f"{error.message} (In the {stage} stage, {quoted(model)}.)"
+        raise OmnibusError(
+            error.code, message, "messages" if error.param == "file" else error.param, stage
+        ) from None

@@ -1,0 +1,1 @@
+"""HyperCLOVAX-SEED-Omni checkpoints in the published layout, with random weights."""
