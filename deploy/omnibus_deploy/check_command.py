@@ -80,7 +80,9 @@ def check(
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python would wait for the thread that loads
     said = uvloop.run(_speak_all(_loaded(*speaker), texts, fields))
     heard = uvloop.run(_hear_all(_loaded(*listener), said))
-    _report(texts, said, heard)
+    if not _report(texts, said, heard):
+        advice = "Download it again." if dtype == "float32" else "Try --dtype float32."
+        raise SetupError(f"The check failed: this is not what a working model says. {advice}")
 
 
 def word_error_rate(said: list[str], heard: list[str]) -> float:
@@ -146,7 +148,8 @@ async def _hear_all(stage: Service, said: list[_Said]) -> list[str]:
     return heard
 
 
-def _report(texts: list[str], said: list[_Said], heard: list[str]) -> None:
+def _report(texts: list[str], said: list[_Said], heard: list[str]) -> bool:
+    """Whether it passed."""
     for text, speech, transcript in zip(texts, said, heard, strict=True):
         typer.echo(f"Said:  {text}\nHeard: {transcript}{' (cut: it did not stop)' if speech.cut else ''}\n")
     rate, waits = word_error_rate(texts, heard), sorted(speech.first_audio for speech in said)
@@ -154,5 +157,4 @@ def _report(texts: list[str], said: list[_Said], heard: list[str]) -> None:
     typer.echo(f"Word error rate: {rate:.1%}")
     typer.echo(f"First audio: {1000 * waits[(len(waits) - 1) // 2]:,.0f} ms (median)")
     typer.echo(f"Speed: {pace:.2f} x real time, one request at a time")
-    if rate > _WORST_ERROR_RATE or any(speech.cut for speech in said):
-        raise SetupError("The check failed: this is not what a working model says. Try --dtype float32.")
+    return rate <= _WORST_ERROR_RATE and not any(speech.cut for speech in said)

@@ -22,6 +22,7 @@ from tests.benchmarks.listeners import listen
 from tests.benchmarks.report import heading, ms, report
 from tests.support import qwen3_tts, voxcpm2
 from tests.support.processes import Site
+from tests.support.texts import PARAGRAPH
 
 ARRIVALS_A_SECOND = 20
 
@@ -31,38 +32,49 @@ class Load:
     alone: int  # requests, one after another
     arrivals: int
     listeners: int
-    seconds: float  # of each utterance; a listener's is three times as long
+    seconds: float  # of each utterance. A listener's is five times as long, as a whole segment is
 
 
-async def measure(port, model, frame_rate, load):
+async def measure(port, model, frame_rate, load, has_targets):
     numbers = itertools.count()
 
-    def speak(seconds, delay=0.0):
-        async def after_delay():
-            await asyncio.sleep(delay)
-            text = f"{next(numbers):04} ready, sir"  # 15 tokens here, and unlike any before it
-            return await listen(
-                port, model, text, max_new_tokens=round(seconds * frame_rate), normalize=False
-            )
+    async def speak(seconds, delay=0.0):
+        await asyncio.sleep(delay)
+        text = f"{next(numbers):04} {PARAGRAPH}"[: 5 + round(3 * seconds)]  # here a letter is a token
+        return await listen(port, model, text, max_new_tokens=round(seconds * frame_rate), normalize=False)
 
-        return after_delay()
+    def row(what, figure, gaps, target, met):
+        report(
+            f"{model}: {what}",
+            figure,
+            "",
+            "" if gaps is None else f"{gaps} gaps",
+            *((target, met) if has_targets else ("none", None)),
+        )
 
     wait = median([(await speak(load.seconds / 4)).first_audio for _ in range(load.alone)])
-    report(f"{model}: first audio, alone", ms(wait), "", "", "under 35 ms", wait < 0.035)
+    row("first audio, alone", ms(wait), None, "under 35 ms", wait < 0.035)
 
     chance, span = random.Random(1), load.arrivals / ARRIVALS_A_SECOND
     heard = await asyncio.gather(
         *(speak(load.seconds, chance.uniform(0, span)) for _ in range(load.arrivals))
     )
     wait, gaps = quantiles([each.first_audio for each in heard], n=20)[-1], sum(each.gaps for each in heard)
-    measure = f"{model}: p95 of it, at {ARRIVALS_A_SECOND} requests a second"
-    report(measure, ms(wait), "", f"{gaps} gaps", "under 50 ms", wait < 0.05)
+    row(f"p95 of it, at {ARRIVALS_A_SECOND} requests a second", ms(wait), gaps, "under 50 ms", wait < 0.05)
 
     started = time.perf_counter()
-    heard = await asyncio.gather(*(speak(3 * load.seconds) for _ in range(load.listeners)))
-    pace = sum(each.seconds for each in heard) / (time.perf_counter() - started)
-    gaps, measure = sum(each.gaps for each in heard), f"{model}: real time, with {load.listeners} listeners"
-    report(measure, f"{pace:.1f} x", "", f"{gaps} gaps", "120 x, no gap", pace >= 120 and not gaps)
+    heard = await asyncio.gather(*(speak(5 * load.seconds) for _ in range(load.listeners)))
+    pace, gaps = (
+        sum(each.seconds for each in heard) / (time.perf_counter() - started),
+        sum(each.gaps for each in heard),
+    )
+    row(
+        f"real time, with {load.listeners} listeners",
+        f"{pace:.1f} x",
+        gaps,
+        "120 x, no gap",
+        pace >= 120 and not gaps,
+    )
 
 
 def main(small):
@@ -77,7 +89,15 @@ def main(small):
         with tempfile.TemporaryDirectory() as temporary, Site(Path(temporary)) as site:
             folder = family.checkpoint(site.folder / "checkpoint", size="tiny" if small else size, ends=False)
             site.worker(folder, "--served-model-name", name, "--max-queue", load.arrivals)
-            uvloop.run(measure(site.gateway().port, name, frame_rate, Load(2, 4, 4, 0.64) if small else load))
+            uvloop.run(
+                measure(
+                    site.gateway().port,
+                    name,
+                    frame_rate,
+                    Load(2, 4, 4, 0.64) if small else load,
+                    family is qwen3_tts,
+                )
+            )
 
 
 if __name__ == "__main__":

@@ -19,4 +19,5 @@ def ms(seconds):
 
 
 def report(measure, ours, peer, result, target, met):
-    print(f"| {measure} | {ours} | {peer} | {result} | {target} | {'met' if met else 'MISSED'} |", flush=True)
+    verdict = "" if met is None else "met" if met else "MISSED"
+    print(f"| {measure} | {ours} | {peer} | {result} | {target} | {verdict} |", flush=True)

@@ -40,7 +40,7 @@ def test_one_that_makes_noise_fails_and_one_that_only_clones_is_given_a_sample(t
     "model", [pytest.param(model, marks=cached(model, "model.safetensors")) for model in PUBLISHED]
 )
 def test_whisper_hears_what_the_published_weights_say(model):
-    status, rate = checked(model)
+    status, rate = checked(model, "--text", EIGHT[0], "--text", " ".join(EIGHT))  # which is two segments
     assert (status, rate < 10) == (0, True)
 
 

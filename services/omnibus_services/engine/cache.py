@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from omnibus_services.engine.devices import Placement
+from omnibus.errors import OmnibusError
+from omnibus_services.engine.devices import Placement, overflow
+from omnibus_services.engine.slots import Slot
 
 _LIKE_LENGTH = 128  # attending to this many places too many costs a CPU about what another call would
 
@@ -56,6 +58,11 @@ class KVCache:
         self.spare_slot = slots  # takes what the padding of a batch writes
         self.tensor = pool(placement, layers, slots + 1, 2, heads, context, size)
         self.layers = self.tensor.unbind()
+
+    def overflowed(self, slot: Slot) -> OmnibusError:
+        """The error to raise. It empties the slot, since no mask hides a NaN from the next sequence."""
+        self.tensor[:, slot.index], slot.held = 0, []
+        return overflow("Serve it in a wider --dtype.")
 
     def copy(self, source: int, target: int, length: int) -> None:
         self.tensor[:, target, :, :, :length] = self.tensor[:, source, :, :, :length]

@@ -81,8 +81,12 @@ def finite(
 ) -> NDArray[Any]:
     """An overflow would otherwise come out as silence, or as a black picture."""
     if not np.isfinite(values).all():
-        raise OmnibusError("internal", f"The model's numbers overflowed. {advice}")
+        raise overflow(advice)
     return values
+
+
+def overflow(advice: str) -> OmnibusError:
+    return OmnibusError("internal", f"The model's numbers overflowed. {advice}")
 
 
 if __name__ == "__main__":  # for `omnibus serve`, which keeps torch out of its own process

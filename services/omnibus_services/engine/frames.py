@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Hashable, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any, Protocol
 
 import numpy as np
@@ -35,7 +36,10 @@ class FrameModel(Protocol):
         """Some positions of one prompt, [1, positions, ...], into the cache."""
 
     def step(self, batch: CachedBatch, *inputs: Any) -> Tensor:
-        """One position of each row. Gives float32 rows: what it says of the frame, and then the frame."""
+        """One position of each row. Gives float32 rows: what it says of the frame, and then the frame.
+
+        An overflow must show in its row.
+        """
 
 
 @dataclass(frozen=True)
@@ -98,7 +102,8 @@ class FrameEngine:
             while len(slot.held) < len(utterance.keys):
                 yield Call(self._read_chunk, take)
             while not take.over:
-                yield Call(self._advance, take)
+                if not (yield Call(self._advance, take)):
+                    raise self._model.cache.overflowed(slot)
                 if stream.sound:
                     sound, stream.sound = np.concatenate(stream.sound), []
                     yield Audio(
@@ -112,20 +117,23 @@ class FrameEngine:
         self._reader(take.slot.index, start, *(tensor[span] for tensor in take.utterance.prompt))
         take.slot.held += take.utterance.keys[span]
 
-    def _advance_all(self, takes: list[_Take]) -> list[None]:
+    def _advance_all(self, takes: list[_Take]) -> list[bool]:
+        """For each, whether its numbers are finite."""
         inputs = zip(*(take.utterance.feed(take.frames) for take in takes), strict=True)
         made = self._stepper(
             [take.slot.index for take in takes],
             [len(take.slot.held) + len(take.frames) for take in takes],
             *(torch.from_numpy(np.stack(rows)) for rows in inputs),
         )
-        for take, row in zip(takes, made.cpu().numpy(), strict=True):  # the step's one copy to the host
+        rows = made.cpu().numpy()  # the step's one copy to the host
+        are_finite: list[bool] = np.isfinite(rows).all(1).tolist()
+        for take, row in compress(zip(takes, rows, strict=True), are_finite):
             take.ended = row[0] != GOES_ON
             if row[0] != NO_FRAME:
                 take.frames.append(row[1:].copy())
                 take.stream.pending.append(take.frames[-1])
         self._decoding.flush([take.stream for take in takes if self._is_due(take)])
-        return [None] * len(takes)
+        return are_finite
 
     def _is_due(self, take: _Take) -> bool:
         """Long chunks are cheaper, so they grow with the audio that the listener has in hand."""

@@ -17,6 +17,8 @@ from omnibus_services.engine.slots import Slot, Slots
 from omnibus_services.engine.steps import Reader, Stepper
 from omnibus_services.runtime.jobs import Batched, Call
 
+_OVERFLOW = -1  # in place of a token
+
 
 @dataclass(frozen=True)
 class Media:
@@ -91,6 +93,8 @@ class Engine:
         while len(thread.slot.held) < len(thread.prompt.tokens) - 1:
             yield Call(self._read_chunk, thread)
         token: int = yield Call(self._advance, thread)
+        if token == _OVERFLOW:
+            raise self._cache.overflowed(thread.slot)
         return token
 
     @torch.inference_mode()
@@ -120,5 +124,7 @@ class Engine:
         return chosen
 
     def _step(self, batch: CachedBatch, tokens: Tensor, settings: Tensor) -> Tensor:
-        hidden = self._decoder(self._decoder.embed(tokens), batch)
-        return self._sampler(self._head(hidden[:, 0]), batch.slots, settings)
+        hidden = self._decoder(self._decoder.embed(tokens), batch)[:, 0]
+        return self._sampler(self._head(hidden), batch.slots, settings).masked_fill_(
+            hidden.isnan().any(-1), _OVERFLOW
+        )

@@ -49,7 +49,7 @@ class Transformer:
         rotation = None
         if self._frequencies is not None:
             angles, scale = batch.positions[..., None, None] * self._frequencies, self.layout.rotary_scale
-            cos, sin = ((wave(angles) * scale).to(hidden.dtype) for wave in (torch.cos, torch.sin))
+            cos, sin = angles.cos() * scale, angles.sin() * scale  # in float32, whatever the layers are in
             rotation = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
         for layer in self.layers:
             hidden = layer(hidden, rotation, batch)

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from omnibus import Text
+from omnibus import OmnibusError, Text
 from omnibus.errors import SetupError
 from omnibus_services.engine import decoder as decoding
 from omnibus_services.engine.budget import fitted
@@ -163,6 +163,15 @@ async def test_a_seed_gives_the_same_tokens_alone_and_in_a_batch(checkpoint):
     alone = [await write(PROMPTS[1], **each) for each in settings]
     assert len(set(map(tuple, alone))) == 6
     assert await asyncio.gather(*(write(PROMPTS[1], **each) for each in settings)) == alone
+
+
+async def test_an_overflow_fails_its_request_and_leaves_nothing_in_its_slot(checkpoint):
+    write = Writer(checkpoint("llama"), PADDED, slots=1)
+    expected = await write(PROMPTS[1])
+    write.engine._cache.tensor[0, 0, :, :, 200] = torch.nan
+    with pytest.raises(OmnibusError, match="overflowed"):
+        await write(PROMPTS[1])
+    assert await write(PROMPTS[1]) == expected
 
 
 async def test_a_mask_holds_for_its_own_request_alone(checkpoint):

@@ -1,7 +1,7 @@
 """What holds for every family that speaks frame by frame, on tiny checkpoints in the published layouts."""
 
 import asyncio
-import sys
+import importlib
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from omnibus import SpeechRequest
+from omnibus_services.engine.cache import LiveBatch
 from omnibus_services.engine.devices import Placement, place
 from omnibus_services.engine.frames import FrameEngine
 from omnibus_services.engine.weights import Weights
@@ -17,7 +18,7 @@ from omnibus_services.runtime.jobs import Listener, run_alone
 from omnibus_services.tts.adapter import Voice
 from omnibus_services.tts.script import Script
 from tests.peers.recorded import CASES, FILE, STRIDE, sample
-from tests.support.hardware import each_device, needs_gpu
+from tests.support.hardware import each_device
 from tests.support.speaking import alike, difference, refusal, spoken, stage_of, watch
 from tests.support.texts import EIGHT
 
@@ -37,7 +38,7 @@ def eight(kind):
 
 
 def with_graphs(monkeypatch, folder):
-    module = sys.modules[f"{family_of(str(folder)).package}.adapter"]
+    module = importlib.import_module(f"{family_of(str(folder)).package}.adapter")
     monkeypatch.setattr(module, "place", lambda *given, **more: replace(place(*given, **more), graphs=True))
 
 
@@ -140,13 +141,53 @@ async def test_padded_and_replayed_passes_give_the_same(tiny, monkeypatch, kind,
     assert max(difference(one.samples, other.samples) for one, other in zip(live, padded, strict=True)) < 1e-3
 
 
-@needs_gpu
-@each_cloner
-async def test_on_a_gpu_it_speaks_in_bfloat16(tiny, kind):
-    stage = stage_of(tiny(kind, ends=False), "cuda", "auto", max_batch=8, max_context=512)
-    assert stage._adapter.engine._model.cache.tensor.dtype == torch.bfloat16
-    for speech in await asyncio.gather(*(spoken(stage, request) for request in eight(kind))):
-        assert speech.samples.std() > 0.01
+@pytest.mark.parametrize("kind", ["CustomVoice", "VoxCPM2"])
+@each_device
+async def test_in_bfloat16_its_prompt_and_its_codec_stay_near_float32(tiny, monkeypatch, kind, device):
+    def parts(stage):
+        adapter = stage._adapter
+        model, voice = adapter.engine._model, Voice(adapter.capabilities.supported_speakers[0])
+        prompt = adapter.utterance(SpeechRequest(input=""), voice, EIGHT[0], torch.Generator()).prompt
+        there = model.cache.tensor.device
+        hidden = model.read(
+            LiveBatch(model.cache, [0], [0], len(prompt[0])), *(each[None].to(there) for each in prompt)
+        )
+        adapter.codec.history.restore(0)
+        slot, frames = (
+            torch.tensor([0], device=there),
+            torch.arange(3.0 * adapter.codec.frame_width).view(1, 3, -1) % 5,
+        )
+        return hidden.float().cpu(), adapter.codec.decode(slot, slot, frames.to(there)).float().cpu()
+
+    narrow = stage_of(tiny(kind), device, "bfloat16", max_batch=8, max_context=512)
+    assert (await spoken(narrow, input="Hi.", max_new_tokens=3)).samples.std() > 0.01
+    with torch.inference_mode():
+        for ours, exact in zip(parts(narrow), parts(stage_of(tiny(kind))), strict=True):
+            assert (ours - exact).norm() < 0.15 * exact.norm()
+
+
+@pytest.mark.parametrize("kind", ["CustomVoice", "VoxCPM2"])
+async def test_an_overflow_fails_its_own_request_and_leaves_nothing_in_its_slot(tiny, monkeypatch, kind):
+    with_graphs(monkeypatch, tiny(kind, ends=False))
+    stage, short = (
+        stage_of(tiny(kind, ends=False), max_batch=2, max_context=256),
+        {"input": "Hi.", "seed": 1, "max_new_tokens": 3},
+    )
+    expected, engine = await spoken(stage, short), stage._adapter.engine
+    real = engine._read_chunk
+
+    def read_and_spoil(take):
+        real(take)
+        if len(take.slot.held) > 30:
+            engine._model.cache.tensor[0, take.slot.index, :, :, 30] = torch.nan
+
+    monkeypatch.setattr(engine, "_read_chunk", read_and_spoil)
+    spoilt, beside = await asyncio.gather(
+        spoken(stage, input=EIGHT[0]), spoken(stage, short), return_exceptions=True
+    )
+    assert "overflowed" in spoilt.message
+    for speech in (beside, *await asyncio.gather(spoken(stage, short), spoken(stage, short))):
+        assert alike(speech, expected)
 
 
 @pytest.mark.parametrize("kind", ["CustomVoice", "VoxCPM2"])

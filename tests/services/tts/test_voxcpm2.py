@@ -42,6 +42,7 @@ async def test_a_profile_of_each_mode_equals_the_sample_that_it_was_made_of(tiny
 
 async def test_with_instructions_a_sample_gives_only_the_voice(tiny):
     stage, styled = stage_of(tiny("VoxCPM2")), HELLO | SAMPLE | {"instructions": "Cheerful (very)"}
+    assert alike(await spoken(stage, styled, instructions=" "), await spoken(stage, HELLO | SAMPLE))
     as_the_makers_write_it = {"input": "(Cheerful very)Good day to you.", "ref_audio": SAMPLE["ref_audio"]}
     assert alike(await spoken(stage, styled), await spoken(stage, HELLO | as_the_makers_write_it))
 

@@ -91,7 +91,8 @@ class Talker:
             inputs = latest if book else torch.cat([hidden, latest], 1)
             predicted = self._predictor(self._narrow(inputs), scratch.next(inputs.shape[1]))
             codes.append(self._sampler.draw(head(predicted[:, -1]), settings[:, book + 1]))
-        return torch.stack([(codes[0] == self._end) * NO_FRAME, *codes], 1).float()
+        says = (codes[0] == self._end) * NO_FRAME + 0 * predicted[:, -1, 0].float()  # a code hides a NaN
+        return torch.stack([says, *(code.float() for code in codes)], 1)
 
     def _embed(self, words: Tensor, rows: Tensor) -> Tensor:
         return self._word_out(silu(self._word_in(self._words(words)))) + self._codes(rows).sum(-2)

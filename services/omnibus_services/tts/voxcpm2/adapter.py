@@ -81,7 +81,7 @@ class VoxCPM2(FrameAdapter):
             raise invalid_field("extra_params", "A precomputed voice has its own mode. Leave `mode` out.")
         if mode not in (None, "reference") and not (voice.ref_text or "").strip():
             raise invalid_field("ref_text", f"The mode {mode} needs what the sample says.")
-        if mode not in (None, "reference") and request.instructions:
+        if mode not in (None, "reference") and (request.instructions or "").strip():
             raise unsupported_field("instructions", f"The mode {mode} takes its style from the sample alone.")
 
     def utterance(

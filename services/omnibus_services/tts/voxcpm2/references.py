@@ -57,7 +57,7 @@ class ReferenceEncoder:
     def mode(self, request: SpeechRequest, voice: Voice) -> str:
         """A description of the style would be read aloud in the middle of a continuation."""
         continues = (voice.ref_text or "").strip() and not (
-            request.instructions or request.x_vector_only_mode
+            (request.instructions or "").strip() or request.x_vector_only_mode
         )
         return overridden(Settings(), request).mode or ("continuation" if continues else "reference")
 
