@@ -81,7 +81,8 @@ async def test_it_refuses_what_its_capabilities_lack(stage):
 def test_no_code_outside_a_familys_folder_names_it():
     """So there can be no branch on a model's type.
 
-    The phonemizer imports a library of Piper's name, and `whisper-1` is a name in OpenAI's API.
+    The phonemizer imports a library of Piper's name, `whisper-1` is a name in OpenAI's API, and
+    transformers' mel spectrogram is called after Whisper.
     """
     sources = [
         path for top in ("shared", "gateway", "services", "deploy") for path in (ROOT / top).rglob("*.py")
@@ -92,7 +93,9 @@ def test_no_code_outside_a_familys_folder_names_it():
         for path in sources
         if family.package.split(".")[-1] not in path.parts
         and re.search(
-            family.name.replace("-", ".?"), path.read_text().replace("whisper-1", ""), re.IGNORECASE
+            family.name.replace("-", ".?"),
+            re.sub("whisper-1|transformers.Whisper", "", path.read_text()),
+            re.IGNORECASE,
         )
     }
     assert naming == {"omnibus_services/registry.py", "tts/phonemizer.py"}
