@@ -46,6 +46,9 @@ class Workers:
                 except OmnibusError as error:
                     if error.code != "no_worker" or error.stage:
                         raise
+                    card = await self._catalog.card(call.kind, call.model)
+                    if card and len(card.stages) > 1:  # no stage of such a model stands in for another
+                        break
                     continue
                 yield prepended(first, frames)
                 return

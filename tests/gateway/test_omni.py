@@ -179,12 +179,19 @@ async def test_a_hang_up_stops_all_three_stages(stack, client, http):
             pass
 
 
-def test_a_decoder_runs_only_for_a_modality_that_was_asked_for(stack):
-    message = message_of(chat(stack, "Show and tell.", ["text", "audio"], max_tokens=1000))
-    assert (message["content"].startswith("Look."), "<" in message["content"], "audio" in message) == (
+def test_speech_that_was_not_asked_for_is_not_decoded(stack):
+    assert message_of(chat(stack, "Be a man.", ["text"])) == {"role": "assistant", "content": "Hello."}
+
+
+def test_a_stop_counts_only_in_what_is_shown(stack):
+    hidden, shown = (
+        message_of(chat(stack, "Be a man.", ["text", "audio"], stop=stop)) for stop in (["\n", "}"], "lo")
+    )
+    assert (hidden["content"], "audio" in hidden, shown["content"], "audio" in shown) == (
+        "Hello.",
         True,
+        "Hel",
         False,
-        True,
     )
 
 
@@ -236,17 +243,25 @@ def test_the_example_saves_the_speech_and_the_picture(stack, tmp_path):
     assert Pictures.open(tmp_path / "picture.png").size == (768, 768)
 
 
-def test_a_dead_vision_worker_breaks_pictures_and_not_speech(stack):
-    (worker,) = (
-        child for child in stack.system.children(recursive=True) if "image-decoder" in child.cmdline()
-    )
-    stack.system.suspend()  # or it would start another
-    try:
+def test_a_dead_vision_worker_breaks_pictures_and_not_speech_and_a_dead_pipeline_is_a_503(stack):
+    def kill(stage):
+        (worker,) = (child for child, command in commands.items() if stage in command)
         worker.kill()
-        assert "image-decoder" in wait_until(lambda: httpx.get(f"{stack.url}/health").json().get("reason"))
+        wait_until(lambda: f"({stage})" in httpx.get(f"{stack.url}/health").json().get("reason", ""))
+
+    commands = {child: child.cmdline() for child in stack.system.children(recursive=True)}
+    stack.system.suspend()  # or it would start others
+    try:
+        kill("image-decoder")
         assert "audio" in message_of(chat(stack, "Be a man.", ["text", "audio"]))
+        assert (
+            message_of(chat(stack, "Show and tell.", None, voice="fkms"))["audio"]["transcript"]
+            == "Look. A dog."
+        )
         response = chat(stack, "A dog.", ["image"])
         assert (response.status_code, "image-decoder" in response.text) == (503, True)
+        kill("pipeline")
+        assert chat(stack, "Be a man.", None, voice="fkms").status_code == 503
     finally:
         stack.system.resume()
 

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import Any
 
-from omnibus import Audio, ChatRequest, Client, Codes, End, Image
+from omnibus import Audio, ChatRequest, Client, Codes, End, Image, OmnibusError
 from omnibus.decoders import PictureFields
 from omnibus_services.pipeline.calling import call
 from omnibus_services.pipeline.merging import merged
@@ -20,14 +20,17 @@ class FanOut:
         self._model = model
         self._client = client
 
-    async def answer(self, request: ChatRequest, voice: dict[str, Any]) -> Frames:
-        """`voice` holds fields for the audio decoder. One that names a speaker wins over the thinker's."""
+    async def answer(self, request: ChatRequest, voice: dict[str, Any], must_paint: bool = True) -> Frames:
+        """`voice` holds fields for the audio decoder. One that names a speaker wins over the thinker's.
+
+        A caller who never named pictures does without them while their decoder has no worker.
+        """
         inboxes = {"audio-decoder": _Inbox(), "image-decoder": _Inbox()}
         end, seconds, pictures = End(), 0.0, 0
         streams = (
             self._think(request, inboxes),
             self._speak(inboxes["audio-decoder"], voice),
-            self._paint(inboxes["image-decoder"], request),
+            self._paint(inboxes["image-decoder"], request, must_paint),
         )
         async with aclosing(merged(*streams)) as frames:
             async for frame in frames:
@@ -67,17 +70,21 @@ class FanOut:
                     if isinstance(frame, Audio):
                         yield frame
 
-    async def _paint(self, inbox: _Inbox, request: ChatRequest) -> Frames:
+    async def _paint(self, inbox: _Inbox, request: ChatRequest, must: bool) -> Frames:
         settings = request.model_dump(include={"seed", *PictureFields.model_fields})
         while first := await inbox.get():
             codes = [code async for piece in _block(first, inbox) for code in piece]
             picture = call(
                 self._client, "image-decoder", self._model, first.fields | settings | {"codes": codes}
             )
-            async with aclosing(picture):
-                async for frame in picture:
-                    if not isinstance(frame, End):
-                        yield frame
+            try:
+                async with aclosing(picture):
+                    async for frame in picture:
+                        if not isinstance(frame, End):
+                            yield frame
+            except OmnibusError as error:
+                if must or error.code != "no_worker":
+                    raise
 
 
 async def _block(first: Codes, inbox: _Inbox) -> AsyncIterator[list[int]]:

@@ -16,7 +16,7 @@ from omnibus import (
     SpeechRequest,
     Usage,
 )
-from omnibus.errors import invalid_field, unsupported_field, validated
+from omnibus.errors import invalid_field, listed, unsupported_field, validated
 from omnibus_services.pipeline.fan_out import FanOut
 from omnibus_services.pipeline.merging import merged
 from omnibus_services.runtime.service import Frames, NextInput, Service, refuse_more
@@ -30,6 +30,7 @@ class Omni(Protocol):
     """A family's part in its pipeline."""
 
     name: str
+    languages: tuple[str, ...]
 
     def reading(self, text: str, instructions: str | None) -> dict[str, Any]:
         """The `messages` and `max_tokens` that have the thinker read a text aloud."""
@@ -50,6 +51,7 @@ class _Chat(_Front):
     async def accept(self, fields: dict[str, Any], next_input: NextInput | None) -> Frames:
         refuse_more(next_input)
         request = await asyncio.to_thread(ChatRequest.checked, fields)
+        must_paint = bool(request.modalities)
         request.modalities = request.modalities or (
             ["text", "audio", "image"] if request.wants("audio") else ["text"]
         )
@@ -57,7 +59,7 @@ class _Chat(_Front):
         if request.wants("audio") and request.chosen_voice not in (None, "default"):
             voice["voice"] = request.chosen_voice
             await self._fan_out.silence(voice)
-        return self._fan_out.answer(request, voice)
+        return self._fan_out.answer(request, voice, must_paint)
 
 
 class _Speech(_Front):
@@ -68,6 +70,8 @@ class _Speech(_Front):
         if not next_input and not request.input.strip():
             raise invalid_field("input", "There is no text to speak.")
         _refuse(request, "speaker_embedding", "word_timestamps", "extra_params", "max_new_tokens")
+        if language_code(request.language) not in (None, *self._model.languages):
+            raise unsupported_field("language", f"This model speaks {listed(self._model.languages)}.")
         language = (language_code(request.language) or "und") if request.normalize else None
         return self._speech(request, Script(request.input, next_input, language))
 
@@ -130,7 +134,7 @@ class _Pictures(_Front):
                 elif isinstance(frame, End):
                     end = frame
         if len(made) < len(requests):
-            raise invalid_field("prompt", "It leaves the model no room for a picture. Shorten it.")
+            raise OmnibusError("internal", "The model did not finish a picture. Try another seed.")
         for index in sorted(made):
             yield made[index]
         yield End(usage=Usage(input_tokens=end.usage.input_tokens))

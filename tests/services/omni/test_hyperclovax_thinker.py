@@ -11,8 +11,9 @@ import pytest
 import torch
 from PIL import Image
 
-from omnibus import Codes, OmnibusError, Text
+from omnibus import ChatRequest, Codes, OmnibusError, Text
 from omnibus_services.omni.hyperclovax.files import Options
+from omnibus_services.omni.hyperclovax.routing import Routing, TagReader
 from omnibus_services.omni.hyperclovax.thinker import Thinker
 from omnibus_services.runtime.jobs import result_alone
 from tests.peers.recorded_hyperclovax import FILE, INPUTS, thinned
@@ -122,7 +123,7 @@ async def test_media_enter_twice_and_the_reply_is_that_of_transformers(load, che
 
     llama, barred = (
         taught.llama_of(checkpoint("usual")),
-        (~vocabulary.outside_a_picture).nonzero()[:, 0].tolist(),
+        (~vocabulary.without_pictures).nonzero()[:, 0].tolist(),
     )
     with torch.no_grad():
         (expected,) = llama.generate(
@@ -192,6 +193,30 @@ async def test_a_picture_that_has_no_room_to_end_is_not_begun(load):
     assert len(tokens) < 765
 
 
+async def test_no_picture_is_begun_unasked_and_a_short_limit_does_not_bar_the_other_outputs(load):
+    stage = load("thinker")
+    start = stage._thinker.vocabulary.picture_start
+    tokens, _, _ = await answer(stage, asking("Hi.", max_tokens=3, logit_bias={str(start): 100}))
+    assert start not in tokens
+    assert (await answer(stage, asking("Hi.", modalities=["text", "image"], max_tokens=3)))[0]
+
+
+def test_the_speaker_stays_over_a_stray_token_and_a_call_of_an_unknown_tool_is_passed_on(load):
+    vocabulary = load("thinker")._thinker.vocabulary
+    reader = TagReader(request := ChatRequest.checked(asking("Hi.", modalities=["audio"])), None)
+    routing = Routing(vocabulary, request, reader, None)
+    frame = reader.read("<speaker_info>{'gender': 'Male'}</speaker_info><tool_call>nap\n</tool_call>")
+    assert frame.tool_calls[0]["function"] == {"name": "nap", "arguments": "{}"}
+    frames = [
+        each for token in (vocabulary.units[5], 0, vocabulary.units[6]) for each in routing.route(token)
+    ]
+    assert [(each.codes, each.fields) for each in frames] == [
+        ([5], {"voice": "mhwj"}),
+        ([], {}),
+        ([6], {"voice": "mhwj"}),
+    ]
+
+
 async def test_a_bad_request_names_its_field(load):
     stage, paint = load("thinker"), {"type": "function", "function": {"name": "t2i_model_generation"}}
     for request, param, says in [
@@ -200,6 +225,7 @@ async def test_a_bad_request_names_its_field(load):
         (asking(*[PICTURE] * 6), "messages", "4096"),
         (asking(recording(saved(np.zeros(16_000 * 90, np.float32)))), "messages", "4096"),
         (asking(recording(saved(np.zeros(100, np.float32)))), "messages", "shorter"),
+        (asking(*[PICTURE] * 4, "~" * 300, modalities=["image"]), "messages", "4096"),
         (asking(PICTURE, role="system"), "messages", "user's"),
         (asking("A dog.", modalities=["image"], max_tokens=100), "max_tokens", "760"),
         (asking("A dog.", modalities=["image"], negative_prompt="cat"), "negative_prompt", ""),

@@ -69,7 +69,7 @@ LESSONS = [
         + _speech("That is a tone.", UNITS[0], is_ref_audio=True),
     ),
     (_asks("Show and tell.", ["text", "audio", "image"]), _BOTH),
-    (_asks("Show and tell.", ["text", "audio"]), _BOTH[: _BOTH.index("<|vision00005")]),
+    (_asks("Be a man.", ["text"]), "\n</think>\n\n" + _speech("Hello.", UNITS[3], gender="male")),
     (
         _asks("Go on and on.", ["text", "audio", "image"]),
         asking.PAINT_CALL + _ENDLESS.rpartition("<|discrete_audio_end")[0],

@@ -25,7 +25,7 @@ PAINT_TOOL = {
 }
 PAINT_CALL = f"<tool_call>{PAINT}\n<arg_key>{_CODES}</arg_key>\n<arg_value><|discrete_image_start|>"
 _PAINTER = f"You generate and transform images. For any image that is asked of you, you MUST call {PAINT}."
-# In Korean, which is the model's first language, and in English.
+LANGUAGES = ("ko", "en")  # as the words below are
 _ANSWER_ALOUD = ("음성으로 대답해줘.", "Answer in speech.")
 _READ_ALOUD = ("다음 텍스트를 음성으로 읽어줘.", "Read the following text aloud.")
 _MANNER = ("말투", "Manner")

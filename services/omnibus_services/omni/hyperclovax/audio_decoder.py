@@ -10,6 +10,7 @@ from omnibus_services.audio_decoder.stage import SHORT_WINDOW, Vocoder
 from omnibus_services.engine.devices import place
 from omnibus_services.engine.windows import decode_window, needed
 from omnibus_services.omni.hyperclovax.archives import Archive, read_archive
+from omnibus_services.omni.hyperclovax.asking import LANGUAGES
 from omnibus_services.omni.hyperclovax.bigvgan import BigVGAN
 from omnibus_services.omni.hyperclovax.files import CLONING, FIXED_VOICES, fetch
 from omnibus_services.omni.hyperclovax.speakers import SpeakerEncoder
@@ -34,7 +35,7 @@ class AudioDecoder(Vocoder):
         self.units = len(self.fixed.units)
         self.capabilities = TTSCapabilities(
             supported_speakers=tuple(sorted(self._speakers, key=_DEFAULT_VOICE.__ne__)),
-            supported_languages=("ko", "en"),
+            supported_languages=LANGUAGES,
             codec_frame_rate=self.sample_rate / self.fixed.unit_samples,
             reference_audio=True,
         )
@@ -67,6 +68,7 @@ def _decode(network: BigVGAN, windows: list[_Window]) -> list[Samples]:
 
 
 def load(spec: ModelSpec) -> AudioDecoder:
+    torch.backends.cudnn.allow_tf32 = False  # whose rounding would differ from window to window
     folder, placement = fetch(spec), place(spec, gpu_dtype=torch.float32)
     with loading(folder / FIXED_VOICES, "HyperCLOVAX's audio decoder"):
         decoder = AudioDecoder(

@@ -1,6 +1,7 @@
 """The image decoder: a flow from noise to a VAE's latents, steered away from a weaker copy of itself."""
 
 import json
+import logging
 from collections.abc import Generator
 from dataclasses import replace
 from functools import partial
@@ -28,6 +29,8 @@ from omnibus_services.spec import ModelSpec, loading
 STEPS, GUIDANCE = 50, 0.75
 _PIXELS_A_LATENT = 8
 _MAX_BATCH = 4  # one picture is 9,216 tokens, which nearly fills a GPU
+
+log = logging.getLogger(__name__)
 
 
 class ImageDecoder:
@@ -103,6 +106,8 @@ def load(spec: ModelSpec) -> ImageDecoder:
     folder, placement = fetch(spec), replace(place(spec, gpu_dtype=torch.bfloat16), packed=False)
     with loading(folder / "transformer" / "config.json", "HyperCLOVAX's vision decoder"):
         decoder = ImageDecoder(folder, placement)
+    if len(decoder.flows) < 2:
+        log.warning("%s has no transformer2, so guidance_scale does nothing.", folder)
     result_alone(
         decoder.decode(ImageDecoderRequest(codes=[0] * decoder.length, num_inference_steps=1), 64, 64)
     )

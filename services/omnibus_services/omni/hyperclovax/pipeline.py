@@ -9,6 +9,7 @@ from omnibus_services.spec import ModelSpec
 @dataclass(frozen=True)
 class Model:
     name: str
+    languages: tuple[str, ...] = asking.LANGUAGES
     reading = staticmethod(asking.reading)
 
 

@@ -2,14 +2,14 @@
 
 import json
 import re
-from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from omnibus import ChatRequest, Codes
+from omnibus import ChatRequest, Codes, Text
+from omnibus_services.omni.hyperclovax.asking import PAINT
 from omnibus_services.omni.hyperclovax.shapes import nearest_ratio
 from omnibus_services.omni.hyperclovax.vocabulary import Vocabulary
 from omnibus_services.thinker.chat_model import Router
@@ -25,10 +25,19 @@ _ARGUMENT = re.compile("<arg_key>(.*?)</arg_key>\\s*<arg_value>(.*?)</arg_value>
 _MALE_VOICE = "mhwj"
 
 
-def reader_for(request: ChatRequest, inside: str | None) -> Reader:
-    read_call = partial(_read_call, request.tools if request.tool_choice == "auto" else [])
-    opens = [THINK, CALL, HEARD, SPEAKER]
-    return Reader(request.stop, opens, inside, not request.parallel_tool_calls, _DROPPED, read_call)
+class TagReader(Reader):
+    """A caller's `stop` counts in the shown text alone, or a line break between tags would end the speech."""
+
+    def __init__(self, request: ChatRequest, inside: str | None) -> None:
+        opens, read_call = [THINK, CALL, HEARD, SPEAKER], partial(_read_call, request)
+        super().__init__((), opens, inside, not request.parallel_tool_calls, _DROPPED, read_call)
+        self._shown = Reader(request.stop, (), None, one_call=False)
+
+    def read(self, written: str, last: bool = False, cut: bool = False) -> Text:
+        frame = super().read(written, last, cut)
+        frame.text = self._shown.read(frame.text, last=self.done).text
+        self.done, self.stopped = self._shown.done, self._shown.stopped
+        return frame
 
 
 class Routing(Router):
@@ -38,9 +47,11 @@ class Routing(Router):
         self, vocabulary: Vocabulary, request: ChatRequest, reader: Reader, sample: bytes | None
     ) -> None:
         """`sample` is the caller's latest recording, if it will do to clone."""
-        self.allowed = vocabulary.outside_a_picture
         self._vocabulary = vocabulary
         self._outputs = request.modalities or ["text"]
+        self._free = vocabulary.outside_a_picture if "image" in self._outputs else vocabulary.without_pictures
+        self.allowed = self._free
+        self._described = ""  # the speaker, who stays until the model describes another
         self._sides = request.sides
         self._reader = reader
         self._sample = sample
@@ -83,11 +94,11 @@ class Routing(Router):
         if self._to_come:
             return []
         self.done = self._outputs == ["image"]
-        return [self._picture] if "image" in self._outputs else []
+        return [self._picture]
 
     def _expect(self, masks: list[Tensor]) -> None:
         self._to_come, self.needs = masks, max(len(masks), 1)
-        self.allowed = masks[0] if masks else self._vocabulary.outside_a_picture
+        self.allowed = masks[0] if masks else self._free
 
     def _speech(self, units: list[int], fields: dict[str, Any], last: bool = False) -> list[Codes]:
         frame = Codes(stage="audio-decoder", codes=units, fields=fields, last=last)
@@ -95,23 +106,24 @@ class Routing(Router):
 
     def _speaker(self) -> dict[str, Any]:
         """The model spells this in many ways, and not always as JSON."""
-        described = self._reader.noted.pop(SPEAKER, "").lower()
+        self._described = described = self._reader.noted.pop(SPEAKER, self._described).lower()
         if self._sample and re.search(r"is_ref_audio\W*(true|1)", described):
             return {"ref_audio": self._sample}
         return {"voice": _MALE_VOICE} if re.search(r"gender\W*(m|남)", described) else {}
 
 
-def _read_call(tools: Sequence[dict[str, Any]], written: str) -> dict[str, Any] | None:
-    """None for any but the caller's tools: a picture's call is the model's own affair."""
+def _read_call(request: ChatRequest, written: str) -> dict[str, Any] | None:
+    """None for a picture's call, which is the model's own affair."""
     name, arguments = written.partition("<")[0].strip(), {}
-    for function in (tool["function"] for tool in tools if tool["function"]["name"] == name):
-        for key, value in _ARGUMENT.findall(written):
-            arguments[key] = value
-            if not _is_string(function, key):  # only a string is written bare
-                with suppress(ValueError):
-                    arguments[key] = json.loads(value)
-        return tool_call(name, arguments)
-    return None
+    if name in ("", PAINT) or request.tool_choice == "none":
+        return None
+    functions = {tool["function"]["name"]: tool["function"] for tool in request.tools}
+    for key, value in _ARGUMENT.findall(written):
+        arguments[key] = value
+        if not _is_string(functions.get(name, {}), key):  # only a string is written bare
+            with suppress(ValueError):
+                arguments[key] = json.loads(value)
+    return tool_call(name, arguments)
 
 
 def _is_string(function: dict[str, Any], key: str) -> bool:

@@ -24,7 +24,7 @@ from omnibus_services.engine.weights import Weights, quieten
 from omnibus_services.omni.hyperclovax import hearing
 from omnibus_services.omni.hyperclovax.asking import PAINT, PAINT_CALL, PAINT_TOOL, asking_for_outputs
 from omnibus_services.omni.hyperclovax.files import Options, fetch
-from omnibus_services.omni.hyperclovax.routing import HEARD, Routing, reader_for
+from omnibus_services.omni.hyperclovax.routing import HEARD, Routing, TagReader
 from omnibus_services.omni.hyperclovax.seeing import Picture, Seeing
 from omnibus_services.omni.hyperclovax.vocabulary import Vocabulary
 from omnibus_services.pictures import read_picture
@@ -74,13 +74,11 @@ class Thinker(ChatModel):
         tokens, media = self.fitting_tokens(rendered), self.media(request)
         if (length := len(tokens) + sum(sum(medium.lengths) - 2 for medium in media)) >= self.engine.context:
             raise self.too_long(length)
-        if (
-            "image" in outputs
-            and (request.max_tokens or self.engine.context) <= len(self.vocabulary.grid) + 1
-        ):
-            raise invalid_field(
-                "max_tokens", f"A picture alone takes {len(self.vocabulary.grid) + 2}. Raise it."
-            )
+        if outputs == ["image"]:
+            if length + (needs := len(self.vocabulary.grid) + 2) > self.engine.context:
+                raise self.too_long(length)
+            if (request.max_tokens or needs) < needs:
+                raise invalid_field("max_tokens", f"A picture alone takes {needs}. Raise it.")
         inside = CALL if outputs == ["image"] else THINK if rendered.rstrip().endswith(THINK) else None
         may_clone = "audio" in outputs and request.chosen_voice in (None, "default")
         sample = _to_clone(request) if may_clone else None
@@ -151,7 +149,7 @@ class Thinker(ChatModel):
         inside: str | None,
         sample: bytes | None,
     ) -> Job:
-        reader = reader_for(request, inside)
+        reader = TagReader(request, inside)
         routing = Routing(self.vocabulary, request, reader, sample)
         if inside == CALL:
             routing.begin_picture()

@@ -42,6 +42,7 @@ class Vocabulary:
         self.grid = [*row * GRID, self._mask([self.grid_end]), self._mask([self.picture_end])]
         never = [self.units.stop, *(token for pair in self.placeholders.values() for token in pair)]
         self.outside_a_picture = ~(code | self._mask(never))
+        self.without_pictures = self.outside_a_picture & ~self._mask([self.picture_start])
 
     def named(self, name: str) -> int:
         if (token := self._ids.get(f"<|{name}|>")) is None:
