@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -19,6 +20,7 @@ from omnibus_services.tts.adapter import Voice
 from omnibus_services.tts.script import Script
 from tests.peers.recorded import CASES, FILE, STRIDE, sample
 from tests.support.hardware import each_device
+from tests.support.processes import wait_until
 from tests.support.speaking import alike, difference, refusal, spoken, stage_of, watch
 from tests.support.texts import EIGHT
 
@@ -40,6 +42,20 @@ def eight(kind):
 def with_graphs(monkeypatch, folder):
     module = importlib.import_module(f"{family_of(str(folder)).package}.adapter")
     monkeypatch.setattr(module, "place", lambda *given, **more: replace(place(*given, **more), graphs=True))
+
+
+def hold_until_all_have_come(monkeypatch, stage, count):
+    """So that the machine's speed does not decide who shares a step: each newcomer joins those before it."""
+    model, begun = stage._adapter.engine._model, []
+    real = model.begin
+
+    def begin(slot):
+        wait_until(lambda: begun or len(stage._scheduler._tasks) == count)
+        begun.append(real(slot))
+
+    monkeypatch.setattr(model, "begin", begin)
+    monkeypatch.setattr(Listener, "give", lambda self, _: setattr(self, "dry_at", math.inf))
+    monkeypatch.setattr(Listener, "buffered_seconds", 0)
 
 
 async def off_the_makers(stage, case):
@@ -90,9 +106,10 @@ async def test_eight_requests_with_two_voices_share_steps_and_each_equal_their_r
         watch(monkeypatch, stage._adapter.engine, "_stepper"),
         watch(monkeypatch, stage._adapter.engine._decoding, "_decode"),
     )
+    hold_until_all_have_come(monkeypatch, stage, len(requests))
     together = await asyncio.gather(*(spoken(stage, request) for request in requests))
     assert list(map(alike, alone, together)) == [True] * 8
-    assert max(len(slots) for slots, *_ in steps) >= 4
+    assert max(len(slots) for slots, *_ in steps) >= 5
     assert max(len(streams) for streams, _ in decodings) >= 2
 
 
