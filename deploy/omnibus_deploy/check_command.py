@@ -5,6 +5,7 @@ import signal
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median_low
 from typing import Annotated, Any
 
 import typer
@@ -152,9 +153,9 @@ def _report(texts: list[str], said: list[_Said], heard: list[str]) -> bool:
     """Whether it passed."""
     for text, speech, transcript in zip(texts, said, heard, strict=True):
         typer.echo(f"Said:  {text}\nHeard: {transcript}{' (cut: it did not stop)' if speech.cut else ''}\n")
-    rate, waits = word_error_rate(texts, heard), sorted(speech.first_audio for speech in said)
+    rate, wait = word_error_rate(texts, heard), median_low(speech.first_audio for speech in said)
     pace = sum(speech.seconds for speech in said) / sum(speech.took for speech in said)
     typer.echo(f"Word error rate: {rate:.1%}")
-    typer.echo(f"First audio: {1000 * waits[(len(waits) - 1) // 2]:,.0f} ms (median)")
+    typer.echo(f"First audio: {1000 * wait:,.0f} ms (median)")
     typer.echo(f"Speed: {pace:.2f} x real time, one request at a time")
     return rate <= _WORST_ERROR_RATE and not any(speech.cut for speech in said)

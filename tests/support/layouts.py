@@ -37,6 +37,18 @@ def transformer(name, layers, width, inner, heads, shared_heads, size, more=None
     return shapes
 
 
+def sizes_of(config):
+    """As `transformer` takes them."""
+    keys = (
+        "num_hidden_layers",
+        "hidden_size",
+        "intermediate_size",
+        "num_attention_heads",
+        "num_key_value_heads",
+    )
+    return [config[key] for key in (*keys, "head_dim")]
+
+
 def drawn(name, shape):
     """It follows from the name alone. Each layer keeps its input's scale, so that none can go unnoticed."""
     values = torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))

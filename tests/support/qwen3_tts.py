@@ -5,7 +5,7 @@ import json
 import torch
 from tokenizers.pre_tokenizers import ByteLevel
 
-from tests.support.layouts import attention, linear, save, tensors, transformer
+from tests.support.layouts import attention, linear, save, sizes_of, tensors, transformer
 
 _SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<tts_pad>", "<tts_text_bos>", "<tts_text_eod>"]
 _WORDS = ["assistant", "user", "Good", "Ġday", "Ġthe"]
@@ -120,17 +120,6 @@ def _codec_config(tiny, codes):
     } | rates
 
 
-def _sizes(config):
-    keys = (
-        "num_hidden_layers",
-        "hidden_size",
-        "intermediate_size",
-        "num_attention_heads",
-        "num_key_value_heads",
-    )
-    return [config[key] for key in (*keys, "head_dim")]
-
-
 def talker_shapes(config):
     talker = config["talker_config"]
     predictor, width, text = (
@@ -141,7 +130,7 @@ def talker_shapes(config):
     shapes = {}
     for name, stack in (("talker.model", talker), ("talker.code_predictor.model", predictor)):
         norms = {f"self_attn.{part}_norm.weight": (stack["head_dim"],) for part in "qk"}
-        shapes |= transformer(name, *_sizes(stack), norms)
+        shapes |= transformer(name, *sizes_of(stack), norms)
     shapes["talker.model.text_embedding.weight"] = (talker["text_vocab_size"], text)
     shapes["talker.model.codec_embedding.weight"] = shapes["talker.codec_head.weight"] = (
         talker["vocab_size"],
@@ -195,7 +184,7 @@ def _decoder_shapes(config):
         config[key] for key in ("latent_dim", "codebook_dim", "hidden_size", "decoder_dim")
     )
     scales = {f"{part}_layer_scale.scale": (hidden,) for part in ("self_attn", "mlp")}
-    shapes = transformer("pre_transformer", *_sizes(config), scales) | linear(
+    shapes = transformer("pre_transformer", *sizes_of(config), scales) | linear(
         "pre_conv.conv", latent, book, 3
     )
     shapes |= linear("pre_transformer.input_proj", hidden, latent) | linear(
@@ -235,7 +224,7 @@ def _decoder_shapes(config):
 
 
 def _mimi_shapes(config):
-    layers, hidden, inner, *heads = _sizes(config)
+    layers, hidden, inner, *heads = sizes_of(config)
     width, book = config["num_filters"], config["codebook_dim"]
     shapes = linear("encoder.layers.0.conv", width, 1, 7)
     for n, ratio in enumerate(reversed(config["upsampling_ratios"])):

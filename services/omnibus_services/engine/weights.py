@@ -45,6 +45,14 @@ class Weights:
     def put(self, name: str) -> Tensor:
         return self.placement.put(self.take(name))
 
+    def normed(self, name: str) -> Tensor:
+        """A weight in float32, made of its gain and its direction, in either of torch's spellings."""
+        old = f"{name}.weight_g" in self
+        parts = ("weight_g", "weight_v") if old else (f"parametrizations.weight.original{n}" for n in (0, 1))
+        gain, direction = (self.take(f"{name}.{part}").float() for part in parts)
+        weight: Tensor = direction * (gain / torch.linalg.vector_norm(direction, dim=(1, 2), keepdim=True))
+        return weight
+
     def under(self, prefix: str) -> dict[str, Tensor]:
         """All of one part, for a library's network."""
         return {

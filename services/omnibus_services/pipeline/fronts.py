@@ -78,7 +78,8 @@ class _Speech(_Front):
     async def _speech(self, request: SpeechRequest, script: Script) -> Frames:
         # The speaker is always named, or the thinker would choose anew for each passage.
         voice = request.model_dump(include={"ref_audio", *_SIGNAL}) | {"voice": request.voice or "default"}
-        silence, cut, seconds, read, written = await self._fan_out.silence(voice), False, 0.0, 0, 0
+        silence = await self._fan_out.silence(voice)
+        ends: list[End] = []  # of each passage
         while text := await script.passage(SEGMENT_BYTES):
             fields = self._model.reading(text, request.instructions) | {
                 "modalities": ["audio"],
@@ -93,18 +94,16 @@ class _Speech(_Front):
                             raise OmnibusError(
                                 "internal", "The model answered without speech. Try another seed."
                             )
-                        cut, seconds = (
-                            cut or frame.finish_reason == "length",
-                            seconds + frame.usage.audio_seconds,
-                        )
-                        read, written = (
-                            read + (frame.usage.input_tokens or 0),
-                            written + (frame.usage.output_tokens or 0),
-                        )
-        for audio in () if seconds else silence:
-            seconds += audio.seconds
+                        ends.append(frame)
+        for audio in () if ends else silence:
             yield audio
-        usage = Usage(input_tokens=read, output_tokens=written, audio_seconds=seconds)
+        usage = Usage(
+            input_tokens=sum(end.usage.input_tokens or 0 for end in ends),
+            output_tokens=sum(end.usage.output_tokens or 0 for end in ends),
+            audio_seconds=sum(end.usage.audio_seconds or 0 for end in ends)
+            or sum(audio.seconds for audio in silence),
+        )
+        cut = any(end.finish_reason == "length" for end in ends)
         yield End(finish_reason="length" if cut else "stop", usage=usage)
 
 

@@ -13,7 +13,6 @@ from omnibus import SpeechRequest
 from omnibus_services.engine.cache import LiveBatch
 from omnibus_services.engine.devices import Placement, place
 from omnibus_services.engine.frames import FrameEngine
-from omnibus_services.engine.weights import Weights
 from omnibus_services.registry import family_of
 from omnibus_services.runtime.jobs import Listener, run_alone
 from omnibus_services.tts.adapter import Voice
@@ -82,14 +81,8 @@ async def test_it_gives_the_waveform_of_the_makers_library(tiny, case):
         ("a reference", "encoder.fc_mu.weight_v"),
     ],
 )
-async def test_with_a_part_broken_it_does_not(tiny, monkeypatch, case, tensor):
-    real = Weights.take
-
-    def take(self, name):
-        saved = real(self, name)
-        return saved.flatten().flip(0).view_as(saved) if name == tensor else saved
-
-    monkeypatch.setattr(Weights, "take", take)
+async def test_with_a_part_broken_it_does_not(tiny, break_tensor, case, tensor):
+    break_tensor(tensor)
     assert await off_the_makers(stage_of(tiny(CASES[case][0])), case) > 1e-3
 
 

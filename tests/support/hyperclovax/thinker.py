@@ -10,7 +10,7 @@ from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as qwen
 from omnibus_services.omni.hyperclovax import asking
 from omnibus_services.omni.hyperclovax.shapes import SIZES
 from tests.support.hyperclovax.decoders import IMAGE_CODES, drawn
-from tests.support.layouts import linear, save, transformer
+from tests.support.layouts import linear, save, sizes_of, transformer
 
 TEMPLATE = (
     "{% for tool in tools or () %}{{ tool.function.name }} {% endfor %}{# <tool_call> #}"
@@ -90,16 +90,8 @@ def _shapes_of(prefix, network, config):
 def shapes(config, sizes):
     """Of all that is loaded, and of SigLIP's last layer and head. The other unused parts are left out."""
     text, audio, vision = (config[f"{part}_config"] for part in ("text", "audio", "vision"))
-    keys = (
-        "num_hidden_layers",
-        "hidden_size",
-        "intermediate_size",
-        "num_attention_heads",
-        "num_key_value_heads",
-        "head_dim",
-    )
     width, heard = text["hidden_size"], audio["d_model"]
-    found = transformer("language_model.model", *(text[key] for key in keys))
+    found = transformer("language_model.model", *sizes_of(text))
     found |= {
         f"language_model.{part}.weight": (text["vocab_size"], width)
         for part in ("lm_head", "model.embed_tokens")

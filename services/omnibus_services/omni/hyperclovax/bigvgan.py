@@ -102,15 +102,9 @@ class BigVGAN:
         return Layer(run, _FILTER_REACH, _FILTER_REACH)
 
     def _normed(self, name: str) -> tuple[Tensor, Tensor | None]:
-        """torch has had two spellings for a weight's gain and its direction."""
         weights = self._weights
-        old = f"{name}.weight_g" in weights
-        parts = ("weight_g", "weight_v") if old else (f"parametrizations.weight.original{n}" for n in (0, 1))
-        gain, direction = (weights.take(f"{name}.{part}").float() for part in parts)
-        weight = gain * direction / direction.square().sum((1, 2), keepdim=True).sqrt()
-        return weights.placement.put(weight), weights.put(
-            f"{name}.bias"
-        ) if f"{name}.bias" in weights else None
+        bias = weights.put(f"{name}.bias") if f"{name}.bias" in weights else None
+        return weights.placement.put(weights.normed(name)), bias
 
 
 def _chain(*layers: Layer) -> Layer:

@@ -59,10 +59,7 @@ class _Half:
         return convolution(self.history, *self._pair(name), stride=stride)
 
     def _pair(self, name: str) -> tuple[Tensor, Tensor]:
-        length, direction, bias = (
-            self._weights.take(f"{name}.{n}").float() for n in ("weight_g", "weight_v", "bias")
-        )
-        return direction * (length / torch.linalg.vector_norm(direction, dim=(1, 2), keepdim=True)), bias
+        return self._weights.normed(name), self._weights.take(f"{name}.bias").float()
 
     def _snake(self, name: str) -> Layer:
         alpha = self._weights.take(f"{name}.alpha").float()
