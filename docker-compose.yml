@@ -1,99 +1,102 @@
-# The default stack: `docker compose up`, then http://127.0.0.1:8000.
-# More speech workers: `docker compose up --scale piper=2`.
+# The default stack: `docker compose up`, then http://127.0.0.1:8000. docs/deploy.md has the rest.
 name: omnibus
 
-x-omnibus: &omnibus
-  build:
-    context: .
-    dockerfile: deploy/Dockerfile
-  environment:
-    OMNIBUS_NATS: nats://nats:4222
-    OMNIBUS_STACK: default
-  depends_on: [nats]
+x-environment: &environment
+  # The broker heeds the password only with deploy/compose/head.yml.
+  OMNIBUS_NATS: nats://stack:${STACK_PASSWORD:-none}@${OMNIBUS_HEAD:-nats:4222}
+  OMNIBUS_LOG_FORMAT: ${OMNIBUS_LOG_FORMAT:-text}
+
+x-worker: &worker
+  build: {context: ., dockerfile: deploy/Dockerfile, target: worker}
+  environment: *environment
+  volumes: [models:/home/omnibus/.cache/huggingface]
   init: true
   restart: unless-stopped
   stop_grace_period: 35s # on SIGTERM, the requests under way get 30 s to finish
 
-x-cpu-torch-worker: &cpu-torch-worker
-  <<: *omnibus
-  build:
-    context: .
-    dockerfile: deploy/Dockerfile
-    args: {EXTRAS: "[torch]", TORCH_INDEX: "https://download.pytorch.org/whl/cpu"}
-  volumes: [models:/home/omnibus/.cache/huggingface]
+x-cpu-worker: &cpu-worker
+  <<: *worker
+  build: {context: ., dockerfile: deploy/Dockerfile, target: worker-cpu}
 
+# Compose would give every replica the same GPU. So each sees them all, and keeps the one that it locks.
 x-gpu-worker: &gpu-worker
-  <<: *omnibus
-  build:
-    context: .
-    dockerfile: deploy/Dockerfile
-    args: {EXTRAS: "[torch]"}
+  <<: *worker
+  build: {context: ., dockerfile: deploy/Dockerfile, target: worker-cuda}
   environment:
-    OMNIBUS_NATS: nats://nats:4222
+    <<: *environment
+    OMNIBUS_GPU_LOCKS: /home/omnibus/gpus
     HF_TOKEN: ${HF_TOKEN:-} # for gated models
-  volumes: [models:/home/omnibus/.cache/huggingface]
+  volumes: [models:/home/omnibus/.cache/huggingface, gpus:/home/omnibus/gpus]
   deploy:
     resources:
       reservations:
-        devices: [{driver: nvidia, count: 1, capabilities: [gpu]}]
+        devices: [{driver: nvidia, count: all, capabilities: [gpu]}]
 
 services:
   nats: # reachable by the other services alone
     image: nats:2.11-alpine
-    command: [--config, /etc/nats/omnibus.conf]
-    volumes: [nats:/data, ./deploy/nats.conf:/etc/nats/omnibus.conf:ro]
+    command: [--config, /etc/nats/omnibus/single.conf]
+    volumes: [nats:/data, ./deploy/nats:/etc/nats/omnibus:ro]
     restart: unless-stopped
+    healthcheck:
+      test: [CMD, nc, -z, 127.0.0.1, "4222"]
+      interval: 10s
 
   gateway:
-    <<: *omnibus
+    build: {context: ., dockerfile: deploy/Dockerfile, target: gateway}
     command: [gateway, --host, 0.0.0.0, --port, "8000"]
+    environment:
+      <<: *environment
+      OMNIBUS_STACK: ${OMNIBUS_STACK:-default}
+      OMNIBUS_API_KEY: ${OMNIBUS_API_KEY:-}
+      OMNIBUS_MAX_REQUESTS_PER_KEY: ${OMNIBUS_MAX_REQUESTS_PER_KEY:-}
+      OMNIBUS_ALLOWED_ORIGINS: ${OMNIBUS_ALLOWED_ORIGINS:-}
+      OMNIBUS_ALLOWED_MEDIA_DOMAINS: ${OMNIBUS_ALLOWED_MEDIA_DOMAINS:-}
     ports: ["${OMNIBUS_HOST:-127.0.0.1}:${OMNIBUS_PORT:-8000}:8000"]
-    healthcheck:
-      test: [CMD, python, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8000/health')"]
-      interval: 10s
-      start_period: 5m # the first start downloads the models
+    depends_on: [nats, voices]
+    init: true
+    restart: unless-stopped
+    stop_grace_period: 35s
 
   voices:
-    <<: *omnibus
+    <<: *worker
     command: [worker, voices]
 
   piper:
-    <<: *omnibus
-    command: [worker, piper]
-    volumes: [models:/home/omnibus/.cache/huggingface]
+    <<: *worker
+    command: [worker, piper, --stack, default]
 
   whisper:
-    <<: *cpu-torch-worker
-    command: [worker, whisper]
+    <<: *cpu-worker
+    command: [worker, whisper, --stack, default]
 
   smollm2:
-    <<: *cpu-torch-worker
-    command: [worker, smollm2]
+    <<: *cpu-worker
+    command: [worker, smollm2, --stack, default]
 
   assistant: # whisper, smollm2 and piper as one chat model
-    <<: *omnibus
-    command: [worker, assistant]
+    <<: *worker
+    command: [worker, assistant, --stack, default]
 
-  kokoro: # docker compose --profile kokoro up
-    <<: *omnibus
+  # Each of these is added by its profile: docker compose --profile kokoro up
+
+  kokoro:
+    <<: *worker
     profiles: [kokoro]
     command: [worker, kokoro]
-    environment:
-      OMNIBUS_NATS: nats://nats:4222
-    volumes: [models:/home/omnibus/.cache/huggingface]
 
-  qwen3-tts: # docker compose --profile qwen3-tts up
+  qwen3-tts:
     <<: *gpu-worker
     profiles: [qwen3-tts]
     command: [worker, qwen3-tts, --stack, qwen3-tts]
 
-  voxcpm2: # docker compose --profile voxcpm2 up
+  voxcpm2:
     <<: *gpu-worker
     profiles: [voxcpm2]
     command: [worker, voxcpm2, --stack, voxcpm2]
 
-  hyperclovax: # docker compose --profile hyperclovax up
-    <<: *omnibus
+  hyperclovax:
+    <<: *worker
     profiles: [hyperclovax]
     command: [worker, hyperclovax, --stack, hyperclovax, --stage, pipeline]
 
@@ -101,35 +104,23 @@ services:
     <<: *gpu-worker
     profiles: [hyperclovax]
     command: [worker, hyperclovax, --stack, hyperclovax, --stage, thinker]
-    deploy:
-      resources:
-        reservations:
-          devices: [{driver: nvidia, device_ids: ["${THINKER_GPU:-0}"], capabilities: [gpu]}]
 
   hyperclovax-image-decoder:
     <<: *gpu-worker
     profiles: [hyperclovax]
     command: [worker, hyperclovax, --stack, hyperclovax, --stage, image-decoder]
-    deploy:
-      resources:
-        reservations:
-          devices: [{driver: nvidia, device_ids: ["${IMAGE_GPU:-1}"], capabilities: [gpu]}]
 
   hyperclovax-audio-decoder:
     <<: *gpu-worker
     profiles: [hyperclovax]
     command: [worker, hyperclovax, --stack, hyperclovax, --stage, audio-decoder]
-    deploy:
-      resources:
-        reservations:
-          devices: [{driver: nvidia, device_ids: ["${AUDIO_GPU:-2}"], capabilities: [gpu]}]
 
-  sound: # docker compose --profile sound up
+  sound:
     <<: *gpu-worker
     profiles: [sound]
     command: [worker, stable-audio, --stack, sound]
 
-  image: # docker compose --profile image up
+  image:
     <<: *gpu-worker
     profiles: [image]
     command: [worker, stable-diffusion, --stack, image]
@@ -137,3 +128,4 @@ services:
 volumes:
   nats:
   models:
+  gpus:

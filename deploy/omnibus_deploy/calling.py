@@ -23,7 +23,8 @@ async def running_stack(client: Client) -> AsyncIterator[list[Card]]:
     except OmnibusError as error:
         raise SetupError(f"{error.message} {_HOW_TO_START}") from None
     try:
-        if not (cards := await client.discover(_DISCOVERY_SECONDS)):
+        # On a busy machine, every worker may miss the first round.
+        if not (cards := await client.discover(_DISCOVERY_SECONDS) or await client.discover(2)):
             raise SetupError(f"The broker at {client.broker.address} has no workers yet. {_HOW_TO_START}")
         yield cards
     finally:

@@ -1,4 +1,4 @@
-"""`omnibus say` and `omnibus status`."""
+"""`omnibus say`."""
 
 import asyncio
 from contextlib import aclosing
@@ -7,13 +7,11 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.table import Table
 
-from omnibus import Card, Client
+from omnibus import Client
 from omnibus.audio import record
 from omnibus.broker import DEFAULT_URL
-from omnibus.errors import SetupError, listed
+from omnibus.errors import SetupError
 from omnibus.formats import FORMATS
 from omnibus.kinds import SPEECH
 from omnibus.subjects import DEFAULT_NAMESPACE
@@ -50,25 +48,6 @@ def say(
         "normalize": not as_written,
     }
     asyncio.run(_say(Client(nats, namespace), model, text, fields, audio_format, output))
-
-
-def status(nats: flags.Nats = DEFAULT_URL, namespace: flags.Namespace = DEFAULT_NAMESPACE) -> None:
-    """List the live workers and their load."""
-
-    async def discover() -> list[Card]:
-        async with running_stack(Client(nats, namespace)) as cards:
-            return cards
-
-    table = Table(box=None)
-    for title in ("model", "stage", "subject", "running", "queued", "voices"):
-        table.add_column(title, overflow="fold")
-    for card in asyncio.run(discover()):
-        if not card.is_model and card.name != "list":
-            continue  # the voices service has a card for each operation, and one row is enough
-        load, voices = card.load, listed(card.voices, limit=5)
-        counts = f"{load.running}/{load.max_jobs}", f"{load.queued}/{load.max_queue}"
-        table.add_row(card.name if card.is_model else "-", card.stage, card.subject, *counts, voices)
-    Console(markup=False, emoji=False).print(table)
 
 
 async def _say(

@@ -1,15 +1,17 @@
 """The flags that several commands share. Each has an OMNIBUS_* variable."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from omnibus.errors import SetupError
+from omnibus_deploy.logs import LogFormat, LogLevel
 
 
 def flag(name: str, description: str, *short: str, **settings: Any) -> Any:
-    variable = "OMNIBUS_" + name.upper().replace("-", "_")
+    variable = "OMNIBUS_" + name.partition("/")[0].upper().replace("-", "_")
     return typer.Option(f"--{name}", *short, envvar=variable, help=description, **settings)
 
 
@@ -17,16 +19,45 @@ def _worker_flag(name: str, description: str, **settings: Any) -> Any:
     return flag(name, description, rich_help_panel="Worker", **settings)
 
 
+def _access_flag(name: str, description: str, **settings: Any) -> Any:
+    return flag(name, description, rich_help_panel="Access", **settings)
+
+
+def items(values: list[str] | None) -> tuple[str, ...]:
+    """Of a flag that is given several times, or with commas."""
+    return tuple(item for value in values or () for item in re.findall(r"[^\s,]+", value) or [""])
+
+
 def output(default_format: str, suffixes: str) -> Any:
     description = f"Its suffix sets the format, such as {suffixes}; - is {default_format} on standard output."
     return flag("output", description, "-o", dir_okay=False, allow_dash=True)
 
 
-Nats = Annotated[str, flag("nats", "The broker's URL.", metavar="URL")]
+Nats = Annotated[str, flag("nats", "The broker's URL; for a cluster, several with commas.", metavar="URL")]
 Namespace = Annotated[str, flag("namespace", "Keeps stacks apart that share a broker.")]
 Host = Annotated[str, flag("host", "The address that the gateway listens on.")]
 Port = Annotated[int, flag("port", "The gateway's port.", min=1, max=65535)]
 StackFile = Annotated[str | None, flag("stack", "A stack file, or a shipped stack's name.", metavar="FILE")]
+
+Logs = Annotated[LogFormat, flag("log-format", "Lines of text, or of JSON.")]
+Level = Annotated[LogLevel, flag("log-level", "At debug, a failure's text may quote a request.")]
+
+ApiKeys = Annotated[
+    list[str] | None, _access_flag("api-key", "Callers need this key; give it again for several.")
+]
+RequestsPerKey = Annotated[
+    int | None, _access_flag("max-requests-per-key", "Requests that one key may have under way.", min=1)
+]
+Origins = Annotated[
+    list[str] | None, _access_flag("allowed-origins", "Web pages that may call (CORS), or *.")
+]
+MediaDomains = Annotated[
+    list[str] | None,
+    _access_flag("allowed-media-domains", "Hosts that a request's URLs may be fetched from."),
+]
+MediaFolder = Annotated[
+    Path | None, _access_flag("allowed-local-media-path", "A folder that a request's file: URLs may name.")
+]
 
 AudioOutput = Annotated[Path, output("wav", ".wav or .mp3")]
 Model = Annotated[str | None, flag("model", "A running model; by default, the first by name that fits.")]

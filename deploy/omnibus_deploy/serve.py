@@ -19,9 +19,11 @@ from omnibus.errors import SetupError
 from omnibus.ports import listen
 from omnibus.wire import DRAIN_SECONDS
 from omnibus_deploy.gpus import gpu_memories, share_out
+from omnibus_deploy.logs import LogFormat, LogLevel
 from omnibus_deploy.nats_server import find_nats_server, version_of
 from omnibus_deploy.stack import VOICES, Stack, worker_label
 from omnibus_deploy.supervisor import Child, Supervisor
+from omnibus_gateway.policy import Policy
 from omnibus_services.registry import Family
 from omnibus_services.spec import ModelSpec
 
@@ -48,6 +50,9 @@ class Site:
     nats_url: str | None  # someone else's broker
     namespace: str
     data_dir: Path
+    policy: Policy
+    log_format: LogFormat
+    log_level: LogLevel
 
     @property
     def broker_url(self) -> str:
@@ -150,11 +155,22 @@ async def _supervise(
 ) -> None:
     # Our own settings are in the stack file by now. The URL may hold a password, so it is no argument.
     environment = {key: value for key, value in os.environ.items() if not key.startswith("OMNIBUS_")}
-    supervisor = Supervisor(
-        environment | {"OMNIBUS_NATS": site.broker_url, "OMNIBUS_NAMESPACE": site.namespace}
+    environment |= _variables(
+        nats=site.broker_url, namespace=site.namespace, log_format=site.log_format, log_level=site.log_level
     )
+    supervisor = Supervisor(environment, site.log_format)
     brokers = [supervisor.start("broker", broker_command, site.broker_log)] if broker_command else []
-    servers = [supervisor.start(name, command) for name, command in commands.items()]
+    access = _variables(
+        api_key=",".join(site.policy.keys),
+        max_requests_per_key=site.policy.requests_per_key,
+        allowed_origins=",".join(site.policy.origins),
+        allowed_media_domains=",".join(site.policy.media_domains),
+        allowed_local_media_path=site.policy.media_folder,
+    )
+    servers = [
+        supervisor.start(name, command, variables=access if name == "gateway" else {})
+        for name, command in commands.items()
+    ]
     children = [*brokers, *servers]
 
     this = asyncio.current_task()
@@ -184,6 +200,10 @@ async def _supervise(
         await asyncio.gather(*(child.task for child in children), return_exceptions=True)
 
 
+def _variables(**flags: object) -> dict[str, str]:
+    return {f"OMNIBUS_{name.upper()}": str(value) for name, value in flags.items() if value}
+
+
 async def _announce_when_ready(stack: Stack, site: Site, client: Client, children: list[Child]) -> None:
     log.info("Starting the gateway and loading: %s", ", ".join([*stack.workers, VOICES]))
     while not (cards := await _cards_if_ready(stack, site, client)):  # noqa: ASYNC110 (other processes set no event)
@@ -192,14 +212,19 @@ async def _announce_when_ready(stack: Stack, site: Site, client: Client, childre
         child.restarts = True
     host = f"[{site.reachable_host}]" if ":" in site.reachable_host else site.reachable_host
     url, stages = f"http://{host}:{site.port}", {card.stage for card in cards if card.name in stack.workers}
+    curl = "curl" + " -H 'Authorization: Bearer KEY'" * bool(site.policy.keys)
+    as_json = "-H 'Content-Type: application/json'"
     examples = [
-        f"curl {url}{route} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))} -o {file}"
+        f"{curl} {url}{route} {as_json} -d {shlex.quote(json.dumps(body))} -o {file}"
         for stage, (route, body, file) in _EXAMPLES.items()
         if stage in stages
     ]
+    if site.log_format is LogFormat.json:
+        return log.info("Omnibus is ready at %s", url)
     print(
-        f"\nOmnibus is ready at {url} (API docs at {url}/docs, NATS at {client.broker.address}). Try:\n",
-        *examples or [f"curl {url}/v1/audio/voices"],
+        f"\nOmnibus is ready at {url}. Open that in a browser for the playground "
+        f"(API docs at {url}/docs, NATS at {client.broker.address}). Or try:\n",
+        *examples or [f"{curl} {url}/v1/audio/voices"],
         "",
         sep="\n",
         flush=True,
@@ -219,7 +244,8 @@ async def _cards_if_ready(stack: Stack, site: Site, client: Client) -> list[Card
             return []
         reader, writer = await asyncio.open_connection(site.reachable_host, site.port)
         with closing(writer):
-            writer.write(b"GET /v1/models HTTP/1.0\r\n\r\n")
+            key = next(iter(site.policy.keys), "")
+            writer.write(f"GET /v1/workers HTTP/1.0\r\nAuthorization: Bearer {key}\r\n\r\n".encode())
             return cards if b" 200 " in await reader.readline() else []
     except (OmnibusError, OSError):
         return []

@@ -1,24 +1,27 @@
 """The Litestar app."""
 
 import json
-import secrets
 from importlib.metadata import version
 from typing import Any
 
 from litestar import Litestar, Request
-from litestar.datastructures import MutableScopeHeaders
+from litestar.config.cors import CORSConfig
 from litestar.di import Provide
 from litestar.openapi import OpenAPIConfig
 from litestar.openapi.plugins import SwaggerRenderPlugin
-from litestar.types import Message, Scope
 
 from omnibus import Client, OmnibusError
+from omnibus_gateway.access import Gate
 from omnibus_gateway.calls import Workers
 from omnibus_gateway.catalog import Catalog, Routing
 from omnibus_gateway.chat import create_chat_completion
 from omnibus_gateway.errors import error_response
 from omnibus_gateway.images import create_images
-from omnibus_gateway.models import health, list_models, list_speech_models
+from omnibus_gateway.media import Media
+from omnibus_gateway.metrics import metrics
+from omnibus_gateway.models import health, list_models, list_speech_models, list_workers
+from omnibus_gateway.playground import playground
+from omnibus_gateway.policy import Policy
 from omnibus_gateway.realtime import realtime
 from omnibus_gateway.sounds import create_sound
 from omnibus_gateway.speaker import Speaker
@@ -27,6 +30,15 @@ from omnibus_gateway.speech_batch import create_speech_batch
 from omnibus_gateway.speech_socket import stream_speech
 from omnibus_gateway.transcriptions import create_transcription, create_translation
 from omnibus_gateway.voices import delete_voice, list_voices, upload_voice
+
+_EXPOSED = [
+    "X-Request-Id",
+    "X-Sample-Rate",
+    "X-Channels",
+    "X-Finish-Reason",
+    "Retry-After",
+    "Content-Disposition",
+]
 
 
 class _Request(Request[Any, Any, Any]):
@@ -38,9 +50,9 @@ class _Request(Request[Any, Any, Any]):
             raise OmnibusError("invalid_request", f"The body is not JSON in UTF-8: {error}.") from None
 
 
-def create_app(client: Client, routing: Routing) -> Litestar:
+def create_app(client: Client, routing: Routing, policy: Policy) -> Litestar:
     catalog = Catalog(client, routing)
-    speaker = Speaker(client, catalog)
+    speaker = Speaker(client, catalog, Media(policy))
     workers = Workers(client, catalog)
     return Litestar(
         route_handlers=[
@@ -58,7 +70,10 @@ def create_app(client: Client, routing: Routing) -> Litestar:
             delete_voice,
             list_models,
             list_speech_models,
+            list_workers,
             health,
+            metrics,
+            playground,
         ],
         dependencies={
             "client": Provide(lambda: client, sync_to_thread=False),
@@ -68,7 +83,10 @@ def create_app(client: Client, routing: Routing) -> Litestar:
         },
         request_class=_Request,
         exception_handlers={Exception: error_response},
-        before_send=[_add_request_id],
+        middleware=[Gate(policy)] if policy.keys else [],
+        cors_config=CORSConfig(allow_origins=list(policy.origins), expose_headers=_EXPOSED)
+        if policy.origins
+        else None,
         openapi_config=OpenAPIConfig(
             title="Omnibus",
             version=version("omnibus-serve"),
@@ -77,8 +95,3 @@ def create_app(client: Client, routing: Routing) -> Litestar:
         ),
         logging_config=None,
     )
-
-
-async def _add_request_id(message: Message, _: Scope) -> None:
-    if message["type"] == "http.response.start":
-        MutableScopeHeaders.from_message(message)["x-request-id"] = f"req_{secrets.token_hex(12)}"

@@ -13,6 +13,7 @@ from omnibus.formats import AudioFormat
 from omnibus.kinds import Kind
 from omnibus.stream import prepended
 from omnibus_gateway.catalog import Catalog
+from omnibus_gateway.metrics import FAILED_CALLS
 
 Request = TypeVar("Request", bound=BaseModel, covariant=True)
 Result = TypeVar("Result")
@@ -39,6 +40,16 @@ class Workers:
     @asynccontextmanager
     async def frames(self, call: Call[BaseModel]) -> AsyncIterator[AsyncIterator[Frame]]:
         """Once the first has come, from the first of the kind's stages that has the model."""
+        try:
+            async with self._frames(call) as frames:
+                yield frames
+        except OmnibusError as error:
+            stage = error.stage or call.kind.stages[0]
+            FAILED_CALLS.labels(self._catalog.label(call.model), stage, error.code).inc()
+            raise
+
+    @asynccontextmanager
+    async def _frames(self, call: Call[BaseModel]) -> AsyncIterator[AsyncIterator[Frame]]:
         for stage in call.kind.stages:
             async with self._client.run(stage, call.model, call.request) as frames:
                 try:

@@ -30,6 +30,7 @@ class Catalog:
         self.routing = routing
         self._client = client
         self._cards: list[Card] = []
+        self._ever_seen = set(routing.expected)
         self._discovery: asyncio.Task[list[Card]] | None = None
 
     async def live(self) -> list[Card]:
@@ -37,11 +38,16 @@ class Catalog:
         if self._discovery is None or self._discovery.done():
             self._discovery = asyncio.create_task(self._models())
         self._cards = await asyncio.shield(self._discovery)
+        self._ever_seen |= {card.name for card in self._cards}
         return self._cards
 
     async def card(self, kind: Kind, model: str) -> Card | None:
         """The model's card as last seen."""
         return _find(self._cards, kind, model) or _find(await self.live(), kind, model)
+
+    def label(self, model: str) -> str:
+        """For metrics, which must not grow by every name that a caller makes up."""
+        return model if model in self._ever_seen else "unknown"
 
     async def has_worker(self, kind: Kind, model: str) -> bool:
         return _find(await self.live(), kind, model) is not None

@@ -16,6 +16,7 @@ from omnibus.errors import invalid_field, unsupported_field
 from omnibus.formats import AudioFormat, format_named
 from omnibus.kinds import CHAT
 from omnibus.requests import Request
+from omnibus.transcripts import MAX_FILE_BYTES
 from omnibus_gateway.audio_replies import rate_for
 from omnibus_gateway.calls import AudioCall
 from omnibus_gateway.catalog import Catalog
@@ -52,7 +53,9 @@ class ChatBody(ThinkingFields, SpeakingFields, PictureFields):
     responses={200: _COMPLETION, **ERROR_RESPONSES},
 )
 async def create_chat_completion(data: ChatBody, catalog: Catalog, speaker: Speaker) -> ASGIApp:
-    request = await asyncio.to_thread(_request_of, data)
+    uris = await asyncio.to_thread(_uris_in, data.messages)
+    files = await speaker.media.fetched(uris, "messages", MAX_FILE_BYTES)
+    request = await asyncio.to_thread(_request_of, data, files)
     model = await catalog.model(CHAT, data.model)
     as_openai = data.stream and request.audio.voice is not None
     audio_format = _format_for(request, as_openai)
@@ -66,30 +69,48 @@ async def create_chat_completion(data: ChatBody, catalog: Catalog, speaker: Spea
     return replying(partial(send_completion, speaker, call))
 
 
-def _request_of(body: ChatBody) -> ChatRequest:
+def _uris_in(messages: list[dict[str, Any]]) -> list[str]:
+    contents = (content for message in messages if isinstance(content := message.get("content"), list))
+    return [uri for content in contents for part in content if (uri := _uri_of(part))]
+
+
+def _uri_of(part: Any) -> str:
+    match part:
+        case {"type": "audio_url" | "image_url" as kind}:
+            match part.get(kind):
+                case {"url": str(uri)} | str(uri):
+                    return uri
+    return ""
+
+
+def _request_of(body: ChatBody, files: dict[str, bytes]) -> ChatRequest:
+    """`files` are those that were named by URL."""
     fields = body.model_dump(exclude={"model", "stream", "stream_options", "messages"}, exclude_unset=True)
     return ChatRequest.checked(
-        fields | {"messages": list(map(_message, body.messages)), "dtype": "int16", "codes": False}
+        fields
+        | {"messages": [_message(each, files) for each in body.messages], "dtype": "int16", "codes": False}
     )
 
 
-def _message(message: dict[str, Any]) -> dict[str, Any]:
+def _message(message: dict[str, Any], files: dict[str, bytes]) -> dict[str, Any]:
     match message:
         case {"content": list(parts)}:
-            return message | {"content": list(map(_part, parts))}
+            return message | {"content": [_part(part, files) for part in parts]}
         case {"audio": {"id": str(audio_id)}} if not message.get("content"):
             return message | {"content": transcript_of(audio_id)}
     return message
 
 
-def _part(part: Any) -> Any:
+def _part(part: Any, files: dict[str, bytes]) -> Any:
+    uri = _uri_of(part)
     match part:
         case {"type": "input_audio", "input_audio": {"data": str(data)}}:
             audio = inline_file(data, "messages") if data.startswith("data:") else _from_base64(data)
-        case {"type": "audio_url", "audio_url": {"url": str(uri)} | str(uri)}:
-            audio = inline_file(uri, "messages")
-        case {"type": "image_url", "image_url": {"url": str(uri)} | str(uri)} if not _is_video(uri):
-            return {"type": "input_image", "input_image": {"data": inline_file(uri, "messages", "image/png")}}
+        case {"type": "audio_url"}:
+            audio = files.get(uri) or inline_file(uri, "messages")
+        case {"type": "image_url"} if not _is_video(uri):
+            picture = files.get(uri) or inline_file(uri, "messages", "image/png")
+            return {"type": "input_image", "input_image": {"data": picture}}
         case {"type": "image_url" | "video_url" | "input_video" | "file"}:
             raise unsupported_field(
                 "messages", "No model takes video or files. Send text, audio or a picture."

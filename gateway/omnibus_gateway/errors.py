@@ -28,9 +28,10 @@ ERROR_RESPONSES = {
     status: ResponseSpec(ErrorBody, description=meaning, generate_examples=False)
     for status, meaning in {
         400: "A bad field, which `param` names",
+        401: "No valid API key",
         404: "No such model",
         413: "The body is too large",
-        429: "The worker and its queue are full",
+        429: "The worker and its queue are full, or the key is at its limit",
         500: "The model failed",
         502: "The worker was lost",
         503: "No worker, or no broker",
@@ -52,6 +53,8 @@ def error_response(request: Request[Any, Any, Any], exception: Exception) -> Res
         status, headers = exception.status_code, dict(exception.headers or {})
     if status in (429, 503):
         headers["Retry-After"] = "1"
+    elif status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
     return Response(ErrorBody(error=error_detail(error, status)), status_code=status, headers=headers)
 
 

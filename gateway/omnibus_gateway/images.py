@@ -6,7 +6,7 @@ import io
 import json
 import time
 import zipfile
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
@@ -16,13 +16,14 @@ from litestar.openapi import ResponseSpec
 from litestar.types import ASGIApp
 from pydantic import Field
 
-from omnibus import End, Image, ImageRequest, Stream
+from omnibus import End, Frame, Image, ImageRequest, OmnibusError
 from omnibus.errors import invalid_field
 from omnibus.images import IMAGE_FORMATS, encode_image, image_format_named
 from omnibus.kinds import IMAGE
+from omnibus.stream import watched
 from omnibus_gateway.calls import Call, Workers
 from omnibus_gateway.catalog import Catalog
-from omnibus_gateway.errors import ERROR_RESPONSES
+from omnibus_gateway.errors import ERROR_RESPONSES, error_detail
 from omnibus_gateway.replies import EVENT_STREAM, Reply, event, replying
 
 _PICTURES = ResponseSpec(
@@ -38,6 +39,7 @@ class ImageBody(ImageRequest):
     output_format: str = Field(default="png", description=f"One of: {', '.join(IMAGE_FORMATS)}.")
     output_compression: int = Field(default=100, ge=0, le=100, description="The quality of jpeg and webp.")
     stream: bool = Field(default=False, description="Server-sent events: one for each finished picture.")
+    progress: bool = Field(default=False, description="With `stream`: an event for each step, too.")
 
 
 @dataclass
@@ -69,18 +71,46 @@ async def create_images(data: ImageBody, catalog: Catalog, workers: Workers) -> 
     image_format = image_format_named(data.output_format)
     if data.stream and data.response_format == "file":
         raise invalid_field("stream", "A file is not streamed. Leave out this or response_format.")
+    if data.progress and not data.stream:
+        raise invalid_field("progress", "Progress comes as events. Set `stream` too.")
     request = ImageRequest.model_validate(data.model_dump())
     call = Call(IMAGE, data.model, await catalog.model(IMAGE, data.model), request)
 
     async def respond(reply: Reply) -> None:
-        pictures = await workers.whole(call, partial(_collect, image_format, data.output_compression))
+        collect = partial(_collect, image_format, data.output_compression)
+        if data.progress:
+            return await _send_with_progress(workers, call, collect, reply)
+        pictures = await workers.whole(call, collect)
         form = _as_events if data.stream else _as_file if data.response_format == "file" else _as_json
         await reply.whole(*await asyncio.to_thread(form, pictures))
 
     return replying(respond)
 
 
-async def _collect(image_format: str, quality: int, frames: Stream) -> _Pictures:
+async def _send_with_progress(
+    workers: Workers,
+    call: Call[ImageRequest],
+    collect: Callable[[AsyncIterator[Frame]], Awaitable[_Pictures]],
+    reply: Reply,
+) -> None:
+    async def send(events: bytes) -> None:
+        if not reply.started:
+            await reply.start(EVENT_STREAM)
+        await reply.write(events)
+
+    try:
+        async with workers.frames(call) as frames:
+            pictures = await collect(
+                watched(frames, lambda at: send(event("progress", step=at.step, total=at.total)))
+            )
+    except OmnibusError as error:
+        if reply.started:
+            await reply.event("error", error=error_detail(error, error.status).model_dump())
+        raise
+    await send((await asyncio.to_thread(_as_events, pictures))[1])
+
+
+async def _collect(image_format: str, quality: int, frames: AsyncIterator[Frame]) -> _Pictures:
     pictures = _Pictures(image_format)
     async for frame in frames:
         if isinstance(frame, Image):

@@ -1,4 +1,4 @@
-"""The lists of models, and GET /health."""
+"""The lists of models and workers, and GET /health."""
 
 from typing import Literal
 
@@ -6,7 +6,8 @@ from litestar import HttpMethod, Response, get, route
 from litestar.openapi import ResponseSpec
 from pydantic import BaseModel
 
-from omnibus import OmnibusError
+from omnibus import Card, Client, OmnibusError
+from omnibus_gateway.access import OPEN, UNCOUNTED
 from omnibus_gateway.catalog import Catalog
 
 
@@ -22,6 +23,12 @@ class ModelList(BaseModel):
     data: list[Model]
 
 
+class WorkerList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[Card]
+    defaults: dict[str, str]
+
+
 @get("/v1/models", summary="List the models that have a worker")
 async def list_models(catalog: Catalog) -> ModelList:
     by_name = {card.name: Model(id=card.name, created=card.started) for card in await catalog.live()}
@@ -34,9 +41,15 @@ async def list_speech_models(catalog: Catalog) -> dict[str, list[dict[str, str]]
     return {"models": [{"id": name} for name in names]}
 
 
+@get("/v1/workers", summary="List the live workers' cards, and the stack's default models", opt=UNCOUNTED)
+async def list_workers(client: Client, catalog: Catalog) -> WorkerList:
+    return WorkerList(data=await client.discover(0.25), defaults=catalog.routing.defaults)
+
+
 @route(
     "/health",
     http_method=[HttpMethod.GET, HttpMethod.HEAD],
+    opt=OPEN,
     summary="Whether the broker is reachable and the models have workers",
     responses={
         503: ResponseSpec(dict[str, str], description="Unhealthy, with a reason", generate_examples=False)

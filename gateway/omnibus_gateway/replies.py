@@ -91,7 +91,7 @@ def replying(respond: Callable[[Reply], Coroutine[Any, Any, None]]) -> ASGIApp:
             if not reply.started:
                 raise
             # Returning without the last chunk makes the server cut the connection.
-            log.warning("A stream was cut: %s", error.message)
+            log.warning("A stream was cut", extra={"fields": {"code": error.code}})
 
     return app
 

@@ -1,6 +1,7 @@
 """Runs the gateway on uvicorn."""
 
 import asyncio
+import ipaddress
 import logging
 import socket
 
@@ -11,6 +12,8 @@ from omnibus.ports import listen
 from omnibus.wire import DRAIN_SECONDS
 from omnibus_gateway.app import create_app
 from omnibus_gateway.catalog import Routing
+from omnibus_gateway.observing import observed
+from omnibus_gateway.policy import Policy
 
 MAX_SOCKET_MESSAGE_BYTES = 4 * 1024 * 1024
 # Linux would queue minutes of audio for a slow reader and wake us only when a third has gone,
@@ -20,12 +23,17 @@ _MAX_UNSENT_BYTES = 128 * 1024
 log = logging.getLogger(__name__)
 
 
-async def serve(client: Client, routing: Routing, host: str, port: int) -> None:
+async def serve(client: Client, routing: Routing, policy: Policy, host: str, port: int) -> None:
     """Serve until SIGTERM or SIGINT, then finish the responses under way. Without a broker, answer 503."""
     listener = listen(host, port, "--port")
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)
+    if not policy.keys and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        log.warning(
+            "Warning: the gateway is open to the network with no API key, so anyone who reaches it can use "
+            "the models and change the voices. Set --api-key, or OMNIBUS_API_KEY."
+        )
     config = uvicorn.Config(
-        create_app(client, routing),
+        observed(create_app(client, routing, policy)),
         log_config=None,
         log_level="warning",
         access_log=False,

@@ -12,11 +12,11 @@ from omnibus.formats import FORMATS, format_named
 from omnibus.kinds import SPEECH
 from omnibus.requests import Request, SpeechFields
 from omnibus.voice_store import StoreUnavailableError, VoiceStore
-from omnibus.voices import folded
+from omnibus.voices import MAX_SAMPLE_BYTES, folded
 from omnibus_gateway.audio_replies import rate_for
 from omnibus_gateway.calls import AudioCall, Workers
 from omnibus_gateway.catalog import Catalog
-from omnibus_gateway.media import inline_file
+from omnibus_gateway.media import Media, inline_file
 
 OPENAI_PCM_RATE = 24_000
 OPENAI_VOICES = {"alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"}
@@ -30,7 +30,7 @@ class _Reference(Request):
 
 class SpeechOrder(SpeechFields):
     ref_audio: str | list[str] | None = Field(
-        default=None, description="A recording to clone, as a `data:` URI."
+        default=None, description="A recording to clone, as a `data:` URI or an allowed URL."
     )
     references: list[_Reference] | None = Field(
         default=None, max_length=1, description="`ref_audio` and `ref_text`."
@@ -45,8 +45,9 @@ class Plan(AudioCall[SpeechRequest]):
 
 
 class Speaker(Workers):
-    def __init__(self, client: Client, catalog: Catalog) -> None:
+    def __init__(self, client: Client, catalog: Catalog, media: Media) -> None:
         super().__init__(client, catalog)
+        self.media = media
         self._uploads = VoiceStore(client.broker, client.namespace)
 
     async def plan(self, order: SpeechOrder) -> Plan:
@@ -64,7 +65,7 @@ class Speaker(Workers):
         reference = order.references[0] if order.references else None
         request.ref_text = order.ref_text or (reference.text if reference else None)
         if uri := order.ref_audio or (reference and reference.audio_path):
-            request.ref_audio = await asyncio.to_thread(_one_recording, uri)
+            request.ref_audio = await self._recording(uri if isinstance(uri, list) else [uri])
         request.sample_rate = rate_for(audio_format, order.sample_rate) or usual_rate
         request.voice = self.aliased(order.voice, openai_voice)
         chunked = openai_style or audio_format.name not in ("wav", "flac")
@@ -84,8 +85,8 @@ class Speaker(Workers):
             return not await self._uploads.find(voice)
         return True
 
-
-def _one_recording(uri: str | list[str]) -> bytes:
-    if isinstance(uri, list) and len(uri) != 1:
-        raise invalid_field("ref_audio", "Send one recording.")
-    return inline_file(uri if isinstance(uri, str) else uri[0], "ref_audio")
+    async def _recording(self, uris: list[str]) -> bytes:
+        if len(uris) != 1:
+            raise invalid_field("ref_audio", "Send one recording.")
+        files = await self.media.fetched(uris, "ref_audio", MAX_SAMPLE_BYTES)
+        return files.get(uris[0]) or await asyncio.to_thread(inline_file, uris[0], "ref_audio")

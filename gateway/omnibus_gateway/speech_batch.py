@@ -49,8 +49,8 @@ class _Spoken:
     responses={200: _RESULTS, **ERROR_RESPONSES},
 )
 async def create_speech_batch(data: BatchBody, speaker: Speaker) -> ASGIApp:
-    await speaker.plan(data)  # a bad default fails the call, not every item
-    defaults = data.model_dump(exclude={"input", "items"})
+    shared = await speaker.plan(data)  # a bad default fails the call, not every item
+    defaults = data.model_dump(exclude={"input", "items", "ref_audio", "references"})
     slots = asyncio.Semaphore(_ITEMS_AT_ONCE)
 
     async def speak(item: dict[str, Any], files: AsyncExitStack) -> _Spoken | OmnibusError:
@@ -60,6 +60,9 @@ async def create_speech_batch(data: BatchBody, speaker: Speaker) -> ASGIApp:
         try:
             async with slots:
                 plan = await speaker.plan(validated(SpeechOrder, defaults | own))
+                if plan.request.ref_audio is None:  # the default recording is read once
+                    plan.request.ref_audio = shared.request.ref_audio
+                    plan.request.ref_text = plan.request.ref_text or shared.request.ref_text
                 return _Spoken(
                     await files.enter_async_context(speaker.recording(plan)), plan.format.media_type
                 )

@@ -4,17 +4,11 @@ import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import (
-    get_hf_file_metadata,
-    hf_hub_download,
-    hf_hub_url,
-    snapshot_download,
-    try_to_load_from_cache,
-)
-from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError
+import huggingface_hub as hf  # each name in it is loaded on first use, which most commands never make
 from tqdm import tqdm
 
 from omnibus.errors import SetupError
@@ -34,7 +28,7 @@ class NoSuchFileError(SetupError):
 
 
 def cached_file(repository: str, filename: str) -> Path | None:
-    cached = try_to_load_from_cache(repository, filename)
+    cached = hf.try_to_load_from_cache(repository, filename)
     return Path(cached) if isinstance(cached, str) else None
 
 
@@ -44,10 +38,10 @@ def hub_file(repository: str, filename: str) -> Path:
         return cached
     with downloading(repository, filename):
         # This fails at once, where the download would retry aloud for half a minute.
-        get_hf_file_metadata(hf_hub_url(repository, filename))
+        hf.get_hf_file_metadata(hf.hf_hub_url(repository, filename))
         log.info("Downloading %s from %s", filename, repository)
         # The hub's own bar hides itself from logs, which is where a container shows its start.
-        return Path(hf_hub_download(repository, filename, tqdm_class=tqdm))
+        return Path(hf.hf_hub_download(repository, filename, tqdm_class=tqdm))
 
 
 def checkpoint_file(source: str, filename: str) -> Path:
@@ -85,15 +79,47 @@ def checkpoint_part(source: str, part: str, *needed: str) -> Path:
     return _snapshot(source, whole, allow_patterns=[f"{part}/*.json", f"{part}/*.safetensors"])
 
 
+def pipeline_folder(source: str, variant: str | None) -> Path:
+    """A checkpoint that diffusers saved. Its own download would also take the copies for other libraries."""
+    if Path(source).is_dir():
+        return Path(source)
+    with loading(path := hub_file(source, PIPELINE_INDEX), "a diffusers pipeline"):
+        parts = [
+            part
+            for part, entry in json.loads(path.read_bytes()).items()
+            if isinstance(entry, list) and entry[0]
+        ]
+    folder = path.parent  # named after its commit: the parts must be those that this index names
+
+    def download(patterns: list[str]) -> None:
+        with downloading(source, "the weights"):
+            hf.snapshot_download(source, revision=folder.name, allow_patterns=patterns, tqdm_class=tqdm)
+
+    patterns = [PIPELINE_INDEX, *(f"{part}/{file}" for part in parts for file in SMALL_FILES)]
+    download(patterns)
+    lacking = [part for part in parts if (folder / part / "config.json").exists()]  # as only networks have
+    stems = [f"*model.{variant}", "*model"] if variant else ["*model"]
+    for stem, suffix in product(stems, ("safetensors", "bin")):  # each part takes the first that it has
+        files = (f"{stem}.{suffix}", f"{stem}-*-of-?????.{suffix}")
+        download(patterns := patterns + [f"{part}/{file}" for part in lacking for file in files])
+        if not (lacking := [part for part in lacking if not has_files(folder / part, *files)]):
+            break
+    return folder
+
+
+def has_files(folder: Path, *patterns: str) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in patterns)
+
+
 def _snapshot(source: str, whole: Callable[[str], Path], **wanted: Any) -> Path:
     with suppress(OSError, SetupError):
-        return whole(snapshot_download(source, local_files_only=True, **wanted))
+        return whole(hf.snapshot_download(source, local_files_only=True, **wanted))
     # The rest comes from the commit of the config, which may be here already. A mirror's listing can lag.
     commit = hub_file(source, "config.json").parent.name
     with downloading(source, "the weights"):
-        get_hf_file_metadata(hf_hub_url(source, "config.json"))  # fails at once, as above
+        hf.get_hf_file_metadata(hf.hf_hub_url(source, "config.json"))  # fails at once, as above
         log.info("Downloading %s", source)
-        folder = snapshot_download(source, revision=commit, tqdm_class=tqdm, **wanted)
+        folder = hf.snapshot_download(source, revision=commit, tqdm_class=tqdm, **wanted)
     return whole(folder)
 
 
@@ -118,6 +144,8 @@ def _whole(folder: Path, parts: Sequence[Sequence[str]]) -> Path:
 
 @contextmanager
 def downloading(repository: str, what: str) -> Iterator[None]:
+    from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError
+
     try:
         yield
     except RemoteEntryNotFoundError:

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import chain, groupby
+from itertools import accumulate, chain, groupby
 
 import av
 import numpy as np
@@ -60,6 +60,15 @@ def mono_pieces(file: bytes, field: str, rate: int) -> Iterator[Samples]:
                 yield from (
                     piece.to_ndarray()[0].astype("float32", copy=False) for piece in resampler.resample(frame)
                 )
+
+
+def lasts_over(file: bytes, field: str, seconds: float) -> bool:
+    """Quickly, from its packets without decoding them. A header's word is no proof. Blocks."""
+    with opened(file, field, [*MEDIA_TYPES, *_MORE_READERS]) as container:
+        tick = float(container.streams.audio[0].time_base or 0)
+        return any(
+            ticks * tick > seconds for ticks in accumulate(p.duration or 0 for p in container.demux(audio=0))
+        )
 
 
 def mono_start(file: bytes, field: str, rate: int, seconds: float) -> Samples:

@@ -51,6 +51,10 @@ class Family:
         """Check the spec, and download what is not yet on disk."""
         if not self.installed and spec.stage != "pipeline":
             raise SetupError(f"{spec.name} needs {TORCH_EXTRA}")
+        self.pull(spec)
+
+    def pull(self, spec: ModelSpec) -> None:
+        """The same, on a machine that need not be able to run it."""
         importlib.import_module(f"{self.package}.files").fetch(spec)
 
     def load(self, spec: ModelSpec, client: Client) -> Service:

@@ -2,17 +2,20 @@
 
 import asyncio
 import logging
+import random
 import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
+from cachetools import TTLCache
 from nats import errors
 from nats.aio.client import Client as NatsClient
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 from nats.js import JetStreamContext
 
+from omnibus.broker_url import BrokerUrl
 from omnibus.errors import OmnibusError
 from omnibus.wire import message_limit
 
@@ -28,9 +31,18 @@ def nobody_listens(message: Msg) -> bool:
 
 
 class _Connection(NatsClient):
-    """nats-py stops reading for good at a message that it cannot decode, which any publisher can send."""
+    @property
+    def clustered(self) -> bool:
+        return "cluster" in self._server_info
+
+    async def _attempt_reconnect(self) -> None:
+        """nats-py would first wait for what it has written to be read, which a frozen broker never does."""
+        if writer := getattr(self._transport, "_io_writer", None):
+            writer.transport.abort()
+        await super()._attempt_reconnect()
 
     async def _process_msg(self, *message: Any, **more: Any) -> None:
+        """nats-py stops reading for good at a message that it cannot decode, which any publisher can send."""
         try:
             await super()._process_msg(*message, **more)
         except (ValueError, IndexError) as error:
@@ -41,10 +53,11 @@ class Broker:
     """A connection that reconnects for ever, and fails at once while it is away."""
 
     def __init__(self, url: str) -> None:
-        self._url = url
+        self._url = BrokerUrl.parse(url)
         self.on_outage: Callable[[], None] = lambda: None
         self._nats = _Connection()
-        self.address = re.sub(r"[^/]*@", "", url)  # without credentials, for messages
+        self.address = ",".join(self._url.servers)  # without credentials, for messages
+        self._refused: TTLCache[str, bool] = TTLCache(1024, ttl=1)
         self.outages = 0
 
     @property
@@ -57,18 +70,46 @@ class Broker:
         return self._nats.is_closed
 
     @property
+    def replicas(self) -> int:
+        """How many brokers are to keep a copy of what we store."""
+        return self._url.replicas or (3 if self._nats.clustered else 1)
+
+    @property
+    def max_payload(self) -> int:
+        return self._nats.max_payload
+
+    @property
     def message_limit(self) -> int:
         return message_limit(self._nats.max_payload)
 
     def unavailable(self) -> OmnibusError:
         return OmnibusError("broker_unavailable", f"The NATS broker at {self.address} is not reachable.")
 
+    def check_permitted(self, *subjects: str) -> None:
+        """A broker refuses a message aside, so that whoever waits for its reply has to ask."""
+        for subject in subjects:
+            if subject.lower() in self._refused:
+                raise OmnibusError("forbidden", f"The broker does not let this user use {subject}.")
+
     async def connect(self) -> None:
+        """To any of the servers. nats-py itself would give up at the first that is frozen."""
+        servers = random.sample(self._url.servers, len(self._url.servers))
+        for first in range(len(servers)):
+            try:
+                self._nats = await self._connect(servers[first:] + servers[:first])
+                return
+            except (OSError, ValueError, errors.Error) as error:
+                cause = f" ({error})" if isinstance(error, errors.Error | ValueError) else ""
+        raise OmnibusError("broker_unavailable", f"Cannot connect to a NATS broker at {self.address}{cause}.")
+
+    async def _connect(self, servers: list[str]) -> _Connection:
         nats = _Connection()
         try:
             await nats.connect(
-                self._url,
+                servers,
+                **self._url.settings,
                 allow_reconnect=False,
+                dont_randomize=True,
                 max_reconnect_attempts=1,
                 reconnect_time_wait=0,
                 ping_interval=2,
@@ -78,16 +119,18 @@ class Broker:
                 error_cb=self._note_error,
                 disconnected_cb=self._note_outage,
             )
-        except (OSError, errors.Error) as error:
-            await nats.close()
-            refusal = f" ({error})" if isinstance(error, errors.Error) else ""
-            message = f"Cannot connect to a NATS broker at {self.address}{refusal}."
-            raise OmnibusError("broker_unavailable", message) from None
+        except BaseException:
+            with suppress(OSError):
+                await nats.close()
+            raise
         # Only now, so that the first attempt can fail.
         nats.options.update(
-            allow_reconnect=True, max_reconnect_attempts=-1, reconnect_time_wait=_RETRY_SECONDS
+            allow_reconnect=True,
+            dont_randomize=False,
+            max_reconnect_attempts=-1,
+            reconnect_time_wait=_RETRY_SECONDS,
         )
-        self._nats = nats
+        return nats
 
     async def connect_when_up(self) -> None:
         """For servers, which may be started before their broker."""
@@ -137,6 +180,8 @@ class Broker:
             await subscription.drain()  # type: ignore[no-untyped-call]
 
     async def _note_error(self, error: Exception) -> None:
+        if refusal := re.search(r'permissions violation for \w+ to "(.*?)"', str(error)):
+            self._refused[refusal[1]] = True
         if self.connected and not isinstance(error, errors.UnexpectedEOF):
             log.warning("NATS: %r", error)
 

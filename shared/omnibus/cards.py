@@ -14,6 +14,14 @@ class Load(BaseModel):
     max_queue: int
 
 
+class Record(BaseModel):
+    """Since the worker started."""
+
+    requests: int = 0
+    failures: int = 0  # for which no caller is to blame
+    first_audio: float | None = None  # seconds: the median of the latest
+
+
 class Card(BaseModel):
     """One live worker."""
 
@@ -24,6 +32,8 @@ class Card(BaseModel):
     started: int
     capabilities: dict[str, Any]
     load: Load
+    worker: str = ""  # the process, which has a card for each of its subjects
+    record: Record = Record()
 
     @property
     def is_model(self) -> bool:
@@ -50,7 +60,9 @@ class Card(BaseModel):
 
     @classmethod
     def from_metadata(cls, metadata: dict[str, str]) -> Self:
-        decoded = {key: json.loads(metadata[key]) for key in ("capabilities", "load")}
+        decoded = {
+            key: json.loads(metadata[key]) for key in ("capabilities", "load", "record") if key in metadata
+        }
         return cls.model_validate(metadata | decoded)
 
 

@@ -97,22 +97,30 @@ class Client:
     async def discover(self, seconds: float = 0.1) -> list[Card]:
         """The cards of the workers that answer within `seconds`, by stage and name."""
         cards = []
+        for reply in await self.gather(f"$SRV.INFO.{self.namespace}", seconds):
+            with suppress(ValueError, KeyError, TypeError):  # another program's service of this name
+                cards.append(Card.from_metadata(json.loads(reply)["metadata"]))
+        return sorted(cards, key=lambda card: (card.stage, card.name, card.started))
+
+    async def gather(self, subject: str, seconds: float) -> list[bytes]:
+        """Ask everyone who listens on a subject. Their number is unknown, so this takes `seconds`."""
+        replies = []
         nobody = asyncio.Event()
 
         async def collect(message: Msg) -> None:
             if nobody_listens(message):
                 nobody.set()
             else:
-                with suppress(ValueError, KeyError, TypeError):  # another program's service of this name
-                    cards.append(Card.from_metadata(json.loads(message.data)["metadata"]))
+                replies.append(message.data)
 
         inbox = self.broker.new_inbox()
         subscription = await self.broker.subscribe(inbox, collect)
         try:
-            await self.broker.publish(f"$SRV.INFO.{self.namespace}", b"", inbox)
+            await self.broker.publish(subject, b"", inbox)
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
                     await nobody.wait()
         finally:
             await self.broker.unsubscribe(subscription)
-        return sorted(cards, key=lambda card: (card.stage, card.name, card.started))
+        self.broker.check_permitted(subject, inbox)
+        return replies

@@ -10,6 +10,8 @@ HTTP_STATUS = {
     "unknown_voice": 400,
     "unsupported": 400,
     "window_required": 400,
+    "invalid_api_key": 401,
+    "forbidden": 403,
     "model_not_found": 404,
     "voice_not_found": 404,
     "caller_stalled": 408,

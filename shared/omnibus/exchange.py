@@ -24,6 +24,7 @@ class Exchange:
         self._outages = broker.outages
         self._messages: asyncio.Queue[Msg] = asyncio.Queue()
         self._inbox: Subscription | None = None
+        self._subjects: tuple[str, ...] = ()
         self._control = ""
         self._next_seq = 0
 
@@ -31,6 +32,7 @@ class Exchange:
         # A subscription of its own, so that the broker can tell the worker when it has gone.
         inbox = self._broker.new_inbox()
         self._inbox = await self._broker.subscribe(inbox, self._collect)
+        self._subjects = subject, inbox
         await self._broker.publish(subject, request, inbox)
 
     async def close(self) -> None:
@@ -93,6 +95,7 @@ class Exchange:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_TICK_SECONDS):
                     return await self._messages.get()
+            self._broker.check_permitted(*self._subjects)
         raise OmnibusError("worker_lost", "The worker stopped answering.")
 
 

@@ -13,6 +13,8 @@ from pydantic import (
     model_validator,
 )
 
+from omnibus import request_ids
+
 MAX_INPUT_CHARACTERS = 100_000
 MAX_PROMPT_CHARACTERS = 32_000
 
@@ -64,6 +66,9 @@ class Envelope(Request):
     window: int | None = Field(default=None, ge=1, description="Most numbered frames sent ahead of credit.")
     parts: bool = Field(default=False, description="The request follows `ready`, packed, in `part` messages.")
     more: bool = Field(default=False, description="More input follows `ready`, in `input` messages.")
+    request_id: str | None = Field(
+        default=None, pattern=request_ids.PATTERN, description="Names the request in every stage's log."
+    )
 
 
 class SpeechFields(Request):

@@ -9,6 +9,7 @@ from omnibus.broker import Broker
 from omnibus.errors import OmnibusError
 from omnibus.exchange import Exchange
 from omnibus.frames import End, Frame, Input, Progress, Ready
+from omnibus.request_ids import request_id
 
 # A frozen worker stays in its queue group and swallows its share, so one more try is too few.
 _ATTEMPTS = 4
@@ -31,7 +32,9 @@ class Stream:
     ) -> None:
         self._broker = broker
         self._subject = subject
-        self._envelope = {"window": window, "more": more is not None}
+        self._envelope: dict[str, Any] = {"window": window, "more": more is not None}
+        if named := request_id.get():
+            self._envelope["request_id"] = named
         self._packed = wire.pack(request | self._envelope | {"parts": False})
         self._in_parts = len(self._packed) > broker.message_limit
         self._more = more

@@ -32,6 +32,14 @@ def new_job_subject(namespace: str) -> str:
     return f"{namespace}.job.{secrets.token_hex(16)}"
 
 
+def is_job_subject(namespace: str, subject: str) -> bool:
+    return bool(re.fullmatch(rf"{namespace}\.job\.[0-9a-f]{{32}}", subject))
+
+
+def metrics_subject(namespace: str) -> str:
+    return f"{namespace}.metrics"
+
+
 def is_inbox(subject: str) -> bool:
     """Whether a reply may go there. `_R_` is what a broker makes of an inbox in another account."""
     tokens = subject.split(".")
@@ -39,5 +47,6 @@ def is_inbox(subject: str) -> bool:
         (tokens[0].startswith("_INBOX") or tokens[0] == "_R_")
         and not {"", "*", ">"} & set(tokens)
         and subject.isprintable()
+        and " " not in subject
         and len(subject.encode()) <= _MAX_INBOX_BYTES
     )

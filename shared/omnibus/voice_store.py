@@ -9,14 +9,18 @@ import base64
 import hashlib
 import secrets
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
 
-from nats import errors as nats_errors
 from nats.js import errors as store_errors
+from nats.js.api import StreamConfig
 from nats.js.kv import KeyValue
 from pydantic import ValidationError
 
+from nats import errors as nats_errors
 from omnibus.broker import Broker
 from omnibus.errors import OmnibusError, quoted
 from omnibus.voices import MAX_NAME_CHARACTERS, VoiceInfo, folded
@@ -25,6 +29,16 @@ FORMAT_VERSION = 1
 _WRITE_SECONDS = 60
 # Far longer than a write may take, so that a sweep never meets one, even with clocks apart.
 ORPHAN_SECONDS = 600
+# A cluster that has lost a node answers nothing while it elects a leader.
+_ELECTION_SECONDS = 15
+_NO_LEADER, _NO_JETSTREAM = (10008, 10009), (None, 10039, 10076)
+
+Result = TypeVar("Result")
+Check = Callable[[], Awaitable[None]]
+
+
+async def _always() -> None:
+    pass
 
 
 class Manifest(VoiceInfo):
@@ -38,6 +52,15 @@ class Manifest(VoiceInfo):
         return VoiceInfo.model_construct(**{name: getattr(self, name) for name in VoiceInfo.model_fields})
 
 
+@dataclass
+class _Seen:
+    """The bucket, as far as it has been read."""
+
+    created: object = None
+    seq: int = 0
+    voices: dict[str, Manifest | None] = field(default_factory=dict)  # None, if deleted
+
+
 class VoiceStore:
     """Anyone may read. Only the `voices` service writes."""
 
@@ -45,14 +68,14 @@ class VoiceStore:
         self._broker = broker
         self._name = f"{namespace}-voices"
         self._stream, self._prefix = f"KV_{self._name}", f"$KV.{self._name}."
-        self._listed: tuple[object, list[Manifest]] = (None, [])
+        self._seen = _Seen()
+        self._listing = asyncio.Lock()
 
     async def find(self, name: str) -> Manifest | None:
         """Read afresh each time: a watch can lag for many seconds after the broker restarts."""
         if not 0 < len(folded(name)) <= 3 * MAX_NAME_CHARACTERS or len(name.strip()) > MAX_NAME_CHARACTERS:
             return None
-        async with self._bucket() as bucket:
-            return (await _current(bucket, _token(name)))[0]
+        return (await self._using(lambda bucket: _current(bucket, _token(name))))[0]
 
     async def read(self, name: str) -> tuple[Manifest, bytes] | None:
         tried = None
@@ -63,59 +86,86 @@ class VoiceStore:
                 )
             tried = manifest.generation
             # A chunk is missing when the voice has just been replaced; then the manifest is new.
-            async with self._bucket() as bucket:
-                with suppress(store_errors.KeyNotFoundError):
-                    keys = [f"chunk.{_token(name)}.{tried}.{number}" for number in range(manifest.chunks)]
-                    data = b"".join([(await bucket.get(key)).value or b"" for key in keys])
-                    if await asyncio.to_thread(_digest, data) == manifest.sha256:
-                        return manifest, data
+            data = await self._using(partial(_chunks, _token(name), manifest))
+            if await asyncio.to_thread(_digest, data) == manifest.sha256:
+                return manifest, data
         return None
 
     async def manifests(self) -> list[Manifest]:
-        async with self._bucket() as bucket:
-            with suppress(store_errors.NotFoundError):
-                info = await self._broker.jetstream().stream_info(self._stream)
-                state = (info.created, info.state.last_seq, info.state.messages)
-                if state != self._listed[0]:
-                    self._listed = (state, await _all_manifests(bucket))
-                return self._listed[1]
-        return []
+        """It reads only what has changed, and from the stream's leader. A watch may miss entries, or lag."""
+
+        async def catch_up(_: KeyValue) -> list[Manifest]:
+            jetstream, pattern = self._broker.jetstream(), f"{self._prefix}voice.*"
+            try:
+                info = await jetstream.stream_info(self._stream, pattern)
+            except store_errors.NotFoundError:
+                return []
+            if info.created != self._seen.created or info.state.last_seq < self._seen.seq:
+                self._seen = _Seen(info.created)
+            seen = self._seen
+            seen.voices = {key: seen.voices[key] for key in seen.voices.keys() & (info.state.subjects or {})}
+            with suppress(store_errors.NotFoundError):  # the end
+                while True:
+                    entry = await jetstream.get_msg(self._stream, seen.seq + 1, pattern, next=True)
+                    seen.voices[entry.subject or ""] = _parsed(entry.data) if entry.data else None
+                    seen.seq = entry.seq or 0
+            return [manifest for manifest in seen.voices.values() if manifest]
+
+        async with self._listing:
+            return await self._using(catch_up)
 
     async def holds_at_least(self, count: int) -> bool:
-        """Keys are quick to count, but those of deleted voices are among them."""
-        async with self._bucket():
-            keys = await self._keys("voice.*")
-        return len(keys) >= count and len(await self.manifests()) >= count
+        return len(await self.manifests()) >= count
 
-    async def put(self, info: VoiceInfo, data: bytes) -> None:
+    async def put(self, info: VoiceInfo, data: bytes, still_wanted: Check = _always) -> None:
         token, size = _token(info.name), self._broker.message_limit
-        generation = f"{int(time.time())}-{secrets.token_hex(8)}"
         starts, digest = range(0, len(data), size), await asyncio.to_thread(_digest, data)
-        manifest = Manifest(**info.model_dump(), generation=generation, chunks=len(starts), sha256=digest)
-        async with self._bucket(create=True) as bucket, asyncio.timeout(_WRITE_SECONDS):
-            for number, start in enumerate(starts):
-                await bucket.put(f"chunk.{token}.{generation}.{number}", data[start : start + size])
-            await self._swap(bucket, token, manifest)
 
-    async def remove(self, name: str) -> bool:
+        async def write(bucket: KeyValue) -> None:
+            generation = f"{int(time.time())}-{secrets.token_hex(8)}"
+            manifest = Manifest(**info.model_dump(), generation=generation, chunks=len(starts), sha256=digest)
+            async with asyncio.timeout(_WRITE_SECONDS):
+                await self._make_bucket()
+                for number, start in enumerate(starts):
+                    await bucket.put(f"chunk.{token}.{generation}.{number}", data[start : start + size])
+                await self._swap(bucket, token, manifest, still_wanted)
+
+        await self._using(write)
+
+    async def remove(self, name: str, still_wanted: Check = _always) -> bool:
         if not await self.find(name):
             return False
-        async with self._bucket() as bucket:
-            return await self._swap(bucket, _token(name), None) is not None
+        await self._using(lambda bucket: self._swap(bucket, _token(name), None, still_wanted))
+        return True
+
+    async def prepare(self) -> None:
+        """Make the bucket while all brokers are up, and give one that has too few copies more."""
+
+        async def replicate(_: KeyValue) -> None:
+            config = await self._make_bucket()
+            if (config.num_replicas or 1) < self._broker.replicas:
+                await self._broker.jetstream().update_stream(config, num_replicas=self._broker.replicas)
+
+        await self._using(replicate)
 
     async def sweep(self) -> None:
         """Remove the chunks of writes that never reached their manifest, or never cleaned up after it."""
-        async with self._bucket() as bucket:
+
+        async def remove_orphans(bucket: KeyValue) -> None:
             for token, generation in {tuple(key.split(".")[1:3]) for key in await self._keys("chunk.>")}:
                 if int(generation.partition("-")[0]) < time.time() - ORPHAN_SECONDS:
                     manifest, _ = await _current(bucket, token)
                     if manifest is None or manifest.generation != generation:
                         await self._purge(token, generation)
 
-    async def _swap(self, bucket: KeyValue, token: str, new: Manifest | None) -> Manifest | None:
+        await self._using(remove_orphans)
+
+    async def _swap(self, bucket: KeyValue, token: str, new: Manifest | None, still_wanted: Check) -> None:
         """Compare and set, so that each manifest is replaced by one writer, who removes its chunks."""
         while True:
             old, revision = await _current(bucket, token)
+            # A writer that was frozen, and whose caller has turned to another, must not undo what came since.
+            await still_wanted()
             try:
                 if new:
                     await bucket.update(
@@ -130,10 +180,10 @@ class VoiceStore:
                 ):
                     continue
                 raise
-            if old:
+            if old and old != new:  # a cluster may have refused a swap in word, and made it
                 with suppress(nats_errors.Error):  # the change is made, and a sweep will do this
                     await self._purge(token, old.generation)
-            return old
+            return
 
     async def _purge(self, token: str, generation: str) -> None:
         """`KeyValue.purge` would leave a marker for each chunk."""
@@ -147,28 +197,44 @@ class VoiceStore:
             return [subject.removeprefix(self._prefix) for subject in info.state.subjects or ()]
         return []
 
-    @asynccontextmanager
-    async def _bucket(self, create: bool = False) -> AsyncIterator[KeyValue]:
-        """The bucket is made by the first write; until then it reads as empty."""
+    async def _make_bucket(self) -> StreamConfig:
+        """Until it is made, it reads as empty."""
         jetstream = self._broker.jetstream()
-        try:
-            if create:
-                try:
-                    await jetstream.stream_info(self._stream)
-                except store_errors.NotFoundError:
-                    await jetstream.create_key_value(bucket=self._name, history=1)
-            yield KeyValue(self._name, self._stream, self._prefix, jetstream, direct=False)
-        except store_errors.ServiceUnavailableError as error:
-            cause = error.description or "start nats-server with --jetstream"
-            raise StoreUnavailableError(
-                "broker_unavailable", f"The broker cannot keep voices: {cause}."
-            ) from None
-        except (nats_errors.Error, TimeoutError) as error:
-            raise OmnibusError("broker_unavailable", f"The voice store failed: {error!r}.") from None
+        with suppress(store_errors.NotFoundError):
+            return (await jetstream.stream_info(self._stream)).config
+        await jetstream.create_key_value(bucket=self._name, history=1, replicas=self._broker.replicas)
+        return (await jetstream.stream_info(self._stream)).config
+
+    async def _using(self, work: Callable[[KeyValue], Awaitable[Result]]) -> Result:
+        """`work` may be done twice, since what seems to have failed may have been done."""
+        deadline = time.monotonic() + _ELECTION_SECONDS
+        while True:
+            jetstream = self._broker.jetstream()
+            try:
+                return await work(KeyValue(self._name, self._stream, self._prefix, jetstream, direct=False))
+            except (nats_errors.Error, TimeoutError) as error:
+                self._broker.check_permitted(f"$JS.API.STREAM.MSG.GET.{self._stream}")
+                if not _may_pass(error) or time.monotonic() > deadline:
+                    raise _failure(error) from None
+            await asyncio.sleep(0.25)
 
 
 class StoreUnavailableError(OmnibusError):
-    """The broker has no JetStream, or no room in it."""
+    """The broker has no JetStream, and so no voices."""
+
+
+def _may_pass(error: Exception) -> bool:
+    if isinstance(error, store_errors.APIError):
+        return error.err_code in _NO_LEADER
+    return isinstance(error, TimeoutError | store_errors.NoStreamResponseError)
+
+
+def _failure(error: Exception) -> OmnibusError:
+    if isinstance(error, store_errors.ServiceUnavailableError):
+        kind = StoreUnavailableError if error.err_code in _NO_JETSTREAM else OmnibusError
+        cause = error.description or "start nats-server with --jetstream"
+        return kind("broker_unavailable", f"The broker cannot keep voices: {cause}.")
+    return OmnibusError("broker_unavailable", f"The voice store failed: {error!r}.")
 
 
 def _token(name: str) -> str:
@@ -197,13 +263,9 @@ async def _current(bucket: KeyValue, token: str) -> tuple[Manifest | None, int]:
     return _parsed(entry.value), entry.revision or 0
 
 
-async def _all_manifests(bucket: KeyValue) -> list[Manifest]:
-    latest = {}
-    watcher = await bucket.watch("voice.*", include_history=True, inactive_threshold=5)
+async def _chunks(token: str, manifest: Manifest, bucket: KeyValue) -> bytes:
+    keys = [f"chunk.{token}.{manifest.generation}.{number}" for number in range(manifest.chunks)]
     try:
-        async with asyncio.timeout(10):
-            while entry := await anext(watcher):
-                latest[entry.key] = entry
-    finally:
-        await watcher.stop()  # type: ignore[no-untyped-call]
-    return [_parsed(entry.value) for entry in latest.values() if not entry.operation]
+        return b"".join([(await bucket.get(key)).value or b"" for key in keys])
+    except store_errors.KeyNotFoundError:
+        return b""

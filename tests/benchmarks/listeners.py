@@ -5,7 +5,7 @@ import json
 import time
 from dataclasses import dataclass, field
 
-PLAYBACK_DELAY = 0.1
+from omnibus.playback import Playback
 
 
 @dataclass
@@ -30,12 +30,10 @@ class Heard:
 
     @property
     def gaps(self):
-        """Playback starts 100 ms after the first audio; a gap is any time that it runs dry."""
-        dry_at, gaps = self.pieces[0][0] + PLAYBACK_DELAY, 0
+        playback = Playback(self.asked_at)
         for arrival, seconds in self.pieces:
-            gaps += arrival > dry_at
-            dry_at = max(dry_at, arrival) + seconds
-        return gaps
+            playback.hear(seconds, arrival)
+        return playback.gaps
 
 
 async def listen(port, model, text, **fields):

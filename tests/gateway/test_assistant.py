@@ -1,6 +1,8 @@
 """The default stack as `./run` starts it, on real weights, through the openai SDK."""
 
+import asyncio
 import base64
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,9 +10,11 @@ import httpx
 import numpy as np
 import openai
 import pytest
+from playwright.async_api import expect
 
 from omnibus import Audio, Client, Text
 from omnibus_deploy.stack import Stack
+from tests.support.browser import panel_of, playground, screenshot, tabs_of
 from tests.support.processes import OMNIBUS, Site, clean_environment, free_port
 from tests.support.recordings import said, saved
 from tests.support.sound import read_wav, transcribe, word_error_rate, words_of
@@ -169,3 +173,32 @@ def test_the_command_keeps_a_chat_going_line_by_line(stack):
         command, input=lines, text=True, env=clean_environment()
     ).splitlines()
     assert ("Paris" in first, "Rome" in second) == (True, True)
+
+
+async def test_the_playground_speaks_transcribes_and_talks(stack, tmp_path):
+    (question := tmp_path / "question.wav").write_bytes(saved(said(QUESTION)))
+    async with playground(stack.url, microphone=question, device_scale_factor=1.5) as page:
+        assert await tabs_of(page) == ["Speak", "Voices", "Transcribe", "Chat", "Workers"]
+        speak = await panel_of(page, "Speak")
+        await speak.get_by_role("button", name="Speak").click()
+        async with page.expect_download() as saving:
+            await speak.get_by_text("Save").click()
+        samples, rate = read_wav((await (await saving.value).path()).read_bytes())
+        assert len(samples) / rate == pytest.approx(sum(await page.evaluate("played")))
+        assert samples.max() > 0.1
+        await screenshot(page, "playground")
+
+        transcribe = await panel_of(page, "Transcribe")
+        await transcribe.get_by_label("A recording").set_input_files(question)
+        await transcribe.get_by_role("button", name="Transcribe").click()
+        await expect(transcribe.locator(".result")).to_contain_text("France")
+
+        chat = await panel_of(page, "Chat")
+        await chat.get_by_role("button", name="Talk").click()
+        await expect(chat.get_by_text("Recording…")).to_be_visible()
+        await asyncio.sleep(4)
+        await page.evaluate("played.length = 0")
+        await chat.get_by_role("button", name="Finish").click()
+        await expect(chat.locator(".assistant")).to_have_text(re.compile(r"\w+ \w+"))
+        await page.wait_for_function("() => played.length")
+        await screenshot(page, "chat")

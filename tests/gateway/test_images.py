@@ -11,9 +11,11 @@ import openai
 import psutil
 import pytest
 from PIL import Image
+from playwright.async_api import expect
 
 from tests.support import tiny_diffusion
 from tests.support.bare import publisher
+from tests.support.browser import panel_of, playground, screenshot, tabs_of
 from tests.support.hub import hub
 from tests.support.processes import Site, run_omnibus
 from tests.support.tiny_diffusion import flux, stable_diffusion
@@ -196,3 +198,17 @@ def test_the_command_shows_progress_and_writes_the_files(stack, post, tmp_path):
     image("-o", "bus.JPG", "-n", 2)
     assert [Image.open(tmp_path / f"bus-{n}.JPG").format for n in (1, 2)] == ["JPEG"] * 2
     assert "jpeg, jpg, png, webp" in image("-o", "bus.gif").stderr
+
+
+async def test_the_playground_makes_a_picture_with_progress(stack, post):
+    assert post(progress=True).json()["error"]["param"] == "progress"
+    async with playground(stack.url) as page:
+        assert await tabs_of(page) == ["Voices", "Picture", "Workers"]
+        panel = await panel_of(page, "Picture")
+        await expect(panel.get_by_label("Model")).to_have_value("sd")
+        await panel.get_by_label("Size").fill("96x64")
+        await panel.get_by_label("Steps", exact=True).fill("3")
+        await panel.get_by_role("button", name="Make the picture").click()
+        await expect(panel.get_by_role("img")).to_have_js_property("naturalWidth", 96)
+        await expect(panel.locator("progress")).to_have_js_property("position", 1)
+        await screenshot(page, "picture")

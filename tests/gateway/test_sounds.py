@@ -6,12 +6,14 @@ import subprocess
 
 import numpy as np
 import pytest
+from playwright.async_api import expect
 
 from omnibus import Client
 from tests.gateway.test_formats import TYPES
 from tests.gateway.test_speech import events
 from tests.support import tiny_diffusion
 from tests.support.bare import publisher
+from tests.support.browser import panel_of, playground, screenshot, tabs_of
 from tests.support.hub import hub
 from tests.support.processes import Site, free_port, run_omnibus
 from tests.support.recordings import hum, saved
@@ -221,3 +223,19 @@ def test_the_line_that_the_start_suggests_works(stack, tmp_path):
     (line,) = [line for line in stack.output.splitlines() if line.startswith("curl ")]
     subprocess.run(line, shell=True, cwd=tmp_path, check=True)
     assert read_wav((tmp_path / "dog.wav").read_bytes())[0].shape == (5 * RATE, 2)
+
+
+async def test_the_playground_makes_a_sound_with_progress(stack):
+    async with playground(stack.url) as page:
+        assert await tabs_of(page) == ["Voices", "Sound", "Workers"]
+        panel = await panel_of(page, "Sound")
+        await panel.get_by_label("Seconds").fill("2")
+        await panel.get_by_label("Steps", exact=True).fill("7")
+        await panel.get_by_role("button", name="Make the sound").click()
+        await expect(panel.locator("audio")).to_have_js_property("duration", 2)
+        await expect(panel.locator("progress")).to_have_js_property("value", 7)
+        await screenshot(page, "sound")
+
+
+def test_a_stack_that_is_open_to_the_network_without_a_key_says_so(stack):
+    assert "open to the network with no API key" in stack.output

@@ -55,7 +55,7 @@ class Publisher:
 
     async def load_becomes(self, running, queued, seconds=10):
         async with asyncio.timeout(seconds):
-            while await self.load() != (running, queued):  # noqa: ASYNC110
+            while await self.load() != (running, queued):
                 await asyncio.sleep(0.02)
 
 

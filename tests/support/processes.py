@@ -84,9 +84,13 @@ class Site:
 
     def __init__(self, folder, broker_config="", jetstream=True):
         self.folder = folder
+        self._processes = []
+        self.start_brokers(broker_config, jetstream)
+
+    def start_brokers(self, broker_config, jetstream):
+        folder = self.folder
         self.nats_port, self._monitor_port = free_port(), free_port()
         self.nats = f"nats://127.0.0.1:{self.nats_port}"
-        self._processes = []
         config = folder / "nats.conf"
         config.write_text(
             f"listen: 127.0.0.1:{self.nats_port}\nhttp: 127.0.0.1:{self._monitor_port}\n{broker_config}"

@@ -1,6 +1,8 @@
 """Workers on the real runtime, with models that cost nothing or fail when told to."""
 
 import argparse
+import asyncio
+import gc
 import hashlib
 import logging
 import time
@@ -9,7 +11,8 @@ import numpy as np
 import uvloop
 
 from omnibus import Audio, Client, End, Image, Text, wire
-from omnibus_services.runtime.jobs import Call
+from omnibus_deploy import logs
+from omnibus_services.runtime.jobs import Batched, Call
 from omnibus_services.runtime.worker import Worker
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.adapter import TTSAdapter, TTSCapabilities
@@ -33,18 +36,18 @@ class Tone(TTSAdapter):
 
     def speak(self, request, voice, script, listener):
         def sound(word):
-            if word == "fail":
-                raise ZeroDivisionError
+            if word.endswith("fail"):
+                raise ZeroDivisionError(word)
             if word == "slow":
                 logging.warning("slow word")
                 time.sleep(0.2)
             return WORD if voice.name == "plain" else WORD / 2
 
-        cut = False
+        alone, cut = Batched(lambda words: [sound(words[0])], max_batch=1, stateless=True), False
         while text := (yield from script.next_sentence()):
             cut |= "runaway" in (*text.split(), request.instructions)
             for word in text.split():
-                yield Audio(samples=(yield Call(sound, word)), sample_rate=RATE)
+                yield Audio(samples=(yield Call(alone, word)), sample_rate=RATE)
         yield End(finish_reason="length" if cut else "stop")
 
 
@@ -82,6 +85,45 @@ class Echo:
         yield End()
 
 
+class Parrot:
+    """A thinker that repeats the last message, with its files as text."""
+
+    stage = "thinker"
+    max_jobs = 4
+
+    def __init__(self):
+        self.capabilities = {}
+
+    async def accept(self, fields, next_input):
+        return self.answer(fields["messages"][-1]["content"])
+
+    async def answer(self, parts):
+        for part in parts:
+            yield Text(text=part.get("text") or part[part["type"]]["data"].decode())
+        yield End()
+
+
+class Metronome:
+    """Sends silence at 24 kHz in real time, and never ahead. Its input: a frame's seconds, and all."""
+
+    stage = "tts"
+    max_jobs = 10_000
+
+    def __init__(self):
+        self.capabilities = {}
+
+    async def accept(self, fields, next_input):
+        return self.answer(*map(float, fields["input"].split()))
+
+    async def answer(self, frame_seconds, seconds):
+        frame = Audio(samples=np.zeros(round(24_000 * frame_seconds), np.int16), sample_rate=24_000)
+        started = time.monotonic()
+        for number in range(round(seconds / frame_seconds)):
+            await asyncio.sleep(started + number * frame_seconds - time.monotonic())
+            yield frame
+        yield End()
+
+
 def noise(shape, dtype):
     return np.random.default_rng(1).integers(0, 127, shape, dtype)
 
@@ -103,7 +145,14 @@ def faulty_piper():
 
 
 if __name__ == "__main__":
-    models = {"tone": Tone, "mimic": Mimic, "echo": Echo, "piper": faulty_piper}
+    models = {
+        "tone": Tone,
+        "mimic": Mimic,
+        "echo": Echo,
+        "parrot": Parrot,
+        "metronome": Metronome,
+        "piper": faulty_piper,
+    }
     parser = argparse.ArgumentParser()
     parser.add_argument("kind", choices=models)
     parser.add_argument("--nats", required=True)
@@ -112,10 +161,12 @@ if __name__ == "__main__":
     parser.add_argument("--max-jobs", type=int)
     parser.add_argument("--max-queue", type=int)
     parser.add_argument("--stall-seconds", type=float, default=wire.STALL_SECONDS)
+    parser.add_argument("--log-format", type=logs.LogFormat, default="text")
     flags = parser.parse_args()
-    logging.basicConfig(level=logging.INFO)
+    logs.set_up(flags.log_format)
     wire.STALL_SECONDS = flags.stall_seconds
     client = Client(flags.nats, flags.namespace)
     model = models[flags.kind]()
     service = SpeechStage(model, client) if isinstance(model, TTSAdapter) else model
+    gc.freeze()
     uvloop.run(Worker(client, [(flags.name or flags.kind, service)], flags.max_jobs, flags.max_queue).run())

@@ -66,6 +66,7 @@ def guarded(job: Job, advice: str) -> Job:
             raise OmnibusError("internal", f"The model's device ran out of memory. {advice}") from None
         if isinstance(error, torch.AcceleratorError):
             log.exception("The device is lost, and only a new process can have it back.")
+            logging.shutdown()
             os._exit(1)
         raise
 

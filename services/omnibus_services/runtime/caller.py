@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -12,6 +12,8 @@ from omnibus import wire
 from omnibus.broker import Broker, nobody_listens
 from omnibus.errors import OmnibusError, invalid_field, validated
 from omnibus.frames import CONTROLS, Audio, Cancel, Credit, Error, Frame, Input, Part, Ready, Wait
+from omnibus.subjects import is_inbox
+from omnibus_services.runtime.arrival import CLAIM
 
 # Twice as often as the protocol promises: a beat is also how we learn that a caller has gone.
 BEAT_SECONDS = 0.5
@@ -25,13 +27,19 @@ _SEQ_BYTES = len(wire.pack({"seq": 2**63}))
 
 class Caller:
     def __init__(
-        self, broker: Broker, inbox: str, control: str, stop: Callable[[OmnibusError], None]
+        self,
+        broker: Broker,
+        inbox: str,
+        control: str,
+        stop: Callable[[OmnibusError], None],
+        hand_over: Callable[[str], Awaitable[None]],
     ) -> None:
         self.window: int | None = None
         self._broker = broker
         self._inbox = inbox
         self._control = control
         self._stop = stop
+        self._hand_over = hand_over
         self._sent = 0
         self._sent_bytes = 0
         self._sent_at = time.monotonic()
@@ -59,6 +67,7 @@ class Caller:
 
     async def confirm_present(self) -> None:
         """If the caller has gone, the broker's 503 for this beat stops the job before our echo is back."""
+        self._echoed.clear()
         await self.beat()
         await self._broker.publish(self._control, _ECHO)
         await self._echoed.wait()
@@ -115,6 +124,9 @@ class Caller:
     async def _receive(self, message: Msg) -> None:
         if message.data == _ECHO:
             self._echoed.set()
+        elif message.data == CLAIM:
+            if is_inbox(message.reply):
+                await self._hand_over(message.reply)
         elif nobody_listens(message):
             self._stop(OmnibusError("cancelled", "The caller has gone."))
         else:

@@ -6,6 +6,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import aclosing, nullcontext
+from contextvars import Context, copy_context
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 from omnibus.errors import OmnibusError
 from omnibus.frames import Audio, End, Frame
 from omnibus_services.runtime.jobs import Batched, Call, Job, Listener, Wait, run_calls
+from omnibus_services.runtime.metrics import batch_sizes
 from omnibus_services.runtime.service import Frames
 
 # A new stream starts when every playing one has this much audio in hand, unless the model starts faster...
@@ -33,6 +35,7 @@ class _Task:
     listener: Listener | None
     loop: asyncio.AbstractEventLoop
     outbox: asyncio.Queue[Frame | Wait | Exception | None] = field(default_factory=asyncio.Queue)
+    context: Context = field(default_factory=copy_context)  # the request's, for its log and its metrics
     closed: asyncio.Event = field(default_factory=asyncio.Event)
     pending: Step | Call | None = None  # what a device thread is to do next; None in a `Wait`
     on_device: bool = False
@@ -136,6 +139,8 @@ class Scheduler:
 
     def _serve_batch(self, batch: list[_Task]) -> None:
         if calling := [(task, call) for task in batch if (call := task.call)]:
+            if isinstance(calling[0][1].operation, Batched) and (sizes := batch[0].context.get(batch_sizes)):
+                sizes.observe(len(calling))
             started = time.monotonic()
             outcomes = _outcomes([call for _, call in calling], partial(self._report, batch[0]))
             now = time.monotonic()
@@ -159,7 +164,7 @@ class Scheduler:
         item = None
         try:
             if callable(task.pending) and not task.cancelled:
-                item = task.pending()
+                item = task.context.run(task.pending)
             if item is None or isinstance(item, End):  # so that its end never waits for another's call
                 task.job.close()
         except StopIteration:

@@ -1,6 +1,7 @@
 """What the runtime needs of a stage."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextvars import ContextVar
 from typing import Any, Protocol
 
 from omnibus.errors import unsupported_field
@@ -8,6 +9,9 @@ from omnibus.frames import Frame, Input
 
 NextInput = Callable[[], Awaitable[Input]]
 Frames = AsyncGenerator[Frame, None]
+
+# For a job that is about to change something: awaiting this cancels the job if its caller has gone.
+confirm_caller: ContextVar[Callable[[], Awaitable[None]]] = ContextVar("confirm_caller")
 
 
 class Service(Protocol):

@@ -4,22 +4,31 @@ import asyncio
 import logging
 import secrets
 import signal
+import socket
 import time
 from collections.abc import Collection
+from functools import partial
 from itertools import product
+from pathlib import Path
 
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
+from prometheus_client import generate_latest
 
+from omnibus import wire
 from omnibus.cards import Card
 from omnibus.client import Client
 from omnibus.errors import OmnibusError, SetupError
-from omnibus.subjects import is_inbox, new_job_subject, run_subject
+from omnibus.subjects import is_inbox, metrics_subject, new_job_subject, run_subject
 from omnibus.wire import DRAIN_SECONDS
-from omnibus_services.runtime.admission import Admission
+from omnibus_services.runtime.admission import Admission, Place
+from omnibus_services.runtime.arrival import Arrival
 from omnibus_services.runtime.discovery import advertise
+from omnibus_services.runtime.health import showing_life
+from omnibus_services.runtime.metrics import REGISTRY, Meter
 from omnibus_services.runtime.service import Service
-from omnibus_services.runtime.session import Session
+from omnibus_services.runtime.session import Desk, Session
+from omnibus_services.runtime.tickets import Tickets
 
 DEFAULT_MAX_QUEUE = 64
 
@@ -41,25 +50,29 @@ class Worker:
             max_jobs or min(service.max_jobs for _, service in services),
             DEFAULT_MAX_QUEUE if max_queue is None else max_queue,
         )
-        self._cards = [
-            Card(
+        self._id = f"{socket.gethostname()}-{secrets.token_hex(3)}"
+        self._cards: list[Card] = []
+        self._desks: dict[str, Desk] = {}
+        for name, service in services:
+            subject, meter = run_subject(client.namespace, service.stage, name), Meter(name, service.stage)
+            tickets = Tickets(client, subject, self._admission, partial(self._serve, subject))
+            self._desks[subject] = Desk(self._broker, service, self._admission, tickets, meter)
+            card = Card(
                 id=secrets.token_hex(8),
+                worker=self._id,
                 stage=service.stage,
                 name=name,
-                subject=run_subject(client.namespace, service.stage, name),
+                subject=subject,
                 started=int(time.time()),
                 capabilities=service.capabilities,
-                load=self._admission.load,  # shared, so the card is always current
+                load=self._admission.load,  # these two are shared, so the card is always current
+                record=meter.record,
             )
-            for name, service in services
-        ]
-        self._services = {
-            card.subject: service for card, (_, service) in zip(self._cards, services, strict=True)
-        }
+            self._cards.append(card)
         self._sessions: dict[asyncio.Task[None], Session] = {}
         self._stopping = asyncio.Event()
 
-    async def run(self) -> None:
+    async def run(self, health_file: Path | None = None) -> None:
         """Serve until SIGTERM or SIGINT, then finish what was accepted. A second signal cuts that short."""
         await self._broker.connect_when_up()
         self._broker.on_outage = self._on_outage
@@ -67,20 +80,26 @@ class Worker:
             await self._check_subjects_are_ours()
             for number in (signal.SIGTERM, signal.SIGINT):
                 asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
-            namespace = self._client.namespace
-            requests, discovery = [], []
-            for card in self._cards:
-                requests.append(await self._broker.subscribe(card.subject, self._on_request, queue=namespace))
-                discovery += await advertise(self._broker, namespace, card)
-            log.info("Serving on %s", ", ".join(self._services))
-            await self._stopping.wait()
-            if self._broker.closed:
-                raise self._broker.unavailable()
-            for subscription in discovery:
-                await self._broker.unsubscribe(subscription)
-            await self._drain(requests)
+            async with showing_life(health_file):
+                await self._serve_until_stopped()
         finally:
             await self._broker.close()
+
+    async def _serve_until_stopped(self) -> None:
+        namespace = self._client.namespace
+        requests, discovery = [], []
+        await self._broker.subscribe(metrics_subject(namespace), self._send_metrics)
+        for card in self._cards:
+            requests.append(await self._broker.subscribe(card.subject, self._on_request, queue=namespace))
+            discovery += await advertise(self._broker, namespace, card)
+            await self._desks[card.subject].tickets.start()
+        log.info("Serving on %s", ", ".join(self._desks))
+        await self._stopping.wait()
+        if self._broker.closed:
+            raise self._broker.unavailable()
+        for subscription in discovery:
+            await self._broker.unsubscribe(subscription)
+        await self._drain(requests)
 
     async def _check_subjects_are_ours(self) -> None:
         for other, ours in product(await self._client.discover(), self._cards):
@@ -91,15 +110,21 @@ class Worker:
                 )
 
     async def _on_request(self, message: Msg) -> None:
-        if not is_inbox(message.reply):
-            return
-        control = new_job_subject(self._client.namespace)
-        session = Session(
-            self._broker, message.reply, control, self._services[message.subject], self._admission
-        )
-        task = asyncio.create_task(session.serve(message.data))
+        if is_inbox(message.reply):
+            control = new_job_subject(self._client.namespace)
+            arrival = Arrival(request=message.data, inbox=message.reply, control=control)
+            self._serve(message.subject, arrival, Place(control))
+
+    def _serve(self, subject: str, arrival: Arrival, place: Place) -> None:
+        session = Session(self._desks[subject], arrival, place)
+        task = asyncio.create_task(session.serve())
         self._sessions[task] = session
         task.add_done_callback(self._sessions.pop)
+
+    async def _send_metrics(self, message: Msg) -> None:
+        if is_inbox(message.reply):
+            text = await asyncio.to_thread(generate_latest, REGISTRY)
+            await self._broker.publish(message.reply, wire.pack({"worker": self._id, "text": text.decode()}))
 
     def _on_outage(self) -> None:
         # Frames are lost silently while the broker is away, so no job outlives an outage.
@@ -113,7 +138,9 @@ class Worker:
         self._stopping.set()
 
     async def _drain(self, requests: list[Subscription]) -> None:
-        await asyncio.gather(*map(self._broker.drain, requests))
+        await asyncio.gather(
+            *map(self._broker.drain, requests), *(desk.tickets.stop() for desk in self._desks.values())
+        )
         if self._sessions:
             log.info("Finishing %d requests before stopping.", len(self._sessions))
             asyncio.get_running_loop().call_later(DRAIN_SECONDS, self._abandon_jobs)

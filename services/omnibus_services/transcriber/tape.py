@@ -1,13 +1,14 @@
-"""A recording of any length, as windows that end in pauses."""
+"""A recording of up to two hours, as windows that end in pauses."""
 
 import numpy as np
 
 from omnibus.encoders import Samples
-from omnibus.errors import invalid_field
-from omnibus_services.recordings import mono_pieces
+from omnibus.errors import OmnibusError, invalid_field
+from omnibus_services.recordings import lasts_over, mono_pieces
 from omnibus_services.transcriber.activity import FRAME, RATE, powers
 
 WINDOW_SECONDS = 30
+MAX_SECONDS = 2 * 3600
 
 _WINDOW = WINDOW_SECONDS * RATE
 _EARLIEST_CUT_SECONDS = 18
@@ -18,6 +19,8 @@ class Tape:
     """Its methods decode, and so block."""
 
     def __init__(self, file: bytes) -> None:
+        if lasts_over(file, "file", MAX_SECONDS):
+            raise _too_long()
         self.position = 0  # in samples
         self._pieces = mono_pieces(file, "file", RATE)
         self._ahead = np.empty(0, np.float32)
@@ -41,8 +44,14 @@ class Tape:
 
     def advance(self, samples: int) -> None:
         self.position += samples
+        if self.position > (MAX_SECONDS + 1) * RATE:  # its packets have understated it
+            raise _too_long()
         pieces, length = [self._ahead[samples:]], len(self._ahead) - samples
         while length <= _WINDOW and (piece := next(self._pieces, None)) is not None:
             pieces.append(np.nan_to_num(piece, posinf=0, neginf=0))
             length += len(piece)
         self._ahead = np.concatenate(pieces)
+
+
+def _too_long() -> OmnibusError:
+    return OmnibusError("too_large", "file: The recording lasts over two hours. Send it in parts.", "file")

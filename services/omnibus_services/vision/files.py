@@ -5,7 +5,7 @@ from pathlib import Path
 from pydantic import BaseModel, Field
 
 from omnibus.errors import SetupError
-from omnibus_services.hub import PIPELINE_INDEX, checkpoint_file, hub_file
+from omnibus_services.hub import hub_file, pipeline_folder
 from omnibus_services.spec import ModelSpec
 
 LORA_FILE = "pytorch_lora_weights.safetensors"  # as diffusers saves one
@@ -19,8 +19,10 @@ class Options(BaseModel):
 
 def fetch(spec: ModelSpec) -> dict[str, Path]:
     """The file of each LoRA."""
-    checkpoint_file(spec.source, PIPELINE_INDEX)
-    return {name: _lora_file(name, source) for name, source in Options(**spec.options).loras.items()}
+    options = Options(**spec.options)
+    loras = {name: _lora_file(name, source) for name, source in options.loras.items()}
+    pipeline_folder(spec.source, options.variant)
+    return loras
 
 
 def _lora_file(name: str, source: str) -> Path:

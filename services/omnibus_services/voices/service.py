@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from omnibus.errors import invalid_field, listed, quoted, validated
 from omnibus.subjects import model_token
 from omnibus.voice_store import VoiceStore
 from omnibus.voices import MAX_VOICES, AddVoice, ListVoices, NamedVoice, VoiceInfo, folded
-from omnibus_services.runtime.service import Frames, NextInput, Service
+from omnibus_services.runtime.service import Frames, NextInput, Service, confirm_caller
 from omnibus_services.runtime.worker import Worker
 from omnibus_services.samples import checked_media_type
 
@@ -44,7 +45,9 @@ class Voices:
         self._client = client
         self._store = VoiceStore(client.broker, client.namespace)
 
-    async def serve(self, max_jobs: int | None = None, max_queue: int | None = None) -> None:
+    async def serve(
+        self, max_jobs: int | None = None, max_queue: int | None = None, health_file: Path | None = None
+    ) -> None:
         operations: dict[str, Service] = {
             "list": _Operation(ListVoices, self._list),
             "get": _Operation(NamedVoice, self._get),
@@ -53,7 +56,7 @@ class Voices:
         }
         sweeping = asyncio.create_task(self._keep_sweeping())
         try:
-            await Worker(self._client, operations.items(), max_jobs, max_queue).run()
+            await Worker(self._client, operations.items(), max_jobs, max_queue).run(health_file)
         finally:
             sweeping.cancel()
 
@@ -106,11 +109,11 @@ class Voices:
             "embedding_dim": len(request.speaker_embedding or ()) or None,
         }
         info = VoiceInfo.model_validate(request.model_dump() | kind | facts)
-        await self._store.put(info, data)
+        await self._store.put(info, data, confirm_caller.get())
         return wire.as_map(info)
 
     async def _remove(self, request: NamedVoice) -> dict[str, Any]:
-        if not await self._store.remove(request.name):
+        if not await self._store.remove(request.name, confirm_caller.get()):
             raise _not_found(request.name)
         return {"name": request.name}
 
@@ -118,9 +121,12 @@ class Voices:
         return [card for card in await self._client.discover() if card.stage in ("tts", "audio-decoder")]
 
     async def _keep_sweeping(self) -> None:
-        await asyncio.sleep(1)
+        while not self._client.broker.connected:  # noqa: ASYNC110 (the worker is connecting)
+            await asyncio.sleep(0.25)
         while True:
             try:
+                await self._store.prepare()
+                await self._store.manifests()  # so that a list has little left to read
                 await self._store.sweep()
             except OmnibusError as error:
                 log.warning("%s", error)

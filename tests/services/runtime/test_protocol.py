@@ -67,7 +67,8 @@ async def test_a_reply_subject_that_is_no_inbox_gets_nothing(bare, reply):
     for subject in ("omnibus.run.tts.tone", "$SRV.INFO.omnibus", "$SRV.PING"):
         await bare.connection.publish(subject, msgpack.packb({"input": "a"}), reply)
     with pytest.raises(nats.errors.TimeoutError):
-        await watched.next_msg(0.7)
+        while (await watched.next_msg(0.7)).subject != reply:  # the workers have inboxes of their own
+            pass
     await watched.unsubscribe()
     assert (await (await bare.call("tts.tone", {"input": "a"})).rest())[-1]["type"] == "end"
 

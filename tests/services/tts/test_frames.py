@@ -111,6 +111,7 @@ async def test_the_first_chunk_is_one_frame_and_the_chunks_join_into_one_pass(ti
     stage = stage_of(tiny(kind, ends=False))
     adapter, request = stage._adapter, clone(kind, max_new_tokens=30, x_vector_only_mode=True)
     decodings = watch(monkeypatch, adapter.codec, "decode")
+    monkeypatch.setattr(Listener, "buffered_seconds", 1.0)  # however slow this machine is
     speech = await spoken(stage, request)
     sizes = [len(chunk) // adapter.codec.frame_samples for chunk in speech.chunks]
     assert (sizes[0], sum(sizes), max(sizes) > 1) == (1, 30, True)

@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, Field
 
-from omnibus_services.hub import PIPELINE_INDEX, checkpoint_file
+from omnibus_services.hub import pipeline_folder
 from omnibus_services.spec import ModelSpec
 
 REPOSITORY = "stabilityai/stable-audio-open-1.0"
@@ -15,5 +15,5 @@ class Options(BaseModel):
 
 def fetch(spec: ModelSpec) -> str:
     source = REPOSITORY if spec.source == "stable-audio" else spec.source
-    checkpoint_file(source, PIPELINE_INDEX)
+    pipeline_folder(source, Options(**spec.options).variant)
     return source

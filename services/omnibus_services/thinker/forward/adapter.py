@@ -119,7 +119,8 @@ def _refusal(status: int, body: str | bytes) -> OmnibusError:
     code, param = _CODES.get(status, "internal"), error.get("param")
     if status in _CODES and isinstance(message := error.get("message"), str):
         return OmnibusError(code, message, param if isinstance(param, str) else None)
-    log.warning("The server answered %d: %r", status, body[:500])
+    log.warning("The server answered %d. Its words show with --log-level debug.", status)
+    log.debug("It said: %r", body[:500])  # which may quote the request
     return OmnibusError(code, f"The model's server answered {status}. See the worker's log.")
 
 

@@ -1,0 +1,13 @@
+# A further machine, with workers alone. Name those that it is to run:
+#   docker compose -f docker-compose.yml -f deploy/compose/join.yml up piper
+x-needs:
+  - ${OMNIBUS_HEAD:?set it in .env to the head's HOST:PORT}
+  - ${STACK_PASSWORD:?set it in .env to the head's}
+
+services:
+  nats:
+    profiles: [head]
+  gateway:
+    profiles: [head]
+  voices:
+    profiles: [head]

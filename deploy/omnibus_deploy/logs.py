@@ -1,0 +1,95 @@
+"""The log: text or JSON lines, with the request's id and without what callers sent."""
+
+import json
+import logging
+import sys
+import time
+import traceback
+from contextlib import suppress
+from datetime import UTC, datetime
+from enum import StrEnum
+from logging.handlers import QueueHandler, QueueListener
+from queue import Full, Queue
+
+from omnibus.request_ids import request_id
+
+_PACKAGES = ("omnibus", "omnibus_gateway", "omnibus_services", "omnibus_deploy")
+
+
+class LogFormat(StrEnum):
+    text = "text"
+    json = "json"
+
+
+class LogLevel(StrEnum):
+    debug = "debug"
+    info = "info"
+    warning = "warning"
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, log_format: LogFormat, debug: bool) -> None:
+        super().__init__()
+        self._json = log_format is LogFormat.json
+        self._debug = debug
+
+    def format(self, record: logging.LogRecord) -> str:
+        if passed_on := getattr(record, "line", ""):  # another process has formatted it
+            return passed_on
+        named = request_id.get()
+        fields = getattr(record, "fields", {}) | ({"request_id": named} if named else {})
+        error = record.exc_info and record.exc_info[1]
+        trace = "".join(traceback.format_exception(error) if self._debug else _trace(error)) if error else ""
+        if self._json:
+            when = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+            line = {
+                "time": when,
+                "level": record.levelname.lower(),
+                "logger": record.name,
+                "pid": record.process,
+            }
+            return json.dumps(
+                line | {"message": record.getMessage()} | fields | ({"trace": trace} if trace else {})
+            )
+        line_text = " ".join([record.getMessage(), *(f"{key}={value}" for key, value in fields.items())])
+        return f"{line_text}\n{trace}".rstrip()
+
+
+def _trace(error: BaseException) -> list[str]:
+    """Without the exception's own words, which may quote a request."""
+    cause = error.__cause__
+    return [
+        *(_trace(cause) if cause and cause is not error else ()),
+        "Traceback (most recent call last):\n",
+        *traceback.format_tb(error.__traceback__),
+        f"{type(error).__name__} (its message shows with --log-level debug)\n",
+    ]
+
+
+class _Handler(QueueHandler):
+    """A log that nobody reads loses lines, and holds up no request."""
+
+    def __init__(self) -> None:
+        self._lines: Queue[logging.LogRecord] = Queue(10_000)
+        super().__init__(self._lines)
+        QueueListener(self._lines, logging.StreamHandler(sys.stderr)).start()
+
+    def enqueue(self, record: logging.LogRecord) -> None:
+        with suppress(Full):
+            super().enqueue(record)
+
+    def flush(self) -> None:
+        deadline = time.monotonic() + 1
+        while self._lines.unfinished_tasks and time.monotonic() < deadline:
+            time.sleep(0.005)
+
+
+def set_up(
+    log_format: LogFormat = LogFormat.text, level: LogLevel = LogLevel.info, serving: bool = False
+) -> None:
+    handler = _Handler() if serving else logging.StreamHandler()
+    handler.setFormatter(_Formatter(log_format, level is LogLevel.debug))
+    logging.basicConfig(handlers=[handler], force=True)
+    logging.captureWarnings(serving)
+    for package in _PACKAGES:
+        logging.getLogger(package).setLevel(level.upper())

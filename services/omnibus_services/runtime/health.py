@@ -1,0 +1,30 @@
+"""A worker has no port, so it shows a health check that it is alive by touching a file."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+from omnibus.errors import SetupError
+
+TOUCH_SECONDS = 2
+
+
+@asynccontextmanager
+async def showing_life(file: Path | None) -> AsyncIterator[None]:
+    async def keep_touching() -> None:
+        while file:
+            await asyncio.sleep(TOUCH_SECONDS)
+            with suppress(OSError):
+                await asyncio.to_thread(file.touch)
+
+    try:
+        if file:
+            await asyncio.to_thread(file.touch)
+    except OSError as error:
+        raise SetupError(f"Cannot write {file}: {error.strerror}. Choose another --health-file.") from None
+    touching = asyncio.create_task(keep_touching())
+    try:
+        yield
+    finally:
+        touching.cancel()

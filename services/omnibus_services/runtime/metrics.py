@@ -1,0 +1,117 @@
+"""What a worker counts. Gateways collect it over NATS for their /metrics."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from statistics import median
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+)
+
+from omnibus.cards import Record
+from omnibus.errors import HTTP_STATUS
+from omnibus.playback import Playback
+
+disable_created_metrics()  # type: ignore[no-untyped-call]
+REGISTRY = CollectorRegistry()
+ProcessCollector(namespace="omnibus_worker", registry=REGISTRY)
+
+_BY = ("model", "stage")
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
+
+
+def _histogram(name: str, meaning: str, buckets: tuple[float, ...] = _SECONDS) -> Histogram:
+    return Histogram(f"omnibus_{name}", meaning, _BY, registry=REGISTRY, buckets=buckets)
+
+
+def _counter(name: str, meaning: str, *labels: str) -> Counter:
+    return Counter(f"omnibus_{name}", meaning, (*_BY, *labels), registry=REGISTRY)
+
+
+_FIRST_AUDIO = _histogram("first_audio_seconds", "From a request's arrival to its first audio")
+_REAL_TIME = _histogram(
+    "real_time_factor",
+    "Seconds of work for a second of audio",
+    (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1, 2, 5),
+)
+_QUEUE_WAIT = _histogram("queue_wait_seconds", "How long a request was held, on any replica")
+_DURATION = _histogram("request_seconds", "From a request's arrival to its end")
+_BATCH_SIZE = _histogram("batch_size", "Requests in one call of the model", (1, 2, 4, 8, 16, 32, 64, 128))
+_REQUESTS = _counter("requests", "Requests that have ended, in any way")
+_ERRORS = _counter("errors", "Requests that have ended in an error", "code")
+_GAPS = _counter("playback_gaps", "Times that a listener would have run dry")
+_AUDIO = _counter("audio_seconds", "Audio made")
+_MOVED = _counter("moved_requests", "Held requests handed to another replica")
+_QUEUE_DEPTH = Gauge("omnibus_queue_depth", "Requests held now", _BY, registry=REGISTRY)
+_RUNNING = Gauge("omnibus_running_requests", "Requests running now", _BY, registry=REGISTRY)
+
+# The scheduler knows no model, and finds here where to count the batches of a job.
+batch_sizes: ContextVar[Histogram | None] = ContextVar("batch_sizes", default=None)
+
+log = logging.getLogger(__name__)
+
+
+class Meter:
+    """The measures of one model in one stage."""
+
+    def __init__(self, model: str, stage: str) -> None:
+        self.record = Record()
+        self._labels = (model, stage)
+        self._first_audios: deque[float] = deque(maxlen=15)
+        self.batch_sizes = _BATCH_SIZE.labels(model, stage)
+        self.queue_depth = _QUEUE_DEPTH.labels(model, stage)
+        self._running = _RUNNING.labels(model, stage)
+        for counter in (_REQUESTS, _GAPS):  # so that the first of each shows as a rise
+            counter.labels(model, stage)
+        _ERRORS.labels(model, stage, "internal")
+
+    @contextmanager
+    def running(self, waited: float) -> Iterator[None]:
+        _QUEUE_WAIT.labels(*self._labels).observe(waited)
+        with self._running.track_inprogress():
+            yield
+
+    def heard(self, playback: Playback, seconds: float) -> None:
+        """Counted as it happens, since a stream may last an hour."""
+        first, gaps = playback.first_audio is None, playback.gaps
+        playback.hear(seconds, time.monotonic())
+        if first and playback.first_audio is not None:
+            _FIRST_AUDIO.labels(*self._labels).observe(playback.first_audio)
+            self._first_audios.append(playback.first_audio)
+            self.record.first_audio = round(median(self._first_audios), 4)
+        if playback.gaps > gaps:
+            _GAPS.labels(*self._labels).inc()
+
+    def moved(self) -> None:
+        _MOVED.labels(*self._labels).inc()
+        self._log("moved", {})
+
+    def ended(self, outcome: str, playback: Playback, worked: float) -> None:
+        """`outcome` is a finish reason, or an error's code; never a message, which may quote the request."""
+        seconds = time.monotonic() - playback.asked_at
+        _REQUESTS.labels(*self._labels).inc()
+        _DURATION.labels(*self._labels).observe(seconds)
+        self.record.requests += 1
+        if outcome in HTTP_STATUS:
+            _ERRORS.labels(*self._labels, outcome).inc()
+            self.record.failures += HTTP_STATUS[outcome] >= 500 or outcome == "overloaded"
+        elif playback.seconds:
+            _REAL_TIME.labels(*self._labels).observe(worked / playback.seconds)
+        figures = {"seconds": seconds}
+        if playback.first_audio is not None:
+            _AUDIO.labels(*self._labels).inc(playback.seconds)
+            figures |= {"first_audio": playback.first_audio, "audio": playback.seconds, "gaps": playback.gaps}
+        self._log(outcome, figures)
+
+    def _log(self, outcome: str, figures: dict[str, float]) -> None:
+        fields = dict(zip(_BY, self._labels, strict=True)) | {"outcome": outcome}
+        log.info("Request", extra={"fields": fields | {key: round(n, 3) for key, n in figures.items()}})

@@ -1,0 +1,198 @@
+"""Metrics, logs, the status table and `omnibus bench`."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import httpx
+import pytest
+from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
+
+from omnibus import Client
+from omnibus_deploy import load
+from tests.support.processes import OMNIBUS, Site, clean_environment, run_omnibus, wait_until
+from tests.support.sound import samples_of
+
+KEY = {"Authorization": "Bearer secret-key"}
+
+
+@pytest.fixture(scope="module")
+def stack(tmp_path_factory):
+    with Site(tmp_path_factory.mktemp("observing")) as site:
+        (site.folder / "stack.toml").write_text('[pipelines.talker]\nthinker = "parrot"\ntts = "tone"\n')
+        site.parts = [
+            site.stand_in("tone", "--log-format", "json"),
+            site.stand_in("parrot", "--log-format", "json"),
+            site.worker("talker", "--stack", site.folder / "stack.toml", "--log-format", "json"),
+            site.gateway("--api-key", "secret-key", "--log-format", "json"),
+        ]
+        site.front = site.parts[-1]
+        yield site
+
+
+def scraped(stack, query=""):
+    text = httpx.get(f"{stack.front.url}/metrics{query}", headers=KEY).text
+    samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+    assert len({(sample.name, str(sample.labels)) for sample in samples}) == len(samples)
+    return lambda name, **labels: sum(
+        sample.value
+        for sample in samples
+        if sample.name == f"omnibus_{name}" and labels.items() <= sample.labels.items()
+    )
+
+
+async def test_metrics_count_by_model_and_stage_also_for_a_direct_publisher(stack):
+    stack.stand_in("tone", "--name", 'qu"oted', "--max-jobs", 1)
+    of = {"model": 'qu"oted', "stage": "tts"}
+    async with Client(stack.nats) as client:
+        async with client.run("tts", of["model"], {"input": "a b c"}, window=1) as first:
+            await anext(first)
+            async with client.speak(of["model"], "a") as second:
+                wait_until(lambda: scraped(stack)("running_requests", **of))
+                await client.discover()
+                wait_until(lambda: scraped(stack)("queue_depth", **of) == 1)
+                await first.cancel()
+                assert len([frame async for frame in second]) == 2
+        await samples_of(
+            client.speak(of["model"], "a slow slow slow slow", speed=4)
+        )  # made slower than it plays
+    for body in ({"model": of["model"], "input": "fail"}, {"model": "made-up", "input": "a"}):
+        httpx.get(f"{stack.front.url}/v1/models", headers=KEY)
+        httpx.post(stack.front.speech, json=body, headers=KEY)
+
+    value = wait_until(lambda: (seen := scraped(stack))("requests_total", **of) == 4 and seen)
+    assert [value(f"{name}_count", **of) for name in ("first_audio_seconds", "real_time_factor")] == [3, 2]
+    assert [value("errors_total", **of, code=code) for code in ("internal", "cancelled")] == [1, 1]
+    assert value("real_time_factor_sum", **of) > 2
+    assert value("playback_gaps_total", **of) >= 2
+    assert value("queue_wait_seconds_sum", **of) > 0.3
+    assert value("batch_size_count", **of) >= 8
+    assert (value("queue_depth", **of), value("running_requests", **of)) == (0, 0)
+    assert value("gateway_errors_total", **of, code="internal") == 1
+    assert value("gateway_errors_total", model="unknown", code="model_not_found") == 1
+    assert value("http_requests_total", route="/v1/audio/speech", status="404") == 1
+    assert (
+        scraped(stack, "?only=gateway")("requests_total"),
+        scraped(stack, "?only=workers")("broker_connected"),
+    ) == (0, 0)
+
+
+def test_one_id_runs_through_every_stages_log_and_nothing_of_the_request_does(stack):
+    chat = {
+        "model": "talker",
+        "modalities": ["text", "audio"],
+        "messages": [{"role": "user", "content": "secret"}],
+    }
+    url = f"{stack.front.url}/v1/chat/completions"
+    named = httpx.post(url, json=chat | {"request_id": "secret"}, headers=KEY).headers["x-request-id"]
+    wait_until(lambda: all(named in part.output for part in stack.parts))
+    for given, kept in (("mine-1", True), ("my secret", False)):
+        reply = httpx.post(url, json=chat, headers=KEY | {"X-Request-Id": given})
+        assert (reply.headers["x-request-id"] == given) == kept
+
+    for body in (
+        {"input": "a secret-fail"},
+        {"input": "a", "voice": "secret"},
+        {"input": "a", "model": "secret"},
+    ):
+        with httpx.stream(
+            "POST", stack.front.speech, json={"model": "tone", "stream": True} | body, headers=KEY
+        ):
+            pass
+    httpx.delete(
+        f"{stack.front.url}/v1/audio/voices/secret?secret", headers={"Authorization": "Bearer secret"}
+    )
+    failed = httpx.post(stack.front.speech, json={"model": "tone", "input": "secret-fail"}, headers=KEY)
+    wait_until(
+        lambda: all(failed.headers["x-request-id"] in part.output for part in (stack.parts[0], stack.front))
+    )
+    lines = [json.loads(line) for part in stack.parts for line in part.output.splitlines()]
+    assert {line.get("stage") for line in lines if line.get("request_id") == named} == {
+        None,
+        "pipeline",
+        "thinker",
+        "tts",
+    }
+    (trace,) = [
+        line["trace"] for line in lines if "trace" in line and failed.headers["x-request-id"] in line.values()
+    ]
+    assert "in sound\n" in trace
+    assert "ZeroDivisionError" in trace
+    assert [line for line in lines if "secret" in str(line)] == []
+
+
+def test_status_follows_the_workers_on_a_terminal(stack):
+    screen, terminal = pty.openpty()
+    environment = clean_environment(TERM="xterm", COLUMNS="120")
+    status = subprocess.Popen([*OMNIBUS, "status", "--nats", stack.nats], stdout=terminal, env=environment)
+    os.close(terminal)
+    with open(screen, errors="replace") as lines:  # noqa: PTH123
+        assert next(line for line in lines if "talker" in line)
+        stack.stand_in("tone", "--name", "latecomer")
+        assert "0/64" in next(line for line in lines if "latecomer" in line)
+        status.send_signal(signal.SIGINT)
+        assert status.wait(20) == 0
+
+
+def test_bench_reports_gaps_and_errors_as_a_table_json_and_a_plot(stack, tmp_path):
+    common = ["bench", "--url", stack.front.url, "--model", "tone", "--api-key", "secret-key"]
+    texts = [
+        "--text",
+        "a b",
+        "--text",
+        "a slow slow slow slow",
+        "--text",
+        "a slow fail",
+        "--extra-body",
+        '{"speed": 4}',
+    ]
+    result = run_omnibus(
+        *common, *texts, "-n", 6, "-c", 2, "--json", "a.json", "--plot", "a.png", cwd=tmp_path
+    )
+    report = json.loads((tmp_path / "a.json").read_text())
+    assert (result.returncode, report["requests"], report["errors"]) == (1, 6, 2)
+    assert 2 <= report["requests_with_gaps"] <= 4
+    assert report["results"][0]["audio_seconds"] == pytest.approx(0.125, abs=0.03)
+    assert 0 < report["first_audio"]["p50"] <= report["first_audio"]["max"]
+    assert all(words in result.stdout for words in ("First audio", "Real-time factor", "Errors: 2"))
+    assert Image.open(tmp_path / "a.png").size == (1200, 480)
+
+    result = run_omnibus(
+        *common, "--rate", 20, "-n", 20, "--json", "-", "--extra-body", '{"stream_format": "sse"}'
+    )
+    assert (result.returncode, json.loads(result.stdout)["errors"]) == (0, 0)
+    assert json.loads(result.stdout)["results"][-1]["started"] > 0.5
+    assert "401" in run_omnibus(*common[:-2]).stderr
+
+
+WAV = b"RIFF\xff\xff\xff\xffWAVEfmt \x10\0\0\0\1\0\1\0\x40\x1f\0\0\x80\x3e\0\0\2\0\x10\0data\xff\xff\xff\xff"
+DELTA = b'data: {"type": "speech.audio.delta", "audio": "AAAAAAAA"}\n\n'
+
+
+@pytest.mark.parametrize(
+    ("kind", "body", "seconds", "error"),
+    [
+        ("audio/pcm", bytes(48_000), 1, None),
+        ("audio/wav", WAV + bytes(32_000), 2, None),
+        ("audio/wav", WAV, 0, "no audio"),
+        ("audio/mpeg", b"ID3", 0, "audio/mpeg came, where pcm or wav is needed"),
+        ("text/event-stream", DELTA, 6 / 48_000, "the events ended without speech.audio.done"),
+    ],
+    ids=["pcm", "wav", "empty", "mp3", "cut"],
+)
+async def test_bench_reads_another_servers_audio(kind, body, seconds, error):
+    class Elsewhere(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.wfile.write(f"HTTP/1.0 200 OK\r\nContent-Type: {kind}\r\n\r\n".encode() + body)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Elsewhere) as server:
+        threading.Thread(target=server.handle_request).start()
+        target = load.Target(f"http://127.0.0.1:{server.server_port}", {}, {}, 24_000, 30)
+        (result,) = await load.run(target, ["a"], 1, None, 0, lambda: None)
+    assert (result.audio_seconds, result.error) == (pytest.approx(seconds), error)

@@ -1,0 +1,63 @@
+"""The playground in headless Chromium, with a microphone that plays a file."""
+
+import os
+import shutil
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import pytest
+from playwright.async_api import async_playwright, expect
+
+_FLAGS = [
+    "--disable-background-networking",
+    "--use-fake-ui-for-media-stream",
+    "--use-fake-device-for-media-stream",
+]
+# Notes the seconds of each piece that the page plays.
+_EAVESDROP = """
+window.played = [];
+const start = AudioBufferSourceNode.prototype.start;
+AudioBufferSourceNode.prototype.start = function (at) {
+  played.push(this.buffer.duration);
+  start.call(this, at);
+};
+"""
+expect.set_options(timeout=90_000)
+
+
+@asynccontextmanager
+async def playground(url, microphone=None, **settings):
+    """It fails at an error in the page, and at a request to anywhere else."""
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        assert not os.environ.get("CI"), ".ci/run installs Chromium"
+        pytest.skip("Chromium is not installed")
+    flags = [*_FLAGS, *([f"--use-file-for-fake-audio-capture={microphone}%noloop"] if microphone else [])]
+    faults = []
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(executable_path=chromium, args=flags)
+        page = await browser.new_page(**{"viewport": {"width": 880, "height": 620}} | settings)
+        page.set_default_timeout(90_000)
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
+        page.on("request", lambda to: to.url.startswith((url, "blob:", "data:")) or faults.append(to.url))
+        await page.add_init_script(_EAVESDROP)
+        await page.goto(url)
+        yield page
+        await browser.close()
+    assert faults == []
+
+
+async def tabs_of(page):
+    await expect(page.get_by_role("tab", name="Workers")).to_be_visible()
+    return await page.get_by_role("tab").all_inner_texts()
+
+
+async def panel_of(page, name):
+    await page.get_by_role("tab", name=name).click()
+    return page.get_by_role("tabpanel", name=name)
+
+
+async def screenshot(page, name):
+    """Into the folder that SCREENSHOTS names, if it is set."""
+    if folder := os.environ.get("SCREENSHOTS"):
+        await page.screenshot(path=Path(folder, f"{name}.png"), full_page=True)
