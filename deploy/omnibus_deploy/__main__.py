@@ -9,9 +9,7 @@ def main() -> None:
         gc.disable()  # imports make little garbage, and looking for it takes a tenth of their time
         from omnibus_deploy import cli
 
-        gc.freeze()
-        gc.enable()
-        cli.main()
+        cli.main()  # which enables it again
     except KeyboardInterrupt:
         sys.exit(130)
 

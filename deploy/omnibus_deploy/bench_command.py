@@ -7,7 +7,7 @@ from dataclasses import asdict
 from importlib.util import find_spec
 from itertools import cycle, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import numpy as np
 import typer
@@ -17,12 +17,10 @@ from rich.progress import Progress
 from rich.table import Table
 
 from omnibus.errors import SetupError
-from omnibus_deploy import flags
+from omnibus_deploy import flags, load
 from omnibus_deploy.books import read_book
 from omnibus_deploy.calling import format_for, write
-
-if TYPE_CHECKING:
-    from omnibus_deploy.load import Result
+from omnibus_deploy.load import Result
 
 _TEXTS = (
     "Thanks for calling. How can I help?",
@@ -60,8 +58,6 @@ def bench(
     plot: Annotated[Path | None, flags.flag("plot", "Draw them: a .png, .svg or .pdf file.")] = None,
 ) -> None:
     """Put load on a speech server, ours or any other with OpenAI's API."""
-    from omnibus_deploy import load  # here, to spare every other command its HTTP client
-
     if rate and concurrency:
         raise SetupError("Give --concurrency or --rate, not both.")
     if not url.startswith(("http://", "https://")):
@@ -105,7 +101,7 @@ def _object(text: str) -> dict[str, Any]:
         raise SetupError("""--extra-body takes a JSON object, such as '{"stream": true}'.""") from None
 
 
-def summarised(results: list["Result"]) -> dict[str, Any]:
+def summarised(results: list[Result]) -> dict[str, Any]:
     """Times are those of the requests that succeeded."""
     whole = [result for result in results if not result.error]
     seconds = max(result.started + result.seconds for result in results)
@@ -143,7 +139,7 @@ def _print(summary: dict[str, Any], console: Console) -> None:
     )
 
 
-def _plot(results: list["Result"], file_format: str) -> io.BytesIO:
+def _plot(results: list[Result], file_format: str) -> io.BytesIO:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 4), layout="constrained")

@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import median_low
 from typing import Annotated, Any
 
+import jiwer
 import typer
 import uvloop
 
@@ -88,8 +89,6 @@ def check(
 
 def word_error_rate(said: list[str], heard: list[str]) -> float:
     """Case and punctuation do not count. Chinese and Japanese are counted by the character."""
-    import jiwer  # here, to spare every other command its import
-
     return float(jiwer.wer(list(map(_words, said)), list(map(_words, heard))))
 
 

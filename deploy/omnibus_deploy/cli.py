@@ -1,33 +1,46 @@
 """The `omnibus` command."""
 
+import gc
 import logging
 import sys
+from importlib import import_module
 
 import typer
 
 from omnibus.errors import OmnibusError, SetupError
-from omnibus_deploy import logs, voice_commands
-from omnibus_deploy.bench_command import bench
-from omnibus_deploy.chat_commands import chat, transcribe
-from omnibus_deploy.check_command import check
-from omnibus_deploy.client_commands import say
-from omnibus_deploy.diffusion_commands import image, sound
-from omnibus_deploy.server_commands import gateway, pull, serve, worker
-from omnibus_deploy.status_command import status
+from omnibus_deploy import logs
 
-app = typer.Typer(
-    help="A streaming server for speech and omni models.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-for command in (serve, gateway, worker, pull, say, transcribe, chat, sound, image, status, check, bench):
-    app.command()(command)
-app.add_typer(voice_commands.app, name="voices")
+_COMMANDS = {
+    "server_commands": ("serve", "gateway", "worker", "pull"),
+    "client_commands": ("say",),
+    "chat_commands": ("transcribe", "chat"),
+    "diffusion_commands": ("sound", "image"),
+    "status_command": ("status",),
+    "check_command": ("check",),
+    "bench_command": ("bench",),
+    "voice_commands": ("voices",),
+}
+
+
+def _app(asked_for: str) -> typer.Typer:
+    """With only the command that is asked for, so that a server carries none of the others' libraries."""
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app.callback(help="A streaming server for speech and omni models.")(lambda: None)
+    modules = {name: module for module, names in _COMMANDS.items() for name in names}
+    for name in [asked_for] if asked_for in modules else modules:
+        command = getattr(import_module(f"omnibus_deploy.{modules[name]}"), name)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command()(command)
+    return app
 
 
 def main() -> None:
     logs.set_up()
+    app = _app("".join(sys.argv[1:2]))
+    gc.freeze()
+    gc.enable()
     try:
         app(prog_name="omnibus")
     except (SetupError, OmnibusError) as error:

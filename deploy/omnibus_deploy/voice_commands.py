@@ -15,15 +15,16 @@ from omnibus.errors import SetupError, validated
 from omnibus.subjects import DEFAULT_NAMESPACE
 from omnibus.voices import AddVoice, folded
 from omnibus_deploy import flags
+from omnibus_deploy.backups import voices_in, write_voice
 from omnibus_deploy.calling import running_stack
 
 Result = TypeVar("Result")
 Name = Annotated[str, typer.Argument(help="The voice's name.")]
 
-app = typer.Typer(help="List, add, remove, back up and restore voices.", no_args_is_help=True)
+voices = typer.Typer(help="List, add, remove, back up and restore voices.", no_args_is_help=True)
 
 
-@app.command("list")
+@voices.command("list")
 def list_voices(
     model: Annotated[
         str | None, flags.flag("model", "Only this model's own voices, beside the uploads.")
@@ -40,7 +41,7 @@ def list_voices(
         typer.echo(f"{voice['name']}\tuploaded {kind}" if voice else name)
 
 
-@app.command()
+@voices.command()
 def add(
     name: Name,
     file: Annotated[
@@ -75,7 +76,7 @@ def add(
     typer.echo(f"Added {name}.", err=True)
 
 
-@app.command()
+@voices.command()
 def remove(
     name: Name, nats: flags.Nats = DEFAULT_URL, namespace: flags.Namespace = DEFAULT_NAMESPACE
 ) -> None:
@@ -84,15 +85,13 @@ def remove(
     typer.echo(f"Removed {name}.", err=True)
 
 
-@app.command()
+@voices.command()
 def export(
     file: Annotated[Path, typer.Argument(help="The zip file to write.", dir_okay=False)],
     nats: flags.Nats = DEFAULT_URL,
     namespace: flags.Namespace = DEFAULT_NAMESPACE,
 ) -> None:
     """Back up every uploaded voice."""
-    from omnibus_deploy.backups import write_voice  # here, to spare the servers its libraries
-
     unfinished = file.with_name(f"{file.name}.part")  # so that a failure spoils no earlier backup
 
     async def back_up(client: Client) -> tuple[int, int]:
@@ -119,15 +118,13 @@ def export(
     raise typer.Exit(written != count)
 
 
-@app.command("import")
+@voices.command("import")
 def import_voices(
     source: Annotated[Path, typer.Argument(help="A backup, or vLLM-Omni's folder of uploads.", exists=True)],
     nats: flags.Nats = DEFAULT_URL,
     namespace: flags.Namespace = DEFAULT_NAMESPACE,
 ) -> None:
     """Add every voice of a backup, in place of uploads of the same names."""
-    from omnibus_deploy.backups import voices_in
-
     readers = voices_in(source)
 
     async def restore(client: Client) -> int:

@@ -53,7 +53,7 @@ class Workers:
         for stage in call.kind.stages:
             async with self._client.run(stage, call.model, call.request) as frames:
                 try:
-                    first = await anext(frames)
+                    whole = prepended(await anext(frames), frames)
                 except OmnibusError as error:
                     if error.code != "no_worker" or error.stage:
                         raise
@@ -61,7 +61,7 @@ class Workers:
                     if card and len(card.stages) > 1:  # no stage of such a model stands in for another
                         break
                     continue
-                yield prepended(first, frames)
+                yield whole
                 return
         raise await self._catalog.absence(call.kind, call.asked_for, call.model)
 

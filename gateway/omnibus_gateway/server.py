@@ -1,6 +1,7 @@
 """Runs the gateway on uvicorn."""
 
 import asyncio
+import gc
 import ipaddress
 import logging
 import socket
@@ -44,6 +45,10 @@ async def serve(client: Client, routing: Routing, policy: Policy, host: str, por
         timeout_graceful_shutdown=DRAIN_SECONDS,
     )
     server = uvicorn.Server(config)
+    # A full look for garbage stops every stream, for 0.1 s when there are 500, and finds next to none.
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(*gc.get_threshold()[:2], 300)
 
     def exit_if_turned_out() -> None:
         server.should_exit |= client.broker.closed

@@ -33,7 +33,7 @@ class Encoding:
         """Wait for the first audio, which tells the rate and the channels."""
         if isinstance(first := await self._next(), End):
             raise OmnibusError("internal", "The model ended without any audio.")
-        self._frame: Audio | End = first
+        self._first = [first]
         self.encoder = await self._run(open_encoder, self.format, first)
 
     @property
@@ -41,12 +41,13 @@ class Encoding:
         return self.encoder.header(finished=False)
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        while isinstance(self._frame, Audio):
-            self.seconds += self._frame.seconds
-            if chunk := await self._run(self.encoder.encode, self._frame):
+        while isinstance(frame := self._first.pop() if self._first else await self._next(), Audio):
+            self.seconds += frame.seconds
+            chunk = await self._run(self.encoder.encode, frame)
+            del frame  # or each of a gateway's streams would hold one while it waits
+            if chunk:
                 yield chunk
-            self._frame = await self._next()
-        self.end = self._frame
+        self.end = frame
         if chunk := await self._run(self.encoder.flush):
             yield chunk
 

@@ -9,12 +9,12 @@ from contextlib import suppress
 from typing import Any
 
 from cachetools import TTLCache
-from nats import errors
 from nats.aio.client import Client as NatsClient
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 from nats.js import JetStreamContext
 
+from nats import errors
 from omnibus.broker_url import BrokerUrl
 from omnibus.errors import OmnibusError
 from omnibus.wire import message_limit

@@ -40,7 +40,7 @@ class Stream:
         self._more = more
         self._inputs: list[Input] = []  # kept, so that another worker can have them too
         self._feeder: asyncio.Task[None] | None = None
-        self._exchange = Exchange(broker)
+        self._exchange = Exchange(broker, window)
         self._worker_ready = False
         self._attempts_left = _ATTEMPTS
         self._ended = False
@@ -86,7 +86,7 @@ class Stream:
         await self._exchange.close()
         self._attempts_left -= 1
         self._worker_ready = False
-        self._exchange = Exchange(self._broker)
+        self._exchange = Exchange(self._broker, self._envelope["window"])
         opening = wire.pack(self._envelope | {"parts": True}) if self._in_parts else self._packed
         await self._exchange.open(self._subject, opening)
 
@@ -141,6 +141,7 @@ async def watched(
 async def prepended(first: Frame, rest: AsyncIterator[Frame] | None = None) -> AsyncGenerator[Frame, None]:
     """Puts back a frame that was read to see what it is."""
     yield first
+    del first  # a stream may last an hour
     if rest:
         async for frame in rest:
             yield frame

@@ -13,10 +13,11 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby
 from typing import TypeVar
 
 from nats.js import errors as store_errors
-from nats.js.api import StreamConfig
+from nats.js.api import DiscardPolicy, StreamConfig
 from nats.js.kv import KeyValue
 from pydantic import ValidationError
 
@@ -46,6 +47,9 @@ class Manifest(VoiceInfo):
     generation: str
     chunks: int
     sha256: str
+
+    def chunk_keys(self, token: str) -> list[str]:
+        return [f"chunk.{token}.{self.generation}.{number}" for number in range(self.chunks)]
 
     @property
     def info(self) -> VoiceInfo:
@@ -103,7 +107,9 @@ class VoiceStore:
             if info.created != self._seen.created or info.state.last_seq < self._seen.seq:
                 self._seen = _Seen(info.created)
             seen = self._seen
-            seen.voices = {key: seen.voices[key] for key in seen.voices.keys() & (info.state.subjects or {})}
+            seen.voices = {
+                key: known for key, known in seen.voices.items() if key in (info.state.subjects or ())
+            }
             with suppress(store_errors.NotFoundError):  # the end
                 while True:
                     entry = await jetstream.get_msg(self._stream, seen.seq + 1, pattern, next=True)
@@ -126,8 +132,8 @@ class VoiceStore:
             manifest = Manifest(**info.model_dump(), generation=generation, chunks=len(starts), sha256=digest)
             async with asyncio.timeout(_WRITE_SECONDS):
                 await self._make_bucket()
-                for number, start in enumerate(starts):
-                    await bucket.put(f"chunk.{token}.{generation}.{number}", data[start : start + size])
+                for key, start in zip(manifest.chunk_keys(token), starts, strict=True):
+                    await bucket.put(key, data[start : start + size])
                 await self._swap(bucket, token, manifest, still_wanted)
 
         await self._using(write)
@@ -152,11 +158,13 @@ class VoiceStore:
         """Remove the chunks of writes that never reached their manifest, or never cleaned up after it."""
 
         async def remove_orphans(bucket: KeyValue) -> None:
-            for token, generation in {tuple(key.split(".")[1:3]) for key in await self._keys("chunk.>")}:
+            for (token, generation), keys in groupby(
+                sorted(await self._keys("chunk.>")), lambda key: key.split(".")[1:3]
+            ):
                 if int(generation.partition("-")[0]) < time.time() - ORPHAN_SECONDS:
                     manifest, _ = await _current(bucket, token)
                     if manifest is None or manifest.generation != generation:
-                        await self._purge(token, generation)
+                        await self._discard(bucket, list(keys))
 
         await self._using(remove_orphans)
 
@@ -182,14 +190,22 @@ class VoiceStore:
                 raise
             if old and old != new:  # a cluster may have refused a swap in word, and made it
                 with suppress(nats_errors.Error):  # the change is made, and a sweep will do this
-                    await self._purge(token, old.generation)
+                    await self._discard(bucket, old.chunk_keys(token))
             return
 
-    async def _purge(self, token: str, generation: str) -> None:
-        """`KeyValue.purge` would leave a marker for each chunk."""
-        await self._broker.jetstream().purge_stream(
-            self._stream, subject=f"{self._prefix}chunk.{token}.{generation}.*"
-        )
+    async def _discard(self, bucket: KeyValue, keys: list[str]) -> None:
+        """One by one: a node of nats-server 2.9 that restarts replays any purge as one of everything."""
+        jetstream = self._broker.jetstream()
+        for key in keys:
+            try:
+                if (chunk := await jetstream.get_last_msg(self._stream, self._prefix + key)).data:
+                    await jetstream.delete_msg(self._stream, chunk.seq or 0)
+            except store_errors.NotFoundError:
+                pass
+            except (
+                store_errors.ServerError
+            ):  # a bucket that others have made takes only a marker in its place
+                await bucket.delete(key)
 
     async def _keys(self, pattern: str) -> list[str]:
         with suppress(store_errors.NotFoundError):
@@ -202,8 +218,16 @@ class VoiceStore:
         jetstream = self._broker.jetstream()
         with suppress(store_errors.NotFoundError):
             return (await jetstream.stream_info(self._stream)).config
-        await jetstream.create_key_value(bucket=self._name, history=1, replicas=self._broker.replicas)
-        return (await jetstream.stream_info(self._stream)).config
+        # As `create_key_value` makes one, but for letting messages be deleted.
+        made = await jetstream.add_stream(
+            name=self._stream,
+            subjects=[f"{self._prefix}>"],
+            max_msgs_per_subject=1,
+            discard=DiscardPolicy.NEW,
+            allow_rollup_hdrs=True,
+            num_replicas=self._broker.replicas,
+        )
+        return made.config
 
     async def _using(self, work: Callable[[KeyValue], Awaitable[Result]]) -> Result:
         """`work` may be done twice, since what seems to have failed may have been done."""
@@ -264,8 +288,7 @@ async def _current(bucket: KeyValue, token: str) -> tuple[Manifest | None, int]:
 
 
 async def _chunks(token: str, manifest: Manifest, bucket: KeyValue) -> bytes:
-    keys = [f"chunk.{token}.{manifest.generation}.{number}" for number in range(manifest.chunks)]
     try:
-        return b"".join([(await bucket.get(key)).value or b"" for key in keys])
+        return b"".join([(await bucket.get(key)).value or b"" for key in manifest.chunk_keys(token)])
     except store_errors.KeyNotFoundError:
         return b""

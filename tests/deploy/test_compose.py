@@ -1,115 +1,173 @@
-"""The compose file, without a Docker engine."""
+"""The compose files, the images and their workflow, without a Docker engine."""
 
-import json
 import os
 import re
 import shutil
 import subprocess
+from functools import cache
 
 import httpx
 import pytest
 import yaml
 
+from omnibus import Client, OmnibusError
 from omnibus_deploy.nats_server import find_nats_server, version_of
-from omnibus_deploy.stack import Stack
-from tests.support.processes import OMNIBUS, ROOT, free_port, health, wait_until
+from omnibus_deploy.stack import SHIPPED, Stack
+from omnibus_services.registry import FAMILIES, family_by_name
+from tests.support.dockerfile import image
+from tests.support.processes import OMNIBUS, ROOT, clean_environment, free_port, health, wait_until
 from tests.support.sound import read_wav
 
+SECRETS = {"STACK_PASSWORD": "1stack", "APP_PASSWORD": "2app", "EDITOR_PASSWORD": "3editor"}
+GPU_STACKS = sorted({path.stem for path in SHIPPED.iterdir()} - {"default", "speech"})
 
-def compose_command():
-    for command in (["docker", "compose"], ["docker-compose"]):
+
+@cache
+def tool(*choices):
+    for command in map(str.split, choices):
         if (
             shutil.which(command[0])
-            and not subprocess.run([*command, "version"], capture_output=True).returncode
+            and not subprocess.run([*command, "--help"], capture_output=True).returncode
         ):
             return command
-    assert not os.environ.get("CI"), ".ci/run installs Compose's client"
-    pytest.skip("Docker Compose's client is not installed")
+    assert not os.environ.get("CI"), f".ci/run installs {choices[-1]}"
+    pytest.skip(f"{choices[-1]} is not installed")
 
 
-def test_compose_accepts_the_file_and_publishes_only_the_gateway_on_loopback():
-    config = subprocess.run(
-        [*compose_command(), "config"], cwd=ROOT, capture_output=True, text=True, check=True
+def composed(overlay=None, profile="", **variables):
+    """The services, as Compose makes them of the files."""
+    files = ["-f", "docker-compose.yml", *(["-f", f"deploy/compose/{overlay}.yml"] if overlay else [])]
+    command = [
+        *tool("docker-compose", "docker compose"),
+        "--env-file",
+        os.devnull,
+        *files,
+        "--profile",
+        profile,
+        "config",
+    ]
+    result = subprocess.run(
+        command, cwd=ROOT, env=clean_environment(**variables), capture_output=True, text=True
     )
-    services = yaml.safe_load(config.stdout)["services"]
-    assert [name for name, service in services.items() if "ports" in service] == ["gateway"]
-    assert "127.0.0.1" in str(services["gateway"]["ports"])
-    assert services["nats"]["image"].startswith("nats:")
-    assert services["nats"]["command"][-1] in str(services["nats"]["volumes"])
-    assert re.search(r"store_dir: (.*)", (ROOT / "deploy" / "nats.conf").read_text())[1] in str(
-        services["nats"]["volumes"]
-    )
-    assert "kokoro" in subprocess.check_output(
-        [*compose_command(), "--profile", "kokoro", "config"], cwd=ROOT, text=True
-    )
+    return yaml.safe_load(result.stdout)["services"] if result.stdout else result.stderr
 
 
-@pytest.mark.parametrize("profile", ["sound", "image", "qwen3-tts", "voxcpm2"])
-def test_a_gpu_profile_runs_its_stacks_model_with_torch_and_a_token(profile):
-    command, environment = (
-        [*compose_command(), "--profile", profile, "config"],
-        os.environ | {"HF_TOKEN": "hf_mine"},
-    )
-    service = yaml.safe_load(subprocess.check_output(command, cwd=ROOT, env=environment))["services"][profile]
-    _, model, _, stack = service["command"]
-    assert list(Stack.named(stack).models) == [model]
-    assert service["build"]["args"] == {"EXTRAS": "[torch]"}
-    assert service["environment"] == {"OMNIBUS_NATS": "nats://nats:4222", "HF_TOKEN": "hf_mine"}
-    assert service["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+def published(services):
+    return {name: each["ports"][0]["host_ip"] for name, each in services.items() if "ports" in each}
 
 
-def test_a_model_of_several_stages_has_a_service_for_each_and_a_gpu_for_each_that_needs_one():
-    config = subprocess.check_output([*compose_command(), "--profile", "hyperclovax", "config"], cwd=ROOT)
-    gpus = {}
-    for service in (each for each in yaml.safe_load(config)["services"].values() if "profiles" in each):
-        _, model, _, stack, _, stage = service["command"]
-        family, _ = Stack.named(stack).models[model].resolve(model, stage=stage)
-        reserved = service.get("deploy", {}).get("resources", {}).get("reservations", {"devices": [{}]})
-        gpus[stage] = reserved["devices"][0].get("device_ids")
-    assert [gpus[stage] for stage in family.stages] == [["0"], ["1"], ["2"], None]
+def test_the_broker_is_published_only_by_an_overlay_and_to_the_network_only_with_passwords():
+    services = composed()
+    assert set(services) == {"nats", "gateway", "voices", *Stack.named("default").workers}
+    assert published(services) == {"gateway": "127.0.0.1"}
+    assert published(composed("local-broker")) == {"gateway": "127.0.0.1", "nats": "127.0.0.1"}
+    assert published(composed("head", **SECRETS)) == {"gateway": "127.0.0.1", "nats": "0.0.0.0"}
+    assert "_PASSWORD" in composed("head")
+    assert "OMNIBUS_HEAD" in composed("join", **SECRETS)
+    assert set(composed("join", OMNIBUS_HEAD="head", **SECRETS)) == set(Stack.named("default").workers)
+
+
+@pytest.mark.parametrize("stack", ["default", *GPU_STACKS])
+def test_a_stack_has_a_service_for_each_worker_in_an_image_that_can_run_it(stack):
+    services, told = composed(profile=stack, HF_TOKEN="hf_mine"), Stack.named(stack)
+    workers = []
+    for name, entry in told.models.items():
+        # Only the hub can tell the family of an image model.
+        family = family_by_name(entry.source) or FAMILIES[-1]
+        workers += [
+            (name, stage if len(family.stages) > 1 else None, family.torch) for stage in family.stages
+        ]
+    for name, stage, torch in [*workers, *((name, None, False) for name in told.pipelines)]:
+        command = ["worker", name, "--stack", stack, *(["--stage", stage] if stage else [])]
+        (service,) = [each for each in services.values() if each["command"] == command]
+        build = (
+            "worker"
+            if not torch or stage == "pipeline"
+            else "worker-cpu"
+            if stack == "default"
+            else "worker-cuda"
+        )
+        assert service["build"]["target"] == build
+        assert not {"ports", "container_name"} & set(service)  # either would stop --scale
+        volumes = {volume["source"]: volume["target"] for volume in service["volumes"]}
+        assert all(
+            target.removeprefix("/home/omnibus/") in image(build)["folders"] for target in volumes.values()
+        )
+        assert volumes["models"] == "/home/omnibus/.cache/huggingface"
+        if build == "worker-cuda":
+            assert service["environment"]["HF_TOKEN"] == "hf_mine"
+            assert service["environment"]["OMNIBUS_GPU_LOCKS"] == volumes["gpus"]
+            assert service["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+
+
+@pytest.mark.parametrize(
+    ("target", "extras"),
+    {"gateway": "", "worker": "", "worker-cpu": "[torch]", "worker-cuda": "[torch]"}.items(),
+)
+def test_an_image_has_its_extras_a_health_check_and_no_root(target, extras):
+    made = image(target)
+    assert (made["extras"], made["USER"], made["ENTRYPOINT"]) == (extras, "10001", ["omnibus"])
+    assert made["HEALTHCHECK"]
+    assert f" {target}" in (ROOT / ".github" / "workflows" / "images.yml").read_text()
+
+
+def test_the_workflow_passes_actionlint():
+    subprocess.run([*tool("actionlint"), *(ROOT / ".github" / "workflows").iterdir()], check=True)
 
 
 @pytest.mark.real_weights
-def test_the_services_own_commands_speak(site, tmp_path):
-    """Only the addresses and the volume's path, which Docker would provide, are replaced."""
+async def test_the_services_own_commands_speak_across_a_head_and_a_machine_that_joins(site, tmp_path):
+    """Only the addresses and the paths, which Docker would provide, are replaced."""
     nats_port, port = str(free_port()), str(free_port())
-    local = {
-        "nats:4222": f"127.0.0.1:{nats_port}",
-        "0.0.0.0": "127.0.0.1",
-        "8000": port,
-        "/data": str(tmp_path),
-    }
+    local = {"nats:4222": f"127.0.0.1:{nats_port}", "4222": nats_port, "0.0.0.0": "127.0.0.1", "8000": port}
+    local |= {"/data": str(tmp_path / "data"), "/etc/nats/omnibus": str(tmp_path)}
 
     def localised(text):
         return re.sub("|".join(map(re.escape, local)), lambda match: local[match[0]], text)
 
-    services = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
-    broker_config = localised((ROOT / "deploy" / "nats.conf").read_text()).replace("4222", nats_port)
-    if version_of(find_nats_server()) < (2, 10):  # the image is newer
-        broker_config = re.sub("sync_interval.*", "", broker_config)
-    (tmp_path / "omnibus.conf").write_text(broker_config)
-    local["/etc/nats"] = str(tmp_path)
-    for service in [service for service in reversed(services.values()) if "profiles" not in service]:
+    head = composed("head", **SECRETS, OMNIBUS_API_KEY="sesame")
+    joined = composed("join", "kokoro", **SECRETS, OMNIBUS_HEAD=local["nats:4222"])
+    assert {"source": "nats", "target": "/data"}.items() <= head["nats"]["volumes"][0].items()
+    assert head["nats"]["volumes"][1]["source"] == str(ROOT / "deploy" / "nats")
+    for config in (ROOT / "deploy" / "nats").iterdir():
+        text = localised(config.read_text())
+        too_old = version_of(find_nats_server()) < (2, 10)  # the image is newer
+        (tmp_path / config.name).write_text(re.sub("sync_interval.*", "", text) if too_old else text)
+
+    checks = []
+    for name, service in reversed((head | {"piper": joined["piper"]}).items()):
+        environment = {
+            key: value if name == "piper" else localised(value)
+            for key, value in service["environment"].items()
+        }
+        program = [find_nats_server(), "--addr", "127.0.0.1"]
         if "build" in service:
-            dockerfile = (ROOT / service["build"]["dockerfile"]).read_text()
-            assert json.loads(re.search(r"^ENTRYPOINT (.*)", dockerfile, re.M)[1]) == ["omnibus"]
-            program = OMNIBUS
-        else:
-            program = [find_nats_server(), "--addr", "127.0.0.1"]
-        environment = {key: localised(value) for key, value in service.get("environment", {}).items()}
+            program, made = OMNIBUS, image(service["build"]["target"])
+            environment |= {key: str(tmp_path / name) for key in made["ENV"] if key == "OMNIBUS_HEALTH_FILE"}
+            checks.append(
+                (
+                    [OMNIBUS[0] if word == "python" else localised(word) for word in made["HEALTHCHECK"]],
+                    environment,
+                )
+            )
+            assert subprocess.run(checks[-1][0], env=os.environ | environment, capture_output=True).returncode
         site.spawn([*program, *map(localised, service["command"])], "", cwd=tmp_path, **environment)
 
     url = f"http://127.0.0.1:{port}"
     wait_until(lambda: health(url) == 200, 200)
-    _, _, *check = map(localised, services["gateway"]["healthcheck"]["test"])
-    subprocess.run([OMNIBUS[0], *check], check=True)
-    samples, rate = read_wav(
-        httpx.post(f"{url}/v1/audio/speech", json={"input": "Hello from compose."}).content
-    )
-    assert 0.7 < len(samples) / rate < 3
-    assert samples.max() > 0.1
-    chat = {"messages": [{"role": "user", "content": "Hi"}], "modalities": ["text", "audio"], "max_tokens": 5}
-    assert httpx.post(f"{url}/v1/chat/completions", json=chat, timeout=60).json()["choices"][0]["message"][
-        "audio"
-    ]["data"]
-    assert "en_us-ljspeech-medium" in httpx.get(f"{url}/v1/audio/voices").json()["voices"]
+    for check, environment in checks:
+        subprocess.run(check, env=os.environ | environment, check=True)
+    with pytest.raises(OmnibusError, match="Authorization"):
+        await Client(local["nats:4222"]).__aenter__()
+    assert httpx.get(f"{url}/v1/models").status_code == 401
+    with httpx.Client(base_url=f"{url}/v1", headers={"Authorization": "Bearer sesame"}, timeout=60) as http:
+        samples, rate = read_wav(http.post("audio/speech", json={"input": "Hello from compose."}).content)
+        assert 0.7 < len(samples) / rate < 3
+        assert samples.max() > 0.1
+        chat = {
+            "messages": [{"role": "user", "content": "Hi"}],
+            "modalities": ["text", "audio"],
+            "max_tokens": 5,
+        }
+        assert http.post("chat/completions", json=chat).json()["choices"][0]["message"]["audio"]["data"]
+        assert "en_us-ljspeech-medium" in http.get("audio/voices").json()["voices"]

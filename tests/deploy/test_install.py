@@ -2,39 +2,71 @@ import shutil
 import subprocess
 import sys
 
+import httpx
 import pytest
 
+from tests.support.dockerfile import image
 from tests.support.processes import ROOT, free_port, health
 from tests.support.sound import read_wav
 
+IMPORT_EVERYTHING = """
+import importlib, pkgutil, omnibus_services
+for module in pkgutil.walk_packages(omnibus_services.__path__, "omnibus_services."):
+    importlib.import_module(module.name)
+"""
+
+
+def install(requirement, environment, constraints):
+    """By uv, which takes a fifth of pip's time, from where pip would take it. Torch is the CPU's build."""
+    pip = subprocess.check_output([sys.executable, "-m", "pip", "config", "list"], text=True)
+    settings = {
+        key.rpartition(".")[2]: value.strip("'")
+        for key, _, value in (line.partition("=") for line in pip.splitlines())
+    }
+    places = [f"--{key}={settings[key]}" for key in ("index-url", "find-links") if key in settings]
+    command = [
+        sys.executable,
+        "-m",
+        "uv",
+        "pip",
+        "install",
+        "--quiet",
+        "--system-certs",
+        "--python",
+        environment,
+    ]
+    subprocess.run(
+        [*command, *(places or ["--torch-backend=cpu"]), "--constraint", constraints, requirement], check=True
+    )
+
 
 @pytest.mark.real_weights
-def test_a_wheel_of_what_the_dockerfile_copies_speaks_from_any_folder(site, tmp_path):
-    """In a new environment, so with the declared dependencies alone, and without torch."""
+def test_what_each_image_installs_works_in_a_new_environment_from_any_folder(site, tmp_path):
     source, environment = tmp_path / "src", tmp_path / "venv"
     source.mkdir()
-    for line in (ROOT / "deploy" / "Dockerfile").read_text().splitlines():
-        for name in line.split()[1:-1] if line.startswith("COPY") else ():
-            (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
-    pip = [sys.executable, "-m", "pip", "--quiet"]
-    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, source], check=True)
+    for name in image("gateway")["sources"]:
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", environment], check=True)
-    (wheel,) = tmp_path.glob("*.whl")
-    install = ["install", "--no-compile", "--constraint", source / "constraints.txt", wheel]
-    subprocess.run([*pip, "--python", environment / "bin" / "python", *install], check=True)
-    shutil.rmtree(source)
+    install(f"{source}{image('gateway')['extras']}", environment, source / "constraints.txt")
 
-    omnibus = environment / "bin" / "omnibus"
-    flags = ["--nats", site.nats, "--port", free_port(), "--data-dir", "data"]
+    omnibus, port = environment / "bin" / "omnibus", free_port()
+    flags = ["--nats", site.nats, "--port", port, "--data-dir", "data"]
     stack = site.spawn([omnibus, "serve", *flags], "curl ", cwd=tmp_path).ready()
     assert "Leaving out assistant, smollm2, whisper, which need the extra `torch`" in stack.output
-    assert health(f"http://127.0.0.1:{flags[3]}") == 200
+    assert health(f"http://127.0.0.1:{port}") == 200
+    assert "javascript" in httpx.get(f"http://127.0.0.1:{port}/page/main.js").headers["content-type"]
     subprocess.run(
         [omnibus, "say", "Installed.", "-o", "a.wav", "--nats", site.nats], cwd=tmp_path, check=True
     )
     assert read_wav((tmp_path / "a.wav").read_bytes())[0].max() > 0.1
     without_torch = subprocess.run([omnibus, "worker", "stable-audio"], capture_output=True, text=True)
     assert "needs the extra `torch`" in without_torch.stderr
+    stack.kill()
+
+    (extras,) = {image(target)["extras"] for target in ("worker-cpu", "worker-cuda")}
+    install(f"{source}{extras}", environment, source / "constraints.txt")
+    subprocess.run([environment / "bin" / "python", "-c", IMPORT_EVERYTHING], cwd=tmp_path, check=True)
+    shutil.rmtree(environment)  # a gigabyte, which pytest would keep
 
 
 def test_run_without_python_says_how_to_install_it(tmp_path):

@@ -1,3 +1,5 @@
+import asyncio
+import json
 import signal
 import socket
 import subprocess
@@ -8,9 +10,12 @@ import httpx
 import psutil
 import pytest
 
+from omnibus_deploy import logs, supervisor
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.piper.files import fetch
-from tests.support.processes import free_port, health, run_omnibus, wait_until
+from tests.support import tiny_diffusion
+from tests.support.hub import hub
+from tests.support.processes import OMNIBUS, clean_environment, free_port, health, run_omnibus, wait_until
 from tests.support.sound import read_wav
 from tests.support.texts import PARAGRAPH
 
@@ -66,8 +71,8 @@ def test_a_stack_file_with_replicas_and_a_stop_that_finishes_the_requests(serve,
     )
     stack = serve("two.toml", "--host", "0.0.0.0", OMNIBUS_MAX_QUEUE="7")
     rows = run_omnibus("status", "--nats", stack.nats, COLUMNS="200").stdout.splitlines()[1:]
-    row = ["My", "voice", "tts", "omnibus.run.tts.my_voice", "0/3", "0/7", "en_US-john-medium"]
-    assert [line.split() for line in rows if "tts" in line] == [row, row]
+    row = ["My", "voice", "tts", "0/3", "0/7", "0", "0", "omnibus.run.tts.my_voice", "en_US-john-medium"]
+    assert [(cells := line.split())[:7] + cells[-2:] for line in rows if "tts" in line] == [row, row]
     assert {link.laddr.ip for link in child(stack, "--jetstream").net_connections()} == {"127.0.0.1"}
 
     children = stack.system.children()
@@ -81,9 +86,48 @@ def test_a_stack_file_with_replicas_and_a_stop_that_finishes_the_requests(serve,
 
 
 def test_it_uses_a_given_broker_and_name(serve, site):
-    stack = serve("rhasspy/piper-voices", "--nats", site.nats, "--served-model-name", "reader")
+    flags = ["--served-model-name", "reader", "--api-key", "sesame", "--host", "0.0.0.0"]
+    stack = serve("rhasspy/piper-voices", "--nats", site.nats, *flags)
     assert child(stack, "--jetstream") is None
-    assert [model["id"] for model in httpx.get(f"{stack.url}/v1/models").json()["data"]] == ["reader"]
+    models, key = f"{stack.url}/v1/models", {"Authorization": "Bearer sesame"}
+    assert [model["id"] for model in httpx.get(models, headers=key).json()["data"]] == ["reader"]
+    assert httpx.get(models).status_code == 401
+    seen = [
+        stack.output,
+        *(each.cmdline() for each in stack.system.children()),
+        child(stack, "reader").environ(),
+    ]
+    assert ("sesame" in str(seen), "no API key" in stack.output) == (False, False)
+
+
+async def test_a_frozen_worker_is_replaced_and_json_lines_stay_json(site, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(supervisor, "FROZEN_SECONDS", 6)
+    boss = supervisor.Supervisor(clean_environment(), logs.LogFormat.json)
+    worker = boss.start("voices", [*OMNIBUS, "worker", "voices", "--nats", site.nats, "--log-format", "json"])
+    worker.restarts = True
+
+    def serving():
+        lines = [json.loads(record.line) for record in caplog.records if hasattr(record, "line")]
+        return [line["pid"] for line in lines if line["process"] == "voices" and "Serving" in line["message"]]
+
+    try:
+        (first,) = await asyncio.to_thread(wait_until, serving)
+        await asyncio.sleep(8)
+        assert "frozen" not in caplog.text
+        psutil.Process(first).suspend()
+        await asyncio.to_thread(wait_until, lambda: len(serving()) == 2)
+    finally:
+        await boss.stop([worker])
+        boss.kill_all()
+
+
+def test_what_is_pulled_is_all_that_a_start_needs(tmp_path):
+    published = {"someone/sd": tiny_diffusion.saved(tiny_diffusion.stable_diffusion(), tmp_path / "sd")}
+    with hub(published, tmp_path / "cache") as server:
+        assert "someone/sd is on disk" in run_omnibus("pull", "someone/sd", **server.environment).stdout
+        assert server.asked >= {str(path.relative_to(tmp_path / "sd")) for path in tmp_path.glob("sd/*/*")}
+        assert run_omnibus("pull", "someone/else", **server.environment).returncode == 1
+    assert run_omnibus("pull", "someone/sd", **server.environment).returncode == 0  # the hub has gone
 
 
 def test_a_first_start_shows_the_download(serve, tmp_path):

@@ -96,7 +96,7 @@ async def test_speech_to_speech_in_the_callers_voice(sdk, client):
 
 async def test_the_thinker_chooses_the_voice_unless_the_caller_does(stack, client):
     form = {"name": "Ann", "consent": "given"}
-    httpx.post(f"{stack.url}/v1/audio/voices", data=form, files={"audio_sample": tone()}).raise_for_status()  # noqa: ASYNC210
+    httpx.post(f"{stack.url}/v1/audio/voices", data=form, files={"audio_sample": tone()}).raise_for_status()
     for voice, expected in (
         (None, {"voice": "mhwj"}),
         ("fphj", {"voice": "fphj"}),

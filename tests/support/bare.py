@@ -5,6 +5,7 @@ import json
 from contextlib import asynccontextmanager
 
 import msgpack
+
 import nats
 
 

@@ -99,7 +99,9 @@ class Parrot:
 
     async def answer(self, parts):
         for part in parts:
-            yield Text(text=part.get("text") or part[part["type"]]["data"].decode())
+            yield Text(
+                text=part["text"] if "text" in part else part[part["type"]]["data"].decode(errors="replace")
+            )
         yield End()
 
 
@@ -122,6 +124,29 @@ class Metronome:
             await asyncio.sleep(started + number * frame_seconds - time.monotonic())
             yield frame
         yield End()
+
+
+class Blank:
+    """Answers any request to its stage with one frame."""
+
+    max_jobs = 4
+
+    def __init__(self, stage, frame):
+        self.stage, self.frame = stage, frame
+        self.capabilities = {"sample_rate": RATE, "channels": 1}
+
+    async def accept(self, fields, next_input):
+        return self.answer()
+
+    async def answer(self):
+        yield self.frame
+        yield End()
+
+
+def everything():
+    picture, sound = Image(index=0, pixels=noise((8, 8, 3), np.uint8)), Audio(samples=WORD, sample_rate=RATE)
+    blanks = Blank("transcriber", Text(text="a")), Blank("vision", picture), Blank("audio-diffusion", sound)
+    return [Tone(), Parrot(), *blanks]
 
 
 def noise(shape, dtype):
@@ -149,6 +174,7 @@ if __name__ == "__main__":
         "tone": Tone,
         "mimic": Mimic,
         "echo": Echo,
+        "everything": everything,
         "parrot": Parrot,
         "metronome": Metronome,
         "piper": faulty_piper,
@@ -166,7 +192,10 @@ if __name__ == "__main__":
     logs.set_up(flags.log_format)
     wire.STALL_SECONDS = flags.stall_seconds
     client = Client(flags.nats, flags.namespace)
-    model = models[flags.kind]()
-    service = SpeechStage(model, client) if isinstance(model, TTSAdapter) else model
+    made = models[flags.kind]()
+    services = [
+        (flags.name or flags.kind, SpeechStage(model, client) if isinstance(model, TTSAdapter) else model)
+        for model in (made if isinstance(made, list) else [made])
+    ]
     gc.freeze()
-    uvloop.run(Worker(client, [(flags.name or flags.kind, service)], flags.max_jobs, flags.max_queue).run())
+    uvloop.run(Worker(client, services, flags.max_jobs, flags.max_queue).run())

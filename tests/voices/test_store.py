@@ -1,5 +1,6 @@
 import asyncio
 import json
+import signal
 
 import pytest
 from nats.js.kv import KeyValue
@@ -77,3 +78,40 @@ async def test_voices_and_deletions_survive_a_killed_broker(site, store):
     assert [manifest.name for manifest in await store.manifests()] == ["kept", "replaced"]
     assert (await store.read("replaced"))[1] == data
     assert [await store.holds_at_least(count) for count in (2, 3)] == [True, False]
+
+
+async def test_nothing_is_purged_or_watched_and_a_bucket_of_others_making_is_emptied_too(store):
+    """nats-server 2.9 replays a purge as one of everything, and a watch can end before its first entry."""
+    asked = []
+
+    async def note(message):
+        asked.append(message.subject)
+
+    await store.broker.subscribe("$JS.API.>", note)
+    await store.jetstream.create_key_value(bucket="omnibus-voices")
+    for data in (bytes(600_000), b"new"):
+        await store.put(info("a"), data)
+    assert [manifest.name for manifest in await store.manifests()] == ["a"]
+    assert (await store.jetstream.stream_info("KV_omnibus-voices")).state.bytes < 2000
+    assert asked
+    assert [subject for subject in asked if "PURGE" in subject or "CONSUMER" in subject] == []
+
+    await store.jetstream.delete_stream("KV_omnibus-voices")
+    for name in "bcdefg":
+        await store.put(info(name), b"x")
+    assert [manifest.name for manifest in await store.manifests()] == list("bcdefg")
+
+
+async def test_a_service_that_thaws_does_not_undo_a_later_upload(site, store):
+    def upload(value):
+        return {"name": "a", "consent": "y", "speaker_embedding": [value], "created_at": 1}
+
+    frozen = site.worker("voices")
+    frozen.signal(signal.SIGSTOP)
+    async with Client(site.nats) as client:
+        async with client.run("voices", "add", upload(1)):
+            await asyncio.sleep(0.1)
+        await store.put(info("a"), b"later")
+        frozen.signal(signal.SIGCONT)
+        await asyncio.to_thread(wait_until, lambda: "outcome=" in frozen.output)
+    assert (await store.read("a"))[1] == b"later"

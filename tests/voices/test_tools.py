@@ -29,8 +29,11 @@ async def everything(site):
 async def test_a_backup_restores_whole(site, voices, tmp_path):
     (tmp_path / "me.wav").write_bytes(saved(hum(20, 48_000), 48_000))
     (tmp_path / "e.json").write_text(json.dumps([0.1, 1e-9, 3]), encoding="utf-16")
-    voices("add", "Zoë: 1?", "me.wav", "--consent", "signed", "--ref-text", "Hum.", "--description", "low")
-    voices("add", "builtin", "e.json", "--consent", "signed")
+    for upload in (
+        ["Zoë: 1?", "me.wav", "--ref-text", "Hum.", "--description", "low"],
+        ["builtin", "e.json"],
+    ):
+        assert voices("add", *upload, "--consent", "signed").stderr == f"Added {upload[0]}.\n"
     assert voices("list").stdout == "builtin\tuploaded embedding\ndefault\nZoë: 1?\tuploaded sample\n"
     before = await everything(site)
     assert before[0]["speaker_embedding"] == [0.1, 1e-9, 3]

@@ -68,6 +68,9 @@ class Session:
                     self._desk.meter.ended(outcome.code, self._playback, self._worked)
                     await self._caller.fail(outcome, self._desk.service.stage)
         self._desk.admission.leave(self._place)
+        # Both point back here, and would keep the request in memory until garbage is next collected.
+        self._work = None
+        del self._caller
 
     async def _outcome(self) -> End | OmnibusError:
         if self._stopped_by:

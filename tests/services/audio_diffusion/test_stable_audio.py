@@ -187,7 +187,7 @@ async def test_a_short_request_is_not_stuck_behind_a_long_one(checkpoint, steps)
     stage = stage_of(checkpoint)
     steps.before = lambda rows: time.sleep(0.05)
     long = asyncio.create_task(waveform(stage, {"input": "Rain", "num_inference_steps": 100}))
-    while len(steps) < 5:  # noqa: ASYNC110
+    while len(steps) < 5:
         await asyncio.sleep(0.01)
     before = len(steps)
     await waveform(stage, {"input": "Click", "num_inference_steps": 10, "audio_length": 1})

@@ -188,7 +188,7 @@ async def test_a_long_prompt_is_read_in_chunks_between_the_steps_of_others(check
     write = Writer(checkpoint("llama"))
     shapes = write.watch_passes()
     running = asyncio.create_task(write(PROMPTS[0], new=300))
-    while len(shapes) < 3:  # noqa: ASYNC110
+    while len(shapes) < 3:
         await asyncio.sleep(0.001)
     await write(tokens(400))
     await running

@@ -164,7 +164,7 @@ def load(spec: ModelSpec) -> Whisper:
     placement, folder = place(spec, gpu_dtype=torch.float16), fetch(spec)
     with loading(folder / "config.json", "Whisper"):
         model = load_network(transformers.WhisperForConditionalGeneration, folder, placement)
-        processor = transformers.WhisperProcessor.from_pretrained(folder)
+        processor = transformers.WhisperProcessor.from_pretrained(folder, trust_remote_code=False)
         decoder = WindowDecoder(model, processor.feature_extractor, placement, slots)
     decoder.hear(0, np.zeros(RATE, np.float32))  # to warm up
     return Whisper(decoder, processor.tokenizer, slots)
