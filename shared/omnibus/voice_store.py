@@ -32,7 +32,7 @@ _WRITE_SECONDS = 60
 ORPHAN_SECONDS = 600
 # A cluster that has lost a node answers nothing while it elects a leader.
 _ELECTION_SECONDS = 15
-_NO_LEADER, _NO_JETSTREAM = (10008, 10009), (None, 10039, 10076)
+_NO_LEADER, _NO_JETSTREAM = (10005, 10008, 10009), (None, 10039, 10076)
 
 Result = TypeVar("Result")
 Check = Callable[[], Awaitable[None]]
@@ -155,7 +155,7 @@ class VoiceStore:
         await self._using(replicate)
 
     async def sweep(self) -> None:
-        """Remove the chunks of writes that never reached their manifest, or never cleaned up after it."""
+        """Remove what is left of writes that never reached their manifest, or never cleaned up after it."""
 
         async def remove_orphans(bucket: KeyValue) -> None:
             for (token, generation), keys in groupby(
@@ -166,7 +166,17 @@ class VoiceStore:
                     if manifest is None or manifest.generation != generation:
                         await self._discard(bucket, list(keys))
 
+        async def remove_replaced(bucket: KeyValue) -> None:
+            jetstream = self._broker.jetstream()
+            for key in [key for key, values in (await self._keys("voice.*")).items() if values > 1]:
+                last = await jetstream.get_last_msg(self._stream, subject := self._prefix + key)
+                while (first := (await jetstream.get_msg(self._stream, 1, subject, next=True)).seq or 0) < (
+                    last.seq or 0
+                ):
+                    await jetstream.delete_msg(self._stream, first)
+
         await self._using(remove_orphans)
+        await self._using(remove_replaced)
 
     async def _swap(self, bucket: KeyValue, token: str, new: Manifest | None, still_wanted: Check) -> None:
         """Compare and set, so that each manifest is replaced by one writer, who removes its chunks."""
@@ -188,9 +198,11 @@ class VoiceStore:
                 ):
                     continue
                 raise
-            if old and old != new:  # a cluster may have refused a swap in word, and made it
-                with suppress(nats_errors.Error):  # the change is made, and a sweep will do this
+            with suppress(nats_errors.Error):  # the change is made, and a sweep will do this
+                if old and old != new:  # a cluster may have refused a swap in word, and made it
                     await self._discard(bucket, old.chunk_keys(token))
+                if revision and (old or new):
+                    await self._broker.jetstream().delete_msg(self._stream, revision)
             return
 
     async def _discard(self, bucket: KeyValue, keys: list[str]) -> None:
@@ -207,22 +219,25 @@ class VoiceStore:
             ):  # a bucket that others have made takes only a marker in its place
                 await bucket.delete(key)
 
-    async def _keys(self, pattern: str) -> list[str]:
+    async def _keys(self, pattern: str) -> dict[str, int]:
+        """With how many values each has."""
         with suppress(store_errors.NotFoundError):
             info = await self._broker.jetstream().stream_info(self._stream, self._prefix + pattern)
-            return [subject.removeprefix(self._prefix) for subject in info.state.subjects or ()]
-        return []
+            return {
+                subject.removeprefix(self._prefix): n for subject, n in (info.state.subjects or {}).items()
+            }
+        return {}
 
     async def _make_bucket(self) -> StreamConfig:
         """Until it is made, it reads as empty."""
         jetstream = self._broker.jetstream()
         with suppress(store_errors.NotFoundError):
             return (await jetstream.stream_info(self._stream)).config
-        # As `create_key_value` makes one, but for letting messages be deleted.
+        # We delete old values ourselves. Left to do so, nats-server 2.9 may drop the new one after a crash.
         made = await jetstream.add_stream(
             name=self._stream,
             subjects=[f"{self._prefix}>"],
-            max_msgs_per_subject=1,
+            max_msgs_per_subject=1_000_000,
             discard=DiscardPolicy.NEW,
             allow_rollup_hdrs=True,
             num_replicas=self._broker.replicas,

@@ -50,6 +50,8 @@ class Process:
         self.start()
 
     def start(self):
+        if self._log.exists():  # kept for a look at what went before a restart
+            self._log.rename(self._log.with_suffix(f".before-{time.time_ns()}"))
         with self._log.open("w") as log:
             self.popen = subprocess.Popen(self._command, stdout=log, **self._settings)
         self.system = psutil.Process(self.popen.pid)

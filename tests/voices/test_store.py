@@ -1,5 +1,6 @@
 import asyncio
 import json
+import random
 import signal
 
 import pytest
@@ -115,3 +116,24 @@ async def test_a_service_that_thaws_does_not_undo_a_later_upload(site, store):
         frozen.signal(signal.SIGCONT)
         await asyncio.to_thread(wait_until, lambda: "outcome=" in frozen.output)
     assert (await store.read("a"))[1] == b"later"
+
+
+async def test_many_overwrites_survive_a_killed_broker_and_replaced_manifests_are_swept(site, store):
+    """Enough for over ten of its blocks on disk, which nats-server 2.9 reads back in the wrong order."""
+    chance, expected = random.Random(0), {}
+    for outages in (1, 2, 3):
+        for name in chance.choices(["often"] * 20 + list("abcdefghijklmnopqrst"), k=70):
+            expected[name] = chance.randbytes(8) + bytes(670_000)
+            await store.put(info(name), expected[name])
+        site.broker.kill()
+        site.broker.start()
+        await asyncio.to_thread(
+            wait_until, lambda: store.broker.outages == outages and store.broker.connected
+        )
+        assert [name for name, data in expected.items() if (await store.read(name) or "  ")[1] != data] == []
+
+    bucket = await store.jetstream.key_value("omnibus-voices")
+    await bucket.put("voice.b2Z0ZW4", (await bucket.get("voice.b2Z0ZW4")).value)
+    await store.sweep()
+    assert set((await store._keys("voice.*")).values()) == {1}
+    assert (await store.read("often"))[1] == expected["often"]
