@@ -14,6 +14,7 @@ from omnibus.text import MAX_SENTENCE_CHARACTERS, Splitter
 from omnibus.voice_store import VoiceStore
 from omnibus.voices import folded
 from omnibus_services.runtime.caller import _fitted
+from tests.support.bucket import values
 from tests.support.fuzzing import prose
 from tests.support.processes import Site
 from tests.voices.test_store import info
@@ -95,7 +96,9 @@ def test_the_voice_store_is_a_dictionary_and_keeps_nothing_else(tmp_path):
                     assert await writer.remove(name) == bool(expected.pop(folded(name), None))
                 found = [await reader.read(manifest.name) for manifest in await reader.manifests()]
                 assert {folded(manifest.name): (manifest.name, data) for manifest, data in found} == expected
-            assert len(await reader._keys("chunk.>")) == sum(manifest.chunks for manifest, _ in found)
+            assert await values(reader._broker, "chunk.>", reader._name.removesuffix("-voices")) == sum(
+                manifest.chunks for manifest, _ in found
+            )
 
     with Site(tmp_path, "max_payload: 4096") as site:  # so that a voice has several chunks
 

@@ -13,7 +13,6 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import groupby
 from typing import TypeVar
 
 from nats.js import errors as store_errors
@@ -33,6 +32,9 @@ ORPHAN_SECONDS = 600
 # A cluster that has lost a node answers nothing while it elects a leader.
 _ELECTION_SECONDS = 15
 _NO_LEADER, _NO_JETSTREAM = (10005, 10008, 10009), (None, 10039, 10076)
+_SWAPPED_MEANWHILE = (10071, 10164)
+# Old values go by rollup alone, as with `KeyValue.purge`. Every other way has lost voices: docs/voices.md.
+_REPLACING, _REMOVING = {"Nats-Rollup": "sub"}, {"KV-Operation": "PURGE"}
 
 Result = TypeVar("Result")
 Check = Callable[[], Awaitable[None]]
@@ -73,6 +75,7 @@ class VoiceStore:
         self._name = f"{namespace}-voices"
         self._stream, self._prefix = f"KV_{self._name}", f"$KV.{self._name}."
         self._seen = _Seen()
+        self._emptied: set[str] = set()  # keys that a sweep has seen to hold only a marker
         self._listing = asyncio.Lock()
 
     async def find(self, name: str) -> Manifest | None:
@@ -155,28 +158,22 @@ class VoiceStore:
         await self._using(replicate)
 
     async def sweep(self) -> None:
-        """Remove what is left of writes that never reached their manifest, or never cleaned up after it."""
+        """Remove the chunks of writes that never reached their manifest, or never cleaned up after it."""
 
         async def remove_orphans(bucket: KeyValue) -> None:
-            for (token, generation), keys in groupby(
-                sorted(await self._keys("chunk.>")), lambda key: key.split(".")[1:3]
-            ):
+            keys = await self._keys("chunk.>")
+            self._emptied &= keys
+            for key in keys - self._emptied:
+                _, token, generation, _ = key.split(".")
                 if int(generation.partition("-")[0]) < time.time() - ORPHAN_SECONDS:
                     manifest, _ = await _current(bucket, token)
                     if manifest is None or manifest.generation != generation:
-                        await self._discard(bucket, list(keys))
-
-        async def remove_replaced(bucket: KeyValue) -> None:
-            jetstream = self._broker.jetstream()
-            for key in [key for key, values in (await self._keys("voice.*")).items() if values > 1]:
-                last = await jetstream.get_last_msg(self._stream, subject := self._prefix + key)
-                while (first := (await jetstream.get_msg(self._stream, 1, subject, next=True)).seq or 0) < (
-                    last.seq or 0
-                ):
-                    await jetstream.delete_msg(self._stream, first)
+                        with suppress(store_errors.KeyNotFoundError):
+                            await bucket.get(key)
+                            await bucket.purge(key)
+                        self._emptied.add(key)
 
         await self._using(remove_orphans)
-        await self._using(remove_replaced)
 
     async def _swap(self, bucket: KeyValue, token: str, new: Manifest | None, still_wanted: Check) -> None:
         """Compare and set, so that each manifest is replaced by one writer, who removes its chunks."""
@@ -184,60 +181,42 @@ class VoiceStore:
             old, revision = await _current(bucket, token)
             # A writer that was frozen, and whose caller has turned to another, must not undo what came since.
             await still_wanted()
+            if not (old or new):
+                return
+            headers = (
+                _REPLACING
+                | {"Nats-Expected-Last-Subject-Sequence": str(revision)}
+                | ({} if new else _REMOVING)
+            )
+            value = new.model_dump_json(exclude_none=True).encode() if new else b""
             try:
-                if new:
-                    await bucket.update(
-                        f"voice.{token}", new.model_dump_json(exclude_none=True).encode(), revision
-                    )
-                elif old:
-                    await bucket.delete(f"voice.{token}", revision)
+                await self._broker.jetstream().publish(f"{self._prefix}voice.{token}", value, headers=headers)
             except store_errors.APIError as error:
-                if isinstance(error, store_errors.KeyWrongLastSequenceError) or error.err_code in (
-                    10071,
-                    10164,
-                ):
+                if error.err_code in _SWAPPED_MEANWHILE:
                     continue
                 raise
-            with suppress(nats_errors.Error):  # the change is made, and a sweep will do this
-                if old and old != new:  # a cluster may have refused a swap in word, and made it
-                    await self._discard(bucket, old.chunk_keys(token))
-                if revision and (old or new):
-                    await self._broker.jetstream().delete_msg(self._stream, revision)
+            if old and old != new:  # a cluster may have refused a swap in word, and made it
+                with suppress(nats_errors.Error):  # the change is made, and a sweep will do this
+                    for key in old.chunk_keys(token):
+                        await bucket.purge(key)
             return
 
-    async def _discard(self, bucket: KeyValue, keys: list[str]) -> None:
-        """One by one: a node of nats-server 2.9 that restarts replays any purge as one of everything."""
-        jetstream = self._broker.jetstream()
-        for key in keys:
-            try:
-                if (chunk := await jetstream.get_last_msg(self._stream, self._prefix + key)).data:
-                    await jetstream.delete_msg(self._stream, chunk.seq or 0)
-            except store_errors.NotFoundError:
-                pass
-            except (
-                store_errors.ServerError
-            ):  # a bucket that others have made takes only a marker in its place
-                await bucket.delete(key)
-
-    async def _keys(self, pattern: str) -> dict[str, int]:
-        """With how many values each has."""
+    async def _keys(self, pattern: str) -> set[str]:
         with suppress(store_errors.NotFoundError):
             info = await self._broker.jetstream().stream_info(self._stream, self._prefix + pattern)
-            return {
-                subject.removeprefix(self._prefix): n for subject, n in (info.state.subjects or {}).items()
-            }
-        return {}
+            return {subject.removeprefix(self._prefix) for subject in info.state.subjects or ()}
+        return set()
 
     async def _make_bucket(self) -> StreamConfig:
         """Until it is made, it reads as empty."""
         jetstream = self._broker.jetstream()
         with suppress(store_errors.NotFoundError):
             return (await jetstream.stream_info(self._stream)).config
-        # We delete old values ourselves. Left to do so, nats-server 2.9 may drop the new one after a crash.
         made = await jetstream.add_stream(
             name=self._stream,
             subjects=[f"{self._prefix}>"],
-            max_msgs_per_subject=1_000_000,
+            max_msgs_per_subject=64,  # never reached
+            deny_delete=True,
             discard=DiscardPolicy.NEW,
             allow_rollup_hdrs=True,
             num_replicas=self._broker.replicas,

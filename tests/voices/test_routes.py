@@ -10,6 +10,7 @@ import openai
 import pytest
 
 from omnibus import Client, OmnibusError
+from tests.support.bucket import values
 from tests.support.processes import Site
 from tests.support.recordings import hum, muxed, saved
 from tests.support.sound import samples_of
@@ -185,10 +186,7 @@ async def test_concurrent_overwrites_leave_one_whole_and_readers_never_see_a_mix
         assert await heard(caller, "contested") in map(digest, samples)
     assert [response.status_code for response in await writes] == [200] * 12
     token = base64.urlsafe_b64encode(b"contested").decode()
-    info = await caller.broker.jetstream().stream_info(
-        "KV_omnibus-voices", f"$KV.omnibus-voices.chunk.{token}.>"
-    )
-    assert len(info.state.subjects) == 3
+    assert await values(caller.broker, f"chunk.{token}.>") == 3
 
 
 async def test_a_later_built_in_wins_for_its_model_and_outlives_the_upload(caller):

@@ -1,14 +1,15 @@
 import asyncio
 import json
 import random
+import re
 import signal
 
 import pytest
-from nats.js.kv import KeyValue
 
 from omnibus import Client, OmnibusError, voice_store
 from omnibus.voice_store import VoiceStore
 from omnibus.voices import VoiceInfo
+from tests.support.bucket import values
 from tests.support.processes import wait_until
 
 
@@ -24,10 +25,6 @@ async def store(site):
         store = VoiceStore(client.broker, "omnibus")
         store.jetstream, store.broker = client.broker.jetstream(), client.broker
         yield store
-
-
-async def messages(store):
-    return (await store.jetstream.stream_info("KV_omnibus-voices")).state.messages
 
 
 async def test_format_version_1_opens(store):
@@ -60,13 +57,13 @@ async def test_an_interrupted_overwrite_leaves_the_old_voice_and_its_chunks_are_
         raise asyncio.CancelledError
 
     with monkeypatch.context() as patch, pytest.raises(asyncio.CancelledError):
-        patch.setattr(KeyValue, "update", die)
+        patch.setattr(VoiceStore, "_swap", die)
         await store.put(info("a"), bytes(2_000_000))
     await store.sweep()
-    assert await messages(store) == 2 + 4  # too young to be told from a write under way
+    assert await values(store.broker) == 2 + 4  # too young to be told from a write under way
     monkeypatch.setattr(voice_store, "ORPHAN_SECONDS", -5)
     await store.sweep()
-    assert (await messages(store), (await store.read("a"))[1]) == (2, b"old")
+    assert (await values(store.broker), (await store.read("a"))[1]) == (2, b"old")
 
 
 async def test_voices_and_deletions_survive_a_killed_broker(site, store):
@@ -81,8 +78,8 @@ async def test_voices_and_deletions_survive_a_killed_broker(site, store):
     assert [await store.holds_at_least(count) for count in (2, 3)] == [True, False]
 
 
-async def test_nothing_is_purged_or_watched_and_a_bucket_of_others_making_is_emptied_too(store):
-    """nats-server 2.9 replays a purge as one of everything, and a watch can end before its first entry."""
+async def test_nothing_is_purged_deleted_or_watched_and_a_bucket_of_others_making_is_emptied_too(store):
+    """Under faults a cluster loses voices to the first two, and a watch can end before its first entry."""
     asked = []
 
     async def note(message):
@@ -95,7 +92,7 @@ async def test_nothing_is_purged_or_watched_and_a_bucket_of_others_making_is_emp
     assert [manifest.name for manifest in await store.manifests()] == ["a"]
     assert (await store.jetstream.stream_info("KV_omnibus-voices")).state.bytes < 2000
     assert asked
-    assert [subject for subject in asked if "PURGE" in subject or "CONSUMER" in subject] == []
+    assert [subject for subject in asked if re.search("PURGE|DELETE|CONSUMER", subject)] == []
 
     await store.jetstream.delete_stream("KV_omnibus-voices")
     for name in "bcdefg":
@@ -118,7 +115,7 @@ async def test_a_service_that_thaws_does_not_undo_a_later_upload(site, store):
     assert (await store.read("a"))[1] == b"later"
 
 
-async def test_many_overwrites_survive_a_killed_broker_and_replaced_manifests_are_swept(site, store):
+async def test_many_overwrites_survive_a_killed_broker_and_leave_no_old_value(site, store):
     """Enough for over ten of its blocks on disk, which nats-server 2.9 reads back in the wrong order."""
     chance, expected = random.Random(0), {}
     for outages in (1, 2, 3):
@@ -128,12 +125,7 @@ async def test_many_overwrites_survive_a_killed_broker_and_replaced_manifests_ar
         site.broker.kill()
         site.broker.start()
         await asyncio.to_thread(
-            wait_until, lambda: store.broker.outages == outages and store.broker.connected
+            wait_until, lambda n=outages: store.broker.outages == n and store.broker.connected
         )
         assert [name for name, data in expected.items() if (await store.read(name) or "  ")[1] != data] == []
-
-    bucket = await store.jetstream.key_value("omnibus-voices")
-    await bucket.put("voice.b2Z0ZW4", (await bucket.get("voice.b2Z0ZW4")).value)
-    await store.sweep()
-    assert set((await store._keys("voice.*")).values()) == {1}
-    assert (await store.read("often"))[1] == expected["often"]
+    assert await values(store.broker) == 3 * len(expected)

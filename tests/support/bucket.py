@@ -1,0 +1,15 @@
+"""A look into the voices' bucket."""
+
+from contextlib import suppress
+
+from nats.js.errors import NotFoundError
+
+
+async def values(broker, pattern=">", namespace="omnibus"):
+    """How many its stream holds under some keys, replaced ones too. A marker is none."""
+    stream, subjects, count, seq = f"KV_{namespace}-voices", f"$KV.{namespace}-voices.{pattern}", 0, 0
+    with suppress(NotFoundError):
+        while True:
+            message = await broker.jetstream().get_msg(stream, seq + 1, subjects, next=True)
+            count, seq = count + bool(message.data), message.seq
+    return count
