@@ -95,6 +95,41 @@ services:
     profiles: [voxcpm2]
     command: [worker, voxcpm2, --stack, voxcpm2]
 
+  higgs-v2:
+    <<: *gpu-worker
+    profiles: [higgs-v2]
+    command: [worker, higgs-v2, --stack, higgs-v2]
+
+  higgs-v3:
+    <<: *gpu-worker
+    profiles: [higgs-v3]
+    command: [worker, higgs-v3, --stack, higgs-v3]
+
+  voxtral-tts:
+    <<: *gpu-worker
+    profiles: [voxtral-tts]
+    command: [worker, voxtral-tts, --stack, voxtral-tts]
+
+  ming-tts:
+    <<: *gpu-worker
+    profiles: [ming-tts]
+    command: [worker, ming-tts, --stack, ming-tts]
+
+  fish-speech:
+    <<: *gpu-worker
+    profiles: [fish-speech]
+    command: [worker, fish-speech, --stack, fish-speech]
+
+  moss-tts:
+    <<: *gpu-worker
+    profiles: [moss-tts]
+    command: [worker, moss-tts, --stack, moss-tts]
+
+  cosyvoice3:
+    <<: *gpu-worker
+    profiles: [cosyvoice3]
+    command: [worker, cosyvoice3, --stack, cosyvoice3]
+
   hyperclovax:
     <<: *worker
     profiles: [hyperclovax]

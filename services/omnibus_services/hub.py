@@ -79,6 +79,22 @@ def checkpoint_part(source: str, part: str, *needed: str) -> Path:
     return _snapshot(source, whole, allow_patterns=[f"{part}/*.json", f"{part}/*.safetensors"])
 
 
+def checkpoint_files(source: str, *patterns: str) -> Path:
+    """A checkpoint in a layout of its own. Each glob must match, and the first is a small file's name."""
+
+    def whole(folder: str) -> Path:
+        for pattern in patterns:
+            if not has_files(Path(folder), pattern):
+                raise SetupError(f"{folder} has no {pattern}. Download it again.")
+        return Path(folder)
+
+    return (
+        whole(source)
+        if Path(source).is_dir()
+        else _snapshot(source, whole, patterns[0], allow_patterns=patterns)
+    )
+
+
 def pipeline_folder(source: str, variant: str | None) -> Path:
     """A checkpoint that diffusers saved. Its own download would also take the copies for other libraries."""
     if Path(source).is_dir():
@@ -111,13 +127,13 @@ def has_files(folder: Path, *patterns: str) -> bool:
     return any(any(folder.glob(pattern)) for pattern in patterns)
 
 
-def _snapshot(source: str, whole: Callable[[str], Path], **wanted: Any) -> Path:
+def _snapshot(source: str, whole: Callable[[str], Path], config: str = "config.json", **wanted: Any) -> Path:
     with suppress(OSError, SetupError):
         return whole(hf.snapshot_download(source, local_files_only=True, **wanted))
     # The rest comes from the commit of the config, which may be here already. A mirror's listing can lag.
-    commit = hub_file(source, "config.json").parent.name
+    commit = hub_file(source, config).parent.name
     with downloading(source, "the weights"):
-        hf.get_hf_file_metadata(hf.hf_hub_url(source, "config.json"))  # fails at once, as above
+        hf.get_hf_file_metadata(hf.hf_hub_url(source, config))  # fails at once, as above
         log.info("Downloading %s", source)
         folder = hf.snapshot_download(source, revision=commit, tqdm_class=tqdm, **wanted)
     return whole(folder)

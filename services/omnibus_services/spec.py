@@ -54,4 +54,5 @@ def loading(path: Path, kind: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = f"{type(error).__name__}: {error}".partition("\n")[0]
-        raise SetupError(f"{path} and the files beside it do not load as {kind} ({cause}).") from None
+        files = f"The files in {path}" if path.is_dir() else f"{path} and the files beside it"
+        raise SetupError(f"{files} do not load as {kind} ({cause}).") from None

@@ -14,7 +14,14 @@ PUBLISHED = [
     *(f"Qwen/Qwen3-TTS-12Hz-1.7B-{task}" for task in ("CustomVoice", "VoiceDesign", "Base")),
     *(f"Qwen/Qwen3-TTS-12Hz-0.6B-{task}" for task in ("CustomVoice", "Base")),
     "openbmb/VoxCPM2",
+    "bosonai/higgs-audio-v2-generation-3B-base",
+    "bosonai/higgs-audio-v3-tts-4b",
+    "inclusionAI/Ming-omni-tts-0.5B",
+    "fishaudio/s2-pro",
+    *(f"OpenMOSS-Team/MOSS-TTS{variant}-v1.5" for variant in ("", "-Local-Transformer")),
 ]
+MARKERS = dict.fromkeys(PUBLISHED, "config.json")
+MARKERS |= {"mistralai/Voxtral-4B-TTS-2603": "params.json", "FunAudioLLM/Fun-CosyVoice3-0.5B-2512": "llm.pt"}
 
 
 def checked(*arguments):
@@ -37,7 +44,7 @@ def test_one_that_makes_noise_fails_and_one_that_only_clones_is_given_a_sample(t
 
 
 @pytest.mark.parametrize(
-    "model", [pytest.param(model, marks=cached(model, "model.safetensors")) for model in PUBLISHED]
+    "model", [pytest.param(model, marks=cached(model, file)) for model, file in MARKERS.items()]
 )
 def test_whisper_hears_what_the_published_weights_say(model):
     status, rate = checked(model, "--text", EIGHT[0], "--text", " ".join(EIGHT))  # which is two segments

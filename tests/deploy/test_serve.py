@@ -158,7 +158,7 @@ def test_what_stops_a_start_is_one_clear_line(tmp_path):
             f"serve --nats-port {busy}": "--nats-port",
             f"gateway --port {busy}": "--port",
             f"serve --nats nats://{nowhere}": f"Cannot connect to a NATS broker at nats://{nowhere}",
-            "serve pipr": "hyperclovax, kokoro, piper, qwen3-tts, smollm2, stable-audio, voxcpm2, whisper.",
+            "serve pipr": "piper, qwen3-tts, smollm2, stable-audio, voxcpm2, voxtral-tts, whisper.",
             "serve en_US-nobody-medium": "Cannot download en/en_US/nobody/medium",
             "serve missing.toml": "Cannot read the stack file",
             "serve .": "holds no checkpoint",

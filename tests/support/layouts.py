@@ -2,17 +2,21 @@
 
 import json
 import math
+import re
 import zlib
 from functools import partial
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from omnibus_services.engine.devices import Placement
 from omnibus_services.engine.weights import Weights
 
 _NEAR_ONE = ("norm.weight", "cluster_usage", "scale_embed.weight", "initialized", "weight_g")
+_NEAR_ONE += ("norm1.weight", "norm2.weight", "ln_1.weight", "ln_2.weight", "ln_f.weight", "original0")
+_NEAR_ONE += ("norm_final.weight",)
 _TABLES = ("embedding", "embed_tokens", "embed_sum", "special_token")
 
 
@@ -37,6 +41,71 @@ def transformer(name, layers, width, inner, heads, shared_heads, size, more=None
     return shapes
 
 
+def terse_transformer(name, layers, width, inner, heads, shared_heads, size, fused=False, more=None):
+    """The layers alone, under the names of Meta's first Llama."""
+    sizes = {"qkv": heads + 2 * shared_heads} if fused else {"q": heads, "k": shared_heads, "v": shared_heads}
+    layer = {f"attention.w{part}.weight": (n * size, width) for part, n in sizes.items()}
+    layer |= {"attention.wo.weight": (width, heads * size), "feed_forward.w2.weight": (width, inner)}
+    layer |= {f"feed_forward.w{n}.weight": (inner, width) for n in (1, 3)}
+    layer |= {f"{part}_norm.weight": (width,) for part in ("attention", "ffn")} | (more or {})
+    return {f"{name}layers.{n}.{part}": shape for n in range(layers) for part, shape in layer.items()}
+
+
+def qwen(name, config):
+    """Qwen3's layers have norms of heads, and Qwen2's have biases."""
+    size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    more = {f"self_attn.{part}_norm.weight": (size,) for part in "qk"}
+    if config["model_type"] == "qwen2":
+        heads = {"q": config["num_attention_heads"]} | dict.fromkeys("kv", config["num_key_value_heads"])
+        more = {f"self_attn.{part}_proj.bias": (n * size,) for part, n in heads.items()}
+    shapes = transformer(name, *sizes_of(config | {"head_dim": size}), more)
+    return shapes | {f"{name}.embed_tokens.weight": (config["vocab_size"], config["hidden_size"])}
+
+
+def backbone(kind, size, *real, vocabulary=151_936, **more):
+    """Its config. `size` is `real`, `tiny`, or `cut`: the real widths, four layers and a small vocabulary."""
+    tiny = (2, 48, 96, 4, 2, 16 if kind != "qwen2" else 12)
+    layers, *widths = tiny if size == "tiny" else real
+    keys = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
+    return dict(zip(keys, widths, strict=True)) | {
+        "model_type": kind,
+        "num_hidden_layers": 4 if size == "cut" else layers,
+        "vocab_size": vocabulary if size == "real" else 640,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1e6,
+        **more,
+    }
+
+
+def normed(name, *shape, bias=None):
+    """A convolution under weight normalisation."""
+    parts = f"{name}.parametrizations.weight.original"
+    return {f"{parts}0": (shape[0], 1, 1), f"{parts}1": shape} | ({f"{name}.bias": (bias,)} if bias else {})
+
+
+def scale(weights, **factors):
+    """Each keyword's value is a pattern of names, and their factor."""
+    for pattern, factor in factors.values():
+        names = list(filter(re.compile(pattern).search, weights))
+        assert names, pattern
+        for name in names:
+            weights[name] *= factor
+    return weights
+
+
+def save_tokenizer(folder, tags):
+    """A token a byte, and a few merges that show where a prompt was split. Gives the tags' ids."""
+    merges = [("Ċ", "Ċ"), (":", "Ċ"), (".", "Ċ"), (">", "Ċ"), ("o", "o"), ("Ġ", "d"), ("Ġ", "Ġ")]
+    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    tokenizer = Tokenizer(models.BPE({token: n for n, token in enumerate(tokens)}, merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(list(tags))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
+    return {tag: tokenizer.token_to_id(tag) for tag in tags}
+
+
 def sizes_of(config):
     """As `transformer` takes them."""
     keys = (
@@ -54,7 +123,7 @@ def drawn(name, shape):
     values = torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
     if name.endswith(_NEAR_ONE) or (name.endswith("alpha") and len(shape) == 3):
         return (1 + 0.1 * values).abs()
-    if name.endswith((".scale", "gamma")):
+    if name.endswith((".scale", "_scale", "gamma")):
         return 0.5 + 0.1 * values
     if len(shape) == 1 or name.endswith("bias_embed.weight"):
         return 0.1 * values
@@ -97,3 +166,17 @@ def empty_weights(monkeypatch, shapes):
 
 def billions(shapes):
     return round(sum(map(math.prod, shapes.values())) / 1e9, 2)
+
+
+def hollow(monkeypatch):
+    """From now on checkpoints hold names and shapes alone. Gives the list of all tensors that are read."""
+    read = []
+
+    def readers(path):
+        read.extend((saved := torch.load(path)).items())
+        return {name: partial(tensor.to, "meta") for name, tensor in saved.items()}
+
+    monkeypatch.setitem(globals(), "drawn", lambda _, shape: torch.empty(shape, device="meta"))
+    monkeypatch.setitem(globals(), "save_file", lambda weights, path, *_: torch.save(weights, path))
+    monkeypatch.setattr("omnibus_services.engine.weights._readers", readers)
+    return read

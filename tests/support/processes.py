@@ -114,14 +114,14 @@ class Site:
         )
         return self._processes[-1]
 
-    def worker(self, *arguments):
-        return self._worker([*OMNIBUS, "worker", *arguments, "--nats", self.nats])
+    def worker(self, *arguments, **environment):
+        return self._worker([*OMNIBUS, "worker", *arguments, "--nats", self.nats], **environment)
 
     def stand_in(self, kind, *arguments, nats=None):
         return self._worker([*STAND_INS, kind, "--nats", nats or self.nats, *arguments])
 
-    def _worker(self, command):
-        worker = self.spawn(command, "Serving").ready()
+    def _worker(self, command, **environment):
+        worker = self.spawn(command, "Serving", **environment).ready()
         time.sleep(0.1)  # for its subscription to reach the broker
         return worker
 

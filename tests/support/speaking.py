@@ -1,17 +1,37 @@
 """Speech stages in the test's own process."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from importlib import import_module
+from unittest.mock import patch
 
 import numpy as np
+import torch
 
-from omnibus import Client, End, OmnibusError
+from omnibus import Client, End, OmnibusError, SpeechRequest
+from omnibus_services.engine.devices import Placement, place
 from omnibus_services.registry import family_of
+from omnibus_services.runtime.jobs import Listener
 from omnibus_services.spec import ModelSpec
+from omnibus_services.tts import frame_adapter
+from omnibus_services.tts.adapter import Voice
+from tests.peers.recorded import CASES, FILE, STRIDE
+from tests.support.processes import wait_until
 
 
 def stage_of(source, device="cpu", dtype="float32", **options):
     spec = ModelSpec("model", str(source), device, dtype, options=options)
     return family_of(spec.source).load(spec, Client())
+
+
+def on_meta(folder, graphs, **options):
+    """An adapter on the device where any look at a value raises, and so does a tensor from the host."""
+    family, placement = family_of(str(folder)), Placement(torch.device("meta"), torch.bfloat16, graphs)
+    with patch.object(
+        module := import_module(f"{family.package}.adapter"), "warmed_up", lambda kind, *_: kind
+    ):
+        kind = module.load(ModelSpec("model", str(folder)))
+    return kind("model", folder, placement, family.options(**options))
 
 
 @dataclass
@@ -57,3 +77,34 @@ def watch(monkeypatch, owner, name):
     calls, real = [], getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *given: calls.append(given) or real(*given))
     return calls
+
+
+def with_graphs(monkeypatch):
+    monkeypatch.setattr(
+        frame_adapter, "place", lambda *given, **more: replace(place(*given, **more), graphs=True)
+    )
+
+
+def hold_until_all_have_come(monkeypatch, stage, count):
+    """So that the machine's speed does not decide who shares a step: each newcomer joins those before it."""
+    model, begun = stage._adapter.engine._model, []
+    real = model.begin
+
+    def begin(slot):
+        wait_until(lambda: begun or len(stage._scheduler._tasks) == count)
+        begun.append(real(slot))
+
+    monkeypatch.setattr(model, "begin", begin)
+    monkeypatch.setattr(Listener, "give", lambda self, _: setattr(self, "dry_at", math.inf))
+    monkeypatch.setattr(Listener, "buffered_seconds", 0)
+
+
+async def off_the_recording(stage, case):
+    return difference((await spoken(stage, CASES[case][1])).samples[::STRIDE], np.load(FILE)[case])
+
+
+def prompt_of(stage, request=(), **fields):
+    """What stands at each position of its first segment."""
+    request = SpeechRequest(**dict(request, **fields))
+    voice = Voice(next(iter(stage.capabilities["supported_speakers"]), None), ref_text=request.ref_text)
+    return stage._adapter.utterance(request, voice, request.input, torch.Generator()).keys

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from omnibus_services.engine.cache import attended, causal_mask
-from omnibus_services.engine.history import continued
+from omnibus_services.engine.history import History, continued
+from omnibus_services.engine.transformer import Transformer
 
 
 class Whole:
@@ -48,7 +49,10 @@ class Scratch:
 class Sliding:
     """Streams of any length, of which each layer keeps the last keys and values in a tail of `History`."""
 
-    def __init__(self, tails: Sequence[Tensor], slots: Tensor, positions: Tensor) -> None:
+    def __init__(
+        self, tails: Sequence[Tensor], slots: Tensor, positions: Tensor, slopes: Tensor | None = None
+    ) -> None:
+        self._slopes = slopes
         self.positions = positions
         self._tails = tails
         self._slots = slots
@@ -62,6 +66,33 @@ class Sliding:
             mask = causal_mask(
                 places[None, kept:], length, new.dtype, window, queries.shape[2] // new.shape[3]
             )
-            before_the_start = places < kept - self.positions[:, :1]
-            self._mask = torch.where(before_the_start[:, None, None], -torch.inf, mask)
+            # Not -inf, since a position before its stream's start would then attend to nothing.
+            before_the_start = (places < kept - self.positions[:, :1]) * torch.finfo(torch.half).min
+            if self._slopes is not None:
+                ago = places[kept:, None] - places
+                mask = mask - (self._slopes[:, None, None] * ago).view(1, new.shape[3], -1, length)
+            self._mask = mask + before_the_start[:, None, None].to(mask.dtype)
         return attended(queries, keys, values, self._mask)
+
+
+class Windowed:
+    """A transformer whose layers all slide, as a layer of a codec."""
+
+    def __init__(
+        self, history: History, transformer: Transformer, slopes: Tensor | None = None, late: int = 0
+    ) -> None:
+        """`slopes` are ALiBi's, one a head. The first `late` positions lie before a stream's start."""
+        self._late = late
+        layout = transformer.layout
+        self._transformer = transformer
+        self._slopes = slopes
+        self._seen = history.tail(1, dtype=torch.long)
+        self._tails = [
+            history.tail((layout.windows[layer] or 1) - 1, 2, layout.shared_heads, layout.head_size)
+            for layer in range(layout.layers)
+        ]
+
+    def __call__(self, signal: Tensor, slots: Tensor) -> Tensor:
+        positions = self._seen[slots] + torch.arange(signal.shape[1], device=signal.device)
+        self._seen[slots] = positions[:, -1:] + 1
+        return self._transformer(signal, Sliding(self._tails, slots, positions - self._late, self._slopes))

@@ -1,8 +1,8 @@
 """Turns the frames of many streams into sound, each from where it stopped."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from omnibus.encoders import Samples
+from omnibus_services.engine.convolutions import Layer
 from omnibus_services.engine.graphs import Replayed, doubling
 from omnibus_services.engine.history import History
+from omnibus_services.runtime.jobs import Call, Listener
 
 Frame = NDArray[np.float32]  # codes or latents
 
@@ -25,6 +27,7 @@ class Codec(Protocol):
     sample_rate: int
     frame_samples: int
     frame_width: int
+    lag: int  # frames that it looks ahead. Its sound is that late, and frames of NaN bring out the end
 
     def decode(self, slots: Tensor, starts: Tensor, frames: Tensor) -> Tensor:
         """[rows, time, frame_width] to [rows, samples]. `starts` counts each row's frames so far."""
@@ -42,6 +45,8 @@ class Primed:
 class Stream:
     slot: int
     decoded: int
+    early: int = 0  # samples to come that lie before its start
+    begun: bool = False  # whether any of it has been decoded
     pending: list[Frame] = field(default_factory=list)
     sound: list[Samples] = field(default_factory=list)
 
@@ -49,11 +54,12 @@ class Stream:
 class Decoding:
     def __init__(self, codec: Codec) -> None:
         self._codec = codec
+        self.sample_rate, self.frame_samples = codec.sample_rate, codec.frame_samples
         self._history = history = codec.history
         self._device = history.placement.device
-        self.frame_seconds = codec.frame_samples / codec.sample_rate
+        self._frame_seconds = codec.frame_samples / codec.sample_rate
         self._most = _CPU_FRAMES if self._device.type == "cpu" else _GPU_FRAMES
-        longest = min(self._most, round(_LONGEST_CHUNK_SECONDS / self.frame_seconds))
+        longest = min(self._most, round(_LONGEST_CHUNK_SECONDS / self._frame_seconds))
         self.chunks = doubling(1, longest)  # in frames; any other length is decoded as a sum of these
         self._replayed: dict[int, Replayed] = {}
         if history.placement.graphs:
@@ -72,7 +78,20 @@ class Decoding:
 
     def begin(self, slot: int, primed: Primed) -> Stream:
         self._history.restore(slot, primed.tails)
-        return Stream(slot, primed.frames)
+        return Stream(slot, primed.frames, self._codec.lag * self.frame_samples)
+
+    def end(self, stream: Stream) -> None:
+        stream.pending += [np.full(self._codec.frame_width, np.nan, np.float32)] * self._codec.lag
+
+    def is_due(self, stream: Stream, first_chunk: int, listener: Listener) -> bool:
+        """Long chunks are cheaper, so they grow with the audio that the listener has in hand."""
+        pending = len(stream.pending)
+        if not stream.begun:
+            return pending >= first_chunk + self._codec.lag
+        seconds = pending * self._frame_seconds / listener.speed
+        return pending >= self.chunks[-1] or (
+            pending in self.chunks and 2 * seconds >= listener.buffered_seconds
+        )
 
     def state(self, stream: Stream) -> Primed:
         return Primed(self._history.saved(stream.slot), stream.decoded)
@@ -85,8 +104,10 @@ class Decoding:
                 : self._most // size
             ]:
                 for stream, samples in zip(group, self._decode(group, size), strict=True):
-                    stream.sound.append(samples)
-                    stream.decoded += size
+                    if len(samples) > stream.early:
+                        stream.sound.append(samples[stream.early :])
+                    stream.early = max(stream.early - len(samples), 0)
+                    stream.decoded, stream.begun = stream.decoded + size, True
                     del stream.pending[:size]
 
     def _decode(self, streams: list[Stream], size: int) -> Samples:
@@ -100,3 +121,25 @@ class Decoding:
         else:
             sound = self._codec.decode(*(tensor.to(self._device) for tensor in inputs))
         return sound.float().cpu().numpy()
+
+
+def encoded(
+    layers: Layer, history: History, samples: Samples, piece: int
+) -> Generator[Call, Any, NDArray[Any]]:
+    """Runs a causal encoder over a sample, a `piece` a call, so that the streams that play go on."""
+
+    @torch.inference_mode()
+    def run(start: int) -> NDArray[Any]:
+        if not start:
+            history.restore(history.spare_slot)
+        sound = history.placement.put(torch.from_numpy(samples[start : start + piece]))
+        return (
+            layers(sound[None, :, None], torch.tensor([history.spare_slot], device=sound.device))[0]
+            .cpu()
+            .numpy()
+        )
+
+    frames = []
+    for start in range(0, len(samples), piece):
+        frames.append((yield Call(run, start)))
+    return np.concatenate(frames)

@@ -7,36 +7,50 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import gelu, layer_norm
 
 from omnibus_services.engine.devices import Placement
 from omnibus_services.engine.history import History, continued
-from omnibus_services.engine.linear import linear
+from omnibus_services.engine.linear import Linear, linear
+from omnibus_services.engine.weights import Weights
 
 Layer = Callable[[Tensor, Tensor], Tensor]
 
 
 def convolution(
-    history: History, weight: Tensor, bias: Tensor | None, dilation: int = 1, stride: int = 1
+    history: History,
+    weight: Tensor,
+    bias: Tensor | None,
+    dilation: int = 1,
+    stride: int = 1,
+    opening: Callable[[Tensor, int], Tensor] | None = None,
 ) -> Layer:
-    """`weight` is [out, in, taps], as torch saves it."""
+    """`weight` is [out, in, taps], as torch saves it. `opening` pads a stream's start, if zeros do not."""
     _, channels, taps = weight.shape
     product = linear(weight.transpose(1, 2).flatten(1), bias, history.placement)
-    if taps == 1:
-        return lambda signal, slots: product(signal)
+    if taps == stride:
+        return stateless(lambda signal: product(signal.reshape(len(signal), -1, taps * channels)))
     span = (taps - 1) * dilation + 1
     tail = history.tail(span - stride, channels)
+    begun = history.tail(1, 1) if opening else tail
 
     def run(signal: Tensor, slots: Tensor) -> Tensor:
+        if opening:
+            tail[slots] = torch.where(begun[slots] > 0, tail[slots], opening(signal, tail.shape[1]))
+            begun.index_fill_(0, slots, 1)
         windows = continued(tail, slots, signal).unfold(1, span, stride)[..., ::dilation]
         return product(windows.transpose(2, 3).flatten(2).contiguous())
 
     return run
 
 
-def upsampling(history: History, weight: Tensor, bias: Tensor, stride: int) -> Layer:
+def upsampling(history: History, weight: Tensor, bias: Tensor | None, stride: int) -> Layer:
     """A transposed convolution, [in, out, taps], trimmed on the right: each input makes `stride` outputs."""
     by_phase = torch.unflatten(weight, 2, (-1, stride)).flip(2).permute(3, 1, 0, 2).flatten(0, 1)
-    phases, channels = convolution(history, by_phase, bias.repeat(stride)), weight.shape[1]
+    phases, channels = (
+        convolution(history, by_phase, None if bias is None else bias.repeat(stride)),
+        weight.shape[1],
+    )
     return lambda signal, slots: phases(signal, slots).view(len(signal), -1, channels)
 
 
@@ -53,6 +67,20 @@ def depthwise(history: History, weight: Tensor, bias: Tensor, dilation: int = 1)
         return total
 
     return run
+
+
+def convnext(history: History, weights: Weights, name: str) -> Layer:
+    gain, offset = map(weights.placement.put, weights.pair(f"{name}.norm"))
+    widen = weights.linear(f"{name}.pwconv1")
+    narrow = weights.linear(f"{name}.pwconv2", scale=weights.take(f"{name}.gamma"))
+    return residual(
+        depthwise(history, *weights.pair(f"{name}.dwconv.conv")),
+        stateless(lambda signal: narrow(gelu(widen(layer_norm(signal, gain.shape, gain, offset, 1e-6))))),
+    )
+
+
+def stateless(run: Linear) -> Layer:
+    return lambda signal, slots: run(signal)
 
 
 def snake(placement: Placement, frequency: Tensor, divisor: Tensor) -> Layer:

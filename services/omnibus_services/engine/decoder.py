@@ -1,5 +1,6 @@
 """The decoder of the Llama, Mistral, Qwen2 and Qwen3 layouts, from transformers' configs."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -11,12 +12,14 @@ from omnibus_services.engine.weights import Table, Weights
 
 
 class Decoder(Transformer):
-    def __init__(self, config: Any, weights: Weights, prefix: str = "model") -> None:
-        super().__init__(_layout(config), weights, prefix)
+    def __init__(
+        self, config: Any, weights: Weights, prefix: str = "model", second: str | None = None
+    ) -> None:
+        super().__init__(replace(layout_of(config), second=second), weights, prefix)
         self.embed = Table(weights.take(f"{prefix}.embed_tokens.weight"), weights.placement)
 
 
-def _layout(config: Any) -> Layout:
+def layout_of(config: Any) -> Layout:
     if config.hidden_act != "silu":
         raise SetupError(f"The activation {config.hidden_act!r} is not served, only silu.")
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads

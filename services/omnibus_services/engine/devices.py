@@ -3,7 +3,7 @@
 import logging
 import os
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,16 @@ class Placement:
     dtype: torch.dtype
     graphs: bool  # whether steps are padded to buckets and replayed
     packed: bool = False  # whether the engine's linear layers keep their weights in float16
+
+    @property
+    def looks(self) -> bool:
+        """Whether a pass may look at its values, to leave work out: that waits for no device here."""
+        return self.device.type == "cpu" and not self.graphs
+
+    @property
+    def wide(self) -> "Placement":
+        """For a codec, whose rounding would be heard."""
+        return replace(self, dtype=torch.float32)
 
     def put(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device, self.dtype)

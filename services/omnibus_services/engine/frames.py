@@ -12,8 +12,9 @@ from torch import Tensor
 
 from omnibus.frames import Audio
 from omnibus_services.engine.cache import CachedBatch, KVCache
-from omnibus_services.engine.codec import Codec, Decoding, Frame, Primed, Stream
+from omnibus_services.engine.codec import Decoding, Frame, Primed
 from omnibus_services.engine.devices import Placement, finite
+from omnibus_services.engine.redecoding import Redecoding
 from omnibus_services.engine.slots import Slot, Slots
 from omnibus_services.engine.steps import Reader, Stepper
 from omnibus_services.runtime.jobs import Batched, Call, Listener
@@ -30,7 +31,8 @@ class FrameModel(Protocol):
     step_padding: list[Tensor]  # one row of each input
 
     def begin(self, slot: int) -> None:
-        """Forget what the slot's last sequence left outside the cache."""
+        """Forget what the slot's last sequence left outside the cache, if anything."""
+        return
 
     def read(self, batch: CachedBatch, *inputs: Any) -> Tensor:
         """Some positions of one prompt, [1, positions, ...], into the cache."""
@@ -48,9 +50,14 @@ class Utterance:
 
     prompt: Sequence[Tensor]  # the inputs of `read`, by position
     keys: Sequence[Hashable]  # by position too: prompts share their cached start as far as these are equal
-    feed: Callable[[list[Frame]], Sequence[NDArray[Any]]]  # the inputs of `step`, given the frames so far
+    feed: Callable[
+        [list[Frame]], Sequence[NDArray[Any]]
+    ]  # the inputs of `step`, given the rows that steps have made
     limit: int  # more frames than the text can need
     primed: Primed = field(default_factory=Primed)
+    frames_of: Callable[[list[Frame]], Sequence[Frame]] = lambda rows: rows[
+        -1:
+    ]  # those that the last row completes
 
 
 @dataclass(frozen=True)
@@ -64,29 +71,30 @@ class Spoken:
 class _Take:
     utterance: Utterance
     slot: Slot
-    stream: Stream
+    stream: Any  # its decoding's
     listener: Listener
-    limit: int
     first_chunk: int
+    room: int  # for steps, in the cache
+    rows: list[Frame] = field(default_factory=list)
     frames: list[Frame] = field(default_factory=list)
     ended: bool = False
 
     @property
     def over(self) -> bool:
-        return self.ended or len(self.frames) >= self.limit
+        return self.ended or len(self.frames) >= self.utterance.limit or len(self.rows) >= self.room
 
 
 class FrameEngine:
-    def __init__(self, model: FrameModel, codec: Codec, placement: Placement) -> None:
+    def __init__(self, model: FrameModel, decoding: Decoding | Redecoding, placement: Placement) -> None:
         self.slots = model.cache.spare_slot
         self.context = model.cache.context
-        self.sample_rate = codec.sample_rate
-        self.frame_rate = codec.sample_rate / codec.frame_samples
+        self.sample_rate = decoding.sample_rate
+        self.frame_rate = decoding.sample_rate / decoding.frame_samples
         self._model = model
         self._slots = Slots(self.slots)
         self._reader = Reader(model.read, model.cache, placement, model.read_padding)
         self._stepper = Stepper(model.step, model.cache, placement, model.step_padding)
-        self._decoding = Decoding(codec)
+        self._decoding = decoding
         # The codec runs within the step, so that all streams wait for the same call and none sits out.
         self._advance = Batched(self._advance_all, max_batch=self.slots, stateless=False)
 
@@ -94,11 +102,10 @@ class FrameEngine:
         self, utterance: Utterance, listener: Listener, first_chunk: int = 1
     ) -> Generator[Call | Audio, Any, Spoken]:
         """For `yield from` in a job."""
-        limit = min(utterance.limit, self.context - len(utterance.keys))
         with self._slots.claimed(utterance.keys, self._model.cache.copy) as slot:
             self._model.begin(slot.index)
-            stream = self._decoding.begin(slot.index, utterance.primed)
-            take = _Take(utterance, slot, stream, listener, limit, first_chunk)
+            stream: Any = self._decoding.begin(slot.index, utterance.primed)
+            take = _Take(utterance, slot, stream, listener, first_chunk, self.context - len(utterance.keys))
             while len(slot.held) < len(utterance.keys):
                 yield Call(self._read_chunk, take)
             while not take.over:
@@ -119,28 +126,26 @@ class FrameEngine:
 
     def _advance_all(self, takes: list[_Take]) -> list[bool]:
         """For each, whether its numbers are finite."""
-        inputs = zip(*(take.utterance.feed(take.frames) for take in takes), strict=True)
+        inputs = zip(*(take.utterance.feed(take.rows) for take in takes), strict=True)
         made = self._stepper(
             [take.slot.index for take in takes],
-            [len(take.slot.held) + len(take.frames) for take in takes],
+            [len(take.slot.held) + len(take.rows) for take in takes],
             *(torch.from_numpy(np.stack(rows)) for rows in inputs),
         )
         rows = made.cpu().numpy()  # the step's one copy to the host
         are_finite: list[bool] = np.isfinite(rows).all(1).tolist()
         for take, row in compress(zip(takes, rows, strict=True), are_finite):
-            take.ended = row[0] != GOES_ON
+            take.ended = bool(row[0] != GOES_ON)
             if row[0] != NO_FRAME:
-                take.frames.append(row[1:].copy())
-                take.stream.pending.append(take.frames[-1])
-        self._decoding.flush([take.stream for take in takes if self._is_due(take)])
+                take.rows.append(row[1:].copy())
+                frames, room = take.utterance.frames_of(take.rows), take.utterance.limit - len(take.frames)
+                take.frames += frames[:room]
+                take.stream.pending += frames[:room]
+                take.ended &= len(frames) <= room
+            if take.over and take.frames:
+                self._decoding.end(take.stream)
+        is_due = self._decoding.is_due
+        self._decoding.flush(
+            [t.stream for t in takes if t.over or is_due(t.stream, t.first_chunk, t.listener)]
+        )
         return are_finite
-
-    def _is_due(self, take: _Take) -> bool:
-        """Long chunks are cheaper, so they grow with the audio that the listener has in hand."""
-        pending, chunks = len(take.stream.pending), self._decoding.chunks
-        if take.over:
-            return True
-        if pending == len(take.frames):
-            return pending >= take.first_chunk
-        seconds = pending * self._decoding.frame_seconds / take.listener.speed
-        return pending == chunks[-1] or (pending in chunks and 2 * seconds >= take.listener.buffered_seconds)

@@ -15,9 +15,9 @@ class History:
         self.spare_slot = slots  # for padding, and for work that is over within one call
         self._tails: list[Tensor] = []
 
-    def tail(self, length: int, *shape: int) -> Tensor:
+    def tail(self, length: int, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Room for each stream's last `length` inputs to one layer."""
-        self._tails.append(pool(self.placement, self.spare_slot + 1, length, *shape))
+        self._tails.append(pool(self.placement, self.spare_slot + 1, length, *shape, dtype=dtype))
         return self._tails[-1]
 
     def saved(self, slot: int) -> list[Tensor]:

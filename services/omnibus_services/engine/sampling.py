@@ -39,15 +39,17 @@ class Sampling:
 class Sampler:
     """What a sequence's past adds to its settings is kept by slot."""
 
-    def __init__(self, placement: Placement, slots: int, vocabulary: int) -> None:
+    SETTINGS = 8  # in a row of `Sampling`
+
+    def __init__(self, placement: Placement, slots: int = 0, vocabulary: int = 1) -> None:
+        """One that only draws needs no slots."""
         shape = (slots + 1, vocabulary)
         self._bias = pool(placement, *shape, dtype=torch.float32)
         self._written = pool(placement, *shape, dtype=torch.float32)  # how often each token was chosen
         self._prompted = pool(placement, *shape, dtype=torch.bool)
         self._barred = pool(placement, *shape, dtype=torch.bool)
         self._steered = pool(placement, slots + 1, dtype=torch.bool)  # by a bias or a mask
-        # Where looking at the settings waits for no device, the work that no row asks for is left out.
-        self._looks = placement.device.type == "cpu" and not placement.graphs
+        self._looks = placement.looks  # so that the work that no row asks for is left out
 
     def begin(self, slot: int, sampling: Sampling, prompt: Sequence[int] = ()) -> None:
         for history in (self._bias, self._written, self._prompted, self._barred):
@@ -92,6 +94,26 @@ class Sampler:
             drawn = torch.searchsorted(running, chance * running[:, -1:], right=True)
             tokens = torch.where(temperature >= _COLDEST, drawn.clamp(max=logits.shape[-1] - 1), tokens)
         return tokens[:, 0]
+
+    def draw_unworn(
+        self, logits: Tensor, settings: Tensor, recent: Tensor, most_repeats: Tensor, another: bool = False
+    ) -> Tensor:
+        """A token for each of [rows, books]. One that has come `most_repeats` times lately is drawn again.
+
+        `recent` is [rows, steps, books], and `settings` is [rows, the two draws, books, ...]. The second draw
+        may give the same token, unless it is to be `another`.
+        """
+
+        def drawn(turn: int, logits: Tensor) -> Tensor:
+            return self.draw(logits.flatten(0, 1), settings[:, turn].flatten(0, 1)).view(len(logits), -1)
+
+        tokens = drawn(0, logits)
+        worn = (recent == tokens[:, None]).sum(1) >= most_repeats[:, None]
+        if not self._needed(worn):
+            return tokens
+        return torch.where(
+            worn, drawn(1, logits.scatter(2, tokens[..., None], -torch.inf) if another else logits), tokens
+        )
 
     def _needed(self, by_row: Tensor) -> bool:
         return not self._looks or bool(by_row.any())

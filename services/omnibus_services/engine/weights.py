@@ -1,5 +1,7 @@
 """Loads a checkpoint's tensors strictly."""
 
+import copy
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -45,6 +47,32 @@ class Weights:
     def put(self, name: str) -> Tensor:
         return self.placement.put(self.take(name))
 
+    def pair(self, name: str) -> tuple[Tensor, Tensor]:
+        return self.take(f"{name}.weight"), self.take(f"{name}.bias")
+
+    def count(self, prefix: str) -> int:
+        """The numbered members of a list of layers."""
+        return len(
+            {name[len(prefix) :].split(".")[1] for name in self._readers if name.startswith(f"{prefix}.")}
+        )
+
+    def rename(self, patterns: Mapping[str, str]) -> None:
+        """So that shared blocks find tensors that were saved under other names."""
+        for pattern, replacement in patterns.items():
+            self._readers = {re.sub(pattern, replacement, name): read for name, read in self._readers.items()}
+            self._unused = {re.sub(pattern, replacement, name) for name in self._unused}
+
+    def part(self, prefix: str, placement: Placement | None = None) -> "Weights":
+        """Hands over all under `prefix`, named without it."""
+        part = copy.copy(self)
+        part.placement = placement or self.placement
+        part._readers = {
+            name.removeprefix(prefix): read for name, read in self._readers.items() if name.startswith(prefix)
+        }
+        part._unused = set(part._readers)
+        self.skip(prefix)
+        return part
+
     def normed(self, name: str) -> Tensor:
         """A weight in float32, made of its gain and its direction, in either of torch's spellings."""
         old = f"{name}.weight_g" in self
@@ -64,7 +92,7 @@ class Weights:
         with init_empty_weights():
             network = build()
         network.load_state_dict(
-            {name: self.put(f"{prefix}.{name}") for name in network.state_dict()}, assign=True
+            {name: self.put(f"{prefix}.{name}".lstrip(".")) for name in network.state_dict()}, assign=True
         )
         return network.to(self.placement.device).eval().requires_grad_(False)
 

@@ -4,7 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Generator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,7 +51,7 @@ class Voice:
     key: bytes | None = None  # stands for the sample, the model and the mode
 
 
-class Cloner(Protocol):
+class Cloner(ABC):
     """A family's part in `Conditioning`, which encodes one sample at a time."""
 
     model: str
@@ -59,8 +59,14 @@ class Cloner(Protocol):
 
     def mode(self, request: SpeechRequest, voice: Voice) -> str:
         """All that the features depend on, besides the sample."""
+        return ""
 
-    def encode(self, samples: Samples, mode: str) -> Generator[Call, Any, Any]:
+    def heard(self, samples: Samples) -> Any:
+        """Slow work that needs no device, on a thread of its own. `encode` gets the result."""
+        return samples
+
+    @abstractmethod
+    def encode(self, heard: Any, mode: str, /) -> Generator[Call, Any, Any]:
         """For `yield from` in a job: the features."""
 
 

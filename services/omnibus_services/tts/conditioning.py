@@ -40,10 +40,10 @@ class Conditioning:
 
     async def _encode(self, sample: bytes, mode: str) -> Any:
         samples = await asyncio.to_thread(_decoded, sample, self._cloner.sample_rate)
-        made = []
+        heard, made = await asyncio.to_thread(self._cloner.heard, samples), []
 
         def job() -> Job:
-            made.append((yield from self._cloner.encode(samples, mode)))
+            made.append((yield from self._cloner.encode(heard, mode)))
 
         async with self._encoder:
             async for _ in self._scheduler.run(job()):

@@ -2,28 +2,33 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
+import transformers
 from numpy.typing import NDArray
-from pydantic import ValidationError
+from pydantic import BaseModel, Field, ValidationError
 from safetensors.torch import load_file
 
 from omnibus.errors import Model, invalid_field, listed, quoted
 from omnibus.frames import End, Usage
 from omnibus.requests import SpeechRequest
 from omnibus_services.engine.budget import fitted
+from omnibus_services.engine.cache import KVCache
 from omnibus_services.engine.codec import Frame, Primed
-from omnibus_services.engine.devices import Placement, guarded, seeded
+from omnibus_services.engine.devices import Placement, guarded, place, seeded
 from omnibus_services.engine.frames import FrameEngine, Utterance
+from omnibus_services.engine.sampling import Sampling
 from omnibus_services.engine.transformer import Layout
+from omnibus_services.engine.weights import quieten
 from omnibus_services.runtime.jobs import Call, Job, Listener, result_alone, run_alone
+from omnibus_services.spec import ModelSpec, loading
 from omnibus_services.tts.adapter import TTSAdapter, Voice
-from omnibus_services.tts.frame_options import FrameOptions
+from omnibus_services.tts.frame_options import FrameOptions, ProfileOptions
 from omnibus_services.tts.languages import language_code
 from omnibus_services.tts.profiles import Profile, load_profiles
 from omnibus_services.tts.script import SEGMENT_BYTES, Script, joined
@@ -31,8 +36,13 @@ from omnibus_services.tts.script import SEGMENT_BYTES, Script, joined
 CPU_SLOTS, GPU_SLOTS = 8, 64
 _ENOUGH_TO_CLONE_SECONDS = 5
 
+Position = tuple[int, tuple[int, ...]]  # of a prompt: a token, and a code of each book
+Adapter = TypeVar("Adapter", bound="FrameAdapter")
+
 
 class FrameAdapter(TTSAdapter):
+    settings: BaseModel  # the defaults, which `extra_params` override
+
     def __init__(self, engine: FrameEngine) -> None:
         self.engine = engine
         self.max_jobs = engine.slots
@@ -43,13 +53,22 @@ class FrameAdapter(TTSAdapter):
     ) -> Utterance:
         """One segment."""
 
-    @abstractmethod
     def invents(self, voice: Voice) -> bool:
         """Whether the model would make this voice up anew for each segment."""
+        return False
 
-    @abstractmethod
     def features_of(self, frames: list[Frame], codec_state: Primed) -> Generator[Call, Any, Any]:
-        """What the model has said, as the reference for what it says next."""
+        """What a model that invents has said, as the reference for what it says next."""
+        yield from ()
+        return np.array(frames)
+
+    def check(self, request: SpeechRequest, voice: Voice) -> None:
+        super().check(request, voice)
+        overridden(self.settings, request)
+
+    def limit_for(self, text: str) -> int:
+        """Frames, where the makers name no limit: three times what the text needs in any script, and 10 s."""
+        return round(self.engine.frame_rate * (10 + len(text.encode()) / 5))
 
     def language(self, request: SpeechRequest, voice: Voice) -> str:
         """Where it is undetermined, the model reads numbers by itself."""
@@ -102,7 +121,7 @@ class FrameAdapter(TTSAdapter):
         if self.cloner:
             hiss = np.random.default_rng(0).uniform(-0.1, 0.1, self.cloner.sample_rate).astype(np.float32)
             mode = self.cloner.mode(SpeechRequest(input=""), Voice(ref_text="Hello."))
-            result_alone(self.cloner.encode(hiss, mode))
+            result_alone(self.cloner.encode(self.cloner.heard(hiss), mode))
         for text, frames in (("Warming up.", 3), ("Ready.", 1)):
             started = time.monotonic()
             run_alone(
@@ -131,8 +150,54 @@ def cache_size(layout: Layout, placement: Placement, options: FrameOptions) -> t
     return fitted(layout, placement, slots, options.max_context, options.cache_megabytes, shrink=False)
 
 
+def new_cache(layout: Layout, placement: Placement, options: FrameOptions) -> KVCache:
+    slots, context = cache_size(layout, placement, options)
+    return KVCache(placement, slots, layout.layers, layout.shared_heads, context, layout.head_size)
+
+
+def columns(positions: Sequence[Position]) -> list[torch.Tensor]:
+    """As a model's `read` takes them."""
+    return [torch.from_numpy(np.array(column)) for column in zip(*positions, strict=True)]
+
+
+def warmed_up(
+    kind: Callable[..., Adapter], spec: ModelSpec, folder: Path, options: type[FrameOptions], title: str
+) -> Adapter:
+    """A family's `load`. Its adapter takes a name, the checkpoint's folder, a placement and its options."""
+    quieten(transformers)
+    with loading(folder, title):
+        adapter = kind(
+            spec.source, folder, place(spec, gpu_dtype=torch.bfloat16), options.model_validate(spec.options)
+        )
+    adapter.warm_up(Voice(next(iter(adapter.capabilities.supported_speakers), None)))
+    return adapter
+
+
+class Drawing(BaseModel, allow_inf_nan=False):
+    """The usual settings of a head that samples."""
+
+    temperature: float = Field(ge=0, le=2)
+    top_k: int = Field(ge=-1, le=2**20)
+    top_p: float = Field(gt=0, le=1)
+
+    def rows(self, count: int, chance: torch.Generator) -> NDArray[np.float32]:
+        """For so many draws of a `Sampler`."""
+        rows = np.array(
+            [Sampling(self.temperature, self.top_k, self.top_p, seed=0).row(0)] * count, np.float32
+        )
+        rows[:, -1] = torch.rand(count, generator=chance).numpy()
+        return rows
+
+    def twice(
+        self, count: int, chance: torch.Generator, top_k: int = 0, top_p: float = 1
+    ) -> NDArray[np.float32]:
+        """For `draw_unworn`. The second draw is from the model's own odds, unless the first was greedy."""
+        again = Drawing(temperature=1 if self.temperature else 0, top_k=top_k, top_p=top_p)
+        return np.stack([self.rows(count, chance), again.rows(count, chance)])
+
+
 def precomputed(
-    options: FrameOptions, model_type: str, validate: Callable[[Profile], Voice]
+    options: ProfileOptions, model_type: str, validate: Callable[[Profile], Voice]
 ) -> dict[str, Voice]:
     def read(path: Path) -> dict[str, NDArray[Any]]:  # by torch, since numpy has no bfloat16
         return {name: tensor.float().numpy() for name, tensor in load_file(path).items()}

@@ -5,7 +5,9 @@ import re
 _CODES = {
     "arabic": "ar",
     "burmese": "my",
+    "cantonese": "yue",
     "chinese": "zh",
+    "czech": "cs",
     "danish": "da",
     "dutch": "nl",
     "english": "en",
@@ -15,16 +17,20 @@ _CODES = {
     "greek": "el",
     "hebrew": "he",
     "hindi": "hi",
+    "hungarian": "hu",
     "indonesian": "id",
     "italian": "it",
     "japanese": "ja",
     "khmer": "km",
     "korean": "ko",
     "lao": "lo",
+    "macedonian": "mk",
     "malay": "ms",
     "norwegian": "no",
+    "persian": "fa",
     "polish": "pl",
     "portuguese": "pt",
+    "romanian": "ro",
     "russian": "ru",
     "spanish": "es",
     "swahili": "sw",
@@ -34,9 +40,15 @@ _CODES = {
     "turkish": "tr",
     "vietnamese": "vi",
 }
+EVERY_LANGUAGE = tuple(sorted(set(_CODES.values())))  # for a model that speaks more than can be listed
 
 
 def language_code(language: str | None) -> str | None:
     """`English`, `en` and `en-US` are all `en`. None leaves the choice to the voice."""
     word = re.split("[-_]", (language or "").strip().lower())[0]
     return None if word in ("", "auto") else _CODES.get(word, word)
+
+
+def language_name(language: str | None) -> str | None:
+    """In English, with a capital."""
+    return next((name.title() for name, code in _CODES.items() if code == language_code(language)), None)

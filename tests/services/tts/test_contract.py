@@ -12,7 +12,18 @@ from omnibus_services.registry import FAMILIES, family_of
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.adapter import TTSCapabilities
 from omnibus_services.tts.frame_adapter import FrameAdapter
-from tests.support import kokoro, qwen3_tts, voxcpm2
+from tests.peers.recorded import sample
+from tests.support import (
+    cosyvoice3,
+    fish_speech,
+    higgs,
+    kokoro,
+    ming_tts,
+    moss_tts,
+    qwen3_tts,
+    voxcpm2,
+    voxtral_tts,
+)
 from tests.support.processes import ROOT
 
 SOURCES = {
@@ -20,6 +31,13 @@ SOURCES = {
     "kokoro": kokoro.checkpoint,
     "qwen3-tts": qwen3_tts.checkpoint,
     "voxcpm2": voxcpm2.checkpoint,
+    "higgs-v2": higgs.v2_checkpoint,
+    "higgs-v3": higgs.v3_checkpoint,
+    "voxtral-tts": voxtral_tts.checkpoint,
+    "ming-tts": ming_tts.checkpoint,
+    "fish-speech": fish_speech.checkpoint,
+    "moss-tts": moss_tts.checkpoint,
+    "cosyvoice3": cosyvoice3.checkpoint,
 }
 TTS_FAMILIES = [family for family in FAMILIES if "tts" in family.stages]
 
@@ -32,6 +50,8 @@ def stage(request, tmp_path_factory):
 
 
 async def speak(stage, **fields):
+    if not stage.capabilities["supported_speakers"] and "speaker_embedding" not in fields:
+        fields |= {"ref_audio": sample(24_000), "ref_text": "Ah."}
     *audio, end = [
         frame async for frame in await stage.accept({"input": "Good day.", "seed": 1} | fields, None)
     ]
@@ -53,7 +73,7 @@ async def test_it_speaks_as_its_capabilities_say_alone_or_not(stage):
         == pytest.approx(usage.output_tokens / capabilities.codec_frame_rate)
     )
 
-    default = capabilities.supported_speakers[0].upper()
+    default = next(map(str.upper, capabilities.supported_speakers), None)
     together = await asyncio.gather(
         speak(stage, input="No."), speak(stage, voice=default, language="English")
     )
@@ -91,7 +111,7 @@ def test_no_code_outside_a_familys_folder_names_it():
         f"{path.parent.name}/{path.name}"
         for family in FAMILIES
         for path in sources
-        if family.package.split(".")[-1] not in path.parts
+        if not path.is_relative_to(ROOT / "services" / family.package.replace(".", "/"))
         and re.search(
             family.name.replace("-", ".?"),
             re.sub("whisper-1|transformers.Whisper", "", path.read_text()),

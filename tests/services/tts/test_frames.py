@@ -1,8 +1,6 @@
 """What holds for every family that speaks frame by frame, on tiny checkpoints in the published layouts."""
 
 import asyncio
-import importlib
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -11,60 +9,67 @@ import torch
 
 from omnibus import SpeechRequest
 from omnibus_services.engine.cache import LiveBatch
-from omnibus_services.engine.devices import Placement, place
 from omnibus_services.engine.frames import FrameEngine
-from omnibus_services.registry import family_of
+from omnibus_services.engine.redecoding import Stretch
 from omnibus_services.runtime.jobs import Listener, run_alone
 from omnibus_services.tts.adapter import Voice
+from omnibus_services.tts.cosyvoice3.codec import NO_REFERENCE
 from omnibus_services.tts.script import Script
-from tests.peers.recorded import CASES, FILE, STRIDE, sample
+from tests.peers.recorded import CASES, FILE, sample
 from tests.support.hardware import each_device
-from tests.support.processes import wait_until
-from tests.support.speaking import alike, difference, refusal, spoken, stage_of, watch
+from tests.support.layouts import profiles
+from tests.support.speaking import (
+    alike,
+    difference,
+    hold_until_all_have_come,
+    off_the_recording,
+    on_meta,
+    refusal,
+    spoken,
+    stage_of,
+    watch,
+    with_graphs,
+)
 from tests.support.texts import EIGHT
 
 RECORDED = np.load(FILE)
-# Each family's checkpoint that clones, and the rate at which it hears.
-CLONERS = {"Base": 24_000, "VoxCPM2": 16_000}
-each_cloner = pytest.mark.parametrize("kind", CLONERS)
+# The checkpoints that clone, and the rates at which they hear.
+CLONERS = {"Base": 24_000, "VoxCPM2": 16_000, "Ming TTS": 44_100, "Fish Speech": 44_100, "MOSS local": 48_000}
+CLONERS |= dict.fromkeys(("Higgs v2", "Higgs v3", "MOSS delay", "CosyVoice3"), 24_000)
+KINDS = [*CLONERS, "Voxtral TTS"]
+WITH_A_VOICE = ["CustomVoice", *KINDS[1:]]
+each_cloner, each_kind = (pytest.mark.parametrize("kind", kinds) for kinds in (CLONERS, KINDS))
+# The others' codecs start from silence, or keep nothing.
+each_primed = pytest.mark.parametrize("kind", ["Base", "VoxCPM2"])
 
 
 def clone(kind, voice=0, **fields):
-    reference = {"ref_audio": sample(CLONERS[kind], 1.3 + voice, 140 + 60 * voice), "ref_text": "Ah."}
+    """Or one of its own voices, where it cannot."""
+    reference = {"voice": ("casual_female", "fr_male")[voice]}
+    if kind in CLONERS:
+        reference = {"ref_audio": sample(CLONERS[kind], 1.3 + voice, 140 + 60 * voice), "ref_text": "Ah."}
     return {"input": EIGHT[0], "seed": 1, "max_new_tokens": 12} | reference | fields
 
 
+def short(kind, **fields):
+    voice = {key: clone(kind)[key] for key in ("ref_audio", "ref_text")} if kind == "CosyVoice3" else {}
+    return {"input": "Hi.", "seed": 1, "max_new_tokens": 3} | voice | fields
+
+
 def eight(kind):
-    return [clone(kind, n % 2, input=text, seed=n, max_new_tokens=4 + n) for n, text in enumerate(EIGHT)]
+    def frames(n):
+        """A step of Ming's makes four, and CosyVoice3's codec takes only those that end together."""
+        return {"Ming TTS": 14 + 4 * n, "CosyVoice3": 12 - n}.get(kind, 4 + n)
 
-
-def with_graphs(monkeypatch, folder):
-    module = importlib.import_module(f"{family_of(str(folder)).package}.adapter")
-    monkeypatch.setattr(module, "place", lambda *given, **more: replace(place(*given, **more), graphs=True))
-
-
-def hold_until_all_have_come(monkeypatch, stage, count):
-    """So that the machine's speed does not decide who shares a step: each newcomer joins those before it."""
-    model, begun = stage._adapter.engine._model, []
-    real = model.begin
-
-    def begin(slot):
-        wait_until(lambda: begun or len(stage._scheduler._tasks) == count)
-        begun.append(real(slot))
-
-    monkeypatch.setattr(model, "begin", begin)
-    monkeypatch.setattr(Listener, "give", lambda self, _: setattr(self, "dry_at", math.inf))
-    monkeypatch.setattr(Listener, "buffered_seconds", 0)
-
-
-async def off_the_makers(stage, case):
-    return difference((await spoken(stage, CASES[case][1])).samples[::STRIDE], RECORDED[case])
+    return [clone(kind, n % 2, input=text, seed=n, max_new_tokens=frames(n)) for n, text in enumerate(EIGHT)]
 
 
 @pytest.mark.parametrize("case", CASES)
-async def test_it_gives_the_waveform_of_the_makers_library(tiny, case):
+async def test_it_gives_the_waveform_of_an_independent_implementation(loaded, case):
     assert RECORDED[case].std() > 0.01
-    assert await off_the_makers(stage_of(tiny(CASES[case][0])), case) < 1e-4
+    assert await off_the_recording(stage := loaded(CASES[case][0]), case) < 1e-4
+    if case.endswith("to its end"):
+        assert (await spoken(stage, CASES[case][1])).end.finish_reason == "stop"
 
 
 @pytest.mark.parametrize(
@@ -81,13 +86,13 @@ async def test_it_gives_the_waveform_of_the_makers_library(tiny, case):
         ("a reference", "encoder.fc_mu.weight_v"),
     ],
 )
-async def test_with_a_part_broken_it_does_not(tiny, break_tensor, case, tensor):
-    break_tensor(tensor)
-    assert await off_the_makers(stage_of(tiny(CASES[case][0])), case) > 1e-3
+async def test_with_a_part_broken_it_does_not(broken, case, tensor):
+    assert await broken(case, tensor) > 1e-3
 
 
-@each_cloner
-@pytest.mark.parametrize("dtype", ["float32", "auto"])
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [*((kind, "auto") for kind in KINDS), ("Base", "float32"), ("VoxCPM2", "float32")]
+)
 async def test_eight_requests_with_two_voices_share_steps_and_each_equal_their_run_alone(
     tiny, monkeypatch, kind, dtype
 ):
@@ -97,16 +102,16 @@ async def test_eight_requests_with_two_voices_share_steps_and_each_equal_their_r
     await asyncio.gather(*(spoken(stage, request, input="Hi.") for request in requests[:2]))
     steps, decodings = (
         watch(monkeypatch, stage._adapter.engine, "_stepper"),
-        watch(monkeypatch, stage._adapter.engine._decoding, "_decode"),
+        watch(monkeypatch, stage._adapter.codec, "decode"),
     )
     hold_until_all_have_come(monkeypatch, stage, len(requests))
     together = await asyncio.gather(*(spoken(stage, request) for request in requests))
     assert list(map(alike, alone, together)) == [True] * 8
     assert max(len(slots) for slots, *_ in steps) >= 5
-    assert max(len(streams) for streams, _ in decodings) >= 2
+    assert max(len(rows) for rows, *_ in decodings) >= 2
 
 
-@each_cloner
+@each_primed
 async def test_the_first_chunk_is_one_frame_and_the_chunks_join_into_one_pass(tiny, monkeypatch, kind):
     stage = stage_of(tiny(kind, ends=False))
     adapter, request = stage._adapter, clone(kind, max_new_tokens=30, x_vector_only_mode=True)
@@ -124,7 +129,26 @@ async def test_the_first_chunk_is_one_frame_and_the_chunks_join_into_one_pass(ti
     assert (len(later.chunks[0]), alike(later, speech)) == (5 * adapter.codec.frame_samples, True)
 
 
-@each_cloner
+@pytest.mark.parametrize("kind", KINDS[2:])
+async def test_it_streams_and_the_chunks_join_into_the_sound_of_one(tiny, monkeypatch, kind):
+    stage, request = stage_of(tiny(kind, ends=False)), clone(kind, max_new_tokens=56)
+    monkeypatch.setattr(Listener, "buffered_seconds", 0.3)  # however slow this machine is
+    streamed = await spoken(stage, request)
+    decoding, frame = stage._adapter.engine._decoding, stage._adapter.codec.frame_samples
+    decoding.chunks, decoding._most = [2**n for n in range(8)], 512
+    whole = await spoken(stage, request, initial_codec_chunk_frames=99)
+    first = {"Ming TTS": 3, "CosyVoice3": 15}.get(
+        kind, 1
+    )  # a patch or a block, less what the codec looks ahead
+    assert (len(streamed.chunks[0]), len(streamed.samples), len(whole.chunks)) == (
+        first * frame,
+        56 * frame,
+        1,
+    )
+    assert (len(streamed.chunks) > 2, alike(streamed, whole)) == (True, True)
+
+
+@each_primed
 async def test_a_clone_holds_its_own_frames_and_none_of_the_reference(tiny, monkeypatch, kind):
     stage = stage_of(tiny(kind, ends=False))
     codec = stage._adapter.codec
@@ -138,31 +162,36 @@ async def test_a_clone_holds_its_own_frames_and_none_of_the_reference(tiny, monk
     assert difference(speech.samples, both[reference.shape[1] * codec.frame_samples :]) < 1e-4
 
 
-@each_cloner
+@each_kind
 @each_device
 async def test_padded_and_replayed_passes_give_the_same(tiny, monkeypatch, kind, device):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     folder, requests = tiny(kind, ends=False), eight(kind)[:5]
-    live = await asyncio.gather(*(spoken(stage_of(folder), request) for request in requests))
-    with_graphs(monkeypatch, folder)
+    plain = stage_of(folder)
+    live = [await spoken(plain, request) for request in requests]
+    with_graphs(monkeypatch)
     stage = stage_of(folder, device, max_batch=8, max_context=512)
     engine = stage._adapter.engine
-    assert all(part._replayed for part in (engine._reader, engine._stepper, engine._decoding))
+    assert all(part._replayed for part in (engine._reader, engine._stepper))
+    assert kind == "CosyVoice3" or engine._decoding._replayed
     padded = await asyncio.gather(*(spoken(stage, request) for request in requests))
     assert max(difference(one.samples, other.samples) for one, other in zip(live, padded, strict=True)) < 1e-3
 
 
-@pytest.mark.parametrize("kind", ["CustomVoice", "VoxCPM2"])
+@pytest.mark.parametrize("kind", WITH_A_VOICE)
 @each_device
 async def test_in_bfloat16_its_prompt_and_its_codec_stay_near_float32(tiny, monkeypatch, kind, device):
     def parts(stage):
         adapter = stage._adapter
-        model, voice = adapter.engine._model, Voice(adapter.capabilities.supported_speakers[0])
+        model, voice = adapter.engine._model, Voice(next(iter(adapter.capabilities.supported_speakers), None))
         prompt = adapter.utterance(SpeechRequest(input=""), voice, EIGHT[0], torch.Generator()).prompt
         there = model.cache.tensor.device
         hidden = model.read(
             LiveBatch(model.cache, [0], [0], len(prompt[0])), *(each[None].to(there) for each in prompt)
         )
+        if kind == "CosyVoice3":
+            stretch = Stretch(NO_REFERENCE, np.arange(3.0)[:, None], 3, 0, 3)
+            return hidden.float().cpu(), adapter.codec._mels([stretch])[0].cpu()
         adapter.codec.history.restore(0)
         slot, frames = (
             torch.tensor([0], device=there),
@@ -171,43 +200,36 @@ async def test_in_bfloat16_its_prompt_and_its_codec_stay_near_float32(tiny, monk
         return hidden.float().cpu(), adapter.codec.decode(slot, slot, frames.to(there)).float().cpu()
 
     narrow = stage_of(tiny(kind), device, "bfloat16", max_batch=8, max_context=512)
-    assert (await spoken(narrow, input="Hi.", max_new_tokens=3)).samples.std() > 0.01
+    assert (await spoken(narrow, short(kind))).samples.std() > 0.01
     with torch.inference_mode():
         for ours, exact in zip(parts(narrow), parts(stage_of(tiny(kind))), strict=True):
             assert (ours - exact).norm() < 0.15 * exact.norm()
 
 
-@pytest.mark.parametrize("kind", ["CustomVoice", "VoxCPM2"])
+@pytest.mark.parametrize("kind", WITH_A_VOICE)
 async def test_an_overflow_fails_its_own_request_and_leaves_nothing_in_its_slot(tiny, monkeypatch, kind):
-    with_graphs(monkeypatch, tiny(kind, ends=False))
-    stage, short = (
-        stage_of(tiny(kind, ends=False), max_batch=2, max_context=256),
-        {"input": "Hi.", "seed": 1, "max_new_tokens": 3},
-    )
-    expected, engine = await spoken(stage, short), stage._adapter.engine
-    real = engine._read_chunk
+    with_graphs(monkeypatch)
+    stage, brief = stage_of(tiny(kind, ends=False), max_batch=2, max_context=512), short(kind)
+    expected, engine = await spoken(stage, brief), stage._adapter.engine
+    real, beyond = engine._read_chunk, expected.end.usage.input_tokens + 12
 
     def read_and_spoil(take):
         real(take)
-        if len(take.slot.held) > 30:
-            engine._model.cache.tensor[0, take.slot.index, :, :, 30] = torch.nan
+        if len(take.slot.held) > beyond:
+            engine._model.cache.tensor[0, take.slot.index, :, :, beyond] = torch.nan
 
     monkeypatch.setattr(engine, "_read_chunk", read_and_spoil)
     spoilt, beside = await asyncio.gather(
-        spoken(stage, input=EIGHT[0]), spoken(stage, short), return_exceptions=True
+        spoken(stage, brief, input=EIGHT[0]), spoken(stage, brief), return_exceptions=True
     )
     assert "overflowed" in spoilt.message
-    for speech in (beside, *await asyncio.gather(spoken(stage, short), spoken(stage, short))):
+    for speech in (beside, *await asyncio.gather(spoken(stage, brief), spoken(stage, brief))):
         assert alike(speech, expected)
 
 
-@pytest.mark.parametrize("kind", ["CustomVoice", "VoxCPM2"])
-def test_no_pass_reads_anything_back_from_its_device(tiny, monkeypatch, kind):
-    """On the meta device any look at a value raises, and so does a tensor from the host."""
-    built = stage_of(tiny(kind))._adapter
-    meta = Placement(torch.device("meta"), torch.bfloat16, graphs=True)
-    options = family_of(str(tiny(kind))).options(max_batch=4, max_context=512, cache_megabytes=100)
-    adapter = type(built)("model", tiny(kind), meta, options)
+@pytest.mark.parametrize("kind", WITH_A_VOICE)
+def test_no_pass_reads_anything_back_from_its_device(tiny, kind):
+    adapter = on_meta(tiny(kind), graphs=True, max_batch=4, max_context=512, cache_megabytes=100)
     model, codec = adapter.engine._model, adapter.codec
 
     def rows(padding, count):
@@ -215,10 +237,13 @@ def test_no_pass_reads_anything_back_from_its_device(tiny, monkeypatch, kind):
 
     adapter.engine._reader(1, 7, *rows(model.read_padding, 20))
     frames = adapter.engine._stepper([0, 2, 3], [5, 300, 7], *rows(model.step_padding, 3))
+    width = {"Ming TTS": 32, "MOSS delay": 7, "CosyVoice3": 1}.get(kind) or codec.frame_width
+    assert (frames.is_meta, frames.shape) == (True, (3, 1 + width))
+    if kind == "CosyVoice3":  # whose codec is no graph
+        return
     sound = adapter.engine._decoding._replayed[2](
         torch.tensor([0, 1, 3]), torch.tensor([0, 9, 4]), torch.zeros(3, 2, codec.frame_width)
     )
-    assert (frames.is_meta, frames.shape) == (True, (3, 1 + codec.frame_width))
     assert (sound.is_meta, sound.shape) == (True, (3, 2 * codec.frame_samples))
 
 
@@ -241,14 +266,14 @@ async def test_a_runaway_is_cut_at_that_limit_or_the_callers_and_says_so(tiny):
         assert (await spoken(stage_of(tiny(kind)), input="Good day.", seed=1)).end.finish_reason == "stop"
 
 
-@pytest.mark.parametrize("kind", ["VoiceDesign", "VoxCPM2"])
+@pytest.mark.parametrize("kind", ["VoiceDesign", "VoxCPM2", "Higgs v2", "Ming TTS", "MOSS delay"])
 def test_a_long_text_in_an_invented_voice_is_cloned_from_its_own_start(tiny, monkeypatch, kind):
     adapter = stage_of(tiny(kind, ends=False))._adapter
     real, references = FrameEngine.speak, []
 
     def speak_six_seconds(engine, utterance, *rest):
         references.append(utterance.keys[1:])
-        result = yield from real(engine, replace(utterance, limit=int(6 * engine.frame_rate)), *rest)
+        result = yield from real(engine, replace(utterance, limit=4 * int(1.5 * engine.frame_rate)), *rest)
         return replace(result, cut=False)
 
     monkeypatch.setattr(FrameEngine, "speak", speak_six_seconds)
@@ -264,7 +289,7 @@ def test_a_long_text_in_an_invented_voice_is_cloned_from_its_own_start(tiny, mon
     assert later[0][1].features is not None
 
 
-@each_cloner
+@each_kind
 async def test_a_voices_prompt_is_reused_by_that_voice_alone(tiny, monkeypatch, kind):
     stage = stage_of(tiny(kind, ends=False))
     reads = watch(monkeypatch, stage._adapter.engine._reader, "_run")
@@ -273,12 +298,13 @@ async def test_a_voices_prompt_is_reused_by_that_voice_alone(tiny, monkeypatch, 
         reads.clear()
         speeches.append(await spoken(stage, request))
         starts.append(int(reads[0][0].positions[0, 0]) if reads else None)
-    assert (starts[0], starts[1] > 3, starts[2], starts[3] != 0) == (0, True, 0, True)
+    assert (starts[0], starts[1] > 3, starts[2] < 3, starts[3] != 0) == (0, True, True, True)
+    assert starts[2] == 0 or kind not in CLONERS
     assert alike(speeches[0], speeches[3])
     assert alike(speeches[1], await spoken(stage_of(tiny(kind, ends=False)), requests[1]))
 
 
-@each_cloner
+@each_kind
 async def test_a_hang_up_frees_its_slot_and_leaves_nothing_in_it(tiny, kind):
     stage = stage_of(tiny(kind, ends=False), max_batch=1)
     before = await spoken(stage, clone(kind))
@@ -286,6 +312,29 @@ async def test_a_hang_up_frees_its_slot_and_leaves_nothing_in_it(tiny, kind):
     await anext(frames)
     await frames.aclose()
     assert alike(await spoken(stage, clone(kind)), before)
+
+
+@pytest.mark.parametrize("kind", ["Higgs v2", "Higgs v3", "Fish Speech", "MOSS delay"])
+async def test_a_precomputed_voice_equals_the_sample_that_it_was_made_of(
+    loaded, tiny, tmp_path, caplog, kind
+):
+    stage, request = loaded(kind), clone(kind)
+    codes = (
+        await stage._conditioning.encoded(SpeechRequest(input=""), Voice(sample=request["ref_audio"]))
+    ).features
+    model_type = {"Fish Speech": "fish_speech", "MOSS delay": "moss_tts"}.get(
+        kind, f"higgs_audio_{kind[-2:]}"
+    )
+    voices = {
+        "Ann": {"ref_code": codes, "ref_text": "Ah."},
+        "wild": {"ref_code": codes + 4096, "ref_text": "Ah."},
+    }
+    profiled = stage_of(tiny(kind), custom_voice_dir=profiles(tmp_path, model_type, **voices))
+    assert (profiled.capabilities["precomputed_speakers"], "'wild'" in caplog.text) == (("Ann",), True)
+    assert alike(
+        await spoken(profiled, request, voice="ann", ref_audio=None, ref_text=None),
+        await spoken(stage, request),
+    )
 
 
 @each_cloner
@@ -300,6 +349,8 @@ async def test_a_hang_up_frees_its_slot_and_leaves_nothing_in_it(tiny, kind):
     ],
     ids=["key", "bytes", "long sample", "long transcript", "language"],
 )
-async def test_a_bad_request_names_its_field(tiny, kind, fields, param, says):
-    named, message = await refusal(stage_of(tiny(kind)), clone(kind, **fields))
+async def test_a_bad_request_names_its_field(loaded, kind, fields, param, says):
+    if kind.startswith("MOSS") and param == "ref_text":  # it reads no transcript
+        fields, param = {"instructions": fields["ref_text"]}, "instructions"
+    named, message = await refusal(loaded(kind), clone(kind, **fields))
     assert (named, says in message) == (param, True), message

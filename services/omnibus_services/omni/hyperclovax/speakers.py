@@ -11,11 +11,10 @@ from torch import Tensor
 from torch.nn.functional import batch_norm, conv1d, relu
 from transformers.audio_utils import mel_filter_bank
 
-from omnibus import SpeechRequest
 from omnibus.encoders import Samples
 from omnibus_services.omni.hyperclovax.archives import Archive
 from omnibus_services.runtime.jobs import Call
-from omnibus_services.tts.adapter import Voice
+from omnibus_services.tts.adapter import Cloner
 
 _LEVEL, _LOWEST_HERTZ = 10 ** (-26 / 20), 70
 _SPLITS = 8
@@ -23,7 +22,7 @@ _SPLITS = 8
 Step = Callable[[Tensor], Tensor]
 
 
-class SpeakerEncoder:
+class SpeakerEncoder(Cloner):
     def __init__(self, model: str, archive: Archive) -> None:
         self._config = config = archive.config
         self._weights = archive.weights
@@ -45,9 +44,6 @@ class SpeakerEncoder:
         )
         self._norm, self._out_norm = self._batch_norm("bn"), self._batch_norm("bn_out")
         self._out = self._weights.linear("spk_emb.linear")
-
-    def mode(self, request: SpeechRequest, voice: Voice) -> str:
-        return ""
 
     def encode(self, samples: Samples, mode: str) -> Generator[Call, Any, Tensor]:
         vector: Tensor = yield Call(self._vector, samples)

@@ -11,14 +11,14 @@ import transformers
 
 from omnibus.errors import SetupError, invalid_field, unsupported_field
 from omnibus.requests import SpeechRequest
-from omnibus_services.engine.codec import Frame, Primed
-from omnibus_services.engine.devices import Placement, place
+from omnibus_services.engine.codec import Decoding, Frame, Primed
+from omnibus_services.engine.devices import Placement
 from omnibus_services.engine.frames import FrameEngine, Utterance
-from omnibus_services.engine.weights import Weights, quieten
+from omnibus_services.engine.weights import Weights
 from omnibus_services.runtime.jobs import Call
-from omnibus_services.spec import ModelSpec, loading
+from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.adapter import TTSCapabilities, Voice
-from omnibus_services.tts.frame_adapter import FrameAdapter, overridden, precomputed
+from omnibus_services.tts.frame_adapter import FrameAdapter, overridden, precomputed, warmed_up
 from omnibus_services.tts.languages import language_code
 from omnibus_services.tts.qwen3_tts.codec import CodecDecoder
 from omnibus_services.tts.qwen3_tts.files import CODEC_FOLDER, Options, fetch
@@ -30,6 +30,8 @@ _TASKS = {"custom_voice": "CustomVoice", "voice_design": "VoiceDesign", "base": 
 
 
 class Qwen3TTS(FrameAdapter):
+    settings: Settings
+
     def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
         config, codec_config = (_json(path / "config.json") for path in (folder, folder / CODEC_FOLDER))
         if codec_config["model_type"] != "qwen3_tts_tokenizer_12hz":
@@ -47,11 +49,11 @@ class Qwen3TTS(FrameAdapter):
             raise SetupError(f"{name} cannot clone, so it takes no custom_voice_dir. {_advice('Base')}")
         weights.check_all_taken()
         codec_weights.check_all_taken("input_proj.weight", under="decoder.")
-        super().__init__(FrameEngine(self.talker, self.codec, placement))
+        super().__init__(FrameEngine(self.talker, Decoding(self.codec), placement))
 
         self._prompts = Prompts(config, transformers.Qwen2Tokenizer.from_pretrained(folder), self.talker)
         generation = folder / "generation_config.json"
-        self._settings = Settings.model_validate(_json(generation) if generation.exists() else {})
+        self.settings = Settings.model_validate(_json(generation) if generation.exists() else {})
         languages = [name for name in sizes["codec_language_id"] if "dialect" not in name]
         self._languages = {language_code(name) or name: name for name in languages}
         self.cloning_advice = _advice("Base")
@@ -79,7 +81,6 @@ class Qwen3TTS(FrameAdapter):
 
     def check(self, request: SpeechRequest, voice: Voice) -> None:
         super().check(request, voice)
-        overridden(self._settings, request)
         if self._task != "Base":
             if request.ref_text or request.x_vector_only_mode:
                 field = "ref_text" if request.ref_text else "x_vector_only_mode"
@@ -110,7 +111,7 @@ class Qwen3TTS(FrameAdapter):
         instructions = (request.instructions or "").strip() if self.capabilities.instructions else None
         opening = self._prompts.opening(instructions, self._sizes["codec_language_id"].get(language), speaker)
         whole = self._task != "Base" if request.non_streaming_mode is None else request.non_streaming_mode
-        settings = overridden(self._settings, request)
+        settings = overridden(self.settings, request)
         return self._prompts.utterance(
             opening, text, reference, (voice.ref_text or "").strip(), whole, settings, chance
         )
@@ -124,13 +125,7 @@ class Qwen3TTS(FrameAdapter):
 
 
 def load(spec: ModelSpec) -> Qwen3TTS:
-    quieten(transformers)
-    options, folder = Options.model_validate(spec.options), fetch(spec)
-    with loading(folder / "config.json", "Qwen3-TTS"):
-        adapter = Qwen3TTS(spec.source, folder, place(spec, gpu_dtype=torch.bfloat16), options)
-    name = next(iter(adapter.capabilities.supported_speakers), None)
-    adapter.warm_up(Voice(name))
-    return adapter
+    return warmed_up(Qwen3TTS, spec, fetch(spec), Options, "Qwen3-TTS")
 
 
 def _advice(task: str | None) -> str:

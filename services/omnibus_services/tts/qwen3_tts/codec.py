@@ -5,28 +5,30 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, layer_norm
 
 from omnibus_services.engine.attention import Sliding
+from omnibus_services.engine.books import Books
 from omnibus_services.engine.codec import Primed
 from omnibus_services.engine.convolutions import (
     Layer,
     chain,
+    convnext,
     convolution,
-    depthwise,
     residual,
     snake,
     upsampling,
 )
 from omnibus_services.engine.history import History
 from omnibus_services.engine.transformer import Layout, Transformer, rotary_frequencies
-from omnibus_services.engine.weights import Table, Weights
+from omnibus_services.engine.weights import Weights
 
 _DILATIONS = (1, 3, 9)
 _REACH = 6  # of a convolution of seven taps
 
 
 class CodecDecoder:
+    lag = 0
+
     def __init__(self, config: dict[str, Any], weights: Weights, slots: int) -> None:
         sizes = config["decoder_config"]
         self.history = History(weights.placement, slots)
@@ -40,8 +42,7 @@ class CodecDecoder:
             self._book("rvq_first", 0),
             *(self._book("rvq_rest", n) for n in range(self.frame_width - 1)),
         ]
-        self._books = Table(torch.cat(books), weights.placement)
-        self._first_rows = torch.arange(self.frame_width, device=weights.placement.device) * self.codes
+        self._books = Books.of(books, weights.placement)
         self._smooth = self._convolution("decoder.pre_conv")
 
         layers, window, size = sizes["num_hidden_layers"], sizes["sliding_window"], sizes["head_dim"]
@@ -79,7 +80,7 @@ class CodecDecoder:
         return Primed(history.saved(history.spare_slot), len(frames))
 
     def _latents(self, slots: Tensor, starts: Tensor, frames: Tensor) -> Tensor:
-        hidden = self._into(self._smooth(self._books(frames.long() + self._first_rows).sum(2), slots))
+        hidden = self._into(self._smooth(self._books(frames), slots))
         positions = starts[:, None] + torch.arange(frames.shape[1], device=frames.device)
         return self._out_of(self._transformer(hidden, Sliding(self._keys_and_values, slots, positions)))
 
@@ -95,17 +96,8 @@ class CodecDecoder:
         )
 
     def _upsampler(self, name: str, ratio: int) -> Layer:
-        weights = self._weights
-        gain, offset = (weights.put(f"{name}.1.norm.{part}") for part in ("weight", "bias"))
-        widen = weights.linear(f"{name}.1.pwconv1")
-        narrow = weights.linear(f"{name}.1.pwconv2", scale=weights.take(f"{name}.1.gamma"))
-        return chain(
-            upsampling(self.history, *self._pair(f"{name}.0"), ratio),
-            residual(
-                depthwise(self.history, *self._pair(f"{name}.1.dwconv")),
-                lambda signal, slots: narrow(gelu(widen(layer_norm(signal, gain.shape, gain, offset, 1e-6)))),
-            ),
-        )
+        stretch = upsampling(self.history, *self._pair(f"{name}.0"), ratio)
+        return chain(stretch, convnext(self.history, self._weights, f"{name}.1"))
 
     def _block(self, name: str, rate: int) -> Layer:
         return chain(
@@ -126,7 +118,7 @@ class CodecDecoder:
         return convolution(self.history, *self._pair(name), dilation)
 
     def _pair(self, name: str) -> tuple[Tensor, Tensor]:
-        return self._weights.take(f"{name}.conv.weight"), self._weights.take(f"{name}.conv.bias")
+        return self._weights.pair(f"{name}.conv")
 
     def _snake(self, name: str) -> Layer:
         alpha, beta = (self._weights.take(f"{name}.{part}").float().exp() for part in ("alpha", "beta"))

@@ -4,12 +4,12 @@ from pathlib import Path
 
 from omnibus_services.hub import checkpoint_folder
 from omnibus_services.spec import ModelSpec
-from omnibus_services.tts.frame_options import FrameOptions
+from omnibus_services.tts.frame_options import ProfileOptions
 
 REPOSITORY = "Qwen/Qwen3-TTS-12Hz-1.7B-CustomVoice"
 CODEC_FOLDER = "speech_tokenizer"
 
-Options = FrameOptions
+Options = ProfileOptions
 
 
 def fetch(spec: ModelSpec) -> Path:

@@ -11,10 +11,9 @@ from omnibus_services.engine.codec import Frame
 from omnibus_services.engine.frames import Utterance
 from omnibus_services.engine.sampling import Sampling
 from omnibus_services.engine.weights import plain_tokenizer
+from omnibus_services.tts.frame_adapter import Position, columns
 from omnibus_services.tts.qwen3_tts.references import Reference
 from omnibus_services.tts.qwen3_tts.talker import Talker
-
-Position = tuple[int, tuple[int, ...]]  # a text token, and rows of the talker's table of codes
 
 _FEWEST_FRAMES = 2
 # The model now and then never ends. These allow nearly a second for each token, and 15 s for any text.
@@ -117,7 +116,7 @@ class Prompts:
         if reference.vector is not None:
             speaker[len(opening) - 2] = torch.from_numpy(reference.vector)
             keys[len(opening) - 2] = reference.vector.tobytes()
-        prompt = [*(torch.from_numpy(np.array(column)) for column in zip(*positions, strict=True)), speaker]
+        prompt = [*columns(positions), speaker]
         return Utterance(
             prompt, keys, feed, max(_LOWEST_LIMIT, _FRAMES_A_TOKEN * len(spoken)), reference.primed
         )

@@ -11,20 +11,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from transformers import MimiConfig, MimiModel
-from transformers.audio_utils import mel_filter_bank
 from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import ECAPA_TimeDelayNet
 
 from omnibus.encoders import Samples
 from omnibus.errors import SetupError, listed
 from omnibus.requests import SpeechRequest
 from omnibus_services.engine.codec import Primed
+from omnibus_services.engine.spectra import log_mels
 from omnibus_services.engine.weights import Weights
 from omnibus_services.runtime.jobs import Call
-from omnibus_services.tts.adapter import Voice
+from omnibus_services.tts.adapter import Cloner, Voice
 from omnibus_services.tts.profiles import Profile, checked_tensor
 from omnibus_services.tts.qwen3_tts.codec import CodecDecoder
 
-_FFT, _HOP, _HIGHEST_HERTZ = 1024, 256, 12_000
 # The published configs give only the width of the vector.
 _SPEAKER_ENCODER = {
     "mel_dim": 128,
@@ -44,7 +43,7 @@ class Reference:
     primed: Primed = field(default_factory=Primed)
 
 
-class ReferenceEncoder:
+class ReferenceEncoder(Cloner):
     """Its two networks run once a voice, so they are transformers' own, in float32."""
 
     def __init__(
@@ -64,10 +63,7 @@ class ReferenceEncoder:
         self._speaker = ECAPA_TimeDelayNet(sizes)
         self._speaker.load_state_dict(weights[0].under("speaker_encoder."))
         self._speaker.to(self._device).eval()
-        bank = mel_filter_bank(
-            _FFT // 2 + 1, sizes.mel_dim, 0, _HIGHEST_HERTZ, self.sample_rate, "slaney", "slaney"
-        )
-        self._mel_bank = torch.from_numpy(bank).float().to(self._device)
+        self._bands: int = sizes.mel_dim
         self._mimi = _mimi(configs[1]["encoder_config"], weights[1])
 
     def mode(self, request: SpeechRequest, voice: Voice) -> str:
@@ -93,11 +89,8 @@ class ReferenceEncoder:
 
     @torch.inference_mode()
     def _vector(self, samples: Samples) -> NDArray[np.float32]:
-        padded = torch.from_numpy(np.pad(samples, (_FFT - _HOP) // 2, "reflect")).to(self._device)
-        window = torch.hann_window(_FFT, device=self._device)
-        spectrum = torch.stft(padded, _FFT, _HOP, window=window, center=False, return_complex=True)
-        mels = (spectrum.abs().square() + 1e-9).sqrt().T @ self._mel_bank
-        vector: NDArray[np.float32] = self._speaker(mels.clamp(min=1e-5).log()[None])[0].cpu().numpy()
+        mels = log_mels(samples, self.sample_rate, self._bands, size=1024, hop=256).to(self._device)
+        vector: NDArray[np.float32] = self._speaker(mels[None])[0].cpu().numpy()
         return vector
 
     @torch.inference_mode()

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from omnibus_services.engine.attention import Scratch
-from omnibus_services.engine.cache import CachedBatch, KVCache
+from omnibus_services.engine.cache import CachedBatch
 from omnibus_services.engine.frames import NO_FRAME
 from omnibus_services.engine.sampling import Sampler, Sampling
 from omnibus_services.engine.transformer import Layout, Transformer, rotary_frequencies
 from omnibus_services.engine.weights import Table, Weights
-from omnibus_services.tts.frame_adapter import cache_size
+from omnibus_services.tts.frame_adapter import new_cache
 from omnibus_services.tts.frame_options import FrameOptions
 
 _CONTROL_CODES = 1024  # the end of the talker's vocabulary: tags, languages and speakers
@@ -51,10 +51,8 @@ class Talker:
         self._end: int = config["codec_eos_token_id"]
         codes = torch.arange(config["vocab_size"], device=placement.device)
         self._is_end, self._is_control = codes == self._end, codes >= len(codes) - _CONTROL_CODES
-        layout = self._backbone.layout
-        slots, context = cache_size(layout, placement, options)
-        self.cache = KVCache(placement, slots, layout.layers, layout.shared_heads, context, layout.head_size)
-        self._sampler = Sampler(placement, slots, len(codes))
+        self.cache = new_cache(self._backbone.layout, placement, options)
+        self._sampler = Sampler(placement, self.cache.spare_slot, len(codes))
         position = torch.tensor([0]), torch.zeros(1, self.books, dtype=torch.long)
         self.read_padding = [*position, torch.zeros(1, self.width)]
         self.step_padding = [

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Generator, Hashable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +13,14 @@ from tokenizers import Tokenizer
 
 from omnibus.errors import invalid_field, unsupported_field
 from omnibus.requests import SpeechRequest
-from omnibus_services.engine.codec import Frame, Primed
-from omnibus_services.engine.devices import Placement, place
+from omnibus_services.engine.codec import Decoding, Frame, Primed
+from omnibus_services.engine.devices import Placement
 from omnibus_services.engine.frames import FrameEngine, Utterance
 from omnibus_services.engine.weights import Weights
 from omnibus_services.runtime.jobs import Call
-from omnibus_services.spec import ModelSpec, loading
+from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.adapter import TTSCapabilities, Voice
-from omnibus_services.tts.frame_adapter import FrameAdapter, overridden, precomputed
+from omnibus_services.tts.frame_adapter import FrameAdapter, overridden, precomputed, warmed_up
 from omnibus_services.tts.script import joined
 from omnibus_services.tts.voxcpm2.files import VAE_FILES, Options, fetch
 from omnibus_services.tts.voxcpm2.network import PATCH, Network
@@ -37,6 +36,7 @@ _CHINESE_WORD = re.compile("[\u4e00-\u9fff]{2,}")
 
 class VoxCPM2(FrameAdapter):
     cloner: ReferenceEncoder
+    settings = Settings()
 
     def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
         config = json.loads((folder / "config.json").read_bytes())
@@ -45,13 +45,13 @@ class VoxCPM2(FrameAdapter):
         weights.check_all_taken()
         vae_file = next(folder / file for file in VAE_FILES if (folder / file).exists())
         vae, sizes = (
-            Weights(vae_file, replace(placement, dtype=torch.float32)),
+            Weights(vae_file, placement.wide),
             config.get("audio_vae_config") or {},
         )
         self.codec = Decoder(sizes, vae, network.cache.spare_slot, network.patch_shape)
         self.cloner = ReferenceEncoder(name, network, Encoder(sizes, vae, network.patch_shape[0]), self.codec)
         vae.check_all_taken("fc_logvar.weight_g", "fc_logvar.weight_v", "fc_logvar.bias")
-        super().__init__(FrameEngine(network, self.codec, placement))
+        super().__init__(FrameEngine(network, Decoding(self.codec), placement))
 
         self._placement = placement
         self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
@@ -136,8 +136,4 @@ class VoxCPM2(FrameAdapter):
 
 
 def load(spec: ModelSpec) -> VoxCPM2:
-    options, folder = Options.model_validate(spec.options), fetch(spec)
-    with loading(folder / "config.json", "VoxCPM2"):
-        adapter = VoxCPM2(spec.source, folder, place(spec, gpu_dtype=torch.bfloat16), options)
-    adapter.warm_up(Voice("default"))
-    return adapter
+    return warmed_up(VoxCPM2, spec, fetch(spec), Options, "VoxCPM2")

@@ -6,13 +6,13 @@ from pydantic import Field
 
 from omnibus_services.hub import checkpoint_folder
 from omnibus_services.spec import ModelSpec
-from omnibus_services.tts.frame_options import FrameOptions
+from omnibus_services.tts.frame_options import ProfileOptions
 
 REPOSITORY = "openbmb/VoxCPM2"
 VAE_FILES = ["audiovae.safetensors", "audiovae.pth"]  # either
 
 
-class Options(FrameOptions):
+class Options(ProfileOptions):
     inference_timesteps: int = Field(default=10, ge=2, le=100)  # of the solver, for each patch
 
 

@@ -11,7 +11,7 @@ from torch.nn.functional import silu
 from omnibus.errors import SetupError
 from omnibus_services.engine.attention import Whole
 from omnibus_services.engine.cache import CachedBatch, KVCache
-from omnibus_services.engine.frames import LAST_FRAME
+from omnibus_services.engine.frames import LAST_FRAME, FrameModel
 from omnibus_services.engine.transformer import Layout, Transformer, rotary_frequencies
 from omnibus_services.engine.weights import Table, Weights
 from omnibus_services.tts.frame_adapter import cache_size
@@ -21,7 +21,7 @@ from omnibus_services.tts.voxcpm2.flow import Flow
 PATCH = -1  # in place of a token
 
 
-class Network:
+class Network(FrameModel):
     def __init__(self, config: dict[str, Any], weights: Weights, options: Options) -> None:
         lm, dit, placement = config["lm_config"], config["dit_config"], weights.placement
         if lm.get("use_mup", True):
@@ -55,7 +55,7 @@ class Network:
             weights.linear("res_to_dit_proj"),
         )
         mean_mode = bool(dit.get("dit_mean_mode"))
-        self._flow = Flow(_local(lm, dit), weights, dit["hidden_dim"], options.inference_timesteps, mean_mode)
+        self._flow = Flow(_local(lm, dit), weights, options.inference_timesteps, mean_mode)
 
         both = replace(layout, layers=layout.layers + residual.layers)
         slots, context = cache_size(both, placement, options)
@@ -64,9 +64,6 @@ class Network:
         self.read_padding = [token, torch.zeros(1, self.width, dtype=placement.dtype)]
         self.step_padding = [token, patch, patch, torch.ones(1), torch.tensor([False])]
         self._placement = placement
-
-    def begin(self, slot: int) -> None:
-        """The cache is all that it keeps."""
 
     def embed_patches(self, patches: Tensor) -> Tensor:
         latents = self._patch_in(self._placement.put(patches))

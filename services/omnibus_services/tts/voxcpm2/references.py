@@ -14,7 +14,7 @@ from omnibus.encoders import Samples
 from omnibus.requests import SpeechRequest
 from omnibus_services.engine.codec import Primed
 from omnibus_services.runtime.jobs import Call, result_alone
-from omnibus_services.tts.adapter import Voice
+from omnibus_services.tts.adapter import Cloner, Voice
 from omnibus_services.tts.frame_adapter import overridden
 from omnibus_services.tts.profiles import Profile, checked_tensor
 from omnibus_services.tts.voxcpm2.network import Network
@@ -46,7 +46,7 @@ class Reference:
     primed: Primed = field(default_factory=Primed)
 
 
-class ReferenceEncoder:
+class ReferenceEncoder(Cloner):
     def __init__(self, model: str, network: Network, encoder: Encoder, decoder: Decoder) -> None:
         self.model = model
         self.sample_rate = encoder.sample_rate

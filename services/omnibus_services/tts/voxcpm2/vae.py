@@ -94,6 +94,8 @@ class Encoder(_Half):
 
 
 class Decoder(_Half):
+    lag = 0
+
     def __init__(
         self, config: dict[str, Any], weights: Weights, slots: int, patch_shape: tuple[int, int]
     ) -> None:

@@ -1,0 +1,66 @@
+"""For a family with no voices of its own, which invents one or clones it from a sample's frames."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from omnibus.errors import invalid_field, unsupported_field
+from omnibus.requests import SpeechRequest
+from omnibus_services.engine.frames import FrameEngine
+from omnibus_services.tts.adapter import Cloner, TTSCapabilities, Voice
+from omnibus_services.tts.frame_adapter import FrameAdapter, precomputed
+from omnibus_services.tts.frame_options import ProfileOptions
+from omnibus_services.tts.profiles import Profile, checked_tensor
+
+
+class CloningAdapter(FrameAdapter):
+    needs_transcript = True
+
+    def __init__(
+        self, engine: FrameEngine, cloner: Cloner, languages: Iterable[str], instructions: bool = False
+    ) -> None:
+        super().__init__(engine)
+        self.cloner = cloner
+        self._profiles: dict[str, Voice] = {}
+        self.capabilities = TTSCapabilities(
+            ("default",), tuple(languages), engine.frame_rate, reference_audio=True, instructions=instructions
+        )
+
+    def add_profiles(self, options: ProfileOptions, model_type: str, sizes: list[int]) -> None:
+        """Precomputed voices, for a codec whose books have these `sizes`."""
+
+        def profiled(profile: Profile) -> Voice:
+            frames = checked_tensor(profile, "ref_code", len(sizes))
+            if frames.min() < 0 or (frames >= sizes).any():
+                raise ValueError("its ref_code has codes that the codec lacks")
+            if self.needs_transcript and not profile.ref_text:
+                raise ValueError("it has no ref_text")
+            return Voice(ref_text=profile.ref_text, features=frames)
+
+        self._profiles = precomputed(options, model_type, profiled)
+        self.capabilities = replace(self.capabilities, precomputed_speakers=tuple(self._profiles))
+
+    def check(self, request: SpeechRequest, voice: Voice) -> None:
+        super().check(request, voice)
+        if self.invents(voice) and (request.task_type == "Base" or request.ref_text):
+            raise invalid_field(
+                "ref_audio", "There is nothing to clone. Send a sample, or name a stored voice."
+            )
+        if request.task_type == "VoiceDesign" and not (request.instructions or "").strip():
+            raise invalid_field("instructions", "Describe the voice to design.")
+        if self.needs_transcript and request.x_vector_only_mode:
+            raise unsupported_field(
+                "x_vector_only_mode", "This model needs a sample's words. Send `ref_text`."
+            )
+        if self.needs_transcript and voice.sample is not None and not (voice.ref_text or "").strip():
+            raise invalid_field(
+                "ref_text", "Send what the sample says; for a stored voice, when it is uploaded."
+            )
+
+    def reference(self, request: SpeechRequest, voice: Voice) -> tuple[Any, str]:
+        """The features of the voice to clone, or None, and what its sample says."""
+        voice = self._profiles.get(voice.name or "", voice)
+        return voice.features, "" if request.x_vector_only_mode else (voice.ref_text or "").strip()
+
+    def invents(self, voice: Voice) -> bool:
+        return voice.sample is None and voice.features is None and voice.name not in self._profiles

@@ -1,0 +1,106 @@
+"""From speech tokens to sound in a sample's voice, and from a sample to what that needs."""
+
+from collections.abc import Generator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from omnibus.encoders import Samples
+from omnibus_services.engine import speakers
+from omnibus_services.engine.codec import Primed
+from omnibus_services.engine.devices import Placement
+from omnibus_services.engine.redecoding import Stretch
+from omnibus_services.engine.spectra import log_mels, resampled
+from omnibus_services.engine.weights import Weights
+from omnibus_services.runtime.jobs import Call
+from omnibus_services.tts.adapter import Cloner
+from omnibus_services.tts.cosyvoice3 import flow, vocoder
+from omnibus_services.tts.cosyvoice3.files import SPEECH_TOKENIZER
+
+NO_REFERENCE = Primed(
+    [torch.zeros(0, dtype=torch.long), torch.zeros(0, flow.BANDS), torch.zeros(speakers.WIDTH)]
+)
+
+
+class Decoder:
+    """A reference's `tails` are its tokens, its mels and its speaker's vector."""
+
+    sample_rate, frame_samples = vocoder.RATE, 2 * vocoder.MEL_SAMPLES
+    block, ahead, lag = flow.BLOCK, flow.AHEAD, -(-vocoder.AHEAD // 2)
+
+    def __init__(self, folder: Path, placement: Placement) -> None:
+        weights = Weights(folder / "flow.pt", placement), Weights(folder / "hift.pt", placement.wide)
+        self._flow, self._vocoder = flow.Flow(weights[0]), vocoder.Vocoder(weights[1])
+        self._device = placement.device
+        for each in weights:
+            each.check_all_taken()
+
+    def decode(self, stretches: Sequence[Stretch]) -> list[Samples]:
+        firsts = [max(2 * each.start - vocoder.BEHIND, 0) for each in stretches]
+        width = (
+            max(2 * each.stop - first for each, first in zip(stretches, firsts, strict=True)) + vocoder.AHEAD
+        )
+        places = torch.tensor(firsts, device=self._device)[:, None] + torch.arange(width, device=self._device)
+        sounds = self._vocoder(_padded(self._mels(stretches), max(firsts) + width).mT, places).cpu().numpy()
+        return [
+            sound[(2 * each.start - first) * vocoder.MEL_SAMPLES :][
+                : (each.stop - each.start) * self.frame_samples
+            ]
+            for sound, each, first in zip(sounds, stretches, firsts, strict=True)
+        ]
+
+    def _mels(self, stretches: Sequence[Stretch]) -> list[Tensor]:
+        heard, known, vectors = zip(*(each.reference.tails for each in stretches), strict=True)
+        tokens = [
+            torch.cat([first, torch.from_numpy(each.frames[:, 0]).long()])
+            for first, each in zip(heard, stretches, strict=True)
+        ]
+        lengths = [2 * (each.reference.frames + each.settled) for each in stretches]
+        inputs = (
+            _padded(tokens, max(lengths) // 2 + self.ahead, -1),
+            _padded(known, max(lengths)),
+            torch.stack(vectors),
+            torch.tensor(lengths),
+        )
+        mels = self._flow(*(tensor.to(self._device) for tensor in inputs))
+        return [row[len(first) : length] for row, first, length in zip(mels, known, lengths, strict=True)]
+
+
+class Encoder(Cloner):
+    """Both its networks are ONNX files, which run on the CPU."""
+
+    sample_rate = vocoder.RATE
+
+    def __init__(self, model: str, folder: Path) -> None:
+        self.model = model
+        self._speaker, self._tokenizer = (
+            speakers.SpeakerEncoder(folder),
+            speakers.Onnx(folder / SPEECH_TOKENIZER),
+        )
+        self._bands = transformers.WhisperFeatureExtractor(feature_size=128)
+
+    def heard(self, samples: Samples) -> Primed:
+        speech = resampled(samples, self.sample_rate, speakers.RATE)
+        bands = self._bands(
+            speech, sampling_rate=speakers.RATE, padding="longest", return_tensors="np"
+        ).input_features
+        tokens = torch.from_numpy(self._tokenizer(bands, np.array([bands.shape[2]], np.int32))).long()
+        mels = log_mels(
+            samples, self.sample_rate, flow.BANDS, size=4 * vocoder.MEL_SAMPLES, hop=vocoder.MEL_SAMPLES
+        )
+        length = min(len(tokens), len(mels) // 2)
+        return Primed([tokens[:length], mels[: 2 * length], torch.from_numpy(self._speaker(speech))], length)
+
+    def encode(self, heard: Primed, mode: str) -> Generator[Call, Any, Primed]:
+        yield from ()
+        return heard
+
+
+def _padded(rows: Sequence[Tensor], length: int, value: int = 0) -> Tensor:
+    """Or cut."""
+    return pad_sequence([*rows, rows[0].new_empty(length, *rows[0].shape[1:])], True, value)[:-1, :length]

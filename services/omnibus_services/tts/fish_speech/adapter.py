@@ -1,0 +1,90 @@
+"""Fish Speech S2, prompted as a chat whose system turn holds the voice to clone."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from omnibus.errors import invalid_field, quoted
+from omnibus.requests import SpeechRequest
+from omnibus_services.engine.codec import Decoding, Frame
+from omnibus_services.engine.devices import Placement
+from omnibus_services.engine.frames import FrameEngine, Utterance
+from omnibus_services.engine.spelling import Spelling
+from omnibus_services.engine.weights import Weights
+from omnibus_services.spec import ModelSpec
+from omnibus_services.tts.adapter import Voice
+from omnibus_services.tts.cloning_adapter import CloningAdapter
+from omnibus_services.tts.fish_speech.codec import Decoder, Encoder, quantizer_of
+from omnibus_services.tts.fish_speech.files import CODEC, Options, fetch
+from omnibus_services.tts.fish_speech.network import FRAME, WINDOW, Network
+from omnibus_services.tts.frame_adapter import Drawing, Position, columns, overridden, warmed_up
+from omnibus_services.tts.languages import EVERY_LANGUAGE
+
+_TASK = "convert the provided text to speech"
+_OPEN_TAGS = r"<\|(speaker:\d+|phoneme_start|phoneme_end)\|>"
+_TAG = re.compile(r"<\|[^|<>]+\|>")
+
+
+class FishSpeech(CloningAdapter):
+    settings: Drawing = Drawing(temperature=0.8, top_k=30, top_p=0.9)
+
+    def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
+        config, weights = json.loads((folder / "config.json").read_bytes()), Weights(folder, placement)
+        self._spelling = Spelling((folder / "tokenizer.json").read_bytes(), _OPEN_TAGS)
+        self.network = Network(config, self._spelling.tag("<|im_end|>"), weights, options)
+        weights.check_all_taken()
+        codec_weights = Weights(folder / CODEC, placement.wide)
+        quantizer = quantizer_of(codec_weights)
+        self.codec = Decoder(codec_weights, quantizer, self.network.cache.spare_slot)
+        cloner = Encoder(name, codec_weights, quantizer)
+        codec_weights.check_all_taken()
+        super().__init__(FrameEngine(self.network, Decoding(self.codec), placement), cloner, EVERY_LANGUAGE)
+        self.add_profiles(options, "fish_speech", list(self.codec.books.sizes))
+
+    def check(self, request: SpeechRequest, voice: Voice) -> None:
+        super().check(request, voice)
+        for field, text in (("input", request.input), ("ref_text", voice.ref_text or "")):
+            for tag in _TAG.findall(text):
+                if not re.fullmatch(_OPEN_TAGS, tag):
+                    raise invalid_field(
+                        field, f"Take out {quoted(tag)}. Only speaker and phoneme tags are taken."
+                    )
+
+    def utterance(
+        self, request: SpeechRequest, voice: Voice, text: str, chance: torch.Generator
+    ) -> Utterance:
+        frames, transcript = self.reference(request, voice)
+        prompt = self._words("<|im_start|>system\n")
+        if frames is None:
+            prompt += self._words(_TASK)
+        else:
+            prompt += self._words(f"{_TASK} reference to the following:\n\nText:\n")
+            prompt += self._words(
+                "{text}", transcript if "<|speaker:" in transcript else f"<|speaker:0|>{transcript}"
+            )
+            prompt += self._words("\n\nSpeech:\n") + [
+                (FRAME, tuple(frame)) for frame in frames.astype(int).tolist()
+            ]
+        prompt += self._words("<|im_end|>\n<|im_start|>user\n") + self._words("{text}", text)
+        prompt += self._words("<|im_end|>\n<|im_start|>assistant\n<|voice|>")
+        settings = overridden(self.settings, request)
+
+        def feed(rows: list[Frame]) -> tuple[NDArray[Any], ...]:
+            token, frame = (FRAME, rows[-1]) if rows else prompt[-1]
+            recent = ([[-1]] * WINDOW + [[row[0]] for row in rows[-WINDOW:]])[-WINDOW:]
+            draws = settings.twice(self.network.books, chance, settings.top_k, top_p=0.9)
+            return np.array(token), np.array(frame, np.int64), np.array(recent, np.int64), draws
+
+        return Utterance(columns(prompt[:-1]), prompt[:-1], feed, self.limit_for(text))
+
+    def _words(self, template: str, text: str = "") -> list[Position]:
+        return [(token, (0,) * self.network.books) for token in self._spelling.filled(template, text=text)]
+
+
+def load(spec: ModelSpec) -> FishSpeech:
+    return warmed_up(FishSpeech, spec, fetch(spec), Options, "Fish Speech S2")

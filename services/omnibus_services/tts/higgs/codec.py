@@ -1,0 +1,70 @@
+"""The codec's decoder: eight books, and a DAC that looks ten frames ahead."""
+
+from functools import partial
+
+from torch import Tensor
+
+from omnibus_services.engine.books import Books
+from omnibus_services.engine.centred import Centred
+from omnibus_services.engine.convolutions import Layer, chain, convolution, snake, stateless
+from omnibus_services.engine.history import History
+from omnibus_services.engine.weights import Weights
+
+_NAME = "acoustic_decoder"
+
+
+class Decoder:
+    """Its sizes are read from its tensors, since one checkpoint has no configuration for it."""
+
+    sample_rate = 24_000
+
+    def __init__(self, weights: Weights, books: int, slots: int) -> None:
+        self.history = History(weights.placement, slots)
+        self.frame_width = books
+        self._weights = weights
+        self._centred = centred = Centred(self.history)
+        self.books = Books.of(
+            [self._book(f"quantizer.quantizers.{n}") for n in range(books)], weights.placement
+        )
+        layers = [
+            stateless(weights.linear("fc2")),
+            centred.convolution(*weights.pair(f"{_NAME}.conv1")),
+            *(self._block(f"{_NAME}.block.{n}") for n in range(weights.count(f"{_NAME}.block"))),
+            self._snake(f"{_NAME}.snake1"),
+            centred.convolution(*weights.pair(f"{_NAME}.conv2")),
+        ]
+        last, self.lag = centred.whole_frames_late(1)
+        self._layers, self.frame_samples = chain(*layers, last), centred.rate
+
+    def decode(self, slots: Tensor, starts: Tensor, frames: Tensor) -> Tensor:
+        return self._layers(self.books(self._centred.begin(slots, starts, frames)), slots)[..., 0].clamp(
+            -1, 1
+        )
+
+    def _book(self, name: str) -> Tensor:
+        weight, bias = self._weights.pair(f"{name}.project_out")
+        return self._weights.take(f"{name}.codebook.embed").float() @ weight.float().T + bias
+
+    def _block(self, name: str) -> Layer:
+        weight, bias = self._weights.pair(f"{name}.conv_t1")
+        stride = weight.shape[2] // 2
+        return chain(
+            self._snake(f"{name}.snake1"),
+            self._centred.upsampling(weight, bias, stride, padding=-(-stride // 2)),
+            *(
+                self._centred.residual(len(bias), partial(self._unit, f"{name}.res_unit{n}", dilation))
+                for n, dilation in enumerate((1, 3, 9), 1)
+            ),
+        )
+
+    def _unit(self, name: str, dilation: int) -> Layer:
+        return chain(
+            self._snake(f"{name}.snake1"),
+            self._centred.convolution(*self._weights.pair(f"{name}.conv1"), dilation),
+            self._snake(f"{name}.snake2"),
+            convolution(self.history, *self._weights.pair(f"{name}.conv2")),
+        )
+
+    def _snake(self, name: str) -> Layer:
+        alpha = self._weights.take(f"{name}.alpha").float()
+        return snake(self._weights.placement, alpha, alpha)

@@ -1,0 +1,97 @@
+"""The codec's encoder, of XCodec's modules, which it shares. transformers' class for it needs torchaudio."""
+
+from collections.abc import Generator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn.functional import pad
+from transformers import HiggsAudioV2TokenizerConfig, XcodecModel
+
+from omnibus.encoders import Samples
+from omnibus_services.engine.linear import Linear
+from omnibus_services.engine.spectra import resampled
+from omnibus_services.engine.weights import Weights
+from omnibus_services.runtime.jobs import Call
+from omnibus_services.tts.adapter import Cloner
+
+
+class Encoder(Cloner):
+    sample_rate = 24_000
+
+    def __init__(self, model: str, weights: Weights, books: int) -> None:
+        def build() -> Any:
+            network = XcodecModel(_config(weights))
+            del (
+                network.acoustic_decoder,
+                network.decoder_semantic,
+                network.fc1,
+                network.fc2,
+                network.quantizer,
+            )
+            return network
+
+        self.model = model
+        self._device = weights.placement.device
+        self._network = weights.network("", build)
+        weights.skip("decoder_semantic.", "fc1.", "semantic_model.masked_spec_embed")  # for training
+        self._books = [_book(weights, f"quantizer.quantizers.{n}") for n in range(books)]
+        weights.skip("quantizer.")  # the rest is for training too, or for books that the model does not use
+
+    def encode(self, samples: Samples, mode: str) -> Generator[Call, Any, Any]:
+        return (yield Call(self._frames, samples))
+
+    @torch.inference_mode()
+    def _frames(self, samples: Samples) -> NDArray[Any]:
+        network, config = self._network, self._network.config
+        slower = resampled(samples, config.sample_rate, config.semantic_sample_rate)
+        sound, speech = (torch.from_numpy(each).to(self._device)[None] for each in (samples, slower))
+        layers = network.semantic_model(pad(speech, (160, 160)), output_hidden_states=True).hidden_states
+        meaning = network.encoder_semantic(
+            torch.stack(layers).mean(0)[:, :: config.semantic_downsample_factor].mT
+        )
+        if (acoustics := network.acoustic_encoder(sound[None])).shape[2] != meaning.shape[2]:
+            acoustics = network.acoustic_encoder(pad(sound[None], (network.pad, network.pad)))
+        length = min(acoustics.shape[2], meaning.shape[2])
+        both = network.fc(torch.cat([acoustics[..., :length], meaning[..., :length]], 1).mT)[0]
+        codes = []
+        for into, points, out_of in self._books:
+            codes.append(torch.cdist(into(both), points).argmin(1))
+            both = both - out_of(points[codes[-1]])
+        return np.asarray(torch.stack(codes, 1).cpu())
+
+
+def _book(weights: Weights, name: str) -> tuple[Linear, torch.Tensor, Linear]:
+    return (
+        weights.linear(f"{name}.project_in"),
+        weights.put(f"{name}.codebook.embed"),
+        weights.linear(f"{name}.project_out"),
+    )
+
+
+def _config(weights: Weights) -> Any:
+    def size(name: str, axis: int = 0) -> int:
+        return weights.take(f"{name}.weight").shape[axis]
+
+    blocks = range(weights.count("acoustic_encoder.block"))
+    width, channels = (
+        size("semantic_model.encoder.layer_norm"),
+        size("semantic_model.feature_projection.layer_norm"),
+    )
+    return HiggsAudioV2TokenizerConfig(
+        acoustic_model_config={
+            "model_type": "dac",
+            "encoder_hidden_size": size("acoustic_encoder.conv1"),
+            "downsampling_ratios": [size(f"acoustic_encoder.block.{n}.conv1", 2) // 2 for n in blocks],
+            "hidden_size": size("fc2"),
+        },
+        semantic_model_config={
+            "model_type": "hubert",
+            "hidden_size": width,
+            "num_hidden_layers": weights.count("semantic_model.encoder.layers"),
+            "num_attention_heads": width // 64,
+            "intermediate_size": size("semantic_model.encoder.layers.0.feed_forward.intermediate_dense"),
+            "conv_dim": [channels] * 7,
+        },
+    )

@@ -1,0 +1,75 @@
+"""What the versions' adapters share: the codec, and the course of the delay."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import Field
+
+from omnibus.requests import SpeechRequest
+from omnibus_services.engine.books import forced, undelayed
+from omnibus_services.engine.codec import Decoding, Frame
+from omnibus_services.engine.devices import Placement
+from omnibus_services.engine.frames import FrameEngine, Utterance
+from omnibus_services.engine.weights import Weights
+from omnibus_services.tts.cloning_adapter import CloningAdapter
+from omnibus_services.tts.frame_adapter import Drawing, Position, columns, overridden
+from omnibus_services.tts.higgs.codec import Decoder
+from omnibus_services.tts.higgs.network import AUDIO, WINDOW, Network
+from omnibus_services.tts.higgs.references import Encoder
+
+
+class Settings(Drawing):
+    # A code that has come this often in the last seven steps is drawn again, from all. 0: never.
+    ras_win_max_num_repeat: int = Field(ge=0, le=WINDOW)
+
+
+class Higgs(CloningAdapter):
+    settings: Settings
+
+    def __init__(
+        self,
+        name: str,
+        network: Network,
+        codec_weights: Weights,
+        placement: Placement,
+        languages: Iterable[str],
+    ) -> None:
+        self.network = network
+        self.codec = Decoder(codec_weights, network.books, network.cache.spare_slot)
+        cloner = Encoder(name, codec_weights, network.books)
+        codec_weights.check_all_taken()
+        super().__init__(FrameEngine(network, Decoding(self.codec), placement), cloner, languages)
+
+    def words(self, tokens: list[int]) -> list[Position]:
+        return [(token, (0,) * self.network.books) for token in tokens]
+
+    def sounds(self, rows: NDArray[Any]) -> list[Position]:
+        return [(AUDIO, tuple(row)) for row in rows.astype(int).tolist()]
+
+    def speech_after(
+        self, prompt: list[Position], request: SpeechRequest, text: str, chance: torch.Generator
+    ) -> Utterance:
+        network, settings = self.network, overridden(self.settings, request)
+        past = [(network.before,) * network.books] * WINDOW + [row for token, row in prompt if token == AUDIO]
+
+        def feed(rows: list[Frame]) -> tuple[NDArray[Any], ...]:
+            step = len(rows)
+            ended = sum(row[0] == network.after for row in rows[-network.books :])  # so many steps ago
+            length = step - ended if ended else np.inf
+            token, row = (AUDIO, rows[-1]) if rows else prompt[-1]
+            return (
+                np.array(token),
+                np.array(row, np.int64),
+                forced(step, length, network.books, network.before, network.after),
+                np.array((past[-WINDOW:] + rows[-WINDOW:])[-WINDOW:], np.int64),
+                np.array(settings.ras_win_max_num_repeat or WINDOW + 1),
+                settings.twice(network.books, chance),
+                np.array([step >= network.books, step == length + network.books - 2]),
+            )
+
+        frames_of = partial(undelayed, books=network.books)
+        return Utterance(columns(prompt[:-1]), prompt[:-1], feed, self.limit_for(text), frames_of=frames_of)

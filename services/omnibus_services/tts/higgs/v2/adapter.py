@@ -1,0 +1,79 @@
+"""Higgs Audio v2: a Llama whose audio positions have norms and an MLP of their own, prompted as a chat."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import HiggsAudioV2Config
+
+from omnibus.errors import unsupported_field
+from omnibus.requests import SpeechRequest
+from omnibus_services.engine.books import Books, delayed
+from omnibus_services.engine.decoder import Decoder
+from omnibus_services.engine.devices import Placement
+from omnibus_services.engine.frames import Utterance
+from omnibus_services.engine.spelling import Spelling
+from omnibus_services.engine.weights import Weights
+from omnibus_services.spec import ModelSpec
+from omnibus_services.tts.adapter import Voice
+from omnibus_services.tts.frame_adapter import warmed_up
+from omnibus_services.tts.higgs.network import Network
+from omnibus_services.tts.higgs.speaking import Higgs, Settings
+from omnibus_services.tts.higgs.v2.files import Options, codec_folder, fetch
+
+_SYSTEM = (
+    "<|begin_of_text|><|start_header_id|>system<|end_header_id|>\n\n"
+    "Generate audio following instruction.<|eot_id|>"
+)
+_TURN = (
+    "<|start_header_id|>user<|end_header_id|>\n\n{text}<|eot_id|>"
+    "<|start_header_id|>assistant<|end_header_id|>\n\n<|audio_out_bos|>"
+)
+_SPEAKER_TAG = re.compile(r"\[SPEAKER\d+\]", re.IGNORECASE)
+
+
+class HiggsV2(Higgs):
+    settings = Settings(temperature=1, top_k=50, top_p=0.95, ras_win_max_num_repeat=2)
+
+    def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
+        config, weights = HiggsAudioV2Config.from_pretrained(folder), Weights(folder, placement)
+        rows = weights.take("model.embed_audio_tokens.embed_audio_tokens.weight")
+        codes = Books(rows, [config.codebook_size] * config.num_codebooks, placement)
+        backbone = Decoder(config, weights, second="audio_")
+        network = Network(backbone, codes, weights.linear("audio_lm_head"), placement, options)
+        weights.skip("text_lm_head.", "audio_decoder_proj.")  # the second has copies of the heads
+        weights.check_all_taken()
+        codec_weights = Weights(codec_folder(folder, options), placement.wide)
+        super().__init__(name, network, codec_weights, placement, ("en", "zh", "ko", "de", "es"))
+        self._spelling = Spelling((folder / "tokenizer.json").read_bytes())
+        self.add_profiles(options, "higgs_audio_v2", list(self.codec.books.sizes))
+
+    def check_task(self, request: SpeechRequest) -> None:
+        if request.task_type:
+            raise unsupported_field("task_type", "This model has one task. Leave the field out.")
+        for field, text in (("input", request.input), ("ref_text", request.ref_text or "")):
+            if _SPEAKER_TAG.search(text):
+                raise unsupported_field(
+                    field, "Several speakers are not served. Take out the [SPEAKERn] tags."
+                )
+
+    def utterance(
+        self, request: SpeechRequest, voice: Voice, text: str, chance: torch.Generator
+    ) -> Utterance:
+        filled, network = self._spelling.filled, self.network
+        frames, transcript = self.reference(request, voice)
+        opening, closing = (np.full((1, network.books), code) for code in (network.before, network.after))
+        prompt = self.words(filled(_SYSTEM))
+        if frames is not None:
+            prompt += self.words(filled(_TURN, text=transcript))
+            prompt += self.sounds(
+                delayed(np.vstack([opening, frames, closing]), network.before, network.after)
+            )
+            prompt += self.words(filled("<|audio_eos|><|eot_id|>"))
+        prompt += self.words(filled(_TURN, text=text)) + self.sounds(opening)
+        return self.speech_after(prompt, request, text, chance)
+
+
+def load(spec: ModelSpec) -> HiggsV2:
+    return warmed_up(HiggsV2, spec, fetch(spec), Options, "Higgs Audio v2")

@@ -1,0 +1,26 @@
+"""Finds a Higgs Audio v2 checkpoint and its codec on disk, or downloads them."""
+
+from pathlib import Path
+
+from omnibus_services.hub import checkpoint_folder, checkpoint_part
+from omnibus_services.spec import ModelSpec
+from omnibus_services.tts.frame_options import ProfileOptions
+
+REPOSITORY = "bosonai/higgs-audio-v2-generation-3B-base"
+CODEC_FOLDER = "audio_tokenizer"
+
+
+class Options(ProfileOptions):
+    # It has the makers' codec in transformers' layout, which their own repository of it is said to lack.
+    codec: str = "k2-fsa/OmniVoice"
+
+
+def fetch(spec: ModelSpec) -> Path:
+    folder = checkpoint_folder(REPOSITORY if spec.source == "higgs-v2" else spec.source, ["tokenizer.json"])
+    codec_folder(folder, Options.model_validate(spec.options))
+    return folder
+
+
+def codec_folder(checkpoint: Path, options: Options) -> Path:
+    source = str(checkpoint) if (checkpoint / CODEC_FOLDER).is_dir() else options.codec
+    return checkpoint_part(source, CODEC_FOLDER, "model.safetensors")

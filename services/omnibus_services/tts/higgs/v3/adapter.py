@@ -1,0 +1,66 @@
+"""Higgs Audio v3: a Qwen3 whose head is its table of codes, with the codec in the same file."""
+
+import json
+from pathlib import Path
+
+import torch
+from transformers import Qwen3Config
+
+from omnibus.requests import SpeechRequest
+from omnibus_services.engine.books import Books, delayed
+from omnibus_services.engine.decoder import Decoder
+from omnibus_services.engine.devices import Placement
+from omnibus_services.engine.frames import Utterance
+from omnibus_services.engine.spelling import Spelling
+from omnibus_services.engine.weights import Weights
+from omnibus_services.spec import ModelSpec
+from omnibus_services.tts.adapter import Voice
+from omnibus_services.tts.frame_adapter import warmed_up
+from omnibus_services.tts.higgs.network import Network
+from omnibus_services.tts.higgs.speaking import Higgs, Settings
+from omnibus_services.tts.higgs.v3.files import Options, fetch
+from omnibus_services.tts.languages import EVERY_LANGUAGE
+
+_AUDIO = "tied.embedding.modality_embeddings.0"
+_STEERING_TAGS = r"<\|\w+:.+\|>"  # such as <|emotion:anger|>
+
+
+class HiggsV3(Higgs):
+    settings = Settings(temperature=1, top_k=50, top_p=0.95, ras_win_max_num_repeat=0)
+    needs_transcript = False
+
+    def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
+        config, weights = json.loads((folder / "config.json").read_bytes()), Weights(folder, placement)
+        text, audio = config["text_config"], config["audio_encoder_config"]
+        theta = text.pop("rope_theta", None) or (text.get("rope_parameters") or {}).get("rope_theta") or 1e6
+        weights.rename({r"^tied\.embedding\.text_embedding": "body.embed_tokens"})
+        rope = {"rope_parameters": {"rope_type": "default", "rope_theta": theta}}
+        backbone = Decoder(Qwen3Config(**text | rope), weights, "body")
+        sizes = [audio["vocab_size"]] * audio["num_codebooks"]
+        codes = Books(weights.take(f"{_AUDIO}.embedding.weight"), sizes, placement)
+        tied = audio.get("tie_word_embeddings", True)
+        head = weights.linear(f"{_AUDIO}.embedding" if tied else "tied.head.modality_heads.0")
+        codec_weights = weights.part(f"{_AUDIO}.model.", placement.wide)
+        weights.skip("tied.head.")
+        weights.check_all_taken()
+        network = Network(backbone, codes, head, placement, options)
+        super().__init__(name, network, codec_weights, placement, EVERY_LANGUAGE)
+        self._spelling = Spelling((folder / "tokenizer.json").read_bytes(), _STEERING_TAGS)
+        self.add_profiles(options, "higgs_audio_v3", list(self.codec.books.sizes))
+
+    def utterance(
+        self, request: SpeechRequest, voice: Voice, text: str, chance: torch.Generator
+    ) -> Utterance:
+        filled = self._spelling.filled
+        frames, transcript = self.reference(request, voice)
+        prompt = self.words(filled("<|tts|>"))
+        if frames is not None:
+            told = "<|ref_text|>{text}" if transcript and "<|ref_text|>" in self._spelling else ""
+            prompt += self.words(filled(f"{told}<|ref_audio|>", text=transcript))
+            prompt += self.sounds(delayed(frames, self.network.before, self.network.after))
+        prompt += self.words(filled("<|text|>{text}<|audio|>", text=text))
+        return self.speech_after(prompt, request, text, chance)
+
+
+def load(spec: ModelSpec) -> HiggsV3:
+    return warmed_up(HiggsV3, spec, fetch(spec), Options, "Higgs Audio v3")

@@ -1,0 +1,1 @@
+"""Ming-TTS, the dense one."""

@@ -1,0 +1,157 @@
+"""Ming-TTS, which invents a voice, follows a caption of one, or clones one from a sample or a vector."""
+
+import json
+from collections.abc import Generator, Hashable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import BaseModel, Field
+from pydantic_core import from_json
+
+from omnibus.errors import SetupError, invalid_field, listed, quoted
+from omnibus.requests import SpeechRequest
+from omnibus_services.engine import speakers
+from omnibus_services.engine.codec import Decoding, Frame, Primed
+from omnibus_services.engine.devices import Placement
+from omnibus_services.engine.frames import FrameEngine, Utterance
+from omnibus_services.engine.spelling import Spelling
+from omnibus_services.engine.weights import Weights
+from omnibus_services.runtime.jobs import Call
+from omnibus_services.spec import ModelSpec
+from omnibus_services.tts.adapter import Voice
+from omnibus_services.tts.cloning_adapter import CloningAdapter
+from omnibus_services.tts.frame_adapter import overridden, warmed_up
+from omnibus_services.tts.ming_tts.files import Options, fetch
+from omnibus_services.tts.ming_tts.network import PATCH, Network
+from omnibus_services.tts.ming_tts.references import Reference, ReferenceEncoder
+from omnibus_services.tts.ming_tts.vae import Decoder
+
+_OPENING = "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n<|im_start|>user\n"
+_TASK = "Please generate speech based on the following description.\n"
+# Number, speaker, dialect, style, pace, pitch, volume, emotion, music, and a well-known character.
+_CAPTION: dict[str, Any] = {
+    "序号": 1,
+    "说话人": "speaker_1",
+    **dict.fromkeys(("方言", "风格", "语速", "基频", "音量", "情感")),
+    "BGM": dict.fromkeys(("Genre", "Mood", "Instrument", "Theme", "ENV", "SNR")),
+    "IP": None,
+}
+_FEWEST_PATCHES, _MOST_PATCHES = 5, 200
+
+
+class Settings(BaseModel, allow_inf_nan=False):
+    cfg: float = Field(default=2, ge=0, le=10)
+
+
+class MingTTS(CloningAdapter):
+    cloner: ReferenceEncoder
+    settings = Settings()
+    needs_transcript = False
+
+    def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
+        config, weights = json.loads((folder / "config.json").read_bytes()), Weights(folder, placement)
+        if config["model_type"] != "dense" or config["ditar_config"]["patch_size"] == 1:
+            raise SetupError(
+                f"{folder} is a Ming of a layout that is not served. Serve `ming-tts`, the dense 0.5B."
+            )
+        sizes, vae = config["audio_tokenizer_config"], weights.part("audio.", placement.wide)
+        self.network = network = Network(config, weights, options)
+        self.codec = Decoder(sizes, vae, network.cache.spare_slot)
+        cloner = ReferenceEncoder(name, folder, sizes, vae, network)
+        weights.check_all_taken()
+        vae.check_all_taken()
+        super().__init__(
+            FrameEngine(network, Decoding(self.codec), placement), cloner, ("zh", "en"), instructions=True
+        )
+        self.capabilities = replace(self.capabilities, embedding_length=speakers.WIDTH)
+        self._placement = placement
+        self._spelling = Spelling((folder / "tokenizer.json").read_bytes())
+
+    def check(self, request: SpeechRequest, voice: Voice) -> None:
+        super().check(request, voice)
+        _caption(request.instructions)
+        if request.ref_text and voice.sample is None:
+            raise invalid_field("ref_text", "It goes with a sample, not with an embedding. Leave it out.")
+
+    def invents(self, voice: Voice) -> bool:
+        return voice.embedding is None and super().invents(voice)
+
+    def features_of(self, frames: list[Frame], codec_state: Primed) -> Generator[Call, Any, Reference]:
+        return (yield from self.cloner.reference(np.array(frames)))
+
+    def utterance(
+        self, request: SpeechRequest, voice: Voice, text: str, chance: torch.Generator
+    ) -> Utterance:
+        network, put, spelling = self.network, self._placement.put, self._spelling
+        reference: Reference = voice.features or Reference(voice.embedding)
+        latents = (
+            np.zeros((0, network.past_shape[1]), np.float32)
+            if reference.latents is None
+            else reference.latents
+        )
+        before = [
+            *spelling.filled(_OPENING),
+            *spelling.text(_TASK),
+            *spelling.filled("  speaker_1:<|vision_start|>"),
+        ]
+        after = spelling.filled("<|vision_end|>\n") + spelling.text(" Text input:\n")
+        after += spelling.text((voice.ref_text or "").strip() if len(latents) else "") + spelling.text(text)
+        after += spelling.filled("<|im_end|>\n<|im_start|>assistant\n")
+        if caption := _caption(request.instructions):
+            after += spelling.filled("{caption}<|endoftext|>", caption=caption)
+        after.append(spelling.tag("<audio>"))
+
+        first, second = (
+            network.backbone.embed(torch.tensor(each, device=self._placement.device))
+            for each in (before, after)
+        )
+        vector = reference.vector
+        speaker = (
+            torch.zeros_like(first[:1])
+            if vector is None
+            else network.speaker_in(put(torch.tensor(vector[None])))
+        )
+        embedded = torch.cat(
+            [first, speaker, second, first[:0] if reference.embedded is None else reference.embedded]
+        )
+        keys: list[Hashable] = [*before, None if vector is None else vector.tobytes(), *after]
+        keys += [latents[n : n + network.patch].tobytes() for n in range(0, len(latents), network.patch)]
+        length, width = network.past_shape
+        opening = np.pad(latents, ((length, 0), (0, 0)))[-length:]
+        guidance = np.array(overridden(self.settings, request).cfg, np.float32)
+
+        def feed(rows: list[Frame]) -> tuple[NDArray[Any], ...]:
+            past = np.concatenate([opening.ravel(), *rows[-length:]]).reshape(-1, width)[-length:]
+            noise = (
+                torch.randn(width, network.patch, generator=chance).T.contiguous().numpy()
+            )  # as the makers draw it
+            token = PATCH if rows or len(latents) else after[-1]
+            return np.array(token), past, noise, guidance, np.array(len(rows) + 1 >= _FEWEST_PATCHES)
+
+        limit = min(self.limit_for(text), _MOST_PATCHES * network.patch)
+        return Utterance(
+            [embedded[:-1]], keys[:-1], feed, limit, frames_of=lambda rows: list(rows[-1].reshape(-1, width))
+        )
+
+
+def _caption(instructions: str | None) -> str:
+    """A JSON object fills the form that the model was trained on. Other text goes as it is."""
+    if not (text := (instructions or "").strip()).startswith("{"):
+        return text
+    try:
+        fields = from_json(text)
+    except ValueError as error:
+        raise invalid_field(
+            "instructions", f"Its JSON is broken ({error}). Mend it, or send plain text."
+        ) from None
+    for key in fields.keys() - _CAPTION.keys():
+        raise invalid_field("instructions", f"There is no key {quoted(key)}. The keys: {listed(_CAPTION)}.")
+    return json.dumps({"audio_sequence": [_CAPTION | fields]}, ensure_ascii=False)
+
+
+def load(spec: ModelSpec) -> MingTTS:
+    return warmed_up(MingTTS, spec, fetch(spec), Options, "Ming-TTS")

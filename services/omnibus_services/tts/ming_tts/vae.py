@@ -1,0 +1,78 @@
+"""The VAE: Qwen2 layers with a window, over stretches of 20 ms, and an inverse STFT."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Qwen2Config
+
+from omnibus.errors import SetupError
+from omnibus_services.engine.attention import Windowed
+from omnibus_services.engine.centred import Centred
+from omnibus_services.engine.convolutions import Layer, chain, stateless
+from omnibus_services.engine.decoder import layout_of
+from omnibus_services.engine.history import History
+from omnibus_services.engine.transformer import Transformer
+from omnibus_services.engine.weights import Weights
+
+_ENCODER_LAYERS = 4
+_LOUDEST = 100  # of a bin of the spectrum
+
+
+class Decoder:
+    def __init__(self, sizes: dict[str, Any], weights: Weights, slots: int) -> None:
+        own = sizes["dec_kwargs"]
+        self.history = History(weights.placement, slots)
+        self.sample_rate: int = sizes["sample_rate"]
+        self.frame_width: int = own["latent_dim"]
+        self._centred = centred = Centred(self.history)
+        layers = [
+            stateless(weights.linear("decoder.fc1")),
+            centred.interpolation(sizes["patch_size"], own["backbone"]["hidden_size"]),
+            _stack(self.history, own["backbone"], weights, "decoder.decoder", centred.late),
+            stateless(weights.linear("decoder.head.out")),
+            stateless(_waves),
+            centred.overlap_add(torch.hann_window(4 * own["output_dim"]), own["output_dim"]),
+        ]
+        weights.skip("decoder.head.istft.")
+        last, self.lag = centred.whole_frames_late(1)
+        self._layers, self.frame_samples = chain(*layers, last), centred.rate
+
+    def decode(self, slots: Tensor, starts: Tensor, frames: Tensor) -> Tensor:
+        return self._layers(self._centred.begin(slots, starts, frames), slots)[..., 0].clamp(-1, 1)
+
+
+def encoder(history: History, sizes: dict[str, Any], weights: Weights) -> Layer:
+    """From samples to each latent's mean and scale. A token after a latent's stretches sums them up."""
+    own, stretches = sizes["enc_kwargs"], sizes["patch_size"]
+    first, second, last = (weights.linear(f"encoder.fc{n}") for n in (1, 2, 3))
+    token = weights.put("encoder.cls_embed")
+    # The makers' two stacks share one configuration, so the first runs only as many layers as the second has.
+    shallow = own["backbone"] | {"num_hidden_layers": _ENCODER_LAYERS, "layer_types": None}
+    weights.skip("encoder.norm.", "encoder.encoder.layers.")
+
+    def with_tokens(signal: Tensor) -> Tensor:
+        groups = signal.view(-1, stretches, signal.shape[-1])
+        return torch.cat([groups, token.expand(len(groups), 1, -1)], 1).flatten(0, 1)[None]
+
+    return chain(
+        stateless(lambda sound: second(first(sound.view(1, -1, own["input_dim"])))),
+        _stack(history, shallow, weights, "encoder.encoder"),
+        stateless(with_tokens),
+        _stack(history, shallow, weights, "encoder.aggregator"),
+        stateless(lambda signal: last(signal[:, stretches :: stretches + 1].contiguous())),
+    )
+
+
+def _stack(history: History, sizes: dict[str, Any], weights: Weights, name: str, late: int = 0) -> Layer:
+    layout = layout_of(Qwen2Config(**sizes))
+    if not all(map(layout.windows.get, range(layout.layers))):
+        raise SetupError("A VAE with layers that have no sliding window is not served: it cannot stream.")
+    weights.skip(f"{name}.embed_tokens.")
+    return Windowed(history, Transformer(layout, weights, name), late=late)
+
+
+def _waves(spectra: Tensor) -> Tensor:
+    magnitudes, phases = spectra.chunk(2, -1)
+    waves: Tensor = torch.fft.irfft(torch.polar(magnitudes.exp().clamp(max=_LOUDEST), phases))
+    return waves

@@ -1,0 +1,1 @@
+"""MOSS-TTS, with a delay head or a local transformer."""

@@ -1,0 +1,101 @@
+"""MOSS-TTS, prompted with a form in a user's turn."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from omnibus.requests import SpeechRequest
+from omnibus_services.engine.codec import Decoding, Frame
+from omnibus_services.engine.devices import Placement
+from omnibus_services.engine.frames import FrameEngine, Utterance
+from omnibus_services.engine.spelling import Spelling
+from omnibus_services.engine.weights import Weights
+from omnibus_services.spec import ModelSpec
+from omnibus_services.tts.adapter import Voice
+from omnibus_services.tts.cloning_adapter import CloningAdapter
+from omnibus_services.tts.frame_adapter import Drawing, Position, columns, overridden, warmed_up
+from omnibus_services.tts.languages import language_name
+from omnibus_services.tts.moss_tts.codec import Decoder, Encoder, quantizer_of
+from omnibus_services.tts.moss_tts.files import Options, codec_folder, fetch, is_local
+from omnibus_services.tts.moss_tts.network import DelayNetwork, LocalNetwork
+
+_LANGUAGES = "ar cs da de el en es fa fi fr he hi hu it ja ko mk ms nl pl pt ro ru sv sw th tl tr vi yue zh"
+_OPENING = ("user\n", "<user_inst>\n- Reference(s):\n")
+_FORM = (
+    "\n- Instruction:\n{}\n- Tokens:\nNone\n- Quality:\nNone\n- Sound Event:\nNone\n- Ambient Sound:\nNone"
+    "\n- Language:\n{}\n- Text:\n"
+)
+
+
+class MossTTS(CloningAdapter):
+    settings: Drawing = Drawing(temperature=1.7, top_k=25, top_p=0.8)
+    needs_transcript = False
+
+    def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
+        self._config = config = json.loads((folder / "config.json").read_bytes())
+        weights = Weights(folder, placement)
+        self.network = network = (LocalNetwork if is_local(config) else DelayNetwork)(
+            config, weights, options
+        )
+        weights.check_all_taken()
+        codec = codec_folder(folder, config, options)
+        sizes, codec_weights = (
+            json.loads((codec / "config.json").read_bytes()),
+            Weights(codec, placement.wide),
+        )
+        quantizer = quantizer_of(codec_weights, network.books)
+        self.codec = Decoder(sizes, codec_weights, quantizer, network.cache.spare_slot)
+        cloner = Encoder(name, sizes, codec_weights, quantizer)
+        codec_weights.check_all_taken()
+        super().__init__(
+            FrameEngine(network, Decoding(self.codec), placement),
+            cloner,
+            _LANGUAGES.split(),
+            instructions=True,
+        )
+        self._spelling = Spelling((folder / "tokenizer.json").read_bytes())
+        self.add_profiles(options, "moss_tts", list(self.codec.books.sizes))
+
+    def utterance(
+        self, request: SpeechRequest, voice: Voice, text: str, chance: torch.Generator
+    ) -> Utterance:
+        network, frames = self.network, self.reference(request, voice)[0]
+        start, end, slot = (self._config[f"audio_{name}_token_id"] for name in ("start", "end", "user_slot"))
+        form = _FORM.format((request.instructions or "").strip() or None, language_name(request.language))
+        rest, prompt = (form, text, "\n</user_inst>"), self._tokens(self._spelling.filled("<|im_start|>"))
+        if frames is None:
+            prompt += self._words(*_OPENING, "None", *rest)
+        else:
+            prompt += self._words(*_OPENING, "" if is_local(self._config) else "[S1]:\n") + self._tokens(
+                [start]
+            )
+            prompt += [(slot, tuple(row)) for row in network.rows_of(frames).astype(int).tolist()]
+            prompt += self._tokens([end]) + self._words(*rest)
+        prompt += self._tokens(self._spelling.filled("<|im_end|>\n<|im_start|>assistant\n"))
+        settings = overridden(self.settings, request)
+        ending = Drawing(
+            temperature=network.ending_temperature if settings.temperature else 0, top_k=0, top_p=1
+        )
+
+        def feed(rows: list[Frame]) -> tuple[NDArray[Any], ...]:
+            return np.vstack([ending.rows(1, chance), settings.rows(network.books, chance)]), *network.fed(
+                rows, start
+            )
+
+        return Utterance(columns(prompt), prompt, feed, self.limit_for(text), frames_of=network.frames_of)
+
+    def _words(self, *pieces: str) -> list[Position]:
+        """The local variant was trained on its pieces tokenized one by one."""
+        parts = pieces if is_local(self._config) else ["".join(pieces)]
+        return self._tokens([token for part in parts for token in self._spelling.text(part)])
+
+    def _tokens(self, tokens: list[int]) -> list[Position]:
+        return [(token, (self.network.blank,) * self.network.books) for token in tokens]
+
+
+def load(spec: ModelSpec) -> MossTTS:
+    return warmed_up(MossTTS, spec, fetch(spec), Options, "MOSS-TTS")

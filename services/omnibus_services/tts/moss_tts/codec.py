@@ -1,0 +1,132 @@
+"""The codec: windowed transformers alone, between which neighbouring positions are joined or split."""
+
+from collections.abc import Generator
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.nn.functional import gelu
+
+from omnibus.encoders import Samples
+from omnibus.errors import SetupError
+from omnibus_services.engine.attention import Windowed
+from omnibus_services.engine.books import Quantizer
+from omnibus_services.engine.codec import encoded
+from omnibus_services.engine.convolutions import Layer, chain, convolution, stateless
+from omnibus_services.engine.history import History
+from omnibus_services.engine.transformer import Layout, Transformer, rotary_frequencies
+from omnibus_services.engine.weights import Weights
+from omnibus_services.runtime.jobs import Call
+from omnibus_services.tts.adapter import Cloner
+
+_NAMES = {
+    r"\.in_projs?(\.0)?\.weight$": ".qkv_proj.weight",
+    r"\.out_projs?(\.0)?\.weight$": ".o_proj.weight",
+    r"\.(linear1|ffn\.0)\.": ".mlp.up_proj.",
+    r"\.(linear2|ffn\.2)\.": ".mlp.down_proj.",
+    r"\.norm1\.": ".input_layernorm.",
+    r"\.norm2\.": ".post_attention_layernorm.",
+    r"\.layer_scale_1\.": ".self_attn_layer_scale.",
+    r"\.layer_scale_2\.": ".mlp_layer_scale.",
+}
+_SERVED = {"causal": True, "norm": "layer_norm", "positional_embedding": "rope", "gating": "none"}
+_FRAMES_A_CALL = 16
+_LEVEL, _MOST_GAIN = -20, 3  # in decibels: the makers bring a sample nearer to the one
+
+
+def quantizer_of(weights: Weights, books: int) -> Quantizer:
+    weights.rename(_NAMES)
+    quantizer = Quantizer(weights, [f"quantizer.quantizers.{n}" for n in range(books)])
+    weights.skip("quantizer.quantizers.")  # a model may use only the first few
+    return quantizer
+
+
+class _Half:
+    """Where it has two channels, their samples take turns."""
+
+    def __init__(self, config: dict[str, Any], weights: Weights, slots: int) -> None:
+        self.history = History(weights.placement, slots)
+        self.sample_rate: int = config["sampling_rate"]
+        self.frame_samples: int = config["downsample_rate"]
+        self._channels: int = config.get("number_channels", 1)
+        self._config, self._weights = config, weights
+
+    def _stages(self, half: str, rate: float) -> Layer:
+        """`rate` is the positions a second at its start."""
+        layers = []
+        for index, sizes in enumerate(self._config[f"{half}_kwargs"]):
+            if patch := sizes.get("patch_size"):
+                layers.append(_joined(patch) if half == "encoder" else _split(patch))
+                rate = rate / patch if half == "encoder" else rate * patch
+            else:
+                seconds = sizes.get("context_duration", self._config["causal_transformer_context_duration"])
+                layers.append(self._transformer(f"{half}.{index}", sizes, round(rate * seconds)))
+        return chain(*layers)
+
+    def _transformer(self, name: str, sizes: dict[str, Any], window: int) -> Layer:
+        for key in (key for key, served in _SERVED.items() if sizes.get(key, served) != served):
+            raise SetupError(f"A codec whose {key} is {sizes[key]!r} is not served.")
+        weights, layers, heads = self._weights, sizes["num_layers"], sizes["num_heads"]
+        size, windows = sizes["d_model"] // heads, dict.fromkeys(range(layers), window)
+        frequencies = rotary_frequencies(sizes["max_period"], size)
+        layout = Layout(
+            layers,
+            heads,
+            heads,
+            size,
+            1e-5,
+            frequencies,
+            windows=windows,
+            interleaved=True,
+            final_norm=False,
+            activation=gelu,
+        )
+        into, out_of = (
+            stateless(weights.linear(part)) if f"{part}.weight" in weights else chain()
+            for part in (f"{name}.input_proj", f"{name}.output_proj")
+        )
+        return chain(
+            into, Windowed(self.history, Transformer(layout, weights, f"{name}.transformer")), out_of
+        )
+
+    def _projection(self, name: str) -> Layer:
+        return convolution(self.history, self._weights.normed(name), self._weights.take(f"{name}.bias"))
+
+
+class Decoder(_Half):
+    lag = 0
+
+    def __init__(self, config: dict[str, Any], weights: Weights, quantizer: Quantizer, slots: int) -> None:
+        super().__init__(config, weights, slots)
+        self.books, self.frame_width = quantizer.books, len(quantizer.books.sizes)
+        self._layers = chain(
+            self._projection("quantizer.output_proj"),
+            self._stages("decoder", self.sample_rate / self.frame_samples),
+        )
+
+    def decode(self, slots: Tensor, starts: Tensor, frames: Tensor) -> Tensor:
+        return (
+            self._layers(self.books(frames), slots).view(len(frames), -1, self._channels).mean(2).clamp(-1, 1)
+        )
+
+
+class Encoder(_Half, Cloner):
+    def __init__(self, model: str, config: dict[str, Any], weights: Weights, quantizer: Quantizer) -> None:
+        super().__init__(config, weights, 0)
+        self.model = model
+        stages = self._stages("encoder", self.sample_rate * self._channels)
+        self._layers = chain(stages, self._projection("quantizer.input_proj"), stateless(quantizer))
+
+    def encode(self, samples: Samples, mode: str) -> Generator[Call, Any, Any]:
+        gain = np.clip(_LEVEL - 10 * np.log10(np.square(samples).mean() + 1e-9), -_MOST_GAIN, _MOST_GAIN)
+        whole = samples[: len(samples) - len(samples) % self.frame_samples] * np.float32(10 ** (gain / 20))
+        piece = _FRAMES_A_CALL * self.frame_samples * self._channels
+        return (yield from encoded(self._layers, self.history, whole.repeat(self._channels), piece))
+
+
+def _joined(patch: int) -> Layer:
+    return stateless(lambda signal: signal.unfold(1, patch, patch).flatten(2).contiguous())
+
+
+def _split(patch: int) -> Layer:
+    return stateless(lambda signal: signal.view(*signal.shape[:2], -1, patch).mT.flatten(1, 2).contiguous())

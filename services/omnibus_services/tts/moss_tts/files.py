@@ -1,0 +1,40 @@
+"""Finds a MOSS-TTS checkpoint and its codec on disk, or downloads them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from omnibus.errors import SetupError
+from omnibus_services.hub import checkpoint_file, checkpoint_files, checkpoint_folder
+from omnibus_services.spec import ModelSpec, loading
+from omnibus_services.tts.frame_options import ProfileOptions
+
+REPOSITORY = "OpenMOSS-Team/MOSS-TTS-v1.5"
+_CODEC = "OpenMOSS-Team/MOSS-Audio-Tokenizer"
+
+
+class Options(ProfileOptions):
+    codec: str | None = None  # a hub id or a folder, in place of the variant's own
+
+
+def fetch(spec: ModelSpec) -> Path:
+    source = REPOSITORY if spec.source == "moss-tts" else spec.source
+    with loading(path := checkpoint_file(source, "config.json"), "MOSS-TTS"):
+        config = json.loads(path.read_bytes())
+    if config.get("local_num_layers"):
+        raise SetupError(
+            "The first local transformer is not served. Serve OpenMOSS-Team/MOSS-TTS-Local-Transformer-v1.5."
+        )
+    folder = checkpoint_folder(source, ["tokenizer.json"])
+    codec_folder(folder, config, Options.model_validate(spec.options))
+    return folder
+
+
+def is_local(config: dict[str, Any]) -> bool:
+    return bool(config["model_type"] == "moss_tts_local")
+
+
+def codec_folder(checkpoint: Path, config: dict[str, Any], options: Options) -> Path:
+    bundled = checkpoint / "audio_tokenizer"
+    own = str(bundled) if bundled.is_dir() else f"{_CODEC}-v2" if is_local(config) else _CODEC
+    return checkpoint_files(options.codec or own, "config.json", "model*.safetensors*")

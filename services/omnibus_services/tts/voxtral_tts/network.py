@@ -1,0 +1,91 @@
+"""A Mistral picks a frame's semantic code, and a small flow solves for its acoustic values."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from omnibus_services.engine.attention import Whole
+from omnibus_services.engine.books import Books
+from omnibus_services.engine.cache import CachedBatch
+from omnibus_services.engine.frames import NO_FRAME, FrameModel
+from omnibus_services.engine.solving import with_unguided
+from omnibus_services.engine.transformer import Layout, Transformer, rotary_frequencies
+from omnibus_services.engine.weights import Table, Weights
+from omnibus_services.tts.frame_adapter import new_cache
+from omnibus_services.tts.frame_options import FrameOptions
+
+FRAME = -1  # in place of a token, where a position is a frame
+_SPECIALS = 2  # before the codes of each book: empty, and the end
+_FLOW = "acoustic_transformer"
+
+
+def layout_of(sizes: dict[str, Any], layers: int) -> Layout:
+    return Layout(
+        layers, sizes["n_heads"], sizes["n_kv_heads"], sizes["head_dim"], sizes.get("norm_eps", 1e-5), None
+    )
+
+
+class Network(FrameModel):
+    def __init__(self, params: dict[str, Any], weights: Weights, options: FrameOptions) -> None:
+        audio, placement = params["multimodal"]["audio_model_args"], weights.placement
+        self.width: int = params["dim"]
+        self.values: int = audio["n_acoustic_codebook"]
+        self._meanings, self._levels = audio["semantic_codebook_size"], audio["acoustic_codebook_size"]
+        frequencies = rotary_frequencies(params["rope_theta"], params["head_dim"])
+        layout = replace(layout_of(params, params["n_layers"]), frequencies=frequencies, interleaved=True)
+        self._backbone = Transformer(layout, weights, "model")
+        self.words = Table(weights.take("tok_embeddings.weight"), placement)
+        sizes = [size + _SPECIALS for size in (self._meanings, *[self._levels] * self.values)]
+        self._codes = Books(weights.take("audio_codebook_embeddings.embeddings.weight"), sizes, placement)
+        self._head = weights.linear(f"{_FLOW}.semantic_codebook_output")
+
+        flow = audio["acoustic_transformer_args"]
+        self._flow = Transformer(layout_of(flow, flow["n_layers"]), weights, _FLOW)
+        self._values_in, self._hidden_in, times_in, self._values_out = (
+            weights.linear(f"{_FLOW}.{part}")
+            for part in ("input_projection", "llm_projection", "time_projection", "acoustic_codebook_output")
+        )
+        steps, half = flow.get("n_decoding_steps") or 7, flow["dim"] // 2
+        angles = (
+            torch.arange(steps)[:, None] / steps * torch.exp(-math.log(10_000) * torch.arange(half) / half)
+        )
+        self._times = times_in(placement.put(torch.cat([angles.cos(), angles.sin()], -1)))
+
+        self.cache = new_cache(layout, placement, options)
+        self.read_padding = [placement.put(torch.zeros(1, self.width))]
+        self.step_padding = [
+            torch.tensor([0]),
+            torch.zeros(1, 1 + self.values),
+            torch.zeros(1, self.values),
+            torch.ones(1),
+        ]
+
+    def read(self, batch: CachedBatch, embedded: Tensor) -> Tensor:
+        return self._backbone(embedded, batch)
+
+    def step(
+        self, batch: CachedBatch, tokens: Tensor, frames: Tensor, noise: Tensor, guidance: Tensor
+    ) -> Tensor:
+        embedded = torch.where(
+            tokens[:, None] == FRAME, self._codes(frames + _SPECIALS), self.words(tokens.clamp(min=0))
+        )
+        hidden = self._backbone(embedded[:, None], batch)[:, 0]
+        meaning = (
+            self._head(hidden)[:, 1 : self._meanings + _SPECIALS].argmax(-1, keepdim=True) - 1
+        )  # -1: the end
+        levels = ((self._solved(hidden, noise, guidance).clamp(-1, 1) + 1) / 2 * (self._levels - 1)).round()
+        return torch.cat([(meaning < 0) * float(NO_FRAME), meaning.float(), levels], 1)
+
+    def _solved(self, hidden: Tensor, values: Tensor, guidance: Tensor) -> Tensor:
+        conditions = with_unguided(self._hidden_in(hidden))
+        for time in self._times:
+            noisy = self._values_in(values.to(hidden.dtype)).repeat(2, 1)
+            tokens = torch.stack([noisy, time.expand_as(noisy), conditions], 1)
+            guided, free = (
+                self._values_out(self._flow(tokens, Whole(tokens))[:, 0].contiguous()).float().chunk(2)
+            )
+            values = values + (free + guidance[:, None] * (guided - free)) / len(self._times)
+        return values

@@ -1,0 +1,63 @@
+"""The makers' repository, inclusionAI/Ming-omni-tts, which must be on PYTHONPATH."""
+
+import json
+from unittest.mock import patch
+
+import torch
+from safetensors.torch import load_file
+from torch.nn.functional import pad
+
+from .loading import do_without, one_by_one, plain_torchaudio, sample_of
+
+
+def without_masks(backbone):
+    """The makers pass a mask of the newest position alone, which only their older transformers overlooks."""
+    backbone.register_forward_pre_hook(
+        lambda _, given, named: (given, named | {"attention_mask": None}), with_kwargs=True
+    )
+
+
+def speaker(folder):
+    plain_torchaudio()
+    do_without("flash_attn", "torchtune", "modeling_bailing_moe")
+    from configuration_bailingmm import BailingMMConfig
+    from diffusers.models.autoencoders import autoencoder_oobleck
+    from modeling_bailingmm import BailingMMNativeForConditionalGeneration as Model
+    from spkemb_extractor import SpkembExtractor
+    from torchaudio.functional import resample
+    from transformers import PreTrainedTokenizerFast
+
+    with patch.object(Model, "post_init"):  # which only draws weights
+        model = Model(BailingMMConfig(**json.loads((folder / "config.json").read_text()))).eval()
+    saved = load_file(folder / "model.safetensors")
+    model.load_state_dict(saved | {"model.lm_head.weight": saved["model.model.embed_tokens.weight"]})
+    model.tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
+    without_masks(model.model)
+    vector_of, randn = SpkembExtractor(str(folder / "campplus.onnx")), torch.randn
+    autoencoder_oobleck.randn_tensor = lambda shape, **_: randn(
+        shape, generator=torch.Generator().manual_seed(0)
+    )
+
+    def speak(request):
+        voice = {
+            "spk_emb": [torch.tensor([request.get("speaker_embedding", [0.0] * 192)])],
+            "use_zero_spk_emb": "speaker_embedding" not in request,
+        }
+        if "ref_audio" in request:
+            sound = torch.from_numpy(sample_of(request))[None]
+            voice = {
+                "spk_emb": [vector_of(resample(sound, 44_100, 16_000))],
+                "prompt_text": request.get("ref_text"),
+            }
+            voice["prompt_waveform"] = pad(sound, (0, -sound.shape[1] % 14_112))
+        chance = torch.Generator().manual_seed(request["seed"])
+        settings = {
+            "instruction": request.get("instructions"),
+            "max_decode_steps": request["max_new_tokens"] // 4,
+        } | request.get("extra_params", {})
+        with patch.object(torch, "randn", lambda *shape, **_: randn(shape, generator=chance)):
+            task = "Please generate speech based on the following description.\n"
+            patches = [latents for latents, _ in model.sample(task, request["input"], **voice, **settings)]
+        return model.audio.decode(torch.cat(patches, 1))[0]
+
+    return one_by_one(speak), "inclusionAI/Ming-omni-tts"

@@ -1,0 +1,64 @@
+"""What is particular to CosyVoice3. test_frames.py holds what it shares with the others."""
+
+import pytest
+import torch
+
+from omnibus_services.tts.cosyvoice3.adapter import _without_long_silence
+from tests.peers.recorded import sample
+from tests.support.speaking import refusal, spoken, stage_of
+
+HELLO = {"input": "Good day.", "seed": 1, "max_new_tokens": 8}
+SAMPLE = {"ref_audio": sample(24_000), "ref_text": "Ah."}
+
+
+@pytest.mark.parametrize(
+    ("case", "tensor"),
+    [
+        ("CosyVoice3, tags", "llm.model.model.layers.0.self_attn.v_proj.weight"),
+        ("CosyVoice3, tags", "spk_embed_affine_layer.weight"),
+        ("CosyVoice3, tags", "decoder.estimator.transformer_blocks.1.attn.to_k.weight"),
+        ("CosyVoice3, tags", "f0_predictor.classifier.weight"),
+    ],
+)
+async def test_with_a_part_broken_its_waveform_is_not_the_recorded_one(broken, case, tensor):
+    assert await broken(case, tensor) > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({}, "ref_audio"),
+        ({"ref_audio": SAMPLE["ref_audio"]}, "ref_text"),
+        ({"voice": "alice"}, "voice"),
+        (SAMPLE | {"x_vector_only_mode": True}, "x_vector_only_mode"),
+    ],
+)
+async def test_a_bad_request_names_its_field(loaded, fields, param):
+    assert (await refusal(loaded("CosyVoice3"), HELLO | fields))[0] == param
+
+
+async def test_a_speech_has_2_to_20_tokens_for_each_of_its_text(tiny, monkeypatch):
+    stage, request = (
+        stage_of(tiny("CosyVoice3", ends=False)),
+        HELLO | SAMPLE | {"input": "Hi.", "max_new_tokens": None},
+    )
+    endless = await spoken(stage, request)
+    network = stage._adapter.network
+    head, eager_to_end = network._head, 99.0 * (torch.arange(500) >= network.first_control)
+    monkeypatch.setattr(network, "_head", lambda hidden: head(hidden) + eager_to_end)
+    brief = await spoken(stage, request)
+    assert [(each.frames, each.end.finish_reason) for each in (endless, brief)] == [
+        (60, "length"),
+        (6, "stop"),
+    ]
+
+
+def test_no_more_than_five_silent_tokens_follow_each_other():
+    rows = [[token] for token in (7, 1, 2, 28, 29, 55, 1, 2, 7, 1)]
+    kept = [frame for n in range(len(rows)) for frame in _without_long_silence(rows[: n + 1])]
+    assert kept == [[token] for token in (7, 1, 2, 28, 29, 55, 7, 1)]
+
+
+def test_it_builds_at_the_published_size(at_full_size):
+    adapter, billions = at_full_size("CosyVoice3")
+    assert (billions, adapter.engine.sample_rate, adapter.capabilities.codec_frame_rate) == (1.0, 24_000, 25)
