@@ -37,6 +37,7 @@ def test_it_gives_the_recorded_waveform(stack, tmp_path, case):
     repositories = {name: folder}
     if (codec := folder / "audio_tokenizer").exists():  # which is published apart
         (apart := tmp_path / "apart").mkdir()
+        (apart / "config.json").write_text("{}")
         codec.rename(apart / codec.name)
         repositories |= {"k2-fsa/OmniVoice": apart, "OpenMOSS-Team/MOSS-Audio-Tokenizer": apart / codec.name}
     with hub(repositories, tmp_path / "cache") as source:

@@ -1,5 +1,6 @@
 """Random checkpoints in a published layout, from the names and shapes of its tensors."""
 
+import io
 import json
 import math
 import re
@@ -173,7 +174,7 @@ def hollow(monkeypatch):
     read = []
 
     def readers(path):
-        read.extend((saved := torch.load(path)).items())
+        read.extend((saved := torch.load(io.BytesIO(path.read_bytes()))).items())
         return {name: partial(tensor.to, "meta") for name, tensor in saved.items()}
 
     monkeypatch.setitem(globals(), "drawn", lambda _, shape: torch.empty(shape, device="meta"))

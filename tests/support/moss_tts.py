@@ -170,7 +170,7 @@ def checkpoint(folder, variant="delay", size="tiny", ends=True):
         else ("transformer", "local_text_lm_head", 0)
     )
     weights[f"{lm}.embed_tokens.weight"][:, 0] += 4 if size == "tiny" else 100
-    weights[f"{head}.weight"][row, 0] += {"delay": -0.4375, "local": 1.5}[variant] if ends else 100
+    weights[f"{head}.weight"][row, 0] += {"delay": -0.422, "local": 1.5}[variant] if ends else 100
     save(folder, config, weights)
     last = len(codec["decoder_kwargs"]) - 2
     sound = scale(

@@ -43,6 +43,11 @@ class _Task:
     due_at: float = 0.0  # if nobody listens
     unsent: int = 0
     cancelled: bool = False
+    has_shared: bool = False  # a batched call
+
+    @property
+    def starting(self) -> bool:
+        return self.listener is not None and self.listener.dry_at is None
 
     @property
     def runnable(self) -> bool:
@@ -125,12 +130,17 @@ class Scheduler:
             now = time.monotonic()
             runnable.sort(key=lambda task: task.deadline(now, self._headroom))
             batch = runnable[:1]
+            if batch[0].call and batch[0].starting and batch[0].has_shared:
+                # Its first audio is many steps away, which those who came after it can take with it.
+                batch = [task for task in runnable if task.starting and not task.has_shared][:1] or batch
             if (call := batch[0].call) and isinstance(call.operation, Batched):
                 alike = (call.operation, call.key)
                 batch = [
                     task for task in runnable if task.call and (task.call.operation, task.call.key) == alike
                 ]
                 del batch[call.operation.max_batch :]
+                for task in batch:
+                    task.has_shared = True
             for task in batch:
                 task.on_device = True
             if len(batch) < len(runnable):

@@ -50,10 +50,11 @@ def stage(request, tmp_path_factory):
 
 
 async def speak(stage, **fields):
+    cap = {"max_new_tokens": 24} if isinstance(stage._adapter, FrameAdapter) else {}  # random weights ramble
     if not stage.capabilities["supported_speakers"] and "speaker_embedding" not in fields:
         fields |= {"ref_audio": sample(24_000), "ref_text": "Ah."}
     *audio, end = [
-        frame async for frame in await stage.accept({"input": "Good day.", "seed": 1} | fields, None)
+        frame async for frame in await stage.accept({"input": "Good day.", "seed": 1} | cap | fields, None)
     ]
     assert all(isinstance(frame, Audio) for frame in audio)
     return np.concatenate([frame.samples for frame in audio]), audio[0].sample_rate, end.usage

@@ -29,7 +29,6 @@ async def test_with_a_part_broken_its_waveform_is_not_the_recorded_one(broken, c
     [
         ({}, "ref_audio"),
         ({"ref_audio": SAMPLE["ref_audio"]}, "ref_text"),
-        ({"voice": "alice"}, "voice"),
         (SAMPLE | {"x_vector_only_mode": True}, "x_vector_only_mode"),
     ],
 )

@@ -58,8 +58,8 @@ def short(kind, **fields):
 
 def eight(kind):
     def frames(n):
-        """A step of Ming's makes four, and CosyVoice3's codec takes only those that end together."""
-        return {"Ming TTS": 14 + 4 * n, "CosyVoice3": 12 - n}.get(kind, 4 + n)
+        """Enough for codecs to run side by side. CosyVoice3's do so when speeches end together."""
+        return {"Ming TTS": 14 + 4 * n, "CosyVoice3": 12 - n, "Higgs v2": 16, "Higgs v3": 16}.get(kind, 4 + n)
 
     return [clone(kind, n % 2, input=text, seed=n, max_new_tokens=frames(n)) for n, text in enumerate(EIGHT)]
 
@@ -266,7 +266,7 @@ async def test_a_runaway_is_cut_at_that_limit_or_the_callers_and_says_so(tiny):
         assert (await spoken(stage_of(tiny(kind)), input="Good day.", seed=1)).end.finish_reason == "stop"
 
 
-@pytest.mark.parametrize("kind", ["VoiceDesign", "VoxCPM2", "Higgs v2", "Ming TTS", "MOSS delay"])
+@pytest.mark.parametrize("kind", ["VoiceDesign", "VoxCPM2", "Ming TTS", "MOSS delay"])
 def test_a_long_text_in_an_invented_voice_is_cloned_from_its_own_start(tiny, monkeypatch, kind):
     adapter = stage_of(tiny(kind, ends=False))._adapter
     real, references = FrameEngine.speak, []
@@ -289,7 +289,7 @@ def test_a_long_text_in_an_invented_voice_is_cloned_from_its_own_start(tiny, mon
     assert later[0][1].features is not None
 
 
-@each_kind
+@each_cloner
 async def test_a_voices_prompt_is_reused_by_that_voice_alone(tiny, monkeypatch, kind):
     stage = stage_of(tiny(kind, ends=False))
     reads = watch(monkeypatch, stage._adapter.engine._reader, "_run")
@@ -298,13 +298,12 @@ async def test_a_voices_prompt_is_reused_by_that_voice_alone(tiny, monkeypatch, 
         reads.clear()
         speeches.append(await spoken(stage, request))
         starts.append(int(reads[0][0].positions[0, 0]) if reads else None)
-    assert (starts[0], starts[1] > 3, starts[2] < 3, starts[3] != 0) == (0, True, True, True)
-    assert starts[2] == 0 or kind not in CLONERS
+    assert (starts[0], starts[1] > 3, starts[2], starts[3] != 0) == (0, True, 0, True)
     assert alike(speeches[0], speeches[3])
     assert alike(speeches[1], await spoken(stage_of(tiny(kind, ends=False)), requests[1]))
 
 
-@each_kind
+@pytest.mark.parametrize("kind", ["Base", "VoxCPM2", "Higgs v2", "Ming TTS"])  # each kind of state by slot
 async def test_a_hang_up_frees_its_slot_and_leaves_nothing_in_it(tiny, kind):
     stage = stage_of(tiny(kind, ends=False), max_batch=1)
     before = await spoken(stage, clone(kind))

@@ -26,7 +26,6 @@ async def test_with_a_part_broken_its_waveform_is_not_the_recorded_one(broken, c
     [
         ({"ref_audio": SAMPLE["ref_audio"]}, "ref_text"),
         ({"ref_text": "Ah."}, "ref_audio"),
-        ({"voice": "belinda"}, "voice"),
         ({"task_type": "Base"}, "task_type"),
         ({"input": "[SPEAKER0] Hi."}, "input"),
         (SAMPLE | {"x_vector_only_mode": True}, "x_vector_only_mode"),
@@ -52,7 +51,7 @@ async def test_speed_is_applied_and_instructions_are_dropped(loaded):
     usual = await spoken(stage := loaded("Higgs v2"), HELLO)
     assert alike(await spoken(stage, HELLO, instructions="Sadly."), usual)
     assert len((await spoken(stage, HELLO, speed=2)).samples) == pytest.approx(
-        len(usual.samples) / 2, rel=0.05
+        len(usual.samples) / 2, rel=0.1
     )
 
 

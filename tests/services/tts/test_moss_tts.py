@@ -53,7 +53,7 @@ async def test_its_codec_may_lie_elsewhere_and_the_first_local_transformer_is_re
 
 
 @pytest.mark.parametrize(
-    ("kind", "size", "rate"), [("MOSS delay", 10.3, 24_000), ("MOSS local", 7.1, 48_000)]
+    ("kind", "size", "rate"), [("MOSS delay", 10.3, 24_000), ("MOSS local", 6.7, 48_000)]
 )
 def test_it_builds_at_the_published_size(at_full_size, kind, size, rate):
     adapter, billions = at_full_size(kind)

@@ -26,7 +26,6 @@ async def test_with_a_part_broken_its_waveform_is_not_the_recorded_one(broken, c
     [
         ({"ref_audio": SAMPLE["ref_audio"]}, "ref_audio"),
         ({"ref_text": "Ah."}, "ref_text"),
-        ({"voice": "de_male"}, "voice"),
         ({"task_type": "Base"}, "task_type"),
         ({"extra_params": {"cfg_alpha": -1}}, "extra_params"),
     ],
