@@ -5,13 +5,19 @@ x-environment: &environment
   # The broker heeds the password only with deploy/compose/head.yml.
   OMNIBUS_NATS: nats://stack:${STACK_PASSWORD:-none}@${OMNIBUS_HEAD:-nats:4222}
   OMNIBUS_LOG_FORMAT: ${OMNIBUS_LOG_FORMAT:-text}
+  OMNIBUS_LOG_LEVEL: ${OMNIBUS_LOG_LEVEL:-info}
+  HF_TOKEN: ${HF_TOKEN:-} # for gated models
+
+x-service: &service
+  restart: unless-stopped
+  logging: {driver: local} # which rotates its files, as Docker's default does not
 
 x-worker: &worker
+  <<: *service
   build: {context: ., dockerfile: deploy/Dockerfile, target: worker}
   environment: *environment
   volumes: [models:/home/omnibus/.cache/huggingface]
   init: true
-  restart: unless-stopped
   stop_grace_period: 35s # on SIGTERM, the requests under way get 30 s to finish
 
 x-cpu-worker: &cpu-worker
@@ -25,7 +31,6 @@ x-gpu-worker: &gpu-worker
   environment:
     <<: *environment
     OMNIBUS_GPU_LOCKS: /home/omnibus/gpus
-    HF_TOKEN: ${HF_TOKEN:-} # for gated models
   volumes: [models:/home/omnibus/.cache/huggingface, gpus:/home/omnibus/gpus]
   deploy:
     resources:
@@ -34,15 +39,16 @@ x-gpu-worker: &gpu-worker
 
 services:
   nats: # reachable by the other services alone
+    <<: *service
     image: nats:2.11-alpine
     command: [--config, /etc/nats/omnibus/single.conf]
     volumes: [nats:/data, ./deploy/nats:/etc/nats/omnibus:ro]
-    restart: unless-stopped
     healthcheck:
       test: [CMD, nc, -z, 127.0.0.1, "4222"]
       interval: 10s
 
   gateway:
+    <<: *service
     build: {context: ., dockerfile: deploy/Dockerfile, target: gateway}
     command: [gateway, --host, 0.0.0.0, --port, "8000"]
     environment:
@@ -55,7 +61,6 @@ services:
     ports: ["${OMNIBUS_HOST:-127.0.0.1}:${OMNIBUS_PORT:-8000}:8000"]
     depends_on: [nats, voices]
     init: true
-    restart: unless-stopped
     stop_grace_period: 35s
 
   voices:
