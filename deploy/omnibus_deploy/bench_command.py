@@ -46,7 +46,10 @@ def bench(
     text: Annotated[list[str] | None, flags.flag("text", "What to say; give it again for several.")] = None,
     file: Annotated[Path | None, flags.flag("file", "A text a line.", exists=True, dir_okay=False)] = None,
     extra_body: Annotated[str, flags.flag("extra-body", "A JSON object of further fields.")] = "{}",
-    api_key: Annotated[str | None, flags.flag("api-key", "The server's key.")] = None,
+    # Not OMNIBUS_API_KEY: our own stack's key must not go to someone else's server.
+    api_key: Annotated[
+        str | None, flags.flag("api-key", "The server's key.", envvar="OMNIBUS_BENCH_API_KEY")
+    ] = None,
     sample_rate: Annotated[
         int, flags.flag("sample-rate", "Of the server's pcm, if it sends no X-Sample-Rate.", min=1)
     ] = 24_000,

@@ -12,7 +12,8 @@ from omnibus_deploy.logs import LogFormat, LogLevel
 
 def flag(name: str, description: str, *short: str, **settings: Any) -> Any:
     variable = "OMNIBUS_" + name.partition("/")[0].upper().replace("-", "_")
-    return typer.Option(f"--{name}", *short, envvar=variable, help=description, **settings)
+    settings.setdefault("envvar", variable)
+    return typer.Option(f"--{name}", *short, help=description, **settings)
 
 
 def _worker_flag(name: str, description: str, **settings: Any) -> Any:

@@ -88,7 +88,7 @@ async def _listen(http: httpx2.AsyncClient, target: Target, text: str, start: fl
             error = "no audio"
     except _FailedError as failure:
         error = str(failure)
-    except (httpx2.HTTPError, ValueError, LookupError, TypeError) as failure:
+    except (httpx2.HTTPError, httpx2.InvalidURL, ValueError, LookupError, TypeError) as failure:
         error = f"{type(failure).__name__}: {failure}"[:200].rstrip(": ")
     seconds = time.perf_counter() - heard.asked_at
     return Result(heard.asked_at - start, seconds, heard.first_audio, heard.seconds, heard.gaps, error)

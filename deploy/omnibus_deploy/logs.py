@@ -5,6 +5,7 @@ import logging
 import sys
 import time
 import traceback
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -39,7 +40,11 @@ class _Formatter(logging.Formatter):
         named = request_id.get()
         fields = getattr(record, "fields", {}) | ({"request_id": named} if named else {})
         error = record.exc_info and record.exc_info[1]
-        trace = "".join(traceback.format_exception(error) if self._debug else _trace(error)) if error else ""
+        trace = (
+            "".join(traceback.format_exception(error) if self._debug else _trace(error, set()))
+            if error
+            else ""
+        )
         if self._json:
             when = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
             line = {
@@ -55,15 +60,16 @@ class _Formatter(logging.Formatter):
         return f"{line_text}\n{trace}".rstrip()
 
 
-def _trace(error: BaseException) -> list[str]:
-    """Without the exception's own words, which may quote a request."""
-    cause = error.__cause__
-    return [
-        *(_trace(cause) if cause and cause is not error else ()),
-        "Traceback (most recent call last):\n",
-        *traceback.format_tb(error.__traceback__),
-        f"{type(error).__name__} (its message shows with --log-level debug)\n",
-    ]
+def _trace(error: BaseException, seen: set[int]) -> Iterator[str]:
+    """Without the exceptions' own words, which may quote a request."""
+    seen.add(id(error))
+    members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    for earlier in (error.__cause__ or error.__context__, *members):
+        if earlier and id(earlier) not in seen:
+            yield from _trace(earlier, seen)
+    yield "Traceback (most recent call last):\n"
+    yield from traceback.format_tb(error.__traceback__)
+    yield f"{type(error).__name__} (its message shows with --log-level debug)\n"
 
 
 class _Handler(QueueHandler):

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel
 
@@ -77,6 +77,13 @@ class Workers:
                 raise
         async with self.frames(call) as frames:
             return await collect(frames)
+
+    async def voices(self, operation: Literal["list", "add", "remove"], **fields: Any) -> dict[str, Any]:
+        try:
+            return await self._client.voices(operation, **fields)
+        except OmnibusError as error:
+            FAILED_CALLS.labels(operation, "voices", error.code).inc()
+            raise
 
     @asynccontextmanager
     async def encoding(self, call: AudioCall[BaseModel]) -> AsyncIterator[Encoding]:

@@ -55,9 +55,9 @@ async def list_workers(client: Client, catalog: Catalog) -> WorkerList:
         503: ResponseSpec(dict[str, str], description="Unhealthy, with a reason", generate_examples=False)
     },
 )
-async def health(catalog: Catalog) -> Response[dict[str, str]]:
+async def health(catalog: Catalog, only: Literal["gateway"] | None = None) -> Response[dict[str, str]]:
     try:
-        await catalog.check_health()
+        await (catalog.live() if only else catalog.check_health())
     except OmnibusError as error:
         return Response({"status": "unhealthy", "reason": error.message}, status_code=503)
     return Response({"status": "healthy"})

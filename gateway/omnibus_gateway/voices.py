@@ -6,10 +6,10 @@ from typing import Any
 
 from litestar import Request, delete, get, post
 
-from omnibus import Client
 from omnibus.errors import invalid_field, unsupported_field, validated
 from omnibus.kinds import SPEECH
 from omnibus.voices import AddVoice
+from omnibus_gateway.calls import Workers
 from omnibus_gateway.catalog import Catalog
 from omnibus_gateway.errors import ERROR_RESPONSES
 from omnibus_gateway.forms import form_parts, upload_operation
@@ -23,8 +23,8 @@ _TEXT_FIELDS = ("name", "consent", "speaker_embedding", "ref_text", "speaker_des
     summary="List the built-in, precomputed and uploaded voices",
     responses=ERROR_RESPONSES,
 )
-async def list_voices(client: Client, catalog: Catalog, model: str | None = None) -> dict[str, Any]:
-    return await client.voices("list", model=model and await catalog.model(SPEECH, model))
+async def list_voices(workers: Workers, catalog: Catalog, model: str | None = None) -> dict[str, Any]:
+    return await workers.voices("list", model=model and await catalog.model(SPEECH, model))
 
 
 @post(
@@ -35,11 +35,11 @@ async def list_voices(client: Client, catalog: Catalog, model: str | None = None
     operation_class=upload_operation("audio_sample", _TEXT_FIELDS, ["name", "consent"]),
     responses=ERROR_RESPONSES,
 )
-async def upload_voice(request: Request[Any, Any, Any], client: Client) -> dict[str, Any]:
+async def upload_voice(request: Request[Any, Any, Any], workers: Workers) -> dict[str, Any]:
     fields = await asyncio.to_thread(
         _upload_fields, request.headers.get("content-type", ""), await request.body()
     )
-    voice = await client.voices("add", **validated(AddVoice, fields).model_dump())
+    voice = await workers.voices("add", **validated(AddVoice, fields).model_dump())
     openai = {"id": voice["name"], "object": "audio.voice", "type": "audio_sample"}
     return {
         "success": True,
@@ -56,8 +56,8 @@ async def upload_voice(request: Request[Any, Any, Any], client: Client) -> dict[
     summary="Delete an uploaded voice",
     responses=ERROR_RESPONSES,
 )
-async def delete_voice(name: str, client: Client) -> dict[str, Any]:
-    await client.voices("remove", name=name)
+async def delete_voice(name: str, workers: Workers) -> dict[str, Any]:
+    await workers.voices("remove", name=name)
     openai = {"id": name, "object": "audio.voice.deleted", "deleted": True}
     return {"success": True, "message": f"Deleted the voice {name!r}.", **openai}
 

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import threading
@@ -64,6 +65,7 @@ async def test_metrics_count_by_model_and_stage_also_for_a_direct_publisher(stac
     for body in ({"model": of["model"], "input": "fail"}, {"model": "made-up", "input": "a"}):
         httpx.get(f"{stack.front.url}/v1/models", headers=KEY)
         httpx.post(stack.front.speech, json=body, headers=KEY)
+    httpx.get(f"{stack.front.url}/v1/audio/voices", headers=KEY)
 
     value = wait_until(lambda: (seen := scraped(stack))("requests_total", **of) == 4 and seen)
     assert [value(f"{name}_count", **of) for name in ("first_audio_seconds", "real_time_factor")] == [3, 2]
@@ -75,6 +77,7 @@ async def test_metrics_count_by_model_and_stage_also_for_a_direct_publisher(stac
     assert (value("queue_depth", **of), value("running_requests", **of)) == (0, 0)
     assert value("gateway_errors_total", **of, code="internal") == 1
     assert value("gateway_errors_total", model="unknown", code="model_not_found") == 1
+    assert value("gateway_errors_total", stage="voices", code="no_worker") == 1
     assert value("http_requests_total", route="/v1/audio/speech", status="404") == 1
     assert (
         scraped(stack, "?only=gateway")("requests_total"),
@@ -126,6 +129,32 @@ def test_one_id_runs_through_every_stages_log_and_nothing_of_the_request_does(st
     assert [line for line in lines if "secret" in str(line)] == []
 
 
+def test_a_trace_shows_what_a_group_of_failures_holds_and_none_of_their_words():
+    program = """
+import logging
+from omnibus_deploy import logs
+logs.set_up()
+word = "sec" + "ret"
+try:
+    try:
+        {}[word]
+    finally:
+        raise ExceptionGroup(word, [OverflowError(word)])
+except Exception:
+    logging.exception("Failed")
+"""
+    log = subprocess.run([OMNIBUS[0], "-c", program], capture_output=True, text=True).stderr
+    assert re.findall(r"^(\w+) \(its", log, re.M) == ["KeyError", "OverflowError", "ExceptionGroup"]
+    assert "secret" not in log
+
+
+def test_a_gateway_alone_is_healthy_while_it_has_a_broker(site):
+    url = site.gateway("--stack", "speech").url
+    assert [httpx.get(f"{url}/health{query}").status_code for query in ("", "?only=gateway")] == [503, 200]
+    site.broker.kill()
+    wait_until(lambda: httpx.get(f"{url}/health?only=gateway").status_code == 503)
+
+
 def test_status_follows_the_workers_on_a_terminal(stack):
     screen, terminal = pty.openpty()
     environment = clean_environment(TERM="xterm", COLUMNS="120")
@@ -167,7 +196,8 @@ def test_bench_reports_gaps_and_errors_as_a_table_json_and_a_plot(stack, tmp_pat
     )
     assert (result.returncode, json.loads(result.stdout)["errors"]) == (0, 0)
     assert json.loads(result.stdout)["results"][-1]["started"] > 0.5
-    assert "401" in run_omnibus(*common[:-2]).stderr
+    assert "401" in run_omnibus(*common[:-2], OMNIBUS_API_KEY="secret-key").stderr
+    assert run_omnibus("bench", "--url", "http://127.0.0.1:80x").stderr.endswith("Invalid port: '80x'\n")
 
 
 WAV = b"RIFF\xff\xff\xff\xffWAVEfmt \x10\0\0\0\1\0\1\0\x40\x1f\0\0\x80\x3e\0\0\2\0\x10\0data\xff\xff\xff\xff"
