@@ -54,5 +54,15 @@ def loading(path: Path, kind: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+        if is_out_of_memory(error):
+            raise SetupError(
+                f"{kind} does not fit its device ({cause}). Lower max_batch, or give it more memory."
+            ) from None
         files = f"The files in {path}" if path.is_dir() else f"{path} and the files beside it"
         raise SetupError(f"{files} do not load as {kind} ({cause}).") from None
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """By its words, since the CPU's allocator has no class of error of its own."""
+    by_text = any(words in str(error) for words in ("allocate memory", "out of memory"))
+    return by_text or isinstance(error, MemoryError)

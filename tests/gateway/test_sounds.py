@@ -83,7 +83,8 @@ async def test_the_request_of_vllm_omnis_example_gives_the_waveform_of_diffusers
 def test_only_the_files_of_the_pipeline_are_downloaded_and_the_start_is_quiet(stack):
     assert "vae/diffusion_pytorch_model.safetensors" in stack.hub.asked
     assert not stack.hub.asked & {"model.ckpt", "model.safetensors"}
-    assert "Warning" not in stack.output
+    (warning,) = (line for line in stack.output.splitlines() if "Warning" in line)
+    assert "open to the network with no API key" in warning  # as --host 0.0.0.0 leaves it
     assert "torchvision" not in stack.output
 
 

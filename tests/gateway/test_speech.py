@@ -211,7 +211,9 @@ async def test_the_openapi_docs_describe_the_routes(shared_site, http):
     body = schema["components"]["schemas"]["SpeechBody"]
     assert set(schema["paths"]) == {
         "/v1/models",
+        "/v1/workers",
         "/health",
+        "/metrics",
         "/v1/images/generations",
         "/v1/chat/completions",
     } | {

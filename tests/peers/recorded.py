@@ -39,11 +39,12 @@ _LIBRARIES = dict.fromkeys(("CustomVoice", "VoiceDesign", "Base"), "qwen3_tts")
 _LIBRARIES |= dict.fromkeys(("MOSS delay", "MOSS local"), "moss_tts")
 
 
-def sample(rate, seconds=1.3, pitch=140):
+def sample(rate, seconds=1.3, pitch=140, hiss=0):
     """A WAV file of something like a vowel that glides."""
     time = np.arange(int(rate * seconds)) / rate
     phase = 2 * np.pi * pitch * (time + 0.2 * time**2)
     sound = sum(np.sin(n * phase) / n for n in range(1, 20)) * (0.2 + 0.1 * np.sin(17 * time))
+    sound += np.random.default_rng(0).uniform(-hiss, hiss, len(sound))
     soundfile.write(file := io.BytesIO(), sound, rate, format="WAV")
     return file.getvalue()
 
@@ -61,8 +62,8 @@ _WHOLE = {"max_new_tokens": 150}  # more than it says
 _DRAWN = _SEEDED | {"max_new_tokens": 16}
 
 
-def _clip(rate, seconds=1.3):
-    return {"ref_audio": sample(rate, seconds), "ref_text": "Ah."}
+def _clip(rate, seconds=1.3, hiss=0):
+    return {"ref_audio": sample(rate, seconds, hiss=hiss), "ref_text": "Ah."}
 
 
 CASES = {
@@ -106,22 +107,27 @@ CASES = {
     "MOSS delay, a clone": (
         "MOSS delay",
         _COLD
-        | _clip(24_000, 1.7)
-        | {"input": "Wie geht es dir?", "language": "German", "instructions": "Sadly."},
+        | _clip(24_000, 1.7)  # and so little text that the choices depend on the sample
+        | {"input": "Ja.", "language": "German", "instructions": "Sadly."},
     ),
     "MOSS local, to its end": ("MOSS local", _COLD | _WHOLE),
     "MOSS local, a clone": (
         "MOSS local",
         _COLD | _clip(48_000, 1.7) | {"language": "German", "instructions": "Sadly."},
     ),
+    # With hiss, since an empty band's logarithm is that of the FFT's rounding, which differs by CPU.
+    "CosyVoice3, an instruction": (
+        "CosyVoice3",
+        _COLD | _clip(24_000, hiss=0.05) | {"ref_text": "Be sad.<|endofprompt|>"},
+    ),
     "CosyVoice3, to its end": (
         "CosyVoice3",
-        _COLD | _WHOLE | _clip(24_000) | {"input": "Good day to you, and to all the others."},
+        _COLD | _WHOLE | _clip(24_000, hiss=0.05) | {"input": "Good day to you, and to all the others."},
     ),
     "CosyVoice3, tags": (
         "CosyVoice3",
         _COLD
-        | _clip(24_000, 2.1)
+        | _clip(24_000, 2.1, hiss=0.05)
         | {"input": "[breath]Good [D][EY1].", "normalize": False, "ref_text": "Be kind.<|endofprompt|>Ah."},
     ),
 }

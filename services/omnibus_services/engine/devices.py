@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from omnibus.errors import OmnibusError, SetupError, listed
 from omnibus_services.runtime.jobs import Job
-from omnibus_services.spec import ModelSpec
+from omnibus_services.spec import ModelSpec, is_out_of_memory
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _DTYPES |= {"float": torch.float32, "half": torch.float16}  # as vLLM also calls them
@@ -71,7 +71,7 @@ def guarded(job: Job, advice: str) -> Job:
     try:
         yield from job
     except (MemoryError, RuntimeError) as error:
-        if _is_out_of_memory(error):
+        if is_out_of_memory(error):
             log.warning("A request ran out of memory: %s", error)
             raise OmnibusError("internal", f"The model's device ran out of memory. {advice}") from None
         if isinstance(error, torch.AcceleratorError):
@@ -79,12 +79,6 @@ def guarded(job: Job, advice: str) -> Job:
             logging.shutdown()
             os._exit(1)
         raise
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    # The CPU's allocator has no class of error of its own.
-    by_text = any(words in str(error) for words in ("can't allocate memory", "out of memory"))
-    return by_text or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 def finite(

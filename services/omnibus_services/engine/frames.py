@@ -64,7 +64,7 @@ class Utterance:
 class Spoken:
     frames: list[Frame]
     cut: bool
-    codec_state: Primed
+    codec_state: Primed  # if it was asked for
 
 
 @dataclass
@@ -99,7 +99,7 @@ class FrameEngine:
         self._advance = Batched(self._advance_all, max_batch=self.slots, stateless=False)
 
     def speak(
-        self, utterance: Utterance, listener: Listener, first_chunk: int = 1
+        self, utterance: Utterance, listener: Listener, first_chunk: int = 1, keep_state: bool = False
     ) -> Generator[Call | Audio, Any, Spoken]:
         """For `yield from` in a job."""
         with self._slots.claimed(utterance.keys, self._model.cache.copy) as slot:
@@ -116,7 +116,9 @@ class FrameEngine:
                     yield Audio(
                         samples=finite(sound, "Serve it in a wider --dtype."), sample_rate=self.sample_rate
                     )
-            return Spoken(take.frames, not take.ended, self._decoding.state(stream))
+            return Spoken(
+                take.frames, not take.ended, self._decoding.state(stream) if keep_state else Primed()
+            )
 
     def _read_chunk(self, take: _Take) -> None:
         start = len(take.slot.held)

@@ -10,6 +10,7 @@ from typing import Protocol
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from omnibus.encoders import Samples
 from omnibus_services.engine.codec import Primed, Stream
@@ -28,6 +29,7 @@ class Stretch:
     settled: int  # how many lie in blocks that no later frame changes
     start: int  # of the sound that is wanted
     stop: int
+    kept: list[Tensor] = field(default_factory=list)  # the codec's to fill, for the stream's next stretch
 
 
 class BlockCodec(Protocol):
@@ -43,6 +45,7 @@ class BlockCodec(Protocol):
 @dataclass(eq=False)
 class _Stream(Stream):
     reference: Primed = field(default_factory=Primed)
+    kept: list[Tensor] = field(default_factory=list)
     ended: bool = False
 
 
@@ -84,7 +87,7 @@ class Redecoding:
     def _stretch(self, stream: _Stream) -> Stretch:
         settled = self._settled(stream)
         stop = settled if stream.ended else settled - self._codec.lag
-        return Stretch(stream.reference, np.array(stream.pending), settled, stream.decoded, stop)
+        return Stretch(stream.reference, np.array(stream.pending), settled, stream.decoded, stop, stream.kept)
 
     def _settled(self, stream: _Stream) -> int:
         if stream.ended:

@@ -16,7 +16,7 @@ from omnibus.voices import folded
 from omnibus_services.runtime.jobs import Call, Job, Listener
 from omnibus_services.runtime.scheduler import HEADROOM_SECONDS
 from omnibus_services.tts.languages import language_code
-from omnibus_services.tts.script import Script
+from omnibus_services.tts.script import NO_TAGS, Script
 
 # Of an embedding or a profile. One that overflowed in the model would spoil the cache for other requests.
 LARGEST_VALUE = 10_000
@@ -91,6 +91,7 @@ class TTSAdapter(Voiced, ABC):
     threads: int = 1
     max_jobs: int = 8
     headroom: float = HEADROOM_SECONDS
+    tags: str = NO_TAGS  # a pattern, with no groups, for what in a text steers the model
 
     def check_task(self, request: SpeechRequest) -> None:
         """This comes first, since a request for another task has the wrong kind of voice too."""

@@ -1,5 +1,6 @@
 """What the families that speak frame by frame share: segments, one steady voice, limits and warm-up."""
 
+import re
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Sequence
@@ -42,6 +43,8 @@ Adapter = TypeVar("Adapter", bound="FrameAdapter")
 
 class FrameAdapter(TTSAdapter):
     settings: BaseModel  # the defaults, which `extra_params` override
+    lasting_tags: tuple[str, ...] = ()  # a pattern for each kind of tag that holds until the next of its kind
+    resumes_codec = False  # whether `features_of` needs the codec's state, which can be large
 
     def __init__(self, engine: FrameEngine) -> None:
         self.engine = engine
@@ -84,27 +87,38 @@ class FrameAdapter(TTSAdapter):
         chance, cap = seeded(request.seed), request.max_new_tokens
         opening = _Opening(self.engine.frame_rate * _ENOUGH_TO_CLONE_SECONDS if self.invents(voice) else 0)
         tokens = frames = 0
-        cut = False
-        while text := (yield from script.next_passage(SEGMENT_BYTES)):
+        cut, text = False, ""
+        while passage := (yield from script.next_passage(SEGMENT_BYTES)):
             if frames == cap:
                 cut = True
                 break
+            text = self._still_in_force(text, passage) + passage
             if opening.state:
                 features = yield from self.features_of(opening.frames, opening.state)
                 voice, opening.state = replace(voice, features=features, ref_text=opening.text), None
             utterance = self._checked(request, voice, self.utterance(request, voice, text, chance))
             first_chunk = 1 if frames else request.initial_codec_chunk_frames or 1
+            is_opening = len(opening.frames) < opening.enough
             spoken = yield from self.engine.speak(
-                replace(utterance, limit=cap - frames) if cap else utterance, listener, first_chunk
+                replace(utterance, limit=cap - frames) if cap else utterance,
+                listener,
+                first_chunk,
+                is_opening and self.resumes_codec,
             )
             tokens, frames = tokens + len(utterance.keys) + 1, frames + len(spoken.frames)
             if spoken.cut:
                 cut = True  # the rest of the text is still worth hearing
-            elif len(opening.frames) < opening.enough:
+            elif is_opening:
                 opening.add(text, spoken.frames, spoken.codec_state)
         yield End(
             finish_reason="length" if cut else "stop", usage=Usage(input_tokens=tokens, output_tokens=frames)
         )
+
+    def _still_in_force(self, before: str, passage: str) -> str:
+        """Each segment is a prompt of its own, so it must be told again."""
+        opening = re.match(rf"(?:\s*(?:{self.tags}))*", passage)
+        kinds = (kind for kind in self.lasting_tags if not (opening and re.search(kind, opening[0])))
+        return "".join(tag for kind in kinds for tag in re.findall(kind, before)[-1:])
 
     def _checked(self, request: SpeechRequest, voice: Voice, utterance: Utterance) -> Utterance:
         if (length := len(utterance.keys)) > self.engine.context * 3 // 4:
@@ -144,9 +158,13 @@ class _Opening:
         self.text, self.frames, self.state = joined(self.text, text), self.frames + frames, state
 
 
+def most_slots(placement: Placement, options: FrameOptions) -> int:
+    return options.max_batch or (CPU_SLOTS if placement.device.type == "cpu" else GPU_SLOTS)
+
+
 def cache_size(layout: Layout, placement: Placement, options: FrameOptions) -> tuple[int, int]:
     """Its slots, and the positions of each."""
-    slots = options.max_batch or (CPU_SLOTS if placement.device.type == "cpu" else GPU_SLOTS)
+    slots = most_slots(placement, options)
     return fitted(layout, placement, slots, options.max_context, options.cache_megabytes, shrink=False)
 
 
@@ -155,9 +173,14 @@ def new_cache(layout: Layout, placement: Placement, options: FrameOptions) -> KV
     return KVCache(placement, slots, layout.layers, layout.shared_heads, context, layout.head_size)
 
 
-def columns(positions: Sequence[Position]) -> list[torch.Tensor]:
+def columns(positions: Sequence[Sequence[Any]]) -> list[torch.Tensor]:
     """As a model's `read` takes them."""
     return [torch.from_numpy(np.array(column)) for column in zip(*positions, strict=True)]
+
+
+def latest_meanings(rows: list[Frame], count: int) -> NDArray[np.int64]:
+    """The first book's last codes, [count, 1], behind -1 while there are too few."""
+    return np.array(([[-1]] * count + [row[:1] for row in rows[-count:]])[-count:], np.int64)
 
 
 def warmed_up(

@@ -40,7 +40,6 @@ _CODES = {
     "turkish": "tr",
     "vietnamese": "vi",
 }
-EVERY_LANGUAGE = tuple(sorted(set(_CODES.values())))  # for a model that speaks more than can be listed
 
 
 def language_code(language: str | None) -> str | None:

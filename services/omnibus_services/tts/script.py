@@ -15,14 +15,18 @@ from omnibus_services.tts.english import read_aloud
 from omnibus_services.tts.markdown import without_markdown
 
 SEGMENT_BYTES = 300  # of UTF-8, which is about 20 s of speech in any script
+NO_TAGS = "(?!)"
 # Phonemizers written in C take these for commands, or for the end of the text. A terminal's colours go too.
 _CONTROL_CHARACTERS = re.compile(r"\x1b\[[\d;]*m|[\x00-\x1f\x7f-\x9f]")
 
 
 class Script:
-    def __init__(self, text: str, next_input: NextInput | None = None, language: str | None = None) -> None:
-        """Without a language, the text is left as it is written."""
+    def __init__(
+        self, text: str, next_input: NextInput | None = None, language: str | None = None, tags: str = NO_TAGS
+    ) -> None:
+        """Without a language, the text is left as it is written. So is what matches `tags`."""
         self._language = language
+        self._tags = re.compile(rf"(\s*(?:{tags})\s*)")
         self._next_input = next_input
         self._splitter = Splitter()
         self._put_back: str | None = None
@@ -62,6 +66,11 @@ class Script:
         return spoken
 
     def _as_spoken(self, sentence: str) -> str:
+        pieces = self._tags.split(sentence)
+        pieces[::2] = map(self._in_words, pieces[::2])
+        return " ".join("".join(pieces).split())
+
+    def _in_words(self, sentence: str) -> str:
         if self._language:
             sentence = without_markdown(sentence.replace("\0", " "))
         sentence = " ".join(_CONTROL_CHARACTERS.sub(" ", sentence).split())

@@ -37,7 +37,7 @@ class SpeechStage:
         voice = await self._casting.voice_for(request)
         self._adapter.check(request, voice)
         language = self._adapter.language(request, voice) if request.normalize else None
-        speech = self._speech(request, voice, Script(request.input, next_input, language))
+        speech = self._speech(request, voice, Script(request.input, next_input, language, self._adapter.tags))
         return shaped(speech, request, self._adapter.sample_rate(voice))
 
     async def _speech(self, request: SpeechRequest, voice: Voice, script: Script) -> Frames:

@@ -104,7 +104,10 @@ def speaker(folder):
             if "<|endofprompt|>" in request["ref_text"]
             else f"You are a helpful assistant.<|endofprompt|>{request['ref_text']}"
         )
-        given = front.frontend_zero_shot(request["input"], told, request, 24_000, "")
+        prepare = front.frontend_instruct2 if told.endswith("<|endofprompt|>") else front.frontend_zero_shot
+        nothing = {"llm_prompt_speech_token": torch.zeros(1, 0, dtype=torch.int32)}
+        nothing["llm_prompt_speech_token_len"] = torch.tensor([0])
+        given = nothing | prepare(request["input"], told, request, 24_000, "")
 
         def with_lengths(*names):
             return [given[name + suffix] for name in names for suffix in ("", "_len")]

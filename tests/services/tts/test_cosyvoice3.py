@@ -3,9 +3,10 @@
 import pytest
 import torch
 
+from omnibus_services.runtime.jobs import Listener
 from omnibus_services.tts.cosyvoice3.adapter import _without_long_silence
 from tests.peers.recorded import sample
-from tests.support.speaking import refusal, spoken, stage_of
+from tests.support.speaking import difference, refusal, spoken, stage_of, watch
 
 HELLO = {"input": "Good day.", "seed": 1, "max_new_tokens": 8}
 SAMPLE = {"ref_audio": sample(24_000), "ref_text": "Ah."}
@@ -50,6 +51,18 @@ async def test_a_speech_has_2_to_20_tokens_for_each_of_its_text(tiny, monkeypatc
         (60, "length"),
         (6, "stop"),
     ]
+
+
+async def test_chunks_join_without_a_seam_though_each_pass_of_the_flow_rounds_otherwise(tiny, monkeypatch):
+    stage = stage_of(tiny("CosyVoice3", ends=False))
+    codec, flow = stage._adapter.codec, stage._adapter.codec._flow
+    monkeypatch.setattr(codec, "_flow", lambda *inputs: flow(*inputs) * (1 + inputs[0].shape[1] / 4096))
+    monkeypatch.setattr(Listener, "buffered_seconds", 0.3)  # however slow this machine is
+    passes = watch(monkeypatch, codec, "_vocoder")
+    speech = await spoken(stage, HELLO | SAMPLE | {"max_new_tokens": 80})
+    mels = passes[-1][0]
+    whole = codec._vocoder(mels, torch.arange(mels.shape[2])[None])[0, : len(speech.samples)].numpy()
+    assert (len(speech.chunks) > 2, difference(speech.samples, whole) < 1e-4) == (True, True)
 
 
 def test_no_more_than_five_silent_tokens_follow_each_other():

@@ -353,3 +353,53 @@ async def test_a_bad_request_names_its_field(loaded, kind, fields, param, says):
         fields, param = {"instructions": fields["ref_text"]}, "instructions"
     named, message = await refusal(loaded(kind), clone(kind, **fields))
     assert (named, says in message) == (param, True), message
+
+
+async def segments_of(loaded, monkeypatch, kind, text):
+    """As the model is given them, in English."""
+    stage, real = loaded(kind), FrameEngine.speak
+    monkeypatch.setattr(
+        FrameEngine, "speak", lambda engine, one, *rest: real(engine, replace(one, limit=1), *rest)
+    )
+    utterances = watch(monkeypatch, stage._adapter, "utterance")
+    await spoken(stage, short(kind, input=text, language="en", max_new_tokens=None))
+    return [segment for _, _, segment, _ in utterances]
+
+
+@pytest.mark.parametrize(
+    ("kind", "tagged"),
+    [
+        ("Fish Speech", "<|speaker:1|> <|phoneme_start|>EY1 T<|phoneme_end|>"),
+        ("Higgs v3", "<|prosody:speed_very_slow|><|sfx:2_claps|>"),
+        ("MOSS local", "[pause 3.2s]"),
+        ("CosyVoice3", "<strong>[EY1][T]</strong>"),
+    ],
+)
+async def test_numbers_are_written_out_around_a_models_tags_and_never_in_them(
+    loaded, monkeypatch, kind, tagged
+):
+    segments = await segments_of(loaded, monkeypatch, kind, f"Take 2 {tagged} of **3**.")
+    assert segments == [f"Take two {tagged} of three."]
+
+
+@pytest.mark.parametrize(
+    ("kind", "tags", "in_force"),
+    [
+        ("Fish Speech", ["<|speaker:0|>", "<|speaker:1|>", "", "<|speaker:0|>"], "<|speaker:1|>"),
+        (
+            "Higgs v3",
+            ["<|emotion:awe|>", "<|emotion:anger|><|sfx:sigh|>", "", "<|emotion:fear|>"],
+            "<|emotion:anger|>",
+        ),
+    ],
+)
+async def test_a_lasting_tag_holds_over_segments_until_the_next(loaded, monkeypatch, kind, tags, in_force):
+    sentences = [f"{tag}And {'on and ' * 30}on." for tag in tags]
+    segments = await segments_of(loaded, monkeypatch, kind, " ".join(sentences))
+    sentences[2] = in_force + sentences[2]
+    assert segments == sentences
+
+
+@pytest.mark.parametrize("kind", ["Higgs v3", "Fish Speech"])
+async def test_a_model_of_every_language_takes_a_rare_ones_code(loaded, kind):
+    assert (await spoken(loaded(kind), short(kind, language="uk"))).frames == 3

@@ -52,6 +52,11 @@ async def test_its_codec_may_lie_elsewhere_and_the_first_local_transformer_is_re
         stage_of(folder)
 
 
+def test_want_of_memory_at_the_start_is_not_blamed_on_the_files(tiny):
+    with pytest.raises(SetupError, match=r"does not fit its device.*Lower max_batch"):
+        stage_of(tiny("MOSS local"), max_batch=2**40)
+
+
 @pytest.mark.parametrize(
     ("kind", "size", "rate"), [("MOSS delay", 10.3, 24_000), ("MOSS local", 6.7, 48_000)]
 )

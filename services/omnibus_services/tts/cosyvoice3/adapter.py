@@ -1,5 +1,6 @@
 """CosyVoice3, which has no voice but that of a sample, and goes on from what the sample says."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ from omnibus_services.tts.cosyvoice3.codec import NO_REFERENCE, Decoder, Encoder
 from omnibus_services.tts.cosyvoice3.files import BACKBONE, Options, fetch
 from omnibus_services.tts.cosyvoice3.network import WINDOW, Network
 from omnibus_services.tts.cosyvoice3.tags import TAGS
-from omnibus_services.tts.frame_adapter import Drawing, overridden, warmed_up
+from omnibus_services.tts.frame_adapter import Drawing, columns, latest_meanings, overridden, warmed_up
 
 _LANGUAGES = ("zh", "en", "ja", "ko", "de", "es", "fr", "it", "ru", "yue")
 _END_OF_PROMPT = "<|endofprompt|>"
@@ -36,6 +37,7 @@ _FEWEST_A_TOKEN, _MOST_A_TOKEN = 2, 20  # of speech, for each of text
 
 class CosyVoice3(CloningAdapter):
     settings: Drawing = Drawing(temperature=1, top_k=25, top_p=0.8)
+    tags = "|".join(re.escape(tag) for tag in TAGS if re.fullmatch(_OPEN_TAGS, tag))
 
     def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
         weights = Weights(folder / "llm.pt", placement)
@@ -69,11 +71,12 @@ class CosyVoice3(CloningAdapter):
         )
         start, turn = self.network.first_control, self.network.first_control + 2
         prompt = [(start, False), *((token, True) for token in told + words), (turn, False)]
-        prompt += [(token, False) for token in reference.tails[0].tolist()]
+        if transcript.strip():  # after an instruction alone, the sample gives only its timbre
+            prompt += [(token, False) for token in reference.tails[0].tolist()]
         settings = overridden(self.settings, request)
 
         def feed(rows: list[Frame]) -> tuple[NDArray[Any], ...]:
-            recent = np.array(([[-1]] * WINDOW + [list(row) for row in rows[-WINDOW:]])[-WINDOW:], np.int64)
+            recent = latest_meanings(rows, WINDOW)
             token = recent[-1, 0] if rows else prompt[-1][0]
             return (
                 np.array(token),
@@ -82,9 +85,13 @@ class CosyVoice3(CloningAdapter):
                 np.array(len(rows) >= _FEWEST_A_TOKEN * len(words)),
             )
 
-        inputs = [torch.tensor(column) for column in zip(*prompt[:-1], strict=True)]
         return Utterance(
-            inputs, prompt[:-1], feed, _MOST_A_TOKEN * len(words), reference, _without_long_silence
+            columns(prompt[:-1]),
+            prompt[:-1],
+            feed,
+            _MOST_A_TOKEN * len(words),
+            reference,
+            _without_long_silence,
         )
 
 

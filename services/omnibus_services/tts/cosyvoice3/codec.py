@@ -68,7 +68,10 @@ class Decoder:
             torch.tensor(lengths),
         )
         mels = self._flow(*(tensor.to(self._device) for tensor in inputs))
-        return [row[len(first) : length] for row, first, length in zip(mels, known, lengths, strict=True)]
+        # A longer pass rounds the earlier mels otherwise, which would shift the phase. So they are kept.
+        for each, row, first, length in zip(stretches, mels, known, lengths, strict=True):
+            each.kept.append(row[len(first) + sum(map(len, each.kept)) : length].clone())
+        return [torch.cat(each.kept) for each in stretches]
 
 
 class Encoder(Cloner):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import conv1d, elu, leaky_relu, pad
+from torch.nn.functional import conv1d, elu, leaky_relu, linear, pad
 
 from omnibus_services.engine.devices import seeded
 from omnibus_services.engine.weights import Weights
@@ -27,10 +27,12 @@ class Vocoder:
     def __init__(self, weights: Weights) -> None:
         weights.rename({r"^generator\.": ""})
         self._weights, put = weights, weights.placement.put
+        # In float64, since its rounding adds up in the phase, which every chunk must find the same.
         self._pitch_layers = [
-            self._convolution(f"f0_predictor.condnet.{n}", looks_ahead=not n) for n in range(0, 10, 2)
+            self._convolution(f"f0_predictor.condnet.{n}", looks_ahead=not n, dtype=torch.float64)
+            for n in range(0, 10, 2)
         ]
-        self._pitch_out = weights.linear("f0_predictor.classifier")
+        self._pitch_out = [put(each).double() for each in weights.pair("f0_predictor.classifier")]
         self._mix = weights.linear("m_source.l_linear")
         self._noise, self._window = put(noise_table()), put(torch.hann_window(_FFT))
         self._first, self._last = (
@@ -50,9 +52,9 @@ class Vocoder:
     def __call__(self, mels: Tensor, places: Tensor) -> Tensor:
         """The sound of some neighbouring `places` of each row's mels, which go back to its start."""
         rows = torch.arange(len(mels), device=mels.device)[:, None]
-        pitch = self._pitch(mels)
+        pitch = self._pitch(mels.double())
         multiples = torch.arange(1, _HARMONICS + 1, device=mels.device)
-        turns = (pitch.double() * multiples * MEL_SAMPLES / RATE).cumsum(1) % 1
+        turns = (pitch * multiples * MEL_SAMPLES / RATE).cumsum(1) % 1
         waves, voiced = (
             0.1 * torch.sin(2 * math.pi * turns[rows, places, None]).float(),
             pitch[rows, places, None] > _VOICED_HERTZ,
@@ -65,7 +67,7 @@ class Vocoder:
     def _pitch(self, signal: Tensor) -> Tensor:
         for layer in self._pitch_layers:
             signal = elu(layer(signal))
-        return self._pitch_out(signal.mT.contiguous()).abs()
+        return linear(signal.mT, *self._pitch_out).abs()
 
     def _shaped(self, mels: Tensor, source: Tensor) -> Tensor:
         signal = self._first(mels)
@@ -106,13 +108,20 @@ class Vocoder:
         alpha = self._weights.put(f"{name}.alpha")[:, None]
         return lambda signal: torch.addcdiv(signal, (signal * alpha).sin_().square_(), alpha + 1e-9)
 
-    def _convolution(self, name: str, dilation: int = 1, stride: int = 1, looks_ahead: bool = False) -> Layer:
+    def _convolution(
+        self,
+        name: str,
+        dilation: int = 1,
+        stride: int = 1,
+        looks_ahead: bool = False,
+        dtype: torch.dtype = torch.float32,
+    ) -> Layer:
         weights = self._weights
         weight = weights.placement.put(
             weights.take(f"{name}.weight") if f"{name}.weight" in weights else weights.normed(name)
-        )
+        ).to(dtype)
         bias, reach = (
-            weights.put(f"{name}.bias"),
+            weights.put(f"{name}.bias").to(dtype),
             stride - 1 if stride > 1 else (weight.shape[2] - 1) * dilation,
         )
         return lambda signal: conv1d(

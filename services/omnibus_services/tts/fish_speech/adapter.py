@@ -18,20 +18,29 @@ from omnibus_services.engine.spelling import Spelling
 from omnibus_services.engine.weights import Weights
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.adapter import Voice
-from omnibus_services.tts.cloning_adapter import CloningAdapter
+from omnibus_services.tts.cloning_adapter import EVERY_LANGUAGE, CloningAdapter
 from omnibus_services.tts.fish_speech.codec import Decoder, Encoder, quantizer_of
 from omnibus_services.tts.fish_speech.files import CODEC, Options, fetch
 from omnibus_services.tts.fish_speech.network import FRAME, WINDOW, Network
-from omnibus_services.tts.frame_adapter import Drawing, Position, columns, overridden, warmed_up
-from omnibus_services.tts.languages import EVERY_LANGUAGE
+from omnibus_services.tts.frame_adapter import (
+    Drawing,
+    Position,
+    columns,
+    latest_meanings,
+    overridden,
+    warmed_up,
+)
 
 _TASK = "convert the provided text to speech"
 _OPEN_TAGS = r"<\|(speaker:\d+|phoneme_start|phoneme_end)\|>"
+_SPEAKER = r"<\|speaker:\d+\|>"
 _TAG = re.compile(r"<\|[^|<>]+\|>")
 
 
 class FishSpeech(CloningAdapter):
     settings: Drawing = Drawing(temperature=0.8, top_k=30, top_p=0.9)
+    tags = r"<\|phoneme_start\|>.*?<\|phoneme_end\|>|" + _SPEAKER
+    lasting_tags = (_SPEAKER,)
 
     def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
         config, weights = json.loads((folder / "config.json").read_bytes()), Weights(folder, placement)
@@ -76,9 +85,8 @@ class FishSpeech(CloningAdapter):
 
         def feed(rows: list[Frame]) -> tuple[NDArray[Any], ...]:
             token, frame = (FRAME, rows[-1]) if rows else prompt[-1]
-            recent = ([[-1]] * WINDOW + [[row[0]] for row in rows[-WINDOW:]])[-WINDOW:]
             draws = settings.twice(self.network.books, chance, settings.top_k, top_p=0.9)
-            return np.array(token), np.array(frame, np.int64), np.array(recent, np.int64), draws
+            return np.array(token), np.array(frame, np.int64), latest_meanings(rows, WINDOW), draws
 
         return Utterance(columns(prompt[:-1]), prompt[:-1], feed, self.limit_for(text))
 

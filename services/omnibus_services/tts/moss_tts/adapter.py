@@ -17,7 +17,7 @@ from omnibus_services.engine.weights import Weights
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.adapter import Voice
 from omnibus_services.tts.cloning_adapter import CloningAdapter
-from omnibus_services.tts.frame_adapter import Drawing, Position, columns, overridden, warmed_up
+from omnibus_services.tts.frame_adapter import Drawing, Position, columns, most_slots, overridden, warmed_up
 from omnibus_services.tts.languages import language_name
 from omnibus_services.tts.moss_tts.codec import Decoder, Encoder, quantizer_of
 from omnibus_services.tts.moss_tts.files import Options, codec_folder, fetch, is_local
@@ -34,25 +34,25 @@ _FORM = (
 class MossTTS(CloningAdapter):
     settings: Drawing = Drawing(temperature=1.7, top_k=25, top_p=0.8)
     needs_transcript = False
+    tags = r"\[pause [\d.]+s\]"
 
     def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
         self._config = config = json.loads((folder / "config.json").read_bytes())
-        weights = Weights(folder, placement)
-        self.network = network = (LocalNetwork if is_local(config) else DelayNetwork)(
-            config, weights, options
-        )
-        weights.check_all_taken()
+        # The codec is large, so it comes first: the cache is sized by the memory that is left.
         codec = codec_folder(folder, config, options)
         sizes, codec_weights = (
             json.loads((codec / "config.json").read_bytes()),
             Weights(codec, placement.wide),
         )
-        quantizer = quantizer_of(codec_weights, network.books)
-        self.codec = Decoder(sizes, codec_weights, quantizer, network.cache.spare_slot)
+        quantizer = quantizer_of(codec_weights, config["n_vq"])
+        self.codec = Decoder(sizes, codec_weights, quantizer, most_slots(placement, options))
         cloner = Encoder(name, sizes, codec_weights, quantizer)
         codec_weights.check_all_taken()
+        weights = Weights(folder, placement)
+        self.network = (LocalNetwork if is_local(config) else DelayNetwork)(config, weights, options)
+        weights.check_all_taken()
         super().__init__(
-            FrameEngine(network, Decoding(self.codec), placement),
+            FrameEngine(self.network, Decoding(self.codec), placement),
             cloner,
             _LANGUAGES.split(),
             instructions=True,

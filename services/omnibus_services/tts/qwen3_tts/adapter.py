@@ -30,6 +30,8 @@ _TASKS = {"custom_voice": "CustomVoice", "voice_design": "VoiceDesign", "base": 
 
 
 class Qwen3TTS(FrameAdapter):
+    resumes_codec = True
+
     settings: Settings
 
     def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:

@@ -23,4 +23,5 @@ def fetch(spec: ModelSpec) -> Path:
 
 def codec_folder(checkpoint: Path, options: Options) -> Path:
     source = str(checkpoint) if (checkpoint / CODEC_FOLDER).is_dir() else options.codec
-    return checkpoint_part(source, CODEC_FOLDER, "model.safetensors")
+    is_bare = Path(source).is_dir() and not Path(source, CODEC_FOLDER).is_dir()
+    return checkpoint_part(source, "" if is_bare else CODEC_FOLDER, "model.safetensors")

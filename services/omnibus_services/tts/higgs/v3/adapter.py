@@ -15,19 +15,24 @@ from omnibus_services.engine.spelling import Spelling
 from omnibus_services.engine.weights import Weights
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.adapter import Voice
+from omnibus_services.tts.cloning_adapter import EVERY_LANGUAGE
 from omnibus_services.tts.frame_adapter import warmed_up
 from omnibus_services.tts.higgs.network import Network
 from omnibus_services.tts.higgs.speaking import Higgs, Settings
 from omnibus_services.tts.higgs.v3.files import Options, fetch
-from omnibus_services.tts.languages import EVERY_LANGUAGE
 
 _AUDIO = "tied.embedding.modality_embeddings.0"
-_STEERING_TAGS = r"<\|\w+:.+\|>"  # such as <|emotion:anger|>
+_STEERING_TAGS = r"<\|\w+:[^|]+\|>"  # such as <|emotion:anger|>
 
 
 class HiggsV3(Higgs):
     settings = Settings(temperature=1, top_k=50, top_p=0.95, ras_win_max_num_repeat=0)
     needs_transcript = False
+    tags = _STEERING_TAGS
+    lasting_tags = tuple(
+        rf"<\|{kind}\w+\|>"
+        for kind in ("emotion:", "style:", "prosody:speed", "prosody:pitch", "prosody:expressive")
+    )
 
     def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
         config, weights = json.loads((folder / "config.json").read_bytes()), Weights(folder, placement)
