@@ -1,6 +1,7 @@
 """What the flows that make speech share."""
 
 import math
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -20,3 +21,16 @@ def time_embeddings(weights: Weights, first: str, second: str, times: Tensor) ->
 def with_unguided(conditions: Tensor) -> Tensor:
     """The second half of a batch is the same without its conditions."""
     return torch.cat([conditions, torch.zeros_like(conditions)])
+
+
+def solved(
+    velocity: Callable[[Tensor, int], Tensor],
+    values: Tensor,
+    strides: Sequence[float],
+    guidance: Tensor | float,
+) -> Tensor:
+    """By Euler's steps, in float32. `velocity` takes the values and the step, and gives both halves."""
+    for step, stride in enumerate(strides):
+        guided, free = velocity(values, step).float().chunk(2)
+        values = values + stride * (guided + guidance * (guided - free))
+    return values

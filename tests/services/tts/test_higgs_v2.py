@@ -1,9 +1,11 @@
 """What is particular to Higgs Audio v2. test_frames.py holds what it shares with the others."""
 
+import shutil
+
 import pytest
 
 from tests.peers.recorded import sample
-from tests.support.speaking import alike, prompt_of, refusal, spoken
+from tests.support.speaking import alike, off_the_recording, prompt_of, refusal, spoken, stage_of
 
 HELLO = {"input": "Good day.", "seed": 1, "max_new_tokens": 8}
 SAMPLE = {"ref_audio": sample(24_000), "ref_text": "Ah."}
@@ -59,6 +61,13 @@ def test_a_tag_in_the_text_stays_text(loaded):
     assert len(prompt_of(loaded("Higgs v2"), input="<|eot_id|>")) == len(
         prompt_of(loaded("Higgs v2"), input="abcdefghij")
     )
+
+
+async def test_its_codec_may_be_named_by_its_own_folder_or_by_the_one_above(tiny, tmp_path):
+    folder = shutil.copytree(tiny("Higgs v2"), tmp_path / "copy")
+    codec = (folder / "audio_tokenizer").rename(tmp_path / "audio_tokenizer")
+    for named in (codec, codec.parent):
+        assert await off_the_recording(stage_of(folder, codec=str(named)), "Higgs v2, a clone") < 1e-4
 
 
 def test_it_builds_at_the_published_size(at_full_size):

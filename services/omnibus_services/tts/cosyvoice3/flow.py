@@ -19,7 +19,7 @@ from torch.nn.functional import (
 )
 
 from omnibus_services.engine.devices import seeded
-from omnibus_services.engine.solving import time_embeddings, with_unguided
+from omnibus_services.engine.solving import solved, time_embeddings, with_unguided
 from omnibus_services.engine.transformer import rotary_frequencies
 from omnibus_services.engine.weights import Table, Weights
 
@@ -73,15 +73,11 @@ class Flow:
         mask = ((blocks[:, None] >= blocks) & (places < lengths[:, None, None, None])).repeat(2, 1, 1, 1)
         angles = places[:, None] * self._frequencies
         rotation = torch.polar(torch.ones_like(angles), angles)
-        mels = self._noise[:length].expand(rows, -1, -1)
-        for step, stride in enumerate(self._strides):
-            guided, free = (
-                self._velocity(torch.cat([put(mels).repeat(2, 1, 1), conditions], 2), step, rotation, mask)
-                .float()
-                .chunk(2)
-            )
-            mels = mels + stride * (guided + _GUIDANCE * (guided - free))
-        return mels
+
+        def velocity(mels: Tensor, step: int) -> Tensor:
+            return self._velocity(torch.cat([put(mels).repeat(2, 1, 1), conditions], 2), step, rotation, mask)
+
+        return solved(velocity, self._noise[:length].expand(rows, -1, -1), self._strides, _GUIDANCE)
 
     def _velocity(self, inputs: Tensor, step: int, rotation: Tensor, mask: Tensor) -> Tensor:
         hidden = self._into(inputs)

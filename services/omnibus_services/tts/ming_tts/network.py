@@ -13,7 +13,7 @@ from omnibus_services.engine.attention import Whole
 from omnibus_services.engine.cache import CachedBatch
 from omnibus_services.engine.decoder import Decoder
 from omnibus_services.engine.frames import LAST_FRAME, FrameModel
-from omnibus_services.engine.solving import time_embeddings, with_unguided
+from omnibus_services.engine.solving import solved, time_embeddings, with_unguided
 from omnibus_services.engine.transformer import Layout, Transformer, rotary_frequencies
 from omnibus_services.engine.weights import Weights
 from omnibus_services.tts.frame_adapter import new_cache
@@ -96,12 +96,13 @@ class Network(FrameModel):
     def _solved(self, hidden: Tensor, past: Tensor, patch: Tensor, guidance: Tensor) -> Tensor:
         conditions = self._hidden_in(with_unguided(hidden))
         past = self._flow.into(past.to(hidden.dtype)).repeat(2, 1, 1)
-        for time, stride in zip(self._times, self._strides, strict=True):
+
+        def velocity(patch: Tensor, step: int) -> Tensor:
             noisy = self._flow.into(patch.to(hidden.dtype)).repeat(2, 1, 1)
-            tokens = torch.cat([conditions + time, past, noisy], 1)
-            guided, free = self._flow(tokens, slice(-self.patch, None)).float().chunk(2)
-            patch = patch + stride * (guided + guidance * (guided - free))
-        return patch
+            tokens = torch.cat([conditions + self._times[step], past, noisy], 1)
+            return self._flow(tokens, slice(-self.patch, None))
+
+        return solved(velocity, patch, self._strides, guidance)
 
 
 class _Stack:

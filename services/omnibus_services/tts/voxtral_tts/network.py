@@ -11,7 +11,7 @@ from omnibus_services.engine.attention import Whole
 from omnibus_services.engine.books import Books
 from omnibus_services.engine.cache import CachedBatch
 from omnibus_services.engine.frames import NO_FRAME, FrameModel
-from omnibus_services.engine.solving import with_unguided
+from omnibus_services.engine.solving import solved, with_unguided
 from omnibus_services.engine.transformer import Layout, Transformer, rotary_frequencies
 from omnibus_services.engine.weights import Table, Weights
 from omnibus_services.tts.frame_adapter import new_cache
@@ -81,11 +81,11 @@ class Network(FrameModel):
 
     def _solved(self, hidden: Tensor, values: Tensor, guidance: Tensor) -> Tensor:
         conditions = with_unguided(self._hidden_in(hidden))
-        for time in self._times:
+
+        def velocity(values: Tensor, step: int) -> Tensor:
             noisy = self._values_in(values.to(hidden.dtype)).repeat(2, 1)
-            tokens = torch.stack([noisy, time.expand_as(noisy), conditions], 1)
-            guided, free = (
-                self._values_out(self._flow(tokens, Whole(tokens))[:, 0].contiguous()).float().chunk(2)
-            )
-            values = values + (free + guidance[:, None] * (guided - free)) / len(self._times)
-        return values
+            tokens = torch.stack([noisy, self._times[step].expand_as(noisy), conditions], 1)
+            return self._values_out(self._flow(tokens, Whole(tokens))[:, 0].contiguous())
+
+        steps = len(self._times)
+        return solved(velocity, values, [1 / steps] * steps, guidance[:, None] - 1)  # its 1 is no guidance
