@@ -16,4 +16,6 @@ async def test_a_reader_that_never_reads_is_let_go(monkeypatch, caplog):
         await reply.write(b"audio")
 
     await asyncio.wait_for(replying(respond)({}, frozen_client, frozen_client), 5)
-    assert "took no output" in caplog.text
+    assert [(each.message, each.fields) for each in caplog.records] == [
+        ("A stream was cut", {"code": "caller_stalled"})
+    ]

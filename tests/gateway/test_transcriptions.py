@@ -151,6 +151,6 @@ def test_the_command_prints_the_text_or_writes_what_the_suffix_names(ears, tmp_p
     assert re.fullmatch(r"omnibus: file: The file is not audio.*\n", transcribe("a.json").stderr)
 
 
-def test_the_log_holds_nothing_but_the_start(ears):
-    assert re.fullmatch(r"(?s).*Serving on \S+\n", ears.whisper.output)
+def test_the_log_holds_nothing_but_the_start_and_a_line_a_request(ears):
+    assert re.fullmatch(r"(?s).*Serving on \S+\n([^\n]*Request( \w+=\S+)+\n)*", ears.whisper.output)
     assert "Warning" not in ears.whisper.output

@@ -75,9 +75,14 @@ class Tickets:
             with suppress(TimeoutError):
                 await asyncio.wait_for(over.wait(), _RETRY_SECONDS)
 
+    @property
+    def _is_over(self) -> bool:
+        """nats-py can swallow a cancellation, so the loops ask."""
+        return bool(self._pulling.cancelling()) or self._broker.closed
+
     async def _keep_pulling(self) -> None:
         failures = 0
-        while True:
+        while not self._is_over:
             try:
                 jetstream = self._broker.jetstream()
                 await self._make_queue(jetstream)
@@ -117,7 +122,7 @@ class Tickets:
             self._consumer, self._stream, self._broker.new_inbox().encode()
         )
         try:
-            while True:
+            while not self._is_over:
                 await self._admission.room.wait()
                 try:
                     (ticket,) = await queue.fetch(1, _PULL_SECONDS)

@@ -7,14 +7,14 @@ from omnibus import OmnibusError, SpeechRequest
 from omnibus_services.runtime.jobs import Call
 from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.tts import conditioning
-from omnibus_services.tts.adapter import Voice
+from omnibus_services.tts.adapter import Cloner, Voice
 from omnibus_services.tts.conditioning import Conditioning
 from tests.peers.recorded import sample
 
 ANN, BOB, CAT = (sample(8_000, seconds) for seconds in (1, 2, 3))
 
 
-class Counter:
+class Counter(Cloner):
     """Its features are the sample's seconds. It can be held up, or made to fail once."""
 
     sample_rate = 16_000
