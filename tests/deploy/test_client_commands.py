@@ -2,7 +2,7 @@ import pytest
 import typer.main
 
 from omnibus_deploy.books import read_book
-from omnibus_deploy.cli import app
+from omnibus_deploy.cli import _app
 from tests.support.processes import free_port, run_omnibus
 from tests.support.sound import read_wav
 
@@ -56,7 +56,7 @@ def test_with_no_stack_one_line_says_how_to_start_one(site, command):
 
 
 def test_every_flag_has_a_variable():
-    top = typer.main.get_command(app).commands
+    top = typer.main.get_command(_app("")).commands
     commands = [*top.values(), *top["voices"].commands.values()]
     flags = [flag for command in commands for flag in command.params if flag.opts[0].startswith("--")]
     assert len(flags) > 30
