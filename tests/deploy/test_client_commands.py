@@ -58,10 +58,14 @@ def test_with_no_stack_one_line_says_how_to_start_one(site, command):
 def test_every_flag_has_a_variable():
     top = typer.main.get_command(_app("")).commands
     commands = [*top.values(), *top["voices"].commands.values()]
-    flags = [flag for command in commands for flag in command.params if flag.opts[0].startswith("--")]
+    flags = [(each.name, flag) for each in commands for flag in each.params if flag.opts[0].startswith("--")]
     assert len(flags) > 30
-    for flag in flags:
-        assert flag.envvar == "OMNIBUS_" + flag.opts[0][2:].upper().replace("-", "_")
+    named_otherwise = [
+        (command, flag.envvar)
+        for command, flag in flags
+        if flag.envvar != "OMNIBUS_" + flag.opts[0][2:].upper().replace("-", "_")
+    ]
+    assert named_otherwise == [("bench", "OMNIBUS_BENCH_API_KEY")]  # the stack's key goes to no other server
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
