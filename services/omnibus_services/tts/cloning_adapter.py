@@ -4,8 +4,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from transformers.models.whisper.tokenization_whisper import LANGUAGES
-
 from omnibus.errors import invalid_field, unsupported_field
 from omnibus.requests import SpeechRequest
 from omnibus_services.engine.frames import FrameEngine
@@ -13,10 +11,6 @@ from omnibus_services.tts.adapter import Cloner, TTSCapabilities, Voice
 from omnibus_services.tts.frame_adapter import FrameAdapter, precomputed
 from omnibus_services.tts.frame_options import ProfileOptions
 from omnibus_services.tts.profiles import Profile, checked_tensor
-
-EVERY_LANGUAGE = tuple(
-    sorted(LANGUAGES)
-)  # a hundred codes, for a model that tells the language from the text
 
 
 class CloningAdapter(FrameAdapter):

@@ -18,7 +18,7 @@ from omnibus_services.engine.spelling import Spelling
 from omnibus_services.engine.weights import Weights
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.adapter import Voice
-from omnibus_services.tts.cloning_adapter import EVERY_LANGUAGE, CloningAdapter
+from omnibus_services.tts.cloning_adapter import CloningAdapter
 from omnibus_services.tts.fish_speech.codec import Decoder, Encoder, quantizer_of
 from omnibus_services.tts.fish_speech.files import CODEC, Options, fetch
 from omnibus_services.tts.fish_speech.network import FRAME, WINDOW, Network
@@ -30,6 +30,7 @@ from omnibus_services.tts.frame_adapter import (
     overridden,
     warmed_up,
 )
+from omnibus_services.tts.languages import EVERY_LANGUAGE
 
 _TASK = "convert the provided text to speech"
 _OPEN_TAGS = r"<\|(speaker:\d+|phoneme_start|phoneme_end)\|>"

@@ -15,11 +15,11 @@ from omnibus_services.engine.spelling import Spelling
 from omnibus_services.engine.weights import Weights
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.adapter import Voice
-from omnibus_services.tts.cloning_adapter import EVERY_LANGUAGE
 from omnibus_services.tts.frame_adapter import warmed_up
 from omnibus_services.tts.higgs.network import Network
 from omnibus_services.tts.higgs.speaking import Higgs, Settings
 from omnibus_services.tts.higgs.v3.files import Options, fetch
+from omnibus_services.tts.languages import EVERY_LANGUAGE
 
 _AUDIO = "tied.embedding.modality_embeddings.0"
 _STEERING_TAGS = r"<\|\w+:[^|]+\|>"  # such as <|emotion:anger|>
