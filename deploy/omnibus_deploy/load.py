@@ -49,9 +49,8 @@ async def run(
     on_result: Callable[[], None],
 ) -> list[Result]:
     """With a `rate`, requests arrive at random whatever the server does. Else each listener asks in turn."""
-    limits = httpx2.Limits(
-        max_connections=None, max_keepalive_connections=0
-    )  # a new listener, a new connection
+    # A new listener, a new connection.
+    limits = httpx2.Limits(max_connections=None, max_keepalive_connections=0)
     results, waiting, start = list[Result](), iter(texts), time.perf_counter()
     async with (
         httpx2.AsyncClient(headers=target.headers, limits=limits, timeout=target.timeout) as http,

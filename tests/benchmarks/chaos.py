@@ -58,9 +58,8 @@ class Run:
         self.chance = random.Random(0)
         self.outcomes = []
         self.expected = {}  # the digest of each request's whole reply
-        self.possible = defaultdict(
-            set
-        )  # for each voice: its acknowledged sample, and later tries that failed
+        # For each voice: its acknowledged sample, and later tries that failed.
+        self.possible = defaultdict(set)
         self.acknowledged = set()
         self.recoveries = defaultdict(list)
         self.rolling = []  # (start, end)

@@ -52,9 +52,8 @@ async def bench(site, kind, flags):
     checkpoint = CHECKPOINTS[kind](site.folder / "checkpoint", size="cut", ends=False)
     worker = site.worker(checkpoint, "--served-model-name", "model", "--device", "cpu")
     port = site.gateway().port
-    await timed(
-        port, [each | {"max_new_tokens": 1} for each in requests(kind, 1, 1, "W")]
-    )  # encodes a sample
+    # Encodes a sample.
+    await timed(port, [each | {"max_new_tokens": 1} for each in requests(kind, 1, 1, "W")])
     whole, sound, first = await timed(port, requests(kind, LONG_SECONDS, 1, "A"))
     assert abs(sound - LONG_SECONDS) < 0.1, sound
     ratio = first / whole

@@ -59,9 +59,8 @@ async def test_metrics_count_by_model_and_stage_also_for_a_direct_publisher(stac
                 wait_until(lambda: scraped(stack)("queue_depth", **of) == 1)
                 await first.cancel()
                 assert len([frame async for frame in second]) == 2
-        await samples_of(
-            client.speak(of["model"], "a slow slow slow slow", speed=4)
-        )  # made slower than it plays
+        # Made slower than it plays.
+        await samples_of(client.speak(of["model"], "a slow slow slow slow", speed=4))
     for body in ({"model": of["model"], "input": "fail"}, {"model": "made-up", "input": "a"}):
         httpx.get(f"{stack.front.url}/v1/models", headers=KEY)
         httpx.post(stack.front.speech, json=body, headers=KEY)

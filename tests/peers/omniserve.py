@@ -103,9 +103,8 @@ def heard(config, saved, recording):
 
 
 def seen(checkpoint, config, saved, pixels):
-    sys.modules["torchvision"] = sys.modules["torchvision.transforms"] = (
-        MagicMock()
-    )  # for a resize that is not needed
+    # For a resize that is not needed.
+    sys.modules["torchvision"] = sys.modules["torchvision.transforms"] = MagicMock()
     theirs, picture = module("encoder/vision/track_b/app/model", "ta_tok"), Image.fromarray(pixels)
     siglip = {"hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 3, "num_attention_heads": 16}
     transformers.SiglipConfig(vision_config=siglip | {"image_size": 384, "patch_size": 14}).save_pretrained(

@@ -54,9 +54,8 @@ class Denoiser:
         self, noise: Tensor, conditioning: Conditioning, scheduler: Any, generator: torch.Generator
     ) -> Generator[Call | Progress, Any, Tensor]:
         """`scheduler` is one of diffusers', with its timesteps set. It and `generator` are the request's."""
-        latents: Tensor = noise * getattr(
-            scheduler, "init_noise_sigma", 1
-        )  # a flow's scheduler scales nothing
+        # A flow's scheduler scales nothing.
+        latents: Tensor = noise * getattr(scheduler, "init_noise_sigma", 1)
         scaled = getattr(scheduler, "scale_model_input", lambda latents, _: latents)
         shapes = tuple(tensor.shape[1:] for tensor in (latents, *conditioning.tensors))
         for done, timestep in enumerate(scheduler.timesteps, 1):

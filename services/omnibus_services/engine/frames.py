@@ -50,14 +50,12 @@ class Utterance:
 
     prompt: Sequence[Tensor]  # the inputs of `read`, by position
     keys: Sequence[Hashable]  # by position too: prompts share their cached start as far as these are equal
-    feed: Callable[
-        [list[Frame]], Sequence[NDArray[Any]]
-    ]  # the inputs of `step`, given the rows that steps have made
+    # The inputs of `step`, given the rows that steps have made.
+    feed: Callable[[list[Frame]], Sequence[NDArray[Any]]]
     limit: int  # more frames than the text can need
     primed: Primed = field(default_factory=Primed)
-    frames_of: Callable[[list[Frame]], Sequence[Frame]] = lambda rows: rows[
-        -1:
-    ]  # those that the last row completes
+    # Those that the last row completes.
+    frames_of: Callable[[list[Frame]], Sequence[Frame]] = lambda rows: rows[-1:]
 
 
 @dataclass(frozen=True)

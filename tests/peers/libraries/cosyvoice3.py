@@ -51,9 +51,10 @@ def _networks(folder):
         source_resblock_dilation_sizes=[[1, 3, 5]] * 3,
         f0_predictor=CausalConvRNNF0Predictor(cond_channels=32),
     )
+    # Our noise.
     vocoder.m_source.l_sin_gen.sine_waves = torch.rand(
         1, 400 * 480, 9, generator=torch.Generator().manual_seed(0)
-    )  # our noise
+    )
     for name, network in (("llm", llm), ("flow", flow), ("hift", vocoder)):
         network.eval().load_state_dict(torch.load(folder / f"{name}.pt"))
     return llm, flow, vocoder
@@ -94,9 +95,8 @@ def speaker(folder):
     )
     torchaudio.load = lambda request, **_: (torch.from_numpy(sample_of(request))[None], 24_000)
     torch.Tensor.multinomial = lambda odds, *_, **__: odds.argmax()  # their own sampler, without its chance
-    torch.Tensor.__contains__ = lambda *_: (
-        True
-    )  # they look for a tag by its number in the published vocabulary
+    # They look for a tag by its number in the published vocabulary.
+    torch.Tensor.__contains__ = lambda *_: True
 
     def speak(request):
         told = (
@@ -120,8 +120,7 @@ def speaker(folder):
         mels, _ = flow.inference(
             tokens, torch.tensor([tokens.shape[1]]), *reference, streaming=True, finalize=True
         )
-        return vocoder.inference(pad(mels, (0, 5)))[0][
-            0, : 480 * mels.shape[2]
-        ]  # we end as if zeros followed
+        # We end as if zeros followed.
+        return vocoder.inference(pad(mels, (0, 5)))[0][0, : 480 * mels.shape[2]]
 
     return one_by_one(speak), "FunAudioLLM/CosyVoice"

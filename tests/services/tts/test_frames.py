@@ -137,9 +137,8 @@ async def test_it_streams_and_the_chunks_join_into_the_sound_of_one(tiny, monkey
     decoding, frame = stage._adapter.engine._decoding, stage._adapter.codec.frame_samples
     decoding.chunks, decoding._most = [2**n for n in range(8)], 512
     whole = await spoken(stage, request, initial_codec_chunk_frames=99)
-    first = {"Ming TTS": 3, "CosyVoice3": 15}.get(
-        kind, 1
-    )  # a patch or a block, less what the codec looks ahead
+    # A patch or a block, less what the codec looks ahead.
+    first = {"Ming TTS": 3, "CosyVoice3": 15}.get(kind, 1)
     assert (len(streamed.chunks[0]), len(streamed.samples), len(whole.chunks)) == (
         first * frame,
         56 * frame,

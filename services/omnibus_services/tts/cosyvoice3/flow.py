@@ -107,9 +107,8 @@ class _Block:
             .view(*hidden.shape[:2], 3, -1, _HEAD_SIZE)
             .permute(2, 0, 3, 1, 4)
         )
-        first_head = parts[
-            :2, :, 0
-        ]  # the makers rotate before they split the heads, so this one alone has positions
+        # The makers rotate before they split the heads, so this one alone has positions.
+        first_head = parts[:2, :, 0]
         pairs = torch.view_as_complex(torch.unflatten(first_head.float(), -1, (-1, 2)))
         first_head.copy_(torch.view_as_real(pairs * rotation).flatten(-2))
         attended = scaled_dot_product_attention(parts[0], parts[1], parts[2], mask).transpose(1, 2).flatten(2)

@@ -126,9 +126,8 @@ class MingTTS(CloningAdapter):
 
         def feed(rows: list[Frame]) -> tuple[NDArray[Any], ...]:
             past = np.concatenate([opening.ravel(), *rows[-length:]]).reshape(-1, width)[-length:]
-            noise = (
-                torch.randn(width, network.patch, generator=chance).T.contiguous().numpy()
-            )  # as the makers draw it
+            # As the makers draw it.
+            noise = torch.randn(width, network.patch, generator=chance).T.contiguous().numpy()
             token = PATCH if rows or len(latents) else after[-1]
             return np.array(token), past, noise, guidance, np.array(len(rows) + 1 >= _FEWEST_PATCHES)
 

@@ -130,9 +130,8 @@ class LocalNetwork(Network):
         weights.rename(_LOCAL_NAMES)
         books, local = range(config["n_vq"]), config["gpt2_config"]
         backbone = Decoder(Qwen3Config(**config["qwen3_config"]), weights, "transformer")
-        tables = [
-            pad(weights.take(f"audio_embeddings.{n}.weight"), (0, 0, 0, 1)) for n in books
-        ]  # a blank is zeros
+        # A blank is zeros.
+        tables = [pad(weights.take(f"audio_embeddings.{n}.weight"), (0, 0, 0, 1)) for n in books]
         super().__init__(config, backbone, tables, weights, options)
         self._slot: int = config["audio_assistant_slot_token_id"]
         self._ending = weights.linear("local_text_lm_head")

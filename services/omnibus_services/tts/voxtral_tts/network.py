@@ -73,9 +73,8 @@ class Network(FrameModel):
             tokens[:, None] == FRAME, self._codes(frames + _SPECIALS), self.words(tokens.clamp(min=0))
         )
         hidden = self._backbone(embedded[:, None], batch)[:, 0]
-        meaning = (
-            self._head(hidden)[:, 1 : self._meanings + _SPECIALS].argmax(-1, keepdim=True) - 1
-        )  # -1: the end
+        # -1: the end.
+        meaning = self._head(hidden)[:, 1 : self._meanings + _SPECIALS].argmax(-1, keepdim=True) - 1
         levels = ((self._solved(hidden, noise, guidance).clamp(-1, 1) + 1) / 2 * (self._levels - 1)).round()
         return torch.cat([(meaning < 0) * float(NO_FRAME), meaning.float(), levels], 1)
 
