@@ -59,17 +59,10 @@ def speaker(folder):
             samples = [sample_of(request)]
         inputs = processor(text + _TURN.format(request["input"]), samples, return_tensors="pt")
         greedy = request.get("extra_params", {}).get("temperature") == 0
-        sampling = (
-            {"do_sample": False}
-            if greedy
-            else {
-                "do_sample": True,
-                "top_k": 50,
-                "top_p": 0.95,
-                "ras_win_len": 7,
-                "ras_win_max_num_repeat": 2,
-            }
-        )
+        sampling = {"do_sample": False} if greedy else {"do_sample": True, "top_k": 50, "top_p": 0.95}
+        # `generate` takes these from the checkpoint's settings alone.
+        model.generation_config.ras_win_len = None if greedy else 7
+        model.generation_config.ras_win_max_num_repeat = 2
         return processor.decode(
             model.generate(**inputs, max_new_tokens=request["max_new_tokens"] + 8, **sampling)
         )

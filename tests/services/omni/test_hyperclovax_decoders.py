@@ -73,7 +73,7 @@ def test_a_window_sees_every_unit_that_its_samples_depend_on(load, name):
     vocoder = load("audio-decoder", name)._vocoder
     (units, speaker, start, stop) = vocoder.window(Voice("fkms"), list(range(200)), 96, 97).argument
     inputs = vocoder.fixed.inputs(torch.arange(200)[None], speaker[None]).clone()
-    # Which spreads as far as any layer sees.
+    # NaN spreads as far as any layer sees.
     inputs[..., : units[0]] = inputs[..., units[-1] + 1 :] = torch.nan
     for layer in vocoder.fixed.layers:
         inputs = layer.run(inputs)

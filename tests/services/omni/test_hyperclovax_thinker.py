@@ -257,7 +257,7 @@ def test_at_full_size_every_tensor_of_the_published_index_is_loaded_or_skipped_b
     (folder / "config.json").write_text(json.dumps(config))
     weights = empty_weights(monkeypatch, dict.fromkeys(index["weight_map"], ()) | shapes)
     taken = watch(monkeypatch, weights, "take")
-    # Which refuses a tensor that is left over.
+    # It refuses a tensor that is left over.
     model = Thinker(folder, weights, Options(cache_megabytes=80_000))
     assert (model.engine.context, model.engine.vocabulary, len(model.vocabulary.codes)) == (
         8192,
