@@ -108,6 +108,10 @@ def pipeline_folder(source: str, variant: str | None) -> Path:
     folder = path.parent  # named after its commit: the parts must be those that this index names
 
     def download(patterns: list[str]) -> None:
+        with suppress(OSError, hf.errors.CachedRepoTreeNotFoundError):
+            hf.get_cached_repo_tree(source, revision=folder.name)  # without it, any folder passes for whole
+            hf.snapshot_download(source, revision=folder.name, allow_patterns=patterns, local_files_only=True)
+            return
         with downloading(source, "the weights"):
             hf.snapshot_download(source, revision=folder.name, allow_patterns=patterns, tqdm_class=tqdm)
 

@@ -88,6 +88,16 @@ def test_only_the_files_of_the_pipeline_are_downloaded_and_the_start_is_quiet(st
     assert "torchvision" not in stack.output
 
 
+def test_a_download_that_broke_off_is_finished_and_a_whole_one_is_quiet(checkpoint, tmp_path):
+    with hub({MODEL: checkpoint}, tmp_path) as server:
+        assert "Fetching" in run_omnibus("pull", MODEL, **server.environment).stderr
+        assert "Fetching" not in run_omnibus("pull", MODEL, **server.environment).stderr
+        (weights,) = tmp_path.glob("**/vae/*.safetensors")
+        weights.unlink()
+        assert run_omnibus("pull", MODEL, **server.environment).returncode == 0
+        assert weights.exists()
+
+
 def test_a_gated_model_without_a_token_says_how_to_get_access(checkpoint, tmp_path):
     with hub({MODEL: checkpoint, "someone/pictures": checkpoint}, tmp_path, token="hf_granted") as gated:
         for name in (MODEL, "someone/pictures"):
