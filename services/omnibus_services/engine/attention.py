@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from omnibus_services.engine.cache import attended, causal_mask
-from omnibus_services.engine.history import History, continued
+from omnibus_services.engine.history import History
 from omnibus_services.engine.transformer import Transformer
 
 
@@ -47,32 +47,44 @@ class Scratch:
 
 
 class Sliding:
-    """Streams of any length, of which each layer keeps the last keys and values in a tail of `History`."""
+    """Streams of any length, of which each layer keeps the last keys and values in a tail of `History`.
+
+    A tail is a ring, in which a position lies at its remainder, so that a pass writes only what is new.
+    """
 
     def __init__(
         self, tails: Sequence[Tensor], slots: Tensor, positions: Tensor, slopes: Tensor | None = None
     ) -> None:
-        self._slopes = slopes
         self.positions = positions
-        self._tails = tails
-        self._slots = slots
+        self._tails, self._slopes = tails, slopes
+        kept, last = tails[0].shape[1], positions[:, :1] - 1
+        earlier = last - (last - torch.arange(kept, device=positions.device)) % kept
+        self._key_positions = torch.cat([earlier, positions], 1)
+        self._places = slots[:, None] * kept + self._key_positions % kept
+        # One for all layers, since new memory costs a CPU more than filling it does.
+        self._gathered = tails[0].new_empty(*self._places.shape, *tails[0].shape[2:])
         self._mask: Tensor | None = None
 
     def attend(self, layer: int, queries: Tensor, new: Tensor, window: int | None = None) -> Tensor:
-        keys, values = continued(self._tails[layer], self._slots, new).permute(2, 0, 3, 1, 4)
+        rings, kept = self._tails[layer].flatten(0, 1), self._tails[layer].shape[1]
+        torch.index_select(rings, 0, self._places.flatten(), out=self._gathered.flatten(0, 1))
+        self._gathered[:, kept:] = new
+        rings[self._places[:, kept:][:, -kept:]] = new[:, -kept:]
         if self._mask is None:
-            length, kept = keys.shape[2], self._tails[layer].shape[1]
-            places = torch.arange(length, device=new.device)
-            mask = causal_mask(
-                places[None, kept:], length, new.dtype, window, queries.shape[2] // new.shape[3]
-            )
-            # Not -inf, since a position before its stream's start would then attend to nothing.
-            before_the_start = (places < kept - self.positions[:, :1]) * torch.finfo(torch.half).min
-            if self._slopes is not None:
-                ago = places[kept:, None] - places
-                mask = mask - (self._slopes[:, None, None] * ago).view(1, new.shape[3], -1, length)
-            self._mask = mask + before_the_start[:, None, None].to(mask.dtype)
+            self._mask = self._new_mask(window or kept, queries.shape[2] // new.shape[3]).to(new.dtype)
+        keys, values = self._gathered.permute(2, 0, 3, 1, 4)
         return attended(queries, keys, values, self._mask)
+
+    def _new_mask(self, window: int, group: int) -> Tensor:
+        key_positions = self._key_positions[:, None, None]
+        ago = self.positions.repeat(1, group)[:, None, :, None] - key_positions
+        # Not -inf, since a position before its stream's start would then attend to nothing.
+        before_the_start = (key_positions < 0) * torch.finfo(torch.half).min
+        mask = torch.where((ago >= 0) & (ago < window), before_the_start, -torch.inf)
+        if self._slopes is None:
+            return mask
+        slopes = self._slopes.view(-1, group).repeat_interleave(self.positions.shape[1], 1)
+        return mask - slopes[..., None] * ago
 
 
 class Windowed:
@@ -88,7 +100,7 @@ class Windowed:
         self._slopes = slopes
         self._seen = history.tail(1, dtype=torch.long)
         self._tails = [
-            history.tail((layout.windows[layer] or 1) - 1, 2, layout.shared_heads, layout.head_size)
+            history.tail(layout.windows[layer] or 1, 2, layout.shared_heads, layout.head_size)
             for layer in range(layout.layers)
         ]
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omnibus_services.engine.attention import Sliding
+from omnibus_services.engine.attention import Windowed
 from omnibus_services.engine.books import Books
 from omnibus_services.engine.codec import Primed
 from omnibus_services.engine.convolutions import (
@@ -50,11 +50,10 @@ class CodecDecoder:
         frequencies = rotary_frequencies(sizes["rope_theta"], size)
         windows = dict.fromkeys(range(layers), window)
         layout = Layout(layers, *heads, size, sizes["rms_norm_eps"], frequencies, windows=windows)
-        self._transformer = Transformer(layout, weights, "decoder.pre_transformer")
+        self._transformer = Windowed(self.history, Transformer(layout, weights, "decoder.pre_transformer"))
         self._into, self._out_of = (
             weights.linear(f"decoder.pre_transformer.{n}_proj") for n in ("input", "output")
         )
-        self._keys_and_values = [self.history.tail(window - 1, 2, heads[1], size) for _ in range(layers)]
 
         ratios, rates = sizes["upsampling_ratios"], sizes["upsample_rates"]
         self._vocoder = chain(
@@ -67,7 +66,7 @@ class CodecDecoder:
         self._vocoder_reach = _frames_reached(ratios, rates)
 
     def decode(self, slots: Tensor, starts: Tensor, frames: Tensor) -> Tensor:
-        return self._vocoder(self._latents(slots, starts, frames), slots)[..., 0].clamp(-1, 1)
+        return self._vocoder(self._latents(slots, frames), slots)[..., 0].clamp(-1, 1)
 
     @torch.inference_mode()
     def primed(self, frames: Tensor) -> Primed:
@@ -75,14 +74,13 @@ class CodecDecoder:
         history, device = self.history, self.history.placement.device
         slots = torch.tensor([history.spare_slot], device=device)
         history.restore(history.spare_slot)
-        latents = self._latents(slots, torch.zeros_like(slots), frames[None].to(device))
+        latents = self._latents(slots, frames[None].to(device))
         self._vocoder(latents[:, -self._vocoder_reach :], slots)
         return Primed(history.saved(history.spare_slot), len(frames))
 
-    def _latents(self, slots: Tensor, starts: Tensor, frames: Tensor) -> Tensor:
+    def _latents(self, slots: Tensor, frames: Tensor) -> Tensor:
         hidden = self._into(self._smooth(self._books(frames), slots))
-        positions = starts[:, None] + torch.arange(frames.shape[1], device=frames.device)
-        return self._out_of(self._transformer(hidden, Sliding(self._keys_and_values, slots, positions)))
+        return self._out_of(self._transformer(hidden, slots))
 
     def _book(self, group: str, index: int) -> Tensor:
         name, take = f"decoder.quantizer.{group}", self._weights.take
