@@ -53,12 +53,13 @@ class Sliding:
     """
 
     def __init__(
-        self, tails: Sequence[Tensor], slots: Tensor, positions: Tensor, slopes: Tensor | None = None
+        self, tails: Sequence[Tensor], slots: Tensor, positions: Tensor, slopes: Tensor | None, looks: bool
     ) -> None:
         self.positions = positions
         self._tails, self._slopes = tails, slopes
         kept, last = tails[0].shape[1], positions[:, :1] - 1
-        earlier = last - (last - torch.arange(kept, device=positions.device)) % kept
+        self._filled = int(positions[:, 0].max().clamp(0, kept)) if looks else kept
+        earlier = last - (last - torch.arange(self._filled, device=positions.device)) % kept
         self._key_positions = torch.cat([earlier, positions], 1)
         self._places = slots[:, None] * kept + self._key_positions % kept
         # One for all layers, since new memory costs a CPU more than filling it does.
@@ -68,8 +69,8 @@ class Sliding:
     def attend(self, layer: int, queries: Tensor, new: Tensor, window: int | None = None) -> Tensor:
         rings, kept = self._tails[layer].flatten(0, 1), self._tails[layer].shape[1]
         torch.index_select(rings, 0, self._places.flatten(), out=self._gathered.flatten(0, 1))
-        self._gathered[:, kept:] = new
-        rings[self._places[:, kept:][:, -kept:]] = new[:, -kept:]
+        self._gathered[:, self._filled :] = new
+        rings[self._places[:, self._filled :][:, -kept:]] = new[:, -kept:]
         if self._mask is None:
             self._mask = self._new_mask(window or kept, queries.shape[2] // new.shape[3]).to(new.dtype)
         keys, values = self._gathered.permute(2, 0, 3, 1, 4)
@@ -94,7 +95,7 @@ class Windowed:
         self, history: History, transformer: Transformer, slopes: Tensor | None = None, late: int = 0
     ) -> None:
         """`slopes` are ALiBi's, one a head. The first `late` positions lie before a stream's start."""
-        self._late = late
+        self._late, self._looks = late, history.placement.looks
         layout = transformer.layout
         self._transformer = transformer
         self._slopes = slopes
@@ -107,4 +108,5 @@ class Windowed:
     def __call__(self, signal: Tensor, slots: Tensor) -> Tensor:
         positions = self._seen[slots] + torch.arange(signal.shape[1], device=signal.device)
         self._seen[slots] = positions[:, -1:] + 1
-        return self._transformer(signal, Sliding(self._tails, slots, positions - self._late, self._slopes))
+        batch = Sliding(self._tails, slots, positions - self._late, self._slopes, self._looks)
+        return self._transformer(signal, batch)
