@@ -18,7 +18,7 @@ from omnibus_gateway.catalog import Routing
 from omnibus_gateway.observing import observed
 from omnibus_gateway.policy import Policy
 
-_M_ARENA_MAX = -8
+_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
 MAX_SOCKET_MESSAGE_BYTES = 4 * 1024 * 1024
 # Linux would queue minutes of audio for a slow reader and wake us only when a third has gone,
 # by when the worker would have given up on a listener who is simply playing it.
@@ -48,10 +48,10 @@ async def serve(client: Client, routing: Routing, policy: Policy, host: str, por
         timeout_graceful_shutdown=DRAIN_SECONDS,
     )
     server = uvicorn.Server(config)
-    if (
-        platform.libc_ver()[0] == "glibc"
-    ):  # each encoder's thread would hoard freed memory in a heap of its own
+    if platform.libc_ver()[0] == "glibc":
+        # It would hoard freed memory: in a heap for each encoder's thread, and wherever a large buffer lay.
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 * 1024)
     # A full look for garbage stops every stream, for 0.1 s when there are 500, and finds next to none.
     gc.collect()
     gc.freeze()
