@@ -3,11 +3,13 @@ import dataclasses
 import platform
 import random
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
 
 import numpy as np
 import onnx
 import onnxruntime
+import psutil
 import pytest
 from piper import PiperVoice, SynthesisConfig
 
@@ -91,6 +93,20 @@ def test_the_sizes_of_the_windows_do_not_change_a_bit(loaded):
     (ids,), settings = voice.phoneme_ids(EIGHT[2]), voice.settings()
     expected = in_windows(voice, ids, settings, [10_000])
     np.testing.assert_array_equal(in_windows(voice, ids, settings, [28, 33, 75]), expected)
+
+
+def test_the_memory_of_a_busy_moment_is_given_back():
+    voice = Voice(files_of(DEFAULT), Phonemizer())
+    ids = voice.phoneme_ids(SENTENCE)[0]
+
+    def in_one_window(_):
+        sentence = voice.network.encode(ids, voice.settings(), np.random.default_rng(0))
+        return voice.network.decode(sentence, sentence.frames_left)
+
+    before = psutil.Process().memory_info().rss
+    with ThreadPoolExecutor(4) as pool:
+        _kept = list(pool.map(in_one_window, range(4)))
+    assert psutil.Process().memory_info().rss - before < 150e6  # they need 600 MB while they run
 
 
 @pytest.mark.parametrize("context", ["flow_context", "decoder_context"])

@@ -2,17 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 from numpy.typing import NDArray
 
 from omnibus_services.tts.piper.cuts import DURATION_NOISE, LATENT_NOISE, cut
 from omnibus_services.tts.piper.kernels import use_direct_kernels
-
-Tensors = dict[str, NDArray[Any]]
+from omnibus_services.tts.piper.sessions import Session, Tensors
 
 
 @dataclass
@@ -30,31 +27,12 @@ class Sentence:
         return int(self.latent.shape[-1]) - self.decoded
 
 
-class _Session:
-    def __init__(self, model: onnx.ModelProto) -> None:
-        options = onnxruntime.SessionOptions()
-        # Jobs side by side on a thread each do more than one job on all the cores.
-        options.intra_op_num_threads = 1
-        # It would keep a plan for every length that it has seen.
-        options.enable_mem_pattern = False
-        options.log_severity_level = 3
-        self._session = onnxruntime.InferenceSession(
-            model.SerializeToString(), options, ["CPUExecutionProvider"]
-        )
-        self._inputs = [value.name for value in model.graph.input]
-        self._outputs = [value.name for value in model.graph.output]
-
-    def run(self, tensors: Tensors) -> Tensors:
-        results = self._session.run(None, {name: tensors[name] for name in self._inputs})
-        return dict(zip(self._outputs, results, strict=True))
-
-
 class Network:
     def __init__(self, path: Path) -> None:
         cuts = cut(onnx.load(path))
-        self._encoder = _Session(cuts.encoder)
-        self._flow = _Session(use_direct_kernels(cuts.flow))
-        self._decoder = _Session(use_direct_kernels(cuts.decoder))
+        self._encoder = Session(cuts.encoder)
+        self._flow = Session(use_direct_kernels(cuts.flow))
+        self._decoder = Session(use_direct_kernels(cuts.decoder))
         self._latent, self._channels = cuts.latent, cuts.latent_channels
         self._flow_context, self._decoder_context = cuts.flow_context, cuts.decoder_context
         self.samples_per_frame = cuts.samples_per_frame

@@ -12,7 +12,8 @@ from omnibus.text import best_break
 from omnibus_services.tts.languages import language_code
 from omnibus_services.tts.phonemizer import Phonemizer
 from omnibus_services.tts.piper.files import VoiceFiles
-from omnibus_services.tts.piper.network import Network, Tensors
+from omnibus_services.tts.piper.network import Network
+from omnibus_services.tts.piper.sessions import Tensors
 
 # The encoder cannot be interrupted, and its cost grows faster than the sentence.
 MAX_PHONEMES = 260

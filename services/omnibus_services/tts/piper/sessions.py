@@ -1,0 +1,80 @@
+"""onnxruntime's sessions, and the arena of scratch memory that those of every voice share."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from numpy.typing import NDArray
+
+Tensors = dict[str, NDArray[Any]]
+
+# Room for a medium voice's largest window, and so large that malloc gives it back to the system.
+_BLOCK_BYTES = 64 << 20
+_ZEROS = """
+<ir_version: 8, opset_import: ["": 15]>
+zeros (int64[1] count) => (float[N] filled) { filled = ConstantOfShape(count) }
+"""
+
+
+class Session:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._arena = _shared_arena()
+        self._session = _open(model)
+        self._inputs = [value.name for value in model.graph.input]
+        self._outputs = [value.name for value in model.graph.output]
+
+    def run(self, tensors: Tensors) -> Tensors:
+        inputs = {name: tensors[name] for name in self._inputs}
+        with self._arena.in_use():
+            # A result left in the arena would hold its whole block.
+            results = [result.copy() for result in self._session.run(None, inputs)]
+        return dict(zip(self._outputs, results, strict=True))
+
+
+class _Arena:
+    """Shrinks to its first block when no run is under way. Left alone, it would keep its largest size."""
+
+    def __init__(self) -> None:
+        kind, memory = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, onnxruntime.OrtMemType.DEFAULT
+        sizes = {"initial_chunk_size_bytes": _BLOCK_BYTES, "initial_growth_chunk_size_bytes": _BLOCK_BYTES}
+        onnxruntime.create_and_register_allocator(
+            onnxruntime.OrtMemoryInfo("Cpu", kind, 0, memory), onnxruntime.OrtArenaCfg(sizes)
+        )
+        self._runs = 0
+        self._lock = threading.Lock()
+        self._shrink = onnxruntime.RunOptions()
+        self._shrink.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        # Only a run can reach the arena. The first fills the block, so that no listener waits for its pages.
+        self._zeros = _open(onnx.parser.parse_model(_ZEROS))
+        self._zeros.run(None, {"count": np.array([_BLOCK_BYTES // 4])})
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        with self._lock:
+            self._runs += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._runs -= 1
+                if not self._runs:
+                    self._zeros.run(None, {"count": np.array([1])}, self._shrink)
+
+
+_shared_arena = cache(_Arena)
+
+
+def _open(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    # Jobs side by side on a thread each do more than one job on all the cores.
+    options.intra_op_num_threads = 1
+    # It would keep a plan for every length that it has seen.
+    options.enable_mem_pattern = False
+    options.add_session_config_entry("session.use_env_allocators", "1")
+    options.log_severity_level = 3
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
