@@ -2,6 +2,7 @@
 
 import io
 import struct
+import weakref
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -90,9 +91,6 @@ class _Pipe(io.BytesIO):
     def seekable(self) -> bool:
         return False
 
-    def close(self) -> None:
-        """An abandoned container still writes its trailer, whichever of the two is collected first."""
-
     def take(self) -> bytes:
         data = self.getvalue()
         self.seek(0)
@@ -110,6 +108,8 @@ class _FFmpegEncoder:
         # bitexact leaves out random serial numbers and version strings: a seed fixes the bytes.
         options = audio_format.container_options | {"flush_packets": "1", "fflags": "bitexact"}
         self._container = av.open(self._pipe, "w", audio_format.container, container_options=options)
+        # Until closed it is a reference cycle, whose megabytes would wait for the collector after a hang-up.
+        weakref.finalize(self, self._container.close)
         stream = self._container.add_stream(
             audio_format.codec, signal.sample_rate, layout=layout_of(signal.channels)
         )

@@ -1,10 +1,14 @@
+import gc
 import threading
 
 import numpy as np
 import pytest
+from av.container import OutputContainer
+from av.filter import Graph
 
 from omnibus import Audio, End, Progress, encoders
 from omnibus.audio import record
+from omnibus.formats import FORMATS
 from tests.support.sound import decode, pitch
 
 
@@ -35,3 +39,29 @@ async def test_codecs_never_run_on_the_event_loop(monkeypatch):
     async with record(frames_of(np.zeros(8000, np.float32), 8000), "mp3"):
         assert len(threads) == 7
     assert threading.current_thread() not in threads
+
+
+@pytest.fixture
+def no_collector():
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.parametrize("finished", [True, False], ids=["finished", "abandoned"])
+@pytest.mark.parametrize("name", [name for name in FORMATS if FORMATS[name].codec])
+def test_an_encoder_is_freed_without_the_collector(no_collector, name, finished):
+    """The collector counts objects, and does not see that each of these holds a megabyte."""
+
+    def alive():
+        return {type(thing) for thing in gc.get_objects(generation=0)} & {OutputContainer, Graph}
+
+    audio = Audio(samples=np.zeros(22_050, np.float32), sample_rate=22_050)
+    encoder = encoders.open_encoder(FORMATS[name], audio)
+    encoder.encode(audio)
+    assert alive() == {OutputContainer, Graph}
+    if finished:
+        encoder.flush()
+    del encoder
+    assert not alive()
