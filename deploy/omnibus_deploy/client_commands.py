@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import aclosing
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,6 +13,7 @@ from omnibus.broker import DEFAULT_URL
 from omnibus.errors import SetupError
 from omnibus.formats import FORMATS
 from omnibus.kinds import SPEECH
+from omnibus.narration import Narration
 from omnibus.subjects import DEFAULT_NAMESPACE
 from omnibus_deploy import flags
 from omnibus_deploy.books import frames_of_book, read_book
@@ -28,6 +28,9 @@ def say(
     output: flags.AudioOutput = Path("speech.wav"),
     model: flags.Model = None,
     voice: flags.Voice = None,
+    instructions: Annotated[
+        str | None, flags.flag("instructions", "How to speak, or what voice to design.")
+    ] = None,
     speed: flags.Speed = None,
     seed: flags.Seed = None,
     sample_rate: flags.SampleRate = None,
@@ -42,6 +45,7 @@ def say(
     audio_format = format_for(output, list(FORMATS))
     fields = {
         "voice": voice,
+        "instructions": instructions,
         "speed": speed,
         "seed": seed,
         "sample_rate": sample_rate,
@@ -60,7 +64,10 @@ async def _say(
 ) -> None:
     async with running_stack(client) as cards:
         model = chosen_model(cards, SPEECH, model).name
-        book = frames_of_book(text, partial(client.speak, model, **fields))
+        narration = Narration(fields["seed"])
+        book = frames_of_book(
+            text, lambda part: client.speak(model, part, **fields | narration.fields_for(part))
+        )
         async with aclosing(book) as frames, record(frames, audio_format) as recording:
             write(output, recording.file)
     seconds = recording.end.usage.audio_seconds or 0

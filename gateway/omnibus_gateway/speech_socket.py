@@ -10,6 +10,7 @@ from litestar import WebSocket, websocket
 
 from omnibus import End, OmnibusError
 from omnibus.errors import invalid_field, quoted, validated
+from omnibus.narration import Narration
 from omnibus.requests import MAX_INPUT_CHARACTERS, Request
 from omnibus.text import Splitter
 from omnibus_gateway.sockets import Socket, conversation
@@ -122,6 +123,7 @@ class _Session:
             raise invalid_field("type", "Send `input.done` before another `session.config`.")
         config = validated(_Config, event)
         self._plan, self._config = await self._speaker.plan(config), config
+        self._narration = Narration(config.seed)
         self._splitter = Splitter(config.split_granularity)
 
     async def _obey(self, event: dict[str, Any]) -> None:
@@ -157,7 +159,8 @@ class _Session:
         while (text := self._splitter.take()) is not None:
             # A JavaScript client that sends text[i] splits an emoji across two messages.
             text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-            plan = replace(self._plan, request=self._plan.request.model_copy(update={"input": text}))
+            fields = {"input": text, **self._narration.fields_for(text)}
+            plan = replace(self._plan, request=self._plan.request.model_copy(update=fields))
             position = {"utterance_index": self._utterance, "sentence_index": self._sentences}
             self._sentences += 1
             self._waiting.put_nowait(_Piece(plan, self._config.stream_audio, position))

@@ -17,6 +17,7 @@ from omnibus import request_ids
 
 MAX_INPUT_CHARACTERS = 100_000
 MAX_PROMPT_CHARACTERS = 32_000
+MAX_OPENING_CHARACTERS = 4096
 
 
 def _unwrapped(value: Any) -> Any:
@@ -132,6 +133,11 @@ class SpeechRequest(SpeechFields):
     dtype: SampleType = "float32"
     ref_audio: bytes | None = Field(
         default=None, strict=True, description="A recording to clone, as a file's bytes."
+    )
+    opening: str | None = Field(
+        default=None,
+        max_length=MAX_OPENING_CHARACTERS,
+        description="The `input` of an earlier request like this one. A voice that it invented speaks again.",
     )
 
 

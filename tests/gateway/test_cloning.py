@@ -6,10 +6,14 @@ import httpx
 import numpy as np
 import openai
 import pytest
+import websockets
 
+from omnibus import Audio, Client
+from omnibus_deploy.books import passages
+from tests.gateway.test_sockets import Line
 from tests.peers.recorded import CASES, CHECKPOINTS, FILE, STRIDE, sample
 from tests.support.hub import hub
-from tests.support.processes import Site
+from tests.support.processes import Site, run_omnibus
 from tests.support.sound import read_wav
 from tests.support.speaking import difference
 
@@ -86,3 +90,33 @@ def test_a_raw_stream_that_the_caller_cut_ends_well(stack, case):
 def test_a_bad_field_is_a_400_also_for_a_stream(stack, fields, param):
     response = post(stack, body("a clone", stream=True, **fields))
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+
+
+async def invented(stack, text, **fields):
+    async with (
+        Client(stack.nats) as client,
+        client.speak(MODELS["VoxCPM2"], text, seed=1, **fields) as frames,
+    ):
+        return np.concatenate([frame.samples async for frame in frames if isinstance(frame, Audio)])
+
+
+async def test_the_sentences_of_a_socket_keep_the_voice_of_the_first(stack):
+    async with websockets.connect(f"ws{stack.url[4:]}/v1/audio/speech/stream", max_size=None) as socket:
+        line = Line(socket)
+        await line.send("session.config", model=MODELS["VoxCPM2"], seed=1, split_granularity="sentence")
+        await line.send("input.text", text="Good day. Go on.")
+        await line.send("input.done")
+        _, second = (read_wav(wav)[0] for wav in await line.until("session.done") if isinstance(wav, bytes))
+    assert difference(second, await invented(stack, "Go on.", opening="Good day.")) < 1e-4
+    assert difference(second, await invented(stack, "Go on.")) > 1e-2
+
+
+async def test_so_do_the_passages_of_a_book(stack, tmp_path):
+    text = "Good day.\n\n" + "* * *\n\n" * 150 + "Go on."
+    (first, second), style = passages(text), {"instructions": "Old."}
+    (tmp_path / "book.txt").write_text(text)
+    flags = ["--model", MODELS["VoxCPM2"], "--seed", 1, "--instructions", "Old.", "--nats", stack.nats]
+    assert run_omnibus("say", "--file", "book.txt", *flags, cwd=tmp_path).returncode == 0
+    rest = read_wav((tmp_path / "speech.wav").read_bytes())[0][len(await invented(stack, first, **style)) :]
+    assert difference(rest, await invented(stack, second, opening=first, **style)) < 1e-4
+    assert difference(rest, await invented(stack, second, **style)) > 1e-2

@@ -97,19 +97,20 @@ class FrameEngine:
         self._advance = Batched(self._advance_all, max_batch=self.slots, stateless=False)
 
     def speak(
-        self, utterance: Utterance, listener: Listener, first_chunk: int = 1, keep_state: bool = False
+        self, utterance: Utterance, listener: Listener | None, first_chunk: int = 1, keep_state: bool = False
     ) -> Generator[Call | Audio, Any, Spoken]:
-        """For `yield from` in a job."""
+        """For `yield from` in a job. Without a listener it yields no sound."""
         with self._slots.claimed(utterance.keys, self._model.cache.copy) as slot:
             self._model.begin(slot.index)
             stream: Any = self._decoding.begin(slot.index, utterance.primed)
-            take = _Take(utterance, slot, stream, listener, first_chunk, self.context - len(utterance.keys))
+            room = self.context - len(utterance.keys)
+            take = _Take(utterance, slot, stream, listener or Listener(), first_chunk, room)
             while len(slot.held) < len(utterance.keys):
                 yield Call(self._read_chunk, take)
             while not take.over:
                 if not (yield Call(self._advance, take)):
                     raise self._model.cache.overflowed(slot)
-                if stream.sound:
+                if listener and stream.sound:
                     sound, stream.sound = np.concatenate(stream.sound), []
                     yield Audio(
                         samples=finite(sound, "Serve it in a wider --dtype."), sample_rate=self.sample_rate

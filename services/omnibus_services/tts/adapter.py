@@ -15,6 +15,7 @@ from omnibus.requests import SpeechRequest
 from omnibus.voices import folded
 from omnibus_services.runtime.jobs import Call, Job, Listener
 from omnibus_services.runtime.scheduler import HEADROOM_SECONDS
+from omnibus_services.runtime.service import NextInput
 from omnibus_services.tts.languages import language_code
 from omnibus_services.tts.script import NO_TAGS, Script
 
@@ -109,6 +110,12 @@ class TTSAdapter(Voiced, ABC):
             raise unsupported_field(
                 "language", f"This model speaks {listed(languages)}, not {quoted(request.language or '')}."
             )
+
+    def script(
+        self, request: SpeechRequest, voice: Voice, text: str, next_input: NextInput | None = None
+    ) -> Script:
+        language = self.language(request, voice) if request.normalize else None
+        return Script(text, next_input, language, self.tags)
 
     @abstractmethod
     def language(self, request: SpeechRequest, voice: Voice) -> str:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 import transformers
+from cachetools import LRUCache
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, ValidationError
 from safetensors.torch import load_file
@@ -22,7 +23,7 @@ from omnibus_services.engine.budget import fitted
 from omnibus_services.engine.cache import KVCache
 from omnibus_services.engine.codec import Frame, Primed
 from omnibus_services.engine.devices import Placement, guarded, place, seeded
-from omnibus_services.engine.frames import FrameEngine, Utterance
+from omnibus_services.engine.frames import FrameEngine, Spoken, Utterance
 from omnibus_services.engine.sampling import Sampling
 from omnibus_services.engine.transformer import Layout
 from omnibus_services.engine.weights import quieten
@@ -36,6 +37,7 @@ from omnibus_services.tts.script import SEGMENT_BYTES, Script, joined
 
 CPU_SLOTS, GPU_SLOTS = 8, 64
 _ENOUGH_TO_CLONE_SECONDS = 5
+_OPENINGS_KEPT = 64
 
 Position = tuple[int, tuple[int, ...]]  # of a prompt: a token, and a code of each book
 Adapter = TypeVar("Adapter", bound="FrameAdapter")
@@ -49,6 +51,7 @@ class FrameAdapter(TTSAdapter):
     def __init__(self, engine: FrameEngine) -> None:
         self.engine = engine
         self.max_jobs = engine.slots
+        self._openings: LRUCache[tuple[str, str], Spoken] = LRUCache(_OPENINGS_KEPT)
 
     @abstractmethod
     def utterance(
@@ -68,6 +71,8 @@ class FrameAdapter(TTSAdapter):
     def check(self, request: SpeechRequest, voice: Voice) -> None:
         super().check(request, voice)
         overridden(self.settings, request)
+        if request.opening and request.seed is None:
+            raise invalid_field("seed", "Beside `opening`, send the seed that it was spoken with.")
 
     def limit_for(self, text: str) -> int:
         """Frames, where the makers name no limit: three times what the text needs in any script, and 10 s."""
@@ -86,6 +91,8 @@ class FrameAdapter(TTSAdapter):
     def _speak(self, request: SpeechRequest, voice: Voice, script: Script, listener: Listener) -> Job:
         chance, cap = seeded(request.seed), request.max_new_tokens
         opening = _Opening(self.engine.frame_rate * _ENOUGH_TO_CLONE_SECONDS if self.invents(voice) else 0)
+        if opening.enough and request.opening:
+            yield from self._recall(request, voice, opening)
         tokens = frames = 0
         cut, text = False, ""
         while passage := (yield from script.next_passage(SEGMENT_BYTES)):
@@ -105,6 +112,8 @@ class FrameAdapter(TTSAdapter):
                 first_chunk,
                 is_opening and self.resumes_codec,
             )
+            if is_opening and voice.features is None and not tokens and request.seed is not None:
+                self._openings[_opening_key(request, text)] = spoken
             tokens, frames = tokens + len(utterance.keys) + 1, frames + len(spoken.frames)
             if spoken.cut:
                 cut = True  # the rest of the text is still worth hearing
@@ -113,6 +122,18 @@ class FrameAdapter(TTSAdapter):
         yield End(
             finish_reason="length" if cut else "stop", usage=Usage(input_tokens=tokens, output_tokens=frames)
         )
+
+    def _recall(self, request: SpeechRequest, voice: Voice, opening: "_Opening") -> Job:
+        """The first segment of an earlier request. A worker that lacks it says it again, unheard."""
+        text = yield from self.script(request, voice, request.opening or "").next_passage(SEGMENT_BYTES)
+        if not text:
+            return
+        if (spoken := self._openings.get(key := _opening_key(request, text))) is None:
+            first = self._checked(request, voice, self.utterance(request, voice, text, seeded(request.seed)))
+            first = replace(first, limit=request.max_new_tokens or first.limit)
+            spoken = self._openings[key] = yield from self.engine.speak(first, None, 1, self.resumes_codec)
+        if not spoken.cut:
+            opening.add(text, spoken.frames, spoken.codec_state)
 
     def _still_in_force(self, before: str, passage: str) -> str:
         """Each segment is a prompt of its own, so it must be told again."""
@@ -156,6 +177,10 @@ class _Opening:
 
     def add(self, text: str, frames: list[Frame], state: Primed) -> None:
         self.text, self.frames, self.state = joined(self.text, text), self.frames + frames, state
+
+
+def _opening_key(request: SpeechRequest, text: str) -> tuple[str, str]:
+    return text, repr(request.model_dump(exclude={"input", "opening"}))
 
 
 def most_slots(placement: Placement, options: FrameOptions) -> int:

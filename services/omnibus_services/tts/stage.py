@@ -36,8 +36,7 @@ class SpeechStage:
         self._adapter.check_task(request)
         voice = await self._casting.voice_for(request)
         self._adapter.check(request, voice)
-        language = self._adapter.language(request, voice) if request.normalize else None
-        speech = self._speech(request, voice, Script(request.input, next_input, language, self._adapter.tags))
+        speech = self._speech(request, voice, self._adapter.script(request, voice, request.input, next_input))
         return shaped(speech, request, self._adapter.sample_rate(voice))
 
     async def _speech(self, request: SpeechRequest, voice: Voice, script: Script) -> Frames:

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from omnibus import SpeechRequest
+from omnibus.narration import Narration
 from omnibus_services.engine.cache import LiveBatch
 from omnibus_services.engine.frames import FrameEngine
 from omnibus_services.engine.redecoding import Stretch
@@ -41,6 +42,7 @@ WITH_A_VOICE = ["CustomVoice", *KINDS[1:]]
 each_cloner, each_kind = (pytest.mark.parametrize("kind", kinds) for kinds in (CLONERS, KINDS))
 # The others' codecs start from silence, or keep nothing.
 each_primed = pytest.mark.parametrize("kind", ["Base", "VoxCPM2"])
+each_inventor = pytest.mark.parametrize("kind", ["VoiceDesign", "VoxCPM2", "Ming TTS", "MOSS delay"])
 
 
 def clone(kind, voice=0, **fields):
@@ -265,17 +267,23 @@ async def test_a_runaway_is_cut_at_that_limit_or_the_callers_and_says_so(tiny):
         assert (await spoken(stage_of(tiny(kind)), input="Good day.", seed=1)).end.finish_reason == "stop"
 
 
-@pytest.mark.parametrize("kind", ["VoiceDesign", "VoxCPM2", "Ming TTS", "MOSS delay"])
+def end_after(monkeypatch, seconds):
+    """Every segment, as if the model had. Gives the prompts from now on."""
+    real, prompts = FrameEngine.speak, []
+
+    def speak(engine, utterance, *rest):
+        prompts.append(list(utterance.keys[1:]))
+        limit = 4 * int(seconds / 4 * engine.frame_rate)
+        return replace((yield from real(engine, replace(utterance, limit=limit), *rest)), cut=False)
+
+    monkeypatch.setattr(FrameEngine, "speak", speak)
+    return prompts
+
+
+@each_inventor
 def test_a_long_text_in_an_invented_voice_is_cloned_from_its_own_start(tiny, monkeypatch, kind):
     adapter = stage_of(tiny(kind, ends=False))._adapter
-    real, references = FrameEngine.speak, []
-
-    def speak_six_seconds(engine, utterance, *rest):
-        references.append(utterance.keys[1:])
-        result = yield from real(engine, replace(utterance, limit=4 * int(1.5 * engine.frame_rate)), *rest)
-        return replace(result, cut=False)
-
-    monkeypatch.setattr(FrameEngine, "speak", speak_six_seconds)
+    prompts = end_after(monkeypatch, 6)
     segments, text = watch(monkeypatch, adapter, "utterance"), " ".join([*EIGHT, *EIGHT[:3]])
     request = SpeechRequest(input=text, instructions="An old man.", seed=1)
     *_, end = run_alone(adapter.speak(request, Voice("default"), Script(text), Listener()))
@@ -285,7 +293,28 @@ def test_a_long_text_in_an_invented_voice_is_cloned_from_its_own_start(tiny, mon
     assert {(id(voice.features), voice.ref_text) for _, voice, *_ in later} == {
         (id(later[0][1].features), opening)
     }
-    assert later[0][1].features is not None
+
+    # Another seed changes nothing in a prompt but the sound that it holds.
+    request.seed, two_segments = 2, f"{opening} {later[0][2]}"
+    run_alone(adapter.speak(request, Voice("default"), Script(two_segments), Listener()))
+    assert (prompts[3] == prompts[0], prompts[4] == prompts[1]) == (True, False)
+
+
+@each_inventor
+async def test_so_is_a_text_in_several_requests_whichever_worker_they_reach(tiny, monkeypatch, kind):
+    same, other = stage_of(tiny(kind, ends=False)), stage_of(tiny(kind, ends=False))
+    prompts, narration = end_after(monkeypatch, 1), Narration(None)
+    _, first, second = (
+        {"input": text, "instructions": "Old."} | narration.fields_for(text)
+        for text in ("...", "It is **2**.", "Go.")
+    )
+    await spoken(same, first)
+    kept = await spoken(same, second)
+    remade = await spoken(other, second)
+    afresh = await spoken(same, second, opening=None)
+    assert prompts == [*prompts[:2] * 2, prompts[4]]  # only the other said the first again
+    assert (difference(kept.samples, remade.samples) < 1e-3, alike(kept, afresh)) == (True, False)
+    assert (await refusal(same, second, seed=None))[0] == "seed"
 
 
 @each_cloner
