@@ -30,6 +30,9 @@ def sentences(text, pieces=None, language=None):
         ["Dr. Jones paid 3.50 at example.com, e.g. on Monday.", "J. Smith did not."],
         ['"Stop!"', "She stopped."],
         ["No.", "It is No. 5."],
+        ["नमस्ते।", 'उसने कहा, "चलो।"', "ठीक है॥", "हाँ"],
+        ["كيف حالك؟", "یہ ٹھیک ہے۔", "نعم"],
+        ["សួស្តី។", "မင်္ဂလာပါ။", "ሰላም።", "Բարեւ։", "Այո"],
     ],
 )
 def test_sentences_end_where_a_reader_would_end_them(expected):
