@@ -2,10 +2,10 @@
 
 import asyncio
 import hashlib
-from collections import OrderedDict
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
+
+from cachetools import LRUCache
 
 from omnibus.encoders import Samples
 from omnibus.requests import SpeechRequest
@@ -18,11 +18,18 @@ from omnibus_services.tts.adapter import Cloner, Voice
 CAPACITY = 64  # references. Each is of at most 30 s, and takes a few megabytes of the device.
 
 
+@dataclass
+class _Encoding:
+    task: asyncio.Task[Any]
+    waiters: int = 0
+
+
 class Conditioning:
     def __init__(self, cloner: Cloner, scheduler: Scheduler) -> None:
         self._cloner = cloner
         self._scheduler = scheduler
-        self._encodings: OrderedDict[bytes, asyncio.Task[Any]] = OrderedDict()  # the longest unused first
+        self._features: LRUCache[bytes, Any] = LRUCache(CAPACITY)
+        self._under_way: dict[bytes, _Encoding] = {}
         self._encoder = asyncio.Lock()
 
     async def encoded(self, request: SpeechRequest, voice: Voice) -> Voice:
@@ -31,12 +38,22 @@ class Conditioning:
             return voice
         mode = self._cloner.mode(request, voice)
         key = await asyncio.to_thread(_key, self._cloner.model, mode, voice.sample)
-        if (encoding := self._encodings.get(key)) is None:
-            encoding = self._encodings[key] = asyncio.create_task(self._encode(voice.sample, mode))
-            encoding.add_done_callback(partial(self._settle, key))
-        self._encodings.move_to_end(key)
-        # The shield keeps a caller who hangs up from taking the work away from the others.
-        return replace(voice, sample=None, key=key, features=await asyncio.shield(encoding))
+        if key not in self._features:
+            self._features[key] = await self._shared(key, voice.sample, mode)
+        return replace(voice, sample=None, key=key, features=self._features[key])
+
+    async def _shared(self, key: bytes, sample: bytes, mode: str) -> Any:
+        """An encoding goes on for as long as anyone waits for it, and no longer."""
+        if key not in self._under_way:
+            self._under_way[key] = _Encoding(asyncio.create_task(self._encode(sample, mode)))
+        encoding = self._under_way[key]
+        encoding.waiters += 1
+        try:
+            return await asyncio.shield(encoding.task)
+        finally:
+            encoding.waiters -= 1
+            if not encoding.waiters:
+                self._under_way.pop(key).task.cancel()
 
     async def _encode(self, sample: bytes, mode: str) -> Any:
         samples = await asyncio.to_thread(_decoded, sample, self._cloner.sample_rate)
@@ -49,17 +66,6 @@ class Conditioning:
             async for _ in self._scheduler.run(job()):
                 pass
         return made[0]
-
-    def _settle(self, key: bytes, encoding: asyncio.Task[Any]) -> None:
-        if encoding.cancelled() or encoding.exception():
-            del self._encodings[key]
-        finished = [key for key, task in self._encodings.items() if task.done() and not _failed(task)]
-        for oldest in finished[:-CAPACITY]:
-            del self._encodings[oldest]
-
-
-def _failed(task: asyncio.Task[Any]) -> bool:
-    return task.cancelled() or task.exception() is not None
 
 
 def _key(model: str, mode: str, sample: bytes) -> bytes:

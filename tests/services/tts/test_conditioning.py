@@ -58,6 +58,18 @@ async def test_a_reference_is_encoded_once_off_the_loop_and_outlives_those_who_h
     assert ((await encode(ANN)).features, encode.encoded) == (1, [1])
 
 
+async def test_a_reference_that_nobody_waits_for_any_more_is_not_encoded():
+    encode = Counter()
+    encode.may_go_on.clear()
+    first = asyncio.create_task(encode(ANN))
+    await asyncio.to_thread(encode.begun.wait)
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(encode(BOB), 0.3)
+    encode.may_go_on.set()
+    assert [(await voice).features for voice in (first, encode(CAT), encode(BOB))] == [1, 3, 2]
+    assert encode.encoded == [1, 3, 2]
+
+
 async def test_the_key_is_of_content_mode_and_model():
     encode = Counter()
     voices = [
