@@ -17,6 +17,8 @@ from omnibus_services.spec import loading
 PIPELINE_INDEX = "model_index.json"  # names the parts of a checkpoint that diffusers saved
 SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model")  # settings and tokenizers
 _WEIGHTS = "model.safetensors"
+# With none of these, transformers makes a tokenizer that drops every word.
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 # Of a checkpoint that transformers saved: no code, no pickles, and no second copy in a subfolder.
 _CHECKPOINT = (*SMALL_FILES, _WEIGHTS, "model-*.safetensors")
 
@@ -156,7 +158,7 @@ def _whole(folder: Path, parts: Sequence[Sequence[str]]) -> Path:
             raise SetupError(
                 f"{folder} has no {path.name}. Save the model and its tokenizer with save_pretrained."
             )
-    for names in parts:
+    for names in (*parts, _VOCABULARIES):
         if not any((folder / name).is_file() for name in names):
             raise SetupError(f"{folder} has no {' or '.join(names)}. Download it again.")
     return folder

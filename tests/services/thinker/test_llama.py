@@ -95,6 +95,12 @@ def test_a_checkpoint_that_does_not_fit_its_layout_is_refused(tmp_path):
         stage_of(tmp_path)
 
 
+def test_a_checkpoint_without_its_vocabulary_is_refused(tmp_path):
+    (tiny_chat.checkpoint(tmp_path) / "tokenizer.json").unlink()
+    with pytest.raises(SetupError, match=r"has no tokenizer\.json or vocab\.json"):
+        stage_of(tmp_path)
+
+
 def test_a_base_model_and_a_quantized_one_say_what_to_do(tmp_path):
     (tiny_chat.checkpoint(tmp_path) / "chat_template.jinja").unlink()
     with pytest.raises(SetupError, match="no chat template"):
