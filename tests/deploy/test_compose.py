@@ -67,6 +67,12 @@ def test_the_broker_is_published_only_by_an_overlay_and_to_the_network_only_with
     assert set(composed("join", OMNIBUS_HEAD="head", **SECRETS)) == set(Stack.named("default").workers)
 
 
+def test_a_models_page_makes_that_model_the_gateways_default():
+    for page in (ROOT / "docs/models").glob("*.md"):
+        assert re.findall(r"(\S+) docker compose", page.read_text()) == [f"OMNIBUS_STACK={page.stem}"]
+    assert composed(OMNIBUS_STACK="voxcpm2")["gateway"]["environment"]["OMNIBUS_STACK"] == "voxcpm2"
+
+
 @pytest.mark.parametrize("stack", ["default", *GPU_STACKS])
 def test_a_stack_has_a_service_for_each_worker_in_an_image_that_can_run_it(stack):
     services, told = composed(profile=stack, HF_TOKEN="hf_mine"), Stack.named(stack)
