@@ -89,7 +89,7 @@ class Sliding:
 
 
 class Windowed:
-    """A transformer whose layers all slide, as a layer of a codec."""
+    """A transformer whose layers all slide by one window, as a layer of a codec."""
 
     def __init__(
         self, history: History, transformer: Transformer, slopes: Tensor | None = None, late: int = 0
@@ -100,9 +100,9 @@ class Windowed:
         self._transformer = transformer
         self._slopes = slopes
         self._seen = history.tail(1, dtype=torch.long)
+        (window,) = {layout.windows[layer] or 1 for layer in range(layout.layers)}
         self._tails = [
-            history.tail(layout.windows[layer] or 1, 2, layout.shared_heads, layout.head_size)
-            for layer in range(layout.layers)
+            history.tail(window, 2, layout.shared_heads, layout.head_size) for _ in range(layout.layers)
         ]
 
     def __call__(self, signal: Tensor, slots: Tensor) -> Tensor:
