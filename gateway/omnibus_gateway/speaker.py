@@ -64,7 +64,8 @@ class Speaker(Workers):
         request.dtype = "int16"
         reference = order.references[0] if order.references else None
         request.ref_text = order.ref_text or (reference.text if reference else None)
-        if uri := order.ref_audio or (reference and reference.audio_path):
+        uri = reference.audio_path if reference and not order.ref_audio else order.ref_audio
+        if uri is not None:
             request.ref_audio = await self._recording(uri if isinstance(uri, list) else [uri])
         request.sample_rate = rate_for(audio_format, order.sample_rate) or usual_rate
         request.voice = self.aliased(order.voice, openai_voice)

@@ -73,6 +73,25 @@ def test_so_does_a_stored_voice_until_it_is_replaced(stack, case):
 
 
 @each_case
+def test_a_request_may_say_what_a_stored_sample_says(stack, case):
+    form, files = {"name": "Bob", "consent": "given"}, {"audio_sample": CASES[case][1]["ref_audio"]}
+    httpx.post(f"{stack.url}/v1/audio/voices", data=form, files=files).raise_for_status()
+    assert off_the_makers(post(stack, body(case, voice="bob", ref_audio=None)).content, case) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("fields", "says"),
+    [
+        ({"model": "some/qwen", "voice": "ryan"}, "Qwen/Qwen3-TTS-12Hz-1.7B-CustomVoice"),
+        ({"model": "some/vox", "speaker_embedding": [0.5]}, "`ref_audio`"),
+    ],
+)
+def test_the_wrong_kind_of_voice_is_told_what_works(stack, fields, says):
+    response = post(stack, {"input": "Hi."} | fields)
+    assert (response.status_code, says in response.json()["error"]["message"]) == (400, True)
+
+
+@each_case
 def test_a_raw_stream_that_the_caller_cut_ends_well(stack, case):
     whole, raw = (post(stack, body(case, max_new_tokens=2, response_format=name)) for name in ("wav", "pcm"))
     assert (whole.headers["x-finish-reason"], raw.headers["transfer-encoding"]) == ("length", "chunked")
@@ -85,6 +104,8 @@ def test_a_raw_stream_that_the_caller_cut_ends_well(stack, case):
         ({"task_type": "VoiceDesign", "instructions": "Old."}, "task_type"),
         ({"extra_params": {"top_k": 10**30}}, "extra_params"),
         ({"max_new_tokens": 0}, "max_new_tokens"),
+        ({"model": "some/vox", "ref_audio": "", "ref_text": None}, "ref_audio"),
+        ({"model": "some/vox", "ref_audio": [], "ref_text": None}, "ref_audio"),
     ],
 )
 def test_a_bad_field_is_a_400_also_for_a_stream(stack, fields, param):

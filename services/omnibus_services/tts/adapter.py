@@ -77,6 +77,7 @@ class Voiced:
     capabilities: TTSCapabilities
     cloner: Cloner | None = None
     cloning_advice: str = "Name one of its own voices."  # for a caller, if it cannot clone
+    speaker_advice: str = ""  # for one who names a voice that it lacks
 
     def own_voice(self, name: str) -> str | None:
         """The model's spelling of a name, if that is one of its own voices."""

@@ -36,15 +36,16 @@ class Casting:
             return Voice(name=own)
         uploads: list[Manifest] = []
         with suppress(StoreUnavailableError):  # a broker without JetStream has no uploads
-            if voice := await self._upload(name):
+            if voice := await self._upload(name, request.ref_text):
                 return voice
             uploads = await self._store.manifests()
         own_names = self._capabilities.own_speakers
         known = listed([*own_names, *(upload.name for upload in uploads if self._can_use(upload))], limit=60)
         advice = f"Choose from: {known}." if known else "Upload one, or send `ref_audio`."
-        raise OmnibusError("unknown_voice", f"voice: There is no voice {quoted(name)}. {advice}", "voice")
+        message = f"voice: There is no voice {quoted(name)}. {advice} {self._adapter.speaker_advice}"
+        raise OmnibusError("unknown_voice", message.rstrip(), "voice")
 
-    async def _upload(self, name: str) -> Voice | None:
+    async def _upload(self, name: str, ref_text: str | None) -> Voice | None:
         if not (manifest := await self._store.find(name)):
             return None
         self._check_upload(manifest)
@@ -58,7 +59,7 @@ class Casting:
         while sum(map(len, self._cache.values())) > _CACHE_BYTES:
             self._cache.popitem(last=False)
         if manifest.embedding_source == "audio":
-            return Voice(sample=data, ref_text=manifest.ref_text)
+            return Voice(sample=data, ref_text=ref_text or manifest.ref_text)
         return Voice(embedding=_finite(np.frombuffer(data, "<f8"), "voice"))
 
     def _can_use(self, upload: Manifest) -> bool:
@@ -80,9 +81,9 @@ class Casting:
 
     def _check_embedding(self, length: int, param: str) -> None:
         if (wanted := self._capabilities.embedding_length) is None:
-            raise unsupported_field(
-                param, f"This model cannot clone a voice from an embedding. {self._adapter.cloning_advice}"
-            )
+            hears = self._capabilities.reference_audio
+            advice = "Send a sample, as `ref_audio`." if hears else self._adapter.cloning_advice
+            raise unsupported_field(param, f"This model cannot clone a voice from an embedding. {advice}")
         if length != wanted:
             raise invalid_field(param, f"The embedding has {length} values, and this model takes {wanted}.")
 

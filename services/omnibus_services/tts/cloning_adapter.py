@@ -53,9 +53,7 @@ class CloningAdapter(FrameAdapter):
                 "x_vector_only_mode", "This model needs a sample's words. Send `ref_text`."
             )
         if self.needs_transcript and voice.sample is not None and not (voice.ref_text or "").strip():
-            raise invalid_field(
-                "ref_text", "Send what the sample says; for a stored voice, when it is uploaded."
-            )
+            raise invalid_field("ref_text", "Send what the sample says.")
 
     def reference(self, request: SpeechRequest, voice: Voice) -> tuple[Any, str]:
         """The features of the voice to clone, or None, and what its sample says."""

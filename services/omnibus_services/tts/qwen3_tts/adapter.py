@@ -59,6 +59,7 @@ class Qwen3TTS(FrameAdapter):
         languages = [name for name in sizes["codec_language_id"] if "dialect" not in name]
         self._languages = {language_code(name) or name: name for name in languages}
         self.cloning_advice = _advice("Base")
+        self.speaker_advice = "" if self._task == "CustomVoice" else _advice("CustomVoice")
         self.capabilities = TTSCapabilities(
             supported_speakers=("default",)
             if self._task == "VoiceDesign"
