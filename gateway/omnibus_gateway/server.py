@@ -23,6 +23,7 @@ MAX_SOCKET_MESSAGE_BYTES = 4 * 1024 * 1024
 # Linux would queue minutes of audio for a slow reader and wake us only when a third has gone,
 # by when the worker would have given up on a listener who is simply playing it.
 _MAX_UNSENT_BYTES = 128 * 1024
+_TCP_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25)  # conda's Python for Linux lacks the name
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 async def serve(client: Client, routing: Routing, policy: Policy, host: str, port: int) -> None:
     """Serve until SIGTERM or SIGINT, then finish the responses under way. Without a broker, answer 503."""
     listener = listen(host, port, "--port")
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)
+    listener.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)
     if not policy.keys and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
         log.warning(
             "Warning: the gateway is open to the network with no API key, so anyone who reaches it can use "

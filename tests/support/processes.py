@@ -125,10 +125,10 @@ class Site:
         time.sleep(0.1)  # for its subscription to reach the broker
         return worker
 
-    def gateway(self, *arguments):
+    def gateway(self, *arguments, **environment):
         port = free_port()
         gateway = self.spawn(
-            [*OMNIBUS, "gateway", "--nats", self.nats, "--port", port, *arguments], "Listening"
+            [*OMNIBUS, "gateway", "--nats", self.nats, "--port", port, *arguments], "Listening", **environment
         )
         gateway.port, gateway.url = port, f"http://127.0.0.1:{port}"
         gateway.speech = f"{gateway.url}/v1/audio/speech"
