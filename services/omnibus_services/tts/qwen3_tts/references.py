@@ -111,7 +111,8 @@ def _mimi(sizes: dict[str, Any], weights: Weights) -> Any:
         dtype=torch.float32,
         output_loading_info=True,
     )
-    if missing := [name for name in report["missing_keys"] if not name.startswith("decoder.")]:
+    unused = ("decoder.", "decoder_transformer.", "upsample.")  # a later transformers has all in the first
+    if missing := [name for name in report["missing_keys"] if not name.startswith(unused)]:
         raise SetupError(
             f"The codec's encoder lacks the tensors {listed(missing, limit=3)}. Download it again."
         )
