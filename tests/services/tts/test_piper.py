@@ -17,7 +17,7 @@ from omnibus import Audio, Client
 from omnibus.errors import SetupError
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.phonemizer import Phonemizer
-from omnibus_services.tts.piper import adapter, cuts, network
+from omnibus_services.tts.piper import adapter, cuts, network, sessions
 from omnibus_services.tts.piper.files import fetch
 from omnibus_services.tts.piper.voice import MAX_PHONEMES
 from omnibus_services.tts.piper.voice import PiperVoice as Voice
@@ -107,6 +107,17 @@ def test_the_memory_of_a_busy_moment_is_given_back():
     with ThreadPoolExecutor(4) as pool:
         _kept = list(pool.map(in_one_window, range(4)))
     assert psutil.Process().memory_info().rss - before < 150e6  # they need 600 MB while they run
+
+
+def test_the_arena_keeps_no_block_but_its_first():
+    arena, process = sessions._shared_arena(), psutil.Process()
+    before = process.memory_info().rss
+    for blocks in (2, 3, 2, 3):
+        with arena.in_use():
+            held = [arena._zeros.run(None, {"count": np.array([15 << 20])}) for _ in range(blocks)]
+            assert process.memory_info().rss - before > 40e6
+            del held
+    assert process.memory_info().rss - before < 30e6
 
 
 @pytest.mark.parametrize("context", ["flow_context", "decoder_context"])

@@ -62,8 +62,8 @@ class _Arena:
         finally:
             with self._lock:
                 self._runs -= 1
-                if not self._runs:
-                    self._zeros.run(None, {"count": np.array([1])}, self._shrink)
+                if not self._runs:  # even one number as its result could hold a block
+                    self._zeros.run(None, {"count": np.array([0])}, self._shrink)
 
 
 _shared_arena = cache(_Arena)
