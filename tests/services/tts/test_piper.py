@@ -1,9 +1,10 @@
 import asyncio
 import dataclasses
+import multiprocessing
 import platform
 import random
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from itertools import cycle
 
 import numpy as np
@@ -109,15 +110,23 @@ def test_the_memory_of_a_busy_moment_is_given_back():
     assert psutil.Process().memory_info().rss - before < 150e6  # they need 600 MB while they run
 
 
-def test_the_arena_keeps_no_block_but_its_first():
-    arena, process = sessions._shared_arena(), psutil.Process()
+def growth_of_the_arena():
+    """At its peaks, and after them."""
+    arena, process, peaks = sessions._shared_arena(), psutil.Process(), []
     before = process.memory_info().rss
     for blocks in (2, 3, 2, 3):
         with arena.in_use():
             held = [arena._zeros.run(None, {"count": np.array([15 << 20])}) for _ in range(blocks)]
-            assert process.memory_info().rss - before > 40e6
+            peaks.append(process.memory_info().rss - before)
             del held
-    assert process.memory_info().rss - before < 30e6
+    return min(peaks), process.memory_info().rss - before
+
+
+def test_the_arena_keeps_no_block_but_its_first():
+    # In a new process, since this one's heap has free pages that would hide the blocks.
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        peak, after = pool.submit(growth_of_the_arena).result()
+    assert (peak > 40e6, after < 30e6) == (True, True), (peak, after)
 
 
 @pytest.mark.parametrize("context", ["flow_context", "decoder_context"])
