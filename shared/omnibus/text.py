@@ -7,8 +7,8 @@ from typing import Literal
 MAX_SENTENCE_CHARACTERS = 400
 
 _SENTENCE_END = re.compile(
-    r"""[.!?…।॥؟۔։።]+["'”’»)\]*_`]*\s+(?=\S)"""
-    r"|[。！？។៕။]+[」』”）]*(?=[^。！？។៕။」』”）])"
+    r"""[.!?…។៕။፧।॥؟۔։።]+["'”’»)\]*_`]*\s+(?=\S)"""
+    r"|[。！？]+[」』”）]*(?=[^。！？」』”）])"
     r"|\n\s*\n"
     # A line break alone is only wrapping, unless a block of Markdown follows it.
     r"|\n(?=[ \t]*(?:[-*+•]\s|\d{1,3}[.)]\s|#{1,6}\s|\||```|~~~))"
@@ -21,8 +21,8 @@ _LIST_NUMBER = re.compile(r"\s*\d{1,3}")
 _BEFORE_A_NUMBER = re.compile(
     r"\b(?:No|[Aa]pprox|Fig|[Vv]ol|pp|Jan|Feb|Mar|Apr|Jun|Jul|Aug|Sept?|Oct|Nov|Dec)$"
 )
-_CLAUSE_END = re.compile(r"(?:(?<!\d),|[;:])\s|(?<=\d),\s(?=\D)|[，、；：،؛]")
-_CLAUSE_MARKS = frozenset(",;:—，、；：،؛")
+_CLAUSE_END = re.compile(r"(?:(?<!\d)[,،]|[;:؛])\s|(?<=\d)[,،]\s(?=\D)|[，、；：]")
+_CLAUSE_MARKS = frozenset(",;:—，、；：،؛។။።।")  # the last four end a sentence only before a space
 
 
 class Splitter:

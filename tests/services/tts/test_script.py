@@ -4,7 +4,7 @@ import pytest
 
 from omnibus import OmnibusError
 from omnibus.frames import Input
-from omnibus.text import MAX_SENTENCE_CHARACTERS
+from omnibus.text import MAX_SENTENCE_CHARACTERS, Splitter
 from omnibus_services.tts.script import Script
 
 
@@ -32,7 +32,7 @@ def sentences(text, pieces=None, language=None):
         ["No.", "It is No. 5."],
         ["नमस्ते।", 'उसने कहा, "चलो।"', "ठीक है॥", "हाँ"],
         ["كيف حالك؟", "یہ ٹھیک ہے۔", "نعم"],
-        ["សួស្តី។", "မင်္ဂလာပါ။", "ሰላም።", "Բարեւ։", "Այո"],
+        ["«សួស្តី។»", "បន្លែ ។ល។", "မင်္ဂလာပါ။", "ሰላም።", "ነህ፧", "Բարեւ։", "Այո"],
     ],
 )
 def test_sentences_end_where_a_reader_would_end_them(expected):
@@ -43,6 +43,12 @@ def test_sentences_end_where_a_reader_would_end_them(expected):
 def test_other_scripts_blank_lines_and_control_characters():
     assert sentences("你好。再见！") == ["你好。", "再见！"]
     assert sentences("Title\r\n\r\nA wrapped\r\nline with\x00a NUL") == ["Title", "A wrapped line with a NUL"]
+
+
+def test_an_arabic_comma_ends_a_clause_and_no_number():
+    splitter = Splitter("clause")
+    splitter.add("1،500 ريال، نعم")
+    assert splitter.take() == "1،500 ريال،"
 
 
 def test_code_and_titles_stay_whole():
