@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from omnibus.errors import SetupError
 from omnibus_services.engine.cache import attended, causal_mask
 from omnibus_services.engine.history import History
 from omnibus_services.engine.transformer import Transformer
@@ -100,7 +101,9 @@ class Windowed:
         self._transformer = transformer
         self._slopes = slopes
         self._seen = history.tail(1, dtype=torch.long)
-        (window,) = {layout.windows[layer] or 1 for layer in range(layout.layers)}
+        window, *others = {layout.windows[layer] or 1 for layer in range(layout.layers)}
+        if others:
+            raise SetupError("A codec whose layers have sliding windows of different sizes is not served.")
         self._tails = [
             history.tail(window, 2, layout.shared_heads, layout.head_size) for _ in range(layout.layers)
         ]
