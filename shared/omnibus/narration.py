@@ -3,19 +3,18 @@
 import random
 from typing import Any
 
-from omnibus.requests import MAX_OPENING_CHARACTERS
+from omnibus.requests import MAX_OPENING_CHARACTERS, MAX_OPENING_PIECES
 
 
 class Narration:
-    """A model may invent its voice. The seed and the first piece tell any of its workers which one it was."""
+    """A model may invent its voice. The seed and the first pieces tell its workers which one it was."""
 
     def __init__(self, seed: int | None) -> None:
         self._seed = random.getrandbits(63) if seed is None else seed
-        self._opening: str | None = None
+        self._opening: list[str] = []
 
     def fields_for(self, piece: str) -> dict[str, Any]:
         """To go with it in its request."""
-        fields, start = {"seed": self._seed, "opening": self._opening}, piece[:MAX_OPENING_CHARACTERS]
-        if self._opening is None and any(map(str.isalnum, start)):
-            self._opening = start
-        return fields
+        earlier = self._opening
+        self._opening = [*earlier, piece[:MAX_OPENING_CHARACTERS]][:MAX_OPENING_PIECES]
+        return {"seed": self._seed, "opening": earlier}

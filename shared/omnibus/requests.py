@@ -17,7 +17,7 @@ from omnibus import request_ids
 
 MAX_INPUT_CHARACTERS = 100_000
 MAX_PROMPT_CHARACTERS = 32_000
-MAX_OPENING_CHARACTERS = 4096
+MAX_OPENING_PIECES, MAX_OPENING_CHARACTERS = 8, 1024
 
 
 def _unwrapped(value: Any) -> Any:
@@ -134,10 +134,10 @@ class SpeechRequest(SpeechFields):
     ref_audio: bytes | None = Field(
         default=None, strict=True, description="A recording to clone, as a file's bytes."
     )
-    opening: str | None = Field(
-        default=None,
-        max_length=MAX_OPENING_CHARACTERS,
-        description="The `input` of an earlier request like this one. A voice that it invented speaks again.",
+    opening: list[Annotated[str, Field(max_length=MAX_OPENING_CHARACTERS)]] = Field(
+        default=[],
+        max_length=MAX_OPENING_PIECES,
+        description="The `input` of the first requests like this one. The voice that they invented goes on.",
     )
 
 

@@ -68,6 +68,10 @@ def test_so_does_a_stored_voice_until_it_is_replaced(stack, case):
 
     upload(CASES[case][1]["ref_audio"])
     assert off_the_makers(speak(), case) < 1e-4
+    assert (
+        off_the_makers(post(stack, body(case, voice="ann", ref_audio=None, ref_text=" ")).content, case)
+        < 1e-4
+    )
     upload(sample(16_000, 2, pitch=220))
     assert off_the_makers(speak(), case) > 1e-2
 
@@ -128,7 +132,7 @@ async def test_the_sentences_of_a_socket_keep_the_voice_of_the_first(stack):
         await line.send("input.text", text="Good day. Go on.")
         await line.send("input.done")
         _, second = (read_wav(wav)[0] for wav in await line.until("session.done") if isinstance(wav, bytes))
-    assert difference(second, await invented(stack, "Go on.", opening="Good day.")) < 1e-4
+    assert difference(second, await invented(stack, "Go on.", opening=["Good day."])) < 1e-4
     assert difference(second, await invented(stack, "Go on.")) > 1e-2
 
 
@@ -139,5 +143,5 @@ async def test_so_do_the_passages_of_a_book(stack, tmp_path):
     flags = ["--model", MODELS["VoxCPM2"], "--seed", 1, "--instructions", "Old.", "--nats", stack.nats]
     assert run_omnibus("say", "--file", "book.txt", *flags, cwd=tmp_path).returncode == 0
     rest = read_wav((tmp_path / "speech.wav").read_bytes())[0][len(await invented(stack, first, **style)) :]
-    assert difference(rest, await invented(stack, second, opening=first, **style)) < 1e-4
+    assert difference(rest, await invented(stack, second, opening=[first], **style)) < 1e-4
     assert difference(rest, await invented(stack, second, **style)) > 1e-2

@@ -97,24 +97,32 @@ class FrameEngine:
         self._advance = Batched(self._advance_all, max_batch=self.slots, stateless=False)
 
     def speak(
-        self, utterance: Utterance, listener: Listener | None, first_chunk: int = 1, keep_state: bool = False
+        self,
+        utterance: Utterance,
+        listener: Listener,
+        first_chunk: int = 1,
+        keep_state: bool = False,
+        aloud: bool = True,
     ) -> Generator[Call | Audio, Any, Spoken]:
-        """For `yield from` in a job. Without a listener it yields no sound."""
+        """For `yield from` in a job. Unless `aloud`, it yields no sound, but is scheduled as if it did."""
         with self._slots.claimed(utterance.keys, self._model.cache.copy) as slot:
             self._model.begin(slot.index)
             stream: Any = self._decoding.begin(slot.index, utterance.primed)
-            room = self.context - len(utterance.keys)
-            take = _Take(utterance, slot, stream, listener or Listener(), first_chunk, room)
+            take = _Take(utterance, slot, stream, listener, first_chunk, self.context - len(utterance.keys))
             while len(slot.held) < len(utterance.keys):
                 yield Call(self._read_chunk, take)
             while not take.over:
                 if not (yield Call(self._advance, take)):
                     raise self._model.cache.overflowed(slot)
-                if listener and stream.sound:
-                    sound, stream.sound = np.concatenate(stream.sound), []
-                    yield Audio(
-                        samples=finite(sound, "Serve it in a wider --dtype."), sample_rate=self.sample_rate
+                if stream.sound:
+                    sound, stream.sound = (
+                        finite(np.concatenate(stream.sound), "Serve it in a wider --dtype."),
+                        [],
                     )
+                    if aloud:
+                        yield Audio(samples=sound, sample_rate=self.sample_rate)
+                    else:
+                        listener.give(len(sound) / self.sample_rate)
             return Spoken(
                 take.frames, not take.ended, self._decoding.state(stream) if keep_state else Primed()
             )

@@ -36,7 +36,7 @@ class Casting:
             return Voice(name=own)
         uploads: list[Manifest] = []
         with suppress(StoreUnavailableError):  # a broker without JetStream has no uploads
-            if voice := await self._upload(name, request.ref_text):
+            if voice := await self._upload(name, (request.ref_text or "").strip()):
                 return voice
             uploads = await self._store.manifests()
         own_names = self._capabilities.own_speakers
@@ -45,7 +45,7 @@ class Casting:
         message = f"voice: There is no voice {quoted(name)}. {advice} {self._adapter.speaker_advice}"
         raise OmnibusError("unknown_voice", message.rstrip(), "voice")
 
-    async def _upload(self, name: str, ref_text: str | None) -> Voice | None:
+    async def _upload(self, name: str, ref_text: str) -> Voice | None:
         if not (manifest := await self._store.find(name)):
             return None
         self._check_upload(manifest)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field, ValidationError
 from safetensors.torch import load_file
 
-from omnibus.errors import Model, invalid_field, listed, quoted
+from omnibus.errors import Model, OmnibusError, invalid_field, listed, quoted
 from omnibus.frames import End, Usage
 from omnibus.requests import SpeechRequest
 from omnibus_services.engine.budget import fitted
@@ -32,12 +32,13 @@ from omnibus_services.spec import ModelSpec, loading
 from omnibus_services.tts.adapter import TTSAdapter, Voice
 from omnibus_services.tts.frame_options import FrameOptions, ProfileOptions
 from omnibus_services.tts.languages import language_code
+from omnibus_services.tts.opening import Opening
 from omnibus_services.tts.profiles import Profile, load_profiles
-from omnibus_services.tts.script import SEGMENT_BYTES, Script, joined
+from omnibus_services.tts.script import SEGMENT_BYTES, Script
 
 CPU_SLOTS, GPU_SLOTS = 8, 64
 _ENOUGH_TO_CLONE_SECONDS = 5
-_OPENINGS_KEPT = 64
+_OPENING_SEGMENTS_KEPT = 128
 
 Position = tuple[int, tuple[int, ...]]  # of a prompt: a token, and a code of each book
 Adapter = TypeVar("Adapter", bound="FrameAdapter")
@@ -51,7 +52,7 @@ class FrameAdapter(TTSAdapter):
     def __init__(self, engine: FrameEngine) -> None:
         self.engine = engine
         self.max_jobs = engine.slots
-        self._openings: LRUCache[tuple[str, str], Spoken] = LRUCache(_OPENINGS_KEPT)
+        self._openings: LRUCache[tuple[str, ...], Spoken] = LRUCache(_OPENING_SEGMENTS_KEPT)
 
     @abstractmethod
     def utterance(
@@ -90,9 +91,10 @@ class FrameAdapter(TTSAdapter):
 
     def _speak(self, request: SpeechRequest, voice: Voice, script: Script, listener: Listener) -> Job:
         chance, cap = seeded(request.seed), request.max_new_tokens
-        opening = _Opening(self.engine.frame_rate * _ENOUGH_TO_CLONE_SECONDS if self.invents(voice) else 0)
-        if opening.enough and request.opening:
-            yield from self._recall(request, voice, opening)
+        opening = Opening(self.engine.frame_rate * _ENOUGH_TO_CLONE_SECONDS if self.invents(voice) else 0)
+        for piece in request.opening if opening.is_short else ():
+            voice = yield from self._recall(request, voice, opening, piece, listener)
+        listener.dry_at = None  # nothing of that was heard
         tokens = frames = 0
         cut, text = False, ""
         while passage := (yield from script.next_passage(SEGMENT_BYTES)):
@@ -100,40 +102,48 @@ class FrameAdapter(TTSAdapter):
                 cut = True
                 break
             text = self._still_in_force(text, passage) + passage
-            if opening.state:
-                features = yield from self.features_of(opening.frames, opening.state)
-                voice, opening.state = replace(voice, features=features, ref_text=opening.text), None
+            voice = yield from self._cloned(voice, opening)
             utterance = self._checked(request, voice, self.utterance(request, voice, text, chance))
             first_chunk = 1 if frames else request.initial_codec_chunk_frames or 1
-            is_opening = len(opening.frames) < opening.enough
             spoken = yield from self.engine.speak(
                 replace(utterance, limit=cap - frames) if cap else utterance,
                 listener,
                 first_chunk,
-                is_opening and self.resumes_codec,
+                opening.is_short and self.resumes_codec,
             )
-            if is_opening and voice.features is None and not tokens and request.seed is not None:
-                self._openings[_opening_key(request, text)] = spoken
             tokens, frames = tokens + len(utterance.keys) + 1, frames + len(spoken.frames)
-            if spoken.cut:
-                cut = True  # the rest of the text is still worth hearing
-            elif is_opening:
-                opening.add(text, spoken.frames, spoken.codec_state)
+            cut |= spoken.cut  # the rest of the text is still worth hearing
+            if opening.is_short:
+                if request.seed is not None:
+                    self._openings[opening.key(request, text)] = spoken
+                opening.add(text, spoken)
         yield End(
             finish_reason="length" if cut else "stop", usage=Usage(input_tokens=tokens, output_tokens=frames)
         )
 
-    def _recall(self, request: SpeechRequest, voice: Voice, opening: "_Opening") -> Job:
-        """The first segment of an earlier request. A worker that lacks it says it again, unheard."""
-        text = yield from self.script(request, voice, request.opening or "").next_passage(SEGMENT_BYTES)
-        if not text:
-            return
-        if (spoken := self._openings.get(key := _opening_key(request, text))) is None:
-            first = self._checked(request, voice, self.utterance(request, voice, text, seeded(request.seed)))
-            first = replace(first, limit=request.max_new_tokens or first.limit)
-            spoken = self._openings[key] = yield from self.engine.speak(first, None, 1, self.resumes_codec)
-        if not spoken.cut:
-            opening.add(text, spoken.frames, spoken.codec_state)
+    def _cloned(self, voice: Voice, opening: Opening) -> Generator[Call, Any, Voice]:
+        if opening.state:
+            features = yield from self.features_of(opening.frames, opening.state)
+            voice, opening.state = replace(voice, features=features, ref_text=opening.text), None
+        return voice
+
+    def _recall(
+        self, request: SpeechRequest, voice: Voice, opening: Opening, piece: str, listener: Listener
+    ) -> Generator[Any, Any, Voice]:
+        """Adds what an earlier request said to the opening. What this worker lacks, it says again unheard."""
+        script, chance = self.script(request, voice, piece), seeded(request.seed)
+        while opening.is_short and (text := (yield from script.next_passage(SEGMENT_BYTES))):
+            if (spoken := self._openings.get(key := opening.key(request, text))) is None:
+                voice = yield from self._cloned(voice, opening)
+                try:
+                    utterance = self._checked(request, voice, self.utterance(request, voice, text, chance))
+                except OmnibusError:  # as its own request was told
+                    break
+                utterance = replace(utterance, limit=request.max_new_tokens or utterance.limit)
+                spoken = yield from self.engine.speak(utterance, listener, 1, self.resumes_codec, False)
+                self._openings[key] = spoken
+            opening.add(text, spoken)
+        return voice
 
     def _still_in_force(self, before: str, passage: str) -> str:
         """Each segment is a prompt of its own, so it must be told again."""
@@ -164,23 +174,6 @@ class FrameAdapter(TTSAdapter):
             )
         # Those who are listening need only outlast a newcomer's start.
         self.headroom = min(self.headroom, 2 * (time.monotonic() - started))
-
-
-class _Opening:
-    """The start of a text in an invented voice, from which the rest is cloned."""
-
-    def __init__(self, enough: float) -> None:
-        self.enough = enough  # frames
-        self.text = ""
-        self.frames: list[Frame] = []
-        self.state: Primed | None = None  # the codec's, until these frames have been made the reference
-
-    def add(self, text: str, frames: list[Frame], state: Primed) -> None:
-        self.text, self.frames, self.state = joined(self.text, text), self.frames + frames, state
-
-
-def _opening_key(request: SpeechRequest, text: str) -> tuple[str, str]:
-    return text, repr(request.model_dump(exclude={"input", "opening"}))
 
 
 def most_slots(placement: Placement, options: FrameOptions) -> int:

@@ -304,17 +304,41 @@ def test_a_long_text_in_an_invented_voice_is_cloned_from_its_own_start(tiny, mon
 async def test_so_is_a_text_in_several_requests_whichever_worker_they_reach(tiny, monkeypatch, kind):
     same, other = stage_of(tiny(kind, ends=False)), stage_of(tiny(kind, ends=False))
     prompts, narration = end_after(monkeypatch, 1), Narration(None)
-    _, first, second = (
+    *earlier, last = (
         {"input": text, "instructions": "Old."} | narration.fields_for(text)
-        for text in ("...", "It is **2**.", "Go.")
+        for text in ("<br>", "It is **2**.", "So.", "Go.")
     )
-    await spoken(same, first)
-    kept = await spoken(same, second)
-    remade = await spoken(other, second)
-    afresh = await spoken(same, second, opening=None)
-    assert prompts == [*prompts[:2] * 2, prompts[4]]  # only the other said the first again
-    assert (difference(kept.samples, remade.samples) < 1e-3, alike(kept, afresh)) == (True, False)
-    assert (await refusal(same, second, seed=None))[0] == "seed"
+    for request in earlier[1:]:
+        await spoken(same, request)
+    segments = watch(monkeypatch, same._adapter, "utterance")
+    kept, remade = await spoken(same, last), await spoken(other, last)
+    assert [(voice.ref_text, text) for _, voice, text, _ in segments] == [("It is 2. So.", "Go.")]
+    assert (len(prompts), prompts[3], prompts[4] == prompts[0]) == (6, prompts[0], False)
+    assert difference(kept.samples, remade.samples) < 1e-3
+    assert not alike(kept, await spoken(same, last, opening=None))
+    assert (await refusal(same, last, seed=None))[0] == "seed"
+
+
+async def test_a_piece_that_was_refused_or_cut_is_left_out_of_the_voice(tiny, monkeypatch):
+    stage = stage_of(tiny("VoxCPM2"))
+    request = {"input": "Good day.", "seed": 1}
+    assert alike(await spoken(stage, request, opening=["𠮷" * 399 + "。"]), await spoken(stage, request))
+    request["max_new_tokens"] = 2
+    assert alike(await spoken(stage, request, opening=["Go on."]), await spoken(stage, request))
+
+
+def test_an_opening_that_is_said_again_is_scheduled_as_a_stream_and_not_as_an_overdue_start(
+    tiny, monkeypatch
+):
+    adapter, listener, playing = stage_of(tiny("VoxCPM2"))._adapter, Listener(), []
+    real = adapter.engine._stepper
+    monkeypatch.setattr(
+        adapter.engine, "_stepper", lambda *given: playing.append(bool(listener.dry_at)) or real(*given)
+    )
+    request = SpeechRequest(input="Go.", seed=1, opening=["Good day."])
+    *_, end = run_alone(adapter.speak(request, Voice("default"), Script("Go."), listener))
+    assert playing[:2] == [False, True]
+    assert not playing[-end.usage.output_tokens]
 
 
 @each_cloner

@@ -1,0 +1,29 @@
+"""The start of a text in an invented voice, from which the rest is cloned."""
+
+from dataclasses import dataclass, field
+
+from omnibus.requests import SpeechRequest
+from omnibus_services.engine.codec import Frame, Primed
+from omnibus_services.engine.frames import Spoken
+from omnibus_services.tts.script import joined
+
+
+@dataclass
+class Opening:
+    enough: float  # frames
+    text: str = ""
+    frames: list[Frame] = field(default_factory=list)
+    state: Primed | None = None  # the codec's, until these frames have been made the reference
+
+    @property
+    def is_short(self) -> bool:
+        return len(self.frames) < self.enough
+
+    def key(self, request: SpeechRequest, text: str) -> tuple[str, ...]:
+        """Stands for how this text would sound next."""
+        return self.text, text, repr(request.model_dump(exclude={"input", "opening"}))
+
+    def add(self, text: str, spoken: Spoken) -> None:
+        if not spoken.cut:  # a runaway's sound does not fit its words
+            self.text, self.state = joined(self.text, text), spoken.codec_state
+            self.frames = self.frames + spoken.frames
