@@ -115,10 +115,8 @@ class FrameEngine:
                 if not (yield Call(self._advance, take)):
                     raise self._model.cache.overflowed(slot)
                 if stream.sound:
-                    sound, stream.sound = (
-                        finite(np.concatenate(stream.sound), "Serve it in a wider --dtype."),
-                        [],
-                    )
+                    sound = finite(np.concatenate(stream.sound), "Serve it in a wider --dtype.")
+                    stream.sound = []
                     if aloud:
                         yield Audio(samples=sound, sample_rate=self.sample_rate)
                     else:

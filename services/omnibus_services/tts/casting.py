@@ -1,9 +1,9 @@
 """Finds the voice that a request means: inline, the model's own, or an upload."""
 
-from collections import OrderedDict
 from contextlib import suppress
 
 import numpy as np
+from cachetools import LRUCache
 
 from omnibus.errors import OmnibusError, invalid_field, listed, quoted, unsupported_field
 from omnibus.requests import SpeechRequest
@@ -18,7 +18,7 @@ class Casting:
         self._adapter = adapter
         self._capabilities = adapter.capabilities
         self._store = store
-        self._cache: OrderedDict[str, bytes] = OrderedDict()  # by digest, so never stale
+        self._cache: LRUCache[str, bytes] = LRUCache(_CACHE_BYTES, len)  # by digest, so never stale
 
     async def voice_for(self, request: SpeechRequest) -> Voice:
         """Beside an inline sample or embedding, the name is only a label."""
@@ -54,10 +54,7 @@ class Casting:
                 return None
             manifest, data = found  # it may have been replaced in between
             self._check_upload(manifest)
-        self._cache[manifest.sha256] = data
-        self._cache.move_to_end(manifest.sha256)
-        while sum(map(len, self._cache.values())) > _CACHE_BYTES:
-            self._cache.popitem(last=False)
+            self._cache[manifest.sha256] = data
         if manifest.embedding_source == "audio":
             return Voice(sample=data, ref_text=ref_text or manifest.ref_text)
         return Voice(embedding=_finite(np.frombuffer(data, "<f8"), "voice"))

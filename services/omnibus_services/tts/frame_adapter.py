@@ -92,9 +92,10 @@ class FrameAdapter(TTSAdapter):
     def _speak(self, request: SpeechRequest, voice: Voice, script: Script, listener: Listener) -> Job:
         chance, cap = seeded(request.seed), request.max_new_tokens
         opening = Opening(self.engine.frame_rate * _ENOUGH_TO_CLONE_SECONDS if self.invents(voice) else 0)
-        for piece in request.opening if opening.is_short else ():
-            voice = yield from self._recall(request, voice, opening, piece, listener)
-        listener.dry_at = None  # nothing of that was heard
+        if opening.is_short and request.opening:
+            for piece in request.opening:
+                voice = yield from self._recall(request, voice, opening, piece, listener)
+            listener.dry_at = None  # nothing of that was heard
         tokens = frames = 0
         cut, text = False, ""
         while passage := (yield from script.next_passage(SEGMENT_BYTES)):

@@ -293,6 +293,7 @@ def test_a_long_text_in_an_invented_voice_is_cloned_from_its_own_start(tiny, mon
     assert {(id(voice.features), voice.ref_text) for _, voice, *_ in later} == {
         (id(later[0][1].features), opening)
     }
+    assert later[0][1].features is not None
 
     # Another seed changes nothing in a prompt but the sound that it holds.
     request.seed, two_segments = 2, f"{opening} {later[0][2]}"
