@@ -10,7 +10,7 @@ import jsonschema
 import pytest
 
 from omnibus.errors import HTTP_STATUS
-from omnibus.frames import CONTROLS, REPLIES
+from omnibus.protocol.frames import CONTROLS, REPLIES
 from omnibus.schemas import schemas
 from omnibus_deploy.stack import Stack
 from tests.support.bare import publisher

@@ -17,10 +17,11 @@ from hypothesis.errors import Unsatisfiable
 from PIL import Image
 from schemathesis.checks import not_a_server_error
 
-from omnibus import ChatRequest, OmnibusError, wire
-from omnibus.broker_url import BrokerUrl
+from omnibus import ChatRequest, OmnibusError
 from omnibus.errors import SetupError, validated
-from omnibus.exchange import _known_frame
+from omnibus.protocol import wire
+from omnibus.transport.broker_url import BrokerUrl
+from omnibus.transport.exchange import _known_frame
 from omnibus_deploy import backups, books, load
 from omnibus_deploy.stack import SHIPPED, Stack
 from omnibus_gateway import chat, transcriptions, voices

@@ -8,11 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from omnibus import Audio, Client, Image, Text, wire
-from omnibus.frames import REPLIES
+from omnibus import Audio, Client, Image, Text
+from omnibus.protocol import wire
+from omnibus.protocol.frames import REPLIES
+from omnibus.protocol.requests.voices import folded
 from omnibus.text import MAX_SENTENCE_CHARACTERS, Splitter
 from omnibus.voice_store import VoiceStore
-from omnibus.voices import folded
 from omnibus_services.runtime.caller import _fitted
 from tests.support.bucket import values
 from tests.support.fuzzing import prose

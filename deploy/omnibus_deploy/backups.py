@@ -12,7 +12,7 @@ import soundfile
 from safetensors import safe_open
 
 from omnibus.errors import SetupError
-from omnibus.voices import MAX_SAMPLE_BYTES
+from omnibus.protocol.requests.voices import MAX_SAMPLE_BYTES
 
 # Reads one voice as the fields of `voices.add`.
 Reader = Callable[[], dict[str, Any]]

@@ -9,8 +9,8 @@ from typing import IO
 
 from omnibus import Card, Client, OmnibusError
 from omnibus.errors import SetupError, listed, quoted
-from omnibus.kinds import Kind
-from omnibus.subjects import model_token
+from omnibus.protocol.kinds import Kind
+from omnibus.protocol.subjects import model_token
 
 _HOW_TO_START = "Start a stack with `omnibus serve` (in a clone: ./run), or name its broker with --nats URL."
 _DISCOVERY_SECONDS = 0.25

@@ -12,14 +12,14 @@ import typer
 
 from omnibus import Audio, Client, End, Frame, Text
 from omnibus.audio import record
-from omnibus.broker import DEFAULT_URL
 from omnibus.encoders import open_encoder
 from omnibus.errors import SetupError, validated
 from omnibus.formats import FORMATS
-from omnibus.kinds import CHAT, TRANSCRIPTION
-from omnibus.stream import prepended
-from omnibus.subjects import DEFAULT_NAMESPACE
+from omnibus.protocol.kinds import CHAT, TRANSCRIPTION
+from omnibus.protocol.subjects import DEFAULT_NAMESPACE
 from omnibus.transcripts import MAX_FILE_BYTES, Transcript, TranscriptionRequest
+from omnibus.transport.broker import DEFAULT_URL
+from omnibus.transport.stream import prepended
 from omnibus_deploy import flags
 from omnibus_deploy.calling import chosen_model, format_for, running_stack, write
 from omnibus_services.recordings import mono_pieces

@@ -15,8 +15,8 @@ import uvloop
 from omnibus import Client, Text
 from omnibus.audio import record
 from omnibus.errors import OmnibusError, SetupError, listed
-from omnibus.kinds import SPEECH, TRANSCRIPTION, Kind
-from omnibus.stream import prepended
+from omnibus.protocol.kinds import SPEECH, TRANSCRIPTION, Kind
+from omnibus.transport.stream import prepended
 from omnibus_deploy import flags
 from omnibus_deploy.stack import Stack
 from omnibus_services.registry import Family

@@ -9,12 +9,12 @@ import typer
 
 from omnibus import Client
 from omnibus.audio import record
-from omnibus.broker import DEFAULT_URL
 from omnibus.errors import SetupError
 from omnibus.formats import FORMATS
-from omnibus.kinds import SPEECH
-from omnibus.narration import Narration
-from omnibus.subjects import DEFAULT_NAMESPACE
+from omnibus.protocol.kinds import SPEECH
+from omnibus.protocol.subjects import DEFAULT_NAMESPACE
+from omnibus.transport.broker import DEFAULT_URL
+from omnibus.voice_continuity import Narration
 from omnibus_deploy import flags
 from omnibus_deploy.books import frames_of_book, read_book
 from omnibus_deploy.calling import chosen_model, format_for, running_stack, write

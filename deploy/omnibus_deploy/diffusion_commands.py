@@ -13,13 +13,13 @@ from rich.console import Console
 
 from omnibus import Client, End, Frame, Image, Progress, Stream
 from omnibus.audio import record
-from omnibus.broker import DEFAULT_URL
 from omnibus.errors import SetupError
 from omnibus.formats import FORMATS
 from omnibus.images import IMAGE_FORMATS, encode_image, image_format_named
-from omnibus.kinds import IMAGE, SOUND
-from omnibus.stream import watched
-from omnibus.subjects import DEFAULT_NAMESPACE
+from omnibus.protocol.kinds import IMAGE, SOUND
+from omnibus.protocol.subjects import DEFAULT_NAMESPACE
+from omnibus.transport.broker import DEFAULT_URL
+from omnibus.transport.stream import watched
 from omnibus_deploy import flags
 from omnibus_deploy.calling import chosen_model, format_for, running_stack, write
 

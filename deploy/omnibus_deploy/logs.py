@@ -12,7 +12,7 @@ from enum import StrEnum
 from logging.handlers import QueueHandler, QueueListener
 from queue import Full, Queue
 
-from omnibus.request_ids import request_id
+from omnibus.protocol.request_ids import request_id
 
 _PACKAGES = ("omnibus", "omnibus_gateway", "omnibus_services", "omnibus_deploy")
 

@@ -14,10 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from omnibus import Card, Client, OmnibusError
-from omnibus.cards import missing
 from omnibus.errors import SetupError
-from omnibus.ports import listen
-from omnibus.wire import DRAIN_SECONDS
+from omnibus.protocol.cards import missing
+from omnibus.protocol.wire import DRAIN_SECONDS
+from omnibus.transport.ports import listen
 from omnibus_deploy.gpus import gpu_memories, share_out
 from omnibus_deploy.logs import LogFormat, LogLevel
 from omnibus_deploy.nats_server import find_nats_server, version_of

@@ -11,9 +11,9 @@ import uvloop
 from platformdirs import user_data_path
 
 from omnibus import Client
-from omnibus.broker import DEFAULT_URL
 from omnibus.errors import SetupError, listed
-from omnibus.subjects import DEFAULT_NAMESPACE
+from omnibus.protocol.subjects import DEFAULT_NAMESPACE
+from omnibus.transport.broker import DEFAULT_URL
 from omnibus_deploy import flags, logs
 from omnibus_deploy.gpus import take_a_gpu
 from omnibus_deploy.nats_server import find_nats_server

@@ -11,8 +11,8 @@ import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from omnibus.errors import SetupError, listed
-from omnibus.kinds import KINDS
-from omnibus.subjects import model_token
+from omnibus.protocol.kinds import KINDS
+from omnibus.protocol.subjects import model_token
 from omnibus_services.pipeline.stage import Chain
 from omnibus_services.registry import Family, family_by_name, family_of
 from omnibus_services.spec import ModelSpec, read_settings

@@ -11,9 +11,9 @@ from rich.live import Live
 from rich.table import Table
 
 from omnibus import Card, Client, OmnibusError
-from omnibus.broker import DEFAULT_URL
 from omnibus.errors import listed
-from omnibus.subjects import DEFAULT_NAMESPACE
+from omnibus.protocol.subjects import DEFAULT_NAMESPACE
+from omnibus.transport.broker import DEFAULT_URL
 from omnibus_deploy import flags
 from omnibus_deploy.calling import running_stack
 

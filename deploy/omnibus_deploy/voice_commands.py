@@ -10,10 +10,10 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from omnibus import Client, OmnibusError
-from omnibus.broker import DEFAULT_URL
 from omnibus.errors import SetupError, validated
-from omnibus.subjects import DEFAULT_NAMESPACE
-from omnibus.voices import AddVoice, folded
+from omnibus.protocol.requests.voices import AddVoice, folded
+from omnibus.protocol.subjects import DEFAULT_NAMESPACE
+from omnibus.transport.broker import DEFAULT_URL
 from omnibus_deploy import flags
 from omnibus_deploy.backups import voices_in, write_voice
 from omnibus_deploy.calling import running_stack

@@ -11,8 +11,8 @@ from omnibus.audio import Encoding, unpadded
 from omnibus.encoders import Signal
 from omnibus.errors import invalid_field
 from omnibus.formats import AudioFormat
-from omnibus.requests import SpeechRequest
-from omnibus.stream import watched
+from omnibus.protocol.requests.speech import SpeechRequest
+from omnibus.transport.stream import watched
 from omnibus_gateway.calls import AudioCall, Workers
 from omnibus_gateway.errors import ERROR_RESPONSES, error_detail
 from omnibus_gateway.replies import EVENT_STREAM, UNBUFFERED, Reply

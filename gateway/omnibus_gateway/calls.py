@@ -10,8 +10,8 @@ from pydantic import BaseModel
 from omnibus import Client, Frame, OmnibusError
 from omnibus.audio import Encoding, Recording, record
 from omnibus.formats import AudioFormat
-from omnibus.kinds import Kind
-from omnibus.stream import prepended
+from omnibus.protocol.kinds import Kind
+from omnibus.transport.stream import prepended
 from omnibus_gateway.catalog import Catalog
 from omnibus_gateway.metrics import FAILED_CALLS
 

@@ -4,10 +4,10 @@ import asyncio
 from dataclasses import dataclass, field
 
 from omnibus import Card, Client, OmnibusError
-from omnibus.cards import missing
 from omnibus.errors import invalid_field, listed, quoted
-from omnibus.kinds import Kind
-from omnibus.subjects import model_token
+from omnibus.protocol.cards import missing
+from omnibus.protocol.kinds import Kind
+from omnibus.protocol.subjects import model_token
 
 # A busy worker may miss the first round of discovery, and is not to be called missing for that.
 _SECOND_LOOK_SECONDS = 0.4

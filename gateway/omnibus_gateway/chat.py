@@ -10,12 +10,12 @@ from litestar.openapi import ResponseSpec
 from litestar.types import ASGIApp
 from pydantic import ConfigDict, Field
 
-from omnibus.chat import ChatRequest, SpeakingFields, ThinkingFields
-from omnibus.decoders import PictureFields
 from omnibus.errors import invalid_field, unsupported_field
 from omnibus.formats import AudioFormat, format_named
-from omnibus.kinds import CHAT
-from omnibus.requests import Request
+from omnibus.protocol.kinds import CHAT
+from omnibus.protocol.requests.base import Request
+from omnibus.protocol.requests.chat import ChatRequest, SpeakingFields, ThinkingFields
+from omnibus.protocol.requests.decoders import PictureFields
 from omnibus.transcripts import MAX_FILE_BYTES
 from omnibus_gateway.audio_replies import rate_for
 from omnibus_gateway.calls import AudioCall

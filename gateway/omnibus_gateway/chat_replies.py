@@ -13,12 +13,12 @@ from typing import Any
 
 from omnibus import Audio, End, Frame, Image, Text
 from omnibus.audio import record
-from omnibus.chat import ChatRequest
 from omnibus.encoders import to_int16
 from omnibus.errors import invalid_field
 from omnibus.formats import AudioFormat
 from omnibus.images import encode_image
-from omnibus.stream import prepended
+from omnibus.protocol.requests.chat import ChatRequest
+from omnibus.transport.stream import prepended
 from omnibus_gateway.calls import AudioCall, Workers
 from omnibus_gateway.replies import Reply
 

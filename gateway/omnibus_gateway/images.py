@@ -19,8 +19,8 @@ from pydantic import Field
 from omnibus import End, Frame, Image, ImageRequest, OmnibusError
 from omnibus.errors import invalid_field
 from omnibus.images import IMAGE_FORMATS, encode_image, image_format_named
-from omnibus.kinds import IMAGE
-from omnibus.stream import watched
+from omnibus.protocol.kinds import IMAGE
+from omnibus.transport.stream import watched
 from omnibus_gateway.calls import Call, Workers
 from omnibus_gateway.catalog import Catalog
 from omnibus_gateway.errors import ERROR_RESPONSES, error_detail

@@ -8,7 +8,7 @@ from typing import Any
 from litestar.enums import ScopeType
 from litestar.types import ASGIApp, Receive, Scope, Send
 
-from omnibus.request_ids import PATTERN, new_request_id, request_id
+from omnibus.protocol.request_ids import PATTERN, new_request_id, request_id
 from omnibus_gateway.metrics import FIRST_BYTE, REQUESTS, UNDER_WAY
 
 _STARTS = ("http.response.start", "websocket.http.response.start", "websocket.accept")

@@ -11,7 +11,7 @@ from pydantic import Field
 from omnibus import OmnibusError
 from omnibus.audio import unpadded
 from omnibus.errors import quoted, validated
-from omnibus.requests import Request
+from omnibus.protocol.requests.base import Request
 from omnibus_gateway.audio_replies import usage_fields
 from omnibus_gateway.errors import error_detail
 from omnibus_gateway.sockets import Socket, conversation

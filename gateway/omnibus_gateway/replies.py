@@ -13,7 +13,8 @@ from typing import Any
 
 from litestar.types import ASGIApp, Receive, Scope, Send
 
-from omnibus import OmnibusError, wire
+from omnibus import OmnibusError
+from omnibus.protocol import wire
 from omnibus_gateway.errors import error_detail
 
 UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}

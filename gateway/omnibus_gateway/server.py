@@ -11,8 +11,8 @@ import socket
 import uvicorn
 
 from omnibus import Client
-from omnibus.ports import listen
-from omnibus.wire import DRAIN_SECONDS
+from omnibus.protocol.wire import DRAIN_SECONDS
+from omnibus.transport.ports import listen
 from omnibus_gateway.app import create_app
 from omnibus_gateway.catalog import Routing
 from omnibus_gateway.observing import observed

@@ -9,7 +9,8 @@ from typing import Any
 from litestar import WebSocket
 from litestar.exceptions import WebSocketDisconnect
 
-from omnibus import OmnibusError, wire
+from omnibus import OmnibusError
+from omnibus.protocol import wire
 
 
 class Socket:

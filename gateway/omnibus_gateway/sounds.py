@@ -10,8 +10,8 @@ from pydantic import Field
 from omnibus import SoundRequest
 from omnibus.encoders import Signal
 from omnibus.formats import FORMATS, format_named
-from omnibus.kinds import SOUND
-from omnibus.requests import SoundFields
+from omnibus.protocol.kinds import SOUND
+from omnibus.protocol.requests.sound import SoundFields
 from omnibus_gateway.audio_replies import AUDIO_RESPONSES, rate_for, send_chunked, send_events, send_whole
 from omnibus_gateway.calls import AudioCall, Workers
 from omnibus_gateway.catalog import Catalog

@@ -9,10 +9,11 @@ from pydantic import Field
 from omnibus import Client, SpeechRequest
 from omnibus.errors import invalid_field
 from omnibus.formats import FORMATS, format_named
-from omnibus.kinds import SPEECH
-from omnibus.requests import Request, SpeechFields
+from omnibus.protocol.kinds import SPEECH
+from omnibus.protocol.requests.base import Request
+from omnibus.protocol.requests.speech import SpeechFields
+from omnibus.protocol.requests.voices import MAX_SAMPLE_BYTES, folded
 from omnibus.voice_store import StoreUnavailableError, VoiceStore
-from omnibus.voices import MAX_SAMPLE_BYTES, folded
 from omnibus_gateway.audio_replies import rate_for
 from omnibus_gateway.calls import AudioCall, Workers
 from omnibus_gateway.catalog import Catalog

@@ -10,9 +10,10 @@ from litestar import WebSocket, websocket
 
 from omnibus import End, OmnibusError
 from omnibus.errors import invalid_field, quoted, validated
-from omnibus.narration import Narration
-from omnibus.requests import MAX_INPUT_CHARACTERS, Request
+from omnibus.protocol.requests.base import Request
+from omnibus.protocol.requests.speech import MAX_INPUT_CHARACTERS
 from omnibus.text import Splitter
+from omnibus.voice_continuity import Narration
 from omnibus_gateway.sockets import Socket, conversation
 from omnibus_gateway.speaker import Plan, Speaker, SpeechOrder
 

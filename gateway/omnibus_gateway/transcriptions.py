@@ -12,7 +12,7 @@ from litestar.types import ASGIApp
 
 from omnibus import OmnibusError, Text
 from omnibus.errors import invalid_field, unsupported_field, validated
-from omnibus.kinds import TRANSCRIPTION
+from omnibus.protocol.kinds import TRANSCRIPTION
 from omnibus.transcripts import (
     MAX_FILE_BYTES,
     MEDIA_TYPES,

@@ -7,8 +7,8 @@ from typing import Any
 from litestar import Request, delete, get, post
 
 from omnibus.errors import invalid_field, unsupported_field, validated
-from omnibus.kinds import SPEECH
-from omnibus.voices import AddVoice
+from omnibus.protocol.kinds import SPEECH
+from omnibus.protocol.requests.voices import AddVoice
 from omnibus_gateway.calls import Workers
 from omnibus_gateway.catalog import Catalog
 from omnibus_gateway.errors import ERROR_RESPONSES

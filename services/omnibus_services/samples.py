@@ -4,7 +4,7 @@ import av
 import numpy as np
 
 from omnibus.errors import OmnibusError, invalid_field
-from omnibus.voices import MAX_SAMPLE_BYTES
+from omnibus.protocol.requests.voices import MAX_SAMPLE_BYTES
 from omnibus_services.recordings import MEDIA_TYPES, frames_of, opened
 
 MIN_SECONDS, MAX_SECONDS = 1, 30

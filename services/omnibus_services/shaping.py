@@ -7,10 +7,11 @@ import av
 import numpy as np
 from av.filter import Graph
 
-from omnibus.decoders import AudioDecoderRequest
 from omnibus.encoders import Samples, layout_of, to_int16
-from omnibus.frames import Audio, End
-from omnibus.requests import SoundRequest, SpeechRequest
+from omnibus.protocol.frames import Audio, End
+from omnibus.protocol.requests.decoders import AudioDecoderRequest
+from omnibus.protocol.requests.sound import SoundRequest
+from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.runtime.service import Frames
 
 # Text splitters make pieces of punctuation alone, and players choke on an empty file.

@@ -1,13 +1,15 @@
 """The Omnibus wire protocol and its asyncio client."""
 
-from omnibus.cards import Card
-from omnibus.chat import ChatRequest
 from omnibus.client import Client
 from omnibus.errors import OmnibusError
-from omnibus.frames import Audio, Codes, End, Frame, Image, Progress, Text, Usage
-from omnibus.requests import ImageRequest, SoundRequest, SpeechRequest
-from omnibus.stream import Stream
+from omnibus.protocol.cards import Card
+from omnibus.protocol.frames import Audio, Codes, End, Frame, Image, Progress, Text, Usage
+from omnibus.protocol.requests.chat import ChatRequest
+from omnibus.protocol.requests.image import ImageRequest
+from omnibus.protocol.requests.sound import SoundRequest
+from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus.transcripts import TranscriptionRequest
+from omnibus.transport.stream import Stream
 
 __all__ = [
     "Audio",

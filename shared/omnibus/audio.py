@@ -10,7 +10,7 @@ from typing import IO, Any, TypeVar
 from omnibus.encoders import Encoder, Signal, open_encoder
 from omnibus.errors import OmnibusError
 from omnibus.formats import format_named
-from omnibus.frames import Audio, End, Frame
+from omnibus.protocol.frames import Audio, End, Frame
 
 _SPOOL_BYTES = 2 * 1024 * 1024
 _READ_BYTES = 3 * 64 * 1024  # a multiple of three, so that pieces in base64 can be joined

@@ -9,16 +9,18 @@ from typing import Any, Literal, Self
 from nats.aio.msg import Msg
 from pydantic import BaseModel
 
-from omnibus import wire
-from omnibus.broker import DEFAULT_URL, Broker, nobody_listens
-from omnibus.cards import Card
-from omnibus.chat import ChatRequest
 from omnibus.errors import OmnibusError, validated
-from omnibus.frames import End
-from omnibus.requests import ImageRequest, SoundRequest, SpeechRequest
-from omnibus.stream import Stream
-from omnibus.subjects import DEFAULT_NAMESPACE, check_namespace, run_subject
+from omnibus.protocol import wire
+from omnibus.protocol.cards import Card
+from omnibus.protocol.frames import End
+from omnibus.protocol.requests.chat import ChatRequest
+from omnibus.protocol.requests.image import ImageRequest
+from omnibus.protocol.requests.sound import SoundRequest
+from omnibus.protocol.requests.speech import SpeechRequest
+from omnibus.protocol.subjects import DEFAULT_NAMESPACE, check_namespace, run_subject
 from omnibus.transcripts import TranscriptionRequest
+from omnibus.transport.broker import DEFAULT_URL, Broker, nobody_listens
+from omnibus.transport.stream import Stream
 
 DEFAULT_WINDOW = 4
 

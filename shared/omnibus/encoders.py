@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from omnibus.formats import AudioFormat
-from omnibus.frames import Audio
+from omnibus.protocol.frames import Audio
 
 Samples = NDArray[np.float32]
 

@@ -9,13 +9,16 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
-from omnibus.cards import Card
-from omnibus.chat import ChatRequest
-from omnibus.decoders import AudioDecoderRequest, ImageDecoderRequest
-from omnibus.frames import CONTROLS, REPLIES
-from omnibus.requests import Envelope, ImageRequest, SoundRequest, SpeechRequest
+from omnibus.protocol.cards import Card
+from omnibus.protocol.frames import CONTROLS, REPLIES
+from omnibus.protocol.requests.base import Envelope
+from omnibus.protocol.requests.chat import ChatRequest
+from omnibus.protocol.requests.decoders import AudioDecoderRequest, ImageDecoderRequest
+from omnibus.protocol.requests.image import ImageRequest
+from omnibus.protocol.requests.sound import SoundRequest
+from omnibus.protocol.requests.speech import SpeechRequest
+from omnibus.protocol.requests.voices import AddVoice, ListVoices, NamedVoice
 from omnibus.transcripts import TranscriptionRequest
-from omnibus.voices import AddVoice, ListVoices, NamedVoice
 
 
 def _one_of(models: Iterable[type[BaseModel]]) -> dict[str, Any]:

@@ -9,8 +9,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field
 
-from omnibus.frames import End, Frame, Text
-from omnibus.requests import MAX_PROMPT_CHARACTERS, Request
+from omnibus.protocol.frames import End, Frame, Text
+from omnibus.protocol.requests.base import MAX_PROMPT_CHARACTERS, Request
 
 MAX_FILE_BYTES = 25 * 1024 * 1024
 MEDIA_TYPES = {

@@ -21,9 +21,9 @@ from nats.js.kv import KeyValue
 from pydantic import ValidationError
 
 from nats import errors as nats_errors
-from omnibus.broker import Broker
 from omnibus.errors import OmnibusError, quoted
-from omnibus.voices import MAX_NAME_CHARACTERS, VoiceInfo, folded
+from omnibus.protocol.requests.voices import MAX_NAME_CHARACTERS, VoiceInfo, folded
+from omnibus.transport.broker import Broker
 
 FORMAT_VERSION = 1
 _WRITE_SECONDS = 60

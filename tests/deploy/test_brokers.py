@@ -12,8 +12,8 @@ import pytest
 
 import nats
 from omnibus import Client, OmnibusError
-from omnibus.broker_url import BrokerUrl
 from omnibus.errors import SetupError
+from omnibus.transport.broker_url import BrokerUrl
 from tests.support.cluster import Cluster
 from tests.support.processes import Site, free_port, wait_until
 from tests.support.sound import samples_of

@@ -1,7 +1,7 @@
 import pytest
 
 from omnibus.errors import SetupError
-from omnibus.kinds import KINDS
+from omnibus.protocol.kinds import KINDS
 from omnibus_deploy.stack import Stack
 
 

@@ -1,6 +1,6 @@
 import asyncio
 
-from omnibus import wire
+from omnibus.protocol import wire
 from omnibus_gateway.replies import replying
 
 

@@ -6,7 +6,8 @@ import msgpack
 import numpy as np
 import pytest
 
-from omnibus import Audio, Client, End, OmnibusError, Text, wire
+from omnibus import Audio, Client, End, OmnibusError, Text
+from omnibus.protocol import wire
 from tests.support.bare import publisher
 from tests.support.processes import Site, free_port
 from tests.support.sound import samples_of

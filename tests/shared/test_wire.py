@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from pydantic import ValidationError
 
-from omnibus import Audio, OmnibusError, wire
-from omnibus.subjects import is_inbox, run_subject
+from omnibus import Audio, OmnibusError
+from omnibus.protocol import wire
+from omnibus.protocol.subjects import is_inbox, run_subject
 
 
 @pytest.mark.parametrize("dtype", ["float32", ">f4", "float16", "int16", "int64", "uint8", "bool"])

@@ -10,7 +10,8 @@ import time
 import numpy as np
 import uvloop
 
-from omnibus import Audio, Client, End, Image, Text, wire
+from omnibus import Audio, Client, End, Image, Text
+from omnibus.protocol import wire
 from omnibus_deploy import logs
 from omnibus_services.runtime.jobs import Batched, Call
 from omnibus_services.runtime.worker import Worker

@@ -7,8 +7,8 @@ import signal
 import pytest
 
 from omnibus import Client, OmnibusError, voice_store
+from omnibus.protocol.requests.voices import VoiceInfo
 from omnibus.voice_store import VoiceStore
-from omnibus.voices import VoiceInfo
 from tests.support.bucket import values
 from tests.support.processes import wait_until
 

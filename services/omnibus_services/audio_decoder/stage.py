@@ -6,8 +6,8 @@ from dataclasses import asdict
 from typing import Any
 
 from omnibus import Audio, Client, End, SpeechRequest, Usage
-from omnibus.decoders import MAX_CODES, AudioDecoderRequest
 from omnibus.errors import invalid_field, validated
+from omnibus.protocol.requests.decoders import MAX_CODES, AudioDecoderRequest
 from omnibus.voice_store import VoiceStore
 from omnibus_services.engine.devices import finite, guarded
 from omnibus_services.runtime.jobs import Call, Job, Listener, Wait

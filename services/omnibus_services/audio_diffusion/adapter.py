@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from omnibus.requests import SoundRequest
+from omnibus.protocol.requests.sound import SoundRequest
 from omnibus_services.runtime.jobs import Job
 
 

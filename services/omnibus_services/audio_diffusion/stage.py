@@ -7,7 +7,7 @@ from typing import Any
 
 from omnibus.client import Client
 from omnibus.errors import invalid_field, validated
-from omnibus.requests import SoundRequest
+from omnibus.protocol.requests.sound import SoundRequest
 from omnibus_services.audio_diffusion.adapter import SoundAdapter
 from omnibus_services.engine.devices import guarded
 from omnibus_services.runtime.scheduler import Scheduler

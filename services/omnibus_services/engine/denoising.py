@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omnibus.frames import Progress
+from omnibus.protocol.frames import Progress
 from omnibus_services.runtime.jobs import Batched, Call
 
 

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from omnibus.frames import Audio
+from omnibus.protocol.frames import Audio
 from omnibus_services.engine.cache import CachedBatch, KVCache
 from omnibus_services.engine.codec import Decoding, Frame, Primed
 from omnibus_services.engine.devices import Placement, finite

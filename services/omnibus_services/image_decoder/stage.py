@@ -9,8 +9,8 @@ from PIL import Image as Pictures
 from PIL import ImageOps
 
 from omnibus import Client, End, Image, Usage
-from omnibus.decoders import ImageDecoderRequest
 from omnibus.errors import invalid_field, listed, quoted, validated
+from omnibus.protocol.requests.decoders import ImageDecoderRequest
 from omnibus_services.engine.devices import guarded
 from omnibus_services.runtime.jobs import Job
 from omnibus_services.runtime.scheduler import Scheduler

@@ -6,7 +6,7 @@ from contextlib import aclosing
 from typing import Any
 
 from omnibus import Audio, ChatRequest, Client, Codes, End, Image, OmnibusError
-from omnibus.decoders import PictureFields
+from omnibus.protocol.requests.decoders import PictureFields
 from omnibus_services.pipeline.calling import call
 from omnibus_services.pipeline.merging import merged
 from omnibus_services.runtime.service import Frames

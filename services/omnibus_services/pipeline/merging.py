@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import aclosing
 
-from omnibus.frames import Frame
+from omnibus.protocol.frames import Frame
 from omnibus_services.runtime.service import Frames
 
 

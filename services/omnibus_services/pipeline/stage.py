@@ -10,8 +10,8 @@ from cachetools import LRUCache
 from pydantic import BaseModel, Field
 
 from omnibus import Audio, Client, End, Text
-from omnibus.chat import AudioPart, ChatRequest, SpeakingFields, TextPart
 from omnibus.errors import invalid_field, unsupported_field
+from omnibus.protocol.requests.chat import AudioPart, ChatRequest, SpeakingFields, TextPart
 from omnibus_services.pipeline.calling import call
 from omnibus_services.pipeline.dictation import Dictation
 from omnibus_services.pipeline.merging import merged

@@ -3,8 +3,8 @@
 import asyncio
 from dataclasses import dataclass, field
 
-from omnibus.cards import Load
 from omnibus.errors import OmnibusError
+from omnibus.protocol.cards import Load
 
 # A free slot waits this long for the shared queue to name the oldest request of all replicas. Then it
 # goes to the oldest here, so nothing depends on JetStream but the order.

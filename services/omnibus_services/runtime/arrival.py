@@ -2,8 +2,8 @@
 
 from pydantic import BaseModel, Field, NonNegativeFloat
 
-from omnibus import wire
-from omnibus.request_ids import PATTERN, new_request_id
+from omnibus.protocol import wire
+from omnibus.protocol.request_ids import PATTERN, new_request_id
 
 CLAIM = wire.pack({"type": "claim"})
 

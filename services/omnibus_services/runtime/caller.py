@@ -8,11 +8,11 @@ from typing import Any
 
 from nats.aio.msg import Msg
 
-from omnibus import wire
-from omnibus.broker import Broker, nobody_listens
 from omnibus.errors import OmnibusError, invalid_field, validated
-from omnibus.frames import CONTROLS, Audio, Cancel, Credit, Error, Frame, Input, Part, Ready, Wait
-from omnibus.subjects import is_inbox
+from omnibus.protocol import wire
+from omnibus.protocol.frames import CONTROLS, Audio, Cancel, Credit, Error, Frame, Input, Part, Ready, Wait
+from omnibus.protocol.subjects import is_inbox
+from omnibus.transport.broker import Broker, nobody_listens
 from omnibus_services.runtime.arrival import CLAIM
 
 # Twice as often as the protocol promises: a beat is also how we learn that a caller has gone.

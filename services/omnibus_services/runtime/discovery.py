@@ -10,9 +10,9 @@ from importlib.metadata import version
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
-from omnibus.broker import Broker
-from omnibus.cards import Card
-from omnibus.subjects import is_inbox
+from omnibus.protocol.cards import Card
+from omnibus.protocol.subjects import is_inbox
+from omnibus.transport.broker import Broker
 
 
 async def advertise(broker: Broker, namespace: str, card: Card) -> list[Subscription]:

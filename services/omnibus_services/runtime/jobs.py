@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Generator, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
-from omnibus.frames import Frame
+from omnibus.protocol.frames import Frame
 
 Result = TypeVar("Result")
 

@@ -17,9 +17,9 @@ from prometheus_client import (
     disable_created_metrics,
 )
 
-from omnibus.cards import Record
 from omnibus.errors import HTTP_STATUS
 from omnibus.playback import Playback
+from omnibus.protocol.cards import Record
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 REGISTRY = CollectorRegistry()

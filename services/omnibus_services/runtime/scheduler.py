@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from omnibus.errors import OmnibusError
-from omnibus.frames import Audio, End, Frame
+from omnibus.protocol.frames import Audio, End, Frame
 from omnibus_services.runtime.jobs import Batched, Call, Job, Listener, Wait, run_calls
 from omnibus_services.runtime.metrics import batch_sizes
 from omnibus_services.runtime.service import Frames

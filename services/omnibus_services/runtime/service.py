@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from typing import Any, Protocol
 
 from omnibus.errors import unsupported_field
-from omnibus.frames import Frame, Input
+from omnibus.protocol.frames import Frame, Input
 
 NextInput = Callable[[], Awaitable[Input]]
 Frames = AsyncGenerator[Frame, None]

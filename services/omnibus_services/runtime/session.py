@@ -6,13 +6,13 @@ import time
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
-from omnibus import wire
-from omnibus.broker import Broker
 from omnibus.errors import OmnibusError, validated
-from omnibus.frames import Audio, End, Ready
 from omnibus.playback import Playback
-from omnibus.request_ids import request_id
-from omnibus.requests import Envelope
+from omnibus.protocol import wire
+from omnibus.protocol.frames import Audio, End, Ready
+from omnibus.protocol.request_ids import request_id
+from omnibus.protocol.requests.base import Envelope
+from omnibus.transport.broker import Broker
 from omnibus_services.runtime.admission import Admission, Place
 from omnibus_services.runtime.arrival import Arrival
 from omnibus_services.runtime.caller import Caller

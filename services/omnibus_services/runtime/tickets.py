@@ -14,10 +14,10 @@ from nats.js import JetStreamContext, api
 from nats.js.errors import NotFoundError
 
 from nats import errors
-from omnibus import wire
 from omnibus.client import Client
 from omnibus.errors import OmnibusError, validated
-from omnibus.subjects import is_inbox, is_job_subject
+from omnibus.protocol import wire
+from omnibus.protocol.subjects import is_inbox, is_job_subject
 from omnibus_services.runtime.admission import Admission, Place
 from omnibus_services.runtime.arrival import CLAIM, Arrival
 

@@ -15,12 +15,12 @@ from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 from prometheus_client import generate_latest
 
-from omnibus import wire
-from omnibus.cards import Card
 from omnibus.client import Client
 from omnibus.errors import OmnibusError, SetupError
-from omnibus.subjects import is_inbox, metrics_subject, new_job_subject, run_subject
-from omnibus.wire import DRAIN_SECONDS
+from omnibus.protocol import wire
+from omnibus.protocol.cards import Card
+from omnibus.protocol.subjects import is_inbox, metrics_subject, new_job_subject, run_subject
+from omnibus.protocol.wire import DRAIN_SECONDS
 from omnibus_services.runtime.admission import Admission, Place
 from omnibus_services.runtime.arrival import Arrival
 from omnibus_services.runtime.discovery import advertise

@@ -10,9 +10,9 @@ from typing import Any
 from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
-from omnibus.chat import ChatRequest
 from omnibus.errors import OmnibusError, SetupError, invalid_field, unsupported_field
-from omnibus.frames import Codes, End, Usage
+from omnibus.protocol.frames import Codes, End, Usage
+from omnibus.protocol.requests.chat import ChatRequest
 from omnibus_services.engine.budget import fitted
 from omnibus_services.engine.decoder import Decoder
 from omnibus_services.engine.devices import guarded

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from omnibus.errors import OmnibusError
-from omnibus.frames import Text
+from omnibus.protocol.frames import Text
 
 THINK, CALL = "<think>", "<tool_call>"
 

@@ -3,9 +3,9 @@
 import asyncio
 from typing import Any, Protocol
 
-from omnibus.chat import ChatRequest
 from omnibus.client import Client
 from omnibus.errors import unsupported_field
+from omnibus.protocol.requests.chat import ChatRequest
 from omnibus_services.runtime.service import Frames, NextInput, refuse_more
 
 

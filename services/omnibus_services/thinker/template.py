@@ -6,8 +6,8 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from omnibus.chat import AudioPart, ChatRequest, Message, Part, TextPart
 from omnibus.errors import SetupError, invalid_field, unsupported_field
+from omnibus.protocol.requests.chat import AudioPart, ChatRequest, Message, Part, TextPart
 from omnibus_services.engine.weights import plain_tokenizer
 
 _WORD_JOINER = "\u2060"  # which has no width

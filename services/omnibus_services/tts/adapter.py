@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from omnibus.encoders import Samples
 from omnibus.errors import listed, quoted, unsupported_field
-from omnibus.requests import SpeechRequest
-from omnibus.voices import folded
+from omnibus.protocol.requests.speech import SpeechRequest
+from omnibus.protocol.requests.voices import folded
 from omnibus_services.runtime.jobs import Call, Job, Listener
 from omnibus_services.runtime.scheduler import HEADROOM_SECONDS
 from omnibus_services.runtime.service import NextInput

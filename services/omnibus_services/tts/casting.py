@@ -6,7 +6,7 @@ import numpy as np
 from cachetools import LRUCache
 
 from omnibus.errors import OmnibusError, invalid_field, listed, quoted, unsupported_field
-from omnibus.requests import SpeechRequest
+from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus.voice_store import Manifest, StoreUnavailableError, VoiceStore
 from omnibus_services.tts.adapter import LARGEST_VALUE, Voice, Voiced
 

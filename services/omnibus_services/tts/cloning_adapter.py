@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from omnibus.errors import invalid_field, unsupported_field
-from omnibus.requests import SpeechRequest
+from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.frames import FrameEngine
 from omnibus_services.tts.adapter import Cloner, TTSCapabilities, Voice
 from omnibus_services.tts.frame_adapter import FrameAdapter, precomputed

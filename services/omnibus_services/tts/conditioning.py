@@ -8,7 +8,7 @@ from typing import Any
 from cachetools import LRUCache
 
 from omnibus.encoders import Samples
-from omnibus.requests import SpeechRequest
+from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.recordings import mono_start
 from omnibus_services.runtime.jobs import Job
 from omnibus_services.runtime.scheduler import Scheduler

@@ -17,8 +17,8 @@ from pydantic import BaseModel, Field, ValidationError
 from safetensors.torch import load_file
 
 from omnibus.errors import Model, OmnibusError, invalid_field, listed, quoted
-from omnibus.frames import End, Usage
-from omnibus.requests import SpeechRequest
+from omnibus.protocol.frames import End, Usage
+from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.budget import fitted
 from omnibus_services.engine.cache import KVCache
 from omnibus_services.engine.codec import Frame, Primed

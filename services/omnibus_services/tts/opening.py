@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from omnibus.requests import SpeechRequest
+from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.codec import Frame, Primed
 from omnibus_services.engine.frames import Spoken
 from omnibus_services.tts.script import joined

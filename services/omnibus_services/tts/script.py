@@ -6,8 +6,8 @@ from collections.abc import Generator
 from typing import cast
 
 from omnibus.errors import invalid_field
-from omnibus.frames import Input
-from omnibus.requests import MAX_INPUT_CHARACTERS
+from omnibus.protocol.frames import Input
+from omnibus.protocol.requests.speech import MAX_INPUT_CHARACTERS
 from omnibus.text import Splitter
 from omnibus_services.runtime.jobs import Wait
 from omnibus_services.runtime.service import NextInput

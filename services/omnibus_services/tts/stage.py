@@ -6,7 +6,7 @@ from typing import Any
 
 from omnibus.client import Client
 from omnibus.errors import invalid_field, validated
-from omnibus.requests import SpeechRequest
+from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus.voice_store import VoiceStore
 from omnibus_services.runtime.jobs import Listener
 from omnibus_services.runtime.scheduler import Scheduler

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from omnibus.errors import invalid_field, unsupported_field
-from omnibus.frames import End, Frame, Image, Progress, Usage
-from omnibus.requests import ImageRequest
+from omnibus.protocol.frames import End, Frame, Image, Progress, Usage
+from omnibus.protocol.requests.image import ImageRequest
 from omnibus_services.engine.devices import finite, place, seeded
 from omnibus_services.engine.pipelines import load_pipeline
 from omnibus_services.runtime.jobs import Call, Job, Reporting

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from omnibus.errors import invalid_field
-from omnibus.requests import ImageRequest
+from omnibus.protocol.requests.image import ImageRequest
 
 MAX_SIDE = 7680
 MAX_STEPS = 200

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from omnibus.errors import SetupError, invalid_field, listed
-from omnibus.requests import Lora
+from omnibus.protocol.requests.image import Lora
 from omnibus_services.spec import loading
 
 

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
-from omnibus import Card, Client, End, OmnibusError, wire
+from omnibus import Card, Client, End, OmnibusError
 from omnibus.errors import invalid_field, listed, quoted, validated
-from omnibus.subjects import model_token
+from omnibus.protocol import wire
+from omnibus.protocol.requests.voices import MAX_VOICES, AddVoice, ListVoices, NamedVoice, VoiceInfo, folded
+from omnibus.protocol.subjects import model_token
 from omnibus.voice_store import VoiceStore
-from omnibus.voices import MAX_VOICES, AddVoice, ListVoices, NamedVoice, VoiceInfo, folded
 from omnibus_services.runtime.service import Frames, NextInput, Service, confirm_caller
 from omnibus_services.runtime.worker import Worker
 from omnibus_services.samples import checked_media_type

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from omnibus import Audio, OmnibusError, Progress
-from omnibus.decoders import ImageDecoderRequest
 from omnibus.errors import SetupError
-from omnibus.frames import Input
+from omnibus.protocol.frames import Input
+from omnibus.protocol.requests.decoders import ImageDecoderRequest
 from omnibus_services.omni.hyperclovax import audio_decoder
 from omnibus_services.omni.hyperclovax.files import FIXED_VOICES
 from omnibus_services.omni.hyperclovax.shapes import SIZES

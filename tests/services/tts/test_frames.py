@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from omnibus import SpeechRequest
-from omnibus.narration import Narration
+from omnibus.voice_continuity import Narration
 from omnibus_services.engine.cache import LiveBatch
 from omnibus_services.engine.frames import FrameEngine
 from omnibus_services.engine.redecoding import Stretch

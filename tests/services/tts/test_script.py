@@ -3,7 +3,7 @@ import random
 import pytest
 
 from omnibus import OmnibusError
-from omnibus.frames import Input
+from omnibus.protocol.frames import Input
 from omnibus.text import MAX_SENTENCE_CHARACTERS, Splitter
 from omnibus_services.tts.script import Script
 

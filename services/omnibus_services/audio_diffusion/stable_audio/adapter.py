@@ -11,8 +11,8 @@ from torch import Tensor
 
 from omnibus.encoders import Samples
 from omnibus.errors import invalid_field
-from omnibus.frames import Audio, End, Usage
-from omnibus.requests import SoundRequest
+from omnibus.protocol.frames import Audio, End, Usage
+from omnibus.protocol.requests.sound import SoundRequest
 from omnibus_services.audio_diffusion.adapter import SoundCapabilities
 from omnibus_services.audio_diffusion.stable_audio.files import Options, fetch
 from omnibus_services.audio_diffusion.stable_audio.network import Transformer, decoder_layers

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from omnibus.chat import ChatRequest, Message, TextPart
+from omnibus.protocol.requests.chat import ChatRequest, Message, TextPart
 
 PAINT = "t2i_model_generation"
 _CODES = "discrete_image_token"

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
-from omnibus.decoders import ImageDecoderRequest
+from omnibus.protocol.requests.decoders import ImageDecoderRequest
 from omnibus_services.engine.denoising import Conditioning, Denoiser
 from omnibus_services.engine.devices import Placement, finite, place, seeded
 from omnibus_services.engine.weights import Table, Weights, load_network, quieten

@@ -15,9 +15,9 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from omnibus import ChatRequest, OmnibusError, Text
-from omnibus.chat import AudioPart, ImagePart, TextPart
 from omnibus.encoders import Samples
 from omnibus.errors import invalid_field, unsupported_field
+from omnibus.protocol.requests.chat import AudioPart, ImagePart, TextPart
 from omnibus_services.engine.devices import place
 from omnibus_services.engine.generation import Media, Prompt
 from omnibus_services.engine.weights import Weights, quieten

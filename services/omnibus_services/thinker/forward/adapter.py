@@ -8,9 +8,9 @@ from typing import Any
 
 import httpx2
 
-from omnibus.chat import CONSTRAINTS, ChatRequest, ThinkingFields
 from omnibus.errors import OmnibusError, SetupError, quoted
-from omnibus.frames import End, Text, Usage
+from omnibus.protocol.frames import End, Text, Usage
+from omnibus.protocol.requests.chat import CONSTRAINTS, ChatRequest, ThinkingFields
 from omnibus_services.runtime.service import Frames
 from omnibus_services.spec import ModelSpec
 from omnibus_services.thinker.forward.files import Options, fetch

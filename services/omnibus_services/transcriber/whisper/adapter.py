@@ -13,7 +13,7 @@ from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGU
 
 from omnibus.encoders import Samples
 from omnibus.errors import listed, quoted, unsupported_field
-from omnibus.frames import End, Text, Usage
+from omnibus.protocol.frames import End, Text, Usage
 from omnibus.transcripts import TranscriptionRequest
 from omnibus_services.engine.devices import place
 from omnibus_services.engine.sampling import Sampling

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from transformers import Qwen2Config, Qwen2Tokenizer
 
 from omnibus.errors import invalid_field
-from omnibus.requests import SpeechRequest
+from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.codec import Frame, Primed
 from omnibus_services.engine.devices import Placement
 from omnibus_services.engine.frames import FrameEngine, Utterance

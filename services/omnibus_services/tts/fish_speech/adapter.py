@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from omnibus.errors import invalid_field, quoted
-from omnibus.requests import SpeechRequest
+from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.codec import Decoding, Frame
 from omnibus_services.engine.devices import Placement
 from omnibus_services.engine.frames import FrameEngine, Utterance

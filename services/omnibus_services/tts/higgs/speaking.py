@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from pydantic import Field
 
-from omnibus.requests import SpeechRequest
+from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.books import forced, undelayed
 from omnibus_services.engine.codec import Decoding, Frame
 from omnibus_services.engine.devices import Placement

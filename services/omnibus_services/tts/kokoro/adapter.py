@@ -11,8 +11,8 @@ import onnxruntime
 
 from omnibus.encoders import Samples
 from omnibus.errors import invalid_field
-from omnibus.frames import Audio, End, Usage
-from omnibus.requests import SpeechRequest
+from omnibus.protocol.frames import Audio, End, Usage
+from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus.text import best_break
 from omnibus_services.runtime.jobs import Call, Job, Listener
 from omnibus_services.spec import ModelSpec, loading

@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 from pydantic_core import from_json
 
 from omnibus.errors import SetupError, invalid_field, listed, quoted
-from omnibus.requests import SpeechRequest
+from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine import speakers
 from omnibus_services.engine.codec import Decoding, Frame, Primed
 from omnibus_services.engine.devices import Placement

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from omnibus.encoders import Samples
-from omnibus.requests import SpeechRequest
+from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine import speakers
 from omnibus_services.engine.codec import encoded
 from omnibus_services.engine.devices import seeded

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from omnibus.requests import SpeechRequest
+from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.codec import Decoding, Frame
 from omnibus_services.engine.devices import Placement
 from omnibus_services.engine.frames import FrameEngine, Utterance

@@ -6,8 +6,8 @@ import numpy as np
 
 from omnibus.encoders import Samples
 from omnibus.errors import unsupported_field
-from omnibus.frames import Audio, End, Usage
-from omnibus.requests import SpeechRequest
+from omnibus.protocol.frames import Audio, End, Usage
+from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.runtime.jobs import Call, Job, Listener
 from omnibus_services.spec import ModelSpec, loading
 from omnibus_services.tts.adapter import TTSAdapter, TTSCapabilities, Voice, usable_cores

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from omnibus.errors import SetupError, invalid_field, unsupported_field
-from omnibus.requests import SpeechRequest
+from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.codec import Decoding, Frame, Primed
 from omnibus_services.engine.devices import Placement
 from omnibus_services.engine.frames import FrameEngine, Utterance

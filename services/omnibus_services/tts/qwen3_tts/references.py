@@ -15,7 +15,7 @@ from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import ECAPA_TimeDel
 
 from omnibus.encoders import Samples
 from omnibus.errors import SetupError, listed
-from omnibus.requests import SpeechRequest
+from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.codec import Primed
 from omnibus_services.engine.spectra import log_mels
 from omnibus_services.engine.weights import Weights

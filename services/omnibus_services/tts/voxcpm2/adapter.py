@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from omnibus.errors import invalid_field, unsupported_field
-from omnibus.requests import SpeechRequest
+from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.codec import Decoding, Frame, Primed
 from omnibus_services.engine.devices import Placement
 from omnibus_services.engine.frames import FrameEngine, Utterance

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from torch import Tensor
 
 from omnibus.encoders import Samples
-from omnibus.requests import SpeechRequest
+from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.codec import Primed
 from omnibus_services.runtime.jobs import Call, result_alone
 from omnibus_services.tts.adapter import Cloner, Voice

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
 from omnibus.errors import unsupported_field
-from omnibus.requests import SpeechRequest
+from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.codec import Decoding, Frame
 from omnibus_services.engine.devices import Placement
 from omnibus_services.engine.frames import FrameEngine, Utterance

@@ -8,7 +8,7 @@ import torch
 from transformers import HiggsAudioV2Config
 
 from omnibus.errors import unsupported_field
-from omnibus.requests import SpeechRequest
+from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.books import Books, delayed
 from omnibus_services.engine.decoder import Decoder
 from omnibus_services.engine.devices import Placement

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from transformers import Qwen3Config
 
-from omnibus.requests import SpeechRequest
+from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.books import Books, delayed
 from omnibus_services.engine.decoder import Decoder
 from omnibus_services.engine.devices import Placement

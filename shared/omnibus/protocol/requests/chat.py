@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_validator
 
-from omnibus.decoders import PictureFields
 from omnibus.errors import invalid_field, unsupported_field, validated
-from omnibus.requests import Request, SampleRate, SampleType, Seed, Speed
+from omnibus.protocol.requests.base import Request, SampleRate, SampleType, Seed, Speed
+from omnibus.protocol.requests.decoders import PictureFields
 
 _OFF: tuple[Any, ...] = (False, [], "none")
 # Fields that would change the answer, each with the values that would not. No reply has room for these...

@@ -3,7 +3,7 @@
 import random
 from typing import Any
 
-from omnibus.requests import MAX_OPENING_CHARACTERS, MAX_OPENING_PIECES
+from omnibus.protocol.requests.speech import MAX_OPENING_CHARACTERS, MAX_OPENING_PIECES
 
 
 class Narration:

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, NonNegativeInt
 
-from omnibus.tensors import Tensor
+from omnibus.protocol.tensors import Tensor
 
 
 class Wait(BaseModel):

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, field_validator
 
-from omnibus.requests import Request, SampleRate, SampleType, Seed, Speed, voice_name
+from omnibus.protocol.requests.base import Request, SampleRate, SampleType, Seed, Speed, voice_name
 
 MAX_CODES = 90_000  # of speech, which is an hour at 25 a second
 MAX_SIDE = 2048

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from omnibus.cards import Card
+from omnibus.protocol.cards import Card
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 from nats.aio.msg import Msg
 from pydantic import BaseModel, ValidationError
 
-from omnibus import wire
-from omnibus.broker import Broker, nobody_listens
 from omnibus.errors import OmnibusError
-from omnibus.frames import REPLIES, Cancel, Credit, End, Error, Frame, Part
+from omnibus.protocol import wire
+from omnibus.protocol.frames import REPLIES, Cancel, Credit, End, Error, Frame, Part
+from omnibus.transport.broker import Broker, nobody_listens
 
 if TYPE_CHECKING:
     from nats.aio.subscription import Subscription

@@ -15,9 +15,9 @@ from nats.aio.subscription import Subscription
 from nats.js import JetStreamContext
 
 from nats import errors
-from omnibus.broker_url import BrokerUrl
 from omnibus.errors import OmnibusError
-from omnibus.wire import message_limit
+from omnibus.protocol.wire import message_limit
+from omnibus.transport.broker_url import BrokerUrl
 
 DEFAULT_URL = "nats://127.0.0.1:4222"
 _RETRY_SECONDS = 0.25

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, Field, FiniteFloat
 
-from omnibus.requests import ONE_EMBEDDING, Request
+from omnibus.protocol.requests.base import ONE_EMBEDDING, Request
 
 MAX_SAMPLE_BYTES = 10 * 1024 * 1024
 MAX_VOICES = 1000

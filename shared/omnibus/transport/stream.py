@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable
 from typing import Any, Self
 
-from omnibus import wire
-from omnibus.broker import Broker
 from omnibus.errors import OmnibusError
-from omnibus.exchange import Exchange
-from omnibus.frames import End, Frame, Input, Progress, Ready
-from omnibus.request_ids import request_id
+from omnibus.protocol import wire
+from omnibus.protocol.frames import End, Frame, Input, Progress, Ready
+from omnibus.protocol.request_ids import request_id
+from omnibus.transport.broker import Broker
+from omnibus.transport.exchange import Exchange
 
 # A frozen worker stays in its queue group and swallows its share, so one more try is too few.
 _ATTEMPTS = 4

@@ -9,7 +9,7 @@ import msgpack
 from pydantic import BaseModel
 
 from omnibus.errors import OmnibusError
-from omnibus.frames import Part
+from omnibus.protocol.frames import Part
 
 MAX_MESSAGE_BYTES = 512 * 1024
 MAX_REQUEST_BYTES = 32 * 1024 * 1024

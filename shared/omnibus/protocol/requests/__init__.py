@@ -1,0 +1,1 @@
+"""The request schemas, one module for each kind of stage."""

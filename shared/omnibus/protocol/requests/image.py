@@ -1,0 +1,66 @@
+"""The request schema of the `vision` stage."""
+
+import re
+from typing import Any, Literal
+
+from pydantic import (
+    AliasChoices,
+    Field,
+    field_validator,
+)
+
+from omnibus.protocol.requests.base import NegativePrompt, Prompt, Request, Seed
+
+
+class Lora(Request):
+    """One of the LoRAs that the worker was started with."""
+
+    name: str | None = None
+    path: str | None = Field(
+        default=None,
+        validation_alias=AliasChoices("path", "local_path"),
+        description="In place of `name`: the source that the worker lists it with.",
+    )
+    scale: float = Field(default=1.0, ge=-10, le=10)
+
+
+class ImageRequest(Request):
+    """A request to the `vision` stage."""
+
+    prompt: Prompt = Field(description="What the picture is to show.")
+    negative_prompt: NegativePrompt = None
+    n: int = Field(default=1, ge=1, le=10, description="How many pictures.")
+    size: str = Field(default="auto", description="WIDTHxHEIGHT in pixels, or `auto` for the model's own.")
+    num_inference_steps: int | None = Field(
+        default=None, ge=1, le=200, description="Absent: the model's own."
+    )
+    guidance_scale: float | None = Field(
+        default=None, ge=0, le=20, description="How closely to follow `prompt`. Absent: the model's own."
+    )
+    true_cfg_scale: float | None = Field(
+        default=None,
+        ge=0,
+        le=20,
+        description="Above 1, a model with distilled guidance heeds `negative_prompt`.",
+    )
+    flow_shift: float | None = Field(
+        default=None, gt=0, le=100, description="Shifts a flow model's steps towards the noisy end."
+    )
+    seed: Seed = None
+    lora: Lora | None = None
+    generator_device: Literal["cpu"] = Field(default="cpu", description="Noise is always drawn on the CPU.")
+    layers: int | None = Field(default=None, description="No model makes layers, so any number is an error.")
+    extra_params: dict[str, Any] = Field(default={}, description="No model takes any, so any is an error.")
+
+    @field_validator("size")
+    @classmethod
+    def _auto_or_sides(cls, size: str) -> str:
+        if not re.fullmatch(r"auto|[1-9][0-9]{0,8}x[1-9][0-9]{0,8}", size.lower()):
+            raise ValueError("Give WIDTHxHEIGHT in pixels, such as 512x512, or auto.")
+        return size.lower()
+
+    @property
+    def sides(self) -> tuple[int, int] | None:
+        """The width and the height, unless the model is to choose."""
+        width, _, height = self.size.partition("x")
+        return (int(width), int(height)) if height else None

@@ -1,0 +1,1 @@
+"""The connection to NATS, and the requests in flight on it."""
