@@ -24,10 +24,10 @@ from omnibus.transport.broker_url import BrokerUrl
 from omnibus.transport.exchange import _known_frame
 from omnibus_deploy import backups, books, load
 from omnibus_deploy.stack import SHIPPED, Stack
-from omnibus_gateway import chat, transcriptions, voices
-from omnibus_gateway.chat_replies import transcript_of
-from omnibus_gateway.media import Media, inline_file
+from omnibus_gateway.dispatch.media import Media, inline_file
 from omnibus_gateway.policy import Policy
+from omnibus_gateway.responses.chat import transcript_of
+from omnibus_gateway.routes import chat, transcriptions, voices
 from omnibus_services.omni.hyperclovax.routing import TagReader
 from omnibus_services.pictures import read_picture
 from omnibus_services.runtime.caller import Caller

@@ -96,7 +96,7 @@ def gateway(
 ) -> None:
     """Run the gateway alone. A stack gives it aliases, defaults and the models to expect."""
     from omnibus_gateway import server  # here, to spare every other command Litestar's import
-    from omnibus_gateway.catalog import Routing
+    from omnibus_gateway.dispatch.catalog import Routing
 
     logs.set_up(log_format, log_level, serving=True)
     told = Stack.named(stack) if stack else Stack()

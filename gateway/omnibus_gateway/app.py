@@ -11,25 +11,25 @@ from litestar.openapi import OpenAPIConfig
 from litestar.openapi.plugins import SwaggerRenderPlugin
 
 from omnibus import Client, OmnibusError
-from omnibus_gateway.access import Gate
-from omnibus_gateway.calls import Workers
-from omnibus_gateway.catalog import Catalog, Routing
-from omnibus_gateway.chat import create_chat_completion
+from omnibus_gateway.dispatch.calls import Workers
+from omnibus_gateway.dispatch.catalog import Catalog, Routing
+from omnibus_gateway.dispatch.media import Media
+from omnibus_gateway.dispatch.speech_plan import Speaker
 from omnibus_gateway.errors import error_response
-from omnibus_gateway.images import create_images
-from omnibus_gateway.media import Media
-from omnibus_gateway.metrics import metrics
-from omnibus_gateway.models import health, list_models, list_speech_models, list_workers
-from omnibus_gateway.playground import playground
+from omnibus_gateway.middleware.auth import Gate
 from omnibus_gateway.policy import Policy
-from omnibus_gateway.realtime import realtime
-from omnibus_gateway.sounds import create_sound
-from omnibus_gateway.speaker import Speaker
-from omnibus_gateway.speech import create_speech
-from omnibus_gateway.speech_batch import create_speech_batch
-from omnibus_gateway.speech_socket import stream_speech
-from omnibus_gateway.transcriptions import create_transcription, create_translation
-from omnibus_gateway.voices import delete_voice, list_voices, upload_voice
+from omnibus_gateway.realtime.session import realtime
+from omnibus_gateway.routes.chat import create_chat_completion
+from omnibus_gateway.routes.images import create_images
+from omnibus_gateway.routes.metrics import metrics
+from omnibus_gateway.routes.models import health, list_models, list_speech_models, list_workers
+from omnibus_gateway.routes.playground import playground
+from omnibus_gateway.routes.sounds import create_sound
+from omnibus_gateway.routes.speech import create_speech
+from omnibus_gateway.routes.speech_batch import create_speech_batch
+from omnibus_gateway.routes.speech_socket import stream_speech
+from omnibus_gateway.routes.transcriptions import create_transcription, create_translation
+from omnibus_gateway.routes.voices import delete_voice, list_voices, upload_voice
 
 _EXPOSED = [
     "X-Request-Id",

@@ -14,8 +14,8 @@ from omnibus import Client
 from omnibus.protocol.wire import DRAIN_SECONDS
 from omnibus.transport.ports import listen
 from omnibus_gateway.app import create_app
-from omnibus_gateway.catalog import Routing
-from omnibus_gateway.observing import observed
+from omnibus_gateway.dispatch.catalog import Routing
+from omnibus_gateway.middleware.logging import observed
 from omnibus_gateway.policy import Policy
 
 _M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8

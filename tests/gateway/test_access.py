@@ -16,7 +16,7 @@ import websockets
 
 from omnibus import OmnibusError
 from omnibus.errors import SetupError
-from omnibus_gateway import media
+from omnibus_gateway.dispatch import media
 from omnibus_gateway.policy import Policy
 from tests.support.processes import Site, wait_until
 

@@ -1,7 +1,7 @@
 import asyncio
 
 from omnibus.protocol import wire
-from omnibus_gateway.replies import replying
+from omnibus_gateway.responses.reply import replying
 
 
 async def test_a_reader_that_never_reads_is_let_go(monkeypatch, caplog):

@@ -9,10 +9,10 @@ from litestar import Request, delete, get, post
 from omnibus.errors import invalid_field, unsupported_field, validated
 from omnibus.protocol.kinds import SPEECH
 from omnibus.protocol.requests.voices import AddVoice
-from omnibus_gateway.calls import Workers
-from omnibus_gateway.catalog import Catalog
+from omnibus_gateway.dispatch.calls import Workers
+from omnibus_gateway.dispatch.catalog import Catalog
 from omnibus_gateway.errors import ERROR_RESPONSES
-from omnibus_gateway.forms import form_parts, upload_operation
+from omnibus_gateway.responses.forms import form_parts, upload_operation
 
 MAX_BODY_BYTES = 11 * 1024 * 1024
 _TEXT_FIELDS = ("name", "consent", "speaker_embedding", "ref_text", "speaker_description")

@@ -22,7 +22,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from omnibus import Client, OmnibusError
 from omnibus.protocol import wire
 from omnibus.protocol.subjects import metrics_subject
-from omnibus_gateway.access import UNCOUNTED
+from omnibus_gateway.middleware.auth import UNCOUNTED
 
 _GATHER_SECONDS = 0.3
 

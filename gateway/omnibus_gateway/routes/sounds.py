@@ -12,10 +12,10 @@ from omnibus.encoders import Signal
 from omnibus.formats import FORMATS, format_named
 from omnibus.protocol.kinds import SOUND
 from omnibus.protocol.requests.sound import SoundFields
-from omnibus_gateway.audio_replies import AUDIO_RESPONSES, rate_for, send_chunked, send_events, send_whole
-from omnibus_gateway.calls import AudioCall, Workers
-from omnibus_gateway.catalog import Catalog
-from omnibus_gateway.replies import replying
+from omnibus_gateway.dispatch.calls import AudioCall, Workers
+from omnibus_gateway.dispatch.catalog import Catalog
+from omnibus_gateway.responses.audio import AUDIO_RESPONSES, rate_for, send_chunked, send_events, send_whole
+from omnibus_gateway.responses.reply import replying
 
 
 class SoundBody(SoundFields):

@@ -12,8 +12,8 @@ from omnibus.audio import Encoding, Recording, record
 from omnibus.formats import AudioFormat
 from omnibus.protocol.kinds import Kind
 from omnibus.transport.stream import prepended
-from omnibus_gateway.catalog import Catalog
-from omnibus_gateway.metrics import FAILED_CALLS
+from omnibus_gateway.dispatch.catalog import Catalog
+from omnibus_gateway.routes.metrics import FAILED_CALLS
 
 Request = TypeVar("Request", bound=BaseModel, covariant=True)
 Result = TypeVar("Result")

@@ -19,8 +19,8 @@ from omnibus.formats import AudioFormat
 from omnibus.images import encode_image
 from omnibus.protocol.requests.chat import ChatRequest
 from omnibus.transport.stream import prepended
-from omnibus_gateway.calls import AudioCall, Workers
-from omnibus_gateway.replies import Reply
+from omnibus_gateway.dispatch.calls import AudioCall, Workers
+from omnibus_gateway.responses.reply import Reply
 
 _AUDIO_ID = "audio_"
 _AUDIO_ID_SECONDS = 24 * 3600  # it never expires, but clients expect to be told a time

@@ -13,9 +13,9 @@ from omnibus.errors import invalid_field
 from omnibus.formats import AudioFormat
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus.transport.stream import watched
-from omnibus_gateway.calls import AudioCall, Workers
+from omnibus_gateway.dispatch.calls import AudioCall, Workers
 from omnibus_gateway.errors import ERROR_RESPONSES, error_detail
-from omnibus_gateway.replies import EVENT_STREAM, UNBUFFERED, Reply
+from omnibus_gateway.responses.reply import EVENT_STREAM, UNBUFFERED, Reply
 
 AUDIO_RESPONSES = ERROR_RESPONSES | {
     200: ResponseSpec(

@@ -12,10 +12,10 @@ from omnibus import OmnibusError
 from omnibus.audio import unpadded
 from omnibus.errors import quoted, validated
 from omnibus.protocol.requests.base import Request
-from omnibus_gateway.audio_replies import usage_fields
+from omnibus_gateway.dispatch.speech_plan import OPENAI_PCM_RATE, Speaker, SpeechOrder
 from omnibus_gateway.errors import error_detail
-from omnibus_gateway.sockets import Socket, conversation
-from omnibus_gateway.speaker import OPENAI_PCM_RATE, Speaker, SpeechOrder
+from omnibus_gateway.responses.audio import usage_fields
+from omnibus_gateway.responses.sockets import Socket, conversation
 
 MAX_RESPONSES = 256
 # A client sends all of a long answer's sentences at once; the later ones need no worker yet.

@@ -16,11 +16,11 @@ from pydantic import Field
 from omnibus import OmnibusError
 from omnibus.audio import Recording
 from omnibus.errors import validated
-from omnibus_gateway.audio_replies import usage_fields
+from omnibus_gateway.dispatch.speech_plan import Speaker, SpeechOrder
 from omnibus_gateway.errors import ERROR_RESPONSES
-from omnibus_gateway.replies import Reply, replying
-from omnibus_gateway.speaker import Speaker, SpeechOrder
-from omnibus_gateway.speech import MAX_BODY_BYTES
+from omnibus_gateway.responses.audio import usage_fields
+from omnibus_gateway.responses.reply import Reply, replying
+from omnibus_gateway.routes.speech import MAX_BODY_BYTES
 
 MAX_ITEMS = 32
 # Enough to keep a worker busy, and few enough to leave its slots to callers who are listening.

@@ -17,14 +17,14 @@ from omnibus.protocol.requests.base import Request
 from omnibus.protocol.requests.chat import ChatRequest, SpeakingFields, ThinkingFields
 from omnibus.protocol.requests.decoders import PictureFields
 from omnibus.transcripts import MAX_FILE_BYTES
-from omnibus_gateway.audio_replies import rate_for
-from omnibus_gateway.calls import AudioCall
-from omnibus_gateway.catalog import Catalog
-from omnibus_gateway.chat_replies import send_chunks, send_completion, transcript_of
+from omnibus_gateway.dispatch.calls import AudioCall
+from omnibus_gateway.dispatch.catalog import Catalog
+from omnibus_gateway.dispatch.media import inline_file
+from omnibus_gateway.dispatch.speech_plan import OPENAI_PCM_RATE, OPENAI_VOICES, Speaker
 from omnibus_gateway.errors import ERROR_RESPONSES
-from omnibus_gateway.media import inline_file
-from omnibus_gateway.replies import replying
-from omnibus_gateway.speaker import OPENAI_PCM_RATE, OPENAI_VOICES, Speaker
+from omnibus_gateway.responses.audio import rate_for
+from omnibus_gateway.responses.chat import send_chunks, send_completion, transcript_of
+from omnibus_gateway.responses.reply import replying
 
 MAX_BODY_BYTES = 36 * 1024 * 1024  # 25 MiB of recordings, in base64
 _COMPLETION = ResponseSpec(

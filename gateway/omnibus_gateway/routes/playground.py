@@ -5,12 +5,12 @@ from pathlib import Path
 from litestar import Response, get
 from litestar.exceptions import NotFoundException
 
-from omnibus_gateway.access import OPEN
+from omnibus_gateway.middleware.auth import OPEN
 
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _FILES = {
     path.name: (path.read_bytes(), _TYPES[path.suffix])
-    for path in (Path(__file__).parent / "page").iterdir()
+    for path in (Path(__file__).parents[1] / "page").iterdir()
     if path.suffix in _TYPES
 }
 _HEADERS = {

@@ -7,8 +7,8 @@ from litestar.openapi import ResponseSpec
 from pydantic import BaseModel
 
 from omnibus import Card, Client, OmnibusError
-from omnibus_gateway.access import OPEN, UNCOUNTED
-from omnibus_gateway.catalog import Catalog
+from omnibus_gateway.dispatch.catalog import Catalog
+from omnibus_gateway.middleware.auth import OPEN, UNCOUNTED
 
 
 class Model(BaseModel):

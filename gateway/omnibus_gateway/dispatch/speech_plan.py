@@ -14,10 +14,10 @@ from omnibus.protocol.requests.base import Request
 from omnibus.protocol.requests.speech import SpeechFields
 from omnibus.protocol.requests.voices import MAX_SAMPLE_BYTES, folded
 from omnibus.voice_store import StoreUnavailableError, VoiceStore
-from omnibus_gateway.audio_replies import rate_for
-from omnibus_gateway.calls import AudioCall, Workers
-from omnibus_gateway.catalog import Catalog
-from omnibus_gateway.media import Media, inline_file
+from omnibus_gateway.dispatch.calls import AudioCall, Workers
+from omnibus_gateway.dispatch.catalog import Catalog
+from omnibus_gateway.dispatch.media import Media, inline_file
+from omnibus_gateway.responses.audio import rate_for
 
 OPENAI_PCM_RATE = 24_000
 OPENAI_VOICES = {"alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"}

@@ -14,8 +14,8 @@ from omnibus.protocol.requests.base import Request
 from omnibus.protocol.requests.speech import MAX_INPUT_CHARACTERS
 from omnibus.text import Splitter
 from omnibus.voice_continuity import Narration
-from omnibus_gateway.sockets import Socket, conversation
-from omnibus_gateway.speaker import Plan, Speaker, SpeechOrder
+from omnibus_gateway.dispatch.speech_plan import Plan, Speaker, SpeechOrder
+from omnibus_gateway.responses.sockets import Socket, conversation
 
 CONFIG_SECONDS = 10.0
 IDLE_SECONDS = 30.0

@@ -7,9 +7,9 @@ from litestar import post
 from litestar.types import ASGIApp
 from pydantic import Field
 
-from omnibus_gateway.audio_replies import AUDIO_RESPONSES, send_chunked, send_events, send_whole
-from omnibus_gateway.replies import replying
-from omnibus_gateway.speaker import Speaker, SpeechOrder
+from omnibus_gateway.dispatch.speech_plan import Speaker, SpeechOrder
+from omnibus_gateway.responses.audio import AUDIO_RESPONSES, send_chunked, send_events, send_whole
+from omnibus_gateway.responses.reply import replying
 
 MAX_BODY_BYTES = 16 * 1024 * 1024
 

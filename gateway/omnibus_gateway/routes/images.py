@@ -21,10 +21,10 @@ from omnibus.errors import invalid_field
 from omnibus.images import IMAGE_FORMATS, encode_image, image_format_named
 from omnibus.protocol.kinds import IMAGE
 from omnibus.transport.stream import watched
-from omnibus_gateway.calls import Call, Workers
-from omnibus_gateway.catalog import Catalog
+from omnibus_gateway.dispatch.calls import Call, Workers
+from omnibus_gateway.dispatch.catalog import Catalog
 from omnibus_gateway.errors import ERROR_RESPONSES, error_detail
-from omnibus_gateway.replies import EVENT_STREAM, Reply, event, replying
+from omnibus_gateway.responses.reply import EVENT_STREAM, Reply, event, replying
 
 _PICTURES = ResponseSpec(
     dict[str, Any], description="The pictures: in base64, as a file, or as events", generate_examples=False

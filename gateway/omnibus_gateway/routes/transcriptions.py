@@ -21,11 +21,11 @@ from omnibus.transcripts import (
     TranscriptionFields,
     TranscriptionRequest,
 )
-from omnibus_gateway.calls import Call, Workers
-from omnibus_gateway.catalog import Catalog
+from omnibus_gateway.dispatch.calls import Call, Workers
+from omnibus_gateway.dispatch.catalog import Catalog
 from omnibus_gateway.errors import ERROR_RESPONSES
-from omnibus_gateway.forms import form_parts, upload_operation
-from omnibus_gateway.replies import Reply, replying
+from omnibus_gateway.responses.forms import form_parts, upload_operation
+from omnibus_gateway.responses.reply import Reply, replying
 
 _LISTS = ("timestamp_granularities", "include", "keywords", "languages")
 

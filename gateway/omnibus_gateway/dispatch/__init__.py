@@ -1,0 +1,1 @@
+"""Chooses the model for a request, and calls its worker."""

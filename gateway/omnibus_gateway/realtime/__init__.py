@@ -1,0 +1,1 @@
+"""OpenAI's Realtime API, at /v1/realtime."""

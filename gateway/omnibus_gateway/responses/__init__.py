@@ -1,0 +1,1 @@
+"""Turns a job's frames into HTTP responses and WebSocket messages."""
