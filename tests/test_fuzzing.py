@@ -28,16 +28,16 @@ from omnibus_gateway.dispatch.media import Media, inline_file
 from omnibus_gateway.policy import Policy
 from omnibus_gateway.responses.chat import transcript_of
 from omnibus_gateway.routes import chat, transcriptions, voices
+from omnibus_services.media.image_io import read_picture
+from omnibus_services.media.reference_audio import checked_media_type
 from omnibus_services.omni.hyperclovax.routing import TagReader
-from omnibus_services.pictures import read_picture
-from omnibus_services.runtime.caller import Caller
-from omnibus_services.samples import checked_media_type
-from omnibus_services.thinker.reading import CALL, THINK, Reader
-from omnibus_services.transcriber.tape import Tape
-from omnibus_services.tts.english import read_aloud
+from omnibus_services.runtime.reply_channel import Caller
+from omnibus_services.text.languages import language_code
+from omnibus_services.text.markdown import without_markdown
+from omnibus_services.text.normalize_en import read_aloud
+from omnibus_services.thinker.output_parser import CALL, THINK, Reader
+from omnibus_services.transcriber.chunker import Tape
 from omnibus_services.tts.kokoro.styles import blend_parts
-from omnibus_services.tts.languages import language_code
-from omnibus_services.tts.markdown import without_markdown
 from omnibus_services.tts.profiles import MANIFEST, load_profiles
 from tests.gateway.test_observing import DELTA, WAV
 from tests.support.fuzzing import made_of, mutated, prose, shaped_like

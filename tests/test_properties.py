@@ -14,7 +14,7 @@ from omnibus.protocol.frames import REPLIES
 from omnibus.protocol.requests.voices import folded
 from omnibus.text import MAX_SENTENCE_CHARACTERS, Splitter
 from omnibus.voice_store import VoiceStore
-from omnibus_services.runtime.caller import _fitted
+from omnibus_services.runtime.reply_channel import _fitted
 from tests.support.bucket import values
 from tests.support.fuzzing import prose
 from tests.support.processes import Site

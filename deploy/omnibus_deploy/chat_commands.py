@@ -22,7 +22,7 @@ from omnibus.transport.broker import DEFAULT_URL
 from omnibus.transport.stream import prepended
 from omnibus_deploy import flags
 from omnibus_deploy.calling import chosen_model, format_for, running_stack, write
-from omnibus_services.recordings import mono_pieces
+from omnibus_services.media.audio_io import mono_pieces
 
 _BY_SUFFIX = {"txt": "text", "srt": "srt", "vtt": "vtt", "json": "verbose_json"}
 _RATE = 16_000

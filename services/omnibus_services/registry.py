@@ -205,7 +205,7 @@ FAMILIES = (
     Family(
         name="openai-server",
         stages=("thinker",),
-        package="omnibus_services.thinker.forward",
+        package="omnibus_services.thinker.openai_proxy",
         hub_names=r"https?://.*",
     ),
     Family(

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from omnibus import OmnibusError
-from omnibus_services.pictures import read_picture
+from omnibus_services.media.image_io import read_picture
 
 GREY = Image.new("RGB", (40, 20), (100, 100, 100))
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from omnibus_services.shaping import Shaper
+from omnibus_services.media.postprocess import Shaper
 from tests.support.sound import pitch
 
 RATE = 22_050

@@ -14,7 +14,7 @@ from omnibus_services.registry import family_of
 from omnibus_services.runtime.jobs import Listener
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts import frame_adapter
-from omnibus_services.tts.adapter import Voice
+from omnibus_services.voices.voice import Voice
 from tests.peers.recorded import CASES, FILE, STRIDE
 from tests.support.processes import wait_until
 

@@ -16,8 +16,9 @@ from omnibus_deploy import logs
 from omnibus_services.runtime.jobs import Batched, Call
 from omnibus_services.runtime.worker import Worker
 from omnibus_services.spec import ModelSpec
-from omnibus_services.tts.adapter import TTSAdapter, TTSCapabilities
+from omnibus_services.tts.adapter import TTSAdapter
 from omnibus_services.tts.stage import SpeechStage
+from omnibus_services.voices.voice import TTSCapabilities
 
 RATE = 16_000
 WORD = (0.5 * np.sin(2 * np.pi * 400 * np.arange(RATE // 4) / RATE)).astype(np.float32)
@@ -156,7 +157,7 @@ def noise(shape, dtype):
 
 def faulty_piper():
     """Real Piper, whose phonemizer raises on the word `fail`."""
-    from omnibus_services.tts.phonemizer import Phonemizer
+    from omnibus_services.text.phonemizer import Phonemizer
     from omnibus_services.tts.piper import adapter
 
     real = Phonemizer.phonemize

@@ -10,13 +10,13 @@ from omnibus.errors import invalid_field, validated
 from omnibus.protocol.requests.decoders import MAX_CODES, AudioDecoderRequest
 from omnibus.voice_store import VoiceStore
 from omnibus_services.engine.devices import finite, guarded
+from omnibus_services.media.postprocess import shaped
 from omnibus_services.runtime.jobs import Call, Job, Listener, Wait
 from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.runtime.service import Frames, NextInput
-from omnibus_services.shaping import shaped
-from omnibus_services.tts.adapter import Voice, Voiced
-from omnibus_services.tts.casting import Casting
-from omnibus_services.tts.conditioning import Conditioning
+from omnibus_services.voices.reference_cache import Conditioning
+from omnibus_services.voices.resolver import Casting
+from omnibus_services.voices.voice import Voice, Voiced
 
 # In units. A window also pays for its context, so only the first ones, which are waited for, are short.
 # They do not follow the load, so that all streams have windows of one shape, and the same samples.

@@ -10,9 +10,9 @@ from omnibus.errors import invalid_field, validated
 from omnibus.protocol.requests.sound import SoundRequest
 from omnibus_services.audio_diffusion.adapter import SoundAdapter
 from omnibus_services.engine.devices import guarded
+from omnibus_services.media.postprocess import shaped
 from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.runtime.service import Frames, NextInput, refuse_more
-from omnibus_services.shaping import shaped
 
 MIN_SECONDS = 0.001
 

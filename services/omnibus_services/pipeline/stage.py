@@ -13,8 +13,8 @@ from omnibus import Audio, Client, End, Text
 from omnibus.errors import invalid_field, unsupported_field
 from omnibus.protocol.requests.chat import AudioPart, ChatRequest, SpeakingFields, TextPart
 from omnibus_services.pipeline.calling import call
-from omnibus_services.pipeline.dictation import Dictation
 from omnibus_services.pipeline.merging import merged
+from omnibus_services.pipeline.sentence_buffer import Dictation
 from omnibus_services.runtime.service import Frames, NextInput, Service, refuse_more
 
 # Each turn of a chat sends the recordings of the earlier ones again.
@@ -138,6 +138,6 @@ class Pipeline:
 
 def serving(model: Any, client: Client) -> list[Service]:
     """What the registry asks of a stage. A stack file's chains need no family."""
-    from omnibus_services.pipeline.fronts import fan_out  # here, since every process reads stack files
+    from omnibus_services.pipeline.omni_services import fan_out  # here, since every process reads stack files
 
     return fan_out(model, client)

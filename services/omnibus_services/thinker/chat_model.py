@@ -24,7 +24,7 @@ from omnibus_services.runtime.jobs import Job, run_alone
 from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.runtime.service import Frames
 from omnibus_services.thinker.options import ThinkerOptions
-from omnibus_services.thinker.reading import CALL, THINK, Reader
+from omnibus_services.thinker.output_parser import CALL, THINK, Reader
 from omnibus_services.thinker.template import ChatTemplate
 
 CPU_SLOTS, GPU_SLOTS = 16, 64

@@ -10,7 +10,7 @@ from omnibus_services.engine.devices import guarded
 from omnibus_services.runtime.jobs import Job
 from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.runtime.service import Frames, NextInput, refuse_more
-from omnibus_services.transcriber.tape import Tape
+from omnibus_services.transcriber.chunker import Tape
 
 
 class Transcriber(Protocol):

@@ -2,89 +2,17 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Generator
-from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from omnibus.encoders import Samples
 from omnibus.errors import listed, quoted, unsupported_field
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus.protocol.requests.voices import folded
-from omnibus_services.runtime.jobs import Call, Job, Listener
+from omnibus_services.runtime.jobs import Job, Listener
 from omnibus_services.runtime.scheduler import HEADROOM_SECONDS
 from omnibus_services.runtime.service import NextInput
-from omnibus_services.tts.languages import language_code
+from omnibus_services.text.languages import language_code
 from omnibus_services.tts.script import NO_TAGS, Script
+from omnibus_services.voices.voice import TTSCapabilities, Voice, Voiced
 
-# Of an embedding or a profile. One that overflowed in the model would spoil the cache for other requests.
-LARGEST_VALUE = 10_000
-
-
-@dataclass(frozen=True)
-class TTSCapabilities:
-    """Resolved once at load, and published on the worker's card."""
-
-    supported_speakers: tuple[str, ...]  # the first is the default; none, if the model only clones
-    supported_languages: tuple[str, ...]  # ISO 639-1
-    codec_frame_rate: float  # output tokens a second
-    precomputed_speakers: tuple[str, ...] = ()
-    reference_audio: bool = False
-    embedding_length: int | None = None
-    instructions: bool = False
-
-    @property
-    def own_speakers(self) -> tuple[str, ...]:
-        return (*self.supported_speakers, *self.precomputed_speakers)
-
-
-@dataclass(frozen=True)
-class Voice:
-    """Who is to speak: one of the model's own voices by name, or else an embedding, or else a sample."""
-
-    name: str | None = None
-    embedding: NDArray[np.float32] | None = None
-    sample: bytes | None = None
-    ref_text: str | None = None
-    features: Any = None  # what the family's `Cloner` made of the sample, by the time that it speaks
-    key: bytes | None = None  # stands for the sample, the model and the mode
-
-
-class Cloner(ABC):
-    """A family's part in `Conditioning`, which encodes one sample at a time."""
-
-    model: str
-    sample_rate: int  # at which it hears
-
-    def mode(self, request: SpeechRequest, voice: Voice) -> str:
-        """All that the features depend on, besides the sample."""
-        return ""
-
-    def heard(self, samples: Samples) -> Any:
-        """Slow work that needs no device, on a thread of its own. `encode` gets the result."""
-        return samples
-
-    @abstractmethod
-    def encode(self, heard: Any, mode: str, /) -> Generator[Call, Any, Any]:
-        """For `yield from` in a job: the features."""
-
-
-class Voiced:
-    """A model that speaks in its own voices, or in the caller's."""
-
-    capabilities: TTSCapabilities
-    cloner: Cloner | None = None
-    cloning_advice: str = "Name one of its own voices."  # for a caller, if it cannot clone
-    speaker_advice: str = ""  # for one who names a voice that it lacks
-
-    def own_voice(self, name: str) -> str | None:
-        """The model's spelling of a name, if that is one of its own voices."""
-        wanted = folded(name)
-        return next(
-            (speaker for speaker in self.capabilities.own_speakers if folded(speaker) == wanted), None
-        )
+__all__ = ["TTSAdapter", "TTSCapabilities", "Voice"]
 
 
 class TTSAdapter(Voiced, ABC):

@@ -29,12 +29,13 @@ from omnibus_services.engine.transformer import Layout
 from omnibus_services.engine.weights import quieten
 from omnibus_services.runtime.jobs import Call, Job, Listener, result_alone, run_alone
 from omnibus_services.spec import ModelSpec, loading
-from omnibus_services.tts.adapter import TTSAdapter, Voice
+from omnibus_services.text.languages import language_code
+from omnibus_services.tts.adapter import TTSAdapter
 from omnibus_services.tts.frame_options import FrameOptions, ProfileOptions
-from omnibus_services.tts.languages import language_code
-from omnibus_services.tts.opening import Opening
 from omnibus_services.tts.profiles import Profile, load_profiles
 from omnibus_services.tts.script import SEGMENT_BYTES, Script
+from omnibus_services.tts.voice_continuity import Opening
+from omnibus_services.voices.voice import Voice
 
 CPU_SLOTS, GPU_SLOTS = 8, 64
 _ENOUGH_TO_CLONE_SECONDS = 5

@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from omnibus.errors import SetupError
-from omnibus_services.tts.adapter import LARGEST_VALUE
+from omnibus_services.voices.voice import LARGEST_VALUE
 
 MANIFEST = "custom_voice_manifest.json"
 

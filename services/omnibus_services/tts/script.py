@@ -11,8 +11,8 @@ from omnibus.protocol.requests.speech import MAX_INPUT_CHARACTERS
 from omnibus.text import Splitter
 from omnibus_services.runtime.jobs import Wait
 from omnibus_services.runtime.service import NextInput
-from omnibus_services.tts.english import read_aloud
-from omnibus_services.tts.markdown import without_markdown
+from omnibus_services.text.markdown import without_markdown
+from omnibus_services.text.normalize_en import read_aloud
 
 SEGMENT_BYTES = 300  # of UTF-8, which is about 20 s of speech in any script
 NO_TAGS = "(?!)"

@@ -8,14 +8,15 @@ from omnibus.client import Client
 from omnibus.errors import invalid_field, validated
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus.voice_store import VoiceStore
+from omnibus_services.media.postprocess import shaped
 from omnibus_services.runtime.jobs import Listener
 from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.runtime.service import Frames, NextInput
-from omnibus_services.shaping import shaped
-from omnibus_services.tts.adapter import TTSAdapter, Voice
-from omnibus_services.tts.casting import Casting
-from omnibus_services.tts.conditioning import Conditioning
+from omnibus_services.tts.adapter import TTSAdapter
 from omnibus_services.tts.script import Script
+from omnibus_services.voices.reference_cache import Conditioning
+from omnibus_services.voices.resolver import Casting
+from omnibus_services.voices.voice import Voice
 
 
 class SpeechStage:

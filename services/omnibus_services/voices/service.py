@@ -17,9 +17,9 @@ from omnibus.protocol import wire
 from omnibus.protocol.requests.voices import MAX_VOICES, AddVoice, ListVoices, NamedVoice, VoiceInfo, folded
 from omnibus.protocol.subjects import model_token
 from omnibus.voice_store import VoiceStore
+from omnibus_services.media.reference_audio import checked_media_type
 from omnibus_services.runtime.service import Frames, NextInput, Service, confirm_caller
 from omnibus_services.runtime.worker import Worker
-from omnibus_services.samples import checked_media_type
 
 SWEEP_SECONDS = 300
 

@@ -14,11 +14,11 @@ from omnibus.errors import SetupError
 from omnibus.protocol.frames import Input
 from omnibus.protocol.requests.decoders import ImageDecoderRequest
 from omnibus_services.omni.hyperclovax import audio_decoder
+from omnibus_services.omni.hyperclovax.aspect_ratios import SIZES
 from omnibus_services.omni.hyperclovax.files import FIXED_VOICES
-from omnibus_services.omni.hyperclovax.shapes import SIZES
 from omnibus_services.runtime.jobs import result_alone
 from omnibus_services.spec import ModelSpec
-from omnibus_services.tts.adapter import Voice
+from omnibus_services.voices.voice import Voice
 from tests.peers.recorded import STRIDE
 from tests.peers.recorded_hyperclovax import FILE, INPUTS, SAMPLE
 from tests.support.hardware import each_device

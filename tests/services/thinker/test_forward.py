@@ -9,7 +9,7 @@ import pytest
 from omnibus import ChatRequest, OmnibusError
 from omnibus.errors import SetupError
 from omnibus_services.spec import ModelSpec
-from omnibus_services.thinker.forward.adapter import load
+from omnibus_services.thinker.openai_proxy.adapter import load
 
 
 class Upstream(BaseHTTPRequestHandler):

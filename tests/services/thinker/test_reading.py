@@ -3,7 +3,7 @@ import random
 import pytest
 
 from omnibus import OmnibusError
-from omnibus_services.thinker.reading import CALL, THINK, Reader
+from omnibus_services.thinker.output_parser import CALL, THINK, Reader
 
 ONE = '<tool_call>\n{"name": "f", "arguments": {"a": "é"}}\n</tool_call>'
 

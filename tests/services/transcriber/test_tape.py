@@ -5,7 +5,7 @@ import pytest
 import soundfile
 
 from omnibus import OmnibusError
-from omnibus_services.transcriber import tape
+from omnibus_services.transcriber import chunker as tape
 
 
 def silence(minutes):

@@ -6,9 +6,9 @@ import pytest
 from omnibus import OmnibusError, SpeechRequest
 from omnibus_services.runtime.jobs import Call
 from omnibus_services.runtime.scheduler import Scheduler
-from omnibus_services.tts import conditioning
-from omnibus_services.tts.adapter import Cloner, Voice
-from omnibus_services.tts.conditioning import Conditioning
+from omnibus_services.voices import reference_cache as conditioning
+from omnibus_services.voices.reference_cache import Conditioning
+from omnibus_services.voices.voice import Cloner, Voice
 from tests.peers.recorded import sample
 
 ANN, BOB, CAT = (sample(8_000, seconds) for seconds in (1, 2, 3))

@@ -10,8 +10,8 @@ import pytest
 from omnibus import Audio, Client, OmnibusError
 from omnibus_services.registry import FAMILIES, family_of
 from omnibus_services.spec import ModelSpec
-from omnibus_services.tts.adapter import TTSCapabilities
 from omnibus_services.tts.frame_adapter import FrameAdapter
+from omnibus_services.voices.voice import TTSCapabilities
 from tests.peers.recorded import sample
 from tests.support import (
     cosyvoice3,
@@ -119,4 +119,4 @@ def test_no_code_outside_a_familys_folder_names_it():
             re.IGNORECASE,
         )
     }
-    assert naming == {"omnibus_services/registry.py", "tts/phonemizer.py"}
+    assert naming == {"omnibus_services/registry.py", "text/phonemizer.py"}

@@ -1,6 +1,6 @@
 import pytest
 
-from omnibus_services.tts.english import read_aloud
+from omnibus_services.text.normalize_en import read_aloud
 
 READINGS = {
     "$3.50": "three dollars and fifty cents",

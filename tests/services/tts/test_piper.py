@@ -17,8 +17,9 @@ from piper import PiperVoice, SynthesisConfig
 from omnibus import Audio, Client
 from omnibus.errors import SetupError
 from omnibus_services.spec import ModelSpec
-from omnibus_services.tts.phonemizer import Phonemizer
-from omnibus_services.tts.piper import adapter, cuts, network, sessions
+from omnibus_services.text.phonemizer import Phonemizer
+from omnibus_services.tts.piper import adapter, network, sessions
+from omnibus_services.tts.piper import graph_split as cuts
 from omnibus_services.tts.piper.files import fetch
 from omnibus_services.tts.piper.voice import MAX_PHONEMES
 from omnibus_services.tts.piper.voice import PiperVoice as Voice

@@ -8,10 +8,10 @@ import pytest
 
 from omnibus import SpeechRequest
 from omnibus.errors import SetupError
-from omnibus_services.tts.adapter import Voice
 from omnibus_services.tts.qwen3_tts.codec import CodecDecoder
 from omnibus_services.tts.qwen3_tts.files import Options
 from omnibus_services.tts.qwen3_tts.talker import Talker
+from omnibus_services.voices.voice import Voice
 from tests.peers.recorded import sample
 from tests.support import qwen3_tts
 from tests.support.layouts import billions, empty_weights, profiles

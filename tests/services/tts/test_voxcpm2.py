@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from omnibus import SpeechRequest
-from omnibus_services.tts.adapter import Voice
 from omnibus_services.tts.voxcpm2.files import Options
 from omnibus_services.tts.voxcpm2.network import Network
+from omnibus_services.voices.voice import Voice
 from tests.peers.recorded import sample
 from tests.support import voxcpm2
 from tests.support.layouts import billions, empty_weights, profiles

@@ -11,7 +11,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from omnibus import ChatRequest
-from omnibus_services.omni.hyperclovax import asking, thinker
+from omnibus_services.omni.hyperclovax import prompt as asking
+from omnibus_services.omni.hyperclovax import thinker
 from omnibus_services.runtime.jobs import result_alone
 from omnibus_services.spec import ModelSpec
 from tests.support.hyperclovax import decoders

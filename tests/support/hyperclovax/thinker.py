@@ -7,8 +7,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as qwen
 
-from omnibus_services.omni.hyperclovax import asking
-from omnibus_services.omni.hyperclovax.shapes import SIZES
+from omnibus_services.omni.hyperclovax import prompt as asking
+from omnibus_services.omni.hyperclovax.aspect_ratios import SIZES
 from tests.support.hyperclovax.decoders import IMAGE_CODES, drawn
 from tests.support.layouts import linear, save, sizes_of, transformer
 

@@ -10,13 +10,13 @@ from omnibus_services.audio_decoder.stage import SHORT_WINDOW, Vocoder
 from omnibus_services.engine.devices import place
 from omnibus_services.engine.windows import decode_window, needed
 from omnibus_services.omni.hyperclovax.archives import Archive, read_archive
-from omnibus_services.omni.hyperclovax.asking import LANGUAGES
 from omnibus_services.omni.hyperclovax.bigvgan import BigVGAN
 from omnibus_services.omni.hyperclovax.files import CLONING, FIXED_VOICES, fetch
-from omnibus_services.omni.hyperclovax.speakers import SpeakerEncoder
+from omnibus_services.omni.hyperclovax.prompt import LANGUAGES
+from omnibus_services.omni.hyperclovax.speaker_encoder import SpeakerEncoder
 from omnibus_services.runtime.jobs import Batched, Call, run_calls
 from omnibus_services.spec import ModelSpec, loading
-from omnibus_services.tts.adapter import TTSCapabilities, Voice
+from omnibus_services.voices.voice import TTSCapabilities, Voice
 
 _DEFAULT_VOICE = "fkms"
 _MAX_BATCH = 16

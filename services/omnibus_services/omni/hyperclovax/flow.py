@@ -9,7 +9,7 @@ from torch.nn.functional import gelu, interpolate, layer_norm, rms_norm, scaled_
 
 from omnibus_services.engine.linear import linear
 from omnibus_services.engine.weights import Weights
-from omnibus_services.omni.hyperclovax.shapes import GRID
+from omnibus_services.omni.hyperclovax.aspect_ratios import GRID
 
 # What the makers' class takes where a config is silent.
 _DEFAULTS: dict[str, Any] = {

@@ -20,9 +20,9 @@ from omnibus.protocol.requests.decoders import ImageDecoderRequest
 from omnibus_services.engine.denoising import Conditioning, Denoiser
 from omnibus_services.engine.devices import Placement, finite, place, seeded
 from omnibus_services.engine.weights import Table, Weights, load_network, quieten
+from omnibus_services.omni.hyperclovax.aspect_ratios import GRID, SIZES
 from omnibus_services.omni.hyperclovax.files import fetch
 from omnibus_services.omni.hyperclovax.flow import Flow
-from omnibus_services.omni.hyperclovax.shapes import GRID, SIZES
 from omnibus_services.runtime.jobs import Call, result_alone
 from omnibus_services.spec import ModelSpec, loading
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from omnibus_services.omni.hyperclovax import asking
+from omnibus_services.omni.hyperclovax import prompt as asking
 from omnibus_services.spec import ModelSpec
 
 

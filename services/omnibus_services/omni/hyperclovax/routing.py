@@ -9,11 +9,11 @@ from typing import Any
 from torch import Tensor
 
 from omnibus import ChatRequest, Codes, Text
-from omnibus_services.omni.hyperclovax.asking import PAINT
-from omnibus_services.omni.hyperclovax.shapes import nearest_ratio
+from omnibus_services.omni.hyperclovax.aspect_ratios import nearest_ratio
+from omnibus_services.omni.hyperclovax.prompt import PAINT
 from omnibus_services.omni.hyperclovax.vocabulary import Vocabulary
 from omnibus_services.thinker.chat_model import Router
-from omnibus_services.thinker.reading import CALL, THINK, Reader, tool_call
+from omnibus_services.thinker.output_parser import CALL, THINK, Reader, tool_call
 
 HEARD, SPEAKER = "<user_transcript>", "<speaker_info>"
 _DROPPED = [

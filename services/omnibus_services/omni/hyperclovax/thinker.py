@@ -21,19 +21,19 @@ from omnibus.protocol.requests.chat import AudioPart, ImagePart, TextPart
 from omnibus_services.engine.devices import place
 from omnibus_services.engine.generation import Media, Prompt
 from omnibus_services.engine.weights import Weights, quieten
-from omnibus_services.omni.hyperclovax import hearing
-from omnibus_services.omni.hyperclovax.asking import PAINT, PAINT_CALL, PAINT_TOOL, asking_for_outputs
+from omnibus_services.media.audio_io import mono_start
+from omnibus_services.media.image_io import read_picture
+from omnibus_services.media.reference_audio import MAX_SECONDS, checked_media_type
+from omnibus_services.omni.hyperclovax import audio_encoder as hearing
 from omnibus_services.omni.hyperclovax.files import Options, fetch
+from omnibus_services.omni.hyperclovax.prompt import PAINT, PAINT_CALL, PAINT_TOOL, asking_for_outputs
 from omnibus_services.omni.hyperclovax.routing import HEARD, Routing, TagReader
-from omnibus_services.omni.hyperclovax.seeing import Picture, Seeing
+from omnibus_services.omni.hyperclovax.vision_encoder import Picture, Seeing
 from omnibus_services.omni.hyperclovax.vocabulary import Vocabulary
-from omnibus_services.pictures import read_picture
-from omnibus_services.recordings import mono_start
 from omnibus_services.runtime.jobs import Call, Job
-from omnibus_services.samples import MAX_SECONDS, checked_media_type
 from omnibus_services.spec import ModelSpec, loading
 from omnibus_services.thinker.chat_model import ChatModel, engine_of
-from omnibus_services.thinker.reading import CALL, THINK
+from omnibus_services.thinker.output_parser import CALL, THINK
 
 _REMEMBERED_MEDIA = 32  # each turn of a chat sends those of the earlier ones again
 _CLONING_RATE = 24_000

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from omnibus.errors import SetupError
-from omnibus_services.omni.hyperclovax.shapes import GRID, SIZES
+from omnibus_services.omni.hyperclovax.aspect_ratios import GRID, SIZES
 
 UNITS = 3**8
 

@@ -19,10 +19,10 @@ from omnibus_services.engine.devices import place
 from omnibus_services.engine.sampling import Sampling
 from omnibus_services.engine.slots import Slots
 from omnibus_services.engine.weights import load_network, plain_tokenizer, quieten
+from omnibus_services.media.vad import RATE, may_hold_speech, silent_lead, without_silence
 from omnibus_services.runtime.jobs import Call, Job, Wait
 from omnibus_services.spec import ModelSpec, loading
-from omnibus_services.transcriber.activity import RATE, may_hold_speech, silent_lead, without_silence
-from omnibus_services.transcriber.tape import Tape
+from omnibus_services.transcriber.chunker import Tape
 from omnibus_services.transcriber.whisper.decoding import Draft, WindowDecoder
 from omnibus_services.transcriber.whisper.files import Options, fetch
 from omnibus_services.transcriber.whisper.segments import (

@@ -13,8 +13,8 @@ from omnibus_services.engine.cache import CachedBatch, LiveBatch
 from omnibus_services.engine.devices import Placement
 from omnibus_services.engine.sampling import Sampler, Sampling
 from omnibus_services.engine.steps import Stepper
+from omnibus_services.media.vad import RATE
 from omnibus_services.runtime.jobs import Batched, Call
-from omnibus_services.transcriber.activity import RATE
 from omnibus_services.transcriber.whisper.network import Network
 from omnibus_services.transcriber.whisper.vocabulary import Vocabulary
 from omnibus_services.transcriber.whisper.words import token_starts

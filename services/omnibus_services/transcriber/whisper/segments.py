@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from omnibus.encoders import Samples
-from omnibus_services.transcriber.activity import FRAME, speech_follows, without_silence
+from omnibus_services.media.vad import FRAME, speech_follows, without_silence
 from omnibus_services.transcriber.whisper.decoding import Draft
 from omnibus_services.transcriber.whisper.vocabulary import TICK_SECONDS
 

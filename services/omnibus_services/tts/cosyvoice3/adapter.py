@@ -19,13 +19,13 @@ from omnibus_services.engine.redecoding import Redecoding
 from omnibus_services.engine.spelling import Spelling
 from omnibus_services.engine.weights import Weights
 from omnibus_services.spec import ModelSpec
-from omnibus_services.tts.adapter import Voice
 from omnibus_services.tts.cloning_adapter import CloningAdapter
 from omnibus_services.tts.cosyvoice3.codec import NO_REFERENCE, Decoder, Encoder
 from omnibus_services.tts.cosyvoice3.files import BACKBONE, Options, fetch
 from omnibus_services.tts.cosyvoice3.network import WINDOW, Network
 from omnibus_services.tts.cosyvoice3.tags import TAGS
 from omnibus_services.tts.frame_adapter import Drawing, columns, latest_meanings, overridden, warmed_up
+from omnibus_services.voices.voice import Voice
 
 _LANGUAGES = ("zh", "en", "ja", "ko", "de", "es", "fr", "it", "ru", "yue")
 _END_OF_PROMPT = "<|endofprompt|>"

@@ -18,9 +18,9 @@ from omnibus_services.engine.redecoding import Stretch
 from omnibus_services.engine.spectra import log_mels, resampled
 from omnibus_services.engine.weights import Weights
 from omnibus_services.runtime.jobs import Call
-from omnibus_services.tts.adapter import Cloner
 from omnibus_services.tts.cosyvoice3 import flow, vocoder
 from omnibus_services.tts.cosyvoice3.files import SPEECH_TOKENIZER
+from omnibus_services.voices.voice import Cloner
 
 NO_REFERENCE = Primed(
     [torch.zeros(0, dtype=torch.long), torch.zeros(0, flow.BANDS), torch.zeros(speakers.WIDTH)]

@@ -17,7 +17,7 @@ from omnibus_services.engine.frames import FrameEngine, Utterance
 from omnibus_services.engine.spelling import Spelling
 from omnibus_services.engine.weights import Weights
 from omnibus_services.spec import ModelSpec
-from omnibus_services.tts.adapter import Voice
+from omnibus_services.text.languages import EVERY_LANGUAGE
 from omnibus_services.tts.cloning_adapter import CloningAdapter
 from omnibus_services.tts.fish_speech.codec import Decoder, Encoder, quantizer_of
 from omnibus_services.tts.fish_speech.files import CODEC, Options, fetch
@@ -30,7 +30,7 @@ from omnibus_services.tts.frame_adapter import (
     overridden,
     warmed_up,
 )
-from omnibus_services.tts.languages import EVERY_LANGUAGE
+from omnibus_services.voices.voice import Voice
 
 _TASK = "convert the provided text to speech"
 _OPEN_TAGS = r"<\|(speaker:\d+|phoneme_start|phoneme_end)\|>"

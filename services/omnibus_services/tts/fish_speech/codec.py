@@ -25,7 +25,7 @@ from omnibus_services.engine.history import History
 from omnibus_services.engine.transformer import TERSE_NAMES, Layout, Transformer, rotary_frequencies
 from omnibus_services.engine.weights import Weights
 from omnibus_services.runtime.jobs import Call
-from omnibus_services.tts.adapter import Cloner
+from omnibus_services.voices.voice import Cloner
 
 _HEAD_SIZE = 64
 _FRAMES_A_CALL = 16

@@ -16,14 +16,15 @@ from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus.text import best_break
 from omnibus_services.runtime.jobs import Call, Job, Listener
 from omnibus_services.spec import ModelSpec, loading
-from omnibus_services.tts.adapter import TTSAdapter, TTSCapabilities, Voice, usable_cores
+from omnibus_services.text.languages import language_code
+from omnibus_services.text.phonemizer import Phonemizer
+from omnibus_services.tts.adapter import TTSAdapter, usable_cores
 from omnibus_services.tts.kokoro import styles
 from omnibus_services.tts.kokoro.files import ESPEAK_VOICES, Files, Options, fetch
 from omnibus_services.tts.kokoro.phonemes import respelled
-from omnibus_services.tts.languages import language_code
-from omnibus_services.tts.phonemizer import Phonemizer
 from omnibus_services.tts.profiles import load_profiles
 from omnibus_services.tts.script import Script
+from omnibus_services.voices.voice import TTSCapabilities, Voice
 
 SAMPLE_RATE = 24_000
 SAMPLES_PER_FRAME = 600

@@ -17,7 +17,7 @@ from omnibus_services.engine.history import History
 from omnibus_services.engine.transformer import Layout, Transformer, rotary_frequencies
 from omnibus_services.engine.weights import Weights
 from omnibus_services.runtime.jobs import Call
-from omnibus_services.tts.adapter import Cloner
+from omnibus_services.voices.voice import Cloner
 
 _NAMES = {
     r"\.in_projs?(\.0)?\.weight$": ".qkv_proj.weight",

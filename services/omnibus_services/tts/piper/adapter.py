@@ -10,13 +10,14 @@ from omnibus.protocol.frames import Audio, End, Usage
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.runtime.jobs import Call, Job, Listener
 from omnibus_services.spec import ModelSpec, loading
-from omnibus_services.tts.adapter import TTSAdapter, TTSCapabilities, Voice, usable_cores
-from omnibus_services.tts.languages import language_code
-from omnibus_services.tts.phonemizer import Phonemizer
+from omnibus_services.text.languages import language_code
+from omnibus_services.text.phonemizer import Phonemizer
+from omnibus_services.tts.adapter import TTSAdapter, usable_cores
 from omnibus_services.tts.piper.files import Options, fetch
 from omnibus_services.tts.piper.network import Sentence
 from omnibus_services.tts.piper.voice import PiperVoice
 from omnibus_services.tts.script import Script
+from omnibus_services.voices.voice import TTSCapabilities, Voice
 
 # The first window, in frames of about 12 ms. Smaller ones would be mostly context.
 MIN_WINDOW = 28

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 
-from omnibus_services.tts.piper.cuts import attribute
+from omnibus_services.tts.piper.graph_split import attribute
 
 
 class _Rewriter:

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from omnibus_services.tts.piper.cuts import DURATION_NOISE, LATENT_NOISE, cut
+from omnibus_services.tts.piper.graph_split import DURATION_NOISE, LATENT_NOISE, cut
 from omnibus_services.tts.piper.kernels import use_direct_kernels
 from omnibus_services.tts.piper.sessions import Session, Tensors
 

@@ -9,8 +9,8 @@ from piper import PiperConfig
 from piper import PiperVoice as LibraryVoice
 
 from omnibus.text import best_break
-from omnibus_services.tts.languages import language_code
-from omnibus_services.tts.phonemizer import Phonemizer
+from omnibus_services.text.languages import language_code
+from omnibus_services.text.phonemizer import Phonemizer
 from omnibus_services.tts.piper.files import VoiceFiles
 from omnibus_services.tts.piper.network import Network
 from omnibus_services.tts.piper.sessions import Tensors

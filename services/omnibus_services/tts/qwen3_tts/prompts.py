@@ -12,7 +12,7 @@ from omnibus_services.engine.frames import Utterance
 from omnibus_services.engine.sampling import Sampling
 from omnibus_services.engine.weights import plain_tokenizer
 from omnibus_services.tts.frame_adapter import Position, columns
-from omnibus_services.tts.qwen3_tts.references import Reference
+from omnibus_services.tts.qwen3_tts.reference_encoder import Reference
 from omnibus_services.tts.qwen3_tts.talker import Talker
 
 _FEWEST_FRAMES = 2

@@ -19,13 +19,13 @@ from omnibus_services.engine.frames import FrameEngine, Utterance
 from omnibus_services.engine.weights import Weights
 from omnibus_services.runtime.jobs import Call
 from omnibus_services.spec import ModelSpec
-from omnibus_services.tts.adapter import TTSCapabilities, Voice
 from omnibus_services.tts.frame_adapter import FrameAdapter, overridden, precomputed, warmed_up
 from omnibus_services.tts.script import joined
 from omnibus_services.tts.voxcpm2.files import VAE_FILES, Options, fetch
 from omnibus_services.tts.voxcpm2.network import PATCH, Network
-from omnibus_services.tts.voxcpm2.references import Reference, ReferenceEncoder, Settings
+from omnibus_services.tts.voxcpm2.reference_encoder import Reference, ReferenceEncoder, Settings
 from omnibus_services.tts.voxcpm2.vae import Decoder, Encoder
+from omnibus_services.voices.voice import TTSCapabilities, Voice
 
 _LANGUAGES = "ar da de el en es fi fr he hi id it ja km ko lo ms my nl no pl pt ru sv sw th tl tr vi zh"
 _SPEECH_STARTS, _REFERENCE_STARTS, _REFERENCE_ENDS = 101, 103, 104

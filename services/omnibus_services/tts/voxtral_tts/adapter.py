@@ -19,11 +19,11 @@ from omnibus_services.engine.frames import FrameEngine, Utterance
 from omnibus_services.engine.transformer import TERSE_NAMES
 from omnibus_services.engine.weights import Weights
 from omnibus_services.spec import ModelSpec
-from omnibus_services.tts.adapter import TTSCapabilities, Voice
 from omnibus_services.tts.frame_adapter import FrameAdapter, overridden, warmed_up
 from omnibus_services.tts.voxtral_tts.codec import Decoder
 from omnibus_services.tts.voxtral_tts.files import WEIGHTS, Options, fetch
 from omnibus_services.tts.voxtral_tts.network import FRAME, Network
+from omnibus_services.voices.voice import TTSCapabilities, Voice
 
 
 class Settings(BaseModel, allow_inf_nan=False):

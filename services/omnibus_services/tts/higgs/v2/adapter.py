@@ -16,11 +16,11 @@ from omnibus_services.engine.frames import Utterance
 from omnibus_services.engine.spelling import Spelling
 from omnibus_services.engine.weights import Weights
 from omnibus_services.spec import ModelSpec
-from omnibus_services.tts.adapter import Voice
 from omnibus_services.tts.frame_adapter import warmed_up
+from omnibus_services.tts.higgs.base_adapter import Higgs, Settings
 from omnibus_services.tts.higgs.network import Network
-from omnibus_services.tts.higgs.speaking import Higgs, Settings
 from omnibus_services.tts.higgs.v2.files import Options, codec_folder, fetch
+from omnibus_services.voices.voice import Voice
 
 _SYSTEM = (
     "<|begin_of_text|><|start_header_id|>system<|end_header_id|>\n\n"

@@ -14,12 +14,12 @@ from omnibus_services.engine.frames import Utterance
 from omnibus_services.engine.spelling import Spelling
 from omnibus_services.engine.weights import Weights
 from omnibus_services.spec import ModelSpec
-from omnibus_services.tts.adapter import Voice
+from omnibus_services.text.languages import EVERY_LANGUAGE
 from omnibus_services.tts.frame_adapter import warmed_up
+from omnibus_services.tts.higgs.base_adapter import Higgs, Settings
 from omnibus_services.tts.higgs.network import Network
-from omnibus_services.tts.higgs.speaking import Higgs, Settings
 from omnibus_services.tts.higgs.v3.files import Options, fetch
-from omnibus_services.tts.languages import EVERY_LANGUAGE
+from omnibus_services.voices.voice import Voice
 
 _AUDIO = "tied.embedding.modality_embeddings.0"
 _STEERING_TAGS = r"<\|\w+:[^|]+\|>"  # such as <|emotion:anger|>

@@ -20,7 +20,7 @@ from omnibus.errors import invalid_field, listed, unsupported_field, validated
 from omnibus_services.pipeline.fan_out import FanOut
 from omnibus_services.pipeline.merging import merged
 from omnibus_services.runtime.service import Frames, NextInput, Service, refuse_more
-from omnibus_services.tts.languages import language_code
+from omnibus_services.text.languages import language_code
 from omnibus_services.tts.script import SEGMENT_BYTES, Script
 
 _SIGNAL = {"speed", "sample_rate", "dtype"}

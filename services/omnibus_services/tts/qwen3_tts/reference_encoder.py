@@ -20,9 +20,9 @@ from omnibus_services.engine.codec import Primed
 from omnibus_services.engine.spectra import log_mels
 from omnibus_services.engine.weights import Weights
 from omnibus_services.runtime.jobs import Call
-from omnibus_services.tts.adapter import Cloner, Voice
 from omnibus_services.tts.profiles import Profile, checked_tensor
 from omnibus_services.tts.qwen3_tts.codec import CodecDecoder
+from omnibus_services.voices.voice import Cloner, Voice
 
 # The published configs give only the width of the vector.
 _SPEAKER_ENCODER = {

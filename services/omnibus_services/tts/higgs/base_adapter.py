@@ -19,7 +19,7 @@ from omnibus_services.tts.cloning_adapter import CloningAdapter
 from omnibus_services.tts.frame_adapter import Drawing, Position, columns, overridden
 from omnibus_services.tts.higgs.codec import Decoder
 from omnibus_services.tts.higgs.network import AUDIO, WINDOW, Network
-from omnibus_services.tts.higgs.references import Encoder
+from omnibus_services.tts.higgs.reference_encoder import Encoder
 
 
 class Settings(Drawing):

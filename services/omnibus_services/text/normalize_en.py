@@ -7,7 +7,7 @@ from re import Match
 
 from num2words import num2words
 
-from omnibus_services.tts.english_words import ABBREVIATIONS, CURRENCIES, MONTHS, SCALES, UNITS
+from omnibus_services.text.lexicon_en import ABBREVIATIONS, CURRENCIES, MONTHS, SCALES, UNITS
 
 _AMOUNT = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 _MONTH = "|".join([*MONTHS, *(rf"{month[:3]}\.?" for month in MONTHS if month != "May"), r"Sept\.?"])

@@ -14,11 +14,11 @@ from omnibus.encoders import Samples
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.codec import Primed
 from omnibus_services.runtime.jobs import Call, result_alone
-from omnibus_services.tts.adapter import Cloner, Voice
 from omnibus_services.tts.frame_adapter import overridden
 from omnibus_services.tts.profiles import Profile, checked_tensor
 from omnibus_services.tts.voxcpm2.network import Network
 from omnibus_services.tts.voxcpm2.vae import Decoder, Encoder
+from omnibus_services.voices.voice import Cloner, Voice
 
 _PATCHES_A_CALL = 16  # so that streams that are playing get their turn
 _PROFILE_TENSORS = {

@@ -14,7 +14,7 @@ from omnibus_services.engine.linear import Linear
 from omnibus_services.engine.spectra import resampled
 from omnibus_services.engine.weights import Weights
 from omnibus_services.runtime.jobs import Call
-from omnibus_services.tts.adapter import Cloner
+from omnibus_services.voices.voice import Cloner
 
 
 class Encoder(Cloner):

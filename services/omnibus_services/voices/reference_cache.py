@@ -9,11 +9,11 @@ from cachetools import LRUCache
 
 from omnibus.encoders import Samples
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.recordings import mono_start
+from omnibus_services.media.audio_io import mono_start
+from omnibus_services.media.reference_audio import MAX_SECONDS, checked_media_type
 from omnibus_services.runtime.jobs import Job
 from omnibus_services.runtime.scheduler import Scheduler
-from omnibus_services.samples import MAX_SECONDS, checked_media_type
-from omnibus_services.tts.adapter import Cloner, Voice
+from omnibus_services.voices.voice import Cloner, Voice
 
 CAPACITY = 64  # references. Each is of at most 30 s, and takes a few megabytes of the device.
 

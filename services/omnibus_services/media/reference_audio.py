@@ -5,7 +5,7 @@ import numpy as np
 
 from omnibus.errors import OmnibusError, invalid_field
 from omnibus.protocol.requests.voices import MAX_SAMPLE_BYTES
-from omnibus_services.recordings import MEDIA_TYPES, frames_of, opened
+from omnibus_services.media.audio_io import MEDIA_TYPES, frames_of, opened
 
 MIN_SECONDS, MAX_SECONDS = 1, 30
 _CODEC_PADDING_SECONDS = 0.15

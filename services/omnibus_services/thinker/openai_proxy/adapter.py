@@ -13,8 +13,8 @@ from omnibus.protocol.frames import End, Text, Usage
 from omnibus.protocol.requests.chat import CONSTRAINTS, ChatRequest, ThinkingFields
 from omnibus_services.runtime.service import Frames
 from omnibus_services.spec import ModelSpec
-from omnibus_services.thinker.forward.files import Options, fetch
-from omnibus_services.thinker.reading import THINK, Reader
+from omnibus_services.thinker.openai_proxy.files import Options, fetch
+from omnibus_services.thinker.output_parser import THINK, Reader
 
 # A busy server may queue a request for long, but one that says nothing for this long is gone.
 _TIMEOUT = httpx2.Timeout(300, connect=5)

@@ -4,8 +4,8 @@ import numpy as np
 
 from omnibus.encoders import Samples
 from omnibus.errors import OmnibusError, invalid_field
-from omnibus_services.recordings import lasts_over, mono_pieces
-from omnibus_services.transcriber.activity import FRAME, RATE, powers
+from omnibus_services.media.audio_io import lasts_over, mono_pieces
+from omnibus_services.media.vad import FRAME, RATE, powers
 
 WINDOW_SECONDS = 30
 MAX_SECONDS = 2 * 3600

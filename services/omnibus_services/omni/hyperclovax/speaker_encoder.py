@@ -14,7 +14,7 @@ from transformers.audio_utils import mel_filter_bank
 from omnibus.encoders import Samples
 from omnibus_services.omni.hyperclovax.archives import Archive
 from omnibus_services.runtime.jobs import Call
-from omnibus_services.tts.adapter import Cloner
+from omnibus_services.voices.voice import Cloner
 
 _LEVEL, _LOWEST_HERTZ = 10 ** (-26 / 20), 70
 _SPLITS = 8

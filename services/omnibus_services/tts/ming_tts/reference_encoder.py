@@ -20,9 +20,9 @@ from omnibus_services.engine.history import History
 from omnibus_services.engine.spectra import resampled
 from omnibus_services.engine.weights import Weights
 from omnibus_services.runtime.jobs import Call
-from omnibus_services.tts.adapter import Cloner, Voice
 from omnibus_services.tts.ming_tts.network import Network
 from omnibus_services.tts.ming_tts.vae import encoder
+from omnibus_services.voices.voice import Cloner, Voice
 
 _PATCHES_A_CALL = 8
 

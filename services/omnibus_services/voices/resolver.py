@@ -8,7 +8,7 @@ from cachetools import LRUCache
 from omnibus.errors import OmnibusError, invalid_field, listed, quoted, unsupported_field
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus.voice_store import Manifest, StoreUnavailableError, VoiceStore
-from omnibus_services.tts.adapter import LARGEST_VALUE, Voice, Voiced
+from omnibus_services.voices.voice import LARGEST_VALUE, Voice, Voiced
 
 _CACHE_BYTES = 64 * 1024 * 1024
 

@@ -1,0 +1,1 @@
+"""Decodes, checks and post-processes audio and images."""

@@ -1,0 +1,1 @@
+"""Prepares text for a speech model."""
