@@ -19,7 +19,7 @@ def gpu_memories() -> list[int]:
     """Each GPU's bytes, in torch's numbering, which need not be the driver's."""
     if not shutil.which("nvidia-smi"):
         return []
-    command = [sys.executable, "-P", "-m", "omnibus_services.engine.devices"]
+    command = [sys.executable, "-P", "-m", "omnibus_services.engine.loading.device"]
     return list(map(int, subprocess.run(command, capture_output=True, text=True).stdout.split()))
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from omnibus_services.engine.weights import Weights
+from omnibus_services.engine.loading.weights import Weights
 
 
 @pytest.fixture

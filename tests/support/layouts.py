@@ -12,8 +12,8 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from omnibus_services.engine.devices import Placement
-from omnibus_services.engine.weights import Weights
+from omnibus_services.engine.loading.device import Placement
+from omnibus_services.engine.loading.weights import Weights
 
 _NEAR_ONE = ("norm.weight", "cluster_usage", "scale_embed.weight", "initialized", "weight_g")
 _NEAR_ONE += ("norm1.weight", "norm2.weight", "ln_1.weight", "ln_2.weight", "ln_f.weight", "original0")
@@ -161,7 +161,7 @@ def profiles(folder, model_type, **voices):
 def empty_weights(monkeypatch, shapes):
     """`Weights` on the meta device, of a file with tensors of these names and shapes."""
     readers = {name: partial(torch.empty, shape, device="meta") for name, shape in shapes.items()}
-    monkeypatch.setattr("omnibus_services.engine.weights._readers", lambda _: readers)
+    monkeypatch.setattr("omnibus_services.engine.loading.weights._readers", lambda _: readers)
     return Weights(Path("model.safetensors"), Placement(torch.device("meta"), torch.bfloat16, graphs=False))
 
 
@@ -179,5 +179,5 @@ def hollow(monkeypatch):
 
     monkeypatch.setitem(globals(), "drawn", lambda _, shape: torch.empty(shape, device="meta"))
     monkeypatch.setitem(globals(), "save_file", lambda weights, path, *_: torch.save(weights, path))
-    monkeypatch.setattr("omnibus_services.engine.weights._readers", readers)
+    monkeypatch.setattr("omnibus_services.engine.loading.weights._readers", readers)
     return read

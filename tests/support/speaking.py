@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from omnibus import Client, End, OmnibusError, SpeechRequest
-from omnibus_services.engine.devices import Placement, place
+from omnibus_services.engine.loading.device import Placement, place
 from omnibus_services.registry import family_of
 from omnibus_services.runtime.jobs import Listener
 from omnibus_services.spec import ModelSpec

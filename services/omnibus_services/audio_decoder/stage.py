@@ -9,7 +9,7 @@ from omnibus import Audio, Client, End, SpeechRequest, Usage
 from omnibus.errors import invalid_field, validated
 from omnibus.protocol.requests.decoders import MAX_CODES, AudioDecoderRequest
 from omnibus.voice_store import VoiceStore
-from omnibus_services.engine.devices import finite, guarded
+from omnibus_services.engine.loading.device import finite, guarded
 from omnibus_services.media.postprocess import shaped
 from omnibus_services.runtime.jobs import Call, Job, Listener, Wait
 from omnibus_services.runtime.scheduler import Scheduler

@@ -9,7 +9,7 @@ from omnibus.client import Client
 from omnibus.errors import invalid_field, validated
 from omnibus.protocol.requests.sound import SoundRequest
 from omnibus_services.audio_diffusion.adapter import SoundAdapter
-from omnibus_services.engine.devices import guarded
+from omnibus_services.engine.loading.device import guarded
 from omnibus_services.media.postprocess import shaped
 from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.runtime.service import Frames, NextInput, refuse_more

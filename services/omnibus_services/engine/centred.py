@@ -9,8 +9,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from omnibus_services.engine.codec.conv_state import History, continued
 from omnibus_services.engine.convolutions import Layer, chain, convolution, upsampling
-from omnibus_services.engine.history import History, continued
 
 
 class Centred:

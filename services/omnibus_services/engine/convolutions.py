@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, layer_norm
 
-from omnibus_services.engine.devices import Placement
-from omnibus_services.engine.history import History, continued
-from omnibus_services.engine.linear import Linear, linear
-from omnibus_services.engine.weights import Weights
+from omnibus_services.engine.codec.conv_state import History, continued
+from omnibus_services.engine.layers.linear import Linear, linear
+from omnibus_services.engine.loading.device import Placement
+from omnibus_services.engine.loading.weights import Weights
 
 Layer = Callable[[Tensor, Tensor], Tensor]
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from omnibus_services.engine.cache import pool
-from omnibus_services.engine.devices import Placement
+from omnibus_services.engine.kvcache.pool import pool
+from omnibus_services.engine.loading.device import Placement
 
 # Below this, dividing by the temperature overflows, and the choice is the likeliest token anyway.
 _COLDEST = 1e-4

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm, rms_norm, silu
 
-from omnibus_services.engine.cache import Batch
-from omnibus_services.engine.linear import Linear
-from omnibus_services.engine.weights import Weights
+from omnibus_services.engine.kvcache.pool import Batch
+from omnibus_services.engine.layers.linear import Linear
+from omnibus_services.engine.loading.weights import Weights
 
 # For `Weights.rename`: from the names of Meta's first Llama, which others keep, to transformers'.
 TERSE_NAMES = {

@@ -11,7 +11,7 @@ from PIL import ImageOps
 from omnibus import Client, End, Image, Usage
 from omnibus.errors import invalid_field, listed, quoted, validated
 from omnibus.protocol.requests.decoders import ImageDecoderRequest
-from omnibus_services.engine.devices import guarded
+from omnibus_services.engine.loading.device import guarded
 from omnibus_services.runtime.jobs import Job
 from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.runtime.service import Frames, NextInput, refuse_more

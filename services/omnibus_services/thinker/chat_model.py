@@ -13,13 +13,13 @@ from torch import Tensor
 from omnibus.errors import OmnibusError, SetupError, invalid_field, unsupported_field
 from omnibus.protocol.frames import Codes, End, Usage
 from omnibus.protocol.requests.chat import ChatRequest
-from omnibus_services.engine.budget import fitted
-from omnibus_services.engine.decoder import Decoder
-from omnibus_services.engine.devices import guarded
-from omnibus_services.engine.generation import Engine, Prompt
-from omnibus_services.engine.linear import linear
+from omnibus_services.engine.kvcache.sizing import fitted
+from omnibus_services.engine.layers.backbone import Decoder
+from omnibus_services.engine.layers.linear import linear
+from omnibus_services.engine.loading.device import guarded
+from omnibus_services.engine.loading.weights import Weights
+from omnibus_services.engine.runner.llm_engine import Engine, Prompt
 from omnibus_services.engine.sampling import Sampling
-from omnibus_services.engine.weights import Weights
 from omnibus_services.runtime.jobs import Job, run_alone
 from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.runtime.service import Frames

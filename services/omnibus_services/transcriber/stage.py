@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from omnibus.client import Client
 from omnibus.errors import validated
 from omnibus.transcripts import TranscriptionRequest
-from omnibus_services.engine.devices import guarded
+from omnibus_services.engine.loading.device import guarded
 from omnibus_services.runtime.jobs import Job
 from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.runtime.service import Frames, NextInput, refuse_more

@@ -6,7 +6,7 @@ from typing import Any
 
 from omnibus.errors import invalid_field, unsupported_field
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.frames import FrameEngine
+from omnibus_services.engine.runner.speech_engine import FrameEngine
 from omnibus_services.tts.frame_adapter import FrameAdapter, precomputed
 from omnibus_services.tts.frame_options import ProfileOptions
 from omnibus_services.tts.profiles import Profile, checked_tensor

@@ -19,14 +19,14 @@ from safetensors.torch import load_file
 from omnibus.errors import Model, OmnibusError, invalid_field, listed, quoted
 from omnibus.protocol.frames import End, Usage
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.budget import fitted
-from omnibus_services.engine.cache import KVCache
-from omnibus_services.engine.codec import Frame, Primed
-from omnibus_services.engine.devices import Placement, guarded, place, seeded
-from omnibus_services.engine.frames import FrameEngine, Spoken, Utterance
+from omnibus_services.engine.codec.streaming import Frame, Primed
+from omnibus_services.engine.kvcache.pool import KVCache
+from omnibus_services.engine.kvcache.sizing import fitted
+from omnibus_services.engine.loading.device import Placement, guarded, place, seeded
+from omnibus_services.engine.loading.weights import quieten
+from omnibus_services.engine.runner.speech_engine import FrameEngine, Spoken, Utterance
 from omnibus_services.engine.sampling import Sampling
 from omnibus_services.engine.transformer import Layout
-from omnibus_services.engine.weights import quieten
 from omnibus_services.runtime.jobs import Call, Job, Listener, result_alone, run_alone
 from omnibus_services.spec import ModelSpec, loading
 from omnibus_services.text.languages import language_code

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.codec import Frame, Primed
-from omnibus_services.engine.frames import Spoken
+from omnibus_services.engine.codec.streaming import Frame, Primed
+from omnibus_services.engine.runner.speech_engine import Spoken
 from omnibus_services.tts.script import joined
 
 

@@ -13,8 +13,8 @@ import torch
 from omnibus.errors import invalid_field, unsupported_field
 from omnibus.protocol.frames import End, Frame, Image, Progress, Usage
 from omnibus.protocol.requests.image import ImageRequest
-from omnibus_services.engine.devices import finite, place, seeded
-from omnibus_services.engine.pipelines import load_pipeline
+from omnibus_services.engine.loading.device import finite, place, seeded
+from omnibus_services.engine.loading.diffusers_loader import load_pipeline
 from omnibus_services.runtime.jobs import Call, Job, Reporting
 from omnibus_services.spec import ModelSpec, loading
 from omnibus_services.vision.files import Options, fetch

@@ -5,7 +5,7 @@ from typing import Any
 from omnibus.client import Client
 from omnibus.errors import validated
 from omnibus.protocol.requests.image import ImageRequest
-from omnibus_services.engine.devices import guarded
+from omnibus_services.engine.loading.device import guarded
 from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.runtime.service import Frames, NextInput, refuse_more
 from omnibus_services.vision.adapter import Painter

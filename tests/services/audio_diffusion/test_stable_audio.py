@@ -18,7 +18,7 @@ from omnibus_services.audio_diffusion.stable_audio import adapter
 from omnibus_services.audio_diffusion.stable_audio.files import REPOSITORY
 from omnibus_services.audio_diffusion.stable_audio.network import Transformer, decoder_layers
 from omnibus_services.audio_diffusion.stage import SoundStage
-from omnibus_services.engine.windows import decode_window
+from omnibus_services.engine.codec.chunked_decode import decode_window
 from omnibus_services.registry import family_of
 from omnibus_services.runtime.worker import Worker
 from omnibus_services.spec import ModelSpec

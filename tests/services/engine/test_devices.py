@@ -7,7 +7,7 @@ import torch
 
 from omnibus import OmnibusError
 from omnibus.errors import SetupError
-from omnibus_services.engine.devices import finite, guarded, place
+from omnibus_services.engine.loading.device import finite, guarded, place
 from omnibus_services.runtime.jobs import Call, run_alone
 from omnibus_services.spec import ModelSpec
 

@@ -11,15 +11,15 @@ import transformers
 
 from omnibus import OmnibusError, Text
 from omnibus.errors import SetupError
-from omnibus_services.engine import decoder as decoding
-from omnibus_services.engine.budget import fitted
-from omnibus_services.engine.cache import KVCache, LiveBatch, PaddedBatch
-from omnibus_services.engine.decoder import Decoder
-from omnibus_services.engine.devices import Placement
-from omnibus_services.engine.generation import Engine, Media, Prompt
-from omnibus_services.engine.linear import linear
+from omnibus_services.engine.kvcache.pool import KVCache, LiveBatch, PaddedBatch
+from omnibus_services.engine.kvcache.sizing import fitted
+from omnibus_services.engine.layers import backbone as decoding
+from omnibus_services.engine.layers.backbone import Decoder
+from omnibus_services.engine.layers.linear import linear
+from omnibus_services.engine.loading.device import Placement
+from omnibus_services.engine.loading.weights import Weights
+from omnibus_services.engine.runner.llm_engine import Engine, Media, Prompt
 from omnibus_services.engine.sampling import Sampling
-from omnibus_services.engine.weights import Weights
 from omnibus_services.runtime.scheduler import Scheduler
 from tests.support import tiny_chat
 from tests.support.hardware import needs_gpu

@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers
 
-from omnibus_services.engine.devices import Placement
+from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.sampling import Sampler, Sampling
 
 LOGITS = torch.randn(1, 30, generator=torch.Generator().manual_seed(3)) * 2

@@ -4,7 +4,7 @@ import torch
 from diffusers import AutoencoderOobleck
 
 from omnibus_services.audio_diffusion.stable_audio.network import decoder_layers
-from omnibus_services.engine.windows import decode_window
+from omnibus_services.engine.codec.chunked_decode import decode_window
 from tests.support.tiny_diffusion import drawn, generator
 
 LATENTS = torch.randn(1, 4, 60, generator=generator(0), dtype=torch.float64)

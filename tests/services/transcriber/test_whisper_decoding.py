@@ -4,7 +4,7 @@ import numpy as np
 import torch
 import transformers
 
-from omnibus_services.engine.devices import Placement
+from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.sampling import Sampling
 from omnibus_services.runtime.jobs import result_alone
 from omnibus_services.transcriber.whisper.decoding import Draft, WindowDecoder

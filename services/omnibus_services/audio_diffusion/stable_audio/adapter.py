@@ -16,11 +16,11 @@ from omnibus.protocol.requests.sound import SoundRequest
 from omnibus_services.audio_diffusion.adapter import SoundCapabilities
 from omnibus_services.audio_diffusion.stable_audio.files import Options, fetch
 from omnibus_services.audio_diffusion.stable_audio.network import Transformer, decoder_layers
-from omnibus_services.engine.denoising import Conditioning, Denoiser
-from omnibus_services.engine.devices import Placement, finite, place, seeded
-from omnibus_services.engine.graphs import Replayed
-from omnibus_services.engine.pipelines import load_pipeline
-from omnibus_services.engine.windows import decode_window
+from omnibus_services.engine.codec.chunked_decode import decode_window
+from omnibus_services.engine.diffusion.denoiser import Conditioning, Denoiser
+from omnibus_services.engine.loading.device import Placement, finite, place, seeded
+from omnibus_services.engine.loading.diffusers_loader import load_pipeline
+from omnibus_services.engine.runner.cuda_graph import Replayed
 from omnibus_services.runtime.jobs import Call, Job, run_alone
 from omnibus_services.spec import ModelSpec
 

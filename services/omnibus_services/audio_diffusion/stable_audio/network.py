@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils import remove_weight_norm
 
-from omnibus_services.engine.windows import Layer, layer_of
+from omnibus_services.engine.codec.chunked_decode import Layer, layer_of
 
 
 class Transformer:

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from omnibus_services.engine.devices import Placement
-from omnibus_services.engine.weights import Weights
+from omnibus_services.engine.loading.device import Placement
+from omnibus_services.engine.loading.weights import Weights
 
 # What the makers' class takes where a config is silent.
 _DEFAULTS = {"causal": True, "use_tanh_at_final": True, "finetune": False, "sampling_rate": 24_000}

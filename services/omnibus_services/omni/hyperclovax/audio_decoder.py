@@ -7,8 +7,8 @@ from torch import Tensor
 
 from omnibus.encoders import Samples
 from omnibus_services.audio_decoder.stage import SHORT_WINDOW, Vocoder
-from omnibus_services.engine.devices import place
-from omnibus_services.engine.windows import decode_window, needed
+from omnibus_services.engine.codec.chunked_decode import decode_window, needed
+from omnibus_services.engine.loading.device import place
 from omnibus_services.omni.hyperclovax.archives import Archive, read_archive
 from omnibus_services.omni.hyperclovax.bigvgan import BigVGAN
 from omnibus_services.omni.hyperclovax.files import CLONING, FIXED_VOICES, fetch

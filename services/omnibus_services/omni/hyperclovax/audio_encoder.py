@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import conv1d, gelu, layer_norm, scaled_dot_product_attention
 
 from omnibus.encoders import Samples
+from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.transformer import rotary_frequencies
-from omnibus_services.engine.weights import Weights
 from omnibus_services.runtime.jobs import Call
 
 RATE, _HOP = 16_000, 160

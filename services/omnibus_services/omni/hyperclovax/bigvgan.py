@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import conv1d, conv_transpose1d, pad
 
 from omnibus.errors import SetupError
-from omnibus_services.engine.windows import Layer
+from omnibus_services.engine.codec.chunked_decode import Layer
 from omnibus_services.omni.hyperclovax.archives import Archive
 
 _FILTER_REACH = 5  # of an activation, which filters to twice the rate and back with 12 taps

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, interpolate, layer_norm, rms_norm, scaled_dot_product_attention, silu
 
-from omnibus_services.engine.linear import linear
-from omnibus_services.engine.weights import Weights
+from omnibus_services.engine.layers.linear import linear
+from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.omni.hyperclovax.aspect_ratios import GRID
 
 # What the makers' class takes where a config is silent.

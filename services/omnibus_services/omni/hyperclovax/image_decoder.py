@@ -17,9 +17,10 @@ from torch import Tensor
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from omnibus.protocol.requests.decoders import ImageDecoderRequest
-from omnibus_services.engine.denoising import Conditioning, Denoiser
-from omnibus_services.engine.devices import Placement, finite, place, seeded
-from omnibus_services.engine.weights import Table, Weights, load_network, quieten
+from omnibus_services.engine.diffusion.denoiser import Conditioning, Denoiser
+from omnibus_services.engine.layers.embedding import Table
+from omnibus_services.engine.loading.device import Placement, finite, place, seeded
+from omnibus_services.engine.loading.weights import Weights, load_network, quieten
 from omnibus_services.omni.hyperclovax.aspect_ratios import GRID, SIZES
 from omnibus_services.omni.hyperclovax.files import fetch
 from omnibus_services.omni.hyperclovax.flow import Flow

@@ -18,9 +18,9 @@ from omnibus import ChatRequest, OmnibusError, Text
 from omnibus.encoders import Samples
 from omnibus.errors import invalid_field, unsupported_field
 from omnibus.protocol.requests.chat import AudioPart, ImagePart, TextPart
-from omnibus_services.engine.devices import place
-from omnibus_services.engine.generation import Media, Prompt
-from omnibus_services.engine.weights import Weights, quieten
+from omnibus_services.engine.loading.device import place
+from omnibus_services.engine.loading.weights import Weights, quieten
+from omnibus_services.engine.runner.llm_engine import Media, Prompt
 from omnibus_services.media.audio_io import mono_start
 from omnibus_services.media.image_io import read_picture
 from omnibus_services.media.reference_audio import MAX_SECONDS, checked_media_type

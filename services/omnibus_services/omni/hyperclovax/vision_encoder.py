@@ -15,7 +15,7 @@ from torch.nn.functional import linear, normalize
 from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as qwen
 
 from omnibus.errors import invalid_field
-from omnibus_services.engine.weights import Weights
+from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.omni.hyperclovax.aspect_ratios import GRID, nearest_ratio
 from omnibus_services.runtime.jobs import Call
 

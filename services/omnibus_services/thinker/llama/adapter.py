@@ -3,8 +3,8 @@
 import torch
 import transformers
 
-from omnibus_services.engine.devices import place
-from omnibus_services.engine.weights import Weights, quieten
+from omnibus_services.engine.loading.device import place
+from omnibus_services.engine.loading.weights import Weights, quieten
 from omnibus_services.spec import ModelSpec, loading
 from omnibus_services.thinker.chat_model import ChatModel, engine_of
 from omnibus_services.thinker.llama.files import Options, fetch

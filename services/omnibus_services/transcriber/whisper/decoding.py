@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from omnibus.encoders import Samples
-from omnibus_services.engine.cache import CachedBatch, LiveBatch
-from omnibus_services.engine.devices import Placement
+from omnibus_services.engine.kvcache.pool import CachedBatch, LiveBatch
+from omnibus_services.engine.loading.device import Placement
+from omnibus_services.engine.runner.model_runner import Stepper
 from omnibus_services.engine.sampling import Sampler, Sampling
-from omnibus_services.engine.steps import Stepper
 from omnibus_services.media.vad import RATE
 from omnibus_services.runtime.jobs import Batched, Call
 from omnibus_services.transcriber.whisper.network import Network

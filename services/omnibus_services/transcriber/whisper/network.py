@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu
 
-from omnibus_services.engine.cache import CachedBatch, KVCache, pool
-from omnibus_services.engine.devices import Placement
-from omnibus_services.engine.linear import Linear, linear
+from omnibus_services.engine.kvcache.pool import CachedBatch, KVCache, pool
+from omnibus_services.engine.layers.linear import Linear, linear
+from omnibus_services.engine.loading.device import Placement
 
 Spy = Callable[[int, Tensor], None]  # is shown each layer's queries to the audio
 

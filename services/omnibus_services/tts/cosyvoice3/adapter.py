@@ -12,12 +12,12 @@ from transformers import Qwen2Config, Qwen2Tokenizer
 
 from omnibus.errors import invalid_field
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.codec import Frame, Primed
-from omnibus_services.engine.devices import Placement
-from omnibus_services.engine.frames import FrameEngine, Utterance
-from omnibus_services.engine.redecoding import Redecoding
-from omnibus_services.engine.spelling import Spelling
-from omnibus_services.engine.weights import Weights
+from omnibus_services.engine.codec.streaming import Frame, Primed
+from omnibus_services.engine.codec.token2wav import Redecoding
+from omnibus_services.engine.loading.device import Placement
+from omnibus_services.engine.loading.tokenizer import Spelling
+from omnibus_services.engine.loading.weights import Weights
+from omnibus_services.engine.runner.speech_engine import FrameEngine, Utterance
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.cloning_adapter import CloningAdapter
 from omnibus_services.tts.cosyvoice3.codec import NO_REFERENCE, Decoder, Encoder

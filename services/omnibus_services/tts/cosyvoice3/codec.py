@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from omnibus.encoders import Samples
-from omnibus_services.engine import speakers
-from omnibus_services.engine.codec import Primed
-from omnibus_services.engine.devices import Placement
-from omnibus_services.engine.redecoding import Stretch
-from omnibus_services.engine.spectra import log_mels, resampled
-from omnibus_services.engine.weights import Weights
+from omnibus_services.engine.codec.streaming import Primed
+from omnibus_services.engine.codec.token2wav import Stretch
+from omnibus_services.engine.layers import campplus as speakers
+from omnibus_services.engine.layers.features import log_mels, resampled
+from omnibus_services.engine.loading.device import Placement
+from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.runtime.jobs import Call
 from omnibus_services.tts.cosyvoice3 import flow, vocoder
 from omnibus_services.tts.cosyvoice3.files import SPEECH_TOKENIZER

@@ -18,10 +18,11 @@ from torch.nn.functional import (
     silu,
 )
 
-from omnibus_services.engine.devices import seeded
-from omnibus_services.engine.solving import solved, time_embeddings, with_unguided
+from omnibus_services.engine.diffusion.flow_matching import solved, time_embeddings, with_unguided
+from omnibus_services.engine.layers.embedding import Table
+from omnibus_services.engine.loading.device import seeded
+from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.transformer import rotary_frequencies
-from omnibus_services.engine.weights import Table, Weights
 
 BLOCK, AHEAD = 25, 3  # in tokens
 BANDS = 80

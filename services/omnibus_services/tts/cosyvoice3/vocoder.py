@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import conv1d, elu, leaky_relu, linear, pad
 
-from omnibus_services.engine.devices import seeded
-from omnibus_services.engine.weights import Weights
+from omnibus_services.engine.loading.device import seeded
+from omnibus_services.engine.loading.weights import Weights
 
 RATE, MEL_SAMPLES = 24_000, 480
 BEHIND, AHEAD = 32, 5  # the mels that a sample depends on, but for the phase of its harmonics

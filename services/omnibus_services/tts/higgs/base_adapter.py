@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.books import forced, undelayed
-from omnibus_services.engine.codec import Decoding, Frame
-from omnibus_services.engine.devices import Placement
-from omnibus_services.engine.frames import FrameEngine, Utterance
-from omnibus_services.engine.weights import Weights
+from omnibus_services.engine.codec.streaming import Decoding, Frame
+from omnibus_services.engine.layers.delay_pattern import forced, undelayed
+from omnibus_services.engine.loading.device import Placement
+from omnibus_services.engine.loading.weights import Weights
+from omnibus_services.engine.runner.speech_engine import FrameEngine, Utterance
 from omnibus_services.tts.cloning_adapter import CloningAdapter
 from omnibus_services.tts.frame_adapter import Drawing, Position, columns, overridden
 from omnibus_services.tts.higgs.codec import Decoder

@@ -4,11 +4,11 @@ from functools import partial
 
 from torch import Tensor
 
-from omnibus_services.engine.books import Books
 from omnibus_services.engine.centred import Centred
+from omnibus_services.engine.codec.conv_state import History
 from omnibus_services.engine.convolutions import Layer, chain, convolution, snake, stateless
-from omnibus_services.engine.history import History
-from omnibus_services.engine.weights import Weights
+from omnibus_services.engine.layers.codebooks import Books
+from omnibus_services.engine.loading.weights import Weights
 
 _NAME = "acoustic_decoder"
 

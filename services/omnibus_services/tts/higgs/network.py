@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
-from omnibus_services.engine.books import FREE, Books
-from omnibus_services.engine.cache import CachedBatch
-from omnibus_services.engine.decoder import Decoder
-from omnibus_services.engine.devices import Placement
-from omnibus_services.engine.frames import LAST_FRAME, FrameModel
-from omnibus_services.engine.linear import Linear
+from omnibus_services.engine.kvcache.pool import CachedBatch
+from omnibus_services.engine.layers.backbone import Decoder
+from omnibus_services.engine.layers.codebooks import Books
+from omnibus_services.engine.layers.delay_pattern import FREE
+from omnibus_services.engine.layers.linear import Linear
+from omnibus_services.engine.loading.device import Placement
+from omnibus_services.engine.runner.speech_engine import LAST_FRAME, FrameModel
 from omnibus_services.engine.sampling import Sampler
 from omnibus_services.tts.frame_adapter import new_cache
 from omnibus_services.tts.frame_options import FrameOptions

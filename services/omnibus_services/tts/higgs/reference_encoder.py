@@ -10,9 +10,9 @@ from torch.nn.functional import pad
 from transformers import HiggsAudioV2TokenizerConfig, XcodecModel
 
 from omnibus.encoders import Samples
-from omnibus_services.engine.linear import Linear
-from omnibus_services.engine.spectra import resampled
-from omnibus_services.engine.weights import Weights
+from omnibus_services.engine.layers.features import resampled
+from omnibus_services.engine.layers.linear import Linear
+from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.runtime.jobs import Call
 from omnibus_services.voices.voice import Cloner
 

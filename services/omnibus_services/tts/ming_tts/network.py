@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.nn.functional import gelu
 from transformers import Qwen2Config
 
-from omnibus_services.engine.attention import Whole
-from omnibus_services.engine.cache import CachedBatch
-from omnibus_services.engine.decoder import Decoder
-from omnibus_services.engine.frames import LAST_FRAME, FrameModel
-from omnibus_services.engine.solving import solved, time_embeddings, with_unguided
+from omnibus_services.engine.diffusion.flow_matching import solved, time_embeddings, with_unguided
+from omnibus_services.engine.kvcache.pool import CachedBatch
+from omnibus_services.engine.layers.attention import Whole
+from omnibus_services.engine.layers.backbone import Decoder
+from omnibus_services.engine.loading.weights import Weights
+from omnibus_services.engine.runner.speech_engine import LAST_FRAME, FrameModel
 from omnibus_services.engine.transformer import Layout, Transformer, rotary_frequencies
-from omnibus_services.engine.weights import Weights
 from omnibus_services.tts.frame_adapter import new_cache
 from omnibus_services.tts.frame_options import FrameOptions
 

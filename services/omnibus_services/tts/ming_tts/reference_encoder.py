@@ -13,12 +13,12 @@ from torch.nn.functional import softplus
 
 from omnibus.encoders import Samples
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine import speakers
-from omnibus_services.engine.codec import encoded
-from omnibus_services.engine.devices import seeded
-from omnibus_services.engine.history import History
-from omnibus_services.engine.spectra import resampled
-from omnibus_services.engine.weights import Weights
+from omnibus_services.engine.codec.conv_state import History
+from omnibus_services.engine.codec.streaming import encoded
+from omnibus_services.engine.layers import campplus as speakers
+from omnibus_services.engine.layers.features import resampled
+from omnibus_services.engine.loading.device import seeded
+from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.runtime.jobs import Call
 from omnibus_services.tts.ming_tts.network import Network
 from omnibus_services.tts.ming_tts.vae import encoder

@@ -7,13 +7,13 @@ from torch import Tensor
 from transformers import Qwen2Config
 
 from omnibus.errors import SetupError
-from omnibus_services.engine.attention import Windowed
 from omnibus_services.engine.centred import Centred
+from omnibus_services.engine.codec.conv_state import History
 from omnibus_services.engine.convolutions import Layer, chain, stateless
-from omnibus_services.engine.decoder import layout_of
-from omnibus_services.engine.history import History
+from omnibus_services.engine.layers.attention import Windowed
+from omnibus_services.engine.layers.backbone import layout_of
+from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.transformer import Transformer
-from omnibus_services.engine.weights import Weights
 
 _ENCODER_LAYERS = 4
 _LOUDEST = 100  # of a bin of the spectrum

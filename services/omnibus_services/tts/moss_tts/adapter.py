@@ -9,11 +9,11 @@ import torch
 from numpy.typing import NDArray
 
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.codec import Decoding, Frame
-from omnibus_services.engine.devices import Placement
-from omnibus_services.engine.frames import FrameEngine, Utterance
-from omnibus_services.engine.spelling import Spelling
-from omnibus_services.engine.weights import Weights
+from omnibus_services.engine.codec.streaming import Decoding, Frame
+from omnibus_services.engine.loading.device import Placement
+from omnibus_services.engine.loading.tokenizer import Spelling
+from omnibus_services.engine.loading.weights import Weights
+from omnibus_services.engine.runner.speech_engine import FrameEngine, Utterance
 from omnibus_services.spec import ModelSpec
 from omnibus_services.text.languages import language_name
 from omnibus_services.tts.cloning_adapter import CloningAdapter

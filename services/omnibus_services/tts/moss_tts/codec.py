@@ -9,13 +9,13 @@ from torch.nn.functional import gelu
 
 from omnibus.encoders import Samples
 from omnibus.errors import SetupError
-from omnibus_services.engine.attention import Windowed
-from omnibus_services.engine.books import Quantizer
-from omnibus_services.engine.codec import encoded
+from omnibus_services.engine.codec.conv_state import History
+from omnibus_services.engine.codec.streaming import encoded
 from omnibus_services.engine.convolutions import Layer, chain, convolution, stateless
-from omnibus_services.engine.history import History
+from omnibus_services.engine.layers.attention import Windowed
+from omnibus_services.engine.layers.codebooks import Quantizer
+from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.transformer import Layout, Transformer, rotary_frequencies
-from omnibus_services.engine.weights import Weights
 from omnibus_services.runtime.jobs import Call
 from omnibus_services.voices.voice import Cloner
 

@@ -11,16 +11,17 @@ from torch.nn.functional import pad
 from transformers import Qwen3Config
 from transformers.activations import ACT2FN
 
-from omnibus_services.engine.attention import Scratch
-from omnibus_services.engine.books import FREE, Books, delayed, forced, undelayed
-from omnibus_services.engine.cache import CachedBatch
-from omnibus_services.engine.codec import Frame
-from omnibus_services.engine.decoder import Decoder
-from omnibus_services.engine.frames import LAST_FRAME, NO_FRAME, FrameModel
-from omnibus_services.engine.linear import linear
+from omnibus_services.engine.codec.streaming import Frame
+from omnibus_services.engine.kvcache.pool import CachedBatch
+from omnibus_services.engine.layers.attention import Scratch
+from omnibus_services.engine.layers.backbone import Decoder
+from omnibus_services.engine.layers.codebooks import Books
+from omnibus_services.engine.layers.delay_pattern import FREE, delayed, forced, undelayed
+from omnibus_services.engine.layers.linear import linear
+from omnibus_services.engine.loading.weights import Weights
+from omnibus_services.engine.runner.speech_engine import LAST_FRAME, NO_FRAME, FrameModel
 from omnibus_services.engine.sampling import Sampler
 from omnibus_services.engine.transformer import Layout, Transformer, rotary_frequencies
-from omnibus_services.engine.weights import Weights
 from omnibus_services.tts.frame_adapter import new_cache
 from omnibus_services.tts.frame_options import FrameOptions
 

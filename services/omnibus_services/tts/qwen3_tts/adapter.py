@@ -11,10 +11,10 @@ import transformers
 
 from omnibus.errors import SetupError, invalid_field, unsupported_field
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.codec import Decoding, Frame, Primed
-from omnibus_services.engine.devices import Placement
-from omnibus_services.engine.frames import FrameEngine, Utterance
-from omnibus_services.engine.weights import Weights
+from omnibus_services.engine.codec.streaming import Decoding, Frame, Primed
+from omnibus_services.engine.loading.device import Placement
+from omnibus_services.engine.loading.weights import Weights
+from omnibus_services.engine.runner.speech_engine import FrameEngine, Utterance
 from omnibus_services.runtime.jobs import Call
 from omnibus_services.spec import ModelSpec
 from omnibus_services.text.languages import language_code

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omnibus_services.engine.attention import Windowed
-from omnibus_services.engine.books import Books
-from omnibus_services.engine.codec import Primed
+from omnibus_services.engine.codec.conv_state import History
+from omnibus_services.engine.codec.streaming import Primed
 from omnibus_services.engine.convolutions import (
     Layer,
     chain,
@@ -18,9 +17,10 @@ from omnibus_services.engine.convolutions import (
     snake,
     upsampling,
 )
-from omnibus_services.engine.history import History
+from omnibus_services.engine.layers.attention import Windowed
+from omnibus_services.engine.layers.codebooks import Books
+from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.transformer import Layout, Transformer, rotary_frequencies
-from omnibus_services.engine.weights import Weights
 
 _DILATIONS = (1, 3, 9)
 _REACH = 6  # of a convolution of seven taps

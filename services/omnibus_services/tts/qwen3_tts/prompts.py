@@ -7,10 +7,10 @@ import torch
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
-from omnibus_services.engine.codec import Frame
-from omnibus_services.engine.frames import Utterance
+from omnibus_services.engine.codec.streaming import Frame
+from omnibus_services.engine.loading.weights import plain_tokenizer
+from omnibus_services.engine.runner.speech_engine import Utterance
 from omnibus_services.engine.sampling import Sampling
-from omnibus_services.engine.weights import plain_tokenizer
 from omnibus_services.tts.frame_adapter import Position, columns
 from omnibus_services.tts.qwen3_tts.reference_encoder import Reference
 from omnibus_services.tts.qwen3_tts.talker import Talker

@@ -16,9 +16,9 @@ from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import ECAPA_TimeDel
 from omnibus.encoders import Samples
 from omnibus.errors import SetupError, listed
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.codec import Primed
-from omnibus_services.engine.spectra import log_mels
-from omnibus_services.engine.weights import Weights
+from omnibus_services.engine.codec.streaming import Primed
+from omnibus_services.engine.layers.features import log_mels
+from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.runtime.jobs import Call
 from omnibus_services.tts.profiles import Profile, checked_tensor
 from omnibus_services.tts.qwen3_tts.codec import CodecDecoder

@@ -8,12 +8,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import silu
 
-from omnibus_services.engine.attention import Scratch
-from omnibus_services.engine.cache import CachedBatch
-from omnibus_services.engine.frames import NO_FRAME
+from omnibus_services.engine.kvcache.pool import CachedBatch
+from omnibus_services.engine.layers.attention import Scratch
+from omnibus_services.engine.layers.embedding import Table
+from omnibus_services.engine.loading.weights import Weights
+from omnibus_services.engine.runner.speech_engine import NO_FRAME
 from omnibus_services.engine.sampling import Sampler, Sampling
 from omnibus_services.engine.transformer import Layout, Transformer, rotary_frequencies
-from omnibus_services.engine.weights import Table, Weights
 from omnibus_services.tts.frame_adapter import new_cache
 from omnibus_services.tts.frame_options import FrameOptions
 

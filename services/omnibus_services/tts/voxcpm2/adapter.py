@@ -13,10 +13,10 @@ from tokenizers import Tokenizer
 
 from omnibus.errors import invalid_field, unsupported_field
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.codec import Decoding, Frame, Primed
-from omnibus_services.engine.devices import Placement
-from omnibus_services.engine.frames import FrameEngine, Utterance
-from omnibus_services.engine.weights import Weights
+from omnibus_services.engine.codec.streaming import Decoding, Frame, Primed
+from omnibus_services.engine.loading.device import Placement
+from omnibus_services.engine.loading.weights import Weights
+from omnibus_services.engine.runner.speech_engine import FrameEngine, Utterance
 from omnibus_services.runtime.jobs import Call
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.frame_adapter import FrameAdapter, overridden, precomputed, warmed_up

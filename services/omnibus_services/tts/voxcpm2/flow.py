@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from omnibus_services.engine.attention import Whole
-from omnibus_services.engine.solving import time_embeddings, with_unguided
+from omnibus_services.engine.diffusion.flow_matching import time_embeddings, with_unguided
+from omnibus_services.engine.layers.attention import Whole
+from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.transformer import Layout, Transformer
-from omnibus_services.engine.weights import Weights
 
 _NAME = "feat_decoder.estimator"
 

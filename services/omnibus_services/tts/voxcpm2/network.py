@@ -9,11 +9,12 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from omnibus.errors import SetupError
-from omnibus_services.engine.attention import Whole
-from omnibus_services.engine.cache import CachedBatch, KVCache
-from omnibus_services.engine.frames import LAST_FRAME, FrameModel
+from omnibus_services.engine.kvcache.pool import CachedBatch, KVCache
+from omnibus_services.engine.layers.attention import Whole
+from omnibus_services.engine.layers.embedding import Table
+from omnibus_services.engine.loading.weights import Weights
+from omnibus_services.engine.runner.speech_engine import LAST_FRAME, FrameModel
 from omnibus_services.engine.transformer import Layout, Transformer, rotary_frequencies
-from omnibus_services.engine.weights import Table, Weights
 from omnibus_services.tts.frame_adapter import cache_size
 from omnibus_services.tts.voxcpm2.files import Options
 from omnibus_services.tts.voxcpm2.flow import Flow

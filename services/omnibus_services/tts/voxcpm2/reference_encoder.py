@@ -12,7 +12,7 @@ from torch import Tensor
 
 from omnibus.encoders import Samples
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.codec import Primed
+from omnibus_services.engine.codec.streaming import Primed
 from omnibus_services.runtime.jobs import Call, result_alone
 from omnibus_services.tts.frame_adapter import overridden
 from omnibus_services.tts.profiles import Profile, checked_tensor

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from omnibus.errors import SetupError
-from omnibus_services.engine.codec import Primed
+from omnibus_services.engine.codec.conv_state import History
+from omnibus_services.engine.codec.streaming import Primed
 from omnibus_services.engine.convolutions import (
     Layer,
     chain,
@@ -17,8 +18,7 @@ from omnibus_services.engine.convolutions import (
     snake,
     upsampling,
 )
-from omnibus_services.engine.history import History
-from omnibus_services.engine.weights import Weights
+from omnibus_services.engine.loading.weights import Weights
 
 _DILATIONS = (1, 3, 9)
 _PRIMING_PATCHES = 3  # as in the makers' library

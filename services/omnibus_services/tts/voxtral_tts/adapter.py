@@ -13,11 +13,11 @@ from pydantic import BaseModel, Field
 
 from omnibus.errors import unsupported_field
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.codec import Decoding, Frame
-from omnibus_services.engine.devices import Placement
-from omnibus_services.engine.frames import FrameEngine, Utterance
+from omnibus_services.engine.codec.streaming import Decoding, Frame
+from omnibus_services.engine.loading.device import Placement
+from omnibus_services.engine.loading.weights import Weights
+from omnibus_services.engine.runner.speech_engine import FrameEngine, Utterance
 from omnibus_services.engine.transformer import TERSE_NAMES
-from omnibus_services.engine.weights import Weights
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.frame_adapter import FrameAdapter, overridden, warmed_up
 from omnibus_services.tts.voxtral_tts.codec import Decoder

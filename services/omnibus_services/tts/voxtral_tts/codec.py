@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omnibus_services.engine.attention import Windowed
+from omnibus_services.engine.codec.conv_state import History
 from omnibus_services.engine.convolutions import Layer, chain, convolution, upsampling
-from omnibus_services.engine.history import History
+from omnibus_services.engine.layers.attention import Windowed
+from omnibus_services.engine.layers.embedding import Table
+from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.transformer import Transformer
-from omnibus_services.engine.weights import Table, Weights
 from omnibus_services.tts.voxtral_tts.network import layout_of
 
 

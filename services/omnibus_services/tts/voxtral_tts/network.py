@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omnibus_services.engine.attention import Whole
-from omnibus_services.engine.books import Books
-from omnibus_services.engine.cache import CachedBatch
-from omnibus_services.engine.frames import NO_FRAME, FrameModel
-from omnibus_services.engine.solving import solved, with_unguided
+from omnibus_services.engine.diffusion.flow_matching import solved, with_unguided
+from omnibus_services.engine.kvcache.pool import CachedBatch
+from omnibus_services.engine.layers.attention import Whole
+from omnibus_services.engine.layers.codebooks import Books
+from omnibus_services.engine.layers.embedding import Table
+from omnibus_services.engine.loading.weights import Weights
+from omnibus_services.engine.runner.speech_engine import NO_FRAME, FrameModel
 from omnibus_services.engine.transformer import Layout, Transformer, rotary_frequencies
-from omnibus_services.engine.weights import Table, Weights
 from omnibus_services.tts.frame_adapter import new_cache
 from omnibus_services.tts.frame_options import FrameOptions
 

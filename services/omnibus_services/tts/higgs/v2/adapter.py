@@ -9,12 +9,13 @@ from transformers import HiggsAudioV2Config
 
 from omnibus.errors import unsupported_field
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.books import Books, delayed
-from omnibus_services.engine.decoder import Decoder
-from omnibus_services.engine.devices import Placement
-from omnibus_services.engine.frames import Utterance
-from omnibus_services.engine.spelling import Spelling
-from omnibus_services.engine.weights import Weights
+from omnibus_services.engine.layers.backbone import Decoder
+from omnibus_services.engine.layers.codebooks import Books
+from omnibus_services.engine.layers.delay_pattern import delayed
+from omnibus_services.engine.loading.device import Placement
+from omnibus_services.engine.loading.tokenizer import Spelling
+from omnibus_services.engine.loading.weights import Weights
+from omnibus_services.engine.runner.speech_engine import Utterance
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.frame_adapter import warmed_up
 from omnibus_services.tts.higgs.base_adapter import Higgs, Settings

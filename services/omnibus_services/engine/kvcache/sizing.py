@@ -5,7 +5,7 @@ import os
 import torch
 
 from omnibus.errors import SetupError
-from omnibus_services.engine.devices import Placement
+from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.transformer import Layout
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from omnibus_services.engine.cache import pool
-from omnibus_services.engine.devices import Placement
+from omnibus_services.engine.kvcache.pool import pool
+from omnibus_services.engine.loading.device import Placement
 
 
 class History:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from omnibus.errors import SetupError
-from omnibus_services.engine.cache import attended, causal_mask
-from omnibus_services.engine.history import History
+from omnibus_services.engine.codec.conv_state import History
+from omnibus_services.engine.kvcache.pool import attended, causal_mask
 from omnibus_services.engine.transformer import Transformer
 
 

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from omnibus.encoders import Samples
-from omnibus_services.engine.codec import Primed, Stream
-from omnibus_services.engine.devices import Placement
+from omnibus_services.engine.codec.streaming import Primed, Stream
+from omnibus_services.engine.loading.device import Placement
 from omnibus_services.runtime.jobs import Listener
 
 _CPU_FRAMES, _GPU_FRAMES = 512, 8192  # in one pass, of all rows

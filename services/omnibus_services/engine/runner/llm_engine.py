@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omnibus_services.engine.cache import CachedBatch, KVCache
-from omnibus_services.engine.decoder import Decoder
-from omnibus_services.engine.devices import Placement
-from omnibus_services.engine.linear import Linear
+from omnibus_services.engine.kvcache.pool import CachedBatch, KVCache
+from omnibus_services.engine.kvcache.prefix_cache import Slot, Slots
+from omnibus_services.engine.layers.backbone import Decoder
+from omnibus_services.engine.layers.linear import Linear
+from omnibus_services.engine.loading.device import Placement
+from omnibus_services.engine.runner.model_runner import Reader, Stepper
 from omnibus_services.engine.sampling import Sampler, Sampling
-from omnibus_services.engine.slots import Slot, Slots
-from omnibus_services.engine.steps import Reader, Stepper
 from omnibus_services.runtime.jobs import Batched, Call
 
 _OVERFLOW = -1  # in place of a token

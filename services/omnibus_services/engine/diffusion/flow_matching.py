@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from omnibus_services.engine.weights import Weights
+from omnibus_services.engine.loading.weights import Weights
 
 
 def time_embeddings(weights: Weights, first: str, second: str, times: Tensor) -> Tensor:

@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from omnibus.protocol.frames import Audio
-from omnibus_services.engine.cache import CachedBatch, KVCache
-from omnibus_services.engine.codec import Decoding, Frame, Primed
-from omnibus_services.engine.devices import Placement, finite
-from omnibus_services.engine.redecoding import Redecoding
-from omnibus_services.engine.slots import Slot, Slots
-from omnibus_services.engine.steps import Reader, Stepper
+from omnibus_services.engine.codec.streaming import Decoding, Frame, Primed
+from omnibus_services.engine.codec.token2wav import Redecoding
+from omnibus_services.engine.kvcache.pool import CachedBatch, KVCache
+from omnibus_services.engine.kvcache.prefix_cache import Slot, Slots
+from omnibus_services.engine.loading.device import Placement, finite
+from omnibus_services.engine.runner.model_runner import Reader, Stepper
 from omnibus_services.runtime.jobs import Batched, Call, Listener
 
 # What a step says of the frame that it made.

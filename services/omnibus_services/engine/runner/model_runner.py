@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omnibus_services.engine.cache import KVCache, LiveBatch, PaddedBatch
-from omnibus_services.engine.devices import Placement
-from omnibus_services.engine.graphs import Replayed, doubling
+from omnibus_services.engine.kvcache.pool import KVCache, LiveBatch, PaddedBatch
+from omnibus_services.engine.loading.device import Placement
+from omnibus_services.engine.runner.cuda_graph import Replayed, doubling
 
 # In tokens. The other sequences wait for a chunk, so it is as short as is still efficient.
 CPU_CHUNK, GPU_CHUNK = 128, 1024

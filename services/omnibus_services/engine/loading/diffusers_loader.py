@@ -9,8 +9,8 @@ import transformers
 from torch import nn
 
 from omnibus.errors import SetupError
-from omnibus_services.engine.devices import Placement
-from omnibus_services.engine.weights import load_network, quieten
+from omnibus_services.engine.loading.device import Placement
+from omnibus_services.engine.loading.weights import load_network, quieten
 from omnibus_services.hub import PIPELINE_INDEX, has_files, pipeline_folder
 from omnibus_services.spec import loading
 

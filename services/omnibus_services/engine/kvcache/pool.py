@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from omnibus.errors import OmnibusError
-from omnibus_services.engine.devices import Placement, overflow
-from omnibus_services.engine.slots import Slot
+from omnibus_services.engine.kvcache.prefix_cache import Slot
+from omnibus_services.engine.loading.device import Placement, overflow
 
 _LIKE_LENGTH = 128  # attending to this many places too many costs a CPU about what another call would
 

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from omnibus_services.engine.devices import Placement
+from omnibus_services.engine.loading.device import Placement
 
 Linear = Callable[[Tensor], Tensor]
 

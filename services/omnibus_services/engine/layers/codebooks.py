@@ -1,18 +1,16 @@
 """Frames of codes, one from each of several books."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import linear, normalize
 
-from omnibus_services.engine.devices import Placement
-from omnibus_services.engine.weights import Table, Weights
-
-FREE = -1
+from omnibus_services.engine.layers.embedding import Table
+from omnibus_services.engine.loading.device import Placement
+from omnibus_services.engine.loading.weights import Weights
 
 
 class Books:
@@ -56,23 +54,3 @@ class Quantizer:
             codes.append((linear(latents, *into) @ directions.T).argmax(-1))
             latents = latents - rows[codes[-1]]
         return torch.stack(codes, -1)
-
-
-def delayed(frames: NDArray[Any], before: int, after: int) -> NDArray[np.int64]:
-    """As a model with a delay head reads and writes them: each book a step later than the one before."""
-    count, books = frames.shape
-    rows = np.full((count + books - 1, books), after)
-    for book in range(books):
-        rows[:book, book], rows[book : book + count, book] = before, frames[:, book]
-    return rows
-
-
-def forced(step: int, length: float, books: int, before: int, after: int) -> NDArray[np.int64]:
-    """What the delay fixes of one such row, in a speech of `length` frames. The other codes are `FREE`."""
-    frames = step - np.arange(books)
-    return np.select([frames < 0, frames >= length], [before, after], FREE)
-
-
-def undelayed(rows: Sequence[NDArray[Any]], books: int) -> list[NDArray[Any]]:
-    """The frame that the last of such rows completes, if any. The codes are their last `books` columns."""
-    return [np.array(rows[-books:])[:, -books:].diagonal().copy()] if len(rows) >= books else []

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from omnibus.encoders import Samples
+from omnibus_services.engine.codec.conv_state import History
 from omnibus_services.engine.convolutions import Layer
-from omnibus_services.engine.graphs import Replayed, doubling
-from omnibus_services.engine.history import History
+from omnibus_services.engine.runner.cuda_graph import Replayed, doubling
 from omnibus_services.runtime.jobs import Call, Listener
 
 Frame = NDArray[np.float32]  # codes or latents

@@ -11,11 +11,10 @@ import torch
 from accelerate import init_empty_weights
 from safetensors import safe_open
 from torch import Tensor, nn
-from torch.nn.functional import embedding
 
 from omnibus.errors import SetupError, listed
-from omnibus_services.engine.devices import Placement
-from omnibus_services.engine.linear import Linear, linear
+from omnibus_services.engine.layers.linear import Linear, linear
+from omnibus_services.engine.loading.device import Placement
 from omnibus_services.hub import weight_files
 
 
@@ -115,17 +114,6 @@ class Weights:
             raise SetupError(
                 f"{self._source} has tensors that this layout has no place for: {listed(left, limit=3)}."
             )
-
-
-class Table:
-    """Embeddings. Looking a row up is exact in the file's own dtype, so a CPU keeps them in that."""
-
-    def __init__(self, rows: Tensor, placement: Placement) -> None:
-        self.rows = rows if placement.device.type == "cpu" else placement.put(rows)
-        self._dtype = placement.dtype
-
-    def __call__(self, indexes: Tensor) -> Tensor:
-        return embedding(indexes, self.rows).to(self._dtype)
 
 
 def _readers(path: Path) -> dict[str, Callable[[], Tensor]]:

@@ -7,8 +7,9 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from omnibus.errors import SetupError
+from omnibus_services.engine.layers.embedding import Table
+from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.transformer import Layout, Transformer, rotary_frequencies
-from omnibus_services.engine.weights import Table, Weights
 
 
 class Decoder(Transformer):

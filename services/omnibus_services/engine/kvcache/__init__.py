@@ -1,0 +1,1 @@
+"""The KV cache: its memory, its size and its prefix cache."""

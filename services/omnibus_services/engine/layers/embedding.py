@@ -1,0 +1,17 @@
+"""Token embeddings."""
+
+from torch import Tensor
+from torch.nn.functional import embedding
+
+from omnibus_services.engine.loading.device import Placement
+
+
+class Table:
+    """Embeddings. Looking a row up is exact in the file's own dtype, so a CPU keeps them in that."""
+
+    def __init__(self, rows: Tensor, placement: Placement) -> None:
+        self.rows = rows if placement.device.type == "cpu" else placement.put(rows)
+        self._dtype = placement.dtype
+
+    def __call__(self, indexes: Tensor) -> Tensor:
+        return embedding(indexes, self.rows).to(self._dtype)

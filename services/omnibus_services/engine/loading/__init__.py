@@ -1,0 +1,1 @@
+"""Loads a checkpoint's weights and tokenizer onto a device."""

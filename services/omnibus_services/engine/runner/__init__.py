@@ -1,0 +1,1 @@
+"""The autoregressive loops: prefill, decode and CUDA graphs."""
