@@ -13,7 +13,7 @@ from omnibus_services.engine.loading.device import Placement, place
 from omnibus_services.registry import family_of
 from omnibus_services.runtime.jobs import Listener
 from omnibus_services.spec import ModelSpec
-from omnibus_services.tts import frame_adapter
+from omnibus_services.tts import frame_loader
 from omnibus_services.voices.voice import Voice
 from tests.peers.recorded import CASES, FILE, STRIDE
 from tests.support.processes import wait_until
@@ -81,7 +81,7 @@ def watch(monkeypatch, owner, name):
 
 def with_graphs(monkeypatch):
     monkeypatch.setattr(
-        frame_adapter, "place", lambda *given, **more: replace(place(*given, **more), graphs=True)
+        frame_loader, "place", lambda *given, **more: replace(place(*given, **more), graphs=True)
     )
 
 

@@ -7,7 +7,8 @@ from typing import Any
 from omnibus.errors import invalid_field, unsupported_field
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.runner.speech_engine import FrameEngine
-from omnibus_services.tts.frame_adapter import FrameAdapter, precomputed
+from omnibus_services.tts.frame_adapter import FrameAdapter
+from omnibus_services.tts.frame_loader import precomputed
 from omnibus_services.tts.frame_options import ProfileOptions
 from omnibus_services.tts.profiles import Profile, checked_tensor
 from omnibus_services.voices.voice import Cloner, TTSCapabilities, Voice

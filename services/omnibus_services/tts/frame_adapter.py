@@ -3,46 +3,31 @@
 import re
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from cachetools import LRUCache
-from numpy.typing import NDArray
-from pydantic import BaseModel, Field, ValidationError
-from safetensors.torch import load_file
+from pydantic import BaseModel
 
-from omnibus.errors import Model, OmnibusError, invalid_field, listed, quoted
+from omnibus.errors import OmnibusError, invalid_field
 from omnibus.protocol.frames import End, Usage
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.codec.streaming import Frame, Primed
-from omnibus_services.engine.kvcache.pool import KVCache
-from omnibus_services.engine.kvcache.sizing import fitted
-from omnibus_services.engine.loading.device import Placement, guarded, place, seeded
-from omnibus_services.engine.loading.weights import quieten
+from omnibus_services.engine.loading.device import guarded, seeded
 from omnibus_services.engine.runner.speech_engine import FrameEngine, Spoken, Utterance
-from omnibus_services.engine.sampling import Sampling
-from omnibus_services.engine.transformer import Layout
 from omnibus_services.runtime.jobs import Call, Job, Listener, result_alone, run_alone
-from omnibus_services.spec import ModelSpec, loading
 from omnibus_services.text.languages import language_code
 from omnibus_services.tts.adapter import TTSAdapter
-from omnibus_services.tts.frame_options import FrameOptions, ProfileOptions
-from omnibus_services.tts.profiles import Profile, load_profiles
+from omnibus_services.tts.sampling_params import overridden
 from omnibus_services.tts.script import SEGMENT_BYTES, Script
 from omnibus_services.tts.voice_continuity import Opening
 from omnibus_services.voices.voice import Voice
 
-CPU_SLOTS, GPU_SLOTS = 8, 64
 _ENOUGH_TO_CLONE_SECONDS = 5
 _OPENING_SEGMENTS_KEPT = 128
-
-Position = tuple[int, tuple[int, ...]]  # of a prompt: a token, and a code of each book
-Adapter = TypeVar("Adapter", bound="FrameAdapter")
 
 
 class FrameAdapter(TTSAdapter):
@@ -176,88 +161,3 @@ class FrameAdapter(TTSAdapter):
             )
         # Those who are listening need only outlast a newcomer's start.
         self.headroom = min(self.headroom, 2 * (time.monotonic() - started))
-
-
-def most_slots(placement: Placement, options: FrameOptions) -> int:
-    return options.max_batch or (CPU_SLOTS if placement.device.type == "cpu" else GPU_SLOTS)
-
-
-def cache_size(layout: Layout, placement: Placement, options: FrameOptions) -> tuple[int, int]:
-    """Its slots, and the positions of each."""
-    slots = most_slots(placement, options)
-    return fitted(layout, placement, slots, options.max_context, options.cache_megabytes, shrink=False)
-
-
-def new_cache(layout: Layout, placement: Placement, options: FrameOptions) -> KVCache:
-    slots, context = cache_size(layout, placement, options)
-    return KVCache(placement, slots, layout.layers, layout.shared_heads, context, layout.head_size)
-
-
-def columns(positions: Sequence[Sequence[Any]]) -> list[torch.Tensor]:
-    """As a model's `read` takes them."""
-    return [torch.from_numpy(np.array(column)) for column in zip(*positions, strict=True)]
-
-
-def latest_meanings(rows: list[Frame], count: int) -> NDArray[np.int64]:
-    """The first book's last codes, [count, 1], behind -1 while there are too few."""
-    return np.array(([[-1]] * count + [row[:1] for row in rows[-count:]])[-count:], np.int64)
-
-
-def warmed_up(
-    kind: Callable[..., Adapter], spec: ModelSpec, folder: Path, options: type[FrameOptions], title: str
-) -> Adapter:
-    """A family's `load`. Its adapter takes a name, the checkpoint's folder, a placement and its options."""
-    quieten(transformers)
-    with loading(folder, title):
-        adapter = kind(
-            spec.source, folder, place(spec, gpu_dtype=torch.bfloat16), options.model_validate(spec.options)
-        )
-    adapter.warm_up(Voice(next(iter(adapter.capabilities.supported_speakers), None)))
-    return adapter
-
-
-class Drawing(BaseModel, allow_inf_nan=False):
-    """The usual settings of a head that samples."""
-
-    temperature: float = Field(ge=0, le=2)
-    top_k: int = Field(ge=-1, le=2**20)
-    top_p: float = Field(gt=0, le=1)
-
-    def rows(self, count: int, chance: torch.Generator) -> NDArray[np.float32]:
-        """For so many draws of a `Sampler`."""
-        rows = np.array(
-            [Sampling(self.temperature, self.top_k, self.top_p, seed=0).row(0)] * count, np.float32
-        )
-        rows[:, -1] = torch.rand(count, generator=chance).numpy()
-        return rows
-
-    def twice(
-        self, count: int, chance: torch.Generator, top_k: int = 0, top_p: float = 1
-    ) -> NDArray[np.float32]:
-        """For `draw_unworn`. The second draw is from the model's own odds, unless the first was greedy."""
-        again = Drawing(temperature=1 if self.temperature else 0, top_k=top_k, top_p=top_p)
-        return np.stack([self.rows(count, chance), again.rows(count, chance)])
-
-
-def precomputed(
-    options: ProfileOptions, model_type: str, validate: Callable[[Profile], Voice]
-) -> dict[str, Voice]:
-    def read(path: Path) -> dict[str, NDArray[Any]]:  # by torch, since numpy has no bfloat16
-        return {name: tensor.float().numpy() for name, tensor in load_file(path).items()}
-
-    folder = options.custom_voice_dir
-    return load_profiles(folder, model_type, validate, read) if folder else {}
-
-
-def overridden(defaults: Model, request: SpeechRequest) -> Model:
-    """A family's settings, with the request's `extra_params` in place of the checkpoint's."""
-    schema, given = type(defaults), {k: v for k, v in request.extra_params.items() if v is not None}
-    for key in given.keys() - schema.model_fields.keys():
-        raise invalid_field(
-            "extra_params", f"There is no {quoted(key)}. The keys: {listed(schema.model_fields)}."
-        )
-    try:
-        return schema.model_validate(defaults.model_dump() | given)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise invalid_field("extra_params", f"{first['loc'][0]}: {first['msg']}.") from None

@@ -24,7 +24,9 @@ from omnibus_services.tts.cosyvoice3.codec import NO_REFERENCE, Decoder, Encoder
 from omnibus_services.tts.cosyvoice3.files import BACKBONE, Options, fetch
 from omnibus_services.tts.cosyvoice3.network import WINDOW, Network
 from omnibus_services.tts.cosyvoice3.tags import TAGS
-from omnibus_services.tts.frame_adapter import Drawing, columns, latest_meanings, overridden, warmed_up
+from omnibus_services.tts.frame_inputs import columns, latest_meanings
+from omnibus_services.tts.frame_loader import warmed_up
+from omnibus_services.tts.sampling_params import Drawing, overridden
 from omnibus_services.voices.voice import Voice
 
 _LANGUAGES = ("zh", "en", "ja", "ko", "de", "es", "fr", "it", "ru", "yue")

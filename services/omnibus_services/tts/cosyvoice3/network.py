@@ -11,7 +11,7 @@ from omnibus_services.engine.layers.embedding import Table
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.speech_engine import NO_FRAME, FrameModel
 from omnibus_services.engine.sampling import Sampler
-from omnibus_services.tts.frame_adapter import new_cache
+from omnibus_services.tts.frame_cache import new_cache
 from omnibus_services.tts.frame_options import FrameOptions
 
 WINDOW = 10  # steps within which a token that comes again gives way to another

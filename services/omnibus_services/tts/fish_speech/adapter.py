@@ -22,14 +22,9 @@ from omnibus_services.tts.cloning_adapter import CloningAdapter
 from omnibus_services.tts.fish_speech.codec import Decoder, Encoder, quantizer_of
 from omnibus_services.tts.fish_speech.files import CODEC, Options, fetch
 from omnibus_services.tts.fish_speech.network import FRAME, WINDOW, Network
-from omnibus_services.tts.frame_adapter import (
-    Drawing,
-    Position,
-    columns,
-    latest_meanings,
-    overridden,
-    warmed_up,
-)
+from omnibus_services.tts.frame_inputs import Position, columns, latest_meanings
+from omnibus_services.tts.frame_loader import warmed_up
+from omnibus_services.tts.sampling_params import Drawing, overridden
 from omnibus_services.voices.voice import Voice
 
 _TASK = "convert the provided text to speech"

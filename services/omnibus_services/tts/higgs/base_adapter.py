@@ -16,10 +16,11 @@ from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.speech_engine import FrameEngine, Utterance
 from omnibus_services.tts.cloning_adapter import CloningAdapter
-from omnibus_services.tts.frame_adapter import Drawing, Position, columns, overridden
+from omnibus_services.tts.frame_inputs import Position, columns
 from omnibus_services.tts.higgs.codec import Decoder
 from omnibus_services.tts.higgs.network import AUDIO, WINDOW, Network
 from omnibus_services.tts.higgs.reference_encoder import Encoder
+from omnibus_services.tts.sampling_params import Drawing, overridden
 
 
 class Settings(Drawing):

@@ -11,7 +11,7 @@ from omnibus_services.engine.layers.linear import Linear
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.runner.speech_engine import LAST_FRAME, FrameModel
 from omnibus_services.engine.sampling import Sampler
-from omnibus_services.tts.frame_adapter import new_cache
+from omnibus_services.tts.frame_cache import new_cache
 from omnibus_services.tts.frame_options import FrameOptions
 
 AUDIO = -1  # in place of a token, where a position is a row of codes

@@ -23,11 +23,12 @@ from omnibus_services.engine.runner.speech_engine import FrameEngine, Utterance
 from omnibus_services.runtime.jobs import Call
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.cloning_adapter import CloningAdapter
-from omnibus_services.tts.frame_adapter import overridden, warmed_up
+from omnibus_services.tts.frame_loader import warmed_up
 from omnibus_services.tts.ming_tts.files import Options, fetch
 from omnibus_services.tts.ming_tts.network import PATCH, Network
 from omnibus_services.tts.ming_tts.reference_encoder import Reference, ReferenceEncoder
 from omnibus_services.tts.ming_tts.vae import Decoder
+from omnibus_services.tts.sampling_params import overridden
 from omnibus_services.voices.voice import Voice
 
 _OPENING = "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n<|im_start|>user\n"

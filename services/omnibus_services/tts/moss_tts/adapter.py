@@ -17,10 +17,13 @@ from omnibus_services.engine.runner.speech_engine import FrameEngine, Utterance
 from omnibus_services.spec import ModelSpec
 from omnibus_services.text.languages import language_name
 from omnibus_services.tts.cloning_adapter import CloningAdapter
-from omnibus_services.tts.frame_adapter import Drawing, Position, columns, most_slots, overridden, warmed_up
+from omnibus_services.tts.frame_cache import most_slots
+from omnibus_services.tts.frame_inputs import Position, columns
+from omnibus_services.tts.frame_loader import warmed_up
 from omnibus_services.tts.moss_tts.codec import Decoder, Encoder, quantizer_of
 from omnibus_services.tts.moss_tts.files import Options, codec_folder, fetch, is_local
 from omnibus_services.tts.moss_tts.network import DelayNetwork, LocalNetwork
+from omnibus_services.tts.sampling_params import Drawing, overridden
 from omnibus_services.voices.voice import Voice
 
 _LANGUAGES = "ar cs da de el en es fa fi fr he hi hu it ja ko mk ms nl pl pt ro ru sv sw th tl tr vi yue zh"

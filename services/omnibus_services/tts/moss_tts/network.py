@@ -22,7 +22,7 @@ from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.speech_engine import LAST_FRAME, NO_FRAME, FrameModel
 from omnibus_services.engine.sampling import Sampler
 from omnibus_services.engine.transformer import Layout, Transformer, rotary_frequencies
-from omnibus_services.tts.frame_adapter import new_cache
+from omnibus_services.tts.frame_cache import new_cache
 from omnibus_services.tts.frame_options import FrameOptions
 
 _LOCAL_NAMES = {

@@ -18,12 +18,14 @@ from omnibus_services.engine.runner.speech_engine import FrameEngine, Utterance
 from omnibus_services.runtime.jobs import Call
 from omnibus_services.spec import ModelSpec
 from omnibus_services.text.languages import language_code
-from omnibus_services.tts.frame_adapter import FrameAdapter, overridden, precomputed, warmed_up
+from omnibus_services.tts.frame_adapter import FrameAdapter
+from omnibus_services.tts.frame_loader import precomputed, warmed_up
 from omnibus_services.tts.qwen3_tts.codec import CodecDecoder
 from omnibus_services.tts.qwen3_tts.files import CODEC_FOLDER, Options, fetch
 from omnibus_services.tts.qwen3_tts.prompts import Prompts, Settings
 from omnibus_services.tts.qwen3_tts.reference_encoder import Reference, ReferenceEncoder
 from omnibus_services.tts.qwen3_tts.talker import Talker
+from omnibus_services.tts.sampling_params import overridden
 from omnibus_services.voices.voice import TTSCapabilities, Voice
 
 _TASKS = {"custom_voice": "CustomVoice", "voice_design": "VoiceDesign", "base": "Base"}

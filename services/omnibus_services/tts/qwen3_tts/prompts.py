@@ -11,7 +11,7 @@ from omnibus_services.engine.codec.streaming import Frame
 from omnibus_services.engine.loading.weights import plain_tokenizer
 from omnibus_services.engine.runner.speech_engine import Utterance
 from omnibus_services.engine.sampling import Sampling
-from omnibus_services.tts.frame_adapter import Position, columns
+from omnibus_services.tts.frame_inputs import Position, columns
 from omnibus_services.tts.qwen3_tts.reference_encoder import Reference
 from omnibus_services.tts.qwen3_tts.talker import Talker
 

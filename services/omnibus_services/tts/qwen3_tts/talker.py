@@ -15,7 +15,7 @@ from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.speech_engine import NO_FRAME
 from omnibus_services.engine.sampling import Sampler, Sampling
 from omnibus_services.engine.transformer import Layout, Transformer, rotary_frequencies
-from omnibus_services.tts.frame_adapter import new_cache
+from omnibus_services.tts.frame_cache import new_cache
 from omnibus_services.tts.frame_options import FrameOptions
 
 _CONTROL_CODES = 1024  # the end of the talker's vocabulary: tags, languages and speakers

@@ -19,7 +19,9 @@ from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.speech_engine import FrameEngine, Utterance
 from omnibus_services.runtime.jobs import Call
 from omnibus_services.spec import ModelSpec
-from omnibus_services.tts.frame_adapter import FrameAdapter, overridden, precomputed, warmed_up
+from omnibus_services.tts.frame_adapter import FrameAdapter
+from omnibus_services.tts.frame_loader import precomputed, warmed_up
+from omnibus_services.tts.sampling_params import overridden
 from omnibus_services.tts.script import joined
 from omnibus_services.tts.voxcpm2.files import VAE_FILES, Options, fetch
 from omnibus_services.tts.voxcpm2.network import PATCH, Network

@@ -15,7 +15,7 @@ from omnibus_services.engine.layers.embedding import Table
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.speech_engine import LAST_FRAME, FrameModel
 from omnibus_services.engine.transformer import Layout, Transformer, rotary_frequencies
-from omnibus_services.tts.frame_adapter import cache_size
+from omnibus_services.tts.frame_cache import cache_size
 from omnibus_services.tts.voxcpm2.files import Options
 from omnibus_services.tts.voxcpm2.flow import Flow
 

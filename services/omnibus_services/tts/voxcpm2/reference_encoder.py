@@ -14,8 +14,8 @@ from omnibus.encoders import Samples
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.codec.streaming import Primed
 from omnibus_services.runtime.jobs import Call, result_alone
-from omnibus_services.tts.frame_adapter import overridden
 from omnibus_services.tts.profiles import Profile, checked_tensor
+from omnibus_services.tts.sampling_params import overridden
 from omnibus_services.tts.voxcpm2.network import Network
 from omnibus_services.tts.voxcpm2.vae import Decoder, Encoder
 from omnibus_services.voices.voice import Cloner, Voice

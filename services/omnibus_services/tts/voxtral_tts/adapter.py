@@ -19,7 +19,9 @@ from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.speech_engine import FrameEngine, Utterance
 from omnibus_services.engine.transformer import TERSE_NAMES
 from omnibus_services.spec import ModelSpec
-from omnibus_services.tts.frame_adapter import FrameAdapter, overridden, warmed_up
+from omnibus_services.tts.frame_adapter import FrameAdapter
+from omnibus_services.tts.frame_loader import warmed_up
+from omnibus_services.tts.sampling_params import overridden
 from omnibus_services.tts.voxtral_tts.codec import Decoder
 from omnibus_services.tts.voxtral_tts.files import WEIGHTS, Options, fetch
 from omnibus_services.tts.voxtral_tts.network import FRAME, Network

@@ -16,7 +16,7 @@ from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.speech_engine import Utterance
 from omnibus_services.spec import ModelSpec
 from omnibus_services.text.languages import EVERY_LANGUAGE
-from omnibus_services.tts.frame_adapter import warmed_up
+from omnibus_services.tts.frame_loader import warmed_up
 from omnibus_services.tts.higgs.base_adapter import Higgs, Settings
 from omnibus_services.tts.higgs.network import Network
 from omnibus_services.tts.higgs.v3.files import Options, fetch

@@ -1,0 +1,43 @@
+"""Loads a frame model's adapter and its precomputed voices."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import transformers
+from numpy.typing import NDArray
+from safetensors.torch import load_file
+
+from omnibus_services.engine.loading.device import place
+from omnibus_services.engine.loading.weights import quieten
+from omnibus_services.spec import ModelSpec, loading
+from omnibus_services.tts.frame_adapter import FrameAdapter
+from omnibus_services.tts.frame_options import FrameOptions, ProfileOptions
+from omnibus_services.tts.profiles import Profile, load_profiles
+from omnibus_services.voices.voice import Voice
+
+Adapter = TypeVar("Adapter", bound=FrameAdapter)
+
+
+def warmed_up(
+    kind: Callable[..., Adapter], spec: ModelSpec, folder: Path, options: type[FrameOptions], title: str
+) -> Adapter:
+    """A family's `load`. Its adapter takes a name, the checkpoint's folder, a placement and its options."""
+    quieten(transformers)
+    with loading(folder, title):
+        adapter = kind(
+            spec.source, folder, place(spec, gpu_dtype=torch.bfloat16), options.model_validate(spec.options)
+        )
+    adapter.warm_up(Voice(next(iter(adapter.capabilities.supported_speakers), None)))
+    return adapter
+
+
+def precomputed(
+    options: ProfileOptions, model_type: str, validate: Callable[[Profile], Voice]
+) -> dict[str, Voice]:
+    def read(path: Path) -> dict[str, NDArray[Any]]:  # by torch, since numpy has no bfloat16
+        return {name: tensor.float().numpy() for name, tensor in load_file(path).items()}
+
+    folder = options.custom_voice_dir
+    return load_profiles(folder, model_type, validate, read) if folder else {}

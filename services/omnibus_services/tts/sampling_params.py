@@ -1,0 +1,47 @@
+"""A family's sampling parameters, and the `extra_params` that override them."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import BaseModel, Field, ValidationError
+
+from omnibus.errors import Model, invalid_field, listed, quoted
+from omnibus.protocol.requests.speech import SpeechRequest
+from omnibus_services.engine.sampling import Sampling
+
+
+class Drawing(BaseModel, allow_inf_nan=False):
+    """The usual settings of a head that samples."""
+
+    temperature: float = Field(ge=0, le=2)
+    top_k: int = Field(ge=-1, le=2**20)
+    top_p: float = Field(gt=0, le=1)
+
+    def rows(self, count: int, chance: torch.Generator) -> NDArray[np.float32]:
+        """For so many draws of a `Sampler`."""
+        rows = np.array(
+            [Sampling(self.temperature, self.top_k, self.top_p, seed=0).row(0)] * count, np.float32
+        )
+        rows[:, -1] = torch.rand(count, generator=chance).numpy()
+        return rows
+
+    def twice(
+        self, count: int, chance: torch.Generator, top_k: int = 0, top_p: float = 1
+    ) -> NDArray[np.float32]:
+        """For `draw_unworn`. The second draw is from the model's own odds, unless the first was greedy."""
+        again = Drawing(temperature=1 if self.temperature else 0, top_k=top_k, top_p=top_p)
+        return np.stack([self.rows(count, chance), again.rows(count, chance)])
+
+
+def overridden(defaults: Model, request: SpeechRequest) -> Model:
+    """A family's settings, with the request's `extra_params` in place of the checkpoint's."""
+    schema, given = type(defaults), {k: v for k, v in request.extra_params.items() if v is not None}
+    for key in given.keys() - schema.model_fields.keys():
+        raise invalid_field(
+            "extra_params", f"There is no {quoted(key)}. The keys: {listed(schema.model_fields)}."
+        )
+    try:
+        return schema.model_validate(defaults.model_dump() | given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise invalid_field("extra_params", f"{first['loc'][0]}: {first['msg']}.") from None
