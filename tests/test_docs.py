@@ -12,7 +12,7 @@ import pytest
 from omnibus.errors import HTTP_STATUS
 from omnibus.protocol.frames import CONTROLS, REPLIES
 from omnibus.schemas import schemas
-from omnibus_deploy.stack import Stack
+from omnibus_deploy.stack.config import Stack
 from tests.support.bare import publisher
 from tests.support.processes import ROOT, clean_environment
 from tests.support.sound import pitch, read_wav

@@ -22,8 +22,10 @@ from omnibus.errors import SetupError, validated
 from omnibus.protocol import wire
 from omnibus.transport.broker_url import BrokerUrl
 from omnibus.transport.exchange import _known_frame
-from omnibus_deploy import backups, books, load
-from omnibus_deploy.stack import SHIPPED, Stack
+from omnibus_deploy.bench import loadgen as load
+from omnibus_deploy.cli import backups
+from omnibus_deploy.cli import long_text as books
+from omnibus_deploy.stack.config import SHIPPED, Stack
 from omnibus_gateway.dispatch.media import Media, inline_file
 from omnibus_gateway.policy import Policy
 from omnibus_gateway.responses.chat import transcript_of

@@ -7,9 +7,9 @@ import sys
 def main() -> None:
     try:
         gc.disable()  # imports make little garbage, and looking for it takes a tenth of their time
-        from omnibus_deploy import cli
+        from omnibus_deploy.cli import app
 
-        cli.main()  # which enables it again
+        app.main()  # which enables it again
     except KeyboardInterrupt:
         sys.exit(130)
 

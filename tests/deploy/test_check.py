@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from omnibus_deploy.check_command import word_error_rate
+from omnibus_deploy.cli.check import word_error_rate
 from tests.support import qwen3_tts
 from tests.support.hardware import cached
 from tests.support.processes import OMNIBUS, clean_environment, run_omnibus

@@ -1,8 +1,8 @@
 import pytest
 import typer.main
 
-from omnibus_deploy.books import read_book
-from omnibus_deploy.cli import _app
+from omnibus_deploy.cli.app import _app
+from omnibus_deploy.cli.long_text import read_book
 from tests.support.processes import free_port, run_omnibus
 from tests.support.sound import read_wav
 

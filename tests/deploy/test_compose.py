@@ -11,8 +11,8 @@ import pytest
 import yaml
 
 from omnibus import Client, OmnibusError
-from omnibus_deploy.nats_server import find_nats_server, version_of
-from omnibus_deploy.stack import SHIPPED, Stack
+from omnibus_deploy.stack.config import SHIPPED, Stack
+from omnibus_deploy.supervisor.nats_server import find_nats_server, version_of
 from omnibus_services.registry import FAMILIES, family_by_name
 from tests.support.dockerfile import image
 from tests.support.processes import OMNIBUS, ROOT, clean_environment, free_port, health, wait_until

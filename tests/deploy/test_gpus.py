@@ -3,7 +3,7 @@ import os
 import pytest
 
 from omnibus.errors import SetupError
-from omnibus_deploy.gpus import share_out, take_a_gpu
+from omnibus_deploy.supervisor.gpus import share_out, take_a_gpu
 
 
 @pytest.mark.parametrize(

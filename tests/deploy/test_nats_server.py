@@ -7,7 +7,7 @@ import tarfile
 import pytest
 
 from omnibus.errors import SetupError
-from omnibus_deploy import nats_server
+from omnibus_deploy.supervisor import nats_server
 
 
 @pytest.fixture

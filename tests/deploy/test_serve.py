@@ -10,7 +10,8 @@ import httpx
 import psutil
 import pytest
 
-from omnibus_deploy import logs, supervisor
+from omnibus_deploy import logs
+from omnibus_deploy.supervisor import process as supervisor
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.piper.files import fetch
 from tests.support import tiny_diffusion

@@ -2,7 +2,7 @@ import pytest
 
 from omnibus.errors import SetupError
 from omnibus.protocol.kinds import KINDS
-from omnibus_deploy.stack import Stack
+from omnibus_deploy.stack.config import Stack
 
 
 def resolved(path):

@@ -13,7 +13,7 @@ import pytest
 from playwright.async_api import expect
 
 from omnibus import Audio, Client, Text
-from omnibus_deploy.stack import Stack
+from omnibus_deploy.stack.config import Stack
 from tests.support.browser import panel_of, playground, screenshot, tabs_of
 from tests.support.processes import OMNIBUS, Site, clean_environment, free_port
 from tests.support.recordings import said, saved

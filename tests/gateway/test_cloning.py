@@ -9,7 +9,7 @@ import pytest
 import websockets
 
 from omnibus import Audio, Client
-from omnibus_deploy.books import passages
+from omnibus_deploy.cli.long_text import passages
 from tests.gateway.test_sockets import Line
 from tests.peers.recorded import CASES, CHECKPOINTS, FILE, STRIDE, sample
 from tests.support.hub import hub

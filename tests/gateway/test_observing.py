@@ -16,7 +16,7 @@ from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from omnibus import Client
-from omnibus_deploy import load
+from omnibus_deploy.bench import loadgen as load
 from tests.support.processes import OMNIBUS, Site, clean_environment, run_omnibus, wait_until
 from tests.support.sound import samples_of
 

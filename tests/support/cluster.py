@@ -2,7 +2,7 @@
 
 import json
 
-from omnibus_deploy.nats_server import find_nats_server
+from omnibus_deploy.supervisor.nats_server import find_nats_server
 from tests.support.processes import ROOT, Site, free_port, wait_until
 
 PASSWORDS = {"stack": "1stack", "app": "2app", "editor": "3editor", "route": "4route"}

@@ -13,7 +13,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from omnibus_deploy.nats_server import find_nats_server
+from omnibus_deploy.supervisor.nats_server import find_nats_server
 
 ROOT = Path(__file__).parents[2]
 OMNIBUS = [sys.executable, "-m", "omnibus_deploy"]

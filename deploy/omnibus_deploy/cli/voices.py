@@ -14,9 +14,9 @@ from omnibus.errors import SetupError, validated
 from omnibus.protocol.requests.voices import AddVoice, folded
 from omnibus.protocol.subjects import DEFAULT_NAMESPACE
 from omnibus.transport.broker import DEFAULT_URL
-from omnibus_deploy import flags
-from omnibus_deploy.backups import voices_in, write_voice
-from omnibus_deploy.calling import running_stack
+from omnibus_deploy.cli import flags
+from omnibus_deploy.cli.backups import voices_in, write_voice
+from omnibus_deploy.cli.common import running_stack
 
 Result = TypeVar("Result")
 Name = Annotated[str, typer.Argument(help="The voice's name.")]

@@ -14,8 +14,8 @@ from omnibus import Card, Client, OmnibusError
 from omnibus.errors import listed
 from omnibus.protocol.subjects import DEFAULT_NAMESPACE
 from omnibus.transport.broker import DEFAULT_URL
-from omnibus_deploy import flags
-from omnibus_deploy.calling import running_stack
+from omnibus_deploy.cli import flags
+from omnibus_deploy.cli.common import running_stack
 
 _COLUMNS = ("model", "stage", "running", "queued", "served", "failed", "first audio", "up", "worker")
 

@@ -17,8 +17,8 @@ from omnibus.audio import record
 from omnibus.errors import OmnibusError, SetupError, listed
 from omnibus.protocol.kinds import SPEECH, TRANSCRIPTION, Kind
 from omnibus.transport.stream import prepended
-from omnibus_deploy import flags
-from omnibus_deploy.stack import Stack
+from omnibus_deploy.cli import flags
+from omnibus_deploy.stack.config import Stack
 from omnibus_services.registry import Family
 from omnibus_services.runtime.service import Service
 from omnibus_services.spec import ModelSpec

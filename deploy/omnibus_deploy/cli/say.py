@@ -15,9 +15,9 @@ from omnibus.protocol.kinds import SPEECH
 from omnibus.protocol.subjects import DEFAULT_NAMESPACE
 from omnibus.transport.broker import DEFAULT_URL
 from omnibus.voice_continuity import Narration
-from omnibus_deploy import flags
-from omnibus_deploy.books import frames_of_book, read_book
-from omnibus_deploy.calling import chosen_model, format_for, running_stack, write
+from omnibus_deploy.cli import flags
+from omnibus_deploy.cli.common import chosen_model, format_for, running_stack, write
+from omnibus_deploy.cli.long_text import frames_of_book, read_book
 
 
 def say(

@@ -1,63 +1,23 @@
-"""`omnibus transcribe` and `omnibus chat`."""
+"""`omnibus chat` holds a conversation in text or speech."""
 
 import asyncio
-import io
 import sys
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 import typer
 
 from omnibus import Audio, Client, End, Frame, Text
 from omnibus.audio import record
-from omnibus.encoders import open_encoder
-from omnibus.errors import SetupError, validated
 from omnibus.formats import FORMATS
-from omnibus.protocol.kinds import CHAT, TRANSCRIPTION
+from omnibus.protocol.kinds import CHAT
 from omnibus.protocol.subjects import DEFAULT_NAMESPACE
-from omnibus.transcripts import MAX_FILE_BYTES, Transcript, TranscriptionRequest
 from omnibus.transport.broker import DEFAULT_URL
 from omnibus.transport.stream import prepended
-from omnibus_deploy import flags
-from omnibus_deploy.calling import chosen_model, format_for, running_stack, write
-from omnibus_services.media.audio_io import mono_pieces
-
-_BY_SUFFIX = {"txt": "text", "srt": "srt", "vtt": "vtt", "json": "verbose_json"}
-_RATE = 16_000
-
-
-def transcribe(
-    file: Annotated[Path, typer.Argument(help="A recording.", exists=True, dir_okay=False)],
-    output: Annotated[Path, flags.output("text", ".txt, .srt, .vtt or .json")] = Path("-"),
-    model: flags.Model = None,
-    language: Annotated[
-        str | None, flags.flag("language", "A code or a name; by default, it is detected.")
-    ] = None,
-    prompt: Annotated[str | None, flags.flag("prompt", "Names and spellings to expect.")] = None,
-    translate: Annotated[bool, flags.flag("translate", "Write it in English.")] = False,
-    nats: flags.Nats = DEFAULT_URL,
-    namespace: flags.Namespace = DEFAULT_NAMESPACE,
-) -> None:
-    """Write down what a recording says."""
-    name = _BY_SUFFIX[format_for(output, list(_BY_SUFFIX))]
-    fields = {
-        "file": _recording(file),
-        "language": language,
-        "prompt": prompt,
-        "task": "translate" if translate else "transcribe",
-        "timestamp_granularities": {"text": [], "verbose_json": ["segment", "word"]}.get(name, ["segment"]),
-    }
-    request, client = validated(TranscriptionRequest, fields), Client(nats, namespace)
-
-    async def listen() -> Transcript:
-        async with running_stack(client) as cards:
-            card = chosen_model(cards, TRANSCRIPTION, model)
-            async with client.run(card.stage, card.name, request) as frames:
-                return await Transcript.of(frames)
-
-    write(output, io.BytesIO(asyncio.run(listen()).written_as(name, request).encode()))
+from omnibus_deploy.cli import flags
+from omnibus_deploy.cli.common import chosen_model, format_for, running_stack, write
+from omnibus_deploy.cli.recording import read_recording
 
 
 def chat(
@@ -94,24 +54,11 @@ def chat(
     }
     request |= {"modalities": ["text", "audio"] if output else ["text"], "audio": {"voice": voice}}
     parts: list[dict[str, Any]] = [{"type": "text", "text": text}] if text else []
-    parts += [{"type": "input_audio", "input_audio": {"data": _recording(audio)}}] if audio else []
+    parts += [{"type": "input_audio", "input_audio": {"data": read_recording(audio)}}] if audio else []
     for content in [parts] if parts else _lines():
         messages.append({"role": "user", "content": content})
         answer = asyncio.run(_turn(Client(nats, namespace), model, request, output))
         messages.append({"role": "assistant", "content": answer})
-
-
-def _recording(path: Path) -> bytes:
-    """Of a file that is too large to send, such as a video, the sound alone."""
-    file = path.read_bytes()
-    if len(file) <= MAX_FILE_BYTES:
-        return file
-    pieces = (Audio(samples=piece, sample_rate=_RATE) for piece in mono_pieces(file, "file", _RATE))
-    encoder = open_encoder(FORMATS["opus"], Audio(samples=np.zeros(0, np.float32), sample_rate=_RATE))
-    sound = b"".join([encoder.header(finished=False), *map(encoder.encode, pieces), encoder.flush()])
-    if len(sound) > MAX_FILE_BYTES:
-        raise SetupError(f"{path} is too long to send. Cut it into parts of an hour or less.")
-    return sound
 
 
 def _lines() -> Iterator[str]:

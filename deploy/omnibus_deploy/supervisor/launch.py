@@ -18,11 +18,11 @@ from omnibus.errors import SetupError
 from omnibus.protocol.cards import missing
 from omnibus.protocol.wire import DRAIN_SECONDS
 from omnibus.transport.ports import listen
-from omnibus_deploy.gpus import gpu_memories, share_out
 from omnibus_deploy.logs import LogFormat, LogLevel
-from omnibus_deploy.nats_server import find_nats_server, version_of
-from omnibus_deploy.stack import VOICES, Stack, worker_label
-from omnibus_deploy.supervisor import Child, Supervisor
+from omnibus_deploy.stack.config import VOICES, Stack, worker_label
+from omnibus_deploy.supervisor.gpus import gpu_memories, share_out
+from omnibus_deploy.supervisor.nats_server import find_nats_server, version_of
+from omnibus_deploy.supervisor.process import Child, Supervisor
 from omnibus_gateway.policy import Policy
 from omnibus_services.registry import Family
 from omnibus_services.spec import ModelSpec

@@ -17,10 +17,11 @@ from rich.progress import Progress
 from rich.table import Table
 
 from omnibus.errors import SetupError
-from omnibus_deploy import flags, load
-from omnibus_deploy.books import read_book
-from omnibus_deploy.calling import format_for, write
-from omnibus_deploy.load import Result
+from omnibus_deploy.bench import loadgen as load
+from omnibus_deploy.bench.loadgen import Result
+from omnibus_deploy.cli import flags
+from omnibus_deploy.cli.common import format_for, write
+from omnibus_deploy.cli.long_text import read_book
 
 _TEXTS = (
     "Thanks for calling. How can I help?",

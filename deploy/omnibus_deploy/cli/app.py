@@ -10,15 +10,21 @@ import typer
 from omnibus.errors import OmnibusError, SetupError
 from omnibus_deploy import logs
 
-_COMMANDS = {
-    "server_commands": ("serve", "gateway", "worker", "pull"),
-    "client_commands": ("say",),
-    "chat_commands": ("transcribe", "chat"),
-    "diffusion_commands": ("sound", "image"),
-    "status_command": ("status",),
-    "check_command": ("check",),
-    "bench_command": ("bench",),
-    "voice_commands": ("voices",),
+# Each command is a function, or a group, of its own name in its module.
+_MODULES = {
+    "serve": "cli.serve",
+    "gateway": "cli.gateway",
+    "worker": "cli.worker",
+    "pull": "cli.pull",
+    "say": "cli.say",
+    "transcribe": "cli.transcribe",
+    "chat": "cli.chat",
+    "sound": "cli.sound",
+    "image": "cli.image",
+    "status": "cli.status",
+    "check": "cli.check",
+    "bench": "bench.command",
+    "voices": "cli.voices",
 }
 
 
@@ -26,9 +32,8 @@ def _app(asked_for: str) -> typer.Typer:
     """With only the command that is asked for, so that a server carries none of the others' libraries."""
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback(help="A streaming server for speech and omni models.")(lambda: None)
-    modules = {name: module for module, names in _COMMANDS.items() for name in names}
-    for name in [asked_for] if asked_for in modules else modules:
-        command = getattr(import_module(f"omnibus_deploy.{modules[name]}"), name)
+    for name in [asked_for] if asked_for in _MODULES else _MODULES:
+        command = getattr(import_module(f"omnibus_deploy.{_MODULES[name]}"), name)
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:

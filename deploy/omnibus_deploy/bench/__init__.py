@@ -1,0 +1,1 @@
+"""`omnibus bench`: a load generator and its report."""

@@ -1,0 +1,1 @@
+"""The `omnibus` command, with a module for each subcommand."""

@@ -1,0 +1,37 @@
+"""`omnibus gateway` runs the gateway alone."""
+
+import typer
+import uvloop
+
+from omnibus import Client
+from omnibus.protocol.subjects import DEFAULT_NAMESPACE
+from omnibus.transport.broker import DEFAULT_URL
+from omnibus_deploy import logs
+from omnibus_deploy.cli import flags
+from omnibus_deploy.cli.serving import policy_from_flags
+from omnibus_deploy.stack.config import Stack
+
+
+def gateway(
+    context: typer.Context,
+    nats: flags.Nats = DEFAULT_URL,
+    namespace: flags.Namespace = DEFAULT_NAMESPACE,
+    host: flags.Host = "127.0.0.1",
+    port: flags.Port = 8000,
+    stack: flags.StackFile = None,
+    api_key: flags.ApiKeys = None,
+    max_requests_per_key: flags.RequestsPerKey = None,
+    allowed_origins: flags.Origins = None,
+    allowed_media_domains: flags.MediaDomains = None,
+    allowed_local_media_path: flags.MediaFolder = None,
+    log_format: flags.Logs = logs.LogFormat.text,
+    log_level: flags.Level = logs.LogLevel.info,
+) -> None:
+    """Run the gateway alone. A stack gives it aliases, defaults and the models to expect."""
+    from omnibus_gateway import server  # here, to spare every other command Litestar's import
+    from omnibus_gateway.dispatch.catalog import Routing
+
+    logs.set_up(log_format, log_level, serving=True)
+    told = Stack.named(stack) if stack else Stack()
+    routing = Routing(tuple(told.workers), told.defaults, told.aliases.models, told.aliases.voices)
+    uvloop.run(server.serve(Client(nats, namespace), routing, policy_from_flags(context), host, port))

@@ -1,0 +1,77 @@
+"""`omnibus serve` runs a whole stack."""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from platformdirs import user_data_path
+
+from omnibus.errors import listed
+from omnibus.protocol.subjects import DEFAULT_NAMESPACE
+from omnibus_deploy import logs
+from omnibus_deploy.cli import flags
+from omnibus_deploy.cli.serving import SOURCE_HELP, apply_worker_flags, policy_from_flags
+from omnibus_deploy.stack.config import Stack
+from omnibus_deploy.supervisor.launch import Site
+from omnibus_deploy.supervisor.launch import serve as serve_stack
+from omnibus_services.registry import TORCH_EXTRA
+
+log = logging.getLogger(__name__)
+
+
+def serve(
+    context: typer.Context,
+    what: Annotated[
+        list[str] | None, typer.Argument(help=f"{SOURCE_HELP}; or a stack's name or file.")
+    ] = None,
+    host: flags.Host = "127.0.0.1",
+    port: flags.Port = 8000,
+    nats_port: Annotated[
+        int, flags.flag("nats-port", "The broker's port, on loopback.", min=1, max=65535)
+    ] = 4222,
+    nats: Annotated[str | None, flags.flag("nats", "Use this broker, and start none.", metavar="URL")] = None,
+    namespace: flags.Namespace = DEFAULT_NAMESPACE,
+    data_dir: Annotated[
+        Path | None, flags.flag("data-dir", "Where the broker keeps its data and log.")
+    ] = None,
+    thinker: Annotated[
+        str | None,
+        flags.flag(
+            "thinker", "Another thinker for the pipelines: a model, or a server's URL.", metavar="WHAT"
+        ),
+    ] = None,
+    api_key: flags.ApiKeys = None,
+    max_requests_per_key: flags.RequestsPerKey = None,
+    allowed_origins: flags.Origins = None,
+    allowed_media_domains: flags.MediaDomains = None,
+    allowed_local_media_path: flags.MediaFolder = None,
+    log_format: flags.Logs = logs.LogFormat.text,
+    log_level: flags.Level = logs.LogLevel.info,
+    served_model_name: flags.ServedModelName = None,
+    device: flags.Device = None,
+    dtype: flags.Dtype = None,
+    max_jobs: flags.MaxJobs = None,
+    max_queue: flags.MaxQueue = None,
+    gpu_memory_utilization: flags.GpuMemory = None,
+    enforce_eager: flags.EnforceEager = None,
+    omni: flags.Omni = False,
+    trust_remote_code: flags.TrustRemoteCode = False,
+    deploy_config: flags.DeployConfig = None,
+) -> None:
+    """Run a broker, the gateway and workers; with no arguments, the default stack."""
+    logs.set_up(log_format, log_level, serving=True)
+    policy, stack = policy_from_flags(context), Stack.of(what or ["default"])
+    if thinker:
+        stack.swap_thinker(thinker)
+    elif what in (None, [], ["default"]):
+        _leave_out_what_is_not_installed(stack)
+    apply_worker_flags(stack, context)
+    data_dir = data_dir or user_data_path("omnibus")
+    serve_stack(stack, Site(host, port, nats_port, nats, namespace, data_dir, policy, log_format, log_level))
+
+
+def _leave_out_what_is_not_installed(stack: Stack) -> None:
+    lacking = {name for name, entry in stack.models.items() if not entry.resolve(name)[0].installed}
+    if gone := stack.leave_out(lacking):
+        log.warning("Leaving out %s, which need %s", listed(gone), TORCH_EXTRA)

@@ -1,0 +1,30 @@
+"""What `serve`, `gateway`, `worker` and `pull` share."""
+
+from pathlib import Path
+
+import typer
+
+from omnibus_deploy.cli import flags
+from omnibus_deploy.stack.config import Stack
+from omnibus_gateway.policy import Policy
+
+SOURCE_HELP = "A short name, a hub id or a checkpoint folder"
+
+
+def policy_from_flags(context: typer.Context) -> Policy:
+    given = context.params
+    folder = given["allowed_local_media_path"]
+    return Policy(
+        flags.items(given["api_key"]),
+        given["max_requests_per_key"],
+        tuple(origin.lower().rstrip("/") for origin in flags.items(given["allowed_origins"])),
+        tuple(map(str.lower, flags.items(given["allowed_media_domains"]))),
+        folder and Path(folder),
+    )
+
+
+def apply_worker_flags(stack: Stack, context: typer.Context) -> None:
+    keys = ("device", "dtype", "max_jobs", "max_queue", "gpu_memory_utilization", "enforce_eager")
+    stack.override({key: context.params[key] for key in keys})
+    if name := context.params["served_model_name"]:
+        stack.rename_only_model(name)

@@ -1,0 +1,64 @@
+"""`omnibus sound` makes a sound from a description."""
+
+import asyncio
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from omnibus import Client
+from omnibus.audio import record
+from omnibus.formats import FORMATS
+from omnibus.protocol.kinds import SOUND
+from omnibus.protocol.subjects import DEFAULT_NAMESPACE
+from omnibus.transport.broker import DEFAULT_URL
+from omnibus_deploy.cli import flags
+from omnibus_deploy.cli.common import chosen_model, format_for, running_stack, write
+from omnibus_deploy.cli.diffusion import Guidance, Negative, Steps, with_progress_bar
+
+
+def sound(
+    text: Annotated[str, typer.Argument(help="What the sound is to be.")],
+    output: flags.AudioOutput = Path("sound.wav"),
+    model: flags.Model = None,
+    length: Annotated[
+        float | None, flags.flag("length", "In seconds; by default, all that the model can.")
+    ] = None,
+    start: Annotated[
+        float | None, flags.flag("start", "Seconds of the piece to leave out at its start.")
+    ] = None,
+    negative_prompt: Negative = None,
+    steps: Steps = None,
+    guidance: Guidance = None,
+    seed: flags.Seed = None,
+    speed: flags.Speed = None,
+    sample_rate: flags.SampleRate = None,
+    nats: flags.Nats = DEFAULT_URL,
+    namespace: flags.Namespace = DEFAULT_NAMESPACE,
+) -> None:
+    """Make the sound that a text describes, into a file."""
+    audio_format, client = format_for(output, list(FORMATS)), Client(nats, namespace)
+
+    async def make() -> None:
+        async with running_stack(client) as cards:
+            name = chosen_model(cards, SOUND, model).name
+            stream = client.sound(
+                name,
+                text,
+                audio_length=length,
+                audio_start=start,
+                negative_prompt=negative_prompt,
+                num_inference_steps=steps,
+                guidance_scale=guidance,
+                seed=seed,
+                speed=speed,
+                sample_rate=sample_rate,
+            )
+            async with with_progress_bar(stream) as frames, record(frames, audio_format) as recording:
+                write(output, recording.file)
+        seconds = recording.end.usage.audio_seconds or 0
+        typer.echo(
+            f"Wrote {output}: {seconds:.1f} s at {recording.sample_rate} Hz, made by {name}.", err=True
+        )
+
+    asyncio.run(make())

@@ -1,0 +1,52 @@
+"""`omnibus transcribe` writes a transcript or subtitles."""
+
+import asyncio
+import io
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from omnibus import Client
+from omnibus.errors import validated
+from omnibus.protocol.kinds import TRANSCRIPTION
+from omnibus.protocol.subjects import DEFAULT_NAMESPACE
+from omnibus.transcripts import Transcript, TranscriptionRequest
+from omnibus.transport.broker import DEFAULT_URL
+from omnibus_deploy.cli import flags
+from omnibus_deploy.cli.common import chosen_model, format_for, running_stack, write
+from omnibus_deploy.cli.recording import read_recording
+
+_BY_SUFFIX = {"txt": "text", "srt": "srt", "vtt": "vtt", "json": "verbose_json"}
+
+
+def transcribe(
+    file: Annotated[Path, typer.Argument(help="A recording.", exists=True, dir_okay=False)],
+    output: Annotated[Path, flags.output("text", ".txt, .srt, .vtt or .json")] = Path("-"),
+    model: flags.Model = None,
+    language: Annotated[
+        str | None, flags.flag("language", "A code or a name; by default, it is detected.")
+    ] = None,
+    prompt: Annotated[str | None, flags.flag("prompt", "Names and spellings to expect.")] = None,
+    translate: Annotated[bool, flags.flag("translate", "Write it in English.")] = False,
+    nats: flags.Nats = DEFAULT_URL,
+    namespace: flags.Namespace = DEFAULT_NAMESPACE,
+) -> None:
+    """Write down what a recording says."""
+    name = _BY_SUFFIX[format_for(output, list(_BY_SUFFIX))]
+    fields = {
+        "file": read_recording(file),
+        "language": language,
+        "prompt": prompt,
+        "task": "translate" if translate else "transcribe",
+        "timestamp_granularities": {"text": [], "verbose_json": ["segment", "word"]}.get(name, ["segment"]),
+    }
+    request, client = validated(TranscriptionRequest, fields), Client(nats, namespace)
+
+    async def listen() -> Transcript:
+        async with running_stack(client) as cards:
+            card = chosen_model(cards, TRANSCRIPTION, model)
+            async with client.run(card.stage, card.name, request) as frames:
+                return await Transcript.of(frames)
+
+    write(output, io.BytesIO(asyncio.run(listen()).written_as(name, request).encode()))

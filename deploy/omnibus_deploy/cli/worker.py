@@ -1,0 +1,84 @@
+"""`omnibus worker` runs one worker alone."""
+
+import gc
+import signal
+from pathlib import Path
+from typing import Annotated
+
+import typer
+import uvloop
+
+from omnibus import Client
+from omnibus.errors import SetupError, listed
+from omnibus.protocol.subjects import DEFAULT_NAMESPACE
+from omnibus.transport.broker import DEFAULT_URL
+from omnibus_deploy import logs
+from omnibus_deploy.cli import flags
+from omnibus_deploy.cli.serving import SOURCE_HELP, apply_worker_flags
+from omnibus_deploy.stack.config import VOICES, Stack
+from omnibus_deploy.supervisor.gpus import take_a_gpu
+from omnibus_services.pipeline.stage import Pipeline
+from omnibus_services.runtime.worker import Worker
+
+
+def worker(
+    context: typer.Context,
+    what: Annotated[str, typer.Argument(help=f"{SOURCE_HELP}; a name in --stack; or voices.")],
+    nats: flags.Nats = DEFAULT_URL,
+    namespace: flags.Namespace = DEFAULT_NAMESPACE,
+    stack: flags.StackFile = None,
+    stage: Annotated[str | None, flags.flag("stage", "One stage of a model that has several.")] = None,
+    health_file: Annotated[
+        Path | None, flags.flag("health-file", "Touch this every 2 s once ready, for a health check.")
+    ] = None,
+    gpu_locks: Annotated[
+        Path | None,
+        flags.flag("gpu-locks", "A folder, through which the workers that share it each take another GPU."),
+    ] = None,
+    log_format: flags.Logs = logs.LogFormat.text,
+    log_level: flags.Level = logs.LogLevel.info,
+    served_model_name: flags.ServedModelName = None,
+    device: flags.Device = None,
+    dtype: flags.Dtype = None,
+    max_jobs: flags.MaxJobs = None,
+    max_queue: flags.MaxQueue = None,
+    gpu_memory_utilization: flags.GpuMemory = None,
+    enforce_eager: flags.EnforceEager = None,
+    omni: flags.Omni = False,
+    trust_remote_code: flags.TrustRemoteCode = False,
+    deploy_config: flags.DeployConfig = None,
+) -> None:
+    """Run one worker alone."""
+    logs.set_up(log_format, log_level, serving=True)
+    client = Client(nats, namespace)
+    if what == VOICES:
+        from omnibus_services.voices.service import Voices
+
+        return uvloop.run(Voices(client).serve(max_jobs, max_queue, health_file))
+    whole = Stack.named(stack) if stack else Stack.of([what])
+    if chain := whole.pipelines.get(what):
+        limits = max_jobs or chain.max_jobs, chain.max_queue if max_queue is None else max_queue
+        return uvloop.run(
+            Worker(client, [(served_model_name or what, Pipeline(chain, client))], *limits).run(health_file)
+        )
+    if what not in whole.models:
+        raise SetupError(
+            f"A worker runs one model of a stack: omnibus worker NAME --stack FILE. "
+            f"Names: {listed(whole.workers)}."
+        )
+    chosen = Stack(models={what: whole.models[what]})
+    apply_worker_flags(chosen, context)
+    ((name, entry),) = chosen.models.items()
+    family, spec = entry.resolve(name, stage=stage)
+    if stage is None and len(family.stages) > 1:
+        raise SetupError(
+            f"{name} needs a worker for each of its stages. Give --stage: {listed(family.stages)}."
+        )
+    if gpu_locks and not spec.device:
+        take_a_gpu(gpu_locks)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python would wait for the thread that loads
+    services = [(name, service) for service in family.services(spec, client)]
+    # A later look for garbage among all that the libraries have made would stop every stream for 0.3 s.
+    gc.collect()
+    gc.freeze()
+    uvloop.run(Worker(client, services, entry.max_jobs, entry.max_queue).run(health_file))

@@ -1,0 +1,1 @@
+"""Stack files, and the ones that ship with Omnibus."""

@@ -1,0 +1,1 @@
+"""Starts a stack's processes and keeps them running."""
