@@ -20,7 +20,7 @@ import uvloop
 
 from tests.benchmarks.listeners import listen
 from tests.benchmarks.report import heading, ms, report
-from tests.support import qwen3_tts, voxcpm2
+from tests.support.checkpoints import qwen3_tts, voxcpm2
 from tests.support.processes import Site
 from tests.support.texts import PARAGRAPH
 

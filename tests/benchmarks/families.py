@@ -14,7 +14,7 @@ from pathlib import Path
 
 from tests.benchmarks.listeners import listen
 from tests.benchmarks.report import heading, ms, report
-from tests.peers.recorded import CHECKPOINTS, by_the_makers, sample
+from tests.parity.recorded import CHECKPOINTS, by_the_makers, sample
 from tests.support.processes import Site
 from tests.support.texts import EIGHT
 

@@ -14,8 +14,8 @@ from statistics import median
 
 from tests.benchmarks.listeners import listen
 from tests.benchmarks.report import heading, ms, report
-from tests.peers.recorded import by_the_makers
-from tests.support import qwen3_tts, voxcpm2
+from tests.parity.recorded import by_the_makers
+from tests.support.checkpoints import qwen3_tts, voxcpm2
 from tests.support.processes import Site
 from tests.support.texts import EIGHT
 

@@ -14,8 +14,8 @@ from pathlib import Path
 from omnibus import Audio, Client, Progress
 from tests.benchmarks.listeners import Heard
 from tests.benchmarks.report import heading, report
-from tests.support.hyperclovax import decoders
-from tests.support.hyperclovax.thinker import thinker
+from tests.support.checkpoints.hyperclovax import decoders
+from tests.support.checkpoints.hyperclovax.thinker import thinker
 from tests.support.processes import ROOT, Site
 
 UNITS, UNITS_A_SECOND = list(range(300)), 50
@@ -67,7 +67,7 @@ def main(flags):
         command = [
             flags.python,
             "-P",
-            ROOT / "tests" / "peers" / "omniserve.py",
+            ROOT / "tests" / "parity" / "omniserve.py",
             flags.checkout,
             checkpoint,
             "time",

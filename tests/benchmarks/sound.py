@@ -22,7 +22,7 @@ from omnibus_services.audio_diffusion.stable_audio import adapter
 from omnibus_services.runtime.jobs import run_alone
 from omnibus_services.spec import ModelSpec
 from tests.benchmarks.report import heading, report
-from tests.support import tiny_diffusion
+from tests.support.checkpoints import tiny_diffusion
 from tests.support.processes import Site
 from tests.support.sound import read_wav
 

@@ -21,8 +21,8 @@ from omnibus import Client
 from omnibus_services.tts.kokoro.phonemes import respelled
 from tests.benchmarks.listeners import Heard, listen
 from tests.benchmarks.report import heading, ms, report
-from tests.support import kokoro as kokoro_files
 from tests.support import texts
+from tests.support.checkpoints import kokoro as kokoro_files
 from tests.support.processes import Site
 
 

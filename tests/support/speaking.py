@@ -15,7 +15,7 @@ from omnibus_services.runtime.jobs import Listener
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts import frame_loader
 from omnibus_services.voices.voice import Voice
-from tests.peers.recorded import CASES, FILE, STRIDE
+from tests.parity.recorded import CASES, FILE, STRIDE
 from tests.support.processes import wait_until
 
 

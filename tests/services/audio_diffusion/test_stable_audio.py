@@ -22,9 +22,9 @@ from omnibus_services.engine.codec.chunked_decode import decode_window
 from omnibus_services.registry import family_of
 from omnibus_services.runtime.worker import Worker
 from omnibus_services.spec import ModelSpec
-from tests.support import tiny_diffusion
+from tests.support.checkpoints import tiny_diffusion
+from tests.support.checkpoints.tiny_diffusion import RATE
 from tests.support.hardware import needs_cached, needs_gpu
-from tests.support.tiny_diffusion import RATE
 
 REQUESTS = [
     {

@@ -5,7 +5,7 @@ import pytest
 from omnibus import Client
 from omnibus_services.registry import family_by_name
 from omnibus_services.spec import ModelSpec
-from tests.peers import recorded_hyperclovax
+from tests.parity import recorded_hyperclovax
 
 
 @pytest.fixture(scope="session")

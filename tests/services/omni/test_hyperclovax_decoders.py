@@ -19,10 +19,10 @@ from omnibus_services.omni.hyperclovax.files import FIXED_VOICES
 from omnibus_services.runtime.jobs import result_alone
 from omnibus_services.spec import ModelSpec
 from omnibus_services.voices.voice import Voice
-from tests.peers.recorded import STRIDE
-from tests.peers.recorded_hyperclovax import FILE, INPUTS, SAMPLE
+from tests.parity.recorded import STRIDE
+from tests.parity.recorded_hyperclovax import FILE, INPUTS, SAMPLE
+from tests.support.checkpoints.hyperclovax import decoders
 from tests.support.hardware import each_device
-from tests.support.hyperclovax import decoders
 from tests.support.speaking import alike, difference, refusal, spoken, watch
 
 RECORDED = np.load(FILE)

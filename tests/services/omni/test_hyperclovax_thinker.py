@@ -16,10 +16,10 @@ from omnibus_services.omni.hyperclovax.files import Options
 from omnibus_services.omni.hyperclovax.routing import Routing, TagReader
 from omnibus_services.omni.hyperclovax.thinker import Thinker
 from omnibus_services.runtime.jobs import result_alone
-from tests.peers.recorded_hyperclovax import FILE, INPUTS, thinned
+from tests.parity.recorded_hyperclovax import FILE, INPUTS, thinned
+from tests.support.checkpoints.hyperclovax import taught, thinker
+from tests.support.checkpoints.layouts import empty_weights
 from tests.support.hardware import each_device
-from tests.support.hyperclovax import taught, thinker
-from tests.support.layouts import empty_weights
 from tests.support.processes import ROOT
 from tests.support.recordings import saved
 from tests.support.speaking import difference, watch

@@ -12,7 +12,7 @@ from omnibus.errors import SetupError
 from omnibus_services.registry import family_of
 from omnibus_services.spec import ModelSpec
 from omnibus_services.thinker.llama.files import REPOSITORY
-from tests.support import tiny_chat
+from tests.support.checkpoints import tiny_chat
 from tests.support.hardware import each_device
 from tests.support.texts import EIGHT, PARAGRAPH
 

@@ -8,7 +8,7 @@ from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.sampling import Sampling
 from omnibus_services.runtime.jobs import result_alone
 from omnibus_services.transcriber.whisper.decoding import Draft, WindowDecoder
-from tests.support.checkpoints import drawn
+from tests.support.checkpoints.weights import drawn
 from tests.support.hardware import each_device
 
 

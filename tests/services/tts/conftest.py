@@ -2,8 +2,8 @@ from functools import cache
 
 import pytest
 
-from tests.peers.recorded import CASES, CHECKPOINTS
-from tests.support.layouts import hollow
+from tests.parity.recorded import CASES, CHECKPOINTS
+from tests.support.checkpoints.layouts import hollow
 from tests.support.speaking import off_the_recording, on_meta, stage_of
 
 

@@ -12,8 +12,8 @@ from omnibus_services.registry import FAMILIES, family_of
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.frame_adapter import FrameAdapter
 from omnibus_services.voices.voice import TTSCapabilities
-from tests.peers.recorded import sample
-from tests.support import (
+from tests.parity.recorded import sample
+from tests.support.checkpoints import (
     cosyvoice3,
     fish_speech,
     higgs,

@@ -5,7 +5,7 @@ import torch
 
 from omnibus_services.runtime.jobs import Listener
 from omnibus_services.tts.cosyvoice3.adapter import _without_long_silence
-from tests.peers.recorded import sample
+from tests.parity.recorded import sample
 from tests.support.speaking import difference, refusal, spoken, stage_of, watch
 
 HELLO = {"input": "Good day.", "seed": 1, "max_new_tokens": 8}

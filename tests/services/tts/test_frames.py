@@ -16,9 +16,9 @@ from omnibus_services.runtime.jobs import Listener, run_alone
 from omnibus_services.tts.cosyvoice3.codec import NO_REFERENCE
 from omnibus_services.tts.script import Script
 from omnibus_services.voices.voice import Voice
-from tests.peers.recorded import CASES, FILE, sample
+from tests.parity.recorded import CASES, FILE, sample
+from tests.support.checkpoints.layouts import profiles
 from tests.support.hardware import each_device
-from tests.support.layouts import profiles
 from tests.support.speaking import (
     alike,
     difference,

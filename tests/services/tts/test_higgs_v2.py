@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.peers.recorded import sample
+from tests.parity.recorded import sample
 from tests.support.speaking import alike, off_the_recording, prompt_of, refusal, spoken, stage_of
 
 HELLO = {"input": "Good day.", "seed": 1, "max_new_tokens": 8}

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from omnibus.errors import SetupError
-from tests.support.layouts import save_tokenizer
+from tests.support.checkpoints.layouts import save_tokenizer
 from tests.support.speaking import off_the_recording, prompt_of, refusal, stage_of
 
 HELLO = {"input": "Good day.", "seed": 1, "max_new_tokens": 8}

@@ -10,8 +10,8 @@ from safetensors.numpy import save_file
 from omnibus import Audio, Client
 from omnibus_services.tts.kokoro.phonemes import respelled
 from omnibus_services.tts.kokoro.styles import blend_parts
-from tests.support import kokoro
 from tests.support.bare import publisher
+from tests.support.checkpoints import kokoro
 from tests.support.processes import Site
 from tests.support.sound import pitch, read_wav, transcribe, word_error_rate
 from tests.support.texts import SENTENCE, long_text

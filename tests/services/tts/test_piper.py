@@ -23,9 +23,9 @@ from omnibus_services.tts.piper import graph_split as cuts
 from omnibus_services.tts.piper.files import fetch
 from omnibus_services.tts.piper.voice import MAX_PHONEMES
 from omnibus_services.tts.piper.voice import PiperVoice as Voice
+from tests.support.checkpoints.tiny_piper import export_voice
 from tests.support.sound import pitch, read_wav, samples_of, transcribe, word_error_rate
 from tests.support.texts import EIGHT, SENTENCE
-from tests.support.tiny_piper import export_voice
 
 pytestmark = [pytest.mark.real_weights, pytest.mark.filterwarnings("ignore")]
 

@@ -12,9 +12,9 @@ from omnibus_services.tts.qwen3_tts.codec import CodecDecoder
 from omnibus_services.tts.qwen3_tts.files import Options
 from omnibus_services.tts.qwen3_tts.talker import Talker
 from omnibus_services.voices.voice import Voice
-from tests.peers.recorded import sample
-from tests.support import qwen3_tts
-from tests.support.layouts import billions, empty_weights, profiles
+from tests.parity.recorded import sample
+from tests.support.checkpoints import qwen3_tts
+from tests.support.checkpoints.layouts import billions, empty_weights, profiles
 from tests.support.processes import ROOT
 from tests.support.speaking import alike, refusal, spoken, stage_of
 

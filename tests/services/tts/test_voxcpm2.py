@@ -7,9 +7,9 @@ from omnibus import SpeechRequest
 from omnibus_services.tts.voxcpm2.files import Options
 from omnibus_services.tts.voxcpm2.network import Network
 from omnibus_services.voices.voice import Voice
-from tests.peers.recorded import sample
-from tests.support import voxcpm2
-from tests.support.layouts import billions, empty_weights, profiles
+from tests.parity.recorded import sample
+from tests.support.checkpoints import voxcpm2
+from tests.support.checkpoints.layouts import billions, empty_weights, profiles
 from tests.support.speaking import alike, refusal, spoken, stage_of
 
 HELLO = {"input": "Good day to you.", "seed": 1, "max_new_tokens": 5}

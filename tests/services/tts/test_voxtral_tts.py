@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.peers.recorded import sample
+from tests.parity.recorded import sample
 from tests.support.speaking import alike, refusal, spoken
 
 HELLO = {"input": "Good day.", "seed": 1, "max_new_tokens": 8}

@@ -16,9 +16,9 @@ from omnibus import Client, Image, OmnibusError, Progress
 from omnibus.errors import SetupError
 from omnibus_services.registry import family_of
 from omnibus_services.spec import ModelSpec
-from tests.support import tiny_diffusion
+from tests.support.checkpoints import tiny_diffusion
+from tests.support.checkpoints.tiny_diffusion import assert_rounded, flux, pixart, stable_diffusion
 from tests.support.hardware import needs_cached, needs_gpu
-from tests.support.tiny_diffusion import assert_rounded, flux, pixart, stable_diffusion
 
 REQUEST = {"prompt": "A red bus", "size": "96x64", "num_inference_steps": 4, "seed": 7}
 PUBLISHED = "stable-diffusion-v1-5/stable-diffusion-v1-5"

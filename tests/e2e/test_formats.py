@@ -1,0 +1,139 @@
+import base64
+import io
+import wave
+
+import openai
+import pytest
+import soundfile
+
+from tests.e2e.test_speech import events
+from tests.support.sound import decode, pitch, transcribe
+from tests.support.texts import SHORT
+
+TYPES = {
+    "wav": "audio/wav",
+    "mp3": "audio/mpeg",
+    "opus": "audio/ogg",
+    "aac": "audio/aac",
+    "flac": "audio/flac",
+    "mulaw": "audio/basic",
+}
+
+
+@pytest.fixture
+def post(shared_site, http):
+    async def post(**fields):
+        return (await http.post(shared_site.front.speech, json=fields)).raise_for_status()
+
+    return post
+
+
+def joined(response):
+    return b"".join(base64.b64decode(event["audio"]) for event in events(response.text) if "audio" in event)
+
+
+@pytest.mark.real_weights
+@pytest.mark.parametrize("name", TYPES)
+async def test_each_format_and_delivery_is_one_clip_with_its_last_word(post, name):
+    request = {"input": f"Good evening. {SHORT}", "seed": 1}
+    seconds = len((await post(**request, response_format="pcm")).content) / 2 / 22_050
+    whole, chunked, sse = [
+        await post(**request, response_format=name, **delivery)
+        for delivery in ({"stream": False}, {"stream_format": "audio"}, {"stream_format": "sse"})
+    ]
+    assert whole.headers["content-type"] == chunked.headers["content-type"] == TYPES[name]
+    assert joined(sse) == chunked.content
+    assert whole.content[44:] == chunked.content[44:]
+    for data in (whole.content, chunked.content):
+        (samples,), rate = decode(data, name)
+        assert len(samples) / rate == pytest.approx(seconds, abs=0.1)
+    assert "ready" in transcribe(chunked.content, name).lower()
+
+
+@pytest.mark.parametrize(
+    ("name", "asked", "given"),
+    [
+        ("mp3", 8_000, 8_000),
+        ("mp3", 20_000, 22_050),
+        ("mp3", 192_000, 48_000),
+        ("opus", 22_050, 24_000),
+        ("opus", 44_100, 48_000),
+        ("aac", 44_100, 44_100),
+        ("aac", 9_000, 11_025),
+        ("flac", 100_001, 100_001),
+        ("mulaw", None, 8_000),
+    ],
+)
+async def test_any_rate_and_speed_keep_the_pitch(post, name, asked, given):
+    response = await post(model="tone", input="a " * 16, speed=2, response_format=name, sample_rate=asked)
+    (samples,), rate = decode(response.content, name)
+    assert (int(response.headers["x-sample-rate"]), rate) == (given, 48_000 if name == "opus" else given)
+    assert 1.95 < len(samples) / rate < 2.25  # mp3 and aac pad to two frames, which are long at low rates
+    assert pitch(samples, rate) == pytest.approx(400, rel=0.02)
+
+
+async def test_flac_is_whole_by_default_and_states_its_length(post):
+    response = await post(model="tone", input="a b c", response_format="flac")
+    assert "content-length" in response.headers
+    assert soundfile.info(io.BytesIO(response.content)).frames == 12_000
+
+
+async def test_mulaw_has_one_rate(shared_site, http):
+    response = await http.post(
+        shared_site.front.speech, json={"input": "a", "response_format": "mulaw", "sample_rate": 16000}
+    )
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "sample_rate")
+
+
+@pytest.mark.parametrize("name", ["mp3", "opus", "aac", "flac"])
+async def test_the_first_chunk_can_be_played_before_the_rest_is_made(shared_site, http, name):
+    request = {
+        "model": "tone",
+        "input": "a slow slow slow",
+        "response_format": name,
+        "stream_format": "audio",
+    }
+    async with http.stream("POST", shared_site.front.speech, json=request) as response:
+        (samples,), rate = decode(await anext(response.aiter_raw()), name)
+    assert 0.05 < len(samples) / rate <= 0.26
+
+
+# What real clients send, and what each needs back.
+
+
+def test_openais_sdk_gets_mp3_by_default(shared_site):
+    with openai.OpenAI(base_url=f"{shared_site.front.url}/v1", api_key="unused") as sdk:
+        speech = sdk.audio.speech.create(
+            model="gpt-4o-mini-tts", voice="coral", input=SHORT, instructions="Be warm."
+        )
+    assert soundfile.info(io.BytesIO(speech.content)).format == "MP3"
+
+
+async def test_pipecat_gets_chunked_24_khz_pcm(post):
+    response = await post(model="gpt-4o-mini-tts", voice="alloy", input=SHORT, response_format="pcm")
+    assert (response.headers["transfer-encoding"], response.headers["x-sample-rate"]) == ("chunked", "24000")
+
+
+async def test_livekit_gets_mp3_in_events(post):
+    request = {"model": "gpt-4o-mini-tts", "voice": "ash", "response_format": "mp3", "speed": 1.0}
+    response = await post(**request, input=SHORT, stream_format="sse")
+    assert response.headers["content-type"] == "text/event-stream"
+    assert soundfile.info(io.BytesIO(joined(response))).format == "MP3"
+
+
+@pytest.mark.parametrize("fields", [{"input": "!"}, {"input": SHORT, "response_format": "mp3", "speed": 1.1}])
+async def test_open_webui_and_sillytavern_get_real_mp3(post, fields):
+    response = await post(model="tts-1", voice="alloy", **fields)
+    assert response.headers["content-type"] == "audio/mpeg"
+    assert soundfile.info(io.BytesIO(response.content)).format == "MP3"
+
+
+async def test_wyoming_gets_a_wav_that_python_reads(post):
+    response = await post(model="tts-1", voice="alloy", input=SHORT, response_format="wav")
+    with wave.open(io.BytesIO(response.content[:2048])) as file:
+        assert (file.getframerate(), len(file.readframes(100))) == (22_050, 200)
+
+
+async def test_librechat_can_join_files_end_to_end(post):
+    data = (await post(model="tts-1", voice="alloy", input=SHORT, backend="x")).content
+    assert decode(data + data, "mp3")[0].size == 2 * decode(data, "mp3")[0].size

@@ -1,0 +1,214 @@
+"""/v1/images/generations, on a stack with a worker for each of two architectures."""
+
+import base64
+import io
+import resource
+import zipfile
+
+import httpx
+import numpy as np
+import openai
+import psutil
+import pytest
+from PIL import Image
+from playwright.async_api import expect
+
+from tests.support.bare import publisher
+from tests.support.browser import panel_of, playground, screenshot, tabs_of
+from tests.support.checkpoints import tiny_diffusion
+from tests.support.checkpoints.tiny_diffusion import flux, stable_diffusion
+from tests.support.hub import hub
+from tests.support.processes import Site, run_omnibus
+
+QUICK = {"prompt": "A red bus", "size": "96x64", "num_inference_steps": 3, "seed": 7}
+STACK = """
+[models.flux]
+source = "someone/flux"
+[models.sd]
+loras = { ink = "styles/ink", oil = "someone/oil" }
+[defaults]
+image = "sd"
+"""
+
+
+@pytest.fixture(scope="module")
+def stack(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("site")
+    tiny_diffusion.saved(stable_diffusion(), folder / "sd")
+    tiny_diffusion.save_lora(stable_diffusion, folder / "styles" / "ink", seed=1)
+    repositories = {
+        "someone/flux": tiny_diffusion.saved(flux(), folder / "flux"),
+        "someone/oil": tiny_diffusion.save_lora(stable_diffusion, folder / "oil", seed=2),
+    }
+    (folder / "stack.toml").write_text(STACK)
+    with hub(repositories, folder / "cache") as server, Site(folder) as site:
+        stack = site.serve(folder / "stack.toml", "--device", "cpu", **server.environment)
+        stack.folder = folder
+        yield stack
+
+
+@pytest.fixture
+def post(stack):
+    return lambda **fields: httpx.post(f"{stack.url}/v1/images/generations", json=QUICK | fields, timeout=120)
+
+
+@pytest.fixture
+def sdk(stack):
+    return openai.OpenAI(base_url=f"{stack.url}/v1", api_key="unused", max_retries=0)
+
+
+def opened(data):
+    return Image.open(io.BytesIO(base64.b64decode(data) if isinstance(data, str) else data))
+
+
+def pictures(response):
+    return np.stack([opened(item["b64_json"]) for item in response.raise_for_status().json()["data"]])
+
+
+@pytest.mark.parametrize("model", ["sd", "flux"])
+def test_each_architecture_gives_the_pixels_of_diffusers(stack, post, model):
+    expected = tiny_diffusion.reference(stack.folder / model)(
+        "A red bus",
+        width=96,
+        height=64,
+        num_inference_steps=3,
+        num_images_per_prompt=2,
+        guidance_scale=4,
+        generator=tiny_diffusion.generator(7),
+        output_type="np",
+    ).images
+    assert np.std(expected) > 10 / 255
+    tiny_diffusion.assert_rounded(pictures(post(model=model, n=2, guidance_scale=4)), expected)
+
+
+def test_the_openai_client_gets_the_default_model_at_its_own_size(sdk):
+    hints = {"quality": "high", "style": "vivid", "response_format": "url"}
+    reply = sdk.images.generate(
+        model="dall-e-3", prompt="A bus", size="auto", extra_body={"num_inference_steps": 2}, **hints
+    )
+    (item,) = reply.data
+    assert (reply.size, reply.output_format, item.url, item.revised_prompt) == ("64x64", "png", None, None)
+    assert opened(item.b64_json).size == (64, 64)
+
+
+def test_a_stream_is_the_completed_events(sdk):
+    stream = sdk.images.generate(
+        model="gpt-image-1", prompt="A bus", n=2, stream=True, extra_body={"num_inference_steps": 2}
+    )
+    assert [(event.type, opened(event.b64_json).size) for event in stream] == [
+        ("image_generation.completed", (64, 64))
+    ] * 2
+
+
+@pytest.mark.parametrize("name", ["jpeg", "webp"])
+def test_lossy_formats_show_the_same_picture_and_follow_the_compression(post, name):
+    best, small = (post(output_format=name, output_compression=quality) for quality in (100, 10))
+    assert opened(best.json()["data"][0]["b64_json"]).format == name.upper()
+    assert len(small.content) < len(best.content) / 2
+    greys = [
+        np.asarray(Image.fromarray(pictures(response)[0]).convert("L"), int) for response in (best, post())
+    ]
+    assert np.abs(greys[0] - greys[1]).mean() < 4
+
+
+def test_a_file_is_an_attachment_and_several_are_a_zip(post):
+    one, two = post(response_format="file"), post(response_format="file", n=2)
+    assert (one.headers["content-type"], one.headers["content-disposition"]) == (
+        "image/png",
+        'attachment; filename="image.png"',
+    )
+    np.testing.assert_array_equal(opened(one.content), pictures(post())[0])
+    with zipfile.ZipFile(io.BytesIO(two.content)) as archive:
+        np.testing.assert_array_equal(
+            [opened(archive.read(name)) for name in archive.namelist()], pictures(post(n=2))
+        )
+
+
+def test_a_lora_is_chosen_from_the_list_and_never_left_on(stack, post):
+    plain, ink, oil = (pictures(post(lora=lora)) for lora in (None, {"name": "ink"}, {"name": "oil"}))
+    assert len({picture.tobytes() for picture in (plain, ink, oil)}) == 3
+    np.testing.assert_array_equal(pictures(post(lora={"name": "label", "path": "styles/ink"})), ink)
+    np.testing.assert_array_equal(pictures(post()), plain)
+    for lora in ({"name": "other"}, {"name": "ink", "local_path": str(stack.folder / "oil")}, {}):
+        error = post(lora=lora).json()["error"]
+        assert (error["param"], error["message"].endswith("one of: ink, oil.")) == ("lora", True)
+
+
+async def test_pixels_cross_nats_in_parts_after_the_progress(stack):
+    async with publisher(stack.nats) as bare:
+        frames = await (await bare.call("vision.flux", QUICK | {"size": "512x512"})).rest()
+    assert [frame["type"] for frame in frames] == ["progress"] * 3 + ["part"] * 2 + ["end"]
+
+
+def test_a_picture_over_one_message_arrives_whole(post):
+    assert pictures(post(model="flux", size="768x512")).shape == (1, 512, 768, 3)
+
+
+def test_a_hang_up_frees_the_worker(stack, post):
+    slow = QUICK | {"num_inference_steps": 200, "size": "512x512", "n": 10}  # many minutes of work
+    with pytest.raises(httpx.ReadTimeout):
+        httpx.post(f"{stack.url}/v1/images/generations", json=slow, timeout=1)
+    assert post().status_code == 200
+
+
+def test_running_out_of_memory_fails_that_request_alone(stack, post):
+    before = pictures(post())
+    (worker,) = [child for child in stack.system.children() if "sd" in child.cmdline()]
+    worker.rlimit(psutil.RLIMIT_AS, (worker.memory_info().vms + 100 * 2**20, resource.RLIM_INFINITY))
+    try:
+        response = post(size="2048x2048", n=4)
+        assert response.status_code == 500
+        assert "ran out of memory. Lower `size` or `n`." in response.json()["error"]["message"]
+        np.testing.assert_array_equal(pictures(post()), before)
+    finally:
+        worker.rlimit(psutil.RLIMIT_AS, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+    assert worker.is_running()
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "says"),
+    [
+        ("prompt", "", "Describe"),
+        ("prompt", "x" * 32_001, "32000"),
+        ("n", 11, "10"),
+        ("size", "large", "WIDTHxHEIGHT"),
+        ("size", "0x0", "WIDTHxHEIGHT"),
+        ("size", "7680x4320", "4,194,304 pixels"),
+        ("num_inference_steps", 201, "200"),
+        ("guidance_scale", 21, "20"),
+        ("output_format", "gif", "jpeg, png, webp"),
+        ("output_compression", 101, "100"),
+        ("generator_device", "cuda", "'cpu'"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_field_is_a_400_with_its_limit(post, field, value, says):
+    response = post(**{field: value})
+    assert (response.status_code, response.json()["error"]["param"]) == (400, field)
+    assert says in response.json()["error"]["message"]
+
+
+def test_the_command_shows_progress_and_writes_the_files(stack, post, tmp_path):
+    def image(*flags):
+        settings = ["--model", "sd", "--size", "96x64", "--steps", 3, "--seed", 7, "--nats", stack.nats]
+        return run_omnibus("image", "A red bus", *settings, *flags, cwd=tmp_path)
+
+    assert "3/3" in image("-o", "bus.png", "--lora", "ink").stderr
+    np.testing.assert_array_equal(Image.open(tmp_path / "bus.png"), pictures(post(lora={"name": "ink"}))[0])
+    image("-o", "bus.JPG", "-n", 2)
+    assert [Image.open(tmp_path / f"bus-{n}.JPG").format for n in (1, 2)] == ["JPEG"] * 2
+    assert "jpeg, jpg, png, webp" in image("-o", "bus.gif").stderr
+
+
+async def test_the_playground_makes_a_picture_with_progress(stack, post):
+    assert post(progress=True).json()["error"]["param"] == "progress"
+    async with playground(stack.url) as page:
+        assert await tabs_of(page) == ["Voices", "Picture", "Workers"]
+        panel = await panel_of(page, "Picture")
+        await expect(panel.get_by_label("Model")).to_have_value("sd")
+        await panel.get_by_label("Size").fill("96x64")
+        await panel.get_by_label("Steps", exact=True).fill("3")
+        await panel.get_by_role("button", name="Make the picture").click()
+        await expect(panel.get_by_role("img")).to_have_js_property("naturalWidth", 96)
+        await expect(panel.locator("progress")).to_have_js_property("position", 1)
+        await screenshot(page, "picture")

@@ -1,0 +1,242 @@
+"""The engine beside transformers, on the same checkpoints."""
+
+import asyncio
+import random
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+import transformers
+
+from omnibus import OmnibusError, Text
+from omnibus.errors import SetupError
+from omnibus_services.engine.kvcache.pool import KVCache, LiveBatch, PaddedBatch
+from omnibus_services.engine.kvcache.sizing import fitted
+from omnibus_services.engine.layers import backbone as decoding
+from omnibus_services.engine.layers.backbone import Decoder
+from omnibus_services.engine.layers.linear import linear
+from omnibus_services.engine.loading.device import Placement
+from omnibus_services.engine.loading.weights import Weights
+from omnibus_services.engine.runner.llm_engine import Engine, Media, Prompt
+from omnibus_services.engine.sampling import Sampling
+from omnibus_services.runtime.scheduler import Scheduler
+from tests.support.checkpoints import tiny_chat
+from tests.support.hardware import needs_gpu
+
+PLAIN = Placement(torch.device("cpu"), torch.float32, graphs=False)
+PADDED = replace(PLAIN, graphs=True)
+NEW = 20
+each_layout = pytest.mark.parametrize("layout", tiny_chat.LAYOUTS)
+
+
+def tokens(length, seed=0):
+    return random.Random(seed).choices(range(400), k=length)
+
+
+PROMPTS = [tokens(length, length) for length in (1, 30, 34, 250, 5, 300)]
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return cache(
+        lambda layout: tiny_chat.checkpoint(tmp_path_factory.mktemp(layout), layout, max_shard_size="200KB")
+    )
+
+
+def parts(folder, placement=PLAIN):
+    weights = Weights(folder, placement)
+    decoder = Decoder(transformers.AutoConfig.from_pretrained(folder), weights)
+    head = (
+        weights.linear("lm_head")
+        if "lm_head.weight" in weights
+        else linear(decoder.embed.rows, None, placement)
+    )
+    weights.check_all_taken()
+    return decoder, head
+
+
+class Writer:
+    def __init__(self, folder, placement=PLAIN, slots=6):
+        self.engine = Engine(*parts(folder, placement), placement, slots, context=512)
+        self.scheduler = Scheduler(room=slots)
+        self.reused = []
+
+    async def __call__(self, prompt, allowed=None, new=NEW, **sampling):
+        def job():
+            with self.engine.thread(
+                prompt if isinstance(prompt, Prompt) else Prompt(prompt), Sampling(**sampling)
+            ) as thread:
+                self.reused.append(thread.reused)
+                if allowed is not None:
+                    self.engine.restrict(thread, allowed)
+                for _ in range(new):
+                    yield Text(text="", token_ids=[(yield from self.engine.next_token(thread))])
+
+        return [frame.token_ids[0] async for frame in self.scheduler.run(job())]
+
+    def watch_passes(self):
+        """The rows and the tokens of each pass through the decoder."""
+        shapes, layers = [], self.engine._decoder.layers
+        layers.append(lambda hidden, *_: shapes.append(tuple(hidden.shape[:2])) or hidden)
+        return shapes
+
+
+def greedy(folder, prompt=None, **inputs):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    if prompt:
+        inputs["input_ids"] = torch.tensor([prompt])
+    return model.generate(**inputs, do_sample=False, max_new_tokens=NEW, eos_token_id=None)[0, -NEW:].tolist()
+
+
+@each_layout
+def test_embeddings_give_the_hidden_states_of_transformers_unless_a_part_is_broken(
+    checkpoint, layout, monkeypatch
+):
+    embeddings = torch.randn(1, 100, 64, generator=torch.Generator().manual_seed(1))
+    with torch.inference_mode():
+        expected = transformers.AutoModel.from_pretrained(checkpoint(layout))(
+            inputs_embeds=embeddings
+        ).last_hidden_state
+
+    @torch.inference_mode()
+    def error():
+        decoder, _ = parts(checkpoint(layout))
+        kept = KVCache(PLAIN, 1, 2, decoder.layout.shared_heads, 128, decoder.layout.head_size)
+        chunks = [
+            decoder(embeddings[:, a:b], LiveBatch(kept, [0], [a], b - a))
+            for a, b in ((0, 60), (60, 99), (99, 100))
+        ]
+        return (torch.cat(chunks, 1) - expected).abs().max()
+
+    assert error() < 1e-4
+    real = decoding._frequencies
+    monkeypatch.setattr(decoding, "_frequencies", lambda *given: (real(*given)[0] * 1.01, 1.0))
+    assert error() > 1e-2
+
+
+@each_layout
+@pytest.mark.parametrize("placement", [PLAIN, PADDED], ids=["live", "padded"])
+async def test_greedy_tokens_are_those_of_transformers_alone_and_in_a_batch(checkpoint, layout, placement):
+    expected = [greedy(checkpoint(layout), prompt) for prompt in PROMPTS]
+    assert len({token for row in expected for token in row}) > 15
+    assert await Writer(checkpoint(layout), placement)(PROMPTS[3]) == expected[3]
+    write = Writer(checkpoint(layout), placement)
+    shapes = write.watch_passes()
+    lengths = [20, 3, 11, 20, 7, 20]  # so that rows leave the batch, and padding takes their place
+    written = await asyncio.gather(
+        *(write(prompt, new=new) for prompt, new in zip(PROMPTS, lengths, strict=True))
+    )
+    assert written == [row[:new] for row, new in zip(expected, lengths, strict=True)]
+    assert max(rows for rows, _ in shapes) > 2
+
+
+async def test_padded_steps_read_buffers_whose_addresses_never_change(checkpoint, monkeypatch):
+    seen, real = set(), PaddedBatch.__init__
+
+    def note(self, cache, slots, positions, length):
+        if positions.shape[1] == 1:  # a step, and not a prompt
+            seen.add((length, slots.data_ptr(), positions.data_ptr(), cache.tensor.data_ptr()))
+        real(self, cache, slots, positions, length)
+
+    monkeypatch.setattr(PaddedBatch, "__init__", note)
+    write = Writer(checkpoint("llama"), PADDED)
+    await write(PROMPTS[1])
+    await asyncio.gather(*map(write, PROMPTS))
+    assert sorted(length for length, *_ in seen) == [256, 512]
+
+
+@each_layout
+def test_a_step_reads_nothing_back_from_its_device(checkpoint, layout):
+    """On the meta device, any look at a value raises."""
+    meta = replace(PADDED, device=torch.device("meta"))
+    engine = Engine(*parts(checkpoint(layout), meta), meta, slots=4, context=512)
+    chosen = engine._stepper([0, 2, 3], [5, 300, 7], torch.ones(3, 1, dtype=int), torch.ones(3, 8))
+    assert (chosen.shape, chosen.is_meta) == ((3,), True)
+
+
+async def test_a_seed_gives_the_same_tokens_alone_and_in_a_batch(checkpoint):
+    write = Writer(checkpoint("llama"), replace(PLAIN, packed=True))
+    settings = [{"temperature": 0.8, "seed": seed} for seed in range(6)]
+    settings[1] |= {"top_k": 5, "presence_penalty": 1.0}
+    settings[2] |= {"top_p": 0.5, "logit_bias": {7: 3.0}}
+    alone = [await write(PROMPTS[1], **each) for each in settings]
+    assert len(set(map(tuple, alone))) == 6
+    assert await asyncio.gather(*(write(PROMPTS[1], **each) for each in settings)) == alone
+
+
+async def test_an_overflow_fails_its_request_and_leaves_nothing_in_its_slot(checkpoint):
+    write = Writer(checkpoint("llama"), PADDED, slots=1)
+    expected = await write(PROMPTS[1])
+    write.engine._cache.tensor[0, 0, :, :, 200] = torch.nan
+    with pytest.raises(OmnibusError, match="overflowed"):
+        await write(PROMPTS[1])
+    assert await write(PROMPTS[1]) == expected
+
+
+async def test_a_mask_holds_for_its_own_request_alone(checkpoint):
+    write = Writer(checkpoint("llama"), slots=2)
+    free = await write(PROMPTS[1])
+    masked, beside = await asyncio.gather(
+        write(PROMPTS[1], torch.arange(416) < 3, temperature=2), write(PROMPTS[1])
+    )
+    assert set(masked) <= {0, 1, 2}
+    assert [beside, *await asyncio.gather(write(PROMPTS[1]), write(PROMPTS[1]))] == [free] * 3
+
+
+async def test_a_long_prompt_is_read_in_chunks_between_the_steps_of_others(checkpoint):
+    write = Writer(checkpoint("llama"))
+    shapes = write.watch_passes()
+    running = asyncio.create_task(write(PROMPTS[0], new=300))
+    while len(shapes) < 3:
+        await asyncio.sleep(0.001)
+    await write(tokens(400))
+    await running
+    chunks = [at for at, (_, length) in enumerate(shapes) if length > 1]
+    assert [shapes[at][1] for at in chunks] == [128, 128, 128, 15]
+    assert chunks[-1] - chunks[0] > 3
+
+
+async def test_more_requests_than_slots_wait_and_come_out_right(checkpoint):
+    write = Writer(checkpoint("qwen2"), slots=2)
+    assert await asyncio.gather(*map(write, PROMPTS)) == [
+        greedy(checkpoint("qwen2"), prompt) for prompt in PROMPTS
+    ]
+
+
+async def test_a_prefix_is_reused_from_an_earlier_turn_and_from_another_chat(checkpoint):
+    write, first = Writer(checkpoint("qwen2")), tokens(100)
+    second = [*first, *await write(first), *tokens(9, seed=1)]
+    other = first[:30] + tokens(20, seed=2)
+    for prompt in (other, second):
+        assert await write(prompt) == greedy(checkpoint("qwen2"), prompt)
+    assert write.reused == [0, 30, 100 + NEW - 1]
+
+
+async def test_media_and_salt_are_part_of_what_a_prefix_is_known_by(checkpoint):
+    write, text = Writer(checkpoint("llama")), tokens(200)
+    table = transformers.AutoModel.from_pretrained(checkpoint("llama")).embed_tokens.weight.detach()
+    for seed in (1, 2, 1):
+        sound = torch.randn(70, 64, generator=torch.Generator().manual_seed(seed))
+        embeddings = torch.cat([table[text[:100]], sound, table[text[170:]]])
+        written = await write(Prompt(text, [Media(100, sound, digest=bytes([seed]))]))
+        assert written == greedy(checkpoint("llama"), inputs_embeds=embeddings[None])
+    await write(Prompt(text, salt="a voice"))
+    assert write.reused == [0, 100, 199, 0]
+
+
+def test_the_cache_is_sized_to_the_memory(checkpoint):
+    decoder, _ = parts(checkpoint("llama"))  # 512 bytes a token
+    assert fitted(decoder.layout, PLAIN, 16, 1000, megabytes=2.6, shrink=False) == (4, 1000)
+    assert fitted(decoder.layout, PLAIN, 16, 32_768, megabytes=40, shrink=True) == (8, 8192)
+    with pytest.raises(SetupError, match=r"holds 488 tokens\. Set max_context"):
+        fitted(decoder.layout, PLAIN, 16, 1000, megabytes=0.5, shrink=False)
+
+
+@needs_gpu
+@each_layout
+async def test_graphs_give_the_tokens_of_transformers(checkpoint, layout):
+    write = Writer(checkpoint(layout), replace(PADDED, device=torch.device("cuda", 0)))
+    assert await asyncio.gather(*map(write, PROMPTS)) == [
+        greedy(checkpoint(layout), prompt) for prompt in PROMPTS
+    ]

@@ -1,0 +1,99 @@
+import asyncio
+import threading
+
+import pytest
+
+from omnibus import OmnibusError, SpeechRequest
+from omnibus_services.runtime.jobs import Call
+from omnibus_services.runtime.scheduler import Scheduler
+from omnibus_services.voices import reference_cache as conditioning
+from omnibus_services.voices.reference_cache import Conditioning
+from omnibus_services.voices.voice import Cloner, Voice
+from tests.parity.recorded import sample
+
+ANN, BOB, CAT = (sample(8_000, seconds) for seconds in (1, 2, 3))
+
+
+class Counter(Cloner):
+    """Its features are the sample's seconds. It can be held up, or made to fail once."""
+
+    sample_rate = 16_000
+
+    def __init__(self, model="counter"):
+        self.model, self.encoded, self.fails = model, [], False
+        self.begun, self.may_go_on = threading.Event(), threading.Event()
+        self.may_go_on.set()
+        self._conditioning = Conditioning(self, Scheduler())
+
+    def mode(self, request, voice):
+        return voice.ref_text or ""
+
+    def encode(self, samples, mode):
+        return (yield Call(self._seconds, samples))
+
+    def _seconds(self, samples):
+        self.begun.set()
+        self.may_go_on.wait()
+        if self.fails:
+            self.fails = False
+            raise OmnibusError("internal", "Out of memory.")
+        self.encoded.append(round(len(samples) / self.sample_rate))
+        return self.encoded[-1]
+
+    def __call__(self, file, ref_text=None):
+        return self._conditioning.encoded(SpeechRequest(input=""), Voice(sample=file, ref_text=ref_text))
+
+
+async def test_a_reference_is_encoded_once_off_the_loop_and_outlives_those_who_hang_up():
+    encode = Counter()
+    encode.may_go_on.clear()
+    first = asyncio.create_task(encode(ANN))
+    await asyncio.to_thread(encode.begun.wait)
+    others = [asyncio.create_task(encode(ANN)) for _ in range(7)]
+    await asyncio.sleep(0.1)  # which would never end if the encoding held the loop
+    first.cancel()
+    await asyncio.wait([first])
+    encode.may_go_on.set()
+    assert [voice.features for voice in await asyncio.gather(*others)] == [1] * 7
+    assert ((await encode(ANN)).features, encode.encoded) == (1, [1])
+
+
+async def test_a_reference_that_nobody_waits_for_any_more_is_not_encoded():
+    encode = Counter()
+    encode.may_go_on.clear()
+    first = asyncio.create_task(encode(ANN))
+    await asyncio.to_thread(encode.begun.wait)
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(encode(BOB), 0.3)
+    encode.may_go_on.set()
+    assert [(await voice).features for voice in (first, encode(CAT), encode(BOB))] == [1, 3, 2]
+    assert encode.encoded == [1, 3, 2]
+
+
+async def test_the_key_is_of_content_mode_and_model():
+    encode = Counter()
+    voices = [
+        encode(ANN),
+        encode(bytes(bytearray(ANN))),
+        encode(BOB),
+        encode(ANN, "Ah."),
+        Counter("other")(ANN),
+    ]
+    keys = [(await voice).key for voice in voices]
+    assert (keys[0] == keys[1], len(set(keys)), encode.encoded) == (True, 4, [1, 2, 1])
+
+
+async def test_the_longest_unused_is_forgotten(monkeypatch):
+    monkeypatch.setattr(conditioning, "CAPACITY", 2)
+    encode = Counter()
+    for file in (ANN, BOB, ANN, CAT, ANN, BOB):
+        await encode(file)
+    assert encode.encoded == [1, 2, 3, 2]
+
+
+async def test_a_failure_is_not_remembered():
+    encode = Counter()
+    encode.fails = True
+    with pytest.raises(OmnibusError, match="memory"):
+        await encode(ANN)
+    assert (await encode(ANN)).features == 1

@@ -1,0 +1,100 @@
+"""Small chat checkpoints in the real layouts, written by transformers' own `save_pretrained`."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from tests.support.checkpoints.weights import drawn
+
+# What sets each layout apart is switched on: scaled positions, a window, biases, wide heads with norms.
+LAYOUTS = {
+    "llama": {
+        "rope_parameters": {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0}
+        | {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+    },
+    "mistral": {"sliding_window": 24},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1},
+    "qwen3": {"head_dim": 32, "tie_word_embeddings": True},
+}
+TEMPLATE = (
+    "{% if tools %}<|im_start|>system\n"
+    "{% for tool in tools %}{{ tool.function.name }} {% endfor %}<|im_end|>{% endif %}"
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}"
+    "{% for call in message.tool_calls %}<tool_call>\n{{ call.function | tojson }}\n</tool_call>{% endfor %}"
+    "<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
+)
+TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
+ASK = {"role": "user", "content": "Is it warm in Zürich or Oslo?"}
+CALLS = [{"name": "weather", "arguments": {"city": city}} for city in ("Zürich", "Oslo")]
+CALLED = {
+    "role": "assistant",
+    "content": "Let me look.\n",
+    "tool_calls": [{"function": call} for call in CALLS],
+}
+RESULTS = [{"role": "tool", "content": degrees} for degrees in ("21", "4")]
+LESSONS = {
+    "Count.": "One two, three four. Five six",
+    "Ponder.": "<think>\nA secret plan.\n</think>\n\nYes it is.",
+    "Break.": "All is well. Now fail here. And more.",
+    "Drag.": "Go on. " + "slow " * 20 + "done.",
+}
+
+
+def _tokenizer():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = (
+        pre_tokenizers.ByteLevel(add_prefix_space=False),
+        decoders.ByteLevel(),
+    )
+    trainer = trainers.BpeTrainer(
+        vocab_size=400, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
+    )
+    tokenizer.train_from_iterator([str([TOOLS, ASK, CALLED, RESULTS]), *LESSONS, *LESSONS.values()], trainer)
+    tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])  # as in Qwen's, not special
+    return transformers.TokenizersBackend(
+        tokenizer_object=tokenizer, eos_token="<|im_end|>", chat_template=TEMPLATE
+    )
+
+
+def checkpoint(folder, layout="qwen3", trained=False, **saving):
+    tokenizer = _tokenizer()
+    sizes = {
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "max_position_embeddings": 1024,
+    }
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 416}
+    config = transformers.AutoConfig.for_model(
+        layout, **sizes, **LAYOUTS[layout], eos_token_id=tokenizer.eos_token_id
+    )
+    model = drawn(transformers.AutoModelForCausalLM.from_config(config))
+    if trained:
+        _train(model, tokenizer)
+    model.save_pretrained(folder, **saving)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def _train(model, tokenizer):
+    """Until it gives these answers by heart."""
+    chats = [
+        ([{"role": "user", "content": ask}, {"role": "assistant", "content": answer}], None)
+        for ask, answer in LESSONS.items()
+    ]
+    chats += [([ASK, CALLED, *RESULTS, {"role": "assistant", "content": "Only in Zürich."}], TOOLS)]
+    chats += [([ASK, {"role": "assistant", "content": "No idea."}], None)]
+    rows = [
+        tokenizer.apply_chat_template(chat, tools=tools, return_tensors="pt")["input_ids"][0]
+        for chat, tools in chats
+    ]
+    labels = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-100)
+    optimizer = torch.optim.Adam(model.parameters(), 5e-3)
+    for _ in range(200):
+        optimizer.zero_grad()
+        model(labels.clamp(min=0), labels=labels).loss.backward()
+        optimizer.step()
+    model.generation_config.do_sample, model.generation_config.top_k = True, 1
