@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm, rms_norm, silu
 
-from omnibus_services.engine.kvcache.pool import Batch
+from omnibus_services.engine.layers.attention import Batch
 from omnibus_services.engine.layers.linear import Linear
 from omnibus_services.engine.loading.weights import Weights
 

@@ -13,7 +13,7 @@ from omnibus.protocol import wire
 from omnibus.protocol.frames import CONTROLS, Audio, Cancel, Credit, Error, Frame, Input, Part, Ready, Wait
 from omnibus.protocol.subjects import is_inbox
 from omnibus.transport.broker import Broker, nobody_listens
-from omnibus_services.runtime.arrival import CLAIM
+from omnibus_services.runtime.tickets import CLAIM
 
 # Twice as often as the protocol promises: a beat is also how we learn that a caller has gone.
 BEAT_SECONDS = 0.5

@@ -14,11 +14,10 @@ from omnibus.protocol.request_ids import request_id
 from omnibus.protocol.requests.base import Envelope
 from omnibus.transport.broker import Broker
 from omnibus_services.runtime.admission import Admission, Place
-from omnibus_services.runtime.arrival import Arrival
 from omnibus_services.runtime.metrics import Meter, batch_sizes
 from omnibus_services.runtime.reply_channel import Caller
 from omnibus_services.runtime.service import Frames, Service, confirm_caller
-from omnibus_services.runtime.tickets import Tickets
+from omnibus_services.runtime.tickets import Arrival, Tickets
 
 _MOVED = OmnibusError("cancelled", "Another worker has the request now.")
 

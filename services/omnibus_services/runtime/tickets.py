@@ -12,14 +12,15 @@ from contextlib import suppress
 from nats.aio.msg import Msg
 from nats.js import JetStreamContext, api
 from nats.js.errors import NotFoundError
+from pydantic import BaseModel, Field, NonNegativeFloat
 
 from nats import errors
 from omnibus.client import Client
 from omnibus.errors import OmnibusError, validated
 from omnibus.protocol import wire
+from omnibus.protocol.request_ids import PATTERN, new_request_id
 from omnibus.protocol.subjects import is_inbox, is_job_subject
 from omnibus_services.runtime.admission import Admission, Place
-from omnibus_services.runtime.arrival import CLAIM, Arrival
 
 _PULL_SECONDS = 3  # a pull that a broker has lost is renewed after this
 _RETRY_SECONDS = 1
@@ -27,6 +28,19 @@ _CLAIM_SECONDS = 0.05  # how long a slot is kept for a request, whose holder may
 _FAILURES = (errors.Error, TimeoutError, OmnibusError)
 
 log = logging.getLogger(__name__)
+
+
+CLAIM = wire.pack({"type": "claim"})
+
+
+class Arrival(BaseModel):
+    """A request as it reaches a worker, from its caller or from the replica that has held it."""
+
+    request: bytes
+    inbox: str
+    control: str  # it moves with the request, so its caller notices nothing
+    request_id: str = Field(default_factory=new_request_id, pattern=PATTERN)  # unless the request has one
+    waited: NonNegativeFloat | None = None  # seconds, if it has moved
 
 
 class Tickets:

@@ -22,13 +22,12 @@ from omnibus.protocol.cards import Card
 from omnibus.protocol.subjects import is_inbox, metrics_subject, new_job_subject, run_subject
 from omnibus.protocol.wire import DRAIN_SECONDS
 from omnibus_services.runtime.admission import Admission, Place
-from omnibus_services.runtime.arrival import Arrival
 from omnibus_services.runtime.discovery import advertise
 from omnibus_services.runtime.health import showing_life
 from omnibus_services.runtime.metrics import REGISTRY, Meter
 from omnibus_services.runtime.service import Service
 from omnibus_services.runtime.session import Desk, Session
-from omnibus_services.runtime.tickets import Tickets
+from omnibus_services.runtime.tickets import Arrival, Tickets
 
 DEFAULT_MAX_QUEUE = 64
 

@@ -8,7 +8,7 @@ from jinja2 import TemplateError
 
 from omnibus.errors import SetupError, invalid_field, unsupported_field
 from omnibus.protocol.requests.chat import AudioPart, ChatRequest, Message, Part, TextPart
-from omnibus_services.engine.loading.weights import plain_tokenizer
+from omnibus_services.engine.loading.tokenizer import plain_tokenizer
 
 _WORD_JOINER = "\u2060"  # which has no width
 

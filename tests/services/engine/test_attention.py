@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from omnibus_services.engine.layers.attention import Sliding
+from omnibus_services.engine.codec.sliding_window import Sliding
 
 
 @pytest.mark.parametrize("looks", [False, True])

@@ -11,7 +11,8 @@ import transformers
 
 from omnibus import OmnibusError, Text
 from omnibus.errors import SetupError
-from omnibus_services.engine.kvcache.pool import KVCache, LiveBatch, PaddedBatch
+from omnibus_services.engine.kvcache.attention import LiveBatch, PaddedBatch
+from omnibus_services.engine.kvcache.pool import KVCache
 from omnibus_services.engine.kvcache.sizing import fitted
 from omnibus_services.engine.layers import backbone as decoding
 from omnibus_services.engine.layers.backbone import Decoder

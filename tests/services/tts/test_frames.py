@@ -10,7 +10,7 @@ import torch
 from omnibus import SpeechRequest
 from omnibus.voice_continuity import Narration
 from omnibus_services.engine.codec.token2wav import Stretch
-from omnibus_services.engine.kvcache.pool import LiveBatch
+from omnibus_services.engine.kvcache.attention import LiveBatch
 from omnibus_services.engine.runner.speech_engine import FrameEngine
 from omnibus_services.runtime.jobs import Listener, run_alone
 from omnibus_services.tts.cosyvoice3.codec import NO_REFERENCE

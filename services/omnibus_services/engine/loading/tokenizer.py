@@ -2,6 +2,7 @@
 
 import json
 import re
+from typing import Any
 
 from tokenizers import Tokenizer
 
@@ -46,3 +47,10 @@ class Spelling:
 
 def _any_of(tags: list[str]) -> re.Pattern[str]:
     return re.compile(f"({'|'.join(map(re.escape, tags)) or '(?!)'})")
+
+
+def plain_tokenizer(tokenizer: Any) -> Any:
+    """The one inside transformers', without the cutting and padding that its training may have left on."""
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.backend_tokenizer.no_padding()
+    return tokenizer.backend_tokenizer

@@ -141,13 +141,6 @@ def load_network(network: Any, folder: Path, placement: Placement, variant: str 
     return placed
 
 
-def plain_tokenizer(tokenizer: Any) -> Any:
-    """The one inside transformers', without the cutting and padding that its training may have left on."""
-    tokenizer.backend_tokenizer.no_truncation()
-    tokenizer.backend_tokenizer.no_padding()
-    return tokenizer.backend_tokenizer
-
-
 def quieten(*libraries: Any) -> None:
     """Their warnings would put callers' prompts in the log."""
     for library in libraries:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omnibus_services.engine.kvcache.pool import CachedBatch, KVCache
+from omnibus_services.engine.kvcache.attention import CachedBatch
+from omnibus_services.engine.kvcache.pool import KVCache
 from omnibus_services.engine.kvcache.prefix_cache import Slot, Slots
 from omnibus_services.engine.layers.backbone import Decoder
 from omnibus_services.engine.layers.linear import Linear

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omnibus_services.engine.kvcache.pool import KVCache, LiveBatch, PaddedBatch
+from omnibus_services.engine.kvcache.attention import LiveBatch, PaddedBatch
+from omnibus_services.engine.kvcache.pool import KVCache
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.runner.cuda_graph import Replayed, doubling
 

@@ -13,7 +13,8 @@ from torch import Tensor
 from omnibus.protocol.frames import Audio
 from omnibus_services.engine.codec.streaming import Decoding, Frame, Primed
 from omnibus_services.engine.codec.token2wav import Redecoding
-from omnibus_services.engine.kvcache.pool import CachedBatch, KVCache
+from omnibus_services.engine.kvcache.attention import CachedBatch
+from omnibus_services.engine.kvcache.pool import KVCache
 from omnibus_services.engine.kvcache.prefix_cache import Slot, Slots
 from omnibus_services.engine.loading.device import Placement, finite
 from omnibus_services.engine.runner.model_runner import Reader, Stepper

@@ -17,7 +17,8 @@ from omnibus.protocol.frames import End, Text, Usage
 from omnibus.transcripts import TranscriptionRequest
 from omnibus_services.engine.kvcache.prefix_cache import Slots
 from omnibus_services.engine.loading.device import place
-from omnibus_services.engine.loading.weights import load_network, plain_tokenizer, quieten
+from omnibus_services.engine.loading.tokenizer import plain_tokenizer
+from omnibus_services.engine.loading.weights import load_network, quieten
 from omnibus_services.engine.sampling import Sampling
 from omnibus_services.media.vad import RATE, may_hold_speech, silent_lead, without_silence
 from omnibus_services.runtime.jobs import Call, Job, Wait

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from omnibus.encoders import Samples
-from omnibus_services.engine.kvcache.pool import CachedBatch, LiveBatch
+from omnibus_services.engine.kvcache.attention import CachedBatch, LiveBatch
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.runner.model_runner import Stepper
 from omnibus_services.engine.sampling import Sampler, Sampling

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu
 
-from omnibus_services.engine.kvcache.pool import CachedBatch, KVCache, pool
+from omnibus_services.engine.kvcache.attention import CachedBatch
+from omnibus_services.engine.kvcache.pool import KVCache, pool
 from omnibus_services.engine.layers.linear import Linear, linear
 from omnibus_services.engine.loading.device import Placement
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omnibus_services.engine.kvcache.pool import CachedBatch
+from omnibus_services.engine.kvcache.attention import CachedBatch
 from omnibus_services.engine.layers.backbone import Decoder
 from omnibus_services.engine.layers.embedding import Table
 from omnibus_services.engine.loading.weights import Weights

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from omnibus.encoders import Samples
 from omnibus_services.engine.codec.conv_state import History
+from omnibus_services.engine.codec.sliding_window import Windowed
 from omnibus_services.engine.codec.streaming import encoded
 from omnibus_services.engine.convolutions import (
     Layer,
@@ -20,7 +21,6 @@ from omnibus_services.engine.convolutions import (
     stateless,
     upsampling,
 )
-from omnibus_services.engine.layers.attention import Windowed
 from omnibus_services.engine.layers.codebooks import Quantizer
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.transformer import TERSE_NAMES, Layout, Transformer, rotary_frequencies

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omnibus_services.engine.kvcache.pool import CachedBatch
+from omnibus_services.engine.kvcache.attention import CachedBatch
 from omnibus_services.engine.layers.attention import Scratch
 from omnibus_services.engine.layers.codebooks import Books
 from omnibus_services.engine.layers.embedding import Table

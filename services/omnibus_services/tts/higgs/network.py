@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from omnibus_services.engine.kvcache.pool import CachedBatch
+from omnibus_services.engine.kvcache.attention import CachedBatch
 from omnibus_services.engine.layers.backbone import Decoder
 from omnibus_services.engine.layers.codebooks import Books
 from omnibus_services.engine.layers.delay_pattern import FREE

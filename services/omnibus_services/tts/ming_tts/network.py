@@ -10,7 +10,7 @@ from torch.nn.functional import gelu
 from transformers import Qwen2Config
 
 from omnibus_services.engine.diffusion.flow_matching import solved, time_embeddings, with_unguided
-from omnibus_services.engine.kvcache.pool import CachedBatch
+from omnibus_services.engine.kvcache.attention import CachedBatch
 from omnibus_services.engine.layers.attention import Whole
 from omnibus_services.engine.layers.backbone import Decoder
 from omnibus_services.engine.loading.weights import Weights

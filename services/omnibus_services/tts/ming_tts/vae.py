@@ -9,8 +9,8 @@ from transformers import Qwen2Config
 from omnibus.errors import SetupError
 from omnibus_services.engine.centred import Centred
 from omnibus_services.engine.codec.conv_state import History
+from omnibus_services.engine.codec.sliding_window import Windowed
 from omnibus_services.engine.convolutions import Layer, chain, stateless
-from omnibus_services.engine.layers.attention import Windowed
 from omnibus_services.engine.layers.backbone import layout_of
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.transformer import Transformer

@@ -10,9 +10,9 @@ from torch.nn.functional import gelu
 from omnibus.encoders import Samples
 from omnibus.errors import SetupError
 from omnibus_services.engine.codec.conv_state import History
+from omnibus_services.engine.codec.sliding_window import Windowed
 from omnibus_services.engine.codec.streaming import encoded
 from omnibus_services.engine.convolutions import Layer, chain, convolution, stateless
-from omnibus_services.engine.layers.attention import Windowed
 from omnibus_services.engine.layers.codebooks import Quantizer
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.transformer import Layout, Transformer, rotary_frequencies

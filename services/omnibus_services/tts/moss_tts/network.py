@@ -12,7 +12,7 @@ from transformers import Qwen3Config
 from transformers.activations import ACT2FN
 
 from omnibus_services.engine.codec.streaming import Frame
-from omnibus_services.engine.kvcache.pool import CachedBatch
+from omnibus_services.engine.kvcache.attention import CachedBatch
 from omnibus_services.engine.layers.attention import Scratch
 from omnibus_services.engine.layers.backbone import Decoder
 from omnibus_services.engine.layers.codebooks import Books

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from omnibus_services.engine.codec.conv_state import History
+from omnibus_services.engine.codec.sliding_window import Windowed
 from omnibus_services.engine.codec.streaming import Primed
 from omnibus_services.engine.convolutions import (
     Layer,
@@ -17,7 +18,6 @@ from omnibus_services.engine.convolutions import (
     snake,
     upsampling,
 )
-from omnibus_services.engine.layers.attention import Windowed
 from omnibus_services.engine.layers.codebooks import Books
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.transformer import Layout, Transformer, rotary_frequencies

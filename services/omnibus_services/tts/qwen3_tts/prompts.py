@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
 from omnibus_services.engine.codec.streaming import Frame
-from omnibus_services.engine.loading.weights import plain_tokenizer
+from omnibus_services.engine.loading.tokenizer import plain_tokenizer
 from omnibus_services.engine.runner.speech_engine import Utterance
 from omnibus_services.engine.sampling import Sampling
 from omnibus_services.tts.frame_inputs import Position, columns

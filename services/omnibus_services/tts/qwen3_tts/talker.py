@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import silu
 
-from omnibus_services.engine.kvcache.pool import CachedBatch
+from omnibus_services.engine.kvcache.attention import CachedBatch
 from omnibus_services.engine.layers.attention import Scratch
 from omnibus_services.engine.layers.embedding import Table
 from omnibus_services.engine.loading.weights import Weights

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from omnibus.errors import SetupError
-from omnibus_services.engine.kvcache.pool import CachedBatch, KVCache
+from omnibus_services.engine.kvcache.attention import CachedBatch
+from omnibus_services.engine.kvcache.pool import KVCache
 from omnibus_services.engine.layers.attention import Whole
 from omnibus_services.engine.layers.embedding import Table
 from omnibus_services.engine.loading.weights import Weights

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from omnibus_services.engine.codec.conv_state import History
+from omnibus_services.engine.codec.sliding_window import Windowed
 from omnibus_services.engine.convolutions import Layer, chain, convolution, upsampling
-from omnibus_services.engine.layers.attention import Windowed
 from omnibus_services.engine.layers.embedding import Table
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.transformer import Transformer

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from omnibus_services.engine.diffusion.flow_matching import solved, with_unguided
-from omnibus_services.engine.kvcache.pool import CachedBatch
+from omnibus_services.engine.kvcache.attention import CachedBatch
 from omnibus_services.engine.layers.attention import Whole
 from omnibus_services.engine.layers.codebooks import Books
 from omnibus_services.engine.layers.embedding import Table
