@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from omnibus import Client, End, OmnibusError, SpeechRequest
-from omnibus_services.engine.loading.device import Placement, place
+from omnibus_services.engine.loading.device import Placement, choose_placement
 from omnibus_services.registry import family_of
 from omnibus_services.runtime.jobs import Listener
 from omnibus_services.spec import ModelSpec
@@ -28,7 +28,7 @@ def on_meta(folder, graphs, **options):
     """An adapter on the device where any look at a value raises, and so does a tensor from the host."""
     family, placement = family_of(str(folder)), Placement(torch.device("meta"), torch.bfloat16, graphs)
     with patch.object(
-        module := import_module(f"{family.package}.adapter"), "warmed_up", lambda kind, *_: kind
+        module := import_module(f"{family.package}.adapter"), "load_frame_adapter", lambda kind, *_: kind
     ):
         kind = module.load(ModelSpec("model", str(folder)))
     return kind("model", folder, placement, family.options(**options))
@@ -81,7 +81,9 @@ def watch(monkeypatch, owner, name):
 
 def with_graphs(monkeypatch):
     monkeypatch.setattr(
-        frame_loader, "place", lambda *given, **more: replace(place(*given, **more), graphs=True)
+        frame_loader,
+        "choose_placement",
+        lambda *given, **more: replace(choose_placement(*given, **more), graphs=True),
     )
 
 

@@ -9,21 +9,21 @@ from omnibus import Audio, Client, End, SpeechRequest, Usage
 from omnibus.errors import invalid_field, validated
 from omnibus.protocol.requests.decoders import MAX_CODES, AudioDecoderRequest
 from omnibus.voice_store import VoiceStore
-from omnibus_services.engine.loading.device import finite, guarded
+from omnibus_services.engine.loading.device import check_finite, guard_device
 from omnibus_services.media.postprocess import shaped
 from omnibus_services.runtime.jobs import Call, Job, Listener, Wait
 from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.runtime.service import Frames, NextInput
-from omnibus_services.voices.reference_cache import Conditioning
-from omnibus_services.voices.resolver import Casting
-from omnibus_services.voices.voice import Voice, Voiced
+from omnibus_services.voices.reference_cache import ReferenceCache
+from omnibus_services.voices.resolver import VoiceResolver
+from omnibus_services.voices.voice import HasVoices, Voice
 
 # In units. A window also pays for its context, so only the first ones, which are waited for, are short.
 # They do not follow the load, so that all streams have windows of one shape, and the same samples.
 SHORT_WINDOW, LONG_WINDOW = 16, 32
 
 
-class Vocoder(Voiced, ABC):
+class Vocoder(HasVoices, ABC):
     max_jobs = 32
     sample_rate: int
     units: int  # how many kinds there are
@@ -44,23 +44,25 @@ class AudioDecoderStage:
         self.capabilities = asdict(vocoder.capabilities) | {"codes": vocoder.units}
         self.max_jobs = vocoder.max_jobs
         self._vocoder = vocoder
-        self._casting = Casting(vocoder, VoiceStore(client.broker, client.namespace))
+        self._resolver = VoiceResolver(vocoder, VoiceStore(client.broker, client.namespace))
         self._scheduler = Scheduler()
-        self._conditioning = Conditioning(vocoder.cloner, self._scheduler) if vocoder.cloner else None
+        self._reference_cache = ReferenceCache(vocoder.cloner, self._scheduler) if vocoder.cloner else None
 
     async def accept(self, fields: dict[str, Any], next_input: NextInput | None) -> Frames:
         request = validated(AudioDecoderRequest, fields)
         self._check(request.codes)
         speaker = SpeechRequest(input="", voice=request.voice, ref_audio=request.ref_audio)
-        speech = self._speech(request, speaker, await self._casting.voice_for(speaker), next_input)
+        speech = self._speech(request, speaker, await self._resolver.resolve(speaker), next_input)
         return shaped(speech, request, self._vocoder.sample_rate)
 
     async def _speech(
         self, request: AudioDecoderRequest, speaker: SpeechRequest, voice: Voice, next_input: NextInput | None
     ) -> Frames:
-        if self._conditioning:
-            voice = await self._conditioning.encoded(speaker, voice)
-        job = guarded(self._decode(list(request.codes), voice, next_input), "Lower the worker's max_jobs.")
+        if self._reference_cache:
+            voice = await self._reference_cache.encode(speaker, voice)
+        job = guard_device(
+            self._decode(list(request.codes), voice, next_input), "Lower the worker's max_jobs."
+        )
         async with aclosing(self._scheduler.run(job, Listener(request.speed))) as frames:
             async for frame in frames:
                 yield frame
@@ -78,7 +80,8 @@ class AudioDecoderStage:
                 continue
             samples = yield self._vocoder.window(voice, units, done, stop := min(stop, len(units)))
             yield Audio(
-                samples=finite(samples, "Serve it in a wider --dtype."), sample_rate=self._vocoder.sample_rate
+                samples=check_finite(samples, "Serve it in a wider --dtype."),
+                sample_rate=self._vocoder.sample_rate,
             )
             done = stop
         yield End(usage=Usage(input_tokens=len(units)))

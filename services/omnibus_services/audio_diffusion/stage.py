@@ -9,7 +9,7 @@ from omnibus.client import Client
 from omnibus.errors import invalid_field, validated
 from omnibus.protocol.requests.sound import SoundRequest
 from omnibus_services.audio_diffusion.adapter import SoundAdapter
-from omnibus_services.engine.loading.device import guarded
+from omnibus_services.engine.loading.device import guard_device
 from omnibus_services.media.postprocess import shaped
 from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.runtime.service import Frames, NextInput, refuse_more
@@ -31,7 +31,9 @@ class SoundStage:
         request = validated(SoundRequest, fields)
         seconds, model = self._seconds(request), self._adapter.capabilities
         await asyncio.to_thread(self._adapter.check, request)
-        job = guarded(self._adapter.generate(request, seconds), "Try again when the worker is less busy.")
+        job = guard_device(
+            self._adapter.generate(request, seconds), "Try again when the worker is less busy."
+        )
         return shaped(self._scheduler.run(job), request, model.sample_rate, model.channels, seconds)
 
     def _seconds(self, request: SoundRequest) -> float:

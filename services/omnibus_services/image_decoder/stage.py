@@ -11,7 +11,7 @@ from PIL import ImageOps
 from omnibus import Client, End, Image, Usage
 from omnibus.errors import invalid_field, listed, quoted, validated
 from omnibus.protocol.requests.decoders import ImageDecoderRequest
-from omnibus_services.engine.loading.device import guarded
+from omnibus_services.engine.loading.device import guard_device
 from omnibus_services.runtime.jobs import Job
 from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.runtime.service import Frames, NextInput, refuse_more
@@ -53,7 +53,9 @@ class ImageDecoderStage:
             raise invalid_field(
                 "ratio", f"This model has {listed(decoder.sizes)}, not {quoted(request.ratio)}."
             )
-        return self._scheduler.run(guarded(self._picture(request), "Try again when the worker is less busy."))
+        return self._scheduler.run(
+            guard_device(self._picture(request), "Try again when the worker is less busy.")
+        )
 
     def _picture(self, request: ImageDecoderRequest) -> Job:
         """It is made at the size that the model was trained on, and then fitted to the caller's."""

@@ -13,13 +13,13 @@ from torch import Tensor
 from omnibus.errors import OmnibusError, SetupError, invalid_field, unsupported_field
 from omnibus.protocol.frames import Codes, End, Usage
 from omnibus.protocol.requests.chat import ChatRequest
-from omnibus_services.engine.kvcache.sizing import fitted
-from omnibus_services.engine.layers.backbone import Decoder
+from omnibus_services.engine.kvcache.sizing import size_kv_cache
+from omnibus_services.engine.layers.backbone import Backbone
 from omnibus_services.engine.layers.linear import linear
-from omnibus_services.engine.loading.device import guarded
+from omnibus_services.engine.loading.device import guard_device
 from omnibus_services.engine.loading.weights import Weights
-from omnibus_services.engine.runner.llm_engine import Engine, Prompt
-from omnibus_services.engine.sampling import Sampling
+from omnibus_services.engine.runner.llm_engine import LLMEngine, Prompt
+from omnibus_services.engine.sampling import SamplingParams
 from omnibus_services.runtime.jobs import Job, run_alone
 from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.runtime.service import Frames
@@ -28,7 +28,7 @@ from omnibus_services.thinker.output_parser import CALL, THINK, Reader
 from omnibus_services.thinker.template import ChatTemplate
 
 CPU_SLOTS, GPU_SLOTS = 16, 64
-_SETTINGS = {field.name for field in fields(Sampling)}
+_SETTINGS = {field.name for field in fields(SamplingParams)}
 
 
 class Router:
@@ -54,10 +54,10 @@ class ChatModel:
     control: str | None = None  # as `ChatTemplate` takes it
 
     def __init__(
-        self, folder: Path, config: Any, tokenizer: Any, engine: Engine, options: ThinkerOptions
+        self, folder: Path, config: Any, tokenizer: Any, engine: LLMEngine, options: ThinkerOptions
     ) -> None:
         self.engine = engine
-        self.max_jobs = engine.slots
+        self.max_jobs = engine.num_slots
         self.template = ChatTemplate(tokenizer, self.control)
         self.capabilities = {"context": engine.context, "tools": self.template.has_tools}
         file = folder / "generation_config.json"
@@ -69,16 +69,16 @@ class ChatModel:
         self.ends = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
         self._tokenizer = tokenizer.backend_tokenizer
         self._max_tokens = options.max_tokens or engine.context
-        self._scheduler = Scheduler(room=engine.slots)
+        self._scheduler = Scheduler(room=engine.num_slots)
 
     async def answer(self, request: ChatRequest) -> Frames:
         request.refuse_constraints()
-        if any(not 0 <= token < self.engine.vocabulary for token in map(int, request.logit_bias)):
-            raise invalid_field("logit_bias", f"This model's tokens are 0 to {self.engine.vocabulary - 1}.")
+        if any(not 0 <= token < self.engine.vocab_size for token in map(int, request.logit_bias)):
+            raise invalid_field("logit_bias", f"This model's tokens are 0 to {self.engine.vocab_size - 1}.")
         if request.tool_choice not in ("auto", "none"):
             raise unsupported_field("tool_choice", "A call cannot be forced. Set it to auto or none.")
         job = await asyncio.to_thread(self.job, request)
-        return self._scheduler.run(guarded(job, "Try again when the worker is less busy."))
+        return self._scheduler.run(guard_device(job, "Try again when the worker is less busy."))
 
     def job(self, request: ChatRequest) -> Job:
         """Blocks, to tokenize the request."""
@@ -123,14 +123,14 @@ class ChatModel:
             False,
             None,
         )
-        with self.engine.thread(prompt, Sampling(**self._defaults | settings)) as thread:
+        with self.engine.open_sequence(prompt, SamplingParams(**self._defaults | settings)) as sequence:
             while not reader.done:
                 if router.allowed is not mask:
-                    self.engine.restrict(thread, mask := router.allowed)
-                unsent.append(token := (yield from self.engine.next_token(thread)))
+                    self.engine.restrict(sequence, mask := router.allowed)
+                unsent.append(token := (yield from self.engine.next_token(sequence)))
                 yield from router.route(token)
                 over = token in ends or router.done
-                cut = not over and thread.written + router.needs > limit
+                cut = not over and sequence.num_output_tokens + router.needs > limit
                 is_text = token not in ends and router.is_text(token)
                 written = (letters.step(self._tokenizer, token) or "") if is_text else ""
                 frame = reader.read(written, last=cut or over, cut=cut)
@@ -140,7 +140,9 @@ class ChatModel:
                     frame.token_ids, unsent = unsent, []
                     yield frame
         usage = Usage(
-            input_tokens=len(prompt.tokens), output_tokens=thread.written, cached_tokens=thread.reused
+            input_tokens=len(prompt.tokens),
+            output_tokens=sequence.num_output_tokens,
+            cached_tokens=sequence.num_cached_tokens,
         )
         return End(finish_reason="length" if cut and not reader.stopped else "stop", usage=usage)
 
@@ -148,19 +150,19 @@ class ChatModel:
         yield (yield from self.write(request, prompt, reader, Router()))
 
 
-def engine_of(config: Any, weights: Weights, options: ThinkerOptions, prefix: str = "") -> Engine:
+def engine_of(config: Any, weights: Weights, options: ThinkerOptions, prefix: str = "") -> LLMEngine:
     """Build it last, since its cache takes a share of the memory that is left."""
     if getattr(config, "quantization_config", None):
         raise SetupError(
             "The checkpoint is quantized. Serve the plain one, or forward to a server that runs it."
         )
-    placement, decoder = weights.placement, Decoder(config, weights, f"{prefix}model")
+    placement, decoder = weights.placement, Backbone(config, weights, f"{prefix}model")
     tied = config.tie_word_embeddings
     head = linear(decoder.embed.rows, None, placement) if tied else weights.linear(f"{prefix}lm_head")
     weights.check_all_taken("lm_head.weight", "rotary_emb.inv_freq")
     slots = options.max_batch or (CPU_SLOTS if placement.device.type == "cpu" else GPU_SLOTS)
     context = min(options.max_context or config.max_position_embeddings, config.max_position_embeddings)
-    size = fitted(
-        decoder.layout, placement, slots, context, options.cache_megabytes, shrink=not options.max_context
+    size = size_kv_cache(
+        decoder.config, placement, slots, context, options.cache_megabytes, shrink=not options.max_context
     )
-    return Engine(decoder, head, placement, *size)
+    return LLMEngine(decoder, head, placement, *size)

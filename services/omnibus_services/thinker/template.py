@@ -8,7 +8,7 @@ from jinja2 import TemplateError
 
 from omnibus.errors import SetupError, invalid_field, unsupported_field
 from omnibus.protocol.requests.chat import AudioPart, ChatRequest, Message, Part, TextPart
-from omnibus_services.engine.loading.tokenizer import plain_tokenizer
+from omnibus_services.engine.loading.tokenizer import unwrap_tokenizer
 
 _WORD_JOINER = "\u2060"  # which has no width
 
@@ -21,7 +21,7 @@ class ChatTemplate:
                 f"{tokenizer.name_or_path} has no chat template. Serve its instruction-tuned version."
             )
         self._tokenizer = tokenizer
-        self._encoder = plain_tokenizer(tokenizer)
+        self._encoder = unwrap_tokenizer(tokenizer)
         source = str(tokenizer.chat_template)
         self.has_tools = "tools" in source and "<tool_call>" in source
         self.has_reasoning = "</think>" in source

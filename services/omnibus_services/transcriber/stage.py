@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from omnibus.client import Client
 from omnibus.errors import validated
 from omnibus.transcripts import TranscriptionRequest
-from omnibus_services.engine.loading.device import guarded
+from omnibus_services.engine.loading.device import guard_device
 from omnibus_services.runtime.jobs import Job
 from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.runtime.service import Frames, NextInput, refuse_more
@@ -39,7 +39,7 @@ class TranscriberStage:
         await asyncio.to_thread(self._transcriber.check, request)
         tape = await asyncio.to_thread(Tape, request.file)
         job = self._transcriber.transcribe(request, tape)
-        return self._scheduler.run(guarded(job, "Try again when the worker is less busy."))
+        return self._scheduler.run(guard_device(job, "Try again when the worker is less busy."))
 
 
 serving = TranscriberStage  # what the registry asks of a stage

@@ -10,12 +10,12 @@ from omnibus_services.runtime.scheduler import HEADROOM_SECONDS
 from omnibus_services.runtime.service import NextInput
 from omnibus_services.text.languages import language_code
 from omnibus_services.tts.script import NO_TAGS, Script
-from omnibus_services.voices.voice import TTSCapabilities, Voice, Voiced
+from omnibus_services.voices.voice import HasVoices, TTSCapabilities, Voice
 
 __all__ = ["TTSAdapter", "TTSCapabilities", "Voice"]
 
 
-class TTSAdapter(Voiced, ABC):
+class TTSAdapter(HasVoices, ABC):
     """An adapter warms its model up as it is built; the worker is ready only after that."""
 
     threads: int = 1

@@ -6,19 +6,23 @@ from typing import Any
 
 from omnibus.errors import invalid_field, unsupported_field
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.runner.speech_engine import FrameEngine
+from omnibus_services.engine.runner.speech_engine import SpeechEngine
 from omnibus_services.tts.frame_adapter import FrameAdapter
-from omnibus_services.tts.frame_loader import precomputed
+from omnibus_services.tts.frame_loader import load_precomputed_voices
 from omnibus_services.tts.frame_options import ProfileOptions
 from omnibus_services.tts.profiles import Profile, checked_tensor
-from omnibus_services.voices.voice import Cloner, TTSCapabilities, Voice
+from omnibus_services.voices.voice import ReferenceEncoder, TTSCapabilities, Voice
 
 
 class CloningAdapter(FrameAdapter):
     needs_transcript = True
 
     def __init__(
-        self, engine: FrameEngine, cloner: Cloner, languages: Iterable[str], instructions: bool = False
+        self,
+        engine: SpeechEngine,
+        cloner: ReferenceEncoder,
+        languages: Iterable[str],
+        instructions: bool = False,
     ) -> None:
         super().__init__(engine)
         self.cloner = cloner
@@ -38,12 +42,12 @@ class CloningAdapter(FrameAdapter):
                 raise ValueError("it has no ref_text")
             return Voice(ref_text=profile.ref_text, features=frames)
 
-        self._profiles = precomputed(options, model_type, profiled)
+        self._profiles = load_precomputed_voices(options, model_type, profiled)
         self.capabilities = replace(self.capabilities, precomputed_speakers=tuple(self._profiles))
 
     def check(self, request: SpeechRequest, voice: Voice) -> None:
         super().check(request, voice)
-        if self.invents(voice) and (request.task_type == "Base" or request.ref_text):
+        if self.is_unconditioned(voice) and (request.task_type == "Base" or request.ref_text):
             raise invalid_field(
                 "ref_audio", "There is nothing to clone. Send a sample, or name a stored voice."
             )
@@ -61,5 +65,5 @@ class CloningAdapter(FrameAdapter):
         voice = self._profiles.get(voice.name or "", voice)
         return voice.features, "" if request.x_vector_only_mode else (voice.ref_text or "").strip()
 
-    def invents(self, voice: Voice) -> bool:
+    def is_unconditioned(self, voice: Voice) -> bool:
         return voice.sample is None and voice.features is None and voice.name not in self._profiles

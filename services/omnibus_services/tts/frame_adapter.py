@@ -15,13 +15,13 @@ from pydantic import BaseModel
 from omnibus.errors import OmnibusError, invalid_field
 from omnibus.protocol.frames import End, Usage
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.codec.streaming import Frame, Primed
-from omnibus_services.engine.loading.device import guarded, seeded
-from omnibus_services.engine.runner.speech_engine import FrameEngine, Spoken, Utterance
+from omnibus_services.engine.codec.streaming import CodecFrame, CodecState
+from omnibus_services.engine.loading.device import guard_device, make_generator
+from omnibus_services.engine.runner.speech_engine import SpeechEngine, SpeechOutput, Utterance
 from omnibus_services.runtime.jobs import Call, Job, Listener, result_alone, run_alone
 from omnibus_services.text.languages import language_code
 from omnibus_services.tts.adapter import TTSAdapter
-from omnibus_services.tts.sampling_params import overridden
+from omnibus_services.tts.sampling_params import apply_extra_params
 from omnibus_services.tts.script import SEGMENT_BYTES, Script
 from omnibus_services.tts.voice_continuity import Opening
 from omnibus_services.voices.voice import Voice
@@ -35,29 +35,29 @@ class FrameAdapter(TTSAdapter):
     lasting_tags: tuple[str, ...] = ()  # a pattern for each kind of tag that holds until the next of its kind
     resumes_codec = False  # whether `features_of` needs the codec's state, which can be large
 
-    def __init__(self, engine: FrameEngine) -> None:
+    def __init__(self, engine: SpeechEngine) -> None:
         self.engine = engine
-        self.max_jobs = engine.slots
-        self._openings: LRUCache[tuple[str, ...], Spoken] = LRUCache(_OPENING_SEGMENTS_KEPT)
+        self.max_jobs = engine.num_slots
+        self._openings: LRUCache[tuple[str, ...], SpeechOutput] = LRUCache(_OPENING_SEGMENTS_KEPT)
 
     @abstractmethod
     def utterance(
-        self, request: SpeechRequest, voice: Voice, text: str, chance: torch.Generator
+        self, request: SpeechRequest, voice: Voice, text: str, generator: torch.Generator
     ) -> Utterance:
         """One segment."""
 
-    def invents(self, voice: Voice) -> bool:
+    def is_unconditioned(self, voice: Voice) -> bool:
         """Whether the model would make this voice up anew for each segment."""
         return False
 
-    def features_of(self, frames: list[Frame], codec_state: Primed) -> Generator[Call, Any, Any]:
+    def features_of(self, frames: list[CodecFrame], codec_state: CodecState) -> Generator[Call, Any, Any]:
         """What a model that invents has said, as the reference for what it says next."""
         yield from ()
         return np.array(frames)
 
     def check(self, request: SpeechRequest, voice: Voice) -> None:
         super().check(request, voice)
-        overridden(self.settings, request)
+        apply_extra_params(self.settings, request)
         if request.opening and request.seed is None:
             raise invalid_field("seed", "Beside `opening`, send the seed that it was spoken with.")
 
@@ -73,11 +73,13 @@ class FrameAdapter(TTSAdapter):
         return self.engine.sample_rate
 
     def speak(self, request: SpeechRequest, voice: Voice, script: Script, listener: Listener) -> Job:
-        return guarded(self._speak(request, voice, script, listener), "Lower the model's max_batch.")
+        return guard_device(self._speak(request, voice, script, listener), "Lower the model's max_batch.")
 
     def _speak(self, request: SpeechRequest, voice: Voice, script: Script, listener: Listener) -> Job:
-        chance, cap = seeded(request.seed), request.max_new_tokens
-        opening = Opening(self.engine.frame_rate * _ENOUGH_TO_CLONE_SECONDS if self.invents(voice) else 0)
+        generator, cap = make_generator(request.seed), request.max_new_tokens
+        opening = Opening(
+            self.engine.frame_rate * _ENOUGH_TO_CLONE_SECONDS if self.is_unconditioned(voice) else 0
+        )
         if opening.is_short and request.opening:
             for piece in request.opening:
                 voice = yield from self._recall(request, voice, opening, piece, listener)
@@ -90,7 +92,7 @@ class FrameAdapter(TTSAdapter):
                 break
             text = self._still_in_force(text, passage) + passage
             voice = yield from self._cloned(voice, opening)
-            utterance = self._checked(request, voice, self.utterance(request, voice, text, chance))
+            utterance = self._checked(request, voice, self.utterance(request, voice, text, generator))
             first_chunk = 1 if frames else request.initial_codec_chunk_frames or 1
             spoken = yield from self.engine.speak(
                 replace(utterance, limit=cap - frames) if cap else utterance,
@@ -118,12 +120,12 @@ class FrameAdapter(TTSAdapter):
         self, request: SpeechRequest, voice: Voice, opening: Opening, piece: str, listener: Listener
     ) -> Generator[Any, Any, Voice]:
         """Adds what an earlier request said to the opening. What this worker lacks, it says again unheard."""
-        script, chance = self.script(request, voice, piece), seeded(request.seed)
+        script, generator = self.script(request, voice, piece), make_generator(request.seed)
         while opening.is_short and (text := (yield from script.next_passage(SEGMENT_BYTES))):
             if (spoken := self._openings.get(key := opening.key(request, text))) is None:
                 voice = yield from self._cloned(voice, opening)
                 try:
-                    utterance = self._checked(request, voice, self.utterance(request, voice, text, chance))
+                    utterance = self._checked(request, voice, self.utterance(request, voice, text, generator))
                 except OmnibusError:  # as its own request was told
                     break
                 utterance = replace(utterance, limit=request.max_new_tokens or utterance.limit)
@@ -153,7 +155,7 @@ class FrameAdapter(TTSAdapter):
         if self.cloner:
             hiss = np.random.default_rng(0).uniform(-0.1, 0.1, self.cloner.sample_rate).astype(np.float32)
             mode = self.cloner.mode(SpeechRequest(input=""), Voice(ref_text="Hello."))
-            result_alone(self.cloner.encode(self.cloner.heard(hiss), mode))
+            result_alone(self.cloner.encode(self.cloner.preprocess(hiss), mode))
         for text, frames in (("Warming up.", 3), ("Ready.", 1)):
             started = time.monotonic()
             run_alone(

@@ -9,8 +9,8 @@ import transformers
 from numpy.typing import NDArray
 from safetensors.torch import load_file
 
-from omnibus_services.engine.loading.device import place
-from omnibus_services.engine.loading.weights import quieten
+from omnibus_services.engine.loading.device import choose_placement
+from omnibus_services.engine.loading.weights import silence_logging
 from omnibus_services.spec import ModelSpec, loading
 from omnibus_services.tts.frame_adapter import FrameAdapter
 from omnibus_services.tts.frame_options import FrameOptions, ProfileOptions
@@ -20,20 +20,23 @@ from omnibus_services.voices.voice import Voice
 Adapter = TypeVar("Adapter", bound=FrameAdapter)
 
 
-def warmed_up(
+def load_frame_adapter(
     kind: Callable[..., Adapter], spec: ModelSpec, folder: Path, options: type[FrameOptions], title: str
 ) -> Adapter:
     """A family's `load`. Its adapter takes a name, the checkpoint's folder, a placement and its options."""
-    quieten(transformers)
+    silence_logging(transformers)
     with loading(folder, title):
         adapter = kind(
-            spec.source, folder, place(spec, gpu_dtype=torch.bfloat16), options.model_validate(spec.options)
+            spec.source,
+            folder,
+            choose_placement(spec, gpu_dtype=torch.bfloat16),
+            options.model_validate(spec.options),
         )
     adapter.warm_up(Voice(next(iter(adapter.capabilities.supported_speakers), None)))
     return adapter
 
 
-def precomputed(
+def load_precomputed_voices(
     options: ProfileOptions, model_type: str, validate: Callable[[Profile], Voice]
 ) -> dict[str, Voice]:
     def read(path: Path) -> dict[str, NDArray[Any]]:  # by torch, since numpy has no bfloat16

@@ -7,33 +7,33 @@ from pydantic import BaseModel, Field, ValidationError
 
 from omnibus.errors import Model, invalid_field, listed, quoted
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.sampling import Sampling
+from omnibus_services.engine.sampling import SamplingParams
 
 
-class Drawing(BaseModel, allow_inf_nan=False):
+class SamplingOptions(BaseModel, allow_inf_nan=False):
     """The usual settings of a head that samples."""
 
     temperature: float = Field(ge=0, le=2)
     top_k: int = Field(ge=-1, le=2**20)
     top_p: float = Field(gt=0, le=1)
 
-    def rows(self, count: int, chance: torch.Generator) -> NDArray[np.float32]:
+    def rows(self, count: int, generator: torch.Generator) -> NDArray[np.float32]:
         """For so many draws of a `Sampler`."""
         rows = np.array(
-            [Sampling(self.temperature, self.top_k, self.top_p, seed=0).row(0)] * count, np.float32
+            [SamplingParams(self.temperature, self.top_k, self.top_p, seed=0).as_row(0)] * count, np.float32
         )
-        rows[:, -1] = torch.rand(count, generator=chance).numpy()
+        rows[:, -1] = torch.rand(count, generator=generator).numpy()
         return rows
 
     def twice(
-        self, count: int, chance: torch.Generator, top_k: int = 0, top_p: float = 1
+        self, count: int, generator: torch.Generator, top_k: int = 0, top_p: float = 1
     ) -> NDArray[np.float32]:
-        """For `draw_unworn`. The second draw is from the model's own odds, unless the first was greedy."""
-        again = Drawing(temperature=1 if self.temperature else 0, top_k=top_k, top_p=top_p)
-        return np.stack([self.rows(count, chance), again.rows(count, chance)])
+        """For `sample_with_ras`. The second attempt uses temperature 1, unless the first was greedy."""
+        again = SamplingOptions(temperature=1 if self.temperature else 0, top_k=top_k, top_p=top_p)
+        return np.stack([self.rows(count, generator), again.rows(count, generator)])
 
 
-def overridden(defaults: Model, request: SpeechRequest) -> Model:
+def apply_extra_params(defaults: Model, request: SpeechRequest) -> Model:
     """A family's settings, with the request's `extra_params` in place of the checkpoint's."""
     schema, given = type(defaults), {k: v for k, v in request.extra_params.items() if v is not None}
     for key in given.keys() - schema.model_fields.keys():

@@ -14,8 +14,8 @@ from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.runtime.service import Frames, NextInput
 from omnibus_services.tts.adapter import TTSAdapter
 from omnibus_services.tts.script import Script
-from omnibus_services.voices.reference_cache import Conditioning
-from omnibus_services.voices.resolver import Casting
+from omnibus_services.voices.reference_cache import ReferenceCache
+from omnibus_services.voices.resolver import VoiceResolver
 from omnibus_services.voices.voice import Voice
 
 
@@ -26,23 +26,23 @@ class SpeechStage:
         self.capabilities = asdict(adapter.capabilities)
         self.max_jobs = adapter.max_jobs
         self._adapter = adapter
-        self._casting = Casting(adapter, VoiceStore(client.broker, client.namespace))
+        self._resolver = VoiceResolver(adapter, VoiceStore(client.broker, client.namespace))
         self._scheduler = Scheduler(adapter.threads, adapter.max_jobs, adapter.headroom)
-        self._conditioning = Conditioning(adapter.cloner, self._scheduler) if adapter.cloner else None
+        self._reference_cache = ReferenceCache(adapter.cloner, self._scheduler) if adapter.cloner else None
 
     async def accept(self, fields: dict[str, Any], next_input: NextInput | None) -> Frames:
         request = validated(SpeechRequest, fields)
         if not next_input and not request.input.strip():
             raise invalid_field("input", "There is no text to speak.")
         self._adapter.check_task(request)
-        voice = await self._casting.voice_for(request)
+        voice = await self._resolver.resolve(request)
         self._adapter.check(request, voice)
         speech = self._speech(request, voice, self._adapter.script(request, voice, request.input, next_input))
         return shaped(speech, request, self._adapter.sample_rate(voice))
 
     async def _speech(self, request: SpeechRequest, voice: Voice, script: Script) -> Frames:
-        if self._conditioning:
-            voice = await self._conditioning.encoded(request, voice)
+        if self._reference_cache:
+            voice = await self._reference_cache.encode(request, voice)
         listener = Listener(request.speed)
         job = self._adapter.speak(request, voice, script, listener)
         async with aclosing(self._scheduler.run(job, listener)) as frames:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.codec.streaming import Frame, Primed
-from omnibus_services.engine.runner.speech_engine import Spoken
+from omnibus_services.engine.codec.streaming import CodecFrame, CodecState
+from omnibus_services.engine.runner.speech_engine import SpeechOutput
 from omnibus_services.tts.script import joined
 
 
@@ -12,8 +12,8 @@ from omnibus_services.tts.script import joined
 class Opening:
     enough: float  # frames
     text: str = ""
-    frames: list[Frame] = field(default_factory=list)
-    state: Primed | None = None  # the codec's, until these frames have been made the reference
+    frames: list[CodecFrame] = field(default_factory=list)
+    state: CodecState | None = None  # the codec's, until these frames have been made the reference
 
     @property
     def is_short(self) -> bool:
@@ -23,7 +23,7 @@ class Opening:
         """Stands for how this text would sound next."""
         return self.text, text, repr(request.model_dump(exclude={"input", "opening"}))
 
-    def add(self, text: str, spoken: Spoken) -> None:
+    def add(self, text: str, spoken: SpeechOutput) -> None:
         if not spoken.cut:  # a runaway's sound does not fit its words
             self.text, self.state = joined(self.text, text), spoken.codec_state
             self.frames = self.frames + spoken.frames

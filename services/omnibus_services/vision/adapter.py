@@ -13,7 +13,7 @@ import torch
 from omnibus.errors import invalid_field, unsupported_field
 from omnibus.protocol.frames import End, Frame, Image, Progress, Usage
 from omnibus.protocol.requests.image import ImageRequest
-from omnibus_services.engine.loading.device import finite, place, seeded
+from omnibus_services.engine.loading.device import check_finite, choose_placement, make_generator
 from omnibus_services.engine.loading.diffusers_loader import load_pipeline
 from omnibus_services.runtime.jobs import Call, Job, Reporting
 from omnibus_services.spec import ModelSpec, loading
@@ -69,7 +69,7 @@ class Painter:
         output = self._pipeline(
             prompt=request.prompt,
             num_images_per_prompt=request.n,
-            generator=seeded(request.seed),
+            generator=make_generator(request.seed),
             output_type="np",
             **settings,
             **self._callback(steps, report),
@@ -78,7 +78,7 @@ class Painter:
             raise invalid_field(
                 "prompt", "The model's safety checker withheld a picture. Change this or `seed`."
             )
-        pictures = np.rint(finite(output.images) * 255).astype(np.uint8)
+        pictures = np.rint(check_finite(output.images) * 255).astype(np.uint8)
         if request.sides not in (None, made := (pictures.shape[2], pictures.shape[1])):
             raise invalid_field("size", "This model cannot make it. The nearest is {}x{}.".format(*made))
         for index, pixels in enumerate(pictures):
@@ -127,7 +127,10 @@ class Painter:
 
 
 def load(spec: ModelSpec) -> Painter:
-    options, placement = Options.model_validate(spec.options), place(spec, gpu_dtype=torch.bfloat16)
+    options, placement = (
+        Options.model_validate(spec.options),
+        choose_placement(spec, gpu_dtype=torch.bfloat16),
+    )
     pipeline = load_pipeline(spec.source, placement, options.variant)
     loras = Loras(pipeline, options.loras, fetch(spec))
     with loading(Path(spec.source), "a text-to-image pipeline"):

@@ -5,7 +5,7 @@ from typing import Any
 from omnibus.client import Client
 from omnibus.errors import validated
 from omnibus.protocol.requests.image import ImageRequest
-from omnibus_services.engine.loading.device import guarded
+from omnibus_services.engine.loading.device import guard_device
 from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.runtime.service import Frames, NextInput, refuse_more
 from omnibus_services.vision.adapter import Painter
@@ -26,7 +26,7 @@ class VisionStage:
         refuse_more(next_input)
         request = validated(ImageRequest, fields)
         self._painter.check(request)
-        return self._scheduler.run(guarded(self._painter.paint(request), "Lower `size` or `n`."))
+        return self._scheduler.run(guard_device(self._painter.paint(request), "Lower `size` or `n`."))
 
 
 serving = VisionStage  # what the registry asks of a stage

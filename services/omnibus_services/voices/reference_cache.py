@@ -13,7 +13,7 @@ from omnibus_services.media.audio_io import mono_start
 from omnibus_services.media.reference_audio import MAX_SECONDS, checked_media_type
 from omnibus_services.runtime.jobs import Job
 from omnibus_services.runtime.scheduler import Scheduler
-from omnibus_services.voices.voice import Cloner, Voice
+from omnibus_services.voices.voice import ReferenceEncoder, Voice
 
 CAPACITY = 64  # references. Each is of at most 30 s, and takes a few megabytes of the device.
 
@@ -24,15 +24,15 @@ class _Encoding:
     waiters: int = 0
 
 
-class Conditioning:
-    def __init__(self, cloner: Cloner, scheduler: Scheduler) -> None:
+class ReferenceCache:
+    def __init__(self, cloner: ReferenceEncoder, scheduler: Scheduler) -> None:
         self._cloner = cloner
         self._scheduler = scheduler
         self._features: LRUCache[bytes, Any] = LRUCache(CAPACITY)
         self._under_way: dict[bytes, _Encoding] = {}
         self._encoder = asyncio.Lock()
 
-    async def encoded(self, request: SpeechRequest, voice: Voice) -> Voice:
+    async def encode(self, request: SpeechRequest, voice: Voice) -> Voice:
         """The voice, with the `features` of its sample."""
         if voice.sample is None:
             return voice

@@ -8,19 +8,19 @@ from cachetools import LRUCache
 from omnibus.errors import OmnibusError, invalid_field, listed, quoted, unsupported_field
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus.voice_store import Manifest, StoreUnavailableError, VoiceStore
-from omnibus_services.voices.voice import LARGEST_VALUE, Voice, Voiced
+from omnibus_services.voices.voice import LARGEST_VALUE, HasVoices, Voice
 
 _CACHE_BYTES = 64 * 1024 * 1024
 
 
-class Casting:
-    def __init__(self, adapter: Voiced, store: VoiceStore) -> None:
+class VoiceResolver:
+    def __init__(self, adapter: HasVoices, store: VoiceStore) -> None:
         self._adapter = adapter
         self._capabilities = adapter.capabilities
         self._store = store
         self._cache: LRUCache[str, bytes] = LRUCache(_CACHE_BYTES, len)  # by digest, so never stale
 
-    async def voice_for(self, request: SpeechRequest) -> Voice:
+    async def resolve(self, request: SpeechRequest) -> Voice:
         """Beside an inline sample or embedding, the name is only a label."""
         if request.speaker_embedding is not None:
             if request.ref_audio is not None:

@@ -42,11 +42,13 @@ class Voice:
     embedding: NDArray[np.float32] | None = None
     sample: bytes | None = None
     ref_text: str | None = None
-    features: Any = None  # what the family's `Cloner` made of the sample, by the time that it speaks
+    features: Any = (
+        None  # what the family's `ReferenceEncoder` made of the sample, by the time that it speaks
+    )
     key: bytes | None = None  # stands for the sample, the model and the mode
 
 
-class Cloner(ABC):
+class ReferenceEncoder(ABC):
     """A family's part in `Conditioning`, which encodes one sample at a time."""
 
     model: str
@@ -56,7 +58,7 @@ class Cloner(ABC):
         """All that the features depend on, besides the sample."""
         return ""
 
-    def heard(self, samples: Samples) -> Any:
+    def preprocess(self, samples: Samples) -> Any:
         """Slow work that needs no device, on a thread of its own. `encode` gets the result."""
         return samples
 
@@ -65,11 +67,11 @@ class Cloner(ABC):
         """For `yield from` in a job: the features."""
 
 
-class Voiced:
+class HasVoices:
     """A model that speaks in its own voices, or in the caller's."""
 
     capabilities: TTSCapabilities
-    cloner: Cloner | None = None
+    cloner: ReferenceEncoder | None = None
     cloning_advice: str = "Name one of its own voices."  # for a caller, if it cannot clone
     speaker_advice: str = ""  # for one who names a voice that it lacks
 

@@ -18,7 +18,7 @@ from omnibus_services.audio_diffusion.stable_audio import adapter
 from omnibus_services.audio_diffusion.stable_audio.files import REPOSITORY
 from omnibus_services.audio_diffusion.stable_audio.network import Transformer, decoder_layers
 from omnibus_services.audio_diffusion.stage import SoundStage
-from omnibus_services.engine.codec.chunked_decode import decode_window
+from omnibus_services.engine.codec.chunked_decode import decode_chunk
 from omnibus_services.registry import family_of
 from omnibus_services.runtime.worker import Worker
 from omnibus_services.spec import ModelSpec
@@ -285,7 +285,7 @@ def test_the_real_size_builds_and_steps_without_reading_a_value():
     transformer = Transformer(model)
     prediction = transformer.step(latents, latents[:, 0, 0], *transformer.condition(context, timing))
     assert prediction.shape == latents.shape
-    assert decode_window(decoder_layers(vae.decoder), latents, RATE, 6 * RATE).shape == (2, 2, 5 * RATE)
+    assert decode_chunk(decoder_layers(vae.decoder), latents, RATE, 6 * RATE).shape == (2, 2, 5 * RATE)
 
 
 @needs_gpu

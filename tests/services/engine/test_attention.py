@@ -1,12 +1,12 @@
 import pytest
 import torch
 
-from omnibus_services.engine.codec.sliding_window import Sliding
+from omnibus_services.engine.codec.sliding_window import SlidingWindowAttention
 
 
-@pytest.mark.parametrize("looks", [False, True])
+@pytest.mark.parametrize("can_sync", [False, True])
 @pytest.mark.parametrize("window", [1, 4, 7])
-def test_streams_in_any_chunks_attend_as_in_one_pass_however_often_their_rings_wrap(window, looks):
+def test_streams_in_any_chunks_attend_as_in_one_pass_however_often_their_rings_wrap(window, can_sync):
     chunks, generator = [1, 3, 9, 1, 7, 2], torch.Generator().manual_seed(0)
     queries = torch.randn(2, sum(chunks), 4, 8, generator=generator)
     new, slopes = torch.randn(2, sum(chunks), 2, 2, 8, generator=generator), torch.arange(4) / 10
@@ -18,7 +18,7 @@ def test_streams_in_any_chunks_attend_as_in_one_pass_however_often_their_rings_w
     )
     tails, slots = [torch.zeros(3, window, 2, 2, 8)], torch.tensor([2, 0])
     parts = [
-        Sliding(tails, slots, span.expand(2, -1), slopes, looks).attend(
+        SlidingWindowAttention(tails, slots, span.expand(2, -1), slopes, can_sync).attend(
             0, queries[:, span], new[:, span], window
         )
         for span in places.split(chunks)

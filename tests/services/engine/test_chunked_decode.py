@@ -4,7 +4,7 @@ import torch
 from diffusers import AutoencoderOobleck
 
 from omnibus_services.audio_diffusion.stable_audio.network import decoder_layers
-from omnibus_services.engine.codec.chunked_decode import decode_window
+from omnibus_services.engine.codec.chunked_decode import decode_chunk
 from tests.support.checkpoints.tiny_diffusion import drawn, generator
 
 LATENTS = torch.randn(1, 4, 60, generator=generator(0), dtype=torch.float64)
@@ -23,11 +23,11 @@ def test_any_window_equals_that_part_of_the_whole(strides):
     length = whole.shape[-1]
     anywhere = np.sort(np.random.default_rng(0).integers(0, length, (25, 2))) + np.array([0, 1])
     for start, stop in [(0, 1), (0, length), (length - 1, length), *anywhere.tolist()]:
-        window = decode_window(layers, LATENTS, start, stop)
+        window = decode_chunk(layers, LATENTS, start, stop)
         torch.testing.assert_close(window, whole[..., start:stop], atol=1e-12, rtol=0)
 
 
 def test_with_too_little_context_it_does_not():
     whole, layers = decoder([2, 4])
-    layers[2].behind = layers[2].ahead = layers[2].ahead // 3
-    assert (decode_window(layers, LATENTS, 200, 240) - whole[..., 200:240]).abs().max() > 1e-6
+    layers[2].left_context = layers[2].right_context = layers[2].right_context // 3
+    assert (decode_chunk(layers, LATENTS, 200, 240) - whole[..., 200:240]).abs().max() > 1e-6

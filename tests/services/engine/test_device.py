@@ -7,7 +7,7 @@ import torch
 
 from omnibus import OmnibusError
 from omnibus.errors import SetupError
-from omnibus_services.engine.loading.device import finite, guarded, place
+from omnibus_services.engine.loading.device import check_finite, choose_placement, guard_device
 from omnibus_services.runtime.jobs import Call, run_alone
 from omnibus_services.spec import ModelSpec
 
@@ -22,12 +22,14 @@ from omnibus_services.spec import ModelSpec
 )
 def test_a_device_or_dtype_that_is_not_there_is_one_line(settings, says):
     with pytest.raises(SetupError, match=says) as caught:
-        place(ModelSpec("model", "source", **settings), torch.float16)
+        choose_placement(ModelSpec("model", "source", **settings), torch.float16)
     assert "\n" not in str(caught.value)
 
 
 def test_a_cpu_runs_float32_eagerly_unless_told_otherwise():
-    placements = [place(ModelSpec("m", "s", "cpu", dtype), torch.float16) for dtype in (None, "bfloat16")]
+    placements = [
+        choose_placement(ModelSpec("m", "s", "cpu", dtype), torch.float16) for dtype in (None, "bfloat16")
+    ]
     assert [(p.dtype, p.graphs) for p in placements] == [(torch.float32, False), (torch.bfloat16, False)]
 
 
@@ -37,20 +39,20 @@ def test_want_of_memory_is_told_from_other_failures():
         yield Call(len, "")
 
     with pytest.raises(OmnibusError, match=r"ran out of memory\. Ask for less"):
-        run_alone(guarded(allocating(2**55), "Ask for less."))
+        run_alone(guard_device(allocating(2**55), "Ask for less."))
     with pytest.raises(RuntimeError, match="negative"):
-        run_alone(guarded(allocating(-1), "Ask for less."))
+        run_alone(guard_device(allocating(-1), "Ask for less."))
 
 
 def test_a_lost_device_ends_the_process():
     program = """
 import torch
-from omnibus_services.engine.devices import guarded
+from omnibus_services.engine.loading.device import guard_device
 def job():
     raise torch.AcceleratorError("CUDA error: unspecified launch failure")
     yield
 try:
-    next(guarded(job(), ""))
+    next(guard_device(job(), ""))
 except Exception:
     pass
 """
@@ -62,4 +64,4 @@ except Exception:
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_an_overflow_is_an_error_and_not_silence(value):
     with pytest.raises(OmnibusError, match="overflowed"):
-        finite(np.array([0.0, value]))
+        check_finite(np.array([0.0, value]))

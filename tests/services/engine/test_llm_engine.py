@@ -11,16 +11,16 @@ import transformers
 
 from omnibus import OmnibusError, Text
 from omnibus.errors import SetupError
-from omnibus_services.engine.kvcache.attention import LiveBatch, PaddedBatch
+from omnibus_services.engine.kvcache.attention import CudaGraphAttention, EagerAttention
 from omnibus_services.engine.kvcache.pool import KVCache
-from omnibus_services.engine.kvcache.sizing import fitted
+from omnibus_services.engine.kvcache.sizing import size_kv_cache
 from omnibus_services.engine.layers import backbone as decoding
-from omnibus_services.engine.layers.backbone import Decoder
+from omnibus_services.engine.layers.backbone import Backbone
 from omnibus_services.engine.layers.linear import linear
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.weights import Weights
-from omnibus_services.engine.runner.llm_engine import Engine, Media, Prompt
-from omnibus_services.engine.sampling import Sampling
+from omnibus_services.engine.runner.llm_engine import LLMEngine, MediaEmbeddings, Prompt
+from omnibus_services.engine.sampling import SamplingParams
 from omnibus_services.runtime.scheduler import Scheduler
 from tests.support.checkpoints import tiny_chat
 from tests.support.hardware import needs_gpu
@@ -47,7 +47,7 @@ def checkpoint(tmp_path_factory):
 
 def parts(folder, placement=PLAIN):
     weights = Weights(folder, placement)
-    decoder = Decoder(transformers.AutoConfig.from_pretrained(folder), weights)
+    decoder = Backbone(transformers.AutoConfig.from_pretrained(folder), weights)
     head = (
         weights.linear("lm_head")
         if "lm_head.weight" in weights
@@ -59,26 +59,26 @@ def parts(folder, placement=PLAIN):
 
 class Writer:
     def __init__(self, folder, placement=PLAIN, slots=6):
-        self.engine = Engine(*parts(folder, placement), placement, slots, context=512)
+        self.engine = LLMEngine(*parts(folder, placement), placement, slots, context=512)
         self.scheduler = Scheduler(room=slots)
         self.reused = []
 
     async def __call__(self, prompt, allowed=None, new=NEW, **sampling):
         def job():
-            with self.engine.thread(
-                prompt if isinstance(prompt, Prompt) else Prompt(prompt), Sampling(**sampling)
-            ) as thread:
-                self.reused.append(thread.reused)
+            with self.engine.open_sequence(
+                prompt if isinstance(prompt, Prompt) else Prompt(prompt), SamplingParams(**sampling)
+            ) as sequence:
+                self.reused.append(sequence.num_cached_tokens)
                 if allowed is not None:
-                    self.engine.restrict(thread, allowed)
+                    self.engine.restrict(sequence, allowed)
                 for _ in range(new):
-                    yield Text(text="", token_ids=[(yield from self.engine.next_token(thread))])
+                    yield Text(text="", token_ids=[(yield from self.engine.next_token(sequence))])
 
         return [frame.token_ids[0] async for frame in self.scheduler.run(job())]
 
     def watch_passes(self):
         """The rows and the tokens of each pass through the decoder."""
-        shapes, layers = [], self.engine._decoder.layers
+        shapes, layers = [], self.engine._backbone.layers
         layers.append(lambda hidden, *_: shapes.append(tuple(hidden.shape[:2])) or hidden)
         return shapes
 
@@ -103,9 +103,9 @@ def test_embeddings_give_the_hidden_states_of_transformers_unless_a_part_is_brok
     @torch.inference_mode()
     def error():
         decoder, _ = parts(checkpoint(layout))
-        kept = KVCache(PLAIN, 1, 2, decoder.layout.shared_heads, 128, decoder.layout.head_size)
+        kept = KVCache(PLAIN, 1, 2, decoder.config.num_kv_heads, 128, decoder.config.head_dim)
         chunks = [
-            decoder(embeddings[:, a:b], LiveBatch(kept, [0], [a], b - a))
+            decoder(embeddings[:, a:b], EagerAttention(kept, [0], [a], b - a))
             for a, b in ((0, 60), (60, 99), (99, 100))
         ]
         return (torch.cat(chunks, 1) - expected).abs().max()
@@ -133,14 +133,14 @@ async def test_greedy_tokens_are_those_of_transformers_alone_and_in_a_batch(chec
 
 
 async def test_padded_steps_read_buffers_whose_addresses_never_change(checkpoint, monkeypatch):
-    seen, real = set(), PaddedBatch.__init__
+    seen, real = set(), CudaGraphAttention.__init__
 
     def note(self, cache, slots, positions, length):
         if positions.shape[1] == 1:  # a step, and not a prompt
             seen.add((length, slots.data_ptr(), positions.data_ptr(), cache.tensor.data_ptr()))
         real(self, cache, slots, positions, length)
 
-    monkeypatch.setattr(PaddedBatch, "__init__", note)
+    monkeypatch.setattr(CudaGraphAttention, "__init__", note)
     write = Writer(checkpoint("llama"), PADDED)
     await write(PROMPTS[1])
     await asyncio.gather(*map(write, PROMPTS))
@@ -151,8 +151,8 @@ async def test_padded_steps_read_buffers_whose_addresses_never_change(checkpoint
 def test_a_step_reads_nothing_back_from_its_device(checkpoint, layout):
     """On the meta device, any look at a value raises."""
     meta = replace(PADDED, device=torch.device("meta"))
-    engine = Engine(*parts(checkpoint(layout), meta), meta, slots=4, context=512)
-    chosen = engine._stepper([0, 2, 3], [5, 300, 7], torch.ones(3, 1, dtype=int), torch.ones(3, 8))
+    engine = LLMEngine(*parts(checkpoint(layout), meta), meta, slots=4, context=512)
+    chosen = engine._decode_runner([0, 2, 3], [5, 300, 7], torch.ones(3, 1, dtype=int), torch.ones(3, 8))
     assert (chosen.shape, chosen.is_meta) == ((3,), True)
 
 
@@ -214,24 +214,23 @@ async def test_a_prefix_is_reused_from_an_earlier_turn_and_from_another_chat(che
     assert write.reused == [0, 30, 100 + NEW - 1]
 
 
-async def test_media_and_salt_are_part_of_what_a_prefix_is_known_by(checkpoint):
+async def test_media_are_part_of_what_a_prefix_is_known_by(checkpoint):
     write, text = Writer(checkpoint("llama")), tokens(200)
     table = transformers.AutoModel.from_pretrained(checkpoint("llama")).embed_tokens.weight.detach()
     for seed in (1, 2, 1):
         sound = torch.randn(70, 64, generator=torch.Generator().manual_seed(seed))
         embeddings = torch.cat([table[text[:100]], sound, table[text[170:]]])
-        written = await write(Prompt(text, [Media(100, sound, digest=bytes([seed]))]))
+        written = await write(Prompt(text, [MediaEmbeddings(100, sound, digest=bytes([seed]))]))
         assert written == greedy(checkpoint("llama"), inputs_embeds=embeddings[None])
-    await write(Prompt(text, salt="a voice"))
-    assert write.reused == [0, 100, 199, 0]
+    assert write.reused == [0, 100, 199]
 
 
 def test_the_cache_is_sized_to_the_memory(checkpoint):
     decoder, _ = parts(checkpoint("llama"))  # 512 bytes a token
-    assert fitted(decoder.layout, PLAIN, 16, 1000, megabytes=2.6, shrink=False) == (4, 1000)
-    assert fitted(decoder.layout, PLAIN, 16, 32_768, megabytes=40, shrink=True) == (8, 8192)
+    assert size_kv_cache(decoder.config, PLAIN, 16, 1000, megabytes=2.6, shrink=False) == (4, 1000)
+    assert size_kv_cache(decoder.config, PLAIN, 16, 32_768, megabytes=40, shrink=True) == (8, 8192)
     with pytest.raises(SetupError, match=r"holds 488 tokens\. Set max_context"):
-        fitted(decoder.layout, PLAIN, 16, 1000, megabytes=0.5, shrink=False)
+        size_kv_cache(decoder.config, PLAIN, 16, 1000, megabytes=0.5, shrink=False)
 
 
 @needs_gpu

@@ -3,7 +3,7 @@ import torch
 import transformers
 
 from omnibus_services.engine.loading.device import Placement
-from omnibus_services.engine.sampling import Sampler, Sampling
+from omnibus_services.engine.sampling import Sampler, SamplingParams
 
 LOGITS = torch.randn(1, 30, generator=torch.Generator().manual_seed(3)) * 2
 DRAWS = 4000
@@ -40,9 +40,9 @@ def test_tokens_come_as_often_as_transformers_would_draw_them(settings, graphs):
     )
     (expected,) = chain(prompt, LOGITS).softmax(-1)
 
-    sample, sampling = sampler(1, graphs), Sampling(**settings, seed=1)
+    sample, sampling = sampler(1, graphs), SamplingParams(**settings, seed=1)
     sample.begin(0, sampling, prompt[0].tolist())
-    rows = torch.tensor([sampling.row(step) for step in range(DRAWS)])
+    rows = torch.tensor([sampling.as_row(step) for step in range(DRAWS)])
     shares = (
         sample(LOGITS.repeat(DRAWS, 1), torch.zeros(DRAWS, dtype=int), rows).bincount(minlength=30) / DRAWS
     )
@@ -62,10 +62,10 @@ def test_tokens_come_as_often_as_transformers_would_draw_them(settings, graphs):
     ],
 )
 def test_penalties_count_what_was_written(settings, expected):
-    logits, sample, sampling = torch.zeros(1, 30), sampler(1), Sampling(**settings)
+    logits, sample, sampling = torch.zeros(1, 30), sampler(1), SamplingParams(**settings)
     logits[0, :2] = torch.tensor([3, 2])
     for _ in range(2):  # the slot's second request starts afresh
         sample.begin(0, sampling)
         assert [
-            int(sample(logits, torch.tensor([0]), torch.tensor([sampling.row(n)]))) for n in range(4)
+            int(sample(logits, torch.tensor([0]), torch.tensor([sampling.as_row(n)]))) for n in range(4)
         ] == expected

@@ -259,7 +259,7 @@ def test_at_full_size_every_tensor_of_the_published_index_is_loaded_or_skipped_b
     taken = watch(monkeypatch, weights, "take")
     # It refuses a tensor that is left over.
     model = Thinker(folder, weights, Options(cache_megabytes=80_000))
-    assert (model.engine.context, model.engine.vocabulary, len(model.vocabulary.codes)) == (
+    assert (model.engine.context, model.engine.vocab_size, len(model.vocabulary.codes)) == (
         8192,
         200_704,
         65_536,

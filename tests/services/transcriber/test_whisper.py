@@ -51,7 +51,7 @@ async def test_clips_share_steps_and_give_the_text_of_transformers(stage, monkey
     clips, rows, real = [said(text) for text in EIGHT[:4]], [], WindowDecoder._step
     expected = [theirs(clip)["text"].strip() for clip in clips]
     monkeypatch.setattr(
-        stage._transcriber._decoder._stepper,
+        stage._transcriber._decoder._decode_runner,
         "_run",
         lambda batch, *inputs: (
             rows.append(len(batch.slots)) or real(stage._transcriber._decoder, batch, *inputs)

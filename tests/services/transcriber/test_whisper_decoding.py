@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from omnibus_services.engine.loading.device import Placement
-from omnibus_services.engine.sampling import Sampling
+from omnibus_services.engine.sampling import SamplingParams
 from omnibus_services.runtime.jobs import result_alone
 from omnibus_services.transcriber.whisper.decoding import Draft, WindowDecoder
 from tests.support.checkpoints.weights import drawn
@@ -23,7 +23,7 @@ def written(placement):
     model.to(placement.device).requires_grad_(False)
     decoder = WindowDecoder(model, transformers.WhisperFeatureExtractor(), placement, slots=2)
     decoder.hear(1, np.sin(np.arange(16_000, dtype=np.float32) ** 1.2))
-    return result_alone(decoder.write(Draft(1, [301, 305], False, Sampling(1.0, seed=0)))).tokens
+    return result_alone(decoder.write(Draft(1, [301, 305], False, SamplingParams(1.0, seed=0)))).tokens
 
 
 @each_device

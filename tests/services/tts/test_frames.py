@@ -9,9 +9,9 @@ import torch
 
 from omnibus import SpeechRequest
 from omnibus.voice_continuity import Narration
-from omnibus_services.engine.codec.token2wav import Stretch
-from omnibus_services.engine.kvcache.attention import LiveBatch
-from omnibus_services.engine.runner.speech_engine import FrameEngine
+from omnibus_services.engine.codec.token2wav import DecodeChunk
+from omnibus_services.engine.kvcache.attention import EagerAttention
+from omnibus_services.engine.runner.speech_engine import SpeechEngine
 from omnibus_services.runtime.jobs import Listener, run_alone
 from omnibus_services.tts.cosyvoice3.codec import NO_REFERENCE
 from omnibus_services.tts.script import Script
@@ -123,7 +123,7 @@ async def test_the_first_chunk_is_one_frame_and_the_chunks_join_into_one_pass(ti
     sizes = [len(chunk) // adapter.codec.frame_samples for chunk in speech.chunks]
     assert (sizes[0], sum(sizes), max(sizes) > 1) == (1, 30, True)
     frames = torch.cat([frames for *_, frames in decodings], 1)
-    adapter.codec.history.restore(0)
+    adapter.codec.conv_state.restore(0)
     whole = adapter.codec.decode(torch.tensor([0]), torch.tensor([0]), frames)[0].numpy()
     assert difference(speech.samples, whole) < 1e-4
 
@@ -136,7 +136,7 @@ async def test_it_streams_and_the_chunks_join_into_the_sound_of_one(tiny, monkey
     stage, request = stage_of(tiny(kind, ends=False)), clone(kind, max_new_tokens=56)
     monkeypatch.setattr(Listener, "buffered_seconds", 0.3)  # however slow this machine is
     streamed = await spoken(stage, request)
-    decoding, frame = stage._adapter.engine._decoding, stage._adapter.codec.frame_samples
+    decoding, frame = stage._adapter.engine._decoder, stage._adapter.codec.frame_samples
     decoding.chunks, decoding._most = [2**n for n in range(8)], 512
     whole = await spoken(stage, request, initial_codec_chunk_frames=99)
     # A patch or a block, less what the codec looks ahead.
@@ -155,10 +155,10 @@ async def test_a_clone_holds_its_own_frames_and_none_of_the_reference(tiny, monk
     codec = stage._adapter.codec
     primings, decodings = watch(monkeypatch, codec, "primed"), watch(monkeypatch, codec, "decode")
     speech = await spoken(stage, clone(kind))
-    made = torch.cat([frames for slots, _, frames in decodings if slots != codec.history.spare_slot], 1)
+    made = torch.cat([frames for slots, _, frames in decodings if slots != codec.conv_state.padding_slot], 1)
     context = 3 if kind == "VoxCPM2" else 99  # as much of the reference as the makers' library decodes
     reference = primings[0][0][-context:].flatten(1).float()[None]
-    codec.history.restore(0)
+    codec.conv_state.restore(0)
     both = codec.decode(torch.tensor([0]), torch.tensor([0]), torch.cat([reference, made], 1))[0].numpy()
     assert difference(speech.samples, both[reference.shape[1] * codec.frame_samples :]) < 1e-4
 
@@ -173,8 +173,8 @@ async def test_padded_and_replayed_passes_give_the_same(tiny, monkeypatch, kind,
     with_graphs(monkeypatch)
     stage = stage_of(folder, device, max_batch=8, max_context=512)
     engine = stage._adapter.engine
-    assert all(part._replayed for part in (engine._reader, engine._stepper))
-    assert kind == "CosyVoice3" or engine._decoding._replayed
+    assert all(part._graphs for part in (engine._prefill_runner, engine._decode_runner))
+    assert kind == "CosyVoice3" or engine._decoder._graphs
     padded = await asyncio.gather(*(spoken(stage, request) for request in requests))
     assert max(difference(one.samples, other.samples) for one, other in zip(live, padded, strict=True)) < 1e-3
 
@@ -188,12 +188,12 @@ async def test_in_bfloat16_its_prompt_and_its_codec_stay_near_float32(tiny, monk
         prompt = adapter.utterance(SpeechRequest(input=""), voice, EIGHT[0], torch.Generator()).prompt
         there = model.cache.tensor.device
         hidden = model.read(
-            LiveBatch(model.cache, [0], [0], len(prompt[0])), *(each[None].to(there) for each in prompt)
+            EagerAttention(model.cache, [0], [0], len(prompt[0])), *(each[None].to(there) for each in prompt)
         )
         if kind == "CosyVoice3":
-            stretch = Stretch(NO_REFERENCE, np.arange(3.0)[:, None], 3, 0, 3)
+            stretch = DecodeChunk(NO_REFERENCE, np.arange(3.0)[:, None], 3, 0, 3)
             return hidden.float().cpu(), adapter.codec._mels([stretch])[0].cpu()
-        adapter.codec.history.restore(0)
+        adapter.codec.conv_state.restore(0)
         slot, frames = (
             torch.tensor([0], device=there),
             torch.arange(3.0 * adapter.codec.frame_width).view(1, 3, -1) % 5,
@@ -212,11 +212,11 @@ async def test_an_overflow_fails_its_own_request_and_leaves_nothing_in_its_slot(
     with_graphs(monkeypatch)
     stage, brief = stage_of(tiny(kind, ends=False), max_batch=2, max_context=512), short(kind)
     expected, engine = await spoken(stage, brief), stage._adapter.engine
-    real, beyond = engine._read_chunk, expected.end.usage.input_tokens + 12
+    real, beyond = engine._prefill_chunk, expected.end.usage.input_tokens + 12
 
     def read_and_spoil(take):
         real(take)
-        if len(take.slot.held) > beyond:
+        if len(take.slot.cached_keys) > beyond:
             engine._model.cache.tensor[0, take.slot.index, :, :, beyond] = torch.nan
 
     monkeypatch.setattr(engine, "_read_chunk", read_and_spoil)
@@ -236,13 +236,13 @@ def test_no_pass_reads_anything_back_from_its_device(tiny, kind):
     def rows(padding, count):
         return [tensor.repeat_interleave(count, dim=0) for tensor in padding]
 
-    adapter.engine._reader(1, 7, *rows(model.read_padding, 20))
-    frames = adapter.engine._stepper([0, 2, 3], [5, 300, 7], *rows(model.step_padding, 3))
+    adapter.engine._prefill_runner(1, 7, *rows(model.prefill_padding, 20))
+    frames = adapter.engine._decode_runner([0, 2, 3], [5, 300, 7], *rows(model.decode_padding, 3))
     width = {"Ming TTS": 32, "MOSS delay": 7, "CosyVoice3": 1}.get(kind) or codec.frame_width
     assert (frames.is_meta, frames.shape) == (True, (3, 1 + width))
     if kind == "CosyVoice3":  # whose codec is no graph
         return
-    sound = adapter.engine._decoding._replayed[2](
+    sound = adapter.engine._decoder._graphs[2](
         torch.tensor([0, 1, 3]), torch.tensor([0, 9, 4]), torch.zeros(3, 2, codec.frame_width)
     )
     assert (sound.is_meta, sound.shape) == (True, (3, 2 * codec.frame_samples))
@@ -269,14 +269,14 @@ async def test_a_runaway_is_cut_at_that_limit_or_the_callers_and_says_so(tiny):
 
 def end_after(monkeypatch, seconds):
     """Every segment, as if the model had. Gives the prompts from now on."""
-    real, prompts = FrameEngine.speak, []
+    real, prompts = SpeechEngine.speak, []
 
     def speak(engine, utterance, *rest):
         prompts.append(list(utterance.keys[1:]))
         limit = 4 * int(seconds / 4 * engine.frame_rate)
         return replace((yield from real(engine, replace(utterance, limit=limit), *rest)), cut=False)
 
-    monkeypatch.setattr(FrameEngine, "speak", speak)
+    monkeypatch.setattr(SpeechEngine, "speak", speak)
     return prompts
 
 
@@ -332,7 +332,7 @@ def test_an_opening_that_is_said_again_is_scheduled_as_a_stream_and_not_as_an_ov
     tiny, monkeypatch
 ):
     adapter, listener, playing = stage_of(tiny("VoxCPM2"))._adapter, Listener(), []
-    real = adapter.engine._stepper
+    real = adapter.engine._decode_runner
     monkeypatch.setattr(
         adapter.engine, "_stepper", lambda *given: playing.append(bool(listener.dry_at)) or real(*given)
     )
@@ -345,7 +345,7 @@ def test_an_opening_that_is_said_again_is_scheduled_as_a_stream_and_not_as_an_ov
 @each_cloner
 async def test_a_voices_prompt_is_reused_by_that_voice_alone(tiny, monkeypatch, kind):
     stage = stage_of(tiny(kind, ends=False))
-    reads = watch(monkeypatch, stage._adapter.engine._reader, "_run")
+    reads = watch(monkeypatch, stage._adapter.engine._prefill_runner, "_run")
     requests, starts, speeches = [clone(kind), clone(kind, input="No."), clone(kind, 1), clone(kind)], [], []
     for request in requests:
         reads.clear()
@@ -372,7 +372,7 @@ async def test_a_precomputed_voice_equals_the_sample_that_it_was_made_of(
 ):
     stage, request = loaded(kind), clone(kind)
     codes = (
-        await stage._conditioning.encoded(SpeechRequest(input=""), Voice(sample=request["ref_audio"]))
+        await stage._reference_cache.encode(SpeechRequest(input=""), Voice(sample=request["ref_audio"]))
     ).features
     model_type = {"Fish Speech": "fish_speech", "MOSS delay": "moss_tts"}.get(
         kind, f"higgs_audio_{kind[-2:]}"
@@ -410,9 +410,9 @@ async def test_a_bad_request_names_its_field(loaded, kind, fields, param, says):
 
 async def segments_of(loaded, monkeypatch, kind, text):
     """As the model is given them, in English."""
-    stage, real = loaded(kind), FrameEngine.speak
+    stage, real = loaded(kind), SpeechEngine.speak
     monkeypatch.setattr(
-        FrameEngine, "speak", lambda engine, one, *rest: real(engine, replace(one, limit=1), *rest)
+        SpeechEngine, "speak", lambda engine, one, *rest: real(engine, replace(one, limit=1), *rest)
     )
     utterances = watch(monkeypatch, stage._adapter, "utterance")
     await spoken(stage, short(kind, input=text, language="en", max_new_tokens=None))

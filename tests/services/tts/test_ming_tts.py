@@ -48,7 +48,7 @@ def test_a_json_object_fills_the_makers_caption(loaded):
         '"Instrument": null, "Theme": null, "ENV": null, "SNR": null}, "IP": null}]}'
     )
     stage = loaded("Ming TTS")
-    spelt = stage._adapter._spelling.filled("{caption}<|endoftext|>", caption=caption)
+    spelt = stage._adapter._tokenizer.encode_template("{caption}<|endoftext|>", caption=caption)
     assert prompt_of(stage, HELLO, instructions='{"情感": "高兴", "语速": "快速"}')[-len(spelt) :] == spelt
 
 

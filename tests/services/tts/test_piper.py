@@ -241,11 +241,11 @@ async def test_odd_text_is_spoken_without_a_fault(shared_site, http, text):
 
 
 def test_no_text_changes_how_the_next_is_pronounced():
-    phonemizer, config, chance = Phonemizer(), {"espeak": {"voice": "en"}}, random.Random(0)
+    phonemizer, config, generator = Phonemizer(), {"espeak": {"voice": "en"}}, random.Random(0)
     expected = phonemizer.phonemize(config, "Hello there.")
     endings = [
         "..",
-        *("".join(chance.choices(".,!?:-'\"()[ 1a…。", k=chance.randrange(1, 5))) for _ in range(500)),
+        *("".join(generator.choices(".,!?:-'\"()[ 1a…。", k=generator.randrange(1, 5))) for _ in range(500)),
     ]
     for ending in endings:
         phonemizer.phonemize(config, f"Wait{ending}")

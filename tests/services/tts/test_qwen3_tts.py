@@ -103,7 +103,7 @@ async def test_a_control_tokens_name_is_text(tiny):
 
 async def test_an_embedding_and_a_profile_equal_the_sample_that_they_were_made_of(tiny, tmp_path, caplog):
     stage = stage_of(tiny("Base"))
-    voice = await stage._conditioning.encoded(SpeechRequest(input=""), Voice(None, None, *SAMPLE.values()))
+    voice = await stage._reference_cache.encode(SpeechRequest(input=""), Voice(None, None, *SAMPLE.values()))
     vector = {"speaker_embedding": voice.features.vector}
     folder = profiles(
         tmp_path,

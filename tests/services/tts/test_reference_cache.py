@@ -7,14 +7,14 @@ from omnibus import OmnibusError, SpeechRequest
 from omnibus_services.runtime.jobs import Call
 from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.voices import reference_cache as conditioning
-from omnibus_services.voices.reference_cache import Conditioning
-from omnibus_services.voices.voice import Cloner, Voice
+from omnibus_services.voices.reference_cache import ReferenceCache
+from omnibus_services.voices.voice import ReferenceEncoder, Voice
 from tests.parity.recorded import sample
 
 ANN, BOB, CAT = (sample(8_000, seconds) for seconds in (1, 2, 3))
 
 
-class Counter(Cloner):
+class Counter(ReferenceEncoder):
     """Its features are the sample's seconds. It can be held up, or made to fail once."""
 
     sample_rate = 16_000
@@ -23,7 +23,7 @@ class Counter(Cloner):
         self.model, self.encoded, self.fails = model, [], False
         self.begun, self.may_go_on = threading.Event(), threading.Event()
         self.may_go_on.set()
-        self._conditioning = Conditioning(self, Scheduler())
+        self._reference_cache = ReferenceCache(self, Scheduler())
 
     def mode(self, request, voice):
         return voice.ref_text or ""
@@ -41,7 +41,7 @@ class Counter(Cloner):
         return self.encoded[-1]
 
     def __call__(self, file, ref_text=None):
-        return self._conditioning.encoded(SpeechRequest(input=""), Voice(sample=file, ref_text=ref_text))
+        return self._reference_cache.encode(SpeechRequest(input=""), Voice(sample=file, ref_text=ref_text))
 
 
 async def test_a_reference_is_encoded_once_off_the_loop_and_outlives_those_who_hang_up():

@@ -66,7 +66,7 @@ def test_a_long_sentence_is_cut_at_a_clause():
 
 
 def test_no_letter_is_lost_however_the_text_arrives():
-    chance = random.Random(0)
+    generator = random.Random(0)
     tokens = [
         "a",
         "Bc",
@@ -91,8 +91,8 @@ def test_no_letter_is_lost_however_the_text_arrives():
         "...",
     ]
     for _ in range(300):
-        text = "".join(chance.choices(tokens, k=chance.randrange(30)))
-        size = chance.randrange(1, 40)
+        text = "".join(generator.choices(tokens, k=generator.randrange(30)))
+        size = generator.randrange(1, 40)
         whole = sentences(text)
         assert list(filter(str.isalnum, "".join(whole))) == list(filter(str.isalnum, text))
         assert all(len(sentence) <= MAX_SENTENCE_CHARACTERS for sentence in whole)
@@ -150,7 +150,7 @@ def test_only_english_has_its_numbers_spelt_out_and_normalising_can_be_off():
 
 
 def test_no_text_breaks_the_normaliser_or_loses_its_words():
-    chance = random.Random(0)
+    generator = random.Random(0)
     signs = [
         *"$€£.,:/-%#*_|`[]()<>~ \n",
         "0",
@@ -167,5 +167,5 @@ def test_no_text_breaks_the_normaliser_or_loses_its_words():
         " May ",
     ]
     for _ in range(2000):
-        text = "".join(chance.choices(signs, k=chance.randrange(12)))
+        text = "".join(generator.choices(signs, k=generator.randrange(12)))
         assert "zebra" in " ".join(sentences(f"A {text} zebra", language="en")), text

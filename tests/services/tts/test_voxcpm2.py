@@ -20,7 +20,7 @@ MODES = ("reference", "continuation", "ref_continuation")
 async def test_a_profile_of_each_mode_equals_the_sample_that_it_was_made_of(tiny, tmp_path, caplog):
     stage = stage_of(tiny("VoxCPM2"))
     request = SpeechRequest(input="", extra_params={"mode": "ref_continuation"})
-    both = (await stage._conditioning.encoded(request, Voice(None, None, *SAMPLE.values()))).features
+    both = (await stage._reference_cache.encode(request, Voice(None, None, *SAMPLE.values()))).features
     heard, continued = {"ref_audio_feat": both.heard.patches}, {"audio_feat": both.continued.patches}
     folder = profiles(
         tmp_path,

@@ -16,11 +16,11 @@ from omnibus.protocol.requests.sound import SoundRequest
 from omnibus_services.audio_diffusion.adapter import SoundCapabilities
 from omnibus_services.audio_diffusion.stable_audio.files import Options, fetch
 from omnibus_services.audio_diffusion.stable_audio.network import Transformer, decoder_layers
-from omnibus_services.engine.codec.chunked_decode import decode_window
+from omnibus_services.engine.codec.chunked_decode import decode_chunk
 from omnibus_services.engine.diffusion.denoiser import Conditioning, Denoiser
-from omnibus_services.engine.loading.device import Placement, finite, place, seeded
+from omnibus_services.engine.loading.device import Placement, check_finite, choose_placement, make_generator
 from omnibus_services.engine.loading.diffusers_loader import load_pipeline
-from omnibus_services.engine.runner.cuda_graph import Replayed
+from omnibus_services.engine.runner.cuda_graph import CudaGraphRunner
 from omnibus_services.runtime.jobs import Call, Job, run_alone
 from omnibus_services.spec import ModelSpec
 
@@ -66,7 +66,7 @@ class StableAudio:
 
         scheduler = self._pipeline.scheduler.from_config(self._pipeline.scheduler.config)
         scheduler.set_timesteps(request.num_inference_steps or STEPS, device=device)
-        generator = seeded(request.seed)
+        generator = make_generator(request.seed)
         noise = torch.randn(self._shape, generator=generator, dtype=self._placement.dtype).to(device)
         latents = yield from self._denoiser.denoise(noise, conditioning, scheduler, generator)
 
@@ -84,8 +84,8 @@ class StableAudio:
             yield Audio(samples=samples, sample_rate=self.capabilities.sample_rate)
 
     def _decode_window(self, latents: Tensor, window: range) -> Samples:
-        waveform = decode_window(self._layers, latents, window.start, window.stop)
-        return finite(waveform[0].squeeze(0).float().cpu().numpy())
+        waveform = decode_chunk(self._layers, latents, window.start, window.stop)
+        return check_finite(waveform[0].squeeze(0).float().cpu().numpy())
 
     @torch.inference_mode()
     def _condition(self, request: SoundRequest, seconds: float) -> Conditioning:
@@ -108,14 +108,14 @@ class StableAudio:
         latents = conditioning.tensors[0].new_zeros(self._shape)
         row = (latents, torch.zeros(1, device=latents.device), *conditioning.tensors)
         # A row is over a thousand tokens, so padding is dear: there is a bucket for each guided request.
-        return Replayed(self._transformer.step, row, [1, *range(2, 2 * max_batch + 1, 2)])
+        return CudaGraphRunner(self._transformer.step, row, [1, *range(2, 2 * max_batch + 1, 2)])
 
     def _tokens(self, text: str) -> int:
         return len(self._counter(text).input_ids)
 
 
 def load(spec: ModelSpec) -> StableAudio:
-    options, placement = Options.model_validate(spec.options), place(spec, gpu_dtype=torch.float16)
+    options, placement = Options.model_validate(spec.options), choose_placement(spec, gpu_dtype=torch.float16)
     pipeline = load_pipeline(fetch(spec), placement, options.variant)
     model = StableAudio(pipeline, placement, options.max_batch)
     run_alone(

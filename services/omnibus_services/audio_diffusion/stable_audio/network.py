@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils import remove_weight_norm
 
-from omnibus_services.engine.codec.chunked_decode import Layer, layer_of
+from omnibus_services.engine.codec.chunked_decode import ChunkLayer, wrap_modules
 
 
 class Transformer:
@@ -52,15 +52,15 @@ class Transformer:
         return projected.view(*projected.shape[:2], -1, self._head_size).transpose(1, 2)
 
 
-def decoder_layers(decoder: Any) -> list[Layer]:
+def decoder_layers(decoder: Any) -> list[ChunkLayer]:
     """An `OobleckDecoder` as layers, with its weights normalised now instead of at every call."""
     for module in decoder.modules():
         if hasattr(module, "weight_g"):
             remove_weight_norm(module)
-    layers = [layer_of(decoder.conv1)]
+    layers = [wrap_modules(decoder.conv1)]
     for block in decoder.block:
         layers += [
-            layer_of(block.snake1, block.conv_t1),
-            layer_of(block.res_unit1, block.res_unit2, block.res_unit3),
+            wrap_modules(block.snake1, block.conv_t1),
+            wrap_modules(block.res_unit1, block.res_unit2, block.res_unit3),
         ]
-    return [*layers, layer_of(decoder.snake1, decoder.conv2)]
+    return [*layers, wrap_modules(decoder.snake1, decoder.conv2)]

@@ -1,4 +1,4 @@
-"""Runs a convolutional decoder on a window of its input, with the result that the whole would give."""
+"""Runs a convolutional decoder on one chunk of its input, with enough context to match a whole pass."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,17 +8,18 @@ from torch import Tensor, nn
 
 
 @dataclass
-class Layer:
-    """It keeps its input's length, or multiplies it by `stride`."""
+class ChunkLayer:
+    """A layer keeps the length of its input, or multiplies it by `stride`."""
 
     run: Callable[[Tensor], Tensor]
-    behind: int  # inputs before its own that an output depends on, at most
-    ahead: int
+    # An output depends on at most this many inputs before and after its own position.
+    left_context: int
+    right_context: int
     stride: int = 1
 
 
-def layer_of(*modules: nn.Module) -> Layer:
-    """For centred convolutions, of which one may be transposed."""
+def wrap_modules(*modules: nn.Module) -> ChunkLayer:
+    """Work out the receptive field of some centred convolutions, of which one may be transposed."""
     run, stride, reach = nn.Sequential(*modules), 1, 0
     for module in run.modules():
         if isinstance(module, nn.Conv1d):
@@ -26,29 +27,33 @@ def layer_of(*modules: nn.Module) -> Layer:
         elif isinstance(module, nn.ConvTranspose1d):
             stride = module.stride[0]
             reach += module.kernel_size[0] // stride // 2
-    return Layer(run, reach, reach, stride)
+    return ChunkLayer(run, reach, reach, stride)
 
 
-def needed(layers: Sequence[Layer], start: int, stop: int) -> list[tuple[int, int]]:
-    """The span of each layer's input that the outputs from `start` to `stop` depend on."""
+def input_spans(layers: Sequence[ChunkLayer], start: int, stop: int) -> list[tuple[int, int]]:
+    """Return the span of each layer's input on which the outputs from `start` to `stop` depend."""
     needs = [(start, stop)]
     for layer in reversed(layers):
         first, last = needs[0]
         needs.insert(
-            0, (max(first // layer.stride - layer.behind, 0), -(-last // layer.stride) + layer.ahead)
+            0,
+            (
+                max(first // layer.stride - layer.left_context, 0),
+                -(-last // layer.stride) + layer.right_context,
+            ),
         )
     return needs[:-1]
 
 
 @torch.inference_mode()
-def decode_window(layers: Sequence[Layer], latents: Tensor, start: int, stop: int) -> Tensor:
-    """The outputs from `start` to `stop`.
+def decode_chunk(layers: Sequence[ChunkLayer], latents: Tensor, start: int, stop: int) -> Tensor:
+    """Return the outputs from `start` to `stop`.
 
-    Each layer gets only the context that the layers after it need. The late ones, which cost the
-    most, need next to none, so small windows waste little.
+    Each layer gets only the context that the later layers need. The last layers cost the most and need
+    almost none, so small chunks waste little.
     """
     hidden, offset = latents, 0
-    for layer, (first, last) in zip(layers, needed(layers, start, stop), strict=True):
+    for layer, (first, last) in zip(layers, input_spans(layers, start, stop), strict=True):
         hidden = layer.run(hidden[..., first - offset : last - offset])
         offset = first * layer.stride
     return hidden[..., start - offset : stop - offset]

@@ -1,4 +1,4 @@
-"""Denoising as a job: each step is a call, which requests share wherever in their schedules they are."""
+"""Runs denoising as a job. Requests share each step as a batch, wherever they are in their schedules."""
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from omnibus.protocol.frames import Progress
+from omnibus_services.engine.diffusion.guidance import apply_guidance
 from omnibus_services.runtime.jobs import Batched, Call
 
 
 @dataclass(frozen=True)
 class Conditioning:
-    """All of a request's input to the network that is the same at every step.
+    """Holds a request's network inputs that are the same at every step.
 
-    Each tensor has one row; or two, for guidance: what to steer away from, then what to steer towards.
+    Each tensor has one row, or two for classifier-free guidance: the unconditional, then the conditional.
     """
 
     tensors: tuple[Tensor, ...]
@@ -37,37 +38,37 @@ class _Step:
         rows = self.conditioning.rows
         return torch.cat([self.latents] * rows), self.timestep.expand(rows), *self.conditioning.tensors
 
-    def guided(self, prediction: Tensor) -> Tensor:
+    def guide(self, prediction: Tensor) -> Tensor:
         if len(prediction) == 1:
             return prediction
-        away, towards = prediction.chunk(2)
-        return away + self.conditioning.guidance * (towards - away)
+        unconditional, conditional = prediction.chunk(2)
+        return apply_guidance(conditional, unconditional, self.conditioning.guidance)
 
 
 class Denoiser:
     def __init__(self, network: Callable[..., Tensor], max_batch: int) -> None:
-        """`network(latents, timesteps, *conditioning)` treats each row by itself."""
+        """`network(latents, timesteps, *conditioning)` must treat its rows independently."""
         self._network = network
-        self._predict = Batched(self._predictions, max_batch, stateless=True)
+        self._predict = Batched(self._predict_batch, max_batch, stateless=True)
 
     def denoise(
         self, noise: Tensor, conditioning: Conditioning, scheduler: Any, generator: torch.Generator
     ) -> Generator[Call | Progress, Any, Tensor]:
-        """`scheduler` is one of diffusers', with its timesteps set. It and `generator` are the request's."""
-        # A flow's scheduler scales nothing.
+        """`scheduler` is a diffusers scheduler with its timesteps set, and belongs to this request alone."""
+        # Flow-matching schedulers have neither of these attributes.
         latents: Tensor = noise * getattr(scheduler, "init_noise_sigma", 1)
-        scaled = getattr(scheduler, "scale_model_input", lambda latents, _: latents)
+        scale_input = getattr(scheduler, "scale_model_input", lambda latents, _: latents)
         shapes = tuple(tensor.shape[1:] for tensor in (latents, *conditioning.tensors))
         for done, timestep in enumerate(scheduler.timesteps, 1):
-            step = _Step(scaled(latents, timestep), timestep, conditioning)
+            step = _Step(scale_input(latents, timestep), timestep, conditioning)
             prediction = yield Call(self._predict, step, key=shapes)
             latents = scheduler.step(prediction, timestep, latents, generator=generator).prev_sample
             yield Progress(step=done, total=len(scheduler.timesteps))
         return latents
 
     @torch.inference_mode()
-    def _predictions(self, steps: list[_Step]) -> list[Tensor]:
+    def _predict_batch(self, steps: list[_Step]) -> list[Tensor]:
         inputs = zip(*(step.inputs for step in steps), strict=True)
         rows = [step.conditioning.rows for step in steps]
         predictions = torch.split(self._network(*map(torch.cat, inputs)), rows)
-        return [step.guided(prediction) for step, prediction in zip(steps, predictions, strict=True)]
+        return [step.guide(prediction) for step, prediction in zip(steps, predictions, strict=True)]

@@ -1,4 +1,4 @@
-"""The keys and values of every sequence, in one preallocated pool, and attention over them."""
+"""The KV cache: the keys and values of every sequence, in one preallocated tensor."""
 
 import math
 import mmap
@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from omnibus.errors import OmnibusError
-from omnibus_services.engine.kvcache.prefix_cache import Slot
-from omnibus_services.engine.loading.device import Placement, overflow
+from omnibus_services.engine.kvcache.prefix_cache import CacheSlot
+from omnibus_services.engine.loading.device import Placement, overflow_error
 
 
-def pool(placement: Placement, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-    """Zeros. On a CPU, they take memory only once they are written."""
+def allocate_pool(placement: Placement, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    """Allocate zeros. On a CPU, a page takes memory only once it is written."""
     dtype = dtype or placement.dtype
     if placement.device.type != "cpu":
         return torch.zeros(shape, dtype=dtype, device=placement.device)
@@ -21,18 +21,27 @@ def pool(placement: Placement, *shape: int, dtype: torch.dtype | None = None) ->
 
 
 class KVCache:
+    """Each sequence has one slot, with room for `context` tokens."""
+
     def __init__(
-        self, placement: Placement, slots: int, layers: int, heads: int, context: int, size: int
+        self,
+        placement: Placement,
+        num_slots: int,
+        num_layers: int,
+        num_kv_heads: int,
+        context: int,
+        head_dim: int,
     ) -> None:
         self.context = context
-        self.spare_slot = slots  # takes what the padding of a batch writes
-        self.tensor = pool(placement, layers, slots + 1, 2, heads, context, size)
+        self.num_slots = num_slots
+        self.padding_slot = num_slots  # The padding rows of a batch write to this extra slot.
+        self.tensor = allocate_pool(placement, num_layers, num_slots + 1, 2, num_kv_heads, context, head_dim)
         self.layers = self.tensor.unbind()
 
-    def overflowed(self, slot: Slot) -> OmnibusError:
-        """The error to raise. It empties the slot, since no mask hides a NaN from the next sequence."""
-        self.tensor[:, slot.index], slot.held = 0, []
-        return overflow("Serve it in a wider --dtype.")
+    def clear_overflow(self, slot: CacheSlot) -> OmnibusError:
+        """Empty the slot and return the error to raise. No mask would hide a NaN from the next sequence."""
+        self.tensor[:, slot.index], slot.cached_keys = 0, []
+        return overflow_error("Serve it in a wider --dtype.")
 
     def copy(self, source: int, target: int, length: int) -> None:
         self.tensor[:, target, :, :, :length] = self.tensor[:, source, :, :, :length]

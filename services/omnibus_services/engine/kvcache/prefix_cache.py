@@ -1,4 +1,4 @@
-"""Which slot of the cache a sequence gets, and how much of its prompt is there already."""
+"""Allocates the slots of the KV cache, and reuses the prompt prefixes that they still hold."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -6,50 +6,51 @@ from dataclasses import dataclass, field
 
 
 @dataclass(eq=False)
-class Slot:
+class CacheSlot:
     index: int
-    held: list[Hashable] = field(default_factory=list)  # for each cached position, all that went in there
+    # There is one key for each cached position. Equal keys mean equal inputs.
+    cached_keys: list[Hashable] = field(default_factory=list)
 
 
-class Slots:
-    def __init__(self, count: int) -> None:
-        self._all = [Slot(index) for index in range(count)]
-        self._idle = list(self._all)  # the longest idle first
-
-    def __len__(self) -> int:
-        return len(self._all)
+class PrefixCache:
+    def __init__(self, num_slots: int) -> None:
+        self._all = [CacheSlot(index) for index in range(num_slots)]
+        self._idle = list(self._all)  # The least recently used slot comes first.
 
     @contextmanager
-    def claimed(self, prompt: Sequence[Hashable], copy: Callable[[int, int, int], None]) -> Iterator[Slot]:
-        """A slot that holds as much of `prompt` as any did. What it is left with serves later prompts."""
-        slot, source = self.take(prompt)
+    def claim(self, prompt: Sequence[Hashable], copy: Callable[[int, int, int], None]) -> Iterator[CacheSlot]:
+        """Yield a slot that holds the longest cached prefix of `prompt`. Later prompts reuse its contents."""
+        slot, source = self.acquire(prompt)
         try:
             if source is not slot:
-                shared, slot.held = slot.held, []  # not held until it is copied
+                shared, slot.cached_keys = slot.cached_keys, []  # It is not cached until it is copied.
                 copy(source.index, slot.index, len(shared))
-                slot.held = shared
+                slot.cached_keys = shared
             yield slot
         finally:
-            self.give_back(slot)
+            self.release(slot)
 
-    def take(self, prompt: Sequence[Hashable] = ()) -> tuple[Slot, Slot]:
-        """A slot whose `held` is the longest cached start of `prompt`, and the slot to copy that from.
+    def acquire(self, prompt: Sequence[Hashable] = ()) -> tuple[CacheSlot, CacheSlot]:
+        """Return a slot, and the slot from which to copy the longest cached prefix of `prompt`.
 
-        The scheduler starts no more jobs than there are slots.
+        A slot is always idle here, because the scheduler starts no more jobs than there are slots.
         """
         shared, source = max(
-            ((_shared(slot.held, prompt), slot) for slot in self._all), key=lambda pair: pair[0]
+            ((_common_prefix_length(slot.cached_keys, prompt), slot) for slot in self._all),
+            key=lambda pair: pair[0],
         )
-        # A chat's next turn goes on in its own slot. One that shares only a system prompt leaves that be.
-        slot = source if source in self._idle and 2 * shared > len(source.held) else self._idle[0]
+        # A chat's next turn continues in its own slot. A chat that shares only a system prompt gets another.
+        slot = source if source in self._idle and 2 * shared > len(source.cached_keys) else self._idle[0]
         self._idle.remove(slot)
-        slot.held = source.held[:shared]
+        slot.cached_keys = source.cached_keys[:shared]
         return slot, source
 
-    def give_back(self, slot: Slot) -> None:
+    def release(self, slot: CacheSlot) -> None:
         self._idle.append(slot)
 
 
-def _shared(held: Sequence[Hashable], prompt: Sequence[Hashable]) -> int:
-    pairs = enumerate(zip(held, prompt, strict=False))
-    return next((length for length, (ours, theirs) in pairs if ours != theirs), min(len(held), len(prompt)))
+def _common_prefix_length(cached_keys: Sequence[Hashable], prompt: Sequence[Hashable]) -> int:
+    pairs = enumerate(zip(cached_keys, prompt, strict=False))
+    return next(
+        (length for length, (ours, theirs) in pairs if ours != theirs), min(len(cached_keys), len(prompt))
+    )

@@ -1,4 +1,4 @@
-"""Attention for the stacks that keep nothing in the cache of sequences: heads, encoders and codecs."""
+"""The attention backend interface, and the backends that need no KV cache."""
 
 from typing import Protocol
 
@@ -7,74 +7,74 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 
-class Whole:
-    """Every token sees every other, and nothing is kept."""
+class AttentionBackend(Protocol):
+    """Gives one forward pass its token positions, and decides which keys its queries see."""
+
+    positions: Tensor  # [rows, tokens]
+
+    def attend(self, layer: int, queries: Tensor, new_kv: Tensor, window: int | None = None) -> Tensor:
+        """Store `new_kv`, then attend to all keys so far, or to the last `window` of them.
+
+        `queries` is [rows, tokens, num_heads, head_dim], and `new_kv` is
+        [rows, tokens, 2, num_kv_heads, head_dim]. The result is [rows, tokens, num_heads x head_dim].
+        """
+
+
+class BidirectionalAttention:
+    """Every token sees every other token, and nothing is stored."""
 
     def __init__(self, hidden: Tensor) -> None:
         self.positions = torch.arange(hidden.shape[1], device=hidden.device)[None]
 
-    def attend(self, layer: int, queries: Tensor, new: Tensor, window: int | None = None) -> Tensor:
-        keys, values = new.permute(2, 0, 3, 1, 4)
-        return attended(queries, keys, values)
+    def attend(self, layer: int, queries: Tensor, new_kv: Tensor, window: int | None = None) -> Tensor:
+        keys, values = new_kv.permute(2, 0, 3, 1, 4)
+        return grouped_attention(queries, keys, values)
 
 
-class Scratch:
-    """A few tokens, one pass after another, that are forgotten at the end of the step."""
+class DepthCache:
+    """Holds a depth transformer's keys and values while it predicts the codebooks of one frame."""
 
     def __init__(self, device: torch.device, tokens: int) -> None:
         self._all_positions = torch.arange(tokens, device=device)[None]
-        self._kept: dict[int, Tensor] = {}
+        self._kv: dict[int, Tensor] = {}
         self._span = slice(0, 0)
 
-    def next(self, tokens: int) -> "Scratch":
+    def advance(self, tokens: int) -> "DepthCache":
         self._span = slice(self._span.stop, self._span.stop + tokens)
         self.positions = self._all_positions[:, self._span]
         return self
 
-    def attend(self, layer: int, queries: Tensor, new: Tensor, window: int | None = None) -> Tensor:
-        rows, tokens, _, heads, size = new.shape
-        if layer not in self._kept:
-            self._kept[layer] = new.new_empty(2, rows, heads, self._all_positions.shape[1], size)
-        self._kept[layer][:, :, :, self._span] = new.permute(2, 0, 3, 1, 4)
+    def attend(self, layer: int, queries: Tensor, new_kv: Tensor, window: int | None = None) -> Tensor:
+        rows, tokens, _, num_kv_heads, head_dim = new_kv.shape
+        if layer not in self._kv:
+            self._kv[layer] = new_kv.new_empty(2, rows, num_kv_heads, self._all_positions.shape[1], head_dim)
+        self._kv[layer][:, :, :, self._span] = new_kv.permute(2, 0, 3, 1, 4)
         length, mask = self._span.stop, None
         if tokens > 1:
-            mask = causal_mask(self.positions, length, new.dtype, window, queries.shape[2] // heads)
-        keys, values = self._kept[layer][:, :, :, :length]
-        return attended(queries, keys, values, mask)
+            mask = causal_mask(self.positions, length, new_kv.dtype, window, queries.shape[2] // num_kv_heads)
+        keys, values = self._kv[layer][:, :, :, :length]
+        return grouped_attention(queries, keys, values, mask)
 
 
-class Batch(Protocol):
-    """Where the tokens of a pass stand, and what they attend to."""
-
-    positions: Tensor  # [rows, tokens]
-
-    def attend(self, layer: int, queries: Tensor, new: Tensor, window: int | None = None) -> Tensor:
-        """Keep `new`, the keys and values of these tokens, and attend to all so far, or to the last `window`.
-
-        `queries` is [rows, tokens, heads, size], and `new` is [rows, tokens, 2, shared heads, size].
-        The result is [rows, tokens, heads x size].
-        """
-
-
-def attended(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None) -> Tensor:
-    """`keys` and `values` are [rows, shared heads, length, size]."""
+def grouped_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Compute grouped-query attention. `keys` and `values` are [rows, num_kv_heads, length, head_dim]."""
     grouped = group_queries(queries, keys.shape[1])
     return ungroup_output([scaled_dot_product_attention(grouped, keys, values, mask)], queries)
 
 
-def group_queries(queries: Tensor, shared_heads: int) -> Tensor:
-    """The heads that share keys become more queries of one head, so that the keys are read once."""
-    rows, _, _, size = queries.shape
-    return queries.transpose(1, 2).reshape(rows, shared_heads, -1, size)
+def group_queries(queries: Tensor, num_kv_heads: int) -> Tensor:
+    """Treat the heads that share a KV head as more queries of that head, so that its keys are read once."""
+    rows, _, _, head_dim = queries.shape
+    return queries.transpose(1, 2).reshape(rows, num_kv_heads, -1, head_dim)
 
 
 def ungroup_output(parts: list[Tensor], queries: Tensor) -> Tensor:
-    rows, tokens, heads, size = queries.shape
+    rows, tokens, num_heads, head_dim = queries.shape
     joined = torch.cat(parts) if len(parts) > 1 else parts[0]
-    return joined.reshape(rows, heads, tokens, size).transpose(1, 2).reshape(rows, tokens, -1)
+    return joined.reshape(rows, num_heads, tokens, head_dim).transpose(1, 2).reshape(rows, tokens, -1)
 
 
 def causal_mask(positions: Tensor, length: int, dtype: torch.dtype, window: int | None, group: int) -> Tensor:
-    """To add to the scores. Attention would make this of a mask of booleans again in every layer."""
-    ago = positions.repeat(1, group)[:, None, :, None] - torch.arange(length, device=positions.device)
-    return torch.where((ago >= 0) & (ago < (window or length)), 0, -torch.inf).to(dtype)
+    """Build an additive mask, because SDPA would convert a boolean one again in every layer."""
+    distance = positions.repeat(1, group)[:, None, :, None] - torch.arange(length, device=positions.device)
+    return torch.where((distance >= 0) & (distance < (window or length)), 0, -torch.inf).to(dtype)

@@ -1,4 +1,4 @@
-"""The decoder of the Llama, Mistral, Qwen2 and Qwen3 layouts, from transformers' configs."""
+"""The LLM backbone of Llama, Mistral, Qwen2 and Qwen3, built from transformers' configs."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,41 +7,41 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from omnibus.errors import SetupError
-from omnibus_services.engine.layers.embedding import Table
+from omnibus_services.engine.layers.embedding import Embedding
 from omnibus_services.engine.loading.weights import Weights
-from omnibus_services.engine.transformer import Layout, Transformer, rotary_frequencies
+from omnibus_services.engine.transformer import Transformer, TransformerConfig, rotary_frequencies
 
 
-class Decoder(Transformer):
+class Backbone(Transformer):
     def __init__(
-        self, config: Any, weights: Weights, prefix: str = "model", second: str | None = None
+        self, config: Any, weights: Weights, prefix: str = "model", dual_ffn_prefix: str | None = None
     ) -> None:
-        super().__init__(replace(layout_of(config), second=second), weights, prefix)
-        self.embed = Table(weights.take(f"{prefix}.embed_tokens.weight"), weights.placement)
+        super().__init__(replace(convert_config(config), dual_ffn_prefix=dual_ffn_prefix), weights, prefix)
+        self.embed = Embedding(weights.take(f"{prefix}.embed_tokens.weight"), weights.placement)
 
 
-def layout_of(config: Any) -> Layout:
+def convert_config(config: Any) -> TransformerConfig:
     if config.hidden_act != "silu":
         raise SetupError(f"The activation {config.hidden_act!r} is not served, only silu.")
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     kinds = getattr(config, "layer_types", None)
     sliding = [n for n in range(config.num_hidden_layers) if not kinds or kinds[n] == "sliding_attention"]
-    return Layout(
+    return TransformerConfig(
         config.num_hidden_layers,
         config.num_attention_heads,
         config.num_key_value_heads,
-        head_size,
+        head_dim,
         config.rms_norm_eps,
-        *_frequencies(config, head_size),
+        *_frequencies(config, head_dim),
         windows=dict.fromkeys(sliding, getattr(config, "sliding_window", None)),
     )
 
 
-def _frequencies(config: Any, head_size: int) -> tuple[Tensor, float]:
+def _frequencies(config: Any, head_dim: int) -> tuple[Tensor, float]:
     kind = config.rope_parameters["rope_type"]
     if kind == "default":
-        return rotary_frequencies(config.rope_parameters["rope_theta"], head_size), 1.0
-    if kind == "longrope":  # its frequencies change with the length, which would void the cache
+        return rotary_frequencies(config.rope_parameters["rope_theta"], head_dim), 1.0
+    if kind == "longrope":  # Its frequencies change with the length, which invalidates the KV cache.
         raise SetupError("The rope_type longrope is not served.")
     frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config)
     return frequencies, scale

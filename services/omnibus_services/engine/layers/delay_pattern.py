@@ -9,21 +9,25 @@ from numpy.typing import NDArray
 FREE = -1
 
 
-def delayed(frames: NDArray[Any], before: int, after: int) -> NDArray[np.int64]:
-    """As a model with a delay head reads and writes them: each book a step later than the one before."""
-    count, books = frames.shape
-    rows = np.full((count + books - 1, books), after)
-    for book in range(books):
-        rows[:book, book], rows[book : book + count, book] = before, frames[:, book]
+def apply_delay_pattern(frames: NDArray[Any], before: int, after: int) -> NDArray[np.int64]:
+    """Shift codebook k by k rows. The codes `before` and `after` fill the gaps at the start and the end."""
+    count, num_codebooks = frames.shape
+    rows = np.full((count + num_codebooks - 1, num_codebooks), after)
+    for codebook in range(num_codebooks):
+        rows[:codebook, codebook], rows[codebook : codebook + count, codebook] = before, frames[:, codebook]
     return rows
 
 
-def forced(step: int, length: float, books: int, before: int, after: int) -> NDArray[np.int64]:
-    """What the delay fixes of one such row, in a speech of `length` frames. The other codes are `FREE`."""
-    frames = step - np.arange(books)
+def forced_codes(step: int, length: float, num_codebooks: int, before: int, after: int) -> NDArray[np.int64]:
+    """Return the codes that the pattern forces at `step` of `length` frames. The others are `FREE`."""
+    frames = step - np.arange(num_codebooks)
     return np.select([frames < 0, frames >= length], [before, after], FREE)
 
 
-def undelayed(rows: Sequence[NDArray[Any]], books: int) -> list[NDArray[Any]]:
-    """The frame that the last of such rows completes, if any. The codes are their last `books` columns."""
-    return [np.array(rows[-books:])[:, -books:].diagonal().copy()] if len(rows) >= books else []
+def revert_delay_pattern(rows: Sequence[NDArray[Any]], num_codebooks: int) -> list[NDArray[Any]]:
+    """Return the frame that the last row completes, if any. The codes are the last columns of each row."""
+    return (
+        [np.array(rows[-num_codebooks:])[:, -num_codebooks:].diagonal().copy()]
+        if len(rows) >= num_codebooks
+        else []
+    )

@@ -6,8 +6,8 @@ from torch.nn.functional import embedding
 from omnibus_services.engine.loading.device import Placement
 
 
-class Table:
-    """Embeddings. Looking a row up is exact in the file's own dtype, so a CPU keeps them in that."""
+class Embedding:
+    """A lookup is exact in the checkpoint's own dtype, so a CPU keeps the table in that dtype."""
 
     def __init__(self, rows: Tensor, placement: Placement) -> None:
         self.rows = rows if placement.device.type == "cpu" else placement.put(rows)

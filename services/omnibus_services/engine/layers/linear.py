@@ -1,4 +1,4 @@
-"""Linear layers. A step of decoding is bound by memory, so on a CPU their weights are packed as float16."""
+"""Linear layers. Decoding is memory-bound, so on a CPU their weights are packed as float16."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +12,7 @@ Linear = Callable[[Tensor], Tensor]
 
 
 def linear(weight: Tensor, bias: Tensor | None, placement: Placement) -> Linear:
-    """Packed weights are widened as they are read, so all sums are in float32, and rows stay independent."""
+    """Build a linear layer. Packed weights are summed in float32, so rows stay independent of their batch."""
     weight = placement.put(weight).contiguous()
     bias = None if bias is None else placement.put(bias)
     if not placement.packed:

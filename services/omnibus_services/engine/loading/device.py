@@ -1,4 +1,4 @@
-"""Where a model runs, and what becomes of a request when its device fails."""
+"""Chooses a model's device and dtype, and turns device failures into errors."""
 
 import logging
 import os
@@ -15,7 +15,7 @@ from omnibus_services.runtime.jobs import Job
 from omnibus_services.spec import ModelSpec, is_out_of_memory
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
-_DTYPES |= {"float": torch.float32, "half": torch.float16}  # as vLLM also calls them
+_DTYPES |= {"float": torch.float32, "half": torch.float16}  # vLLM accepts these names too.
 
 log = logging.getLogger(__name__)
 
@@ -24,25 +24,25 @@ log = logging.getLogger(__name__)
 class Placement:
     device: torch.device
     dtype: torch.dtype
-    graphs: bool  # whether steps are padded to buckets and replayed
-    packed: bool = False  # whether the engine's linear layers keep their weights in float16
+    graphs: bool  # If true, steps are padded to buckets and replayed as CUDA graphs.
+    packed: bool = False  # If true, linear layers keep their weights packed as float16.
 
     @property
-    def looks(self) -> bool:
-        """Whether a pass may look at its values, to leave work out: that waits for no device here."""
+    def can_sync(self) -> bool:
+        """A forward pass may read tensor values to skip work only where that waits for no device."""
         return self.device.type == "cpu" and not self.graphs
 
     @property
-    def wide(self) -> "Placement":
-        """For a codec, whose rounding would be heard."""
+    def as_fp32(self) -> "Placement":
+        """Codecs run in float32, because their rounding errors would be audible."""
         return replace(self, dtype=torch.float32)
 
     def put(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device, self.dtype)
 
 
-def place(spec: ModelSpec, gpu_dtype: torch.dtype) -> Placement:
-    """Unless the operator says otherwise: a GPU in `gpu_dtype` if there is one, else the CPU in float32."""
+def choose_placement(spec: ModelSpec, gpu_dtype: torch.dtype) -> Placement:
+    """The default is a GPU in `gpu_dtype` if there is one, and otherwise the CPU in float32."""
     name = spec.device or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
         device = torch.zeros(1, device=name).device
@@ -61,13 +61,13 @@ def place(spec: ModelSpec, gpu_dtype: torch.dtype) -> Placement:
     return Placement(device, dtype, graphs=on_cuda and not spec.enforce_eager, packed=packed)
 
 
-def seeded(seed: int | None) -> torch.Generator:
-    """On the CPU, so that a seed draws the same noise for every device."""
+def make_generator(seed: int | None) -> torch.Generator:
+    """The generator is on the CPU, so that a seed gives the same noise on every device."""
     return torch.Generator().manual_seed(secrets.randbits(63) if seed is None else seed)
 
 
-def guarded(job: Job, advice: str) -> Job:
-    """Want of memory fails the job alone, with `advice` to its caller. A lost device ends the process."""
+def guard_device(job: Job, advice: str) -> Job:
+    """Fail only this job if it runs out of memory, with `advice`. End the process if the device is lost."""
     try:
         yield from job
     except (MemoryError, RuntimeError) as error:
@@ -81,18 +81,18 @@ def guarded(job: Job, advice: str) -> Job:
         raise
 
 
-def finite(
+def check_finite(
     values: NDArray[Any], advice: str = "Lower guidance_scale, or serve it in a wider --dtype."
 ) -> NDArray[Any]:
-    """An overflow would otherwise come out as silence, or as a black picture."""
+    """An overflow would otherwise come out as silence or as a black picture."""
     if not np.isfinite(values).all():
-        raise overflow(advice)
+        raise overflow_error(advice)
     return values
 
 
-def overflow(advice: str) -> OmnibusError:
+def overflow_error(advice: str) -> OmnibusError:
     return OmnibusError("internal", f"The model's numbers overflowed. {advice}")
 
 
-if __name__ == "__main__":  # for `omnibus serve`, which keeps torch out of its own process
+if __name__ == "__main__":  # `omnibus serve` runs this, to keep torch out of its own process.
     print(*(torch.cuda.get_device_properties(gpu).total_memory for gpu in range(torch.cuda.device_count())))

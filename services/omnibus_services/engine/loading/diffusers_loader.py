@@ -10,14 +10,14 @@ from torch import nn
 
 from omnibus.errors import SetupError
 from omnibus_services.engine.loading.device import Placement
-from omnibus_services.engine.loading.weights import load_network, quieten
+from omnibus_services.engine.loading.weights import load_network, silence_logging
 from omnibus_services.hub import PIPELINE_INDEX, has_files, pipeline_folder
 from omnibus_services.spec import loading
 
 
 def load_pipeline(source: str, placement: Placement, variant: str | None) -> Any:
-    """Of the class that its index names. `source` is a folder or a hub id."""
-    quieten(diffusers, transformers)
+    """Load the pipeline class that the index names. `source` is a folder or a hub id."""
+    silence_logging(diffusers, transformers)
     folder = pipeline_folder(source, variant)
     with loading(folder / PIPELINE_INDEX, "a diffusers pipeline"):
         index = json.loads((folder / PIPELINE_INDEX).read_bytes())
@@ -43,7 +43,7 @@ def _variant_in(part: Path, variant: str | None) -> str | None:
 
 
 def _network_class(entry: Any) -> Any:
-    """The class that an entry of the index names, if it is one with weights."""
+    """Return the class that an entry of the index names, if that class has weights."""
     match entry:
         case [str(library), str(name)]:
             libraries = {"diffusers": diffusers, "transformers": transformers}

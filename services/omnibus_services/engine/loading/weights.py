@@ -19,15 +19,17 @@ from omnibus_services.hub import weight_files
 
 
 class Weights:
-    """For a model that is written here. It takes each tensor as it builds, so only one is in memory twice."""
+    """Hands out each tensor as the model is built, so only one tensor is in memory twice."""
 
-    def __init__(self, source: Path, placement: Placement, held: Mapping[str, Tensor] | None = None) -> None:
-        """`source` is a folder that transformers saved, or one file of tensors; or it has `held` these."""
+    def __init__(
+        self, source: Path, placement: Placement, tensors: Mapping[str, Tensor] | None = None
+    ) -> None:
+        """`source` is a transformers folder or a file of tensors. With `tensors`, it only names them."""
         self.placement = placement
         self._source = source
         self._readers: dict[str, Callable[[], Tensor]] = {}
-        if held is not None:
-            self._readers = {name: tensor.clone for name, tensor in held.items()}
+        if tensors is not None:
+            self._readers = {name: tensor.clone for name, tensor in tensors.items()}
         else:
             for path in weight_files(source) if source.is_dir() else [source]:
                 self._readers |= _readers(path)
@@ -37,9 +39,9 @@ class Weights:
         return name in self._readers
 
     def take(self, name: str) -> Tensor:
-        """As it was saved: on the CPU, in the file's dtype."""
+        """Return the tensor as it was saved: on the CPU, in the file's dtype."""
         if name not in self:
-            raise _lacking(self._source, [name])
+            raise _missing_tensors_error(self._source, [name])
         self._unused.discard(name)
         return self._readers[name]()
 
@@ -50,19 +52,19 @@ class Weights:
         return self.take(f"{name}.weight"), self.take(f"{name}.bias")
 
     def count(self, prefix: str) -> int:
-        """The numbered members of a list of layers."""
+        """Count the numbered layers under `prefix`."""
         return len(
             {name[len(prefix) :].split(".")[1] for name in self._readers if name.startswith(f"{prefix}.")}
         )
 
     def rename(self, patterns: Mapping[str, str]) -> None:
-        """So that shared blocks find tensors that were saved under other names."""
+        """Rename tensors by regular expression, so that shared layers find them."""
         for pattern, replacement in patterns.items():
             self._readers = {re.sub(pattern, replacement, name): read for name, read in self._readers.items()}
             self._unused = {re.sub(pattern, replacement, name) for name in self._unused}
 
     def part(self, prefix: str, placement: Placement | None = None) -> "Weights":
-        """Hands over all under `prefix`, named without it."""
+        """Hand over the tensors under `prefix`, with the prefix removed from their names."""
         part = copy.copy(self)
         part.placement = placement or self.placement
         part._readers = {
@@ -72,8 +74,8 @@ class Weights:
         self.skip(prefix)
         return part
 
-    def normed(self, name: str) -> Tensor:
-        """A weight in float32, made of its gain and its direction, in either of torch's spellings."""
+    def take_weight_norm(self, name: str) -> Tensor:
+        """Fold a weight norm's gain and direction into one float32 weight, in either of torch's formats."""
         old = f"{name}.weight_g" in self
         parts = ("weight_g", "weight_v") if old else (f"parametrizations.weight.original{n}" for n in (0, 1))
         gain, direction = (self.take(f"{name}.{part}").float() for part in parts)
@@ -81,13 +83,13 @@ class Weights:
         return weight
 
     def under(self, prefix: str) -> dict[str, Tensor]:
-        """All of one part, for a library's network."""
+        """Return the state dict under `prefix`."""
         return {
             name.removeprefix(prefix): self.take(name) for name in self._readers if name.startswith(prefix)
         }
 
     def network(self, prefix: str, build: Callable[[], Any]) -> Any:
-        """A library's network, with no random weights made first."""
+        """Build a library's module and load its weights, without making random ones first."""
         with init_empty_weights():
             network = build()
         network.load_state_dict(
@@ -96,11 +98,11 @@ class Weights:
         return network.to(self.placement.device).eval().requires_grad_(False)
 
     def skip(self, *prefixes: str) -> None:
-        """Parts that the model is served without."""
+        """Mark the tensors under `prefixes` as not needed."""
         self._unused = {name for name in self._unused if not name.startswith(prefixes)}
 
     def linear(self, *names: str, scale: Tensor | None = None) -> Linear:
-        """Layers that share their input, as one. `scale` multiplies each output."""
+        """Fuse the linear layers that share an input into one. `scale` multiplies each output."""
         weight = torch.cat([self.take(f"{name}.weight") for name in names])
         biased = any(f"{name}.bias" in self for name in names)
         bias = torch.cat([self.take(f"{name}.bias") for name in names]) if biased else None
@@ -109,7 +111,7 @@ class Weights:
         return linear(weight, bias, self.placement)
 
     def check_all_taken(self, *but: str, under: str = "") -> None:
-        """A tensor left over, unless its name ends in one of `but`, is a part that the model would lack."""
+        """Refuse a checkpoint with unused tensors, unless their names end in one of `but`."""
         if left := [name for name in self._unused if name.startswith(under) and not name.endswith(but)]:
             raise SetupError(
                 f"{self._source} has tensors that this layout has no place for: {listed(left, limit=3)}."
@@ -118,7 +120,7 @@ class Weights:
 
 def _readers(path: Path) -> dict[str, Callable[[], Tensor]]:
     if path.suffix != ".safetensors":
-        saved = torch.load(path, map_location="cpu", weights_only=True)  # which runs none of a pickle's code
+        saved = torch.load(path, map_location="cpu", weights_only=True)  # This runs none of a pickle's code.
         return {name: tensor.clone for name, tensor in saved.get("state_dict", saved).items()}
     with safe_open(path, "pt") as file:
         return {name: partial(_read, path, name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
@@ -126,27 +128,27 @@ def _readers(path: Path) -> dict[str, Callable[[], Tensor]]:
 
 def _read(path: Path, name: str) -> Tensor:
     with safe_open(path, "pt") as file:
-        tensor: Tensor = file.get_tensor(name).clone()  # or the whole file would stay mapped
+        tensor: Tensor = file.get_tensor(name).clone()  # Without a copy, the whole file stays mapped.
     return tensor
 
 
 def load_network(network: Any, folder: Path, placement: Placement, variant: str | None = None) -> Any:
-    """For transformers and diffusers, which would only warn of a missing tensor and leave it random."""
+    """Load strictly. transformers and diffusers would only warn of a missing tensor and leave it random."""
     model, report = network.from_pretrained(
         folder, dtype=placement.dtype, variant=variant, output_loading_info=True
     )
     if report["missing_keys"]:
-        raise _lacking(folder, report["missing_keys"])
+        raise _missing_tensors_error(folder, report["missing_keys"])
     placed: nn.Module = model.to(placement.device).eval().requires_grad_(False)
     return placed
 
 
-def quieten(*libraries: Any) -> None:
-    """Their warnings would put callers' prompts in the log."""
+def silence_logging(*libraries: Any) -> None:
+    """The libraries' warnings would put callers' prompts in the log."""
     for library in libraries:
         library.logging.set_verbosity_error()
         library.logging.disable_progress_bar()
 
 
-def _lacking(folder: Path, names: list[str]) -> SetupError:
+def _missing_tensors_error(folder: Path, names: list[str]) -> SetupError:
     return SetupError(f"{folder} lacks the tensors {listed(names, limit=3)}. Download it again.")

@@ -1,4 +1,4 @@
-"""Passes over the cache: as they are, or padded to buckets and replayed as graphs."""
+"""Runs prefill and decode over the KV cache, either eagerly or as CUDA graphs."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,88 +7,90 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omnibus_services.engine.kvcache.attention import LiveBatch, PaddedBatch
+from omnibus_services.engine.kvcache.attention import CudaGraphAttention, EagerAttention
 from omnibus_services.engine.kvcache.pool import KVCache
 from omnibus_services.engine.loading.device import Placement
-from omnibus_services.engine.runner.cuda_graph import Replayed, doubling
+from omnibus_services.engine.runner.cuda_graph import CudaGraphRunner, doubling_buckets
 
-# In tokens. The other sequences wait for a chunk, so it is as short as is still efficient.
-CPU_CHUNK, GPU_CHUNK = 128, 1024
+# The other sequences wait while a chunk of this many tokens runs, so it is the shortest efficient size.
+CPU_PREFILL_CHUNK, GPU_PREFILL_CHUNK = 128, 1024
 _SHORTEST_CHUNK, _SHORTEST_LENGTH = 32, 256
 
 
-class _Pass:
+class _ModelRunner:
     def __init__(
         self, run: Callable[..., Tensor], cache: KVCache, placement: Placement, padding: Sequence[Tensor]
     ) -> None:
-        """`run(batch, *inputs)` reads no value back from the device. `padding` is one row of each input."""
+        """`run(attention, *inputs)` must not sync with the host. `padding` has one row of each input."""
         self._run = run
         self._cache = cache
         self._device = placement.device
-        self._replayed: dict[int, Replayed] = {}  # by the length that it attends to
+        self._graphs: dict[int, CudaGraphRunner] = {}  # The key is the padded context length.
         if placement.graphs:
-            row = [tensor.to(self._device) for tensor in (*_places([cache.spare_slot], [0]), *padding)]
+            row = [
+                tensor.to(self._device) for tensor in (*_index_tensors([cache.padding_slot], [0]), *padding)
+            ]
             pool = None
-            for length in reversed(doubling(_SHORTEST_LENGTH, cache.context)):
-                self._replayed[length] = Replayed(
-                    partial(self._padded, length), row, self._buckets(length), pool
+            for length in reversed(doubling_buckets(_SHORTEST_LENGTH, cache.context)):
+                self._graphs[length] = CudaGraphRunner(
+                    partial(self._run_padded, length), row, self._buckets(length), pool
                 )
-                pool = self._replayed[length].pool
+                pool = self._graphs[length].pool
 
-    def _replay(self, beyond: int, slots: list[int], positions: list[int], *inputs: Tensor) -> Tensor:
-        length = min(length for length in self._replayed if length > beyond)
-        return self._replayed[length](*_places(slots, positions), *inputs)
+    def _replay(self, last_position: int, slots: list[int], positions: list[int], *inputs: Tensor) -> Tensor:
+        length = min(length for length in self._graphs if length > last_position)
+        return self._graphs[length](*_index_tensors(slots, positions), *inputs)
 
     def _buckets(self, length: int) -> list[int]:
         raise NotImplementedError
 
-    def _padded(self, length: int, slots: Tensor, positions: Tensor, *inputs: Tensor) -> Tensor:
+    def _run_padded(self, length: int, slots: Tensor, positions: Tensor, *inputs: Tensor) -> Tensor:
         raise NotImplementedError
 
 
-class Stepper(_Pass):
-    """One position of many sequences."""
+class DecodeRunner(_ModelRunner):
+    """Runs one decode step: one position for each of many sequences."""
 
     @torch.inference_mode()
     def __call__(self, slots: list[int], positions: list[int], *inputs: Tensor) -> Tensor:
-        if self._replayed:
+        if self._graphs:
             return self._replay(max(positions), slots, positions, *inputs)
-        order = np.argsort(slots)  # which puts neighbours together
-        batch = LiveBatch(self._cache, sorted(slots), [positions[row] for row in order])
-        return self._run(batch, *(tensor[order].to(self._device) for tensor in inputs))[order.argsort()]
+        order = np.argsort(slots)  # Adjacent slots can then share an attention call.
+        attention = EagerAttention(self._cache, sorted(slots), [positions[row] for row in order])
+        return self._run(attention, *(tensor[order].to(self._device) for tensor in inputs))[order.argsort()]
 
     def _buckets(self, length: int) -> list[int]:
-        return doubling(1, self._cache.spare_slot)
+        return doubling_buckets(1, self._cache.num_slots)
 
-    def _padded(self, length: int, slots: Tensor, positions: Tensor, *inputs: Tensor) -> Tensor:
-        return self._run(PaddedBatch(self._cache, slots, positions, length), *inputs)
+    def _run_padded(self, length: int, slots: Tensor, positions: Tensor, *inputs: Tensor) -> Tensor:
+        return self._run(CudaGraphAttention(self._cache, slots, positions, length), *inputs)
 
 
-class Reader(_Pass):
-    """Many positions of one sequence: a `chunk` of its prompt, or less."""
+class PrefillRunner(_ModelRunner):
+    """Runs one prefill chunk: up to `chunk_size` positions of one sequence's prompt."""
 
     @property
-    def chunk(self) -> int:
-        return CPU_CHUNK if self._device.type == "cpu" else GPU_CHUNK
+    def chunk_size(self) -> int:
+        return CPU_PREFILL_CHUNK if self._device.type == "cpu" else GPU_PREFILL_CHUNK
 
     @torch.inference_mode()
     def __call__(self, slot: int, start: int, *inputs: Tensor) -> None:
         tokens = len(inputs[0])
-        if self._replayed:
+        if self._graphs:
             self._replay(start + tokens, [slot] * tokens, [start] * tokens, *inputs)
         else:
-            batch = LiveBatch(self._cache, [slot], [start], tokens)
-            self._run(batch, *(tensor[None].to(self._device) for tensor in inputs))
+            attention = EagerAttention(self._cache, [slot], [start], tokens)
+            self._run(attention, *(tensor[None].to(self._device) for tensor in inputs))
 
     def _buckets(self, length: int) -> list[int]:
-        return doubling(_SHORTEST_CHUNK, min(self.chunk, length))
+        return doubling_buckets(_SHORTEST_CHUNK, min(self.chunk_size, length))
 
-    def _padded(self, length: int, slots: Tensor, positions: Tensor, *inputs: Tensor) -> Tensor:
-        # The padding is written behind the prompt, where each position is written again before it is read.
+    def _run_padded(self, length: int, slots: Tensor, positions: Tensor, *inputs: Tensor) -> Tensor:
+        # The padding goes after the prompt, where decoding overwrites each position before reading it.
         positions = (positions[:1] + torch.arange(len(slots), device=self._device)).clamp(max=length - 1)
-        batch = PaddedBatch(self._cache, slots[:1], positions, length)
-        return self._run(batch, *(tensor[None] for tensor in inputs))[0]
+        attention = CudaGraphAttention(self._cache, slots[:1], positions, length)
+        return self._run(attention, *(tensor[None] for tensor in inputs))[0]
 
 
-def _places(slots: list[int], positions: list[int]) -> tuple[Tensor, Tensor]:
+def _index_tensors(slots: list[int], positions: list[int]) -> tuple[Tensor, Tensor]:
     return torch.tensor(slots), torch.tensor(positions)[:, None]

@@ -1,4 +1,4 @@
-"""Continuous batching of speech: a job reads its prompt, and then each of its frames is a shared step."""
+"""Continuous batching for speech: a job prefills its prompt in chunks, then shares each decode step."""
 
 from collections.abc import Callable, Generator, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -11,91 +11,96 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from omnibus.protocol.frames import Audio
-from omnibus_services.engine.codec.streaming import Decoding, Frame, Primed
-from omnibus_services.engine.codec.token2wav import Redecoding
-from omnibus_services.engine.kvcache.attention import CachedBatch
+from omnibus_services.engine.codec.streaming import CodecFrame, CodecState, StreamingDecoder
+from omnibus_services.engine.codec.token2wav import Token2Wav
+from omnibus_services.engine.kvcache.attention import CachedAttention
 from omnibus_services.engine.kvcache.pool import KVCache
-from omnibus_services.engine.kvcache.prefix_cache import Slot, Slots
-from omnibus_services.engine.loading.device import Placement, finite
-from omnibus_services.engine.runner.model_runner import Reader, Stepper
+from omnibus_services.engine.kvcache.prefix_cache import CacheSlot, PrefixCache
+from omnibus_services.engine.loading.device import Placement, check_finite
+from omnibus_services.engine.runner.model_runner import DecodeRunner, PrefillRunner
 from omnibus_services.runtime.jobs import Batched, Call, Listener
 
-# What a step says of the frame that it made.
-GOES_ON, LAST_FRAME, NO_FRAME = 0, 1, 2
+# A decode step returns one of these finish flags with each frame.
+MORE_FRAMES, LAST_FRAME, NO_FRAME = 0, 1, 2
 
 
 class FrameModel(Protocol):
-    """`read` and `step` are captured as graphs, so they take nothing from the host and read nothing back."""
+    """`read` is the prefill and `step` is the decode step.
+
+    Both are captured as CUDA graphs, so neither may copy to or from the host.
+    """
 
     cache: KVCache
-    read_padding: list[Tensor]  # one position of each input
-    step_padding: list[Tensor]  # one row of each input
+    prefill_padding: list[Tensor]  # It has one position of each input of `read`.
+    decode_padding: list[Tensor]  # It has one row of each input of `step`.
 
     def begin(self, slot: int) -> None:
-        """Forget what the slot's last sequence left outside the cache, if anything."""
+        """Reset any state that the slot's last sequence left outside the KV cache."""
         return
 
-    def read(self, batch: CachedBatch, *inputs: Any) -> Tensor:
-        """Some positions of one prompt, [1, positions, ...], into the cache."""
+    def read(self, attention: CachedAttention, *inputs: Any) -> Tensor:
+        """Prefill one chunk of a prompt, [1, positions, ...], into the KV cache."""
 
-    def step(self, batch: CachedBatch, *inputs: Any) -> Tensor:
-        """One position of each row. Gives float32 rows: what it says of the frame, and then the frame.
+    def step(self, attention: CachedAttention, *inputs: Any) -> Tensor:
+        """Decode one position of each sequence. Each float32 row is a finish flag followed by the frame.
 
-        An overflow must show in its row.
+        An overflow must show as a NaN or an infinity in its row.
         """
 
 
 @dataclass(frozen=True)
 class Utterance:
-    """The prompt's last position is not in `prompt`: it is what `feed` gives for the first step."""
+    """An utterance is one segment. `prompt` omits its last position, which `feed` gives the first step."""
 
-    prompt: Sequence[Tensor]  # the inputs of `read`, by position
-    keys: Sequence[Hashable]  # by position too: prompts share their cached start as far as these are equal
-    # The inputs of `step`, given the rows that steps have made.
-    feed: Callable[[list[Frame]], Sequence[NDArray[Any]]]
-    limit: int  # more frames than the text can need
-    primed: Primed = field(default_factory=Primed)
-    # Those that the last row completes.
-    frames_of: Callable[[list[Frame]], Sequence[Frame]] = lambda rows: rows[-1:]
+    prompt: Sequence[Tensor]  # These are the inputs of `read`, by position.
+    keys: Sequence[Hashable]  # Two prompts share a cached prefix as far as their keys are equal.
+    # This builds the inputs of the next `step` from the outputs of the earlier ones.
+    feed: Callable[[list[CodecFrame]], Sequence[NDArray[Any]]]
+    limit: int  # Generation stops at this many frames, which is more than the text can need.
+    codec_state: CodecState = field(default_factory=CodecState)
+    # This returns the codec frames that the latest step has completed.
+    frames_of: Callable[[list[CodecFrame]], Sequence[CodecFrame]] = lambda rows: rows[-1:]
 
 
 @dataclass(frozen=True)
-class Spoken:
-    frames: list[Frame]
+class SpeechOutput:
+    frames: list[CodecFrame]
     cut: bool
-    codec_state: Primed  # if it was asked for
+    codec_state: CodecState  # This is empty unless `keep_state` was set.
 
 
 @dataclass
-class _Take:
+class _SpeechSequence:
     utterance: Utterance
-    slot: Slot
-    stream: Any  # its decoding's
+    slot: CacheSlot
+    stream: Any  # Its type depends on the decoder.
     listener: Listener
     first_chunk: int
-    room: int  # for steps, in the cache
-    rows: list[Frame] = field(default_factory=list)
-    frames: list[Frame] = field(default_factory=list)
+    capacity: int  # The KV cache has room for this many decode steps.
+    rows: list[CodecFrame] = field(default_factory=list)
+    frames: list[CodecFrame] = field(default_factory=list)
     ended: bool = False
 
     @property
-    def over(self) -> bool:
-        return self.ended or len(self.frames) >= self.utterance.limit or len(self.rows) >= self.room
+    def finished(self) -> bool:
+        return self.ended or len(self.frames) >= self.utterance.limit or len(self.rows) >= self.capacity
 
 
-class FrameEngine:
-    def __init__(self, model: FrameModel, decoding: Decoding | Redecoding, placement: Placement) -> None:
-        self.slots = model.cache.spare_slot
+class SpeechEngine:
+    def __init__(
+        self, model: FrameModel, decoder: StreamingDecoder | Token2Wav, placement: Placement
+    ) -> None:
+        self.num_slots = model.cache.num_slots
         self.context = model.cache.context
-        self.sample_rate = decoding.sample_rate
-        self.frame_rate = decoding.sample_rate / decoding.frame_samples
+        self.sample_rate = decoder.sample_rate
+        self.frame_rate = decoder.sample_rate / decoder.frame_samples
         self._model = model
-        self._slots = Slots(self.slots)
-        self._reader = Reader(model.read, model.cache, placement, model.read_padding)
-        self._stepper = Stepper(model.step, model.cache, placement, model.step_padding)
-        self._decoding = decoding
-        # The codec runs within the step, so that all streams wait for the same call and none sits out.
-        self._advance = Batched(self._advance_all, max_batch=self.slots, stateless=False)
+        self._prefix_cache = PrefixCache(self.num_slots)
+        self._prefill_runner = PrefillRunner(model.read, model.cache, placement, model.prefill_padding)
+        self._decode_runner = DecodeRunner(model.step, model.cache, placement, model.decode_padding)
+        self._decoder = decoder
+        # The codec runs within the step, so that all streams wait for the same call and stay in one batch.
+        self._decode = Batched(self._decode_batch, max_batch=self.num_slots, stateless=False)
 
     def speak(
         self,
@@ -103,57 +108,66 @@ class FrameEngine:
         listener: Listener,
         first_chunk: int = 1,
         keep_state: bool = False,
-        aloud: bool = True,
-    ) -> Generator[Call | Audio, Any, Spoken]:
-        """For `yield from` in a job. Unless `aloud`, it yields no sound, but is scheduled as if it did."""
-        with self._slots.claimed(utterance.keys, self._model.cache.copy) as slot:
+        emit_audio: bool = True,
+    ) -> Generator[Call | Audio, Any, SpeechOutput]:
+        """Use this with `yield from` in a job. Without `emit_audio`, it is still scheduled as a stream."""
+        with self._prefix_cache.claim(utterance.keys, self._model.cache.copy) as slot:
             self._model.begin(slot.index)
-            stream: Any = self._decoding.begin(slot.index, utterance.primed)
-            take = _Take(utterance, slot, stream, listener, first_chunk, self.context - len(utterance.keys))
-            while len(slot.held) < len(utterance.keys):
-                yield Call(self._read_chunk, take)
-            while not take.over:
-                if not (yield Call(self._advance, take)):
-                    raise self._model.cache.overflowed(slot)
-                if stream.sound:
-                    sound = finite(np.concatenate(stream.sound), "Serve it in a wider --dtype.")
-                    stream.sound = []
-                    if aloud:
-                        yield Audio(samples=sound, sample_rate=self.sample_rate)
+            stream: Any = self._decoder.begin(slot.index, utterance.codec_state)
+            sequence = _SpeechSequence(
+                utterance, slot, stream, listener, first_chunk, self.context - len(utterance.keys)
+            )
+            while len(slot.cached_keys) < len(utterance.keys):
+                yield Call(self._prefill_chunk, sequence)
+            while not sequence.finished:
+                if not (yield Call(self._decode, sequence)):
+                    raise self._model.cache.clear_overflow(slot)
+                if stream.audio:
+                    audio = check_finite(np.concatenate(stream.audio), "Serve it in a wider --dtype.")
+                    stream.audio = []
+                    if emit_audio:
+                        yield Audio(samples=audio, sample_rate=self.sample_rate)
                     else:
-                        listener.give(len(sound) / self.sample_rate)
-            return Spoken(
-                take.frames, not take.ended, self._decoding.state(stream) if keep_state else Primed()
+                        listener.give(len(audio) / self.sample_rate)
+            return SpeechOutput(
+                sequence.frames,
+                not sequence.ended,
+                self._decoder.state(stream) if keep_state else CodecState(),
             )
 
-    def _read_chunk(self, take: _Take) -> None:
-        start = len(take.slot.held)
-        span = slice(start, start + self._reader.chunk)
-        self._reader(take.slot.index, start, *(tensor[span] for tensor in take.utterance.prompt))
-        take.slot.held += take.utterance.keys[span]
+    def _prefill_chunk(self, sequence: _SpeechSequence) -> None:
+        start = len(sequence.slot.cached_keys)
+        span = slice(start, start + self._prefill_runner.chunk_size)
+        self._prefill_runner(
+            sequence.slot.index, start, *(tensor[span] for tensor in sequence.utterance.prompt)
+        )
+        sequence.slot.cached_keys += sequence.utterance.keys[span]
 
-    def _advance_all(self, takes: list[_Take]) -> list[bool]:
-        """For each, whether its numbers are finite."""
-        inputs = zip(*(take.utterance.feed(take.rows) for take in takes), strict=True)
-        made = self._stepper(
-            [take.slot.index for take in takes],
-            [len(take.slot.held) + len(take.rows) for take in takes],
+    def _decode_batch(self, sequences: list[_SpeechSequence]) -> list[bool]:
+        """Run one decode step and the codec. Returns whether each sequence's output is finite."""
+        inputs = zip(*(sequence.utterance.feed(sequence.rows) for sequence in sequences), strict=True)
+        outputs = self._decode_runner(
+            [sequence.slot.index for sequence in sequences],
+            [len(sequence.slot.cached_keys) + len(sequence.rows) for sequence in sequences],
             *(torch.from_numpy(np.stack(rows)) for rows in inputs),
         )
-        rows = made.cpu().numpy()  # the step's one copy to the host
+        rows = outputs.cpu().numpy()  # This is the step's only copy to the host.
         are_finite: list[bool] = np.isfinite(rows).all(1).tolist()
-        for take, row in compress(zip(takes, rows, strict=True), are_finite):
-            take.ended = bool(row[0] != GOES_ON)
+        for sequence, row in compress(zip(sequences, rows, strict=True), are_finite):
+            sequence.ended = bool(row[0] != MORE_FRAMES)
             if row[0] != NO_FRAME:
-                take.rows.append(row[1:].copy())
-                frames, room = take.utterance.frames_of(take.rows), take.utterance.limit - len(take.frames)
-                take.frames += frames[:room]
-                take.stream.pending += frames[:room]
-                take.ended &= len(frames) <= room
-            if take.over and take.frames:
-                self._decoding.end(take.stream)
-        is_due = self._decoding.is_due
-        self._decoding.flush(
-            [t.stream for t in takes if t.over or is_due(t.stream, t.first_chunk, t.listener)]
+                sequence.rows.append(row[1:].copy())
+                frames, capacity = (
+                    sequence.utterance.frames_of(sequence.rows),
+                    sequence.utterance.limit - len(sequence.frames),
+                )
+                sequence.frames += frames[:capacity]
+                sequence.stream.pending += frames[:capacity]
+                sequence.ended &= len(frames) <= capacity
+            if sequence.finished and sequence.frames:
+                self._decoder.end(sequence.stream)
+        should_decode = self._decoder.should_decode
+        self._decoder.flush(
+            [s.stream for s in sequences if s.finished or should_decode(s.stream, s.first_chunk, s.listener)]
         )
         return are_finite

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from omnibus.encoders import Samples
 from omnibus_services.audio_decoder.stage import SHORT_WINDOW, Vocoder
-from omnibus_services.engine.codec.chunked_decode import decode_window, needed
-from omnibus_services.engine.loading.device import place
+from omnibus_services.engine.codec.chunked_decode import decode_chunk, input_spans
+from omnibus_services.engine.loading.device import choose_placement
 from omnibus_services.omni.hyperclovax.archives import Archive, read_archive
 from omnibus_services.omni.hyperclovax.bigvgan import BigVGAN
 from omnibus_services.omni.hyperclovax.files import CLONING, FIXED_VOICES, fetch
@@ -46,11 +46,13 @@ class AudioDecoder(Vocoder):
 
     def lookahead(self, voice: Voice) -> int:
         network = self._network(voice)
-        return needed(network.layers, 0, network.unit_samples)[0][1] - 1
+        return input_spans(network.layers, 0, network.unit_samples)[0][1] - 1
 
     def window(self, voice: Voice, units: list[int], start: int, stop: int) -> Call:
         network = self._network(voice)
-        first, last = needed(network.layers, start * network.unit_samples, stop * network.unit_samples)[0]
+        first, last = input_spans(network.layers, start * network.unit_samples, stop * network.unit_samples)[
+            0
+        ]
         speaker = self._speakers[voice.name] if voice.name else voice.features
         seen, span = units[first:last], (start - first, stop - first)
         return Call(self._decode[network], (seen, speaker, *span), key=(len(seen), span))
@@ -63,13 +65,13 @@ class AudioDecoder(Vocoder):
 def _decode(network: BigVGAN, windows: list[_Window]) -> list[Samples]:
     units, speakers, (start, *_), (stop, *_) = zip(*windows, strict=True)
     inputs = network.inputs(torch.tensor(units, device=speakers[0].device), torch.stack(speakers))
-    sound = decode_window(network.layers, inputs, start * network.unit_samples, stop * network.unit_samples)
+    sound = decode_chunk(network.layers, inputs, start * network.unit_samples, stop * network.unit_samples)
     return list(sound[:, 0].float().cpu().numpy())
 
 
 def load(spec: ModelSpec) -> AudioDecoder:
     torch.backends.cudnn.allow_tf32 = False  # whose rounding would differ from window to window
-    folder, placement = fetch(spec), place(spec, gpu_dtype=torch.float32)
+    folder, placement = fetch(spec), choose_placement(spec, gpu_dtype=torch.float32)
     with loading(folder / FIXED_VOICES, "HyperCLOVAX's audio decoder"):
         decoder = AudioDecoder(
             spec.source, *(read_archive(folder / name, placement) for name in (FIXED_VOICES, CLONING))

@@ -18,7 +18,7 @@ RATE, _HOP = 16_000, 160
 TOKENS_A_SECOND = 50  # of both kinds together
 SHORTEST = RATE // 10  # samples. A shorter rest at the end of a recording is left out.
 _VECTOR_PIECE, _UNIT_PIECE = 30 * RATE, 80 * RATE
-_HEAD_SIZE = 64
+_HEAD_DIM = 64
 
 
 class Hearing:
@@ -73,7 +73,7 @@ class _Tokenizer:
         for weight, bias in self._convolutions:
             hidden = gelu(conv1d(hidden, weight, bias, stride=2, padding=1))
         hidden = hidden[0].T.contiguous()
-        angles = torch.arange(len(hidden))[:, None] * rotary_frequencies(10_000, _HEAD_SIZE).repeat(2)
+        angles = torch.arange(len(hidden))[:, None] * rotary_frequencies(10_000, _HEAD_DIM).repeat(2)
         for block in self._blocks:
             hidden = block(hidden, angles.cos().to(hidden), angles.sin().to(hidden))
         digits = (0.999 * self._digits(hidden).float().cpu().tanh()).round().long() + 1
@@ -92,7 +92,7 @@ class _Block:
 
     def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         def heads(projected: Tensor) -> Tensor:
-            return projected.view(1, len(hidden), -1, _HEAD_SIZE).transpose(1, 2)
+            return projected.view(1, len(hidden), -1, _HEAD_DIM).transpose(1, 2)
 
         def turned(projected: Tensor) -> Tensor:
             first, second = heads(projected).chunk(2, -1)

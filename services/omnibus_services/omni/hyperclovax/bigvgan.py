@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.nn.functional import conv1d, conv_transpose1d, pad
 
 from omnibus.errors import SetupError
-from omnibus_services.engine.codec.chunked_decode import Layer
+from omnibus_services.engine.codec.chunked_decode import ChunkLayer
+from omnibus_services.engine.convolutions import chain, residual
+from omnibus_services.engine.layers.snake import snake_activation
 from omnibus_services.omni.hyperclovax.archives import Archive
 
 _FILTER_REACH = 5  # of an activation, which filters to twice the rate and back with 12 taps
@@ -33,7 +35,9 @@ class BigVGAN:
             self.layers += [self._upsampling(f"ups.{stage}.0", rate), _mean(blocks)]
         limit = torch.tanh if config["use_tanh_at_final"] else partial(torch.clamp, min=-1, max=1)
         self.layers.append(
-            _chain(self._activation("activation_post"), self._convolution("conv_post"), Layer(limit, 0, 0))
+            _chain(
+                self._activation("activation_post"), self._convolution("conv_post"), ChunkLayer(limit, 0, 0)
+            )
         )
 
     def inputs(self, units: Tensor, speakers: Tensor) -> Tensor:
@@ -42,7 +46,7 @@ class BigVGAN:
             1, 2
         )
 
-    def _block(self, name: str, dilations: list[int]) -> Layer:
+    def _block(self, name: str, dilations: list[int]) -> ChunkLayer:
         pairs = (
             _chain(
                 self._activation(f"{name}.activations.{2 * n}"),
@@ -54,36 +58,36 @@ class BigVGAN:
         )
         return _chain(*map(_residual, pairs))
 
-    def _convolution(self, name: str, dilation: int = 1) -> Layer:
+    def _convolution(self, name: str, dilation: int = 1) -> ChunkLayer:
         weight, bias = self._normed(f"{name}.conv")
         span = (weight.shape[-1] - 1) * dilation
         if self._config["causal"]:
-            return Layer(
+            return ChunkLayer(
                 lambda signal: conv1d(pad(signal, (span, 0)), weight, bias, dilation=dilation), span, 0
             )
-        return Layer(
+        return ChunkLayer(
             partial(conv1d, weight=weight, bias=bias, padding=span // 2, dilation=dilation),
             span // 2,
             span // 2,
         )
 
-    def _upsampling(self, name: str, rate: int) -> Layer:
+    def _upsampling(self, name: str, rate: int) -> ChunkLayer:
         weight, bias = self._normed(f"{name}.deconv")
         taps, run = weight.shape[-1], partial(conv_transpose1d, weight=weight, bias=bias, stride=rate)
         if self._config["causal"]:
             behind = math.ceil(taps / rate) - 1
-            return Layer(
+            return ChunkLayer(
                 lambda signal: run(pad(signal, (behind, 0), "replicate"))[..., rate:-rate], behind, 0, rate
             )
         trim = math.ceil((taps - rate) / 2)
         centred = partial(run, padding=trim, output_padding=(taps - rate) % 2)
-        return Layer(centred, (taps - 1 - trim) // rate + 1, math.ceil(trim / rate), rate)
+        return ChunkLayer(centred, (taps - 1 - trim) // rate + 1, math.ceil(trim / rate), rate)
 
-    def _activation(self, name: str) -> Layer:
+    def _activation(self, name: str) -> ChunkLayer:
         weights = self._weights
         alpha, beta = (weights.put(f"{name}.act.{part}")[:, None] for part in ("alpha", "beta"))
         alpha, beta = (alpha.exp(), beta.exp()) if self._config["snake_logscale"] else (alpha, beta)
-        gain, channels = 1 / (beta + 1e-9), len(alpha)
+        snake, channels = snake_activation(weights.placement, alpha, beta), len(alpha)
         up, down = (
             weights.put(f"{name}.{part}.filter").expand(channels, -1, -1).contiguous()
             for part in ("upsample", "downsample.lowpass")
@@ -96,37 +100,33 @@ class BigVGAN:
                     ..., 15:-15
                 ]
             )
-            fine = torch.addcmul(fine, (fine * alpha).sin_().square_(), gain)
-            return conv1d(pad(fine, (5, 6), "replicate"), down, stride=2, groups=channels)
+            return conv1d(pad(snake(fine), (5, 6), "replicate"), down, stride=2, groups=channels)
 
-        return Layer(run, _FILTER_REACH, _FILTER_REACH)
+        return ChunkLayer(run, _FILTER_REACH, _FILTER_REACH)
 
     def _normed(self, name: str) -> tuple[Tensor, Tensor | None]:
         weights = self._weights
         bias = weights.put(f"{name}.bias") if f"{name}.bias" in weights else None
-        return weights.placement.put(weights.normed(name)), bias
+        return weights.placement.put(weights.take_weight_norm(name)), bias
 
 
-def _chain(*layers: Layer) -> Layer:
-    def run(signal: Tensor) -> Tensor:
-        for layer in layers:
-            signal = layer.run(signal)
-        return signal
-
-    return _reaching(run, layers, sum)
+def _chain(*layers: ChunkLayer) -> ChunkLayer:
+    return _reaching(chain(*(layer.run for layer in layers)), layers, sum)
 
 
-def _residual(branch: Layer) -> Layer:
-    return Layer(lambda signal: branch.run(signal).add_(signal), branch.behind, branch.ahead)
+def _residual(branch: ChunkLayer) -> ChunkLayer:
+    return ChunkLayer(residual(branch.run), branch.left_context, branch.right_context)
 
 
-def _mean(branches: list[Layer]) -> Layer:
+def _mean(branches: list[ChunkLayer]) -> ChunkLayer:
     return _reaching(
         lambda signal: torch.stack([each.run(signal) for each in branches]).mean(0), tuple(branches), max
     )
 
 
 def _reaching(
-    run: Callable[[Tensor], Tensor], parts: tuple[Layer, ...], joined: Callable[[list[int]], int]
-) -> Layer:
-    return Layer(run, joined([part.behind for part in parts]), joined([part.ahead for part in parts]))
+    run: Callable[[Tensor], Tensor], parts: tuple[ChunkLayer, ...], joined: Callable[[list[int]], int]
+) -> ChunkLayer:
+    return ChunkLayer(
+        run, joined([part.left_context for part in parts]), joined([part.right_context for part in parts])
+    )

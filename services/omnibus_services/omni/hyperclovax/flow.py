@@ -1,12 +1,12 @@
 """The image decoder's transformer: FLUX's single-stream blocks, steered by a picture's codes."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import gelu, interpolate, layer_norm, rms_norm, scaled_dot_product_attention, silu
 
+from omnibus_services.engine.diffusion.time_embedding import sinusoidal_embedding
 from omnibus_services.engine.layers.linear import linear
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.omni.hyperclovax.aspect_ratios import GRID
@@ -50,9 +50,8 @@ class Flow:
 
     def __call__(self, latents: Tensor, times: Tensor, codes: Tensor, mean: Tensor) -> Tensor:
         """`latents` is [rows, channels, height, width], and `times` runs from 1 down to 0."""
-        steps = torch.arange(_TIME_WIDTH // 2, device=times.device)
-        angles = 1000 * times[:, None] * torch.exp(-math.log(10_000) * steps / len(steps))
-        time = self._time_out(silu(self._time_in(torch.cat([angles.cos(), angles.sin()], -1).to(mean.dtype))))
+        waves = sinusoidal_embedding(1000 * times, _TIME_WIDTH, cos_first=True)
+        time = self._time_out(silu(self._time_in(waves.to(mean.dtype))))
         steering, turns = silu(time + mean)[:, None], self._turns(latents)
         hidden = self._latents_in(latents.flatten(2).mT).add_(codes)
         for block in self._blocks:

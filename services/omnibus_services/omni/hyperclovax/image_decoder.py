@@ -18,9 +18,10 @@ from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from omnibus.protocol.requests.decoders import ImageDecoderRequest
 from omnibus_services.engine.diffusion.denoiser import Conditioning, Denoiser
-from omnibus_services.engine.layers.embedding import Table
-from omnibus_services.engine.loading.device import Placement, finite, place, seeded
-from omnibus_services.engine.loading.weights import Weights, load_network, quieten
+from omnibus_services.engine.diffusion.guidance import apply_guidance
+from omnibus_services.engine.layers.embedding import Embedding
+from omnibus_services.engine.loading.device import Placement, check_finite, choose_placement, make_generator
+from omnibus_services.engine.loading.weights import Weights, load_network, silence_logging
 from omnibus_services.omni.hyperclovax.aspect_ratios import GRID, SIZES
 from omnibus_services.omni.hyperclovax.files import fetch
 from omnibus_services.omni.hyperclovax.flow import Flow
@@ -47,7 +48,7 @@ class ImageDecoder:
             if part.exists()
         ]
         embedder = _weights(folder / "token_embedder", placement)
-        self._embed = Table(embedder.take("vocab_embeddings"), placement)
+        self._embed = Embedding(embedder.take("vocab_embeddings"), placement)
         embedder.check_all_taken("uncond_embedding")
         self.codes = len(self._embed.rows)
         self._vae = load_network(diffusers.AutoencoderKL, folder / "vae", placement)
@@ -59,10 +60,10 @@ class ImageDecoder:
     def decode(
         self, request: ImageDecoderRequest, width: int, height: int
     ) -> Generator[Any, Any, NDArray[np.uint8]]:
-        flow, chance = self.flows[0], seeded(request.seed)
+        flow, chance = self.flows[0], make_generator(request.seed)
         shape = 1, flow.channels // flow.patch**2, height // _PIXELS_A_LATENT, width // _PIXELS_A_LATENT
         noise = pixel_unshuffle(self._placement.put(torch.randn(shape, generator=chance)), flow.patch)
-        conditioning = yield Call(partial(self._conditioning, request), noise.shape[2:])
+        conditioning = yield Call(partial(self._reference_cache, request), noise.shape[2:])
         scheduler = diffusers.FlowMatchEulerDiscreteScheduler.from_config(self._schedule)
         scheduler.set_timesteps(request.num_inference_steps or STEPS, self._placement.device)
         latents = yield from self._denoiser.denoise(noise, conditioning, scheduler, chance)
@@ -70,7 +71,7 @@ class ImageDecoder:
         return pixels
 
     @torch.inference_mode()
-    def _conditioning(self, request: ImageDecoderRequest, grid: tuple[int, int]) -> Conditioning:
+    def _reference_cache(self, request: ImageDecoderRequest, grid: tuple[int, int]) -> Conditioning:
         """Without guidance the weaker flow has no inputs here, so such requests form batches of their own."""
         guidance = GUIDANCE if request.guidance_scale is None else request.guidance_scale
         embedded = self._embed(torch.tensor(request.codes, device=self._placement.device))
@@ -85,14 +86,15 @@ class ImageDecoder:
         times = timesteps.trunc() / self._schedule.num_train_timesteps  # as the makers' pipeline cuts them
         velocity = self.flows[0](latents, times, *conditions[:2])
         if conditions[2:]:
-            velocity = velocity + guidance * (velocity - self.flows[1](latents, times, *conditions[2:]))
+            # The makers' scale is 0 for no guidance, where the usual one is 1.
+            velocity = apply_guidance(velocity, self.flows[1](latents, times, *conditions[2:]), 1 + guidance)
         return velocity
 
     @torch.inference_mode()
     def _pixels(self, latents: Tensor) -> NDArray[np.uint8]:
         config = self._vae.config
         picture = self._vae.decode(latents / config.scaling_factor + (config.shift_factor or 0)).sample[0]
-        levels = finite(picture.float().permute(1, 2, 0).cpu().numpy()).clip(-1, 1)
+        levels = check_finite(picture.float().permute(1, 2, 0).cpu().numpy()).clip(-1, 1)
         return np.array((levels + 1) / 2 * 255, np.uint8)
 
 
@@ -102,9 +104,9 @@ def _weights(part: Path, placement: Placement) -> Weights:
 
 
 def load(spec: ModelSpec) -> ImageDecoder:
-    quieten(diffusers)
+    silence_logging(diffusers)
     # Packing speeds up a few rows, and here there are thousands.
-    folder, placement = fetch(spec), replace(place(spec, gpu_dtype=torch.bfloat16), packed=False)
+    folder, placement = fetch(spec), replace(choose_placement(spec, gpu_dtype=torch.bfloat16), packed=False)
     with loading(folder / "transformer" / "config.json", "HyperCLOVAX's vision decoder"):
         decoder = ImageDecoder(folder, placement)
     if len(decoder.flows) < 2:

@@ -53,7 +53,7 @@ class Routing(Router):
         self.allowed = self._free
         self._described = ""  # the speaker, who stays until the model describes another
         self._sides = request.sides
-        self._reader = reader
+        self._prefill_runner = reader
         self._sample = sample
         self._speaking = False
         self._to_come: list[Tensor] = []  # a mask for each token of the picture that is not yet written
@@ -106,7 +106,7 @@ class Routing(Router):
 
     def _speaker(self) -> dict[str, Any]:
         """The model spells this in many ways, and not always as JSON."""
-        self._described = described = self._reader.noted.pop(SPEAKER, self._described).lower()
+        self._described = described = self._prefill_runner.noted.pop(SPEAKER, self._described).lower()
         if self._sample and re.search(r"is_ref_audio\W*(true|1)", described):
             return {"ref_audio": self._sample}
         return {"voice": _MALE_VOICE} if re.search(r"gender\W*(m|남)", described) else {}

@@ -9,12 +9,12 @@ import scipy.signal
 import torch
 from torch import Tensor
 from torch.nn.functional import batch_norm, conv1d, relu
-from transformers.audio_utils import mel_filter_bank
 
 from omnibus.encoders import Samples
+from omnibus_services.engine.layers.features import log_mel_spectrogram
 from omnibus_services.omni.hyperclovax.archives import Archive
 from omnibus_services.runtime.jobs import Call
-from omnibus_services.voices.voice import Cloner
+from omnibus_services.voices.voice import ReferenceEncoder
 
 _LEVEL, _LOWEST_HERTZ = 10 ** (-26 / 20), 70
 _SPLITS = 8
@@ -22,21 +22,12 @@ _SPLITS = 8
 Step = Callable[[Tensor], Tensor]
 
 
-class SpeakerEncoder(Cloner):
+class SpeakerEncoder(ReferenceEncoder):
     def __init__(self, model: str, archive: Archive) -> None:
         self._config = config = archive.config
         self._weights = archive.weights
         self.model = model
         self.sample_rate: int = config["sampling_rate"]
-        bands = (
-            config["n_fft"] // 2 + 1,
-            config["num_mels"],
-            config["fmin"],
-            config["fmax"] or self.sample_rate / 2,
-        )
-        self._mel_bank = torch.from_numpy(
-            mel_filter_bank(*bands, self.sample_rate, "slaney", "slaney")
-        ).float()
         self._first = self._unit("layer1.conv", "layer1.bn")
         self._blocks = [self._block(f"layer{dilation}", dilation) for dilation in (2, 3, 4)]
         self._join, self._score_in, self._score_out = (
@@ -66,15 +57,11 @@ class SpeakerEncoder(Cloner):
         return self._out_norm(self._out(self._norm(torch.cat([mean, deviation], 1))))[0]
 
     def _mel(self, samples: Samples) -> Tensor:
-        size, hop, window = (self._config[key] for key in ("n_fft", "hop_size", "win_size"))
         high_pass = scipy.signal.butter(2, _LOWEST_HERTZ, "highpass", fs=self.sample_rate, output="sos")
         sound = scipy.signal.sosfilt(high_pass, samples).astype(np.float32)
         sound /= max(np.sqrt(np.mean(sound**2)) / _LEVEL, np.abs(sound).max(), 1e-9)
-        padded = torch.from_numpy(np.pad(sound, (size - hop) // 2, "reflect"))
-        spectrum = torch.stft(
-            padded, size, hop, window, torch.hann_window(window), center=False, return_complex=True
-        )
-        return (self._mel_bank.T @ (spectrum.abs().square() + 1e-9).sqrt()).clamp(min=1e-5).log()[None]
+        keys = ("num_mels", "n_fft", "hop_size", "win_size", "fmin", "fmax")
+        return log_mel_spectrogram(sound, self.sample_rate, *(self._config[key] for key in keys)).T[None]
 
     def _block(self, name: str, dilation: int) -> Step:
         first, last = (

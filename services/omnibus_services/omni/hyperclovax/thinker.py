@@ -18,9 +18,9 @@ from omnibus import ChatRequest, OmnibusError, Text
 from omnibus.encoders import Samples
 from omnibus.errors import invalid_field, unsupported_field
 from omnibus.protocol.requests.chat import AudioPart, ImagePart, TextPart
-from omnibus_services.engine.loading.device import place
-from omnibus_services.engine.loading.weights import Weights, quieten
-from omnibus_services.engine.runner.llm_engine import Media, Prompt
+from omnibus_services.engine.loading.device import choose_placement
+from omnibus_services.engine.loading.weights import Weights, silence_logging
+from omnibus_services.engine.runner.llm_engine import MediaEmbeddings, Prompt
 from omnibus_services.media.audio_io import mono_start
 from omnibus_services.media.image_io import read_picture
 from omnibus_services.media.reference_audio import MAX_SECONDS, checked_media_type
@@ -111,15 +111,15 @@ class Thinker(ChatModel):
 
     def prompt(self, tokens: list[int], media: list[Medium]) -> Generator[Call, Any, Prompt]:
         """Each medium has two placeholders, which no caller's text can hold."""
-        vocabulary, rest, filled, spans = self.vocabulary, iter(tokens), [], []
+        vocabulary, rest, encode_template, spans = self.vocabulary, iter(tokens), [], []
         for medium in media:
             is_picture = isinstance(medium.content, Picture)
             codes, vectors = self._encoded.get(medium.digest) or (yield from self._encode(medium))
             for_codes, for_vectors = vocabulary.placeholders["image" if is_picture else "audio"]
-            filled += [*iter(rest.__next__, for_codes), *codes, *iter(rest.__next__, for_vectors)]
-            spans.append(Media(len(filled), vectors, medium.digest))
-            filled += [for_vectors] * len(vectors)
-        return Prompt([*filled, *rest], spans)
+            encode_template += [*iter(rest.__next__, for_codes), *codes, *iter(rest.__next__, for_vectors)]
+            spans.append(MediaEmbeddings(len(encode_template), vectors, medium.digest))
+            encode_template += [for_vectors] * len(vectors)
+        return Prompt([*encode_template, *rest], spans)
 
     def _medium(self, part: AudioPart | ImagePart) -> Medium:
         if isinstance(part, ImagePart):
@@ -175,9 +175,9 @@ def _to_clone(request: ChatRequest) -> bytes | None:
 
 
 def load(spec: ModelSpec) -> Thinker:
-    quieten(transformers)
+    silence_logging(transformers)
     options, folder = Options.model_validate(spec.options), fetch(spec)
     with loading(folder / "config.json", "HyperCLOVAX-SEED-Omni"):
-        thinker = Thinker(folder, Weights(folder, place(spec, gpu_dtype=torch.bfloat16)), options)
+        thinker = Thinker(folder, Weights(folder, choose_placement(spec, gpu_dtype=torch.bfloat16)), options)
     thinker.warm_up()
     return thinker

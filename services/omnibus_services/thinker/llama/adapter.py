@@ -3,20 +3,20 @@
 import torch
 import transformers
 
-from omnibus_services.engine.loading.device import place
-from omnibus_services.engine.loading.weights import Weights, quieten
+from omnibus_services.engine.loading.device import choose_placement
+from omnibus_services.engine.loading.weights import Weights, silence_logging
 from omnibus_services.spec import ModelSpec, loading
 from omnibus_services.thinker.chat_model import ChatModel, engine_of
 from omnibus_services.thinker.llama.files import Options, fetch
 
 
 def load(spec: ModelSpec) -> ChatModel:
-    quieten(transformers)
+    silence_logging(transformers)
     options, folder = Options.model_validate(spec.options), fetch(spec)
     with loading(folder / "config.json", "a chat model"):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        engine = engine_of(config, Weights(folder, place(spec, gpu_dtype=torch.bfloat16)), options)
+        engine = engine_of(config, Weights(folder, choose_placement(spec, gpu_dtype=torch.bfloat16)), options)
         model = ChatModel(folder, config, tokenizer, engine, options)
     model.warm_up()
     return model

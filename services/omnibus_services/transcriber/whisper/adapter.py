@@ -15,11 +15,11 @@ from omnibus.encoders import Samples
 from omnibus.errors import listed, quoted, unsupported_field
 from omnibus.protocol.frames import End, Text, Usage
 from omnibus.transcripts import TranscriptionRequest
-from omnibus_services.engine.kvcache.prefix_cache import Slots
-from omnibus_services.engine.loading.device import place
-from omnibus_services.engine.loading.tokenizer import plain_tokenizer
-from omnibus_services.engine.loading.weights import load_network, quieten
-from omnibus_services.engine.sampling import Sampling
+from omnibus_services.engine.kvcache.prefix_cache import PrefixCache
+from omnibus_services.engine.loading.device import choose_placement
+from omnibus_services.engine.loading.tokenizer import unwrap_tokenizer
+from omnibus_services.engine.loading.weights import load_network, silence_logging
+from omnibus_services.engine.sampling import SamplingParams
 from omnibus_services.media.vad import RATE, may_hold_speech, silent_lead, without_silence
 from omnibus_services.runtime.jobs import Call, Job, Wait
 from omnibus_services.spec import ModelSpec, loading
@@ -62,8 +62,8 @@ class Whisper:
         self.max_jobs = slots
         self._decoder = decoder
         self._vocabulary = decoder.vocabulary
-        self._tokenizer = plain_tokenizer(tokenizer)
-        self._slots = Slots(slots)
+        self._tokenizer = unwrap_tokenizer(tokenizer)
+        self._slots = PrefixCache(slots)
         self.capabilities = {"languages": list(self._vocabulary.languages or ["en"])}
 
     def check(self, request: TranscriptionRequest) -> None:
@@ -76,7 +76,7 @@ class Whisper:
             raise unsupported_field("timestamp_granularities", problem)
 
     def transcribe(self, request: TranscriptionRequest, tape: Tape) -> Job:
-        slot, _ = self._slots.take()
+        slot, _ = self._slots.acquire()
         hearing = _Hearing(request, tape, slot.index, _code(request.language))
         try:
             while not tape.ended:
@@ -85,7 +85,7 @@ class Whisper:
                 settled = skipped or (yield from self._window(hearing, window))
                 yield Wait(partial(asyncio.to_thread, tape.advance, settled))
         finally:
-            self._slots.give_back(slot)
+            self._slots.release(slot)
         language = hearing.language
         yield End(
             usage=Usage(output_tokens=hearing.tokens, audio_seconds=tape.position / RATE),
@@ -131,7 +131,7 @@ class Whisper:
         for temperature in dict.fromkeys(max(request.temperature, least) for least in _TEMPERATURES):
             opening = self._vocabulary.opening(context, language, request.task, timed)
             draft = yield from self._decoder.write(
-                Draft(hearing.slot, opening, timed, Sampling(temperature, seed=0))
+                Draft(hearing.slot, opening, timed, SamplingParams(temperature, seed=0))
             )
             if draft.finished or (timed and compression_ratio(self._text(draft.tokens)) < REPETITIVE):
                 break
@@ -160,9 +160,9 @@ def _code(language: str | None) -> str | None:
 
 
 def load(spec: ModelSpec) -> Whisper:
-    quieten(transformers)
+    silence_logging(transformers)
     slots = Options.model_validate(spec.options).max_batch
-    placement, folder = place(spec, gpu_dtype=torch.float16), fetch(spec)
+    placement, folder = choose_placement(spec, gpu_dtype=torch.float16), fetch(spec)
     with loading(folder / "config.json", "Whisper"):
         model = load_network(transformers.WhisperForConditionalGeneration, folder, placement)
         processor = transformers.WhisperProcessor.from_pretrained(folder, trust_remote_code=False)

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from omnibus.encoders import Samples
-from omnibus_services.engine.kvcache.attention import CachedBatch, LiveBatch
+from omnibus_services.engine.kvcache.attention import CachedAttention, EagerAttention
 from omnibus_services.engine.loading.device import Placement
-from omnibus_services.engine.runner.model_runner import Stepper
-from omnibus_services.engine.sampling import Sampler, Sampling
+from omnibus_services.engine.runner.model_runner import DecodeRunner
+from omnibus_services.engine.sampling import Sampler, SamplingParams
 from omnibus_services.media.vad import RATE
 from omnibus_services.runtime.jobs import Batched, Call
 from omnibus_services.transcriber.whisper.network import Network
@@ -27,7 +27,7 @@ class Draft:
     slot: int
     opening: list[int]
     timed: bool
-    sampling: Sampling
+    sampling: SamplingParams
     tokens: list[int] = field(default_factory=list)
     logprob: float = 0.0
     finished: bool = False  # by the model, and not by the end of its context
@@ -47,9 +47,11 @@ class WindowDecoder:
         self._device = placement.device
         self._network = Network(model, placement, slots)
         self._sampler = Sampler(placement, slots, model.config.vocab_size)
-        padding = ([[0]], [self.vocabulary.rule([], timed=False)], [Sampling().row(0)])
-        self._stepper = Stepper(self._step, self._network.cache, placement, list(map(torch.tensor, padding)))
-        self._advance = Batched(self._advance_all, max_batch=slots, stateless=True)
+        padding = ([[0]], [self.vocabulary.rule([], timed=False)], [SamplingParams().as_row(0)])
+        self._decode_runner = DecodeRunner(
+            self._step, self._network.cache, placement, list(map(torch.tensor, padding))
+        )
+        self._advance = Batched(self._decode_batch, max_batch=slots, stateless=True)
 
     @torch.inference_mode()
     def hear(self, slot: int, samples: Samples) -> tuple[str, float]:
@@ -93,19 +95,19 @@ class WindowDecoder:
 
     @torch.inference_mode()
     def _read(self, slot: int, tokens: Sequence[int], spy: Any = None) -> Tensor:
-        batch = LiveBatch(self._network.cache, [slot], [0], len(tokens))
-        return self._network(torch.tensor([tokens], device=self._device), batch, spy)
+        attention = EagerAttention(self._network.cache, [slot], [0], len(tokens))
+        return self._network(torch.tensor([tokens], device=self._device), attention, spy)
 
-    def _advance_all(self, drafts: list[Draft]) -> list[list[float]]:
-        return self._stepper(
+    def _decode_batch(self, drafts: list[Draft]) -> list[list[float]]:
+        return self._decode_runner(
             [draft.slot for draft in drafts],
             [len(draft.opening) + len(draft.tokens) - 1 for draft in drafts],
             torch.tensor([(draft.tokens or draft.opening)[-1:] for draft in drafts]),
             torch.tensor([self.vocabulary.rule(draft.tokens, draft.timed) for draft in drafts]),
-            torch.tensor([draft.sampling.row(len(draft.tokens)) for draft in drafts]),
+            torch.tensor([draft.sampling.as_row(len(draft.tokens)) for draft in drafts]),
         ).tolist()
 
-    def _step(self, batch: CachedBatch, tokens: Tensor, rules: Tensor, settings: Tensor) -> Tensor:
-        logprobs = self.vocabulary.allowed(self._network.head(self._network(tokens, batch)[:, 0]), rules)
-        chosen = self._sampler(logprobs, batch.slots, settings)[:, None]
+    def _step(self, attention: CachedAttention, tokens: Tensor, rules: Tensor, settings: Tensor) -> Tensor:
+        logprobs = self.vocabulary.allowed(self._network.head(self._network(tokens, attention)[:, 0]), rules)
+        chosen = self._sampler(logprobs, attention.slots, settings)[:, None]
         return torch.cat([chosen, logprobs.gather(1, chosen)], 1)

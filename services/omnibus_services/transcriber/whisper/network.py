@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu
 
-from omnibus_services.engine.kvcache.attention import CachedBatch
-from omnibus_services.engine.kvcache.pool import KVCache, pool
+from omnibus_services.engine.kvcache.attention import CachedAttention
+from omnibus_services.engine.kvcache.pool import KVCache, allocate_pool
 from omnibus_services.engine.layers.linear import Linear, linear
 from omnibus_services.engine.loading.device import Placement
 
@@ -30,7 +30,7 @@ class Network:
         self.head = linear(model.proj_out.weight, None, placement)
         self.cache = KVCache(placement, slots, len(self._layers), heads, config.max_target_positions, size)
         # The keys and values of each slot's audio.
-        self.heard = pool(
+        self.heard = allocate_pool(
             placement, len(self._layers), slots + 1, 2, heads, config.max_source_positions, size
         )
 
@@ -41,16 +41,16 @@ class Network:
                 layer.remember(encoded).view(len(encoded), 2, -1, heard.shape[-1]).permute(1, 2, 0, 3)
             )
 
-    def __call__(self, tokens: Tensor, batch: CachedBatch, spy: Spy | None = None) -> Tensor:
-        hidden: Tensor = self._words(tokens) + self._places[batch.positions]
+    def __call__(self, tokens: Tensor, attention: CachedAttention, spy: Spy | None = None) -> Tensor:
+        hidden: Tensor = self._words(tokens) + self._places[attention.positions]
         for index, (layer, heard) in enumerate(zip(self._layers, self.heard, strict=True)):
-            hidden = layer(hidden, index, heard, batch, spy)
+            hidden = layer(hidden, index, heard, attention, spy)
         normed: Tensor = self._norm(hidden)
         return normed
 
 
 class _Layer:
-    def __init__(self, layer: Any, placement: Placement, head_size: int) -> None:
+    def __init__(self, layer: Any, placement: Placement, head_dim: int) -> None:
         def fused(*parts: Any) -> Linear:
             biases = [
                 part.weight.new_zeros(len(part.weight)) if part.bias is None else part.bias for part in parts
@@ -58,7 +58,7 @@ class _Layer:
             return linear(torch.cat([part.weight for part in parts]), torch.cat(biases), placement)
 
         own, audio = layer.self_attn, layer.encoder_attn
-        self._size = head_size
+        self._size = head_dim
         self._norms = layer.self_attn_layer_norm, layer.encoder_attn_layer_norm, layer.final_layer_norm
         self._project, self._merge = fused(own.q_proj, own.k_proj, own.v_proj), fused(own.out_proj)
         self._ask, self._merge_audio = fused(audio.q_proj), fused(audio.out_proj)
@@ -66,13 +66,13 @@ class _Layer:
         self.remember = fused(audio.k_proj, audio.v_proj)
 
     def __call__(
-        self, hidden: Tensor, index: int, heard: Tensor, batch: CachedBatch, spy: Spy | None
+        self, hidden: Tensor, index: int, heard: Tensor, attention: CachedAttention, spy: Spy | None
     ) -> Tensor:
         rows, tokens, _ = hidden.shape
         projected = self._project(self._norms[0](hidden)).view(rows, tokens, 3, -1, self._size)
-        hidden = self._merge(batch.attend(index, projected[:, :, 0], projected[:, :, 1:])).add_(hidden)
+        hidden = self._merge(attention.attend(index, projected[:, :, 0], projected[:, :, 1:])).add_(hidden)
         queries = self._ask(self._norms[1](hidden)).view(rows, tokens, -1, self._size)
         if spy:
             spy(index, queries)
-        hidden = self._merge_audio(batch.recall(heard, queries)).add_(hidden)
+        hidden = self._merge_audio(attention.cross_attend(heard, queries)).add_(hidden)
         return self._down(gelu(self._up(self._norms[2](hidden)))).add_(hidden)

@@ -18,31 +18,33 @@ from torch.nn.functional import (
     silu,
 )
 
-from omnibus_services.engine.diffusion.flow_matching import solved, time_embeddings, with_unguided
-from omnibus_services.engine.layers.embedding import Table
-from omnibus_services.engine.loading.device import seeded
+from omnibus_services.engine.diffusion.flow_matching import euler_solve
+from omnibus_services.engine.diffusion.guidance import append_unconditional
+from omnibus_services.engine.diffusion.time_embedding import embed_times
+from omnibus_services.engine.layers.embedding import Embedding
+from omnibus_services.engine.loading.device import make_generator
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.transformer import rotary_frequencies
 
 BLOCK, AHEAD = 25, 3  # in tokens
 BANDS = 80
 _NAME = "decoder.estimator"
-_STEPS, _GUIDANCE, _HEAD_SIZE = 10, 0.7, 64
+_STEPS, _GUIDANCE_SCALE, _HEAD_DIM = 10, 1.7, 64
 _MOST_MELS = 15_000
 
 
 class Flow:
     def __init__(self, weights: Weights) -> None:
         self._placement = placement = weights.placement
-        self._tokens = Table(weights.take("input_embedding.weight"), placement)
+        self._tokens = Embedding(weights.take("input_embedding.weight"), placement)
         self._speaker_in = weights.linear("spk_embed_affine_layer")
         self._ahead, self._behind = (_convolution(weights, f"pre_lookahead_layer.conv{n}") for n in (1, 2))
         # The makers' one draw, for every request.
-        self._noise = torch.randn(BANDS, _MOST_MELS, generator=seeded(0)).T.to(placement.device)
+        self._noise = torch.randn(BANDS, _MOST_MELS, generator=make_generator(0)).T.to(placement.device)
         times = 1 - torch.cos(torch.linspace(0, 1, _STEPS + 1) * math.pi / 2)
         self._strides: list[float] = times.diff().tolist()
         times = silu(
-            time_embeddings(
+            embed_times(
                 weights, f"{_NAME}.time_embed.time_mlp.0", f"{_NAME}.time_embed.time_mlp.2", times[:-1]
             )
         )
@@ -56,7 +58,7 @@ class Flow:
         name = f"{_NAME}.transformer_blocks"
         self._blocks = [_Block(weights, f"{name}.{n}", times) for n in range(weights.count(name))]
         self._last_norms = weights.linear(f"{_NAME}.norm_out.linear")(times)
-        self._frequencies = rotary_frequencies(10_000, _HEAD_SIZE).to(placement.device)
+        self._frequencies = rotary_frequencies(10_000, _HEAD_DIM).to(placement.device)
         weights.skip(f"{_NAME}.rotary_embed.")
 
     def __call__(self, tokens: Tensor, known: Tensor, speakers: Tensor, lengths: Tensor) -> Tensor:
@@ -68,7 +70,9 @@ class Flow:
         embedded = (self._tokens(tokens.clamp(min=0)) * (tokens >= 0)[..., None]).mT
         meanings = embedded[..., :-AHEAD] + self._behind(pad(leaky_relu(self._ahead(embedded)), (2, 0)))
         speaker = self._speaker_in(put(normalize(speakers)))[:, None].expand(-1, length, -1)
-        conditions = with_unguided(torch.cat([put(known), meanings.mT.repeat_interleave(2, 1), speaker], 2))
+        conditions = append_unconditional(
+            torch.cat([put(known), meanings.mT.repeat_interleave(2, 1), speaker], 2)
+        )
         places = torch.arange(length, device=known.device)
         blocks = places // (2 * BLOCK)
         mask = ((blocks[:, None] >= blocks) & (places < lengths[:, None, None, None])).repeat(2, 1, 1, 1)
@@ -78,7 +82,9 @@ class Flow:
         def velocity(mels: Tensor, step: int) -> Tensor:
             return self._velocity(torch.cat([put(mels).repeat(2, 1, 1), conditions], 2), step, rotation, mask)
 
-        return solved(velocity, self._noise[:length].expand(rows, -1, -1), self._strides, _GUIDANCE)
+        return euler_solve(
+            velocity, self._noise[:length].expand(rows, -1, -1), self._strides, _GUIDANCE_SCALE
+        )
 
     def _velocity(self, inputs: Tensor, step: int, rotation: Tensor, mask: Tensor) -> Tensor:
         hidden = self._into(inputs)
@@ -105,7 +111,7 @@ class _Block:
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = self._by_step[step].chunk(6)
         parts = (
             self._project(_normed(hidden, scale, shift))
-            .view(*hidden.shape[:2], 3, -1, _HEAD_SIZE)
+            .view(*hidden.shape[:2], 3, -1, _HEAD_DIM)
             .permute(2, 0, 3, 1, 4)
         )
         # The makers rotate before they split the heads, so this one alone has positions.

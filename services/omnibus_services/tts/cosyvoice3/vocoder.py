@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import conv1d, elu, leaky_relu, linear, pad
 
-from omnibus_services.engine.loading.device import seeded
+from omnibus_services.engine.convolutions import chain, residual
+from omnibus_services.engine.layers.snake import snake_activation
+from omnibus_services.engine.loading.device import make_generator
 from omnibus_services.engine.loading.weights import Weights
 
 RATE, MEL_SAMPLES = 24_000, 480
@@ -20,7 +22,7 @@ Layer = Callable[[Tensor], Tensor]
 
 
 def noise_table() -> Tensor:
-    return torch.rand(_NOISE_MELS, MEL_SAMPLES, _HARMONICS, generator=seeded(0))
+    return torch.rand(_NOISE_MELS, MEL_SAMPLES, _HARMONICS, generator=make_generator(0))
 
 
 class Vocoder:
@@ -93,20 +95,11 @@ class Vocoder:
             ]
             for n, dilation in enumerate((1, 3, 5))
         ]
-
-        def run(signal: Tensor) -> Tensor:
-            for unit in units:
-                branch = signal
-                for layer in unit:
-                    branch = layer(branch)
-                signal = signal + branch
-            return signal
-
-        return run
+        return chain(*(residual(*unit) for unit in units))
 
     def _snake(self, name: str) -> Layer:
         alpha = self._weights.put(f"{name}.alpha")[:, None]
-        return lambda signal: torch.addcdiv(signal, (signal * alpha).sin_().square_(), alpha + 1e-9)
+        return snake_activation(self._weights.placement, alpha, alpha)
 
     def _convolution(
         self,
@@ -118,7 +111,7 @@ class Vocoder:
     ) -> Layer:
         weights = self._weights
         weight = weights.placement.put(
-            weights.take(f"{name}.weight") if f"{name}.weight" in weights else weights.normed(name)
+            weights.take(f"{name}.weight") if f"{name}.weight" in weights else weights.take_weight_norm(name)
         ).to(dtype)
         bias, reach = (
             weights.put(f"{name}.bias").to(dtype),

@@ -11,20 +11,20 @@ from numpy.typing import NDArray
 
 from omnibus.errors import invalid_field, quoted
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.codec.streaming import Decoding, Frame
+from omnibus_services.engine.codec.streaming import CodecFrame, StreamingDecoder
 from omnibus_services.engine.loading.device import Placement
-from omnibus_services.engine.loading.tokenizer import Spelling
+from omnibus_services.engine.loading.tokenizer import PromptTokenizer
 from omnibus_services.engine.loading.weights import Weights
-from omnibus_services.engine.runner.speech_engine import FrameEngine, Utterance
+from omnibus_services.engine.runner.speech_engine import SpeechEngine, Utterance
 from omnibus_services.spec import ModelSpec
 from omnibus_services.text.languages import EVERY_LANGUAGE
 from omnibus_services.tts.cloning_adapter import CloningAdapter
 from omnibus_services.tts.fish_speech.codec import Decoder, Encoder, quantizer_of
 from omnibus_services.tts.fish_speech.files import CODEC, Options, fetch
 from omnibus_services.tts.fish_speech.network import FRAME, WINDOW, Network
-from omnibus_services.tts.frame_inputs import Position, columns, latest_meanings
-from omnibus_services.tts.frame_loader import warmed_up
-from omnibus_services.tts.sampling_params import Drawing, overridden
+from omnibus_services.tts.frame_inputs import Position, recent_semantic_tokens, to_columns
+from omnibus_services.tts.frame_loader import load_frame_adapter
+from omnibus_services.tts.sampling_params import SamplingOptions, apply_extra_params
 from omnibus_services.voices.voice import Voice
 
 _TASK = "convert the provided text to speech"
@@ -34,22 +34,24 @@ _TAG = re.compile(r"<\|[^|<>]+\|>")
 
 
 class FishSpeech(CloningAdapter):
-    settings: Drawing = Drawing(temperature=0.8, top_k=30, top_p=0.9)
+    settings: SamplingOptions = SamplingOptions(temperature=0.8, top_k=30, top_p=0.9)
     tags = r"<\|phoneme_start\|>.*?<\|phoneme_end\|>|" + _SPEAKER
     lasting_tags = (_SPEAKER,)
 
     def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
         config, weights = json.loads((folder / "config.json").read_bytes()), Weights(folder, placement)
-        self._spelling = Spelling((folder / "tokenizer.json").read_bytes(), _OPEN_TAGS)
-        self.network = Network(config, self._spelling.tag("<|im_end|>"), weights, options)
+        self._tokenizer = PromptTokenizer((folder / "tokenizer.json").read_bytes(), _OPEN_TAGS)
+        self.network = Network(config, self._tokenizer.tag_id("<|im_end|>"), weights, options)
         weights.check_all_taken()
-        codec_weights = Weights(folder / CODEC, placement.wide)
+        codec_weights = Weights(folder / CODEC, placement.as_fp32)
         quantizer = quantizer_of(codec_weights)
-        self.codec = Decoder(codec_weights, quantizer, self.network.cache.spare_slot)
+        self.codec = Decoder(codec_weights, quantizer, self.network.cache.num_slots)
         cloner = Encoder(name, codec_weights, quantizer)
         codec_weights.check_all_taken()
-        super().__init__(FrameEngine(self.network, Decoding(self.codec), placement), cloner, EVERY_LANGUAGE)
-        self.add_profiles(options, "fish_speech", list(self.codec.books.sizes))
+        super().__init__(
+            SpeechEngine(self.network, StreamingDecoder(self.codec), placement), cloner, EVERY_LANGUAGE
+        )
+        self.add_profiles(options, "fish_speech", list(self.codec.codebooks.sizes))
 
     def check(self, request: SpeechRequest, voice: Voice) -> None:
         super().check(request, voice)
@@ -61,7 +63,7 @@ class FishSpeech(CloningAdapter):
                     )
 
     def utterance(
-        self, request: SpeechRequest, voice: Voice, text: str, chance: torch.Generator
+        self, request: SpeechRequest, voice: Voice, text: str, generator: torch.Generator
     ) -> Utterance:
         frames, transcript = self.reference(request, voice)
         prompt = self._words("<|im_start|>system\n")
@@ -77,18 +79,21 @@ class FishSpeech(CloningAdapter):
             ]
         prompt += self._words("<|im_end|>\n<|im_start|>user\n") + self._words("{text}", text)
         prompt += self._words("<|im_end|>\n<|im_start|>assistant\n<|voice|>")
-        settings = overridden(self.settings, request)
+        settings = apply_extra_params(self.settings, request)
 
-        def feed(rows: list[Frame]) -> tuple[NDArray[Any], ...]:
+        def feed(rows: list[CodecFrame]) -> tuple[NDArray[Any], ...]:
             token, frame = (FRAME, rows[-1]) if rows else prompt[-1]
-            draws = settings.twice(self.network.books, chance, settings.top_k, top_p=0.9)
-            return np.array(token), np.array(frame, np.int64), latest_meanings(rows, WINDOW), draws
+            draws = settings.twice(self.network.num_codebooks, generator, settings.top_k, top_p=0.9)
+            return np.array(token), np.array(frame, np.int64), recent_semantic_tokens(rows, WINDOW), draws
 
-        return Utterance(columns(prompt[:-1]), prompt[:-1], feed, self.limit_for(text))
+        return Utterance(to_columns(prompt[:-1]), prompt[:-1], feed, self.limit_for(text))
 
     def _words(self, template: str, text: str = "") -> list[Position]:
-        return [(token, (0,) * self.network.books) for token in self._spelling.filled(template, text=text)]
+        return [
+            (token, (0,) * self.network.num_codebooks)
+            for token in self._tokenizer.encode_template(template, text=text)
+        ]
 
 
 def load(spec: ModelSpec) -> FishSpeech:
-    return warmed_up(FishSpeech, spec, fetch(spec), Options, "Fish Speech S2")
+    return load_frame_adapter(FishSpeech, spec, fetch(spec), Options, "Fish Speech S2")

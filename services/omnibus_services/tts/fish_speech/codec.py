@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from omnibus.encoders import Samples
-from omnibus_services.engine.codec.conv_state import History
-from omnibus_services.engine.codec.sliding_window import Windowed
-from omnibus_services.engine.codec.streaming import encoded
+from omnibus_services.engine.codec.conv_state import ConvState
+from omnibus_services.engine.codec.sliding_window import SlidingWindowTransformer
+from omnibus_services.engine.codec.streaming import encode_in_chunks
 from omnibus_services.engine.convolutions import (
     Layer,
     chain,
@@ -21,20 +21,27 @@ from omnibus_services.engine.convolutions import (
     stateless,
     upsampling,
 )
-from omnibus_services.engine.layers.codebooks import Quantizer
+from omnibus_services.engine.layers.codebooks import ResidualQuantizer
 from omnibus_services.engine.loading.weights import Weights
-from omnibus_services.engine.transformer import TERSE_NAMES, Layout, Transformer, rotary_frequencies
+from omnibus_services.engine.transformer import (
+    META_LLAMA_KEYS,
+    Transformer,
+    TransformerConfig,
+    rotary_frequencies,
+)
 from omnibus_services.runtime.jobs import Call
-from omnibus_services.voices.voice import Cloner
+from omnibus_services.voices.voice import ReferenceEncoder
 
-_HEAD_SIZE = 64
+_HEAD_DIM = 64
 _FRAMES_A_CALL = 16
 
 
-def quantizer_of(weights: Weights) -> Quantizer:
-    weights.rename({r"^generator\.": ""} | TERSE_NAMES)
+def quantizer_of(weights: Weights) -> ResidualQuantizer:
+    weights.rename({r"^generator\.": ""} | META_LLAMA_KEYS)
     groups = (f"quantizer.{name}.quantizers" for name in ("semantic_quantizer", "quantizer"))
-    return Quantizer(weights, [f"{group}.{n}" for group in groups for n in range(weights.count(group))])
+    return ResidualQuantizer(
+        weights, [f"{group}.{n}" for group in groups for n in range(weights.count(group))]
+    )
 
 
 class _Half:
@@ -42,37 +49,37 @@ class _Half:
     frame_samples = 2048
 
     def __init__(self, weights: Weights, slots: int) -> None:
-        self.history = History(weights.placement, slots)
+        self.conv_state = ConvState(weights.placement, slots)
         self._weights = weights
 
     def _transformer(self, name: str, window: int) -> Layer:
         weights = self._weights
         layers, heads = (
             weights.count(f"{name}.layers"),
-            len(weights.take(f"{name}.norm.weight")) // _HEAD_SIZE,
+            len(weights.take(f"{name}.norm.weight")) // _HEAD_DIM,
         )
-        frequencies, windows = rotary_frequencies(10_000, _HEAD_SIZE), dict.fromkeys(range(layers), window)
-        layout = Layout(
-            layers, heads, heads, _HEAD_SIZE, 1e-5, frequencies, windows=windows, interleaved=True
+        frequencies, windows = rotary_frequencies(10_000, _HEAD_DIM), dict.fromkeys(range(layers), window)
+        layout = TransformerConfig(
+            layers, heads, heads, _HEAD_DIM, 1e-5, frequencies, windows=windows, interleaved=True
         )
         weights.skip(f"{name}.freqs_cis", f"{name}.causal_mask")
-        return Windowed(self.history, Transformer(layout, weights, name))
+        return SlidingWindowTransformer(self.conv_state, Transformer(layout, weights, name))
 
     def _units(self, name: str, first: int) -> Layer:
         return chain(
             *(
                 residual(
                     self._snake(f"{name}.{n}.block.0"),
-                    convolution(self.history, *self._pair(f"{name}.{n}.block.1"), dilation),
+                    convolution(self.conv_state, *self._pair(f"{name}.{n}.block.1"), dilation),
                     self._snake(f"{name}.{n}.block.2"),
-                    convolution(self.history, *self._pair(f"{name}.{n}.block.3")),
+                    convolution(self.conv_state, *self._pair(f"{name}.{n}.block.3")),
                 )
                 for n, dilation in enumerate((1, 3, 9), first)
             )
         )
 
     def _pair(self, name: str) -> tuple[Tensor, Tensor]:
-        return self._weights.normed(f"{name}.conv"), self._weights.take(f"{name}.conv.bias")
+        return self._weights.take_weight_norm(f"{name}.conv"), self._weights.take(f"{name}.conv.bias")
 
     def _snake(self, name: str) -> Layer:
         alpha = self._weights.take(f"{name}.alpha").float()
@@ -82,57 +89,63 @@ class _Half:
 class Decoder(_Half):
     lag = 0
 
-    def __init__(self, weights: Weights, quantizer: Quantizer, slots: int) -> None:
+    def __init__(self, weights: Weights, quantizer: ResidualQuantizer, slots: int) -> None:
         super().__init__(weights, slots)
-        self.books, self.frame_width = quantizer.books, len(quantizer.books.sizes)
-        self._last_codes = weights.placement.put(torch.tensor(self.books.sizes) - 1)
+        self.codebooks, self.frame_width = quantizer.codebooks, len(quantizer.codebooks.sizes)
+        self._last_codes = weights.placement.put(torch.tensor(self.codebooks.sizes) - 1)
         layers = [self._transformer("quantizer.post_module", 128)]
         for name in (f"quantizer.upsample.{n}" for n in (0, 1)):
             layers += [
-                upsampling(self.history, *weights.pair(f"{name}.0.conv"), 2),
-                convnext(self.history, weights, f"{name}.1"),
+                upsampling(self.conv_state, *weights.pair(f"{name}.0.conv"), 2),
+                convnext(self.conv_state, weights, f"{name}.1"),
             ]
-        layers.append(convolution(self.history, *self._pair("decoder.model.0")))
+        layers.append(convolution(self.conv_state, *self._pair("decoder.model.0")))
         for n, stride in enumerate((8, 8, 4, 2), 1):
             name = f"decoder.model.{n}.block"
             layers += [
                 self._snake(f"{name}.0"),
-                upsampling(self.history, *self._pair(f"{name}.1"), stride),
+                upsampling(self.conv_state, *self._pair(f"{name}.1"), stride),
                 self._units(name, 2),
             ]
         self._layers = chain(
-            *layers, self._snake("decoder.model.5"), convolution(self.history, *self._pair("decoder.model.6"))
+            *layers,
+            self._snake("decoder.model.5"),
+            convolution(self.conv_state, *self._pair("decoder.model.6")),
         )
 
     def decode(self, slots: Tensor, starts: Tensor, frames: Tensor) -> Tensor:
         # The model's one head for all books has more codes than the later ones have.
-        return self._layers(self.books(frames.minimum(self._last_codes)), slots)[..., 0].tanh()
+        return self._layers(self.codebooks(frames.minimum(self._last_codes)), slots)[..., 0].tanh()
 
 
-class Encoder(_Half, Cloner):
-    def __init__(self, model: str, weights: Weights, quantizer: Quantizer) -> None:
+class Encoder(_Half, ReferenceEncoder):
+    def __init__(self, model: str, weights: Weights, quantizer: ResidualQuantizer) -> None:
         super().__init__(weights, 0)
         self.model = model
-        layers = [convolution(self.history, *self._pair("encoder.block.0"))]
+        layers = [convolution(self.conv_state, *self._pair("encoder.block.0"))]
         for n, stride in enumerate((2, 4, 8, 8), 1):
             name = f"encoder.block.{n}.block"
             layers += [
                 self._units(name, 0),
                 self._snake(f"{name}.3"),
-                convolution(self.history, *self._pair(f"{name}.4"), stride=stride),
+                convolution(self.conv_state, *self._pair(f"{name}.4"), stride=stride),
             ]
         layers += [
             self._transformer(f"{name}.5", 512),
             self._snake("encoder.block.5"),
-            convolution(self.history, *self._pair("encoder.block.6")),
+            convolution(self.conv_state, *self._pair("encoder.block.6")),
         ]
         for name in (f"quantizer.downsample.{n}" for n in (0, 1)):
             layers += [
-                convolution(self.history, *weights.pair(f"{name}.0.conv"), stride=2),
-                convnext(self.history, weights, f"{name}.1"),
+                convolution(self.conv_state, *weights.pair(f"{name}.0.conv"), stride=2),
+                convnext(self.conv_state, weights, f"{name}.1"),
             ]
         self._layers = chain(*layers, self._transformer("quantizer.pre_module", 128), stateless(quantizer))
 
     def encode(self, samples: Samples, mode: str) -> Generator[Call, Any, Any]:
         padded = np.pad(samples, (0, -len(samples) % self.frame_samples))
-        return (yield from encoded(self._layers, self.history, padded, _FRAMES_A_CALL * self.frame_samples))
+        return (
+            yield from encode_in_chunks(
+                self._layers, self.conv_state, padded, _FRAMES_A_CALL * self.frame_samples
+            )
+        )

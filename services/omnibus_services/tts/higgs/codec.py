@@ -5,9 +5,9 @@ from functools import partial
 from torch import Tensor
 
 from omnibus_services.engine.centred import Centred
-from omnibus_services.engine.codec.conv_state import History
+from omnibus_services.engine.codec.conv_state import ConvState
 from omnibus_services.engine.convolutions import Layer, chain, convolution, snake, stateless
-from omnibus_services.engine.layers.codebooks import Books
+from omnibus_services.engine.layers.codebooks import CodebookEmbedding
 from omnibus_services.engine.loading.weights import Weights
 
 _NAME = "acoustic_decoder"
@@ -18,13 +18,13 @@ class Decoder:
 
     sample_rate = 24_000
 
-    def __init__(self, weights: Weights, books: int, slots: int) -> None:
-        self.history = History(weights.placement, slots)
-        self.frame_width = books
+    def __init__(self, weights: Weights, num_codebooks: int, slots: int) -> None:
+        self.conv_state = ConvState(weights.placement, slots)
+        self.frame_width = num_codebooks
         self._weights = weights
-        self._centred = centred = Centred(self.history)
-        self.books = Books.of(
-            [self._book(f"quantizer.quantizers.{n}") for n in range(books)], weights.placement
+        self._centred = centred = Centred(self.conv_state)
+        self.codebooks = CodebookEmbedding.concatenate(
+            [self._codebook(f"quantizer.quantizers.{n}") for n in range(num_codebooks)], weights.placement
         )
         layers = [
             stateless(weights.linear("fc2")),
@@ -33,15 +33,15 @@ class Decoder:
             self._snake(f"{_NAME}.snake1"),
             centred.convolution(*weights.pair(f"{_NAME}.conv2")),
         ]
-        last, self.lag = centred.whole_frames_late(1)
+        last, self.lag = centred.align_to_frames(1)
         self._layers, self.frame_samples = chain(*layers, last), centred.rate
 
     def decode(self, slots: Tensor, starts: Tensor, frames: Tensor) -> Tensor:
-        return self._layers(self.books(self._centred.begin(slots, starts, frames)), slots)[..., 0].clamp(
+        return self._layers(self.codebooks(self._centred.begin(slots, starts, frames)), slots)[..., 0].clamp(
             -1, 1
         )
 
-    def _book(self, name: str) -> Tensor:
+    def _codebook(self, name: str) -> Tensor:
         weight, bias = self._weights.pair(f"{name}.project_out")
         return self._weights.take(f"{name}.codebook.embed").float() @ weight.float().T + bias
 
@@ -62,7 +62,7 @@ class Decoder:
             self._snake(f"{name}.snake1"),
             self._centred.convolution(*self._weights.pair(f"{name}.conv1"), dilation),
             self._snake(f"{name}.snake2"),
-            convolution(self.history, *self._weights.pair(f"{name}.conv2")),
+            convolution(self.conv_state, *self._weights.pair(f"{name}.conv2")),
         )
 
     def _snake(self, name: str) -> Layer:

@@ -10,17 +10,17 @@ from torch.nn.functional import pad
 from transformers import HiggsAudioV2TokenizerConfig, XcodecModel
 
 from omnibus.encoders import Samples
-from omnibus_services.engine.layers.features import resampled
+from omnibus_services.engine.layers.features import resample
 from omnibus_services.engine.layers.linear import Linear
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.runtime.jobs import Call
-from omnibus_services.voices.voice import Cloner
+from omnibus_services.voices.voice import ReferenceEncoder
 
 
-class Encoder(Cloner):
+class Encoder(ReferenceEncoder):
     sample_rate = 24_000
 
-    def __init__(self, model: str, weights: Weights, books: int) -> None:
+    def __init__(self, model: str, weights: Weights, num_codebooks: int) -> None:
         def build() -> Any:
             network = XcodecModel(_config(weights))
             del (
@@ -36,7 +36,7 @@ class Encoder(Cloner):
         self._device = weights.placement.device
         self._network = weights.network("", build)
         weights.skip("decoder_semantic.", "fc1.", "semantic_model.masked_spec_embed")  # for training
-        self._books = [_book(weights, f"quantizer.quantizers.{n}") for n in range(books)]
+        self._codebooks = [_codebook(weights, f"quantizer.quantizers.{n}") for n in range(num_codebooks)]
         weights.skip("quantizer.")  # the rest is for training too, or for books that the model does not use
 
     def encode(self, samples: Samples, mode: str) -> Generator[Call, Any, Any]:
@@ -45,7 +45,7 @@ class Encoder(Cloner):
     @torch.inference_mode()
     def _frames(self, samples: Samples) -> NDArray[Any]:
         network, config = self._network, self._network.config
-        slower = resampled(samples, config.sample_rate, config.semantic_sample_rate)
+        slower = resample(samples, config.sample_rate, config.semantic_sample_rate)
         sound, speech = (torch.from_numpy(each).to(self._device)[None] for each in (samples, slower))
         layers = network.semantic_model(pad(speech, (160, 160)), output_hidden_states=True).hidden_states
         meaning = network.encoder_semantic(
@@ -56,13 +56,13 @@ class Encoder(Cloner):
         length = min(acoustics.shape[2], meaning.shape[2])
         both = network.fc(torch.cat([acoustics[..., :length], meaning[..., :length]], 1).mT)[0]
         codes = []
-        for into, points, out_of in self._books:
+        for into, points, out_of in self._codebooks:
             codes.append(torch.cdist(into(both), points).argmin(1))
             both = both - out_of(points[codes[-1]])
         return np.asarray(torch.stack(codes, 1).cpu())
 
 
-def _book(weights: Weights, name: str) -> tuple[Linear, torch.Tensor, Linear]:
+def _codebook(weights: Weights, name: str) -> tuple[Linear, torch.Tensor, Linear]:
     return (
         weights.linear(f"{name}.project_in"),
         weights.put(f"{name}.codebook.embed"),

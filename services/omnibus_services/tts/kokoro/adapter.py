@@ -14,6 +14,7 @@ from omnibus.errors import invalid_field
 from omnibus.protocol.frames import Audio, End, Usage
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus.text import best_break
+from omnibus_services.engine.loading.onnx_session import open_session
 from omnibus_services.runtime.jobs import Call, Job, Listener
 from omnibus_services.spec import ModelSpec, loading
 from omnibus_services.text.languages import language_code
@@ -54,12 +55,8 @@ class KokoroAdapter(TTSAdapter):
         )
         self._vocabulary: dict[str, int] = json.loads(files.tokenizer.read_bytes())["model"]["vocab"]
         self._phonemizer = Phonemizer()
-        settings = onnxruntime.SessionOptions()
-        # One job on all the cores: on one core the model is slower than its own speech.
-        settings.intra_op_num_threads = options.threads or usable_cores()
-        settings.enable_mem_pattern = False
-        settings.log_severity_level = 4  # an aborted run is no error
-        self._session = onnxruntime.InferenceSession(files.graph, settings, ["CPUExecutionProvider"])
+        # A job gets all the cores, because on one core the model is slower than real time.
+        self._session = open_session(files.graph, threads=options.threads or usable_cores())
         self._synthesize(next(iter(built_in.values())), None, self._phonemes("en-us", "Hello.")[0])
 
     def own_voice(self, name: str) -> str | None:

@@ -14,21 +14,21 @@ from pydantic_core import from_json
 
 from omnibus.errors import SetupError, invalid_field, listed, quoted
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.codec.streaming import Decoding, Frame, Primed
-from omnibus_services.engine.layers import campplus as speakers
+from omnibus_services.engine.codec.streaming import CodecFrame, CodecState, StreamingDecoder
+from omnibus_services.engine.layers import campplus
 from omnibus_services.engine.loading.device import Placement
-from omnibus_services.engine.loading.tokenizer import Spelling
+from omnibus_services.engine.loading.tokenizer import PromptTokenizer
 from omnibus_services.engine.loading.weights import Weights
-from omnibus_services.engine.runner.speech_engine import FrameEngine, Utterance
+from omnibus_services.engine.runner.speech_engine import SpeechEngine, Utterance
 from omnibus_services.runtime.jobs import Call
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.cloning_adapter import CloningAdapter
-from omnibus_services.tts.frame_loader import warmed_up
+from omnibus_services.tts.frame_loader import load_frame_adapter
 from omnibus_services.tts.ming_tts.files import Options, fetch
 from omnibus_services.tts.ming_tts.network import PATCH, Network
 from omnibus_services.tts.ming_tts.reference_encoder import Reference, ReferenceEncoder
 from omnibus_services.tts.ming_tts.vae import Decoder
-from omnibus_services.tts.sampling_params import overridden
+from omnibus_services.tts.sampling_params import apply_extra_params
 from omnibus_services.voices.voice import Voice
 
 _OPENING = "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n<|im_start|>user\n"
@@ -59,18 +59,21 @@ class MingTTS(CloningAdapter):
             raise SetupError(
                 f"{folder} is a Ming of a layout that is not served. Serve `ming-tts`, the dense 0.5B."
             )
-        sizes, vae = config["audio_tokenizer_config"], weights.part("audio.", placement.wide)
+        sizes, vae = config["audio_tokenizer_config"], weights.part("audio.", placement.as_fp32)
         self.network = network = Network(config, weights, options)
-        self.codec = Decoder(sizes, vae, network.cache.spare_slot)
+        self.codec = Decoder(sizes, vae, network.cache.num_slots)
         cloner = ReferenceEncoder(name, folder, sizes, vae, network)
         weights.check_all_taken()
         vae.check_all_taken()
         super().__init__(
-            FrameEngine(network, Decoding(self.codec), placement), cloner, ("zh", "en"), instructions=True
+            SpeechEngine(network, StreamingDecoder(self.codec), placement),
+            cloner,
+            ("zh", "en"),
+            instructions=True,
         )
-        self.capabilities = replace(self.capabilities, embedding_length=speakers.WIDTH)
+        self.capabilities = replace(self.capabilities, embedding_length=campplus.WIDTH)
         self._placement = placement
-        self._spelling = Spelling((folder / "tokenizer.json").read_bytes())
+        self._tokenizer = PromptTokenizer((folder / "tokenizer.json").read_bytes())
 
     def check(self, request: SpeechRequest, voice: Voice) -> None:
         super().check(request, voice)
@@ -78,16 +81,18 @@ class MingTTS(CloningAdapter):
         if request.ref_text and voice.sample is None:
             raise invalid_field("ref_text", "It goes with a sample, not with an embedding. Leave it out.")
 
-    def invents(self, voice: Voice) -> bool:
-        return voice.embedding is None and super().invents(voice)
+    def is_unconditioned(self, voice: Voice) -> bool:
+        return voice.embedding is None and super().is_unconditioned(voice)
 
-    def features_of(self, frames: list[Frame], codec_state: Primed) -> Generator[Call, Any, Reference]:
+    def features_of(
+        self, frames: list[CodecFrame], codec_state: CodecState
+    ) -> Generator[Call, Any, Reference]:
         return (yield from self.cloner.reference(np.array(frames)))
 
     def utterance(
-        self, request: SpeechRequest, voice: Voice, text: str, chance: torch.Generator
+        self, request: SpeechRequest, voice: Voice, text: str, generator: torch.Generator
     ) -> Utterance:
-        network, put, spelling = self.network, self._placement.put, self._spelling
+        network, put, tokenizer = self.network, self._placement.put, self._tokenizer
         reference: Reference = voice.features or Reference(voice.embedding)
         latents = (
             np.zeros((0, network.past_shape[1]), np.float32)
@@ -95,16 +100,18 @@ class MingTTS(CloningAdapter):
             else reference.latents
         )
         before = [
-            *spelling.filled(_OPENING),
-            *spelling.text(_TASK),
-            *spelling.filled("  speaker_1:<|vision_start|>"),
+            *tokenizer.encode_template(_OPENING),
+            *tokenizer.encode(_TASK),
+            *tokenizer.encode_template("  speaker_1:<|vision_start|>"),
         ]
-        after = spelling.filled("<|vision_end|>\n") + spelling.text(" Text input:\n")
-        after += spelling.text((voice.ref_text or "").strip() if len(latents) else "") + spelling.text(text)
-        after += spelling.filled("<|im_end|>\n<|im_start|>assistant\n")
+        after = tokenizer.encode_template("<|vision_end|>\n") + tokenizer.encode(" Text input:\n")
+        after += tokenizer.encode((voice.ref_text or "").strip() if len(latents) else "") + tokenizer.encode(
+            text
+        )
+        after += tokenizer.encode_template("<|im_end|>\n<|im_start|>assistant\n")
         if caption := _caption(request.instructions):
-            after += spelling.filled("{caption}<|endoftext|>", caption=caption)
-        after.append(spelling.tag("<audio>"))
+            after += tokenizer.encode_template("{caption}<|endoftext|>", caption=caption)
+        after.append(tokenizer.tag_id("<audio>"))
 
         first, second = (
             network.backbone.embed(torch.tensor(each, device=self._placement.device))
@@ -123,12 +130,12 @@ class MingTTS(CloningAdapter):
         keys += [latents[n : n + network.patch].tobytes() for n in range(0, len(latents), network.patch)]
         length, width = network.past_shape
         opening = np.pad(latents, ((length, 0), (0, 0)))[-length:]
-        guidance = np.array(overridden(self.settings, request).cfg, np.float32)
+        guidance = np.array(apply_extra_params(self.settings, request).cfg, np.float32)
 
-        def feed(rows: list[Frame]) -> tuple[NDArray[Any], ...]:
+        def feed(rows: list[CodecFrame]) -> tuple[NDArray[Any], ...]:
             past = np.concatenate([opening.ravel(), *rows[-length:]]).reshape(-1, width)[-length:]
             # As the makers draw it.
-            noise = torch.randn(width, network.patch, generator=chance).T.contiguous().numpy()
+            noise = torch.randn(width, network.patch, generator=generator).T.contiguous().numpy()
             token = PATCH if rows or len(latents) else after[-1]
             return np.array(token), past, noise, guidance, np.array(len(rows) + 1 >= _FEWEST_PATCHES)
 
@@ -154,4 +161,4 @@ def _caption(instructions: str | None) -> str:
 
 
 def load(spec: ModelSpec) -> MingTTS:
-    return warmed_up(MingTTS, spec, fetch(spec), Options, "Ming-TTS")
+    return load_frame_adapter(MingTTS, spec, fetch(spec), Options, "Ming-TTS")

@@ -8,10 +8,10 @@ from transformers import Qwen2Config
 
 from omnibus.errors import SetupError
 from omnibus_services.engine.centred import Centred
-from omnibus_services.engine.codec.conv_state import History
-from omnibus_services.engine.codec.sliding_window import Windowed
+from omnibus_services.engine.codec.conv_state import ConvState
+from omnibus_services.engine.codec.sliding_window import SlidingWindowTransformer
 from omnibus_services.engine.convolutions import Layer, chain, stateless
-from omnibus_services.engine.layers.backbone import layout_of
+from omnibus_services.engine.layers.backbone import convert_config
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.transformer import Transformer
 
@@ -22,27 +22,27 @@ _LOUDEST = 100  # of a bin of the spectrum
 class Decoder:
     def __init__(self, sizes: dict[str, Any], weights: Weights, slots: int) -> None:
         own = sizes["dec_kwargs"]
-        self.history = History(weights.placement, slots)
+        self.conv_state = ConvState(weights.placement, slots)
         self.sample_rate: int = sizes["sample_rate"]
         self.frame_width: int = own["latent_dim"]
-        self._centred = centred = Centred(self.history)
+        self._centred = centred = Centred(self.conv_state)
         layers = [
             stateless(weights.linear("decoder.fc1")),
             centred.interpolation(sizes["patch_size"], own["backbone"]["hidden_size"]),
-            _stack(self.history, own["backbone"], weights, "decoder.decoder", centred.late),
+            _stack(self.conv_state, own["backbone"], weights, "decoder.decoder", centred.delay),
             stateless(weights.linear("decoder.head.out")),
             stateless(_waves),
             centred.overlap_add(torch.hann_window(4 * own["output_dim"]), own["output_dim"]),
         ]
         weights.skip("decoder.head.istft.")
-        last, self.lag = centred.whole_frames_late(1)
+        last, self.lag = centred.align_to_frames(1)
         self._layers, self.frame_samples = chain(*layers, last), centred.rate
 
     def decode(self, slots: Tensor, starts: Tensor, frames: Tensor) -> Tensor:
         return self._layers(self._centred.begin(slots, starts, frames), slots)[..., 0].clamp(-1, 1)
 
 
-def encoder(history: History, sizes: dict[str, Any], weights: Weights) -> Layer:
+def encoder(conv_state: ConvState, sizes: dict[str, Any], weights: Weights) -> Layer:
     """From samples to each latent's mean and scale. A token after a latent's stretches sums them up."""
     own, stretches = sizes["enc_kwargs"], sizes["patch_size"]
     first, second, last = (weights.linear(f"encoder.fc{n}") for n in (1, 2, 3))
@@ -57,19 +57,19 @@ def encoder(history: History, sizes: dict[str, Any], weights: Weights) -> Layer:
 
     return chain(
         stateless(lambda sound: second(first(sound.view(1, -1, own["input_dim"])))),
-        _stack(history, shallow, weights, "encoder.encoder"),
+        _stack(conv_state, shallow, weights, "encoder.encoder"),
         stateless(with_tokens),
-        _stack(history, shallow, weights, "encoder.aggregator"),
+        _stack(conv_state, shallow, weights, "encoder.aggregator"),
         stateless(lambda signal: last(signal[:, stretches :: stretches + 1].contiguous())),
     )
 
 
-def _stack(history: History, sizes: dict[str, Any], weights: Weights, name: str, late: int = 0) -> Layer:
-    layout = layout_of(Qwen2Config(**sizes))
-    if not all(map(layout.windows.get, range(layout.layers))):
+def _stack(conv_state: ConvState, sizes: dict[str, Any], weights: Weights, name: str, late: int = 0) -> Layer:
+    layout = convert_config(Qwen2Config(**sizes))
+    if not all(map(layout.windows.get, range(layout.num_layers))):
         raise SetupError("A VAE with layers that have no sliding window is not served: it cannot stream.")
     weights.skip(f"{name}.embed_tokens.")
-    return Windowed(history, Transformer(layout, weights, name), late=late)
+    return SlidingWindowTransformer(conv_state, Transformer(layout, weights, name), delay=late)
 
 
 def _waves(spectra: Tensor) -> Tensor:

@@ -9,15 +9,15 @@ from torch.nn.functional import gelu
 
 from omnibus.encoders import Samples
 from omnibus.errors import SetupError
-from omnibus_services.engine.codec.conv_state import History
-from omnibus_services.engine.codec.sliding_window import Windowed
-from omnibus_services.engine.codec.streaming import encoded
+from omnibus_services.engine.codec.conv_state import ConvState
+from omnibus_services.engine.codec.sliding_window import SlidingWindowTransformer
+from omnibus_services.engine.codec.streaming import encode_in_chunks
 from omnibus_services.engine.convolutions import Layer, chain, convolution, stateless
-from omnibus_services.engine.layers.codebooks import Quantizer
+from omnibus_services.engine.layers.codebooks import ResidualQuantizer
 from omnibus_services.engine.loading.weights import Weights
-from omnibus_services.engine.transformer import Layout, Transformer, rotary_frequencies
+from omnibus_services.engine.transformer import Transformer, TransformerConfig, rotary_frequencies
 from omnibus_services.runtime.jobs import Call
-from omnibus_services.voices.voice import Cloner
+from omnibus_services.voices.voice import ReferenceEncoder
 
 _NAMES = {
     r"\.in_projs?(\.0)?\.weight$": ".qkv_proj.weight",
@@ -34,9 +34,9 @@ _FRAMES_A_CALL = 16
 _LEVEL, _MOST_GAIN = -20, 3  # in decibels: the makers bring a sample nearer to the one
 
 
-def quantizer_of(weights: Weights, books: int) -> Quantizer:
+def quantizer_of(weights: Weights, num_codebooks: int) -> ResidualQuantizer:
     weights.rename(_NAMES)
-    quantizer = Quantizer(weights, [f"quantizer.quantizers.{n}" for n in range(books)])
+    quantizer = ResidualQuantizer(weights, [f"quantizer.quantizers.{n}" for n in range(num_codebooks)])
     weights.skip("quantizer.quantizers.")  # a model may use only the first few
     return quantizer
 
@@ -45,7 +45,7 @@ class _Half:
     """Where it has two channels, their samples take turns."""
 
     def __init__(self, config: dict[str, Any], weights: Weights, slots: int) -> None:
-        self.history = History(weights.placement, slots)
+        self.conv_state = ConvState(weights.placement, slots)
         self.sample_rate: int = config["sampling_rate"]
         self.frame_samples: int = config["downsample_rate"]
         self._channels: int = config.get("number_channels", 1)
@@ -69,7 +69,7 @@ class _Half:
         weights, layers, heads = self._weights, sizes["num_layers"], sizes["num_heads"]
         size, windows = sizes["d_model"] // heads, dict.fromkeys(range(layers), window)
         frequencies = rotary_frequencies(sizes["max_period"], size)
-        layout = Layout(
+        layout = TransformerConfig(
             layers,
             heads,
             heads,
@@ -86,19 +86,25 @@ class _Half:
             for part in (f"{name}.input_proj", f"{name}.output_proj")
         )
         return chain(
-            into, Windowed(self.history, Transformer(layout, weights, f"{name}.transformer")), out_of
+            into,
+            SlidingWindowTransformer(self.conv_state, Transformer(layout, weights, f"{name}.transformer")),
+            out_of,
         )
 
     def _projection(self, name: str) -> Layer:
-        return convolution(self.history, self._weights.normed(name), self._weights.take(f"{name}.bias"))
+        return convolution(
+            self.conv_state, self._weights.take_weight_norm(name), self._weights.take(f"{name}.bias")
+        )
 
 
 class Decoder(_Half):
     lag = 0
 
-    def __init__(self, config: dict[str, Any], weights: Weights, quantizer: Quantizer, slots: int) -> None:
+    def __init__(
+        self, config: dict[str, Any], weights: Weights, quantizer: ResidualQuantizer, slots: int
+    ) -> None:
         super().__init__(config, weights, slots)
-        self.books, self.frame_width = quantizer.books, len(quantizer.books.sizes)
+        self.codebooks, self.frame_width = quantizer.codebooks, len(quantizer.codebooks.sizes)
         self._layers = chain(
             self._projection("quantizer.output_proj"),
             self._stages("decoder", self.sample_rate / self.frame_samples),
@@ -106,12 +112,17 @@ class Decoder(_Half):
 
     def decode(self, slots: Tensor, starts: Tensor, frames: Tensor) -> Tensor:
         return (
-            self._layers(self.books(frames), slots).view(len(frames), -1, self._channels).mean(2).clamp(-1, 1)
+            self._layers(self.codebooks(frames), slots)
+            .view(len(frames), -1, self._channels)
+            .mean(2)
+            .clamp(-1, 1)
         )
 
 
-class Encoder(_Half, Cloner):
-    def __init__(self, model: str, config: dict[str, Any], weights: Weights, quantizer: Quantizer) -> None:
+class Encoder(_Half, ReferenceEncoder):
+    def __init__(
+        self, model: str, config: dict[str, Any], weights: Weights, quantizer: ResidualQuantizer
+    ) -> None:
         super().__init__(config, weights, 0)
         self.model = model
         stages = self._stages("encoder", self.sample_rate * self._channels)
@@ -121,7 +132,9 @@ class Encoder(_Half, Cloner):
         gain = np.clip(_LEVEL - 10 * np.log10(np.square(samples).mean() + 1e-9), -_MOST_GAIN, _MOST_GAIN)
         whole = samples[: len(samples) - len(samples) % self.frame_samples] * np.float32(10 ** (gain / 20))
         piece = _FRAMES_A_CALL * self.frame_samples * self._channels
-        return (yield from encoded(self._layers, self.history, whole.repeat(self._channels), piece))
+        return (
+            yield from encode_in_chunks(self._layers, self.conv_state, whole.repeat(self._channels), piece)
+        )
 
 
 def _joined(patch: int) -> Layer:

@@ -1,4 +1,4 @@
-"""onnxruntime's sessions, and the arena of scratch memory that those of every voice share."""
+"""onnxruntime's sessions, and the arena of depth_cache memory that those of every voice share."""
 
 import threading
 from collections.abc import Iterator
@@ -10,6 +10,8 @@ import numpy as np
 import onnx
 import onnxruntime
 from numpy.typing import NDArray
+
+from omnibus_services.engine.loading.onnx_session import open_session
 
 Tensors = dict[str, NDArray[Any]]
 
@@ -70,11 +72,5 @@ _shared_arena = cache(_Arena)
 
 
 def _open(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    # Jobs side by side on a thread each do more than one job on all the cores.
-    options.intra_op_num_threads = 1
-    # It would keep a plan for every length that it has seen.
-    options.enable_mem_pattern = False
-    options.add_session_config_entry("session.use_env_allocators", "1")
-    options.log_severity_level = 3
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    # One thread for each job gives more throughput than all the cores for one job.
+    return open_session(model.SerializeToString(), threads=1, config={"session.use_env_allocators": "1"})

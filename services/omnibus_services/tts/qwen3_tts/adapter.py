@@ -11,21 +11,21 @@ import transformers
 
 from omnibus.errors import SetupError, invalid_field, unsupported_field
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.codec.streaming import Decoding, Frame, Primed
+from omnibus_services.engine.codec.streaming import CodecFrame, CodecState, StreamingDecoder
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.weights import Weights
-from omnibus_services.engine.runner.speech_engine import FrameEngine, Utterance
+from omnibus_services.engine.runner.speech_engine import SpeechEngine, Utterance
 from omnibus_services.runtime.jobs import Call
 from omnibus_services.spec import ModelSpec
 from omnibus_services.text.languages import language_code
 from omnibus_services.tts.frame_adapter import FrameAdapter
-from omnibus_services.tts.frame_loader import precomputed, warmed_up
+from omnibus_services.tts.frame_loader import load_frame_adapter, load_precomputed_voices
 from omnibus_services.tts.qwen3_tts.codec import CodecDecoder
 from omnibus_services.tts.qwen3_tts.files import CODEC_FOLDER, Options, fetch
 from omnibus_services.tts.qwen3_tts.prompts import Prompts, Settings
 from omnibus_services.tts.qwen3_tts.reference_encoder import Reference, ReferenceEncoder
 from omnibus_services.tts.qwen3_tts.talker import Talker
-from omnibus_services.tts.sampling_params import overridden
+from omnibus_services.tts.sampling_params import apply_extra_params
 from omnibus_services.voices.voice import TTSCapabilities, Voice
 
 _TASKS = {"custom_voice": "CustomVoice", "voice_design": "VoiceDesign", "base": "Base"}
@@ -44,16 +44,16 @@ class Qwen3TTS(FrameAdapter):
         self._sizes = sizes = config["talker_config"]
         self._task = _TASKS[config["tts_model_type"]]
         self.talker = Talker(sizes, weights, options)
-        self.codec = CodecDecoder(codec_config, codec_weights, self.talker.cache.spare_slot)
+        self.codec = CodecDecoder(codec_config, codec_weights, self.talker.cache.num_slots)
         self._profiles: dict[str, Voice] = {}
         if self._task == "Base":
             self.cloner = ReferenceEncoder(name, (config, codec_config), (weights, codec_weights), self.codec)
-            self._profiles = precomputed(options, "qwen3_tts", self.cloner.profiled)
+            self._profiles = load_precomputed_voices(options, "qwen3_tts", self.cloner.profiled)
         elif options.custom_voice_dir:
             raise SetupError(f"{name} cannot clone, so it takes no custom_voice_dir. {_advice('Base')}")
         weights.check_all_taken()
         codec_weights.check_all_taken("input_proj.weight", under="decoder.")
-        super().__init__(FrameEngine(self.talker, Decoding(self.codec), placement))
+        super().__init__(SpeechEngine(self.talker, StreamingDecoder(self.codec), placement))
 
         self._prompts = Prompts(config, transformers.Qwen2Tokenizer.from_pretrained(folder), self.talker)
         generation = folder / "generation_config.json"
@@ -101,7 +101,7 @@ class Qwen3TTS(FrameAdapter):
             )
 
     def utterance(
-        self, request: SpeechRequest, voice: Voice, text: str, chance: torch.Generator
+        self, request: SpeechRequest, voice: Voice, text: str, generator: torch.Generator
     ) -> Utterance:
         voice = self._profiles.get(voice.name or "", voice)
         reference: Reference = voice.features or Reference(voice.embedding)
@@ -116,21 +116,23 @@ class Qwen3TTS(FrameAdapter):
         instructions = (request.instructions or "").strip() if self.capabilities.instructions else None
         opening = self._prompts.opening(instructions, self._sizes["codec_language_id"].get(language), speaker)
         whole = self._task != "Base" if request.non_streaming_mode is None else request.non_streaming_mode
-        settings = overridden(self.settings, request)
+        settings = apply_extra_params(self.settings, request)
         return self._prompts.utterance(
-            opening, text, reference, (voice.ref_text or "").strip(), whole, settings, chance
+            opening, text, reference, (voice.ref_text or "").strip(), whole, settings, generator
         )
 
-    def invents(self, voice: Voice) -> bool:
+    def is_unconditioned(self, voice: Voice) -> bool:
         return self._task == "VoiceDesign"
 
-    def features_of(self, frames: list[Frame], codec_state: Primed) -> Generator[Call, Any, Reference]:
+    def features_of(
+        self, frames: list[CodecFrame], codec_state: CodecState
+    ) -> Generator[Call, Any, Reference]:
         yield from ()
-        return Reference(frames=np.array(frames), primed=codec_state)
+        return Reference(frames=np.array(frames), codec_state=codec_state)
 
 
 def load(spec: ModelSpec) -> Qwen3TTS:
-    return warmed_up(Qwen3TTS, spec, fetch(spec), Options, "Qwen3-TTS")
+    return load_frame_adapter(Qwen3TTS, spec, fetch(spec), Options, "Qwen3-TTS")
 
 
 def _advice(task: str | None) -> str:

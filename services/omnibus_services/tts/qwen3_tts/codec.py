@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omnibus_services.engine.codec.conv_state import History
-from omnibus_services.engine.codec.sliding_window import Windowed
-from omnibus_services.engine.codec.streaming import Primed
+from omnibus_services.engine.codec.conv_state import ConvState
+from omnibus_services.engine.codec.sliding_window import SlidingWindowTransformer
+from omnibus_services.engine.codec.streaming import CodecState
 from omnibus_services.engine.convolutions import (
     Layer,
     chain,
@@ -18,9 +18,9 @@ from omnibus_services.engine.convolutions import (
     snake,
     upsampling,
 )
-from omnibus_services.engine.layers.codebooks import Books
+from omnibus_services.engine.layers.codebooks import CodebookEmbedding
 from omnibus_services.engine.loading.weights import Weights
-from omnibus_services.engine.transformer import Layout, Transformer, rotary_frequencies
+from omnibus_services.engine.transformer import Transformer, TransformerConfig, rotary_frequencies
 
 _DILATIONS = (1, 3, 9)
 _REACH = 6  # of a convolution of seven taps
@@ -31,26 +31,28 @@ class CodecDecoder:
 
     def __init__(self, config: dict[str, Any], weights: Weights, slots: int) -> None:
         sizes = config["decoder_config"]
-        self.history = History(weights.placement, slots)
+        self.conv_state = ConvState(weights.placement, slots)
         self.sample_rate: int = config["output_sample_rate"]
         self.frame_samples: int = config["decode_upsample_rate"]
         self.frame_width: int = sizes["num_quantizers"]
         self.codes: int = sizes["codebook_size"]  # in each book
         self._weights = weights
 
-        books = [
-            self._book("rvq_first", 0),
-            *(self._book("rvq_rest", n) for n in range(self.frame_width - 1)),
+        num_codebooks = [
+            self._codebook("rvq_first", 0),
+            *(self._codebook("rvq_rest", n) for n in range(self.frame_width - 1)),
         ]
-        self._books = Books.of(books, weights.placement)
+        self._codebooks = CodebookEmbedding.concatenate(num_codebooks, weights.placement)
         self._smooth = self._convolution("decoder.pre_conv")
 
         layers, window, size = sizes["num_hidden_layers"], sizes["sliding_window"], sizes["head_dim"]
         heads = sizes["num_attention_heads"], sizes["num_key_value_heads"]
         frequencies = rotary_frequencies(sizes["rope_theta"], size)
         windows = dict.fromkeys(range(layers), window)
-        layout = Layout(layers, *heads, size, sizes["rms_norm_eps"], frequencies, windows=windows)
-        self._transformer = Windowed(self.history, Transformer(layout, weights, "decoder.pre_transformer"))
+        layout = TransformerConfig(layers, *heads, size, sizes["rms_norm_eps"], frequencies, windows=windows)
+        self._transformer = SlidingWindowTransformer(
+            self.conv_state, Transformer(layout, weights, "decoder.pre_transformer")
+        )
         self._into, self._out_of = (
             weights.linear(f"decoder.pre_transformer.{n}_proj") for n in ("input", "output")
         )
@@ -69,20 +71,20 @@ class CodecDecoder:
         return self._vocoder(self._latents(slots, frames), slots)[..., 0].clamp(-1, 1)
 
     @torch.inference_mode()
-    def primed(self, frames: Tensor) -> Primed:
+    def codec_state(self, frames: Tensor) -> CodecState:
         """As if it had just decoded these. The costly vocoder only needs to see the last few."""
-        history, device = self.history, self.history.placement.device
-        slots = torch.tensor([history.spare_slot], device=device)
-        history.restore(history.spare_slot)
+        conv_state, device = self.conv_state, self.conv_state.placement.device
+        slots = torch.tensor([conv_state.padding_slot], device=device)
+        conv_state.restore(conv_state.padding_slot)
         latents = self._latents(slots, frames[None].to(device))
         self._vocoder(latents[:, -self._vocoder_reach :], slots)
-        return Primed(history.saved(history.spare_slot), len(frames))
+        return CodecState(conv_state.save(conv_state.padding_slot), len(frames))
 
     def _latents(self, slots: Tensor, frames: Tensor) -> Tensor:
-        hidden = self._into(self._smooth(self._books(frames), slots))
+        hidden = self._into(self._smooth(self._codebooks(frames), slots))
         return self._out_of(self._transformer(hidden, slots))
 
-    def _book(self, group: str, index: int) -> Tensor:
+    def _codebook(self, group: str, index: int) -> Tensor:
         name, take = f"decoder.quantizer.{group}", self._weights.take
         sums, uses = (
             take(f"{name}.vq.layers.{index}._codebook.{n}") for n in ("embedding_sum", "cluster_usage")
@@ -94,13 +96,13 @@ class CodecDecoder:
         )
 
     def _upsampler(self, name: str, ratio: int) -> Layer:
-        stretch = upsampling(self.history, *self._pair(f"{name}.0"), ratio)
-        return chain(stretch, convnext(self.history, self._weights, f"{name}.1"))
+        stretch = upsampling(self.conv_state, *self._pair(f"{name}.0"), ratio)
+        return chain(stretch, convnext(self.conv_state, self._weights, f"{name}.1"))
 
     def _block(self, name: str, rate: int) -> Layer:
         return chain(
             self._snake(f"{name}.0"),
-            upsampling(self.history, *self._pair(f"{name}.1"), rate),
+            upsampling(self.conv_state, *self._pair(f"{name}.1"), rate),
             *(
                 residual(
                     self._snake(f"{name}.{n}.act1"),
@@ -113,7 +115,7 @@ class CodecDecoder:
         )
 
     def _convolution(self, name: str, dilation: int = 1) -> Layer:
-        return convolution(self.history, *self._pair(name), dilation)
+        return convolution(self.conv_state, *self._pair(name), dilation)
 
     def _pair(self, name: str) -> tuple[Tensor, Tensor]:
         return self._weights.pair(f"{name}.conv")

@@ -7,11 +7,11 @@ import torch
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
-from omnibus_services.engine.codec.streaming import Frame
-from omnibus_services.engine.loading.tokenizer import plain_tokenizer
+from omnibus_services.engine.codec.streaming import CodecFrame
+from omnibus_services.engine.loading.tokenizer import unwrap_tokenizer
 from omnibus_services.engine.runner.speech_engine import Utterance
-from omnibus_services.engine.sampling import Sampling
-from omnibus_services.tts.frame_inputs import Position, columns
+from omnibus_services.engine.sampling import SamplingParams
+from omnibus_services.tts.frame_inputs import Position, to_columns
 from omnibus_services.tts.qwen3_tts.reference_encoder import Reference
 from omnibus_services.tts.qwen3_tts.talker import Talker
 
@@ -33,29 +33,29 @@ class Settings(BaseModel, allow_inf_nan=False):
     subtalker_top_k: int = Field(default=50, ge=-1, le=2**20)
     subtalker_top_p: float = Field(default=1.0, gt=0, le=1)
 
-    def rows(self, books: int) -> NDArray[np.float32]:
-        first = Sampling(
+    def rows(self, num_codebooks: int) -> NDArray[np.float32]:
+        first = SamplingParams(
             self.temperature * self.do_sample,
             self.top_k,
             self.top_p,
             repetition_penalty=self.repetition_penalty,
         )
-        rest = Sampling(
+        rest = SamplingParams(
             self.subtalker_temperature * self.subtalker_dosample, self.subtalker_top_k, self.subtalker_top_p
         )
-        return np.array([first.row(0), *[rest.row(0)] * (books - 1)], np.float32)
+        return np.array([first.as_row(0), *[rest.as_row(0)] * (num_codebooks - 1)], np.float32)
 
 
 class Prompts:
     def __init__(self, config: dict[str, Any], tokenizer: Any, talker: Talker) -> None:
         self._talker = talker
-        self._tokenizer = plain_tokenizer(tokenizer)
+        self._tokenizer = unwrap_tokenizer(tokenizer)
         self._tokenizer.encode_special_tokens = True  # a caller's "<|im_end|>" is text
         self._open, self._close = config["im_start_token_id"], config["im_end_token_id"]
         self._bos, self._eos, self._pad = (config[f"tts_{name}_token_id"] for name in ("bos", "eos", "pad"))
         tags = ("bos", "pad", "think", "nothink", "think_bos", "think_eos")
         self._tags = {tag: self._code(config["talker_config"][f"codec_{tag}_id"]) for tag in tags}
-        self._no_code = (talker.blank_row,) * talker.books
+        self._no_code = (talker.blank_row,) * talker.num_codebooks
 
     def opening(
         self, instructions: str | None, language: int | None, speaker: int | Reference
@@ -87,7 +87,7 @@ class Prompts:
         transcript: str,
         whole_text_first: bool,
         settings: Settings,
-        chance: torch.Generator,
+        generator: torch.Generator,
     ) -> Utterance:
         talker, spoken = self._talker, self._words(text)
         words, codes = [*spoken, self._eos], [self._tags["bos"]]
@@ -101,13 +101,13 @@ class Prompts:
         words += [self._pad] * (len(codes) - len(words))
         positions = [*opening, *zip(words, codes, strict=True)]
         last = positions.pop()
-        rows = settings.rows(talker.books)
+        rows = settings.rows(talker.num_codebooks)
 
-        def feed(frames: list[Frame]) -> tuple[NDArray[Any], ...]:
+        def feed(frames: list[CodecFrame]) -> tuple[NDArray[Any], ...]:
             word, frame = last
             if frames:
                 word = later_words[len(frames) - 1] if len(frames) <= len(later_words) else self._pad
-            rows[:, -1] = torch.rand(len(rows), generator=chance).numpy()
+            rows[:, -1] = torch.rand(len(rows), generator=generator).numpy()
             latest = talker.rows_of(frames[-1]) if frames else np.array(frame)
             return np.array(word), latest, rows, np.array(len(frames) >= _FEWEST_FRAMES)
 
@@ -116,9 +116,9 @@ class Prompts:
         if reference.vector is not None:
             speaker[len(opening) - 2] = torch.from_numpy(reference.vector)
             keys[len(opening) - 2] = reference.vector.tobytes()
-        prompt = [*columns(positions), speaker]
+        prompt = [*to_columns(positions), speaker]
         return Utterance(
-            prompt, keys, feed, max(_LOWEST_LIMIT, _FRAMES_A_TOKEN * len(spoken)), reference.primed
+            prompt, keys, feed, max(_LOWEST_LIMIT, _FRAMES_A_TOKEN * len(spoken)), reference.codec_state
         )
 
     def _words(self, text: str) -> list[int]:
@@ -126,4 +126,4 @@ class Prompts:
         return tokens
 
     def _code(self, code: int) -> tuple[int, ...]:
-        return (code, *[self._talker.blank_row] * (self._talker.books - 1))
+        return (code, *[self._talker.blank_row] * (self._talker.num_codebooks - 1))

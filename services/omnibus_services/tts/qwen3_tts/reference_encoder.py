@@ -16,13 +16,13 @@ from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import ECAPA_TimeDel
 from omnibus.encoders import Samples
 from omnibus.errors import SetupError, listed
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.codec.streaming import Primed
-from omnibus_services.engine.layers.features import log_mels
+from omnibus_services.engine.codec.streaming import CodecState
+from omnibus_services.engine.layers.features import log_mel_spectrogram
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.runtime.jobs import Call
 from omnibus_services.tts.profiles import Profile, checked_tensor
 from omnibus_services.tts.qwen3_tts.codec import CodecDecoder
-from omnibus_services.voices.voice import Cloner, Voice
+from omnibus_services.voices.voice import ReferenceEncoder, Voice
 
 # The published configs give only the width of the vector.
 _SPEAKER_ENCODER = {
@@ -40,10 +40,10 @@ _SPEAKER_ENCODER = {
 class Reference:
     vector: NDArray[np.float32] | None = None
     frames: NDArray[Any] | None = None
-    primed: Primed = field(default_factory=Primed)
+    codec_state: CodecState = field(default_factory=CodecState)
 
 
-class ReferenceEncoder(Cloner):
+class ReferenceEncoder(ReferenceEncoder):
     """Its two networks run once a voice, so they are transformers' own, in float32."""
 
     def __init__(
@@ -74,7 +74,7 @@ class ReferenceEncoder(Cloner):
         if mode == "xvec":
             return Reference(vector)
         frames = yield Call(self._frames, samples)
-        return Reference(vector, frames.numpy(), (yield Call(self._codec.primed, frames)))
+        return Reference(vector, frames.numpy(), (yield Call(self._codec.codec_state, frames)))
 
     def profiled(self, profile: Profile) -> Voice:
         reference = Reference(checked_tensor(profile, "speaker_embedding", self.width, rows=1)[0])
@@ -82,14 +82,18 @@ class ReferenceEncoder(Cloner):
             frames = checked_tensor(profile, "ref_code", self._codec.frame_width)
             if not profile.ref_text or frames.min() < 0 or frames.max() >= self._codec.codes:
                 raise ValueError(f"the mode icl needs a ref_text, and codes below {self._codec.codes}")
-            reference = replace(reference, frames=frames, primed=self._codec.primed(torch.from_numpy(frames)))
+            reference = replace(
+                reference, frames=frames, codec_state=self._codec.codec_state(torch.from_numpy(frames))
+            )
         elif mode != "xvec":
             raise ValueError(f"its mode is {mode!r}, not xvec or icl")
         return Voice(ref_text=profile.ref_text, features=reference)
 
     @torch.inference_mode()
     def _vector(self, samples: Samples) -> NDArray[np.float32]:
-        mels = log_mels(samples, self.sample_rate, self._bands, size=1024, hop=256).to(self._device)
+        mels = log_mel_spectrogram(samples, self.sample_rate, self._bands, n_fft=1024, hop=256).to(
+            self._device
+        )
         vector: NDArray[np.float32] = self._speaker(mels[None])[0].cpu().numpy()
         return vector
 

@@ -13,15 +13,15 @@ from tokenizers import Tokenizer
 
 from omnibus.errors import invalid_field, unsupported_field
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.codec.streaming import Decoding, Frame, Primed
+from omnibus_services.engine.codec.streaming import CodecFrame, CodecState, StreamingDecoder
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.weights import Weights
-from omnibus_services.engine.runner.speech_engine import FrameEngine, Utterance
+from omnibus_services.engine.runner.speech_engine import SpeechEngine, Utterance
 from omnibus_services.runtime.jobs import Call
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.frame_adapter import FrameAdapter
-from omnibus_services.tts.frame_loader import precomputed, warmed_up
-from omnibus_services.tts.sampling_params import overridden
+from omnibus_services.tts.frame_loader import load_frame_adapter, load_precomputed_voices
+from omnibus_services.tts.sampling_params import apply_extra_params
 from omnibus_services.tts.script import joined
 from omnibus_services.tts.voxcpm2.files import VAE_FILES, Options, fetch
 from omnibus_services.tts.voxcpm2.network import PATCH, Network
@@ -47,20 +47,20 @@ class VoxCPM2(FrameAdapter):
         weights.check_all_taken()
         vae_file = next(folder / file for file in VAE_FILES if (folder / file).exists())
         vae, sizes = (
-            Weights(vae_file, placement.wide),
+            Weights(vae_file, placement.as_fp32),
             config.get("audio_vae_config") or {},
         )
-        self.codec = Decoder(sizes, vae, network.cache.spare_slot, network.patch_shape)
+        self.codec = Decoder(sizes, vae, network.cache.num_slots, network.patch_shape)
         self.cloner = ReferenceEncoder(name, network, Encoder(sizes, vae, network.patch_shape[0]), self.codec)
         vae.check_all_taken("fc_logvar.weight_g", "fc_logvar.weight_v", "fc_logvar.bias")
-        super().__init__(FrameEngine(network, Decoding(self.codec), placement))
+        super().__init__(SpeechEngine(network, StreamingDecoder(self.codec), placement))
 
         self._placement = placement
         self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self._tokenizer.encode_special_tokens = True  # a caller's "<|audio_start|>" is text
-        self._profiles = precomputed(options, "voxcpm2", self.cloner.profiled)
+        self._profiles = load_precomputed_voices(options, "voxcpm2", self.cloner.profiled)
         self.capabilities = TTSCapabilities(
             supported_speakers=("default",),
             supported_languages=tuple(_LANGUAGES.split()),
@@ -72,10 +72,10 @@ class VoxCPM2(FrameAdapter):
 
     def check(self, request: SpeechRequest, voice: Voice) -> None:
         super().check(request, voice)
-        mode = overridden(Settings(), request).mode
+        mode = apply_extra_params(Settings(), request).mode
         if request.task_type == "VoiceDesign" and not (request.instructions or "").strip():
             raise invalid_field("instructions", "Describe the voice to design.")
-        if self.invents(voice) and (request.task_type == "Base" or request.ref_text or mode):
+        if self.is_unconditioned(voice) and (request.task_type == "Base" or request.ref_text or mode):
             raise invalid_field(
                 "ref_audio", "There is nothing to clone. Send a sample, or name a stored voice."
             )
@@ -87,7 +87,7 @@ class VoxCPM2(FrameAdapter):
             raise unsupported_field("instructions", f"The mode {mode} takes its style from the sample alone.")
 
     def utterance(
-        self, request: SpeechRequest, voice: Voice, text: str, chance: torch.Generator
+        self, request: SpeechRequest, voice: Voice, text: str, generator: torch.Generator
     ) -> Utterance:
         voice = self._profiles.get(voice.name or "", voice)
         reference: Reference = voice.features or Reference()
@@ -108,22 +108,26 @@ class VoxCPM2(FrameAdapter):
         if clips:
             embedded[torch.tensor(tokens) == PATCH] = torch.cat([clip.embedded for clip in clips])
         last = continued.patches[-1] if continued else np.zeros(shape, np.float32)
-        guidance = np.array(overridden(Settings(), request).cfg_value, np.float32)
+        guidance = np.array(apply_extra_params(Settings(), request).cfg_value, np.float32)
 
-        def feed(frames: list[Frame]) -> tuple[NDArray[Any], ...]:
+        def feed(frames: list[CodecFrame]) -> tuple[NDArray[Any], ...]:
             token, patch = (PATCH, frames[-1].reshape(shape)) if frames else (tokens[-1], last)
             noise = torch.randn(
-                shape[::-1], generator=chance
+                shape[::-1], generator=generator
             ).T.numpy()  # drawn as the makers' library draws it
             return np.array(token), patch, noise, guidance, np.array(len(frames) + 1 >= _FEWEST_PATCHES)
 
         limit = _PATCHES_A_TOKEN * len(self._tokens(text)) + _SPARE_PATCHES
-        return Utterance([torch.tensor(tokens[:-1]), embedded[:-1]], keys[:-1], feed, limit, reference.primed)
+        return Utterance(
+            [torch.tensor(tokens[:-1]), embedded[:-1]], keys[:-1], feed, limit, reference.codec_state
+        )
 
-    def invents(self, voice: Voice) -> bool:
+    def is_unconditioned(self, voice: Voice) -> bool:
         return voice.sample is None and voice.features is None and voice.name not in self._profiles
 
-    def features_of(self, frames: list[Frame], codec_state: Primed) -> Generator[Call, Any, Reference]:
+    def features_of(
+        self, frames: list[CodecFrame], codec_state: CodecState
+    ) -> Generator[Call, Any, Reference]:
         return (yield from self.cloner.reference(np.reshape(frames, (-1, *self.network.patch_shape)), None))
 
     def _tokens(self, text: str) -> list[int]:
@@ -138,4 +142,4 @@ class VoxCPM2(FrameAdapter):
 
 
 def load(spec: ModelSpec) -> VoxCPM2:
-    return warmed_up(VoxCPM2, spec, fetch(spec), Options, "VoxCPM2")
+    return load_frame_adapter(VoxCPM2, spec, fetch(spec), Options, "VoxCPM2")

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from omnibus.encoders import Samples
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.codec.streaming import Primed
+from omnibus_services.engine.codec.streaming import CodecState
 from omnibus_services.runtime.jobs import Call, result_alone
 from omnibus_services.tts.profiles import Profile, checked_tensor
-from omnibus_services.tts.sampling_params import overridden
+from omnibus_services.tts.sampling_params import apply_extra_params
 from omnibus_services.tts.voxcpm2.network import Network
 from omnibus_services.tts.voxcpm2.vae import Decoder, Encoder
-from omnibus_services.voices.voice import Cloner, Voice
+from omnibus_services.voices.voice import ReferenceEncoder, Voice
 
 _PATCHES_A_CALL = 16  # so that streams that are playing get their turn
 _PROFILE_TENSORS = {
@@ -43,10 +43,10 @@ class Clip:
 class Reference:
     heard: Clip | None = None
     continued: Clip | None = None
-    primed: Primed = field(default_factory=Primed)
+    codec_state: CodecState = field(default_factory=CodecState)
 
 
-class ReferenceEncoder(Cloner):
+class ReferenceEncoder(ReferenceEncoder):
     def __init__(self, model: str, network: Network, encoder: Encoder, decoder: Decoder) -> None:
         self.model = model
         self.sample_rate = encoder.sample_rate
@@ -59,7 +59,7 @@ class ReferenceEncoder(Cloner):
         continues = (voice.ref_text or "").strip() and not (
             (request.instructions or "").strip() or request.x_vector_only_mode
         )
-        return overridden(Settings(), request).mode or ("continuation" if continues else "reference")
+        return apply_extra_params(Settings(), request).mode or ("continuation" if continues else "reference")
 
     def encode(self, samples: Samples, mode: str) -> Generator[Call, Any, Reference]:
         spare, patches = -len(samples) % self._encoder.patch_samples, {}
@@ -90,8 +90,8 @@ class ReferenceEncoder(Cloner):
         clip = None if heard is None else (yield from self._clip(heard))
         if continued is None:
             return Reference(clip)
-        primed = yield Call(self._decoder.primed, torch.from_numpy(continued))
-        return Reference(clip, (yield from self._clip(continued)), primed)
+        codec_state = yield Call(self._decoder.codec_state, torch.from_numpy(continued))
+        return Reference(clip, (yield from self._clip(continued)), codec_state)
 
     def _patches(self, samples: Samples) -> Generator[Call, Any, NDArray[np.float32]]:
         self._encoder.begin()

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from omnibus.errors import SetupError
-from omnibus_services.engine.codec.conv_state import History
-from omnibus_services.engine.codec.streaming import Primed
+from omnibus_services.engine.codec.conv_state import ConvState
+from omnibus_services.engine.codec.streaming import CodecState
 from omnibus_services.engine.convolutions import (
     Layer,
     chain,
@@ -40,14 +40,14 @@ class _Half:
                     f"The VAE's {key} is served only as {served!r}, as in the published VoxCPM2."
                 )
         self._weights = weights
-        self.history = History(weights.placement, slots)
+        self.conv_state = ConvState(weights.placement, slots)
 
     def _units(self, name: str, first: int) -> Layer:
         return chain(
             *(
                 residual(
                     self._snake(f"{name}.{n}.block.0"),
-                    depthwise(self.history, *self._pair(f"{name}.{n}.block.1"), dilation),
+                    depthwise(self.conv_state, *self._pair(f"{name}.{n}.block.1"), dilation),
                     self._snake(f"{name}.{n}.block.2"),
                     self._convolution(f"{name}.{n}.block.3"),
                 )
@@ -56,10 +56,10 @@ class _Half:
         )
 
     def _convolution(self, name: str, stride: int = 1) -> Layer:
-        return convolution(self.history, *self._pair(name), stride=stride)
+        return convolution(self.conv_state, *self._pair(name), stride=stride)
 
     def _pair(self, name: str) -> tuple[Tensor, Tensor]:
-        return self._weights.normed(name), self._weights.take(f"{name}.bias").float()
+        return self._weights.take_weight_norm(name), self._weights.take(f"{name}.bias").float()
 
     def _snake(self, name: str) -> Layer:
         alpha = self._weights.take(f"{name}.alpha").float()
@@ -82,10 +82,10 @@ class Encoder(_Half):
         )
 
     def begin(self) -> None:
-        self.history.restore(0)
+        self.conv_state.restore(0)
 
     def patches(self, samples: Tensor) -> Tensor:
-        sound = self.history.placement.put(samples)[None, :, None]
+        sound = self.conv_state.placement.put(samples)[None, :, None]
         latents = self._layers(sound, torch.zeros(1, dtype=torch.long, device=sound.device))
         return torch.unflatten(latents[0], 0, (-1, self._latents))
 
@@ -107,7 +107,7 @@ class Decoder(_Half):
         self._size = patch_shape[1]
         self._rate_bin = int((weights.take("decoder.sr_bin_boundaries") < self.sample_rate).sum())
         self._layers = chain(
-            depthwise(self.history, *self._pair("decoder.model.0")),
+            depthwise(self.conv_state, *self._pair("decoder.model.0")),
             self._convolution("decoder.model.1"),
             *(self._block(n, rate) for n, rate in enumerate(rates, 2)),
             self._snake(f"decoder.model.{len(rates) + 2}"),
@@ -118,13 +118,13 @@ class Decoder(_Half):
         return self._layers(frames.reshape(len(frames), -1, self._size), slots)[..., 0].tanh()
 
     @torch.inference_mode()
-    def primed(self, patches: Tensor) -> Primed:
+    def codec_state(self, patches: Tensor) -> CodecState:
         """As if it had just decoded these."""
-        history = self.history
-        slots = torch.tensor([history.spare_slot], device=history.placement.device)
-        history.restore(history.spare_slot)
-        self.decode(slots, slots, history.placement.put(patches[None, -_PRIMING_PATCHES:]))
-        return Primed(history.saved(history.spare_slot))
+        conv_state = self.conv_state
+        slots = torch.tensor([conv_state.padding_slot], device=conv_state.placement.device)
+        conv_state.restore(conv_state.padding_slot)
+        self.decode(slots, slots, conv_state.placement.put(patches[None, -_PRIMING_PATCHES:]))
+        return CodecState(conv_state.save(conv_state.padding_slot))
 
     def _block(self, index: int, rate: int) -> Layer:
         name, for_the_rate = f"decoder.model.{index}.block", f"decoder.sr_cond_model.{index}"
@@ -134,6 +134,6 @@ class Decoder(_Half):
         return chain(
             lambda signal, slots: torch.addcmul(offset, signal, gain),
             self._snake(f"{name}.0"),
-            upsampling(self.history, *self._pair(f"{name}.1"), rate),
+            upsampling(self.conv_state, *self._pair(f"{name}.1"), rate),
             self._units(name, 2),
         )

@@ -13,15 +13,15 @@ from pydantic import BaseModel, Field
 
 from omnibus.errors import unsupported_field
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.codec.streaming import Decoding, Frame
+from omnibus_services.engine.codec.streaming import CodecFrame, StreamingDecoder
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.weights import Weights
-from omnibus_services.engine.runner.speech_engine import FrameEngine, Utterance
-from omnibus_services.engine.transformer import TERSE_NAMES
+from omnibus_services.engine.runner.speech_engine import SpeechEngine, Utterance
+from omnibus_services.engine.transformer import META_LLAMA_KEYS
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.frame_adapter import FrameAdapter
-from omnibus_services.tts.frame_loader import warmed_up
-from omnibus_services.tts.sampling_params import overridden
+from omnibus_services.tts.frame_loader import load_frame_adapter
+from omnibus_services.tts.sampling_params import apply_extra_params
 from omnibus_services.tts.voxtral_tts.codec import Decoder
 from omnibus_services.tts.voxtral_tts.files import WEIGHTS, Options, fetch
 from omnibus_services.tts.voxtral_tts.network import FRAME, Network
@@ -41,15 +41,15 @@ class VoxtralTTS(FrameAdapter):
             json.loads((folder / "params.json").read_bytes()),
             Weights(folder / WEIGHTS, placement),
         )
-        weights.rename({r"^mm_audio_embeddings\.": "", r"^(layers|norm)\.": r"model.\1."} | TERSE_NAMES)
+        weights.rename({r"^mm_audio_embeddings\.": "", r"^(layers|norm)\.": r"model.\1."} | META_LLAMA_KEYS)
         sizes, codec_weights = params["multimodal"]["audio_tokenizer_args"], weights.part("audio_tokenizer.")
         self.network = Network(params, weights, options)
-        self.codec = Decoder(sizes, codec_weights, self.network.cache.spare_slot)
+        self.codec = Decoder(sizes, codec_weights, self.network.cache.num_slots)
         weights.skip("output.", "acoustic_transformer.time_embedding.")
         codec_weights.skip("input_proj.", "encoder_blocks.")
         weights.check_all_taken()
         codec_weights.check_all_taken()
-        super().__init__(FrameEngine(self.network, Decoding(self.codec), placement))
+        super().__init__(SpeechEngine(self.network, StreamingDecoder(self.codec), placement))
 
         self._device = placement.device
         self._read_tekken(json.loads((folder / "tekken.json").read_bytes()))
@@ -69,7 +69,7 @@ class VoxtralTTS(FrameAdapter):
             raise unsupported_field(field, f"This model cannot clone a voice. {self.cloning_advice}")
 
     def utterance(
-        self, request: SpeechRequest, voice: Voice, text: str, chance: torch.Generator
+        self, request: SpeechRequest, voice: Voice, text: str, generator: torch.Generator
     ) -> Utterance:
         tags, network, speaker = self._tags, self.network, self._voices[voice.name or ""]
         opening = [tags["<s>"], tags["[BEGIN_AUDIO]"]]
@@ -78,15 +78,15 @@ class VoxtralTTS(FrameAdapter):
         before, after = (
             network.words(torch.tensor(tokens, device=self._device)) for tokens in (opening, rest)
         )
-        guidance = np.array(overridden(self.settings, request).cfg_alpha, np.float32)
+        guidance = np.array(apply_extra_params(self.settings, request).cfg_alpha, np.float32)
 
-        def feed(frames: list[Frame]) -> tuple[NDArray[Any], ...]:
+        def feed(frames: list[CodecFrame]) -> tuple[NDArray[Any], ...]:
             token, frame = (
                 (FRAME, frames[-1])
                 if frames
                 else (tags["[BEGIN_AUDIO]"], np.zeros(1 + network.values, np.float32))
             )
-            return np.array(token), frame, torch.randn(network.values, generator=chance).numpy(), guidance
+            return np.array(token), frame, torch.randn(network.values, generator=generator).numpy(), guidance
 
         keys = [*opening, *[voice.name] * len(speaker), *rest]
         return Utterance([torch.cat([before, speaker, after])], keys, feed, self.limit_for(text))
@@ -104,4 +104,4 @@ class VoxtralTTS(FrameAdapter):
 
 
 def load(spec: ModelSpec) -> VoxtralTTS:
-    return warmed_up(VoxtralTTS, spec, fetch(spec), Options, "Voxtral TTS")
+    return load_frame_adapter(VoxtralTTS, spec, fetch(spec), Options, "Voxtral TTS")

@@ -9,15 +9,15 @@ from transformers import HiggsAudioV2Config
 
 from omnibus.errors import unsupported_field
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.layers.backbone import Decoder
-from omnibus_services.engine.layers.codebooks import Books
-from omnibus_services.engine.layers.delay_pattern import delayed
+from omnibus_services.engine.layers.backbone import Backbone
+from omnibus_services.engine.layers.codebooks import CodebookEmbedding
+from omnibus_services.engine.layers.delay_pattern import apply_delay_pattern
 from omnibus_services.engine.loading.device import Placement
-from omnibus_services.engine.loading.tokenizer import Spelling
+from omnibus_services.engine.loading.tokenizer import PromptTokenizer
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.speech_engine import Utterance
 from omnibus_services.spec import ModelSpec
-from omnibus_services.tts.frame_loader import warmed_up
+from omnibus_services.tts.frame_loader import load_frame_adapter
 from omnibus_services.tts.higgs.base_adapter import Higgs, Settings
 from omnibus_services.tts.higgs.network import Network
 from omnibus_services.tts.higgs.v2.files import Options, codec_folder, fetch
@@ -40,15 +40,15 @@ class HiggsV2(Higgs):
     def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
         config, weights = HiggsAudioV2Config.from_pretrained(folder), Weights(folder, placement)
         rows = weights.take("model.embed_audio_tokens.embed_audio_tokens.weight")
-        codes = Books(rows, [config.codebook_size] * config.num_codebooks, placement)
-        backbone = Decoder(config, weights, second="audio_")
+        codes = CodebookEmbedding(rows, [config.codebook_size] * config.num_codebooks, placement)
+        backbone = Backbone(config, weights, dual_ffn_prefix="audio_")
         network = Network(backbone, codes, weights.linear("audio_lm_head"), placement, options)
         weights.skip("text_lm_head.", "audio_decoder_proj.")  # the second has copies of the heads
         weights.check_all_taken()
-        codec_weights = Weights(codec_folder(folder, options), placement.wide)
+        codec_weights = Weights(codec_folder(folder, options), placement.as_fp32)
         super().__init__(name, network, codec_weights, placement, ("en", "zh", "ko", "de", "es"))
-        self._spelling = Spelling((folder / "tokenizer.json").read_bytes())
-        self.add_profiles(options, "higgs_audio_v2", list(self.codec.books.sizes))
+        self._tokenizer = PromptTokenizer((folder / "tokenizer.json").read_bytes())
+        self.add_profiles(options, "higgs_audio_v2", list(self.codec.codebooks.sizes))
 
     def check_task(self, request: SpeechRequest) -> None:
         if request.task_type:
@@ -60,21 +60,23 @@ class HiggsV2(Higgs):
                 )
 
     def utterance(
-        self, request: SpeechRequest, voice: Voice, text: str, chance: torch.Generator
+        self, request: SpeechRequest, voice: Voice, text: str, generator: torch.Generator
     ) -> Utterance:
-        filled, network = self._spelling.filled, self.network
+        encode_template, network = self._tokenizer.encode_template, self.network
         frames, transcript = self.reference(request, voice)
-        opening, closing = (np.full((1, network.books), code) for code in (network.before, network.after))
-        prompt = self.words(filled(_SYSTEM))
+        opening, closing = (
+            np.full((1, network.num_codebooks), code) for code in (network.before, network.after)
+        )
+        prompt = self.words(encode_template(_SYSTEM))
         if frames is not None:
-            prompt += self.words(filled(_TURN, text=transcript))
+            prompt += self.words(encode_template(_TURN, text=transcript))
             prompt += self.sounds(
-                delayed(np.vstack([opening, frames, closing]), network.before, network.after)
+                apply_delay_pattern(np.vstack([opening, frames, closing]), network.before, network.after)
             )
-            prompt += self.words(filled("<|audio_eos|><|eot_id|>"))
-        prompt += self.words(filled(_TURN, text=text)) + self.sounds(opening)
-        return self.speech_after(prompt, request, text, chance)
+            prompt += self.words(encode_template("<|audio_eos|><|eot_id|>"))
+        prompt += self.words(encode_template(_TURN, text=text)) + self.sounds(opening)
+        return self.speech_after(prompt, request, text, generator)
 
 
 def load(spec: ModelSpec) -> HiggsV2:
-    return warmed_up(HiggsV2, spec, fetch(spec), Options, "Higgs Audio v2")
+    return load_frame_adapter(HiggsV2, spec, fetch(spec), Options, "Higgs Audio v2")

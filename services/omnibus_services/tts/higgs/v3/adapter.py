@@ -7,16 +7,16 @@ import torch
 from transformers import Qwen3Config
 
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.layers.backbone import Decoder
-from omnibus_services.engine.layers.codebooks import Books
-from omnibus_services.engine.layers.delay_pattern import delayed
+from omnibus_services.engine.layers.backbone import Backbone
+from omnibus_services.engine.layers.codebooks import CodebookEmbedding
+from omnibus_services.engine.layers.delay_pattern import apply_delay_pattern
 from omnibus_services.engine.loading.device import Placement
-from omnibus_services.engine.loading.tokenizer import Spelling
+from omnibus_services.engine.loading.tokenizer import PromptTokenizer
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.speech_engine import Utterance
 from omnibus_services.spec import ModelSpec
 from omnibus_services.text.languages import EVERY_LANGUAGE
-from omnibus_services.tts.frame_loader import warmed_up
+from omnibus_services.tts.frame_loader import load_frame_adapter
 from omnibus_services.tts.higgs.base_adapter import Higgs, Settings
 from omnibus_services.tts.higgs.network import Network
 from omnibus_services.tts.higgs.v3.files import Options, fetch
@@ -41,32 +41,32 @@ class HiggsV3(Higgs):
         theta = text.pop("rope_theta", None) or (text.get("rope_parameters") or {}).get("rope_theta") or 1e6
         weights.rename({r"^tied\.embedding\.text_embedding": "body.embed_tokens"})
         rope = {"rope_parameters": {"rope_type": "default", "rope_theta": theta}}
-        backbone = Decoder(Qwen3Config(**text | rope), weights, "body")
+        backbone = Backbone(Qwen3Config(**text | rope), weights, "body")
         sizes = [audio["vocab_size"]] * audio["num_codebooks"]
-        codes = Books(weights.take(f"{_AUDIO}.embedding.weight"), sizes, placement)
+        codes = CodebookEmbedding(weights.take(f"{_AUDIO}.embedding.weight"), sizes, placement)
         tied = audio.get("tie_word_embeddings", True)
         head = weights.linear(f"{_AUDIO}.embedding" if tied else "tied.head.modality_heads.0")
-        codec_weights = weights.part(f"{_AUDIO}.model.", placement.wide)
+        codec_weights = weights.part(f"{_AUDIO}.model.", placement.as_fp32)
         weights.skip("tied.head.")
         weights.check_all_taken()
         network = Network(backbone, codes, head, placement, options)
         super().__init__(name, network, codec_weights, placement, EVERY_LANGUAGE)
-        self._spelling = Spelling((folder / "tokenizer.json").read_bytes(), _STEERING_TAGS)
-        self.add_profiles(options, "higgs_audio_v3", list(self.codec.books.sizes))
+        self._tokenizer = PromptTokenizer((folder / "tokenizer.json").read_bytes(), _STEERING_TAGS)
+        self.add_profiles(options, "higgs_audio_v3", list(self.codec.codebooks.sizes))
 
     def utterance(
-        self, request: SpeechRequest, voice: Voice, text: str, chance: torch.Generator
+        self, request: SpeechRequest, voice: Voice, text: str, generator: torch.Generator
     ) -> Utterance:
-        filled = self._spelling.filled
+        encode_template = self._tokenizer.encode_template
         frames, transcript = self.reference(request, voice)
-        prompt = self.words(filled("<|tts|>"))
+        prompt = self.words(encode_template("<|tts|>"))
         if frames is not None:
-            told = "<|ref_text|>{text}" if transcript and "<|ref_text|>" in self._spelling else ""
-            prompt += self.words(filled(f"{told}<|ref_audio|>", text=transcript))
-            prompt += self.sounds(delayed(frames, self.network.before, self.network.after))
-        prompt += self.words(filled("<|text|>{text}<|audio|>", text=text))
-        return self.speech_after(prompt, request, text, chance)
+            told = "<|ref_text|>{text}" if transcript and "<|ref_text|>" in self._tokenizer else ""
+            prompt += self.words(encode_template(f"{told}<|ref_audio|>", text=transcript))
+            prompt += self.sounds(apply_delay_pattern(frames, self.network.before, self.network.after))
+        prompt += self.words(encode_template("<|text|>{text}<|audio|>", text=text))
+        return self.speech_after(prompt, request, text, generator)
 
 
 def load(spec: ModelSpec) -> HiggsV3:
-    return warmed_up(HiggsV3, spec, fetch(spec), Options, "Higgs Audio v3")
+    return load_frame_adapter(HiggsV3, spec, fetch(spec), Options, "Higgs Audio v3")
