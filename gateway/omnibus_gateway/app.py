@@ -12,8 +12,8 @@ from litestar.openapi.plugins import SwaggerRenderPlugin
 
 from omnibus import Client, OmnibusError
 from omnibus_gateway.dispatch.calls import Workers
-from omnibus_gateway.dispatch.catalog import Catalog, Routing
-from omnibus_gateway.dispatch.media import Media
+from omnibus_gateway.dispatch.catalog import Catalog, ModelRouting
+from omnibus_gateway.dispatch.media import MediaFetcher
 from omnibus_gateway.dispatch.speech_plan import Speaker
 from omnibus_gateway.errors import error_response
 from omnibus_gateway.middleware.auth import Gate
@@ -50,9 +50,9 @@ class _Request(Request[Any, Any, Any]):
             raise OmnibusError("invalid_request", f"The body is not JSON in UTF-8: {error}.") from None
 
 
-def create_app(client: Client, routing: Routing, policy: Policy) -> Litestar:
+def create_app(client: Client, routing: ModelRouting, policy: Policy) -> Litestar:
     catalog = Catalog(client, routing)
-    speaker = Speaker(client, catalog, Media(policy))
+    speaker = Speaker(client, catalog, MediaFetcher(policy))
     workers = Workers(client, catalog)
     return Litestar(
         route_handlers=[

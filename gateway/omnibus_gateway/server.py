@@ -14,7 +14,7 @@ from omnibus import Client
 from omnibus.protocol.wire import DRAIN_SECONDS
 from omnibus.transport.ports import listen
 from omnibus_gateway.app import create_app
-from omnibus_gateway.dispatch.catalog import Routing
+from omnibus_gateway.dispatch.catalog import ModelRouting
 from omnibus_gateway.middleware.logging import observed
 from omnibus_gateway.policy import Policy
 
@@ -28,7 +28,7 @@ _TCP_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25)  # conda's Python 
 log = logging.getLogger(__name__)
 
 
-async def serve(client: Client, routing: Routing, policy: Policy, host: str, port: int) -> None:
+async def serve(client: Client, routing: ModelRouting, policy: Policy, host: str, port: int) -> None:
     """Serve until SIGTERM or SIGINT, then finish the responses under way. Without a broker, answer 503."""
     listener = listen(host, port, "--port")
     listener.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)

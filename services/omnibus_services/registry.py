@@ -19,7 +19,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from omnibus import Client
-from omnibus.errors import SetupError, listed
+from omnibus.errors import SetupError, format_list
 from omnibus_services.hub import PIPELINE_INDEX, NoSuchFileError, cached_file, hub_file
 from omnibus_services.runtime.service import Service
 from omnibus_services.spec import ModelSpec
@@ -245,7 +245,7 @@ def family_of(source: str) -> Family:
             partial(_marker_of, source, hub_file)
         )
     else:
-        names = listed(family.name for family in FAMILIES if family.hub_names and family.marker)
+        names = format_list(family.name for family in FAMILIES if family.hub_names and family.marker)
         raise SetupError(f"There is no model, folder or stack file {source!r}. The models by name: {names}.")
     if not family:
         raise SetupError(

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from omnibus.errors import Model, SetupError, listed, quoted
+from omnibus.errors import Model, SetupError, format_list, quote_text
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,10 @@ def read_settings(schema: type[Model], table: dict[str, Any], where: str) -> Mod
     """Validate a table of settings, in which an unknown key is an error that suggests the right one."""
     for key in table.keys() - schema.model_fields.keys():
         close = difflib.get_close_matches(key, schema.model_fields, n=1)
-        hint = f"Did you mean {close[0]!r}?" if close else f"The keys are: {listed(schema.model_fields)}."
-        raise SetupError(f"{where}: unknown key {quoted(key)}. {hint}")
+        hint = (
+            f"Did you mean {close[0]!r}?" if close else f"The keys are: {format_list(schema.model_fields)}."
+        )
+        raise SetupError(f"{where}: unknown key {quote_text(key)}. {hint}")
     try:
         return schema.model_validate(table)
     except ValidationError as error:

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 from nats.aio.msg import Msg
 from pydantic import BaseModel
 
-from omnibus.errors import OmnibusError, validated
+from omnibus.errors import OmnibusError, validate_fields
 from omnibus.protocol import wire
 from omnibus.protocol.cards import Card
 from omnibus.protocol.frames import End
@@ -61,25 +61,25 @@ class Client:
         self, model: str, text: str, *, more: AsyncIterable[str] | None = None, **fields: Any
     ) -> Stream:
         """Ask for speech. `fields` are those of `SpeechRequest`."""
-        return self.run("tts", model, validated(SpeechRequest, {"input": text, **fields}), more=more)
+        return self.run("tts", model, validate_fields(SpeechRequest, {"input": text, **fields}), more=more)
 
     def transcribe(self, model: str, file: bytes, **fields: Any) -> Stream:
         """Ask what a recording says. `fields` are those of `TranscriptionRequest`."""
-        return self.run("transcriber", model, validated(TranscriptionRequest, {"file": file, **fields}))
+        return self.run("transcriber", model, validate_fields(TranscriptionRequest, {"file": file, **fields}))
 
     def chat(
         self, model: str, messages: list[dict[str, Any]], *, stage: str = "pipeline", **fields: Any
     ) -> Stream:
         """Ask a pipeline, or with `stage="thinker"` a chat model. `fields` are those of `ChatRequest`."""
-        return self.run(stage, model, ChatRequest.checked({"messages": messages, **fields}))
+        return self.run(stage, model, ChatRequest.parse({"messages": messages, **fields}))
 
     def sound(self, model: str, text: str, **fields: Any) -> Stream:
         """Ask for the sound that a text describes. `fields` are those of `SoundRequest`."""
-        return self.run("audio-diffusion", model, validated(SoundRequest, {"input": text, **fields}))
+        return self.run("audio-diffusion", model, validate_fields(SoundRequest, {"input": text, **fields}))
 
     def image(self, model: str, prompt: str, **fields: Any) -> Stream:
         """Ask for pictures. `fields` are those of `ImageRequest`."""
-        return self.run("vision", model, validated(ImageRequest, {"prompt": prompt, **fields}))
+        return self.run("vision", model, validate_fields(ImageRequest, {"prompt": prompt, **fields}))
 
     async def voices(
         self, operation: Literal["list", "get", "add", "remove"], **fields: Any

@@ -54,7 +54,7 @@ def unsupported_field(param: str, problem: str) -> OmnibusError:
     return OmnibusError("unsupported", f"{param}: {problem}", param)
 
 
-def validated(schema: type[Model], fields: Any) -> Model:
+def validate_fields(schema: type[Model], fields: Any) -> Model:
     """Build a model, or raise the `invalid_request` that names its first bad field."""
     try:
         return schema.model_validate(fields)
@@ -65,12 +65,12 @@ def validated(schema: type[Model], fields: Any) -> Model:
         raise invalid_field(".".join(path) or "request", first["msg"]) from None
 
 
-def quoted(text: str, limit: int = 80) -> str:
+def quote_text(text: str, limit: int = 80) -> str:
     """A caller's text, made short and one line for a message."""
     return repr(text if len(text) <= limit else text[:limit] + "...")
 
 
-def listed(names: Iterable[str], limit: int = 20) -> str:
+def format_list(names: Iterable[str], limit: int = 20) -> str:
     names = sorted(set(names))
     rest = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from omnibus.errors import listed, quoted, unsupported_field
+from omnibus.errors import format_list, quote_text, unsupported_field
 
 
 @dataclass(frozen=True)
@@ -33,5 +33,7 @@ FORMATS = {audio_format.name: audio_format for audio_format in _FORMATS}
 
 def format_named(name: str, field: str = "response_format") -> AudioFormat:
     if name.lower() not in FORMATS:
-        raise unsupported_field(field, f"{quoted(name)} is not served. Set it to one of: {listed(FORMATS)}.")
+        raise unsupported_field(
+            field, f"{quote_text(name)} is not served. Set it to one of: {format_list(FORMATS)}."
+        )
     return FORMATS[name.lower()]

@@ -6,7 +6,7 @@ from typing import Any
 from numpy.typing import NDArray
 from PIL import Image
 
-from omnibus.errors import listed, quoted, unsupported_field
+from omnibus.errors import format_list, quote_text, unsupported_field
 
 IMAGE_FORMATS = ("png", "jpeg", "webp")
 
@@ -15,7 +15,8 @@ def image_format_named(name: str) -> str:
     known = name.lower().replace("jpg", "jpeg")
     if known not in IMAGE_FORMATS:
         raise unsupported_field(
-            "output_format", f"{quoted(name)} is not served. Set it to one of: {listed(IMAGE_FORMATS)}."
+            "output_format",
+            f"{quote_text(name)} is not served. Set it to one of: {format_list(IMAGE_FORMATS)}.",
         )
     return known
 

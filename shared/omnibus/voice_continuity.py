@@ -6,7 +6,7 @@ from typing import Any
 from omnibus.protocol.requests.speech import MAX_OPENING_CHARACTERS, MAX_OPENING_PIECES
 
 
-class Narration:
+class VoiceContinuity:
     """A model may invent its voice. The seed and the first pieces tell its workers which one it was."""
 
     def __init__(self, seed: int | None) -> None:

@@ -21,8 +21,8 @@ from nats.js.kv import KeyValue
 from pydantic import ValidationError
 
 from nats import errors as nats_errors
-from omnibus.errors import OmnibusError, quoted
-from omnibus.protocol.requests.voices import MAX_NAME_CHARACTERS, VoiceInfo, folded
+from omnibus.errors import OmnibusError, quote_text
+from omnibus.protocol.requests.voices import MAX_NAME_CHARACTERS, VoiceInfo, fold_name
 from omnibus.transport.broker import Broker
 
 FORMAT_VERSION = 1
@@ -80,7 +80,7 @@ class VoiceStore:
 
     async def find(self, name: str) -> Manifest | None:
         """Read afresh each time: a watch can lag for many seconds after the broker restarts."""
-        if not 0 < len(folded(name)) <= 3 * MAX_NAME_CHARACTERS or len(name.strip()) > MAX_NAME_CHARACTERS:
+        if not 0 < len(fold_name(name)) <= 3 * MAX_NAME_CHARACTERS or len(name.strip()) > MAX_NAME_CHARACTERS:
             return None
         return (await self._using(lambda bucket: _current(bucket, _token(name))))[0]
 
@@ -89,7 +89,7 @@ class VoiceStore:
         while manifest := await self.find(name):
             if manifest.generation == tried:
                 raise OmnibusError(
-                    "internal", f"The stored voice {quoted(name)} is damaged. Upload it again."
+                    "internal", f"The stored voice {quote_text(name)} is damaged. Upload it again."
                 )
             tried = manifest.generation
             # A chunk is missing when the voice has just been replaced; then the manifest is new.
@@ -256,7 +256,7 @@ def _failure(error: Exception) -> OmnibusError:
 
 
 def _token(name: str) -> str:
-    return base64.urlsafe_b64encode(folded(name).encode(errors="replace")).decode().rstrip("=")
+    return base64.urlsafe_b64encode(fold_name(name).encode(errors="replace")).decode().rstrip("=")
 
 
 def _digest(data: bytes) -> str:

@@ -19,7 +19,7 @@ import torch
 
 from omnibus import Client, Progress
 from omnibus_services.audio_diffusion.stable_audio import adapter
-from omnibus_services.runtime.jobs import run_alone
+from omnibus_services.runtime.jobs import run_inline
 from omnibus_services.spec import ModelSpec
 from tests.benchmarks.report import heading, report
 from tests.support.checkpoints import tiny_diffusion
@@ -113,8 +113,8 @@ class Bench:
             return self.peer.vae.decode(latents).sample[..., :clip].float().cpu()
 
         if ON_GPU:  # cuDNN sets itself up for each shape
-            decode_whole(), run_alone(model.decode(latents, 0, clip))
-        ours, theirs = cost(lambda: run_alone(model.decode(latents, 0, clip))), cost(decode_whole)
+            decode_whole(), run_inline(model.decode(latents, 0, clip))
+        ours, theirs = cost(lambda: run_inline(model.decode(latents, 0, clip))), cost(decode_whole)
         compare("Decoding 5 s: time", ours[0], theirs[0], "s", 0.25)
         compare("Decoding 5 s: peak memory beyond the weights", ours[1], theirs[1], "MB", 0.25)
 

@@ -204,13 +204,16 @@ def test_any_other_is_refused(stack, servers, uri, status, words):
 
 
 async def test_a_download_is_bounded_in_time_and_is_not_unpacked(servers, monkeypatch):
-    fetcher, home = media.Media(Policy(media_domains=(servers[0].place,))), f"http://{servers[0].place}"
+    fetcher, home = (
+        media.MediaFetcher(Policy(media_domains=(servers[0].place,))),
+        f"http://{servers[0].place}",
+    )
     (packed,) = (await fetcher.fetched([f"{home}/packed"], "f", 2**20)).values()
     assert len(packed) < 100_000
     with pytest.raises(OmnibusError, match="may have"):  # a file counts each time that it is named
         await fetcher.fetched([f"{home}/packed"] * 60, "f", 2**20)
     with pytest.raises(OmnibusError, match="allowed-media-domains"):
-        await media.Media(Policy()).fetched([f"{home}/a"], "f", 100)
+        await media.MediaFetcher(Policy()).fetched([f"{home}/a"], "f", 100)
     monkeypatch.setattr(media, "FETCH_SECONDS", 0.3)
     with pytest.raises(OmnibusError, match="did not come within"):
         await fetcher.fetched([f"{home}/slow"], "f", 2**20)
@@ -231,7 +234,7 @@ async def test_a_download_is_bounded_in_time_and_is_not_unpacked(servers, monkey
     ],
 )
 def test_a_domain_allows_its_name_and_port_alone(url, allowed):
-    fetcher = media.Media(Policy(media_domains=("cdn.example", "*.files.example", "tls.example:443")))
+    fetcher = media.MediaFetcher(Policy(media_domains=("cdn.example", "*.files.example", "tls.example:443")))
     assert fetcher.allows(media.httpx2.URL(url)) == allowed
 
 

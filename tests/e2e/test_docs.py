@@ -93,7 +93,7 @@ from omnibus_services import registry, tts
 from omnibus_services.registry import Family
 tts.__path__.append({str(tmp_path)!r})
 registry.FAMILIES += ({row},)
-from omnibus_deploy.cli import main
+from omnibus_deploy.cli.app import main
 main()
 """
     site.spawn([sys.executable, "-c", program, "worker", "beeper", "--nats", site.nats], "Serving").ready()

@@ -18,7 +18,7 @@ from PIL import Image
 from schemathesis.checks import not_a_server_error
 
 from omnibus import ChatRequest, OmnibusError
-from omnibus.errors import SetupError, validated
+from omnibus.errors import SetupError, validate_fields
 from omnibus.protocol import wire
 from omnibus.transport.broker_url import BrokerUrl
 from omnibus.transport.exchange import _known_frame
@@ -26,19 +26,19 @@ from omnibus_deploy.bench import loadgen as load
 from omnibus_deploy.cli import backups
 from omnibus_deploy.cli import long_text as books
 from omnibus_deploy.stack.config import SHIPPED, Stack
-from omnibus_gateway.dispatch.media import Media, inline_file
+from omnibus_gateway.dispatch.media import MediaFetcher, inline_file
 from omnibus_gateway.policy import Policy
 from omnibus_gateway.responses.chat import transcript_of
 from omnibus_gateway.routes import chat, transcriptions, voices
-from omnibus_services.media.image_io import read_picture
-from omnibus_services.media.reference_audio import checked_media_type
+from omnibus_services.media.image_io import read_image
+from omnibus_services.media.reference_audio import check_reference_audio
 from omnibus_services.omni.hyperclovax.routing import TagReader
-from omnibus_services.runtime.reply_channel import Caller
+from omnibus_services.runtime.reply_channel import ReplyChannel
 from omnibus_services.text.languages import language_code
-from omnibus_services.text.markdown import without_markdown
-from omnibus_services.text.normalize_en import read_aloud
-from omnibus_services.thinker.output_parser import CALL, THINK, Reader
-from omnibus_services.transcriber.chunker import Tape
+from omnibus_services.text.markdown import strip_markdown
+from omnibus_services.text.normalize_en import normalize_english
+from omnibus_services.thinker.output_parser import CALL, THINK, OutputParser
+from omnibus_services.transcriber.chunker import AudioChunker
 from omnibus_services.tts.kokoro.styles import blend_parts
 from omnibus_services.tts.profiles import MANIFEST, load_profiles
 from tests.e2e.test_observability import DELTA, WAV
@@ -122,7 +122,7 @@ def in_a_file(parse, name="file"):
 
 
 def chat_body(fields):
-    body = validated(chat.ChatBody, fields)
+    body = validate_fields(chat.ChatBody, fields)
     chat._uris_in(body.messages)
     chat._request_of(body, {})
 
@@ -140,7 +140,7 @@ PARSERS = {
     "replies": (packed_frames, lambda data: _known_frame(wire.unpack(data))),
     "control messages": (
         packed_frames,
-        lambda data: Caller(None, "", "", None, None)._obey(wire.unpack(data), 1),
+        lambda data: ReplyChannel(None, "", "", None, None)._obey(wire.unpack(data), 1),
     ),
     "chats": (shaped_like(CHAT), chat_body),
     "voice forms": (
@@ -157,20 +157,20 @@ PARSERS = {
         st.tuples(
             st.sampled_from(["http://", "file:"]), made_of("/", "[", "]", ":", "@", "%00", "xn--", "..")
         ).map("".join),
-        lambda url: asyncio.run(Media(Policy()).fetched([url], "f", 1)),
+        lambda url: asyncio.run(MediaFetcher(Policy()).fetched([url], "f", 1)),
     ),
     "audio ids": (made_of("ME======", "7777777Y", "A").map("audio_".__add__), transcript_of),
     "broker URLs": (
         made_of("nats://", "a", ":", "@", ",", "[", "]", "?", "&", "inbox=", "replicas=", "1", "%"),
         BrokerUrl.parse,
     ),
-    "English": (prose, read_aloud),
-    "Markdown": (prose, without_markdown),
+    "English": (prose, normalize_english),
+    "Markdown": (prose, strip_markdown),
     "languages": (made_of("en", "-", "French", " "), language_code),
     "blends": (made_of("a", "+", "(", ")", "1", ".", "0", "9" * 400), blend_parts),
     "a thinker's tags": (
         tagged,
-        lambda text: read_through(Reader(["STOP"], [THINK, CALL], None, False), text),
+        lambda text: read_through(OutputParser(["STOP"], [THINK, CALL], None, False), text),
     ),
     "an omni thinker's tags": (
         tagged,
@@ -178,11 +178,11 @@ PARSERS = {
             TagReader(ChatRequest(messages=[{"role": "user", "content": "a"}], tools=TOOLS), None), text
         ),
     ),
-    "samples": (recordings, checked_media_type),
-    "recordings": (recordings, Tape),
+    "samples": (recordings, check_reference_audio),
+    "recordings": (recordings, AudioChunker),
     "pictures": (
         mutated(*map(picture, ("png", "jpeg", "gif", "webp", "tiff", "bmp"))),
-        lambda file: read_picture(file, "f"),
+        lambda file: read_image(file, "f"),
     ),
     "other servers' audio": (
         mutated(WAV + bytes(8), DELTA),

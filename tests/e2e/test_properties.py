@@ -11,7 +11,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from omnibus import Audio, Client, Image, Text
 from omnibus.protocol import wire
 from omnibus.protocol.frames import REPLIES
-from omnibus.protocol.requests.voices import folded
+from omnibus.protocol.requests.voices import fold_name
 from omnibus.text import MAX_SENTENCE_CHARACTERS, Splitter
 from omnibus.voice_store import VoiceStore
 from omnibus_services.runtime.reply_channel import _fitted
@@ -91,12 +91,14 @@ def test_the_voice_store_is_a_dictionary_and_keeps_nothing_else(tmp_path):
             await writer.prepare()
             for number, (name, size) in enumerate(changes):
                 if size:
-                    expected[folded(name)] = (name, data := bytes([number]) * size)
+                    expected[fold_name(name)] = (name, data := bytes([number]) * size)
                     await writer.put(info(name), data)
                 else:
-                    assert await writer.remove(name) == bool(expected.pop(folded(name), None))
+                    assert await writer.remove(name) == bool(expected.pop(fold_name(name), None))
                 found = [await reader.read(manifest.name) for manifest in await reader.manifests()]
-                assert {folded(manifest.name): (manifest.name, data) for manifest, data in found} == expected
+                assert {
+                    fold_name(manifest.name): (manifest.name, data) for manifest, data in found
+                } == expected
             assert await values(reader._broker, "chunk.>", reader._name.removesuffix("-voices")) == sum(
                 manifest.chunks for manifest, _ in found
             )

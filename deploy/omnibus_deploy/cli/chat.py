@@ -14,7 +14,7 @@ from omnibus.formats import FORMATS
 from omnibus.protocol.kinds import CHAT
 from omnibus.protocol.subjects import DEFAULT_NAMESPACE
 from omnibus.transport.broker import DEFAULT_URL
-from omnibus.transport.stream import prepended
+from omnibus.transport.stream import prepend_frames
 from omnibus_deploy.cli import flags
 from omnibus_deploy.cli.common import chosen_model, format_for, running_stack, write
 from omnibus_deploy.cli.recording import read_recording
@@ -93,7 +93,7 @@ async def _turn(client: Client, model: str | None, request: dict[str, Any], outp
             async for frame in (shown := printed(frames)):
                 if isinstance(frame, Audio) and output:  # the rest of the frames are read here
                     async with record(
-                        prepended(frame, shown), format_for(output, list(FORMATS))
+                        prepend_frames(frame, shown), format_for(output, list(FORMATS))
                     ) as recording:
                         write(output, recording.file)
                     typer.echo(f"Wrote {output}: {recording.seconds:.1f} s, by {card.name}.", err=True)

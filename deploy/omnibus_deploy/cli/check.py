@@ -14,9 +14,9 @@ import uvloop
 
 from omnibus import Client, Text
 from omnibus.audio import record
-from omnibus.errors import OmnibusError, SetupError, listed
+from omnibus.errors import OmnibusError, SetupError, format_list
 from omnibus.protocol.kinds import SPEECH, TRANSCRIPTION, Kind
-from omnibus.transport.stream import prepended
+from omnibus.transport.stream import prepend_frames
 from omnibus_deploy.cli import flags
 from omnibus_deploy.stack.config import Stack
 from omnibus_services.registry import Family
@@ -123,7 +123,7 @@ async def _speak_all(stage: Service, texts: list[str], fields: dict[str, Any]) -
     except OmnibusError as error:
         if error.code != "broker_unavailable":  # which is where it looked for an upload of that name
             raise
-        names = listed([*able["supported_speakers"], *able["precomputed_speakers"]]) or "it has none"
+        names = format_list([*able["supported_speakers"], *able["precomputed_speakers"]]) or "it has none"
         raise SetupError(
             f"--voice takes one of the model's own ({names}). To clone, use --ref-audio."
         ) from None
@@ -134,7 +134,7 @@ async def _speak(stage: Service, fields: dict[str, Any]) -> _Said:
     frames = await stage.accept(fields, None)
     first = await anext(frames)
     first_audio = time.perf_counter() - started
-    async with record(prepended(first, frames), "wav") as recording:
+    async with record(prepend_frames(first, frames), "wav") as recording:
         end, took = recording.end, time.perf_counter() - started
         seconds, cut = end.usage.audio_seconds or 0, end.finish_reason == "length"
         return _Said(recording.file.read(), seconds, first_audio, took, cut)

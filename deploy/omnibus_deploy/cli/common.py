@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO
 
 from omnibus import Card, Client, OmnibusError
-from omnibus.errors import SetupError, listed, quoted
+from omnibus.errors import SetupError, format_list, quote_text
 from omnibus.protocol.kinds import Kind
 from omnibus.protocol.subjects import model_token
 
@@ -38,15 +38,17 @@ def chosen_model(cards: list[Card], kind: Kind, model: str | None) -> Card:
     for card in fitting:
         if not model or model_token(model) == model_token(card.name):
             return card
-    names = listed(card.name for card in fitting)
-    raise SetupError(f"No {kind.name} model {quoted(model or '')} is running. Choose from: {names}.")
+    names = format_list(card.name for card in fitting)
+    raise SetupError(f"No {kind.name} model {quote_text(model or '')} is running. Choose from: {names}.")
 
 
 def format_for(output: Path, formats: list[str]) -> str:
     """The format that the suffix names, or without one the first. Asked before any work is done."""
     name = output.suffix.lower().removeprefix(".") or formats[0]
     if name not in formats:
-        raise SetupError(f"Cannot write {output.suffix} files. End the name in one of: {listed(formats)}.")
+        raise SetupError(
+            f"Cannot write {output.suffix} files. End the name in one of: {format_list(formats)}."
+        )
     if not output.parent.is_dir():
         raise SetupError(f"Cannot write {output}: there is no folder {output.parent}.")
     return name

@@ -29,9 +29,9 @@ def gateway(
 ) -> None:
     """Run the gateway alone. A stack gives it aliases, defaults and the models to expect."""
     from omnibus_gateway import server  # here, to spare every other command Litestar's import
-    from omnibus_gateway.dispatch.catalog import Routing
+    from omnibus_gateway.dispatch.catalog import ModelRouting
 
     logs.set_up(log_format, log_level, serving=True)
     told = Stack.named(stack) if stack else Stack()
-    routing = Routing(tuple(told.workers), told.defaults, told.aliases.models, told.aliases.voices)
+    routing = ModelRouting(tuple(told.workers), told.defaults, told.aliases.models, told.aliases.voices)
     uvloop.run(server.serve(Client(nats, namespace), routing, policy_from_flags(context), host, port))

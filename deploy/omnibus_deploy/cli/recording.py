@@ -9,7 +9,7 @@ from omnibus.encoders import open_encoder
 from omnibus.errors import SetupError
 from omnibus.formats import FORMATS
 from omnibus.transcripts import MAX_FILE_BYTES
-from omnibus_services.media.audio_io import mono_pieces
+from omnibus_services.media.audio_io import decode_mono_chunks
 
 _RATE = 16_000
 
@@ -19,7 +19,7 @@ def read_recording(path: Path) -> bytes:
     file = path.read_bytes()
     if len(file) <= MAX_FILE_BYTES:
         return file
-    pieces = (Audio(samples=piece, sample_rate=_RATE) for piece in mono_pieces(file, "file", _RATE))
+    pieces = (Audio(samples=piece, sample_rate=_RATE) for piece in decode_mono_chunks(file, "file", _RATE))
     encoder = open_encoder(FORMATS["opus"], Audio(samples=np.zeros(0, np.float32), sample_rate=_RATE))
     sound = b"".join([encoder.header(finished=False), *map(encoder.encode, pieces), encoder.flush()])
     if len(sound) > MAX_FILE_BYTES:

@@ -14,7 +14,7 @@ from omnibus.formats import FORMATS
 from omnibus.protocol.kinds import SPEECH
 from omnibus.protocol.subjects import DEFAULT_NAMESPACE
 from omnibus.transport.broker import DEFAULT_URL
-from omnibus.voice_continuity import Narration
+from omnibus.voice_continuity import VoiceContinuity
 from omnibus_deploy.cli import flags
 from omnibus_deploy.cli.common import chosen_model, format_for, running_stack, write
 from omnibus_deploy.cli.long_text import frames_of_book, read_book
@@ -64,7 +64,7 @@ async def _say(
 ) -> None:
     async with running_stack(client) as cards:
         model = chosen_model(cards, SPEECH, model).name
-        narration = Narration(fields["seed"])
+        narration = VoiceContinuity(fields["seed"])
         book = frames_of_book(
             text, lambda part: client.speak(model, part, **fields | narration.fields_for(part))
         )

@@ -7,13 +7,13 @@ from typing import Annotated
 import typer
 from platformdirs import user_data_path
 
-from omnibus.errors import listed
+from omnibus.errors import format_list
 from omnibus.protocol.subjects import DEFAULT_NAMESPACE
 from omnibus_deploy import logs
 from omnibus_deploy.cli import flags
 from omnibus_deploy.cli.serving import SOURCE_HELP, apply_worker_flags, policy_from_flags
 from omnibus_deploy.stack.config import Stack
-from omnibus_deploy.supervisor.launch import Site
+from omnibus_deploy.supervisor.launch import ServeConfig
 from omnibus_deploy.supervisor.launch import serve as serve_stack
 from omnibus_services.registry import TORCH_EXTRA
 
@@ -68,10 +68,12 @@ def serve(
         _leave_out_what_is_not_installed(stack)
     apply_worker_flags(stack, context)
     data_dir = data_dir or user_data_path("omnibus")
-    serve_stack(stack, Site(host, port, nats_port, nats, namespace, data_dir, policy, log_format, log_level))
+    serve_stack(
+        stack, ServeConfig(host, port, nats_port, nats, namespace, data_dir, policy, log_format, log_level)
+    )
 
 
 def _leave_out_what_is_not_installed(stack: Stack) -> None:
     lacking = {name for name, entry in stack.models.items() if not entry.resolve(name)[0].installed}
     if gone := stack.leave_out(lacking):
-        log.warning("Leaving out %s, which need %s", listed(gone), TORCH_EXTRA)
+        log.warning("Leaving out %s, which need %s", format_list(gone), TORCH_EXTRA)

@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.table import Table
 
 from omnibus import Card, Client, OmnibusError
-from omnibus.errors import listed
+from omnibus.errors import format_list
 from omnibus.protocol.subjects import DEFAULT_NAMESPACE
 from omnibus.transport.broker import DEFAULT_URL
 from omnibus_deploy.cli import flags
@@ -74,7 +74,7 @@ def _table(cards: list[Card], width: int) -> Table:
             str(timedelta(seconds=max(int(time.time()) - card.started, 0))),
             card.worker,
             card.subject,
-            listed(card.voices, limit=5),
+            format_list(card.voices, limit=5),
         )
         table.add_row(*cells[: len(table.columns)])
     return table

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from omnibus import Client
-from omnibus.errors import validated
+from omnibus.errors import validate_fields
 from omnibus.protocol.kinds import TRANSCRIPTION
 from omnibus.protocol.subjects import DEFAULT_NAMESPACE
 from omnibus.transcripts import Transcript, TranscriptionRequest
@@ -41,7 +41,7 @@ def transcribe(
         "task": "translate" if translate else "transcribe",
         "timestamp_granularities": {"text": [], "verbose_json": ["segment", "word"]}.get(name, ["segment"]),
     }
-    request, client = validated(TranscriptionRequest, fields), Client(nats, namespace)
+    request, client = validate_fields(TranscriptionRequest, fields), Client(nats, namespace)
 
     async def listen() -> Transcript:
         async with running_stack(client) as cards:

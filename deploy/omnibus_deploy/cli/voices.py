@@ -10,8 +10,8 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from omnibus import Client, OmnibusError
-from omnibus.errors import SetupError, validated
-from omnibus.protocol.requests.voices import AddVoice, folded
+from omnibus.errors import SetupError, validate_fields
+from omnibus.protocol.requests.voices import AddVoice, fold_name
 from omnibus.protocol.subjects import DEFAULT_NAMESPACE
 from omnibus.transport.broker import DEFAULT_URL
 from omnibus_deploy.cli import flags
@@ -34,7 +34,7 @@ def list_voices(
 ) -> None:
     """List the built-in, precomputed and uploaded voices."""
     listing = _with_stack(nats, namespace, lambda client: client.voices("list", model=model))
-    uploads = {folded(voice["name"]): voice for voice in listing["uploaded_voices"]}
+    uploads = {fold_name(voice["name"]): voice for voice in listing["uploaded_voices"]}
     for name in listing["voices"]:
         voice = uploads.get(name)
         kind = voice and ("sample" if voice["embedding_source"] == "audio" else "embedding")
@@ -71,7 +71,7 @@ def add(
     except (OSError, ValueError) as error:
         raise SetupError(f"Cannot read {file}: {error}.") from None
     _with_stack(
-        nats, namespace, lambda client: client.voices("add", **validated(AddVoice, fields).model_dump())
+        nats, namespace, lambda client: client.voices("add", **validate_fields(AddVoice, fields).model_dump())
     )
     typer.echo(f"Added {name}.", err=True)
 
@@ -131,7 +131,7 @@ def import_voices(
         restored = 0
         for entry, read in readers.items():
             try:
-                await client.voices("add", **validated(AddVoice, read()).model_dump())
+                await client.voices("add", **validate_fields(AddVoice, read()).model_dump())
                 restored += 1
             except Exception as error:  # zip, JSON, safetensors and the service each have their own
                 if isinstance(error, OmnibusError) and error.status >= 500:

@@ -9,7 +9,7 @@ import typer
 import uvloop
 
 from omnibus import Client
-from omnibus.errors import SetupError, listed
+from omnibus.errors import SetupError, format_list
 from omnibus.protocol.subjects import DEFAULT_NAMESPACE
 from omnibus.transport.broker import DEFAULT_URL
 from omnibus_deploy import logs
@@ -64,7 +64,7 @@ def worker(
     if what not in whole.models:
         raise SetupError(
             f"A worker runs one model of a stack: omnibus worker NAME --stack FILE. "
-            f"Names: {listed(whole.workers)}."
+            f"Names: {format_list(whole.workers)}."
         )
     chosen = Stack(models={what: whole.models[what]})
     apply_worker_flags(chosen, context)
@@ -72,7 +72,7 @@ def worker(
     family, spec = entry.resolve(name, stage=stage)
     if stage is None and len(family.stages) > 1:
         raise SetupError(
-            f"{name} needs a worker for each of its stages. Give --stage: {listed(family.stages)}."
+            f"{name} needs a worker for each of its stages. Give --stage: {format_list(family.stages)}."
         )
     if gpu_locks and not spec.device:
         take_a_gpu(gpu_locks)

@@ -10,7 +10,7 @@ from typing import Any, Self
 import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
-from omnibus.errors import SetupError, listed
+from omnibus.errors import SetupError, format_list
 from omnibus.protocol.kinds import KINDS
 from omnibus.protocol.subjects import model_token
 from omnibus_services.pipeline.stage import Chain
@@ -46,7 +46,7 @@ class ModelEntry(BaseModel):
         device = self.device
         for named in (stage, *(device if isinstance(device, dict) else ())):
             if named not in (None, *family.stages):
-                raise SetupError(f"{name} has no stage {named!r}. It has: {listed(family.stages)}.")
+                raise SetupError(f"{name} has no stage {named!r}. It has: {format_list(family.stages)}.")
         device = device.get(stage or family.stages[0]) if isinstance(device, dict) else device
         devices: Sequence[str | None] = device if isinstance(device, list) else [device] * self.replicas
         if len(devices) != self.replicas:
@@ -123,7 +123,7 @@ class Stack(BaseModel):
     def named(cls, name: str) -> Self:
         """For `--stack`, which takes no model's name."""
         if not _stack_file(name):
-            shipped = listed(path.stem for path in SHIPPED.glob("*.toml"))
+            shipped = format_list(path.stem for path in SHIPPED.glob("*.toml"))
             raise SetupError(f"--stack takes a .toml file or a shipped stack ({shipped}), not {name!r}.")
         return cls.of([name])
 
@@ -193,14 +193,16 @@ class Stack(BaseModel):
         targets |= {f"[aliases.models] {alias}": name for alias, name in self.aliases.models.items()}
         for where, name in targets.items():
             if name not in self.workers:
-                raise SetupError(f"{where}: {name!r} is not in the stack, which has: {listed(self.workers)}.")
+                raise SetupError(
+                    f"{where}: {name!r} is not in the stack, which has: {format_list(self.workers)}."
+                )
         for pipeline, entry in self.pipelines.items():
             for stage, name in entry.models.items():
                 fitting = [key for key, model in self.models.items() if stage in model.resolve(key)[0].stages]
                 if name not in fitting:
                     raise SetupError(
                         f"[pipelines.{pipeline}] {stage}: {name!r} is no {stage} of the stack, "
-                        f"which has: {listed(fitting) or 'none'}."
+                        f"which has: {format_list(fitting) or 'none'}."
                     )
 
     def _redirect(self, old: str, new: str) -> None:

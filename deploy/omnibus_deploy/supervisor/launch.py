@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Site:
+class ServeConfig:
     """Where a stack runs."""
 
     host: str
@@ -67,7 +67,7 @@ class Site:
         return {"0.0.0.0": _LOOPBACK, "::": "::1"}.get(self.host, self.host)
 
 
-def serve(stack: Stack, site: Site) -> None:
+def serve(stack: Stack, site: ServeConfig) -> None:
     """All that can fail quickly is tried before anything is downloaded or started."""
     client = Client(site.broker_url, site.namespace)
     stack.check_names()
@@ -102,7 +102,7 @@ async def _try_broker(url: str) -> None:
         pass
 
 
-def _broker_command(site: Site) -> list[str]:
+def _broker_command(site: ServeConfig) -> list[str]:
     binary = find_nats_server()
     # Older servers refuse the option, and sync every two minutes.
     sync = "sync_interval: always" if version_of(binary) >= (2, 10) else ""
@@ -123,7 +123,7 @@ def _claim(data_dir: Path) -> None:
 
 
 def _commands(
-    stack: Stack, models: dict[str, tuple[Family, ModelSpec]], stack_file: Path, site: Site
+    stack: Stack, models: dict[str, tuple[Family, ModelSpec]], stack_file: Path, site: ServeConfig
 ) -> dict[str, list[str]]:
     omnibus, stack_flag = [sys.executable, "-P", "-m", "omnibus_deploy"], ["--stack", str(stack_file)]
     commands = {"gateway": [*omnibus, "gateway", *stack_flag, "--host", site.host, "--port", str(site.port)]}
@@ -151,7 +151,11 @@ def _commands(
 
 
 async def _supervise(
-    stack: Stack, site: Site, client: Client, broker_command: list[str] | None, commands: dict[str, list[str]]
+    stack: Stack,
+    site: ServeConfig,
+    client: Client,
+    broker_command: list[str] | None,
+    commands: dict[str, list[str]],
 ) -> None:
     # Our own settings are in the stack file by now. The URL may hold a password, so it is no argument.
     environment = {key: value for key, value in os.environ.items() if not key.startswith("OMNIBUS_")}
@@ -204,7 +208,9 @@ def _variables(**flags: object) -> dict[str, str]:
     return {f"OMNIBUS_{name.upper()}": str(value) for name, value in flags.items() if value}
 
 
-async def _announce_when_ready(stack: Stack, site: Site, client: Client, children: list[Child]) -> None:
+async def _announce_when_ready(
+    stack: Stack, site: ServeConfig, client: Client, children: list[Child]
+) -> None:
     log.info("Starting the gateway and loading: %s", ", ".join([*stack.workers, VOICES]))
     while not (cards := await _cards_if_ready(stack, site, client)):  # noqa: ASYNC110 (other processes set no event)
         await asyncio.sleep(0.1)
@@ -231,7 +237,7 @@ async def _announce_when_ready(stack: Stack, site: Site, client: Client, childre
     )
 
 
-async def _cards_if_ready(stack: Stack, site: Site, client: Client) -> list[Card]:
+async def _cards_if_ready(stack: Stack, site: ServeConfig, client: Client) -> list[Card]:
     try:
         async with client:
             cards = await client.discover()

@@ -11,7 +11,7 @@ from omnibus import Client, Frame, OmnibusError
 from omnibus.audio import Encoding, Recording, record
 from omnibus.formats import AudioFormat
 from omnibus.protocol.kinds import Kind
-from omnibus.transport.stream import prepended
+from omnibus.transport.stream import prepend_frames
 from omnibus_gateway.dispatch.catalog import Catalog
 from omnibus_gateway.routes.metrics import FAILED_CALLS
 
@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Call(Generic[Request]):
+class WorkerCall(Generic[Request]):
     kind: Kind
     asked_for: str  # the request's `model`
     model: str  # the served name that it stands for
@@ -28,7 +28,7 @@ class Call(Generic[Request]):
 
 
 @dataclass(frozen=True)
-class AudioCall(Call[Request]):
+class AudioCall(WorkerCall[Request]):
     format: AudioFormat
 
 
@@ -38,7 +38,7 @@ class Workers:
         self._catalog = catalog
 
     @asynccontextmanager
-    async def frames(self, call: Call[BaseModel]) -> AsyncIterator[AsyncIterator[Frame]]:
+    async def frames(self, call: WorkerCall[BaseModel]) -> AsyncIterator[AsyncIterator[Frame]]:
         """Once the first has come, from the first of the kind's stages that has the model."""
         try:
             async with self._frames(call) as frames:
@@ -49,11 +49,11 @@ class Workers:
             raise
 
     @asynccontextmanager
-    async def _frames(self, call: Call[BaseModel]) -> AsyncIterator[AsyncIterator[Frame]]:
+    async def _frames(self, call: WorkerCall[BaseModel]) -> AsyncIterator[AsyncIterator[Frame]]:
         for stage in call.kind.stages:
             async with self._client.run(stage, call.model, call.request) as frames:
                 try:
-                    whole = prepended(await anext(frames), frames)
+                    whole = prepend_frames(await anext(frames), frames)
                 except OmnibusError as error:
                     if error.code != "no_worker" or error.stage:
                         raise
@@ -66,7 +66,7 @@ class Workers:
         raise await self._catalog.absence(call.kind, call.asked_for, call.model)
 
     async def whole(
-        self, call: Call[BaseModel], collect: Callable[[AsyncIterator[Frame]], Awaitable[Result]]
+        self, call: WorkerCall[BaseModel], collect: Callable[[AsyncIterator[Frame]], Awaitable[Result]]
     ) -> Result:
         """Its caller has had nothing yet, so after a lost worker it starts again."""
         try:

@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass, field
 
 from omnibus import Card, Client, OmnibusError
-from omnibus.errors import invalid_field, listed, quoted
+from omnibus.errors import format_list, invalid_field, quote_text
 from omnibus.protocol.cards import missing
 from omnibus.protocol.kinds import Kind
 from omnibus.protocol.subjects import model_token
@@ -14,7 +14,7 @@ _SECOND_LOOK_SECONDS = 0.4
 
 
 @dataclass(frozen=True)
-class Routing:
+class ModelRouting:
     """What a stack file tells the gateway."""
 
     expected: tuple[str, ...] = ()
@@ -26,7 +26,7 @@ class Routing:
 class Catalog:
     """Requests go to a subject, never by this list, so that discovery costs them no time."""
 
-    def __init__(self, client: Client, routing: Routing) -> None:
+    def __init__(self, client: Client, routing: ModelRouting) -> None:
         self.routing = routing
         self._client = client
         self._cards: list[Card] = []
@@ -69,18 +69,20 @@ class Catalog:
         others = {model_token(card.name): card.stage for card in cards if not {*card.stages} & {*kind.stages}}
         fitting = [card.name for card in kind.among(cards)]
         known = [*fitting, *(name for name in self.routing.expected if model_token(name) not in others)]
-        choice = f"Choose from: {listed(known)}." if fitting else kind.none_running
+        choice = f"Choose from: {format_list(known)}." if fitting else kind.none_running
         is_known = model_token(model) in map(model_token, known)
         if not is_known and (stage := others.get(model_token(model))):
             return invalid_field(
-                "model", f"{quoted(model)} is no {kind.name} model; its stage is {stage}. {choice}"
+                "model", f"{quote_text(model)} is no {kind.name} model; its stage is {stage}. {choice}"
             )
         chosen_by_us = asked_for != model
         if not cards or chosen_by_us or is_known:
             return OmnibusError(
-                "no_worker", f"No worker is serving the {kind.name} model {quoted(model)} now.", "model"
+                "no_worker", f"No worker is serving the {kind.name} model {quote_text(model)} now.", "model"
             )
-        return OmnibusError("model_not_found", f"model: There is no model {quoted(model)}. {choice}", "model")
+        return OmnibusError(
+            "model_not_found", f"model: There is no model {quote_text(model)}. {choice}", "model"
+        )
 
     async def check_health(self) -> None:
         """Raise unless every expected model has a worker, or with none expected, any model has."""
@@ -88,7 +90,7 @@ class Catalog:
         if missing(self.routing.expected, cards) or not cards:
             cards = await self._models(_SECOND_LOOK_SECONDS)
         if absent := missing(self.routing.expected, cards):
-            raise OmnibusError("no_worker", f"No worker is serving: {listed(absent)}.")
+            raise OmnibusError("no_worker", f"No worker is serving: {format_list(absent)}.")
         if not cards:
             raise OmnibusError("no_worker", "No model has a worker.")
 

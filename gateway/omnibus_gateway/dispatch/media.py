@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 import httpx2
 
-from omnibus.errors import OmnibusError, invalid_field, quoted
+from omnibus.errors import OmnibusError, invalid_field, quote_text
 from omnibus_gateway.policy import Policy
 
 FETCH_SECONDS = 10  # for all of a request's files
@@ -25,7 +25,7 @@ def inline_file(uri: str, field: str, example: str = "audio/wav") -> bytes:
     raise invalid_field(field, f"Send the file inline, as data:{example};base64,...")
 
 
-class Media:
+class MediaFetcher:
     def __init__(self, policy: Policy) -> None:
         self._domains = policy.media_domains
         self._folder = policy.media_folder and policy.media_folder.resolve()
@@ -70,7 +70,9 @@ class Media:
                         self._check((request := response.next_request).url)
                         continue
                     if response.status_code != 200:
-                        raise _RefusedError(f"{quoted(request.url.host)} answered {response.status_code}.")
+                        raise _RefusedError(
+                            f"{quote_text(request.url.host)} answered {response.status_code}."
+                        )
                     file = bytearray()
                     async for chunk in response.aiter_raw():
                         file += chunk
@@ -90,7 +92,7 @@ class Media:
     def _check(self, url: httpx2.URL) -> None:
         if not self.allows(url):
             raise _RefusedError(
-                f"{quoted(url.netloc.decode())} is not among the server's --allowed-media-domains. "
+                f"{quote_text(url.netloc.decode())} is not among the server's --allowed-media-domains. "
                 "Send the file inline, as a base64 data: URI."
             )
 

@@ -12,11 +12,11 @@ from omnibus.formats import FORMATS, format_named
 from omnibus.protocol.kinds import SPEECH
 from omnibus.protocol.requests.base import Request
 from omnibus.protocol.requests.speech import SpeechFields
-from omnibus.protocol.requests.voices import MAX_SAMPLE_BYTES, folded
+from omnibus.protocol.requests.voices import MAX_SAMPLE_BYTES, fold_name
 from omnibus.voice_store import StoreUnavailableError, VoiceStore
 from omnibus_gateway.dispatch.calls import AudioCall, Workers
 from omnibus_gateway.dispatch.catalog import Catalog
-from omnibus_gateway.dispatch.media import Media, inline_file
+from omnibus_gateway.dispatch.media import MediaFetcher, inline_file
 from omnibus_gateway.responses.audio import rate_for
 
 OPENAI_PCM_RATE = 24_000
@@ -46,7 +46,7 @@ class Plan(AudioCall[SpeechRequest]):
 
 
 class Speaker(Workers):
-    def __init__(self, client: Client, catalog: Catalog, media: Media) -> None:
+    def __init__(self, client: Client, catalog: Catalog, media: MediaFetcher) -> None:
         super().__init__(client, catalog)
         self.media = media
         self._uploads = VoiceStore(client.broker, client.namespace)
@@ -81,7 +81,7 @@ class Speaker(Workers):
         if voice is None or voice.lower() not in OPENAI_VOICES:
             return False
         card = await self._catalog.card(SPEECH, model)
-        if card and folded(voice) in map(folded, card.voices):
+        if card and fold_name(voice) in map(fold_name, card.voices):
             return False
         with suppress(StoreUnavailableError):  # a broker without JetStream has no uploads
             return not await self._uploads.find(voice)

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from omnibus import OmnibusError
 from omnibus.audio import unpadded
-from omnibus.errors import quoted, validated
+from omnibus.errors import quote_text, validate_fields
 from omnibus.protocol.requests.base import Request
 from omnibus_gateway.dispatch.speech_plan import OPENAI_PCM_RATE, Speaker, SpeechOrder
 from omnibus_gateway.errors import error_detail
@@ -98,18 +98,18 @@ class _Session:
     async def _obey(self, event: dict[str, Any]) -> None:
         match event["type"]:
             case "session.update":
-                settings = self._settings | validated(_Settings, event.get("session") or {}).given()
+                settings = self._settings | validate_fields(_Settings, event.get("session") or {}).given()
                 _order(settings, "")  # so that a bad value is refused here, and not kept
                 self._settings = settings
                 await self._send("session.updated", session=self._session())
             case "response.create":
-                await self._create(validated(_Response, event.get("response") or {}))
+                await self._create(validate_fields(_Response, event.get("response") or {}))
             case "response.cancel":
                 await self._cancel(event.get("response_id"))
             case other:
                 served = "session.update, response.create (with its text in `input`) and response.cancel"
                 raise OmnibusError(
-                    "unsupported", f"{quoted(other)} is not served. This socket speaks: {served}.", "type"
+                    "unsupported", f"{quote_text(other)} is not served. This socket speaks: {served}.", "type"
                 )
 
     async def _create(self, asked: _Response) -> None:
@@ -196,7 +196,7 @@ class _Session:
 
 def _order(settings: dict[str, Any], text: str) -> SpeechOrder:
     pcm = settings["format"]["type"] == "audio/pcm"
-    return validated(
+    return validate_fields(
         SpeechOrder,
         settings
         | {

@@ -18,7 +18,7 @@ from omnibus.errors import invalid_field
 from omnibus.formats import AudioFormat
 from omnibus.images import encode_image
 from omnibus.protocol.requests.chat import ChatRequest
-from omnibus.transport.stream import prepended
+from omnibus.transport.stream import prepend_frames
 from omnibus_gateway.dispatch.calls import AudioCall, Workers
 from omnibus_gateway.responses.reply import Reply
 
@@ -140,7 +140,7 @@ async def send_chunks(
                 await send("audio", {"audio": {"data": base64.b64encode(unsent[:whole]).decode()}})
                 unsent = unsent[whole:]
             elif isinstance(frame, Audio):
-                data, metadata = await _as_file(frame, prepended(End()), call.format)
+                data, metadata = await _as_file(frame, prepend_frames(End()), call.format)
                 await send("audio", {"content": data}, **metadata)
             elif isinstance(frame, Image):
                 await send("image", {"content": answer.pictures[-1:]})
@@ -173,7 +173,7 @@ def _as_part(image: Image) -> dict[str, Any]:
 async def _as_file(
     first: Audio, rest: AsyncIterator[Frame], audio_format: AudioFormat
 ) -> tuple[str, dict[str, Any]]:
-    async with record(prepended(first, rest), audio_format.name) as recording:
+    async with record(prepend_frames(first, rest), audio_format.name) as recording:
         data = "".join([base64.b64encode(chunk).decode() async for chunk in recording.chunks()])
     signal = recording.signal
     metadata = {

@@ -40,7 +40,7 @@ class Reply:
 
     async def write(self, data: bytes, last: bool = False) -> None:
         """Waits while the client does not read, which is how back-pressure reaches the worker."""
-        async with wire.patience("took no output"):
+        async with wire.stall_timeout("took no output"):
             await self._send({"type": "http.response.body", "body": data, "more_body": not last})
 
     async def event(self, kind: str, **fields: Any) -> None:

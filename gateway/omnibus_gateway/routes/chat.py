@@ -15,7 +15,7 @@ from omnibus.formats import AudioFormat, format_named
 from omnibus.protocol.kinds import CHAT
 from omnibus.protocol.requests.base import Request
 from omnibus.protocol.requests.chat import ChatRequest, SpeakingFields, ThinkingFields
-from omnibus.protocol.requests.decoders import PictureFields
+from omnibus.protocol.requests.decoders import ImageDecodingFields
 from omnibus.transcripts import MAX_FILE_BYTES
 from omnibus_gateway.dispatch.calls import AudioCall
 from omnibus_gateway.dispatch.catalog import Catalog
@@ -36,7 +36,7 @@ class _StreamOptions(Request):
     include_usage: bool = False
 
 
-class ChatBody(ThinkingFields, SpeakingFields, PictureFields):
+class ChatBody(ThinkingFields, SpeakingFields, ImageDecodingFields):
     model_config = ConfigDict(extra="allow")
 
     messages: list[dict[str, Any]] = Field(min_length=1, description="OpenAI's, with text, audio and images.")
@@ -86,7 +86,7 @@ def _uri_of(part: Any) -> str:
 def _request_of(body: ChatBody, files: dict[str, bytes]) -> ChatRequest:
     """`files` are those that were named by URL."""
     fields = body.model_dump(exclude={"model", "stream", "stream_options", "messages"}, exclude_unset=True)
-    return ChatRequest.checked(
+    return ChatRequest.parse(
         fields
         | {"messages": [_message(each, files) for each in body.messages], "dtype": "int16", "codes": False}
     )

@@ -21,7 +21,7 @@ from omnibus.errors import invalid_field
 from omnibus.images import IMAGE_FORMATS, encode_image, image_format_named
 from omnibus.protocol.kinds import IMAGE
 from omnibus.transport.stream import watched
-from omnibus_gateway.dispatch.calls import Call, Workers
+from omnibus_gateway.dispatch.calls import WorkerCall, Workers
 from omnibus_gateway.dispatch.catalog import Catalog
 from omnibus_gateway.errors import ERROR_RESPONSES, error_detail
 from omnibus_gateway.responses.reply import EVENT_STREAM, Reply, event, replying
@@ -74,7 +74,7 @@ async def create_images(data: ImageBody, catalog: Catalog, workers: Workers) -> 
     if data.progress and not data.stream:
         raise invalid_field("progress", "Progress comes as events. Set `stream` too.")
     request = ImageRequest.model_validate(data.model_dump())
-    call = Call(IMAGE, data.model, await catalog.model(IMAGE, data.model), request)
+    call = WorkerCall(IMAGE, data.model, await catalog.model(IMAGE, data.model), request)
 
     async def respond(reply: Reply) -> None:
         collect = partial(_collect, image_format, data.output_compression)
@@ -89,7 +89,7 @@ async def create_images(data: ImageBody, catalog: Catalog, workers: Workers) -> 
 
 async def _send_with_progress(
     workers: Workers,
-    call: Call[ImageRequest],
+    call: WorkerCall[ImageRequest],
     collect: Callable[[AsyncIterator[Frame]], Awaitable[_Pictures]],
     reply: Reply,
 ) -> None:

@@ -15,7 +15,7 @@ from pydantic import Field
 
 from omnibus import OmnibusError
 from omnibus.audio import Recording
-from omnibus.errors import validated
+from omnibus.errors import validate_fields
 from omnibus_gateway.dispatch.speech_plan import Speaker, SpeechOrder
 from omnibus_gateway.errors import ERROR_RESPONSES
 from omnibus_gateway.responses.audio import usage_fields
@@ -59,7 +59,7 @@ async def create_speech_batch(data: BatchBody, speaker: Speaker) -> ASGIApp:
         }
         try:
             async with slots:
-                plan = await speaker.plan(validated(SpeechOrder, defaults | own))
+                plan = await speaker.plan(validate_fields(SpeechOrder, defaults | own))
                 if plan.request.ref_audio is None:  # the default recording is read once
                     plan.request.ref_audio = shared.request.ref_audio
                     plan.request.ref_text = plan.request.ref_text or shared.request.ref_text

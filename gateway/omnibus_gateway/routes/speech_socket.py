@@ -9,11 +9,11 @@ from typing import Any, Literal
 from litestar import WebSocket, websocket
 
 from omnibus import End, OmnibusError
-from omnibus.errors import invalid_field, quoted, validated
+from omnibus.errors import invalid_field, quote_text, validate_fields
 from omnibus.protocol.requests.base import Request
 from omnibus.protocol.requests.speech import MAX_INPUT_CHARACTERS
 from omnibus.text import Splitter
-from omnibus.voice_continuity import Narration
+from omnibus.voice_continuity import VoiceContinuity
 from omnibus_gateway.dispatch.speech_plan import Plan, Speaker, SpeechOrder
 from omnibus_gateway.responses.sockets import Socket, conversation
 
@@ -122,9 +122,9 @@ class _Session:
             raise invalid_field("type", "The first message must be `session.config`.")
         if self._characters:
             raise invalid_field("type", "Send `input.done` before another `session.config`.")
-        config = validated(_Config, event)
+        config = validate_fields(_Config, event)
         self._plan, self._config = await self._speaker.plan(config), config
-        self._narration = Narration(config.seed)
+        self._narration = VoiceContinuity(config.seed)
         self._splitter = Splitter(config.split_granularity)
 
     async def _obey(self, event: dict[str, Any]) -> None:
@@ -136,7 +136,7 @@ class _Session:
             case "session.config":
                 await self._configure(event)
             case "input.text":
-                text = validated(_Text, event).text
+                text = validate_fields(_Text, event).text
                 if self._characters + len(text) > MAX_INPUT_CHARACTERS:
                     raise invalid_field(
                         "text", f"An utterance has at most {MAX_INPUT_CHARACTERS} characters."
@@ -153,7 +153,7 @@ class _Session:
                 self._splitter = Splitter(self._config.split_granularity)
             case other:
                 raise invalid_field(
-                    "type", f"{quoted(other)} is not input.text, input.done or session.close."
+                    "type", f"{quote_text(other)} is not input.text, input.done or session.close."
                 )
 
     def _queue_pieces(self) -> None:

@@ -11,7 +11,7 @@ from litestar.openapi import ResponseSpec
 from litestar.types import ASGIApp
 
 from omnibus import OmnibusError, Text
-from omnibus.errors import invalid_field, unsupported_field, validated
+from omnibus.errors import invalid_field, unsupported_field, validate_fields
 from omnibus.protocol.kinds import TRANSCRIPTION
 from omnibus.transcripts import (
     MAX_FILE_BYTES,
@@ -21,7 +21,7 @@ from omnibus.transcripts import (
     TranscriptionFields,
     TranscriptionRequest,
 )
-from omnibus_gateway.dispatch.calls import Call, Workers
+from omnibus_gateway.dispatch.calls import WorkerCall, Workers
 from omnibus_gateway.dispatch.catalog import Catalog
 from omnibus_gateway.errors import ERROR_RESPONSES
 from omnibus_gateway.responses.forms import form_parts, upload_operation
@@ -65,7 +65,7 @@ async def create_translation(request: Request[Any, Any, Any], catalog: Catalog, 
 
 async def _transcribe(task: str, http: Request[Any, Any, Any], catalog: Catalog, workers: Workers) -> ASGIApp:
     form = await asyncio.to_thread(_read_form, http.headers.get("content-type", ""), await http.body())
-    request = validated(
+    request = validate_fields(
         TranscriptionRequest,
         form.model_dump()
         | {
@@ -76,7 +76,7 @@ async def _transcribe(task: str, http: Request[Any, Any, Any], catalog: Catalog,
             or ["segment"] * (form.response_format in TIMED_FORMATS),
         },
     )
-    call = Call(TRANSCRIPTION, form.model, await catalog.model(TRANSCRIPTION, form.model), request)
+    call = WorkerCall(TRANSCRIPTION, form.model, await catalog.model(TRANSCRIPTION, form.model), request)
 
     async def send_whole(reply: Reply) -> None:
         transcript = await workers.whole(call, Transcript.of)
@@ -100,7 +100,7 @@ def _read_form(content_type: str, body: bytes) -> _Form:
         raise OmnibusError(
             "too_large", "file: The file is over 25 MiB. Send it as mp3 or opus, or in parts.", "file"
         )
-    form = validated(_Form, fields)
+    form = validate_fields(_Form, fields)
     if form.include:
         raise unsupported_field("include", "No model gives these. Leave the field out.")
     if "word" in form.timestamp_granularities and form.response_format != "verbose_json":
@@ -110,7 +110,7 @@ def _read_form(content_type: str, body: bytes) -> _Form:
     return form
 
 
-async def _send_events(workers: Workers, call: Call[TranscriptionRequest], reply: Reply) -> None:
+async def _send_events(workers: Workers, call: WorkerCall[TranscriptionRequest], reply: Reply) -> None:
     """Each event has OpenAI's keys and vLLM's."""
     chunk: dict[str, Any] = {"id": f"transcribe-{secrets.token_hex(12)}", "object": "transcription.chunk"}
     chunk |= {"created": int(time.time()), "model": call.model}

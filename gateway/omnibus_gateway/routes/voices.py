@@ -6,7 +6,7 @@ from typing import Any
 
 from litestar import Request, delete, get, post
 
-from omnibus.errors import invalid_field, unsupported_field, validated
+from omnibus.errors import invalid_field, unsupported_field, validate_fields
 from omnibus.protocol.kinds import SPEECH
 from omnibus.protocol.requests.voices import AddVoice
 from omnibus_gateway.dispatch.calls import Workers
@@ -39,7 +39,7 @@ async def upload_voice(request: Request[Any, Any, Any], workers: Workers) -> dic
     fields = await asyncio.to_thread(
         _upload_fields, request.headers.get("content-type", ""), await request.body()
     )
-    voice = await workers.voices("add", **validated(AddVoice, fields).model_dump())
+    voice = await workers.voices("add", **validate_fields(AddVoice, fields).model_dump())
     openai = {"id": voice["name"], "object": "audio.voice", "type": "audio_sample"}
     return {
         "success": True,

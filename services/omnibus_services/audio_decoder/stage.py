@@ -6,11 +6,11 @@ from dataclasses import asdict
 from typing import Any
 
 from omnibus import Audio, Client, End, SpeechRequest, Usage
-from omnibus.errors import invalid_field, validated
+from omnibus.errors import invalid_field, validate_fields
 from omnibus.protocol.requests.decoders import MAX_CODES, AudioDecoderRequest
 from omnibus.voice_store import VoiceStore
 from omnibus_services.engine.loading.device import check_finite, guard_device
-from omnibus_services.media.postprocess import shaped
+from omnibus_services.media.postprocess import postprocess
 from omnibus_services.runtime.jobs import Call, Job, Listener, Wait
 from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.runtime.service import Frames, NextInput
@@ -49,11 +49,11 @@ class AudioDecoderStage:
         self._reference_cache = ReferenceCache(vocoder.cloner, self._scheduler) if vocoder.cloner else None
 
     async def accept(self, fields: dict[str, Any], next_input: NextInput | None) -> Frames:
-        request = validated(AudioDecoderRequest, fields)
+        request = validate_fields(AudioDecoderRequest, fields)
         self._check(request.codes)
         speaker = SpeechRequest(input="", voice=request.voice, ref_audio=request.ref_audio)
         speech = self._speech(request, speaker, await self._resolver.resolve(speaker), next_input)
-        return shaped(speech, request, self._vocoder.sample_rate)
+        return postprocess(speech, request, self._vocoder.sample_rate)
 
     async def _speech(
         self, request: AudioDecoderRequest, speaker: SpeechRequest, voice: Voice, next_input: NextInput | None

@@ -6,11 +6,11 @@ from dataclasses import asdict
 from typing import Any
 
 from omnibus.client import Client
-from omnibus.errors import invalid_field, validated
+from omnibus.errors import invalid_field, validate_fields
 from omnibus.protocol.requests.sound import SoundRequest
 from omnibus_services.audio_diffusion.adapter import SoundAdapter
 from omnibus_services.engine.loading.device import guard_device
-from omnibus_services.media.postprocess import shaped
+from omnibus_services.media.postprocess import postprocess
 from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.runtime.service import Frames, NextInput, refuse_more
 
@@ -28,13 +28,13 @@ class SoundStage:
 
     async def accept(self, fields: dict[str, Any], next_input: NextInput | None) -> Frames:
         refuse_more(next_input)
-        request = validated(SoundRequest, fields)
+        request = validate_fields(SoundRequest, fields)
         seconds, model = self._seconds(request), self._adapter.capabilities
         await asyncio.to_thread(self._adapter.check, request)
         job = guard_device(
             self._adapter.generate(request, seconds), "Try again when the worker is less busy."
         )
-        return shaped(self._scheduler.run(job), request, model.sample_rate, model.channels, seconds)
+        return postprocess(self._scheduler.run(job), request, model.sample_rate, model.channels, seconds)
 
     def _seconds(self, request: SoundRequest) -> float:
         model = self._adapter.capabilities

@@ -9,7 +9,7 @@ from PIL import Image as Pictures
 from PIL import ImageOps
 
 from omnibus import Client, End, Image, Usage
-from omnibus.errors import invalid_field, listed, quoted, validated
+from omnibus.errors import format_list, invalid_field, quote_text, validate_fields
 from omnibus.protocol.requests.decoders import ImageDecoderRequest
 from omnibus_services.engine.loading.device import guard_device
 from omnibus_services.runtime.jobs import Job
@@ -44,14 +44,14 @@ class ImageDecoderStage:
 
     async def accept(self, fields: dict[str, Any], next_input: NextInput | None) -> Frames:
         refuse_more(next_input)
-        request, decoder = validated(ImageDecoderRequest, fields), self._decoder
+        request, decoder = validate_fields(ImageDecoderRequest, fields), self._decoder
         if len(request.codes) != decoder.length:
             raise invalid_field("codes", f"A picture has {decoder.length}, not {len(request.codes)}.")
         if max(request.codes) >= decoder.codes:
             raise invalid_field("codes", f"This model's are 0 to {decoder.codes - 1}.")
         if request.ratio not in decoder.sizes:
             raise invalid_field(
-                "ratio", f"This model has {listed(decoder.sizes)}, not {quoted(request.ratio)}."
+                "ratio", f"This model has {format_list(decoder.sizes)}, not {quote_text(request.ratio)}."
             )
         return self._scheduler.run(
             guard_device(self._picture(request), "Try again when the worker is less busy.")

@@ -29,7 +29,7 @@ _MORE_READERS = ("mpeg", "mpegts", "avi", "asf", "amr", "au", "w64")
 
 
 @contextmanager
-def opened(file: bytes, field: str, readers: Iterable[str]) -> Iterator[InputContainer]:
+def open_container(file: bytes, field: str, readers: Iterable[str]) -> Iterator[InputContainer]:
     if not file:
         raise invalid_field(field, "The file is empty.")
     options = {"format_whitelist": ",".join(readers)}
@@ -41,19 +41,19 @@ def opened(file: bytes, field: str, readers: Iterable[str]) -> Iterator[InputCon
         raise invalid_field(field, problem) from None
 
 
-def frames_of(container: InputContainer) -> Iterator[av.AudioFrame]:
+def decode_frames(container: InputContainer) -> Iterator[av.AudioFrame]:
     """Players skip a packet that is no audio, such as a tag or padding at the end, and so do we."""
     for packet in container.demux(audio=0):
         with suppress(av.InvalidDataError):
             yield from (frame for frame in packet.decode() if isinstance(frame, av.AudioFrame))
 
 
-def mono_pieces(file: bytes, field: str, rate: int) -> Iterator[Samples]:
+def decode_mono_chunks(file: bytes, field: str, rate: int) -> Iterator[Samples]:
     """Decoded only as they are taken, since a small file can hold hours. Blocks."""
-    with opened(file, field, [*MEDIA_TYPES, *_MORE_READERS]) as container:
+    with open_container(file, field, [*MEDIA_TYPES, *_MORE_READERS]) as container:
         # Files that were joined end to end may change their rate or channels on the way.
         for _, alike in groupby(
-            frames_of(container), lambda f: (f.sample_rate, f.layout.name, f.format.name)
+            decode_frames(container), lambda f: (f.sample_rate, f.layout.name, f.format.name)
         ):
             resampler = av.AudioResampler("flt", "mono", rate)
             for frame in chain(alike, [None]):
@@ -62,19 +62,19 @@ def mono_pieces(file: bytes, field: str, rate: int) -> Iterator[Samples]:
                 )
 
 
-def lasts_over(file: bytes, field: str, seconds: float) -> bool:
+def is_longer_than(file: bytes, field: str, seconds: float) -> bool:
     """Quickly, from its packets without decoding them. A header's word is no proof. Blocks."""
-    with opened(file, field, [*MEDIA_TYPES, *_MORE_READERS]) as container:
+    with open_container(file, field, [*MEDIA_TYPES, *_MORE_READERS]) as container:
         tick = float(container.streams.audio[0].time_base or 0)
         return any(
             ticks * tick > seconds for ticks in accumulate(p.duration or 0 for p in container.demux(audio=0))
         )
 
 
-def mono_start(file: bytes, field: str, rate: int, seconds: float) -> Samples:
+def decode_mono(file: bytes, field: str, rate: int, seconds: float) -> Samples:
     """All of it, or its first `seconds`. Blocks."""
     pieces, left = [np.zeros(0, np.float32)], round(seconds * rate)
-    for piece in mono_pieces(file, field, rate):
+    for piece in decode_mono_chunks(file, field, rate):
         pieces.append(piece[:left])
         if (left := left - len(piece)) <= 0:
             break

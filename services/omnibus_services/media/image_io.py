@@ -10,7 +10,7 @@ MAX_PIXELS = 64_000_000  # of which a small file can hold many more
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 
 
-def read_picture(file: bytes, field: str) -> Image.Image:
+def read_image(file: bytes, field: str) -> Image.Image:
     """In RGB, upright, and on white where it is transparent. Blocks."""
     too_large = invalid_field(field, f"A picture may have {MAX_PIXELS:,} pixels. Scale it down.")
     try:

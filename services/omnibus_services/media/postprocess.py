@@ -18,7 +18,7 @@ from omnibus_services.runtime.service import Frames
 SILENCE_SECONDS = 0.1
 
 
-class Shaper:
+class Postprocessor:
     """Float32 in and out, `[n]` or `[channels, n]`. The output does not depend on how the input is cut."""
 
     def __init__(self, model_rate: int, rate: int, speed: float, channels: int = 1) -> None:
@@ -61,7 +61,7 @@ class Shaper:
         return np.concatenate(pieces, axis=-1)
 
 
-async def shaped(
+async def postprocess(
     frames: Frames,
     request: SpeechRequest | SoundRequest | AudioDecoderRequest,
     model_rate: int,
@@ -72,7 +72,7 @@ async def shaped(
     rate = request.sample_rate or model_rate
     shaper = None
     if (rate, request.speed) != (model_rate, 1):
-        shaper = await asyncio.to_thread(Shaper, model_rate, rate, request.speed, channels)
+        shaper = await asyncio.to_thread(Postprocessor, model_rate, rate, request.speed, channels)
     length = None if seconds is None else max(round(seconds / request.speed * rate), 1)
     sent = 0
 

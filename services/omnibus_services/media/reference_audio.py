@@ -5,21 +5,21 @@ import numpy as np
 
 from omnibus.errors import OmnibusError, invalid_field
 from omnibus.protocol.requests.voices import MAX_SAMPLE_BYTES
-from omnibus_services.media.audio_io import MEDIA_TYPES, frames_of, opened
+from omnibus_services.media.audio_io import MEDIA_TYPES, decode_frames, open_container
 
 MIN_SECONDS, MAX_SECONDS = 1, 30
 _CODEC_PADDING_SECONDS = 0.15
 _SILENCE = 10 ** (-60 / 20)  # of full scale
 
 
-def checked_media_type(sample: bytes, field: str = "audio_sample") -> str:
+def check_reference_audio(sample: bytes, field: str = "audio_sample") -> str:
     """Blocks. Decoding stops at the limit, so a small file that holds hours is refused quickly."""
     if len(sample) > MAX_SAMPLE_BYTES:
         raise OmnibusError("too_large", f"{field}: The file is over 10 MiB.", field)
     seconds = peak = 0.0
-    with opened(sample, field, MEDIA_TYPES) as container:
+    with open_container(sample, field, MEDIA_TYPES) as container:
         to_float = av.AudioResampler("flt")
-        for frame in frames_of(container):
+        for frame in decode_frames(container):
             seconds += frame.samples / frame.sample_rate
             if seconds > MAX_SECONDS + _CODEC_PADDING_SECONDS:
                 raise invalid_field(field, f"The recording is longer than {MAX_SECONDS} s. Trim it.")

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterable
 from typing import Any
 
 from omnibus import Client, OmnibusError
-from omnibus.errors import quoted
+from omnibus.errors import quote_text
 from omnibus_services.runtime.service import Frames
 
 
@@ -21,7 +21,7 @@ async def call(
             async for frame in frames:
                 yield frame
     except OmnibusError as error:
-        message = f"{error.message} (In the {stage} stage, {quoted(model)}.)"
+        message = f"{error.message} (In the {stage} stage, {quote_text(model)}.)"
         raise OmnibusError(
             error.code, message, "messages" if error.param == "file" else error.param, stage
         ) from None

@@ -6,7 +6,7 @@ from contextlib import aclosing
 from typing import Any
 
 from omnibus import Audio, ChatRequest, Client, Codes, End, Image, OmnibusError
-from omnibus.protocol.requests.decoders import PictureFields
+from omnibus.protocol.requests.decoders import ImageDecodingFields
 from omnibus_services.pipeline.calling import call
 from omnibus_services.pipeline.merging import merged
 from omnibus_services.runtime.service import Frames
@@ -71,7 +71,7 @@ class FanOut:
                         yield frame
 
     async def _paint(self, inbox: _Inbox, request: ChatRequest, must: bool) -> Frames:
-        settings = request.model_dump(include={"seed", *PictureFields.model_fields})
+        settings = request.model_dump(include={"seed", *ImageDecodingFields.model_fields})
         while first := await inbox.get():
             codes = [code async for piece in _block(first, inbox) for code in piece]
             picture = call(

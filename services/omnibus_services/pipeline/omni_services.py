@@ -16,12 +16,12 @@ from omnibus import (
     SpeechRequest,
     Usage,
 )
-from omnibus.errors import invalid_field, listed, unsupported_field, validated
+from omnibus.errors import format_list, invalid_field, unsupported_field, validate_fields
 from omnibus_services.pipeline.fan_out import FanOut
 from omnibus_services.pipeline.merging import merged
 from omnibus_services.runtime.service import Frames, NextInput, Service, refuse_more
 from omnibus_services.text.languages import language_code
-from omnibus_services.tts.script import SEGMENT_BYTES, Script
+from omnibus_services.text.stream import SEGMENT_BYTES, TextStream
 
 _SIGNAL = {"speed", "sample_rate", "dtype"}
 
@@ -50,7 +50,7 @@ class _Chat(_Front):
 
     async def accept(self, fields: dict[str, Any], next_input: NextInput | None) -> Frames:
         refuse_more(next_input)
-        request = await asyncio.to_thread(ChatRequest.checked, fields)
+        request = await asyncio.to_thread(ChatRequest.parse, fields)
         must_paint = bool(request.modalities)
         request.modalities = request.modalities or (
             ["text", "audio", "image"] if request.wants("audio") else ["text"]
@@ -66,26 +66,26 @@ class _Speech(_Front):
     stage = "tts"
 
     async def accept(self, fields: dict[str, Any], next_input: NextInput | None) -> Frames:
-        request = validated(SpeechRequest, fields)
+        request = validate_fields(SpeechRequest, fields)
         if not next_input and not request.input.strip():
             raise invalid_field("input", "There is no text to speak.")
         _refuse(request, "speaker_embedding", "word_timestamps", "extra_params", "max_new_tokens")
         if language_code(request.language) not in (None, *self._model.languages):
-            raise unsupported_field("language", f"This model speaks {listed(self._model.languages)}.")
+            raise unsupported_field("language", f"This model speaks {format_list(self._model.languages)}.")
         language = (language_code(request.language) or "und") if request.normalize else None
-        return self._speech(request, Script(request.input, next_input, language))
+        return self._speech(request, TextStream(request.input, next_input, language))
 
-    async def _speech(self, request: SpeechRequest, script: Script) -> Frames:
+    async def _speech(self, request: SpeechRequest, stream: TextStream) -> Frames:
         # The speaker is always named, or the thinker would choose anew for each passage.
         voice = request.model_dump(include={"ref_audio", *_SIGNAL}) | {"voice": request.voice or "default"}
         silence = await self._fan_out.silence(voice)
         ends: list[End] = []  # of each passage
-        while text := await script.passage(SEGMENT_BYTES):
+        while text := await stream.read_passage(SEGMENT_BYTES):
             fields = self._model.reading(text, request.instructions) | {
                 "modalities": ["audio"],
                 "seed": request.seed,
             }
-            async with aclosing(self._fan_out.answer(ChatRequest.checked(fields), voice)) as frames:
+            async with aclosing(self._fan_out.answer(ChatRequest.parse(fields), voice)) as frames:
                 async for frame in frames:
                     if isinstance(frame, Audio):
                         yield frame
@@ -112,12 +112,12 @@ class _Pictures(_Front):
 
     async def accept(self, fields: dict[str, Any], next_input: NextInput | None) -> Frames:
         refuse_more(next_input)
-        request = validated(ImageRequest, fields)
+        request = validate_fields(ImageRequest, fields)
         _refuse(request, "negative_prompt", "true_cfg_scale", "flow_shift", "lora", "layers", "extra_params")
         chat = request.model_dump(include={"size", "num_inference_steps", "guidance_scale"})
         chat |= {"messages": [{"role": "user", "content": request.prompt}], "modalities": ["image"]}
         seeds = [None if request.seed is None else request.seed ^ index for index in range(request.n)]
-        return self._pictures([ChatRequest.checked(chat | {"seed": seed}) for seed in seeds])
+        return self._pictures([ChatRequest.parse(chat | {"seed": seed}) for seed in seeds])
 
     async def _pictures(self, requests: list[ChatRequest]) -> Frames:
         made: dict[int, Image] = {}  # and sent in order, so that a seed gives the same reply

@@ -9,7 +9,7 @@ from omnibus.text import Splitter
 _KEEP_ALIVE_SECONDS = 15
 
 
-class Dictation:
+class SentenceBuffer:
     """The first piece is a clause, so that speech starts early. The rest are sentences, which sound best."""
 
     def __init__(self) -> None:

@@ -14,7 +14,7 @@ from omnibus.errors import invalid_field, unsupported_field
 from omnibus.protocol.requests.chat import AudioPart, ChatRequest, SpeakingFields, TextPart
 from omnibus_services.pipeline.calling import call
 from omnibus_services.pipeline.merging import merged
-from omnibus_services.pipeline.sentence_buffer import Dictation
+from omnibus_services.pipeline.sentence_buffer import SentenceBuffer
 from omnibus_services.runtime.service import Frames, NextInput, Service, refuse_more
 
 # Each turn of a chat sends the recordings of the earlier ones again.
@@ -53,8 +53,8 @@ class Pipeline:
 
     async def accept(self, fields: dict[str, Any], next_input: NextInput | None) -> Frames:
         refuse_more(next_input)
-        request = await asyncio.to_thread(ChatRequest.checked, fields)
-        request.refuse_pictures()
+        request = await asyncio.to_thread(ChatRequest.parse, fields)
+        request.refuse_images()
         if request.recordings and not self._chain.transcriber:
             raise unsupported_field("messages", "This pipeline has no transcriber. Send text.")
         if "audio" in (request.modalities or ()) and not self._chain.tts:
@@ -72,7 +72,7 @@ class Pipeline:
         if asked_aloud and not request.messages[-1].as_text()["content"].strip():
             raise invalid_field("messages", "No speech was heard in the recording. Check the microphone.")
 
-        dictation, end, seconds, cut = Dictation(), End(), 0.0, False
+        dictation, end, seconds, cut = SentenceBuffer(), End(), 0.0, False
         speaking = [self._speak(request, dictation)] if speaks else []
         async with aclosing(merged(self._think(request, dictation), *speaking)) as frames:
             async for frame in frames:
@@ -104,7 +104,7 @@ class Pipeline:
             self._transcripts[digest] = text
         return text
 
-    async def _think(self, request: ChatRequest, dictation: Dictation) -> Frames:
+    async def _think(self, request: ChatRequest, dictation: SentenceBuffer) -> Frames:
         fields = request.model_dump(exclude=set(SpeakingFields.model_fields))
         async with aclosing(self._call("thinker", fields)) as frames:
             async for frame in frames:
@@ -113,7 +113,7 @@ class Pipeline:
                 yield frame
         dictation.finish()
 
-    async def _speak(self, request: ChatRequest, dictation: Dictation) -> Frames:
+    async def _speak(self, request: ChatRequest, dictation: SentenceBuffer) -> Frames:
         await dictation.begun.wait()  # until then, it needs no slot of the speech worker's
         if not dictation.is_empty:
             async with aclosing(

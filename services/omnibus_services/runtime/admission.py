@@ -12,7 +12,7 @@ _QUEUE_SECONDS = 0.05
 
 
 @dataclass(eq=False)
-class Place:
+class AdmissionSlot:
     """A request's claim on a slot."""
 
     control: str
@@ -24,12 +24,12 @@ class Place:
 class Admission:
     def __init__(self, max_jobs: int, max_queue: int) -> None:
         self.load = Load(running=0, queued=0, max_jobs=max_jobs, max_queue=max_queue)
-        self.held: dict[str, Place] = {}  # by control subject, the oldest first
+        self.held: dict[str, AdmissionSlot] = {}  # by control subject, the oldest first
         self.room = asyncio.Event()
         self.room.set()
         self._timer: asyncio.TimerHandle | None = None
 
-    def enter(self, place: Place, moved: bool) -> None:
+    def enter(self, place: AdmissionSlot, moved: bool) -> None:
         """Admit or hold a request. One that has `moved` here was accepted before, and is never refused."""
         load = self.load
         if place.admitted.is_set():
@@ -39,12 +39,12 @@ class Admission:
         self.held[place.control] = place
         self._fill()
 
-    def admit(self, place: Place) -> None:
+    def admit(self, place: AdmissionSlot) -> None:
         """Out of its turn here, since its ticket has come. There must be room."""
         self._admit(place)
         self._fill()
 
-    def leave(self, place: Place) -> None:
+    def leave(self, place: AdmissionSlot) -> None:
         if place.admitted.is_set():
             place.admitted.clear()
             self.load.running -= 1
@@ -52,7 +52,7 @@ class Admission:
             del self.held[place.control]
         self._fill()
 
-    def _admit(self, place: Place) -> None:
+    def _admit(self, place: AdmissionSlot) -> None:
         self.held.pop(place.control, None)
         self.load.running += 1
         place.admitted.set()

@@ -11,7 +11,7 @@ TOUCH_SECONDS = 2
 
 
 @asynccontextmanager
-async def showing_life(file: Path | None) -> AsyncIterator[None]:
+async def heartbeat_file(file: Path | None) -> AsyncIterator[None]:
     async def keep_touching() -> None:
         while file:
             await asyncio.sleep(TOUCH_SECONDS)

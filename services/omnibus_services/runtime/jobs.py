@@ -55,14 +55,14 @@ class Wait:
 Job = Generator[Call | Wait | Frame, Any, None]
 
 
-def run_alone(job: Job) -> list[Frame]:
+def run_inline(job: Job) -> list[Frame]:
     """Run a job of calls on this thread, as a warm-up does."""
     frames: list[Frame] = []
-    result_alone(job, frames.append)
+    run_inline_for_result(job, frames.append)
     return frames
 
 
-def result_alone(
+def run_inline_for_result(
     work: Generator[Any, Any, Result], report: Callable[[Frame], None] = lambda _: None
 ) -> Result:
     """The same for a part of a job, which returns something."""

@@ -8,9 +8,20 @@ from typing import Any
 
 from nats.aio.msg import Msg
 
-from omnibus.errors import OmnibusError, invalid_field, validated
+from omnibus.errors import OmnibusError, invalid_field, validate_fields
 from omnibus.protocol import wire
-from omnibus.protocol.frames import CONTROLS, Audio, Cancel, Credit, Error, Frame, Input, Part, Ready, Wait
+from omnibus.protocol.frames import (
+    CONTROLS,
+    Audio,
+    Cancel,
+    Credit,
+    Error,
+    Frame,
+    Heartbeat,
+    Input,
+    Part,
+    Ready,
+)
 from omnibus.protocol.subjects import is_inbox
 from omnibus.transport.broker import Broker, nobody_listens
 from omnibus_services.runtime.tickets import CLAIM
@@ -20,12 +31,12 @@ BEAT_SECONDS = 0.5
 # Beyond this, a reader that stalls makes the broker hold up all of the worker's other callers.
 MAX_UNWINDOWED_BYTES = 20 * 1024 * 1024
 
-_WAIT = wire.pack(wire.as_map(Wait()))
+_WAIT = wire.pack(wire.as_map(Heartbeat()))
 _ECHO = wire.pack({"type": "echo"})
 _SEQ_BYTES = len(wire.pack({"seq": 2**63}))
 
 
-class Caller:
+class ReplyChannel:
     def __init__(
         self,
         broker: Broker,
@@ -80,7 +91,7 @@ class Caller:
                 raise OmnibusError("window_required", message, "window")
             while self.window is not None and self._sent - self._consumed >= self.window:
                 self._credited.clear()
-                async with wire.patience("took no output"):
+                async with wire.stall_timeout("took no output"):
                     await self._credited.wait()
             await self._send_numbered(fields)
 
@@ -94,14 +105,14 @@ class Caller:
         await self.send(Ready())
         packed = bytearray()
         while True:
-            async with wire.patience("sent no part"):
+            async with wire.stall_timeout("sent no part"):
                 part = await self._parts.get()
             packed += part.data
             if part.last:
                 return wire.unpack(packed)
 
     async def next_input(self) -> Input:
-        async with wire.patience("sent no input"):
+        async with wire.stall_timeout("sent no input"):
             return await self._inputs.get()
 
     async def _send_numbered(self, fields: dict[str, Any]) -> None:
@@ -138,7 +149,7 @@ class Caller:
     def _obey(self, fields: dict[str, Any], size: int) -> None:
         schema = CONTROLS.get(str(fields.get("type")))
         given = {key: value for key, value in fields.items() if value is not None}
-        match validated(schema, given) if schema else None:
+        match validate_fields(schema, given) if schema else None:
             case Cancel():
                 raise OmnibusError("cancelled", "The request was cancelled.")
             case Credit(seq=seq):

@@ -6,16 +6,16 @@ import time
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
-from omnibus.errors import OmnibusError, validated
+from omnibus.errors import OmnibusError, validate_fields
 from omnibus.playback import Playback
 from omnibus.protocol import wire
 from omnibus.protocol.frames import Audio, End, Ready
 from omnibus.protocol.request_ids import request_id
 from omnibus.protocol.requests.base import Envelope
 from omnibus.transport.broker import Broker
-from omnibus_services.runtime.admission import Admission, Place
+from omnibus_services.runtime.admission import Admission, AdmissionSlot
 from omnibus_services.runtime.metrics import Meter, batch_sizes
-from omnibus_services.runtime.reply_channel import Caller
+from omnibus_services.runtime.reply_channel import ReplyChannel
 from omnibus_services.runtime.service import Frames, Service, confirm_caller
 from omnibus_services.runtime.tickets import Arrival, Tickets
 
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Desk:
+class Endpoint:
     """What the requests on one of a worker's subjects share."""
 
     broker: Broker
@@ -36,11 +36,11 @@ class Desk:
 
 
 class Session:
-    def __init__(self, desk: Desk, arrival: Arrival, place: Place) -> None:
+    def __init__(self, desk: Endpoint, arrival: Arrival, place: AdmissionSlot) -> None:
         self._desk = desk
         self._arrival = arrival
         self._place = place
-        self._caller = Caller(desk.broker, arrival.inbox, arrival.control, self.stop, self._hand_over)
+        self._caller = ReplyChannel(desk.broker, arrival.inbox, arrival.control, self.stop, self._hand_over)
         self._playback = Playback(time.monotonic() - (arrival.waited or 0))
         self._worked = 0.0  # seconds, without those of waiting for a slot or for the caller
         self._work: asyncio.Task[End] | None = None
@@ -76,7 +76,7 @@ class Session:
             return self._stopped_by
         try:
             fields = wire.unpack(self._arrival.request)
-            envelope = validated(Envelope, fields)
+            envelope = validate_fields(Envelope, fields)
             request_id.set(envelope.request_id or self._arrival.request_id)
             self._work = asyncio.create_task(self._answer(fields, envelope))
             return await self._work

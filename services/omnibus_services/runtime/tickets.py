@@ -16,11 +16,11 @@ from pydantic import BaseModel, Field, NonNegativeFloat
 
 from nats import errors
 from omnibus.client import Client
-from omnibus.errors import OmnibusError, validated
+from omnibus.errors import OmnibusError, validate_fields
 from omnibus.protocol import wire
 from omnibus.protocol.request_ids import PATTERN, new_request_id
 from omnibus.protocol.subjects import is_inbox, is_job_subject
-from omnibus_services.runtime.admission import Admission, Place
+from omnibus_services.runtime.admission import Admission, AdmissionSlot
 
 _PULL_SECONDS = 3  # a pull that a broker has lost is renewed after this
 _RETRY_SECONDS = 1
@@ -45,7 +45,11 @@ class Arrival(BaseModel):
 
 class Tickets:
     def __init__(
-        self, client: Client, subject: str, admission: Admission, serve: Callable[[Arrival, Place], None]
+        self,
+        client: Client,
+        subject: str,
+        admission: Admission,
+        serve: Callable[[Arrival, AdmissionSlot], None],
     ) -> None:
         self._broker = client.broker
         self._namespace = client.namespace
@@ -55,7 +59,7 @@ class Tickets:
         self._consumer = f"{stage}_{model}"[:200]
         self._admission = admission
         self._serve = serve
-        self._reserved: Place | None = None
+        self._reserved: AdmissionSlot | None = None
         self._answered = asyncio.Event()
         self._offers: set[asyncio.Task[None]] = set()
 
@@ -70,7 +74,7 @@ class Tickets:
         await asyncio.sleep(_CLAIM_SECONDS)
         await self._broker.drain(self._handovers)
 
-    def offer(self, place: Place) -> Callable[[], None]:
+    def offer(self, place: AdmissionSlot) -> Callable[[], None]:
         """Queue a ticket for a held request. Gives the function that withdraws it."""
         over = asyncio.Event()
         task = asyncio.create_task(self._offer(place, over))
@@ -78,7 +82,7 @@ class Tickets:
         task.add_done_callback(self._offers.discard)
         return over.set
 
-    async def _offer(self, place: Place, over: asyncio.Event) -> None:
+    async def _offer(self, place: AdmissionSlot, over: asyncio.Event) -> None:
         while not over.is_set():
             with suppress(*_FAILURES):
                 ticket = await self._broker.jetstream().publish(self._subject, place.control.encode())
@@ -160,7 +164,7 @@ class Tickets:
         await ticket.ack()
 
     async def _claim(self, control: str) -> None:
-        self._reserved = Place(control)
+        self._reserved = AdmissionSlot(control)
         self._admission.admit(self._reserved)
         self._answered.clear()
         try:
@@ -176,9 +180,9 @@ class Tickets:
         """An empty one is the holder's refusal, or the broker's 503. A late request is still served."""
         self._answered.set()
         with suppress(OmnibusError):
-            arrival = validated(Arrival, wire.unpack(message.data))
+            arrival = validate_fields(Arrival, wire.unpack(message.data))
             if is_inbox(arrival.inbox) and is_job_subject(self._namespace, arrival.control):
-                place = Place(arrival.control)
+                place = AdmissionSlot(arrival.control)
                 if self._reserved and self._reserved.control == arrival.control:
                     place, self._reserved = self._reserved, None
                 self._serve(arrival, place)

@@ -21,12 +21,12 @@ from omnibus.protocol import wire
 from omnibus.protocol.cards import Card
 from omnibus.protocol.subjects import is_inbox, metrics_subject, new_job_subject, run_subject
 from omnibus.protocol.wire import DRAIN_SECONDS
-from omnibus_services.runtime.admission import Admission, Place
+from omnibus_services.runtime.admission import Admission, AdmissionSlot
 from omnibus_services.runtime.discovery import advertise
-from omnibus_services.runtime.health import showing_life
+from omnibus_services.runtime.health import heartbeat_file
 from omnibus_services.runtime.metrics import REGISTRY, Meter
 from omnibus_services.runtime.service import Service
-from omnibus_services.runtime.session import Desk, Session
+from omnibus_services.runtime.session import Endpoint, Session
 from omnibus_services.runtime.tickets import Arrival, Tickets
 
 DEFAULT_MAX_QUEUE = 64
@@ -51,11 +51,11 @@ class Worker:
         )
         self._id = f"{socket.gethostname()}-{secrets.token_hex(3)}"
         self._cards: list[Card] = []
-        self._desks: dict[str, Desk] = {}
+        self._desks: dict[str, Endpoint] = {}
         for name, service in services:
             subject, meter = run_subject(client.namespace, service.stage, name), Meter(name, service.stage)
             tickets = Tickets(client, subject, self._admission, partial(self._serve, subject))
-            self._desks[subject] = Desk(self._broker, service, self._admission, tickets, meter)
+            self._desks[subject] = Endpoint(self._broker, service, self._admission, tickets, meter)
             card = Card(
                 id=secrets.token_hex(8),
                 worker=self._id,
@@ -79,7 +79,7 @@ class Worker:
             await self._check_subjects_are_ours()
             for number in (signal.SIGTERM, signal.SIGINT):
                 asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
-            async with showing_life(health_file):
+            async with heartbeat_file(health_file):
                 await self._serve_until_stopped()
         finally:
             await self._broker.close()
@@ -112,9 +112,9 @@ class Worker:
         if is_inbox(message.reply):
             control = new_job_subject(self._client.namespace)
             arrival = Arrival(request=message.data, inbox=message.reply, control=control)
-            self._serve(message.subject, arrival, Place(control))
+            self._serve(message.subject, arrival, AdmissionSlot(control))
 
-    def _serve(self, subject: str, arrival: Arrival, place: Place) -> None:
+    def _serve(self, subject: str, arrival: Arrival, place: AdmissionSlot) -> None:
         session = Session(self._desks[subject], arrival, place)
         task = asyncio.create_task(session.serve())
         self._sessions[task] = session

@@ -12,7 +12,7 @@ _TAGS = re.compile(r"</?(?:b|i|u|em|strong|br|sub|sup)\s*/?>|^\[[ xX]\]\s", re.I
 _LEFTOVERS = re.compile(r"\]\([^\s)]*\)|(?<!\S)[*_~`]+(?=[^\s\d])|(?<=\S)[*_~`]+(?!\w)|(?<!\d)\*\*+|`+")
 
 
-def without_markdown(text: str) -> str:
+def strip_markdown(text: str) -> str:
     text = " ".join(filter(None, map(_words, _PARSER.parse(text))))
     if text.startswith("|"):
         text = ", ".join(filter(None, map(str.strip, text.split("|"))))

@@ -190,7 +190,7 @@ _RULES: list[tuple[str, str | Callable[[Match[str]], str]]] = [
 _COMPILED = [(re.compile(pattern), reading) for pattern, reading in _RULES]
 
 
-def read_aloud(sentence: str) -> str:
+def normalize_english(sentence: str) -> str:
     spoken = sentence
     for pattern, reading in _COMPILED:
         spoken = pattern.sub(reading, spoken)

@@ -20,11 +20,11 @@ from omnibus_services.engine.loading.device import guard_device
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.llm_engine import LLMEngine, Prompt
 from omnibus_services.engine.sampling import SamplingParams
-from omnibus_services.runtime.jobs import Job, run_alone
+from omnibus_services.runtime.jobs import Job, run_inline
 from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.runtime.service import Frames
 from omnibus_services.thinker.options import ThinkerOptions
-from omnibus_services.thinker.output_parser import CALL, THINK, Reader
+from omnibus_services.thinker.output_parser import CALL, THINK, OutputParser
 from omnibus_services.thinker.template import ChatTemplate
 
 CPU_SLOTS, GPU_SLOTS = 16, 64
@@ -86,13 +86,13 @@ class ChatModel:
         opens = [THINK] if self.template.has_reasoning else []
         opens += [CALL] if request.tools and request.tool_choice == "auto" else []
         inside = THINK if rendered.rstrip().endswith(THINK) else None
-        reader = Reader(request.stop, opens, inside, one_call=not request.parallel_tool_calls)
+        reader = OutputParser(request.stop, opens, inside, one_call=not request.parallel_tool_calls)
         return self._answer(request, Prompt(self.fitting_tokens(rendered)), reader)
 
     def warm_up(self) -> None:
         """This also leaves the template's own opening in the cache."""
-        request = ChatRequest.checked({"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2})
-        run_alone(self.job(request))
+        request = ChatRequest.parse({"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2})
+        run_inline(self.job(request))
 
     def fitting_tokens(self, rendered: str) -> list[int]:
         """Tokenizing takes a hundred times a text's size in memory, so a huge one is judged by its start."""
@@ -110,7 +110,7 @@ class ChatModel:
         )
 
     def write(
-        self, request: ChatRequest, prompt: Prompt, reader: Reader, router: Router
+        self, request: ChatRequest, prompt: Prompt, reader: OutputParser, router: Router
     ) -> Generator[Any, Any, End]:
         """For `yield from` in a job."""
         settings = request.model_dump(include=_SETTINGS, exclude_none=True)
@@ -146,7 +146,7 @@ class ChatModel:
         )
         return End(finish_reason="length" if cut and not reader.stopped else "stop", usage=usage)
 
-    def _answer(self, request: ChatRequest, prompt: Prompt, reader: Reader) -> Job:
+    def _answer(self, request: ChatRequest, prompt: Prompt, reader: OutputParser) -> Job:
         yield (yield from self.write(request, prompt, reader, Router()))
 
 

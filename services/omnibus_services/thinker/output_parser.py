@@ -23,7 +23,7 @@ def _split(text: str, marks: Iterable[str]) -> tuple[str, str | None, str]:
     return text[:at], None, text[at:]
 
 
-class Reader:
+class OutputParser:
     def __init__(
         self,
         stops: Sequence[str],

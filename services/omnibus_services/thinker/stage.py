@@ -27,9 +27,9 @@ class ThinkerStage:
 
     async def accept(self, fields: dict[str, Any], next_input: NextInput | None) -> Frames:
         refuse_more(next_input)
-        request = await asyncio.to_thread(ChatRequest.checked, fields)
+        request = await asyncio.to_thread(ChatRequest.parse, fields)
         if not self.capabilities.get("omni"):
-            request.refuse_pictures()
+            request.refuse_images()
             if request.recordings:
                 raise unsupported_field("messages", "This model takes text alone. Send audio to a pipeline.")
             if "audio" in (request.modalities or ()):

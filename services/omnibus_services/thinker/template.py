@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from omnibus.errors import SetupError, invalid_field, unsupported_field
-from omnibus.protocol.requests.chat import AudioPart, ChatRequest, Message, Part, TextPart
+from omnibus.protocol.requests.chat import AudioPart, ChatRequest, ContentPart, Message, TextPart
 from omnibus_services.engine.loading.tokenizer import unwrap_tokenizer
 
 _WORD_JOINER = "\u2060"  # which has no width
@@ -78,7 +78,7 @@ def _for_template(message: Message) -> dict[str, Any]:
     return fields
 
 
-def _placeholder(part: Part) -> dict[str, Any]:
+def _placeholder(part: ContentPart) -> dict[str, Any]:
     if isinstance(part, TextPart):
         return part.model_dump()
     return (

@@ -4,7 +4,7 @@ import numpy as np
 
 from omnibus.encoders import Samples
 from omnibus.errors import OmnibusError, invalid_field
-from omnibus_services.media.audio_io import lasts_over, mono_pieces
+from omnibus_services.media.audio_io import decode_mono_chunks, is_longer_than
 from omnibus_services.media.vad import FRAME, RATE, powers
 
 WINDOW_SECONDS = 30
@@ -15,14 +15,14 @@ _EARLIEST_CUT_SECONDS = 18
 _PAUSE_FRAMES = 15
 
 
-class Tape:
+class AudioChunker:
     """Its methods decode, and so block."""
 
     def __init__(self, file: bytes) -> None:
-        if lasts_over(file, "file", MAX_SECONDS):
+        if is_longer_than(file, "file", MAX_SECONDS):
             raise _too_long()
         self.position = 0  # in samples
-        self._pieces = mono_pieces(file, "file", RATE)
+        self._pieces = decode_mono_chunks(file, "file", RATE)
         self._ahead = np.empty(0, np.float32)
         self.advance(0)
         if self.ended:

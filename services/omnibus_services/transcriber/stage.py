@@ -4,13 +4,13 @@ import asyncio
 from typing import Any, Protocol
 
 from omnibus.client import Client
-from omnibus.errors import validated
+from omnibus.errors import validate_fields
 from omnibus.transcripts import TranscriptionRequest
 from omnibus_services.engine.loading.device import guard_device
 from omnibus_services.runtime.jobs import Job
 from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.runtime.service import Frames, NextInput, refuse_more
-from omnibus_services.transcriber.chunker import Tape
+from omnibus_services.transcriber.chunker import AudioChunker
 
 
 class Transcriber(Protocol):
@@ -20,7 +20,7 @@ class Transcriber(Protocol):
     def check(self, request: TranscriptionRequest) -> None:
         """Refuse what the model cannot do, before the request queues."""
 
-    def transcribe(self, request: TranscriptionRequest, tape: Tape) -> Job:
+    def transcribe(self, request: TranscriptionRequest, tape: AudioChunker) -> Job:
         """Yield a `Text` for each segment, then an `End` whose result has the language."""
 
 
@@ -35,9 +35,9 @@ class TranscriberStage:
 
     async def accept(self, fields: dict[str, Any], next_input: NextInput | None) -> Frames:
         refuse_more(next_input)
-        request = validated(TranscriptionRequest, fields)
+        request = validate_fields(TranscriptionRequest, fields)
         await asyncio.to_thread(self._transcriber.check, request)
-        tape = await asyncio.to_thread(Tape, request.file)
+        tape = await asyncio.to_thread(AudioChunker, request.file)
         job = self._transcriber.transcribe(request, tape)
         return self._scheduler.run(guard_device(job, "Try again when the worker is less busy."))
 

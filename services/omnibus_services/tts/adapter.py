@@ -3,13 +3,14 @@
 import os
 from abc import ABC, abstractmethod
 
-from omnibus.errors import listed, quoted, unsupported_field
+from omnibus.errors import format_list, quote_text, unsupported_field
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.runtime.jobs import Job, Listener
 from omnibus_services.runtime.scheduler import HEADROOM_SECONDS
 from omnibus_services.runtime.service import NextInput
 from omnibus_services.text.languages import language_code
-from omnibus_services.tts.script import NO_TAGS, Script
+from omnibus_services.text.stream import NO_TAGS
+from omnibus_services.tts.script import Script
 from omnibus_services.voices.voice import HasVoices, TTSCapabilities, Voice
 
 __all__ = ["TTSAdapter", "TTSCapabilities", "Voice"]
@@ -37,7 +38,8 @@ class TTSAdapter(HasVoices, ABC):
         languages = self.capabilities.supported_languages
         if language_code(request.language) not in (None, *languages):
             raise unsupported_field(
-                "language", f"This model speaks {listed(languages)}, not {quoted(request.language or '')}."
+                "language",
+                f"This model speaks {format_list(languages)}, not {quote_text(request.language or '')}.",
             )
 
     def script(

@@ -18,11 +18,12 @@ from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.codec.streaming import CodecFrame, CodecState
 from omnibus_services.engine.loading.device import guard_device, make_generator
 from omnibus_services.engine.runner.speech_engine import SpeechEngine, SpeechOutput, Utterance
-from omnibus_services.runtime.jobs import Call, Job, Listener, result_alone, run_alone
+from omnibus_services.runtime.jobs import Call, Job, Listener, run_inline, run_inline_for_result
 from omnibus_services.text.languages import language_code
+from omnibus_services.text.stream import SEGMENT_BYTES
 from omnibus_services.tts.adapter import TTSAdapter
 from omnibus_services.tts.sampling_params import apply_extra_params
-from omnibus_services.tts.script import SEGMENT_BYTES, Script
+from omnibus_services.tts.script import Script
 from omnibus_services.tts.voice_continuity import Opening
 from omnibus_services.voices.voice import Voice
 
@@ -155,10 +156,10 @@ class FrameAdapter(TTSAdapter):
         if self.cloner:
             hiss = np.random.default_rng(0).uniform(-0.1, 0.1, self.cloner.sample_rate).astype(np.float32)
             mode = self.cloner.mode(SpeechRequest(input=""), Voice(ref_text="Hello."))
-            result_alone(self.cloner.encode(self.cloner.preprocess(hiss), mode))
+            run_inline_for_result(self.cloner.encode(self.cloner.preprocess(hiss), mode))
         for text, frames in (("Warming up.", 3), ("Ready.", 1)):
             started = time.monotonic()
-            run_alone(
+            run_inline(
                 self.speak(SpeechRequest(input=text, max_new_tokens=frames), voice, Script(text), Listener())
             )
         # Those who are listening need only outlast a newcomer's start.

@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, ValidationError
 
-from omnibus.errors import Model, invalid_field, listed, quoted
+from omnibus.errors import Model, format_list, invalid_field, quote_text
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.sampling import SamplingParams
 
@@ -38,7 +38,7 @@ def apply_extra_params(defaults: Model, request: SpeechRequest) -> Model:
     schema, given = type(defaults), {k: v for k, v in request.extra_params.items() if v is not None}
     for key in given.keys() - schema.model_fields.keys():
         raise invalid_field(
-            "extra_params", f"There is no {quoted(key)}. The keys: {listed(schema.model_fields)}."
+            "extra_params", f"There is no {quote_text(key)}. The keys: {format_list(schema.model_fields)}."
         )
     try:
         return schema.model_validate(defaults.model_dump() | given)

@@ -5,10 +5,10 @@ from dataclasses import asdict
 from typing import Any
 
 from omnibus.client import Client
-from omnibus.errors import invalid_field, validated
+from omnibus.errors import invalid_field, validate_fields
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus.voice_store import VoiceStore
-from omnibus_services.media.postprocess import shaped
+from omnibus_services.media.postprocess import postprocess
 from omnibus_services.runtime.jobs import Listener
 from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.runtime.service import Frames, NextInput
@@ -31,14 +31,14 @@ class SpeechStage:
         self._reference_cache = ReferenceCache(adapter.cloner, self._scheduler) if adapter.cloner else None
 
     async def accept(self, fields: dict[str, Any], next_input: NextInput | None) -> Frames:
-        request = validated(SpeechRequest, fields)
+        request = validate_fields(SpeechRequest, fields)
         if not next_input and not request.input.strip():
             raise invalid_field("input", "There is no text to speak.")
         self._adapter.check_task(request)
         voice = await self._resolver.resolve(request)
         self._adapter.check(request, voice)
         speech = self._speech(request, voice, self._adapter.script(request, voice, request.input, next_input))
-        return shaped(speech, request, self._adapter.sample_rate(voice))
+        return postprocess(speech, request, self._adapter.sample_rate(voice))
 
     async def _speech(self, request: SpeechRequest, voice: Voice, script: Script) -> Frames:
         if self._reference_cache:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.codec.streaming import CodecFrame, CodecState
 from omnibus_services.engine.runner.speech_engine import SpeechOutput
-from omnibus_services.tts.script import joined
+from omnibus_services.text.stream import join_sentences
 
 
 @dataclass
@@ -25,5 +25,5 @@ class Opening:
 
     def add(self, text: str, spoken: SpeechOutput) -> None:
         if not spoken.cut:  # a runaway's sound does not fit its words
-            self.text, self.state = joined(self.text, text), spoken.codec_state
+            self.text, self.state = join_sentences(self.text, text), spoken.codec_state
             self.frames = self.frames + spoken.frames

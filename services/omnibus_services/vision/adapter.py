@@ -25,7 +25,7 @@ from omnibus_services.vision.loras import Loras
 _SETTINGS = ("negative_prompt", "num_inference_steps", "guidance_scale", "true_cfg_scale")
 
 
-class Painter:
+class ImageAdapter:
     def __init__(self, pipeline: Any, loras: Loras, max_pixels: int) -> None:
         self._pipeline = pipeline
         self._loras = loras
@@ -126,7 +126,7 @@ class Painter:
         return End(usage=Usage(input_tokens=limit), result=result)
 
 
-def load(spec: ModelSpec) -> Painter:
+def load(spec: ModelSpec) -> ImageAdapter:
     options, placement = (
         Options.model_validate(spec.options),
         choose_placement(spec, gpu_dtype=torch.bfloat16),
@@ -134,4 +134,4 @@ def load(spec: ModelSpec) -> Painter:
     pipeline = load_pipeline(spec.source, placement, options.variant)
     loras = Loras(pipeline, options.loras, fetch(spec))
     with loading(Path(spec.source), "a text-to-image pipeline"):
-        return Painter(pipeline, loras, options.max_pixels)
+        return ImageAdapter(pipeline, loras, options.max_pixels)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from omnibus.errors import SetupError, invalid_field, listed
+from omnibus.errors import SetupError, format_list, invalid_field
 from omnibus.protocol.requests.image import Lora
 from omnibus_services.spec import loading
 
@@ -31,7 +31,9 @@ class Loras:
             if (lora.path == source or as_written) if lora.path else lora.name == name:
                 return self._adapters[name]
         choice = (
-            f"Set its name to one of: {listed(self.names)}." if self.names else "It was started with none."
+            f"Set its name to one of: {format_list(self.names)}."
+            if self.names
+            else "It was started with none."
         )
         raise invalid_field("lora", f"This is not on the model's list of LoRAs. {choice}")
 

@@ -9,8 +9,8 @@ from cachetools import LRUCache
 
 from omnibus.encoders import Samples
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.media.audio_io import mono_start
-from omnibus_services.media.reference_audio import MAX_SECONDS, checked_media_type
+from omnibus_services.media.audio_io import decode_mono
+from omnibus_services.media.reference_audio import MAX_SECONDS, check_reference_audio
 from omnibus_services.runtime.jobs import Job
 from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.voices.voice import ReferenceEncoder, Voice
@@ -73,5 +73,5 @@ def _key(model: str, mode: str, sample: bytes) -> bytes:
 
 
 def _decoded(sample: bytes, rate: int) -> Samples:
-    checked_media_type(sample, "ref_audio")
-    return mono_start(sample, "ref_audio", rate, MAX_SECONDS)
+    check_reference_audio(sample, "ref_audio")
+    return decode_mono(sample, "ref_audio", rate, MAX_SECONDS)

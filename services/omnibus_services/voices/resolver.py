@@ -5,7 +5,7 @@ from contextlib import suppress
 import numpy as np
 from cachetools import LRUCache
 
-from omnibus.errors import OmnibusError, invalid_field, listed, quoted, unsupported_field
+from omnibus.errors import OmnibusError, format_list, invalid_field, quote_text, unsupported_field
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus.voice_store import Manifest, StoreUnavailableError, VoiceStore
 from omnibus_services.voices.voice import LARGEST_VALUE, HasVoices, Voice
@@ -40,9 +40,11 @@ class VoiceResolver:
                 return voice
             uploads = await self._store.manifests()
         own_names = self._capabilities.own_speakers
-        known = listed([*own_names, *(upload.name for upload in uploads if self._can_use(upload))], limit=60)
+        known = format_list(
+            [*own_names, *(upload.name for upload in uploads if self._can_use(upload))], limit=60
+        )
         advice = f"Choose from: {known}." if known else "Upload one, or send `ref_audio`."
-        message = f"voice: There is no voice {quoted(name)}. {advice} {self._adapter.speaker_advice}"
+        message = f"voice: There is no voice {quote_text(name)}. {advice} {self._adapter.speaker_advice}"
         raise OmnibusError("unknown_voice", message.rstrip(), "voice")
 
     async def _upload(self, name: str, ref_text: str) -> Voice | None:

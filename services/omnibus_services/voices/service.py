@@ -12,12 +12,19 @@ import numpy as np
 from pydantic import BaseModel
 
 from omnibus import Card, Client, End, OmnibusError
-from omnibus.errors import invalid_field, listed, quoted, validated
+from omnibus.errors import format_list, invalid_field, quote_text, validate_fields
 from omnibus.protocol import wire
-from omnibus.protocol.requests.voices import MAX_VOICES, AddVoice, ListVoices, NamedVoice, VoiceInfo, folded
+from omnibus.protocol.requests.voices import (
+    MAX_VOICES,
+    AddVoice,
+    ListVoices,
+    NamedVoice,
+    VoiceInfo,
+    fold_name,
+)
 from omnibus.protocol.subjects import model_token
 from omnibus.voice_store import VoiceStore
-from omnibus_services.media.reference_audio import checked_media_type
+from omnibus_services.media.reference_audio import check_reference_audio
 from omnibus_services.runtime.service import Frames, NextInput, Service, confirm_caller
 from omnibus_services.runtime.worker import Worker
 
@@ -35,7 +42,7 @@ class _Operation:
     max_jobs: int = 8
 
     async def accept(self, fields: dict[str, Any], next_input: NextInput | None) -> Frames:
-        return self._answer(validated(self.schema, fields))
+        return self._answer(validate_fields(self.schema, fields))
 
     async def _answer(self, request: BaseModel) -> Frames:
         yield End(result=await self.run(request))
@@ -64,7 +71,7 @@ class Voices:
     async def _list(self, request: ListVoices) -> dict[str, Any]:
         discovery = asyncio.create_task(self._speech_models())  # it mostly waits, so read meanwhile
         try:
-            uploads = sorted(await self._store.manifests(), key=lambda upload: folded(upload.name))
+            uploads = sorted(await self._store.manifests(), key=lambda upload: fold_name(upload.name))
             described = [
                 upload.model_dump(include=set(VoiceInfo.model_fields), exclude_none=True)
                 for upload in uploads
@@ -74,9 +81,11 @@ class Voices:
         if request.model:
             known, token = [card.name for card in models], model_token(request.model)
             if not (models := [card for card in models if model_token(card.name) == token]):
-                message = f"model: No speech model {quoted(request.model)} is live, only: {listed(known)}."
+                message = (
+                    f"model: No speech model {quote_text(request.model)} is live, only: {format_list(known)}."
+                )
                 raise OmnibusError("model_not_found", message, "model")
-        names = {"default", *_own_voices(models), *(folded(upload.name) for upload in uploads)}
+        names = {"default", *_own_voices(models), *(fold_name(upload.name) for upload in uploads)}
         return {"voices": sorted(names), "uploaded_voices": described}
 
     async def _get(self, request: NamedVoice) -> dict[str, Any]:
@@ -95,7 +104,7 @@ class Voices:
             data = request.audio_sample
             kind = {
                 "embedding_source": "audio",
-                "mime_type": await asyncio.to_thread(checked_media_type, data),
+                "mime_type": await asyncio.to_thread(check_reference_audio, data),
             }
         else:
             data = np.array(request.speaker_embedding, "<f8").tobytes()
@@ -135,18 +144,20 @@ class Voices:
 
 
 def _own_voices(models: list[Card]) -> set[str]:
-    return {folded(name) for card in models for name in card.voices}
+    return {fold_name(name) for card in models for name in card.voices}
 
 
 def _check_against(models: list[Card], request: AddVoice) -> None:
-    if folded(request.name) in _own_voices(models):
-        raise invalid_field("name", f"{quoted(request.name)} is a model's own voice. Choose another name.")
+    if fold_name(request.name) in _own_voices(models):
+        raise invalid_field(
+            "name", f"{quote_text(request.name)} is a model's own voice. Choose another name."
+        )
     lengths = {card.capabilities.get("embedding_length") for card in models} - {None}
     if request.speaker_embedding and lengths and len(request.speaker_embedding) not in lengths:
-        taken = listed(map(str, lengths))
+        taken = format_list(map(str, lengths))
         problem = f"The live models take {taken} values, not {len(request.speaker_embedding)}."
         raise invalid_field("speaker_embedding", problem)
 
 
 def _not_found(name: str) -> OmnibusError:
-    return OmnibusError("voice_not_found", f"name: No uploaded voice is called {quoted(name)}.", "name")
+    return OmnibusError("voice_not_found", f"name: No uploaded voice is called {quote_text(name)}.", "name")

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from omnibus.encoders import Samples
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus.protocol.requests.voices import folded
+from omnibus.protocol.requests.voices import fold_name
 from omnibus_services.runtime.jobs import Call
 
 # Of an embedding or a profile. One that overflowed in the model would spoil the cache for other requests.
@@ -77,7 +77,7 @@ class HasVoices:
 
     def own_voice(self, name: str) -> str | None:
         """The model's spelling of a name, if that is one of its own voices."""
-        wanted = folded(name)
+        wanted = fold_name(name)
         return next(
-            (speaker for speaker in self.capabilities.own_speakers if folded(speaker) == wanted), None
+            (speaker for speaker in self.capabilities.own_speakers if fold_name(speaker) == wanted), None
         )

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, NonNegativeInt
 from omnibus.protocol.tensors import Tensor
 
 
-class Wait(BaseModel):
+class Heartbeat(BaseModel):
     """The job is alive, and has nothing to send."""
 
     type: Literal["wait"] = "wait"
@@ -137,5 +137,5 @@ def _by_type(*models: type[BaseModel]) -> dict[str, type[BaseModel]]:
     return {model.model_fields["type"].default: model for model in models}
 
 
-REPLIES = _by_type(Wait, Ready, Audio, Text, Image, Codes, Progress, Part, End, Error)
+REPLIES = _by_type(Heartbeat, Ready, Audio, Text, Image, Codes, Progress, Part, End, Error)
 CONTROLS = _by_type(Cancel, Credit, Part, Input)

@@ -61,7 +61,7 @@ def too_large() -> OmnibusError:
 
 
 @asynccontextmanager
-async def patience(complaint: str) -> AsyncIterator[None]:
+async def stall_timeout(complaint: str) -> AsyncIterator[None]:
     """A frozen caller never vanishes, so every wait for one is bounded."""
     try:
         async with asyncio.timeout(STALL_SECONDS):

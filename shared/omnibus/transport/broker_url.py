@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from omnibus.errors import SetupError, listed
+from omnibus.errors import SetupError, format_list
 
 _OPTIONS = ("ca", "cert", "key", "creds", "inbox", "replicas")
 # It never repeats the URL, which may hold a password.
 _MALFORMED = (
     "A broker's URL is nats://[USER:PASSWORD@]HOST[:PORT], or tls://..., with commas between several and "
-    f"then ?OPTION=VALUE for any of: {listed(_OPTIONS)}. Percent-encode the signs in a password."
+    f"then ?OPTION=VALUE for any of: {format_list(_OPTIONS)}. Percent-encode the signs in a password."
 )
 
 
@@ -81,6 +81,6 @@ def _tls(scheme: str, options: dict[str, str]) -> dict[str, Any]:
             context.load_cert_chain(files.get("cert", ""), files.get("key"))
     except (OSError, ValueError) as error:
         raise SetupError(
-            f"The broker's {listed(files)} must be PEM files that can be read ({error})."
+            f"The broker's {format_list(files)} must be PEM files that can be read ({error})."
         ) from None
     return {"tls": context}

@@ -138,7 +138,9 @@ async def watched(
             yield frame
 
 
-async def prepended(first: Frame, rest: AsyncIterator[Frame] | None = None) -> AsyncGenerator[Frame, None]:
+async def prepend_frames(
+    first: Frame, rest: AsyncIterator[Frame] | None = None
+) -> AsyncGenerator[Frame, None]:
     """Puts back a frame that was read to see what it is."""
     yield first
     del first  # a stream may last an hour

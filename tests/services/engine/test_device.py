@@ -8,7 +8,7 @@ import torch
 from omnibus import OmnibusError
 from omnibus.errors import SetupError
 from omnibus_services.engine.loading.device import check_finite, choose_placement, guard_device
-from omnibus_services.runtime.jobs import Call, run_alone
+from omnibus_services.runtime.jobs import Call, run_inline
 from omnibus_services.spec import ModelSpec
 
 
@@ -39,9 +39,9 @@ def test_want_of_memory_is_told_from_other_failures():
         yield Call(len, "")
 
     with pytest.raises(OmnibusError, match=r"ran out of memory\. Ask for less"):
-        run_alone(guard_device(allocating(2**55), "Ask for less."))
+        run_inline(guard_device(allocating(2**55), "Ask for less."))
     with pytest.raises(RuntimeError, match="negative"):
-        run_alone(guard_device(allocating(-1), "Ask for less."))
+        run_inline(guard_device(allocating(-1), "Ask for less."))
 
 
 def test_a_lost_device_ends_the_process():

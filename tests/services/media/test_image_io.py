@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from omnibus import OmnibusError
-from omnibus_services.media.image_io import read_picture
+from omnibus_services.media.image_io import read_image
 
 GREY = Image.new("RGB", (40, 20), (100, 100, 100))
 
@@ -28,15 +28,15 @@ def saved(picture, name, **settings):
     ids=lambda file: file[:4].hex(),
 )
 def test_a_picture_is_read_as_people_save_it(file):
-    pixels = np.array(read_picture(file, "messages"), int)
+    pixels = np.array(read_image(file, "messages"), int)
     assert (pixels.shape, np.abs(pixels - 100).max() <= 3) == ((20, 40, 3), True)
 
 
 def test_a_photo_is_turned_upright_and_what_is_transparent_is_white():
     exif = Image.Exif()
     exif[0x0112] = 6
-    assert read_picture(saved(GREY, "jpeg", exif=exif), "messages").size == (20, 40)
-    assert read_picture(saved(Image.new("RGBA", (2, 2)), "png"), "messages").getpixel((0, 0)) == (
+    assert read_image(saved(GREY, "jpeg", exif=exif), "messages").size == (20, 40)
+    assert read_image(saved(Image.new("RGBA", (2, 2)), "png"), "messages").getpixel((0, 0)) == (
         255,
         255,
         255,
@@ -54,4 +54,4 @@ def test_a_photo_is_turned_upright_and_what_is_transparent_is_white():
 )
 def test_a_bad_one_is_refused(file, says):
     with pytest.raises(OmnibusError, match=says):
-        read_picture(file, "messages")
+        read_image(file, "messages")

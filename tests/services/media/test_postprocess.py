@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from omnibus_services.media.postprocess import Shaper
+from omnibus_services.media.postprocess import Postprocessor
 from tests.support.sound import pitch
 
 RATE = 22_050
@@ -9,7 +9,7 @@ TONE = (0.5 * np.sin(2 * np.pi * 200 * np.arange(4 * RATE) / RATE)).astype(np.fl
 
 
 def shaped(rate, speed, cuts, samples=TONE):
-    shaper = Shaper(RATE, rate, speed)
+    shaper = Postprocessor(RATE, rate, speed)
     return np.concatenate([*map(shaper.shape, np.split(samples, cuts)), shaper.finish()])
 
 

@@ -16,7 +16,7 @@ from omnibus.protocol.requests.decoders import ImageDecoderRequest
 from omnibus_services.omni.hyperclovax import audio_decoder
 from omnibus_services.omni.hyperclovax.aspect_ratios import SIZES
 from omnibus_services.omni.hyperclovax.files import FIXED_VOICES
-from omnibus_services.runtime.jobs import result_alone
+from omnibus_services.runtime.jobs import run_inline_for_result
 from omnibus_services.spec import ModelSpec
 from omnibus_services.voices.voice import Voice
 from tests.parity.recorded import STRIDE
@@ -133,7 +133,7 @@ def test_an_archive_whose_pickle_would_run_code_is_refused(tmp_path):
 
 def off_the_makers_picture(stage, name, guidance):
     request = ImageDecoderRequest(codes=CODES, num_inference_steps=7, guidance_scale=guidance, seed=3)
-    pixels = result_alone(stage._decoder.decode(request, 80, 48))
+    pixels = run_inline_for_result(stage._decoder.decode(request, 80, 48))
     return difference(pixels.astype(int), RECORDED[f"{name} picture {guidance}"].astype(int))
 
 

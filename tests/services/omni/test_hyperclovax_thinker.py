@@ -13,9 +13,9 @@ from PIL import Image
 
 from omnibus import ChatRequest, Codes, OmnibusError, Text
 from omnibus_services.omni.hyperclovax.files import Options
-from omnibus_services.omni.hyperclovax.routing import Routing, TagReader
+from omnibus_services.omni.hyperclovax.routing import TagReader, TokenRouter
 from omnibus_services.omni.hyperclovax.thinker import Thinker
-from omnibus_services.runtime.jobs import result_alone
+from omnibus_services.runtime.jobs import run_inline_for_result
 from tests.parity.recorded_hyperclovax import FILE, INPUTS, thinned
 from tests.support.checkpoints.hyperclovax import taught, thinker
 from tests.support.checkpoints.layouts import empty_weights
@@ -57,8 +57,10 @@ async def answer(stage, request):
 
 def encoded(model, name):
     if name == "seen":
-        return result_alone(model.seeing.encode(model.seeing.prepared(Image.fromarray(INPUTS["pixels"]))))
-    units, vectors = result_alone(model.hearing.encode(INPUTS[name]))
+        return run_inline_for_result(
+            model.seeing.encode(model.seeing.prepared(Image.fromarray(INPUTS["pixels"])))
+        )
+    units, vectors = run_inline_for_result(model.hearing.encode(INPUTS[name]))
     assert (len(units), len(vectors)) == model.hearing.lengths(INPUTS[name])
     return units, vectors
 
@@ -102,7 +104,7 @@ async def test_media_enter_twice_and_the_reply_is_that_of_transformers(load, che
     model, request = stage._thinker, asking(RECORDING, "What is this?", PICTURE, temperature=0, max_tokens=12)
     vocabulary, prompt = model.vocabulary, taught.prompt_of(model, request)
     (units, _), (codes, _) = (
-        result_alone(model.hearing.encode(np.zeros(16_000, np.float32))),
+        run_inline_for_result(model.hearing.encode(np.zeros(16_000, np.float32))),
         encoded(model, "seen"),
     )
     assert sum(token in vocabulary.units for token in prompt.tokens) == len(units) == 25
@@ -203,8 +205,8 @@ async def test_no_picture_is_begun_unasked_and_a_short_limit_does_not_bar_the_ot
 
 def test_the_speaker_stays_over_a_stray_token_and_a_call_of_an_unknown_tool_is_passed_on(load):
     vocabulary = load("thinker")._thinker.vocabulary
-    reader = TagReader(request := ChatRequest.checked(asking("Hi.", modalities=["audio"])), None)
-    routing = Routing(vocabulary, request, reader, None)
+    reader = TagReader(request := ChatRequest.parse(asking("Hi.", modalities=["audio"])), None)
+    routing = TokenRouter(vocabulary, request, reader, None)
     frame = reader.read("<speaker_info>{'gender': 'Male'}</speaker_info><tool_call>nap\n</tool_call>")
     assert frame.tool_calls[0]["function"] == {"name": "nap", "arguments": "{}"}
     frames = [

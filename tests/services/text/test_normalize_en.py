@@ -1,6 +1,6 @@
 import pytest
 
-from omnibus_services.text.normalize_en import read_aloud
+from omnibus_services.text.normalize_en import normalize_english
 
 READINGS = {
     "$3.50": "three dollars and fifty cents",
@@ -63,4 +63,4 @@ READINGS = {
 
 @pytest.mark.parametrize("written", READINGS)
 def test_it_is_read_as_a_person_would(written):
-    assert read_aloud(written) == READINGS[written]
+    assert normalize_english(written) == READINGS[written]

@@ -27,7 +27,7 @@ def relayed():
     async def relayed(*chunks):
         server.chunks = chunks
         thinker = load(ModelSpec("far", f"http://127.0.0.1:{server.server_port}/v1", options={"model": "m"}))
-        request = ChatRequest.checked({"messages": [{"role": "user", "content": "Hi"}]})
+        request = ChatRequest.parse({"messages": [{"role": "user", "content": "Hi"}]})
         return [frame async for frame in await thinker.answer(request)][:-1]
 
     with HTTPServer(("127.0.0.1", 0), Upstream) as server:

@@ -3,13 +3,13 @@ import random
 import pytest
 
 from omnibus import OmnibusError
-from omnibus_services.thinker.output_parser import CALL, THINK, Reader
+from omnibus_services.thinker.output_parser import CALL, THINK, OutputParser
 
 ONE = '<tool_call>\n{"name": "f", "arguments": {"a": "é"}}\n</tool_call>'
 
 
 def read(text, seed, stops=(), inside=None, one_call=False, cut=False):
-    reader, frames, chance = Reader(stops, [THINK, CALL], inside, one_call), [], random.Random(seed)
+    reader, frames, chance = OutputParser(stops, [THINK, CALL], inside, one_call), [], random.Random(seed)
     while not reader.done:
         size = chance.randint(1, 9)
         piece, text = text[:size], text[size:]

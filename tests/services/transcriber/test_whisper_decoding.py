@@ -6,8 +6,8 @@ import transformers
 
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.sampling import SamplingParams
-from omnibus_services.runtime.jobs import result_alone
-from omnibus_services.transcriber.whisper.decoding import Draft, WindowDecoder
+from omnibus_services.runtime.jobs import run_inline_for_result
+from omnibus_services.transcriber.whisper.decoding import Hypothesis, WindowDecoder
 from tests.support.checkpoints.weights import drawn
 from tests.support.hardware import each_device
 
@@ -23,7 +23,9 @@ def written(placement):
     model.to(placement.device).requires_grad_(False)
     decoder = WindowDecoder(model, transformers.WhisperFeatureExtractor(), placement, slots=2)
     decoder.hear(1, np.sin(np.arange(16_000, dtype=np.float32) ** 1.2))
-    return result_alone(decoder.write(Draft(1, [301, 305], False, SamplingParams(1.0, seed=0)))).tokens
+    return run_inline_for_result(
+        decoder.write(Hypothesis(1, [301, 305], False, SamplingParams(1.0, seed=0)))
+    ).tokens
 
 
 @each_device

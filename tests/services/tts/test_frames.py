@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from omnibus import SpeechRequest
-from omnibus.voice_continuity import Narration
+from omnibus.voice_continuity import VoiceContinuity
 from omnibus_services.engine.codec.token2wav import DecodeChunk
 from omnibus_services.engine.kvcache.attention import EagerAttention
 from omnibus_services.engine.runner.speech_engine import SpeechEngine
-from omnibus_services.runtime.jobs import Listener, run_alone
+from omnibus_services.runtime.jobs import Listener, run_inline
 from omnibus_services.tts.cosyvoice3.codec import NO_REFERENCE
 from omnibus_services.tts.script import Script
 from omnibus_services.voices.voice import Voice
@@ -286,7 +286,7 @@ def test_a_long_text_in_an_invented_voice_is_cloned_from_its_own_start(tiny, mon
     prompts = end_after(monkeypatch, 6)
     segments, text = watch(monkeypatch, adapter, "utterance"), " ".join([*EIGHT, *EIGHT[:3]])
     request = SpeechRequest(input=text, instructions="An old man.", seed=1)
-    *_, end = run_alone(adapter.speak(request, Voice("default"), Script(text), Listener()))
+    *_, end = run_inline(adapter.speak(request, Voice("default"), Script(text), Listener()))
     (_, first, opening, _), *later = segments
     assert (" ".join(said for _, _, said, _ in segments), end.finish_reason) == (text, "stop")
     assert (len(later), first.features) == (2, None)
@@ -297,14 +297,14 @@ def test_a_long_text_in_an_invented_voice_is_cloned_from_its_own_start(tiny, mon
 
     # Another seed changes nothing in a prompt but the sound that it holds.
     request.seed, two_segments = 2, f"{opening} {later[0][2]}"
-    run_alone(adapter.speak(request, Voice("default"), Script(two_segments), Listener()))
+    run_inline(adapter.speak(request, Voice("default"), Script(two_segments), Listener()))
     assert (prompts[3] == prompts[0], prompts[4] == prompts[1]) == (True, False)
 
 
 @each_inventor
 async def test_so_is_a_text_in_several_requests_whichever_worker_they_reach(tiny, monkeypatch, kind):
     same, other = stage_of(tiny(kind, ends=False)), stage_of(tiny(kind, ends=False))
-    prompts, narration = end_after(monkeypatch, 1), Narration(None)
+    prompts, narration = end_after(monkeypatch, 1), VoiceContinuity(None)
     *earlier, last = (
         {"input": text, "instructions": "Old."} | narration.fields_for(text)
         for text in ("<br>", "It is **2**.", "So.", "Go.")
@@ -337,7 +337,7 @@ def test_an_opening_that_is_said_again_is_scheduled_as_a_stream_and_not_as_an_ov
         adapter.engine, "_stepper", lambda *given: playing.append(bool(listener.dry_at)) or real(*given)
     )
     request = SpeechRequest(input="Go.", seed=1, opening=["Good day."])
-    *_, end = run_alone(adapter.speak(request, Voice("default"), Script("Go."), listener))
+    *_, end = run_inline(adapter.speak(request, Voice("default"), Script("Go."), listener))
     assert playing[:2] == [False, True]
     assert not playing[-end.usage.output_tokens]
 

@@ -21,7 +21,7 @@ from omnibus_services.engine.diffusion.denoiser import Conditioning, Denoiser
 from omnibus_services.engine.loading.device import Placement, check_finite, choose_placement, make_generator
 from omnibus_services.engine.loading.diffusers_loader import load_pipeline
 from omnibus_services.engine.runner.cuda_graph import CudaGraphRunner
-from omnibus_services.runtime.jobs import Call, Job, run_alone
+from omnibus_services.runtime.jobs import Call, Job, run_inline
 from omnibus_services.spec import ModelSpec
 
 STEPS = 100
@@ -118,7 +118,7 @@ def load(spec: ModelSpec) -> StableAudio:
     options, placement = Options.model_validate(spec.options), choose_placement(spec, gpu_dtype=torch.float16)
     pipeline = load_pipeline(fetch(spec), placement, options.variant)
     model = StableAudio(pipeline, placement, options.max_batch)
-    run_alone(
+    run_inline(
         model.generate(SoundRequest(input="Rain", num_inference_steps=1, guidance_scale=1), seconds=0.01)
     )
     return model

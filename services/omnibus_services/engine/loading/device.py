@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from omnibus.errors import OmnibusError, SetupError, listed
+from omnibus.errors import OmnibusError, SetupError, format_list
 from omnibus_services.runtime.jobs import Job
 from omnibus_services.spec import ModelSpec, is_out_of_memory
 
@@ -51,7 +51,7 @@ def choose_placement(spec: ModelSpec, gpu_dtype: torch.dtype) -> Placement:
         raise SetupError(f"{spec.name} cannot run on {name!r} ({cause}). Choose another --device.") from None
     dtypes = _DTYPES | {"auto": torch.float32 if device.type == "cpu" else gpu_dtype}
     if (dtype := dtypes.get(spec.dtype or "auto")) is None:
-        raise SetupError(f"{spec.name} cannot run in {spec.dtype!r}. The dtypes: {listed(dtypes)}.")
+        raise SetupError(f"{spec.name} cannot run in {spec.dtype!r}. The dtypes: {format_list(dtypes)}.")
     on_cuda = device.type == "cuda"
     if on_cuda:
         torch.cuda.set_device(device)

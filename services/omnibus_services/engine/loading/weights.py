@@ -12,7 +12,7 @@ from accelerate import init_empty_weights
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from omnibus.errors import SetupError, listed
+from omnibus.errors import SetupError, format_list
 from omnibus_services.engine.layers.linear import Linear, linear
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.hub import weight_files
@@ -114,7 +114,7 @@ class Weights:
         """Refuse a checkpoint with unused tensors, unless their names end in one of `but`."""
         if left := [name for name in self._unused if name.startswith(under) and not name.endswith(but)]:
             raise SetupError(
-                f"{self._source} has tensors that this layout has no place for: {listed(left, limit=3)}."
+                f"{self._source} has tensors that this layout has no place for: {format_list(left, limit=3)}."
             )
 
 
@@ -151,4 +151,4 @@ def silence_logging(*libraries: Any) -> None:
 
 
 def _missing_tensors_error(folder: Path, names: list[str]) -> SetupError:
-    return SetupError(f"{folder} lacks the tensors {listed(names, limit=3)}. Download it again.")
+    return SetupError(f"{folder} lacks the tensors {format_list(names, limit=3)}. Download it again.")

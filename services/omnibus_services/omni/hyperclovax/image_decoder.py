@@ -25,7 +25,7 @@ from omnibus_services.engine.loading.weights import Weights, load_network, silen
 from omnibus_services.omni.hyperclovax.aspect_ratios import GRID, SIZES
 from omnibus_services.omni.hyperclovax.files import fetch
 from omnibus_services.omni.hyperclovax.flow import Flow
-from omnibus_services.runtime.jobs import Call, result_alone
+from omnibus_services.runtime.jobs import Call, run_inline_for_result
 from omnibus_services.spec import ModelSpec, loading
 
 STEPS, GUIDANCE = 50, 0.75
@@ -111,7 +111,7 @@ def load(spec: ModelSpec) -> ImageDecoder:
         decoder = ImageDecoder(folder, placement)
     if len(decoder.flows) < 2:
         log.warning("%s has no transformer2, so guidance_scale does nothing.", folder)
-    result_alone(
+    run_inline_for_result(
         decoder.decode(ImageDecoderRequest(codes=[0] * decoder.length, num_inference_steps=1), 64, 64)
     )
     return decoder

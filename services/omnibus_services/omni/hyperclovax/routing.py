@@ -13,7 +13,7 @@ from omnibus_services.omni.hyperclovax.aspect_ratios import nearest_ratio
 from omnibus_services.omni.hyperclovax.prompt import PAINT
 from omnibus_services.omni.hyperclovax.vocabulary import Vocabulary
 from omnibus_services.thinker.chat_model import Router
-from omnibus_services.thinker.output_parser import CALL, THINK, Reader, tool_call
+from omnibus_services.thinker.output_parser import CALL, THINK, OutputParser, tool_call
 
 HEARD, SPEAKER = "<user_transcript>", "<speaker_info>"
 _DROPPED = [
@@ -25,13 +25,13 @@ _ARGUMENT = re.compile("<arg_key>(.*?)</arg_key>\\s*<arg_value>(.*?)</arg_value>
 _MALE_VOICE = "mhwj"
 
 
-class TagReader(Reader):
+class TagReader(OutputParser):
     """A caller's `stop` counts in the shown text alone, or a line break between tags would end the speech."""
 
     def __init__(self, request: ChatRequest, inside: str | None) -> None:
         opens, read_call = [THINK, CALL, HEARD, SPEAKER], partial(_read_call, request)
         super().__init__((), opens, inside, not request.parallel_tool_calls, _DROPPED, read_call)
-        self._shown = Reader(request.stop, (), None, one_call=False)
+        self._shown = OutputParser(request.stop, (), None, one_call=False)
 
     def read(self, written: str, last: bool = False, cut: bool = False) -> Text:
         frame = super().read(written, last, cut)
@@ -40,11 +40,11 @@ class TagReader(Reader):
         return frame
 
 
-class Routing(Router):
+class TokenRouter(Router):
     skips_special_tokens = False  # a tag may be one
 
     def __init__(
-        self, vocabulary: Vocabulary, request: ChatRequest, reader: Reader, sample: bytes | None
+        self, vocabulary: Vocabulary, request: ChatRequest, reader: OutputParser, sample: bytes | None
     ) -> None:
         """`sample` is the caller's latest recording, if it will do to clone."""
         self._vocabulary = vocabulary

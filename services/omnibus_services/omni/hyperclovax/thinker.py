@@ -21,13 +21,13 @@ from omnibus.protocol.requests.chat import AudioPart, ImagePart, TextPart
 from omnibus_services.engine.loading.device import choose_placement
 from omnibus_services.engine.loading.weights import Weights, silence_logging
 from omnibus_services.engine.runner.llm_engine import MediaEmbeddings, Prompt
-from omnibus_services.media.audio_io import mono_start
-from omnibus_services.media.image_io import read_picture
-from omnibus_services.media.reference_audio import MAX_SECONDS, checked_media_type
+from omnibus_services.media.audio_io import decode_mono
+from omnibus_services.media.image_io import read_image
+from omnibus_services.media.reference_audio import MAX_SECONDS, check_reference_audio
 from omnibus_services.omni.hyperclovax import audio_encoder as hearing
 from omnibus_services.omni.hyperclovax.files import Options, fetch
 from omnibus_services.omni.hyperclovax.prompt import PAINT, PAINT_CALL, PAINT_TOOL, asking_for_outputs
-from omnibus_services.omni.hyperclovax.routing import HEARD, Routing, TagReader
+from omnibus_services.omni.hyperclovax.routing import HEARD, TagReader, TokenRouter
 from omnibus_services.omni.hyperclovax.vision_encoder import Picture, Seeing
 from omnibus_services.omni.hyperclovax.vocabulary import Vocabulary
 from omnibus_services.runtime.jobs import Call, Job
@@ -123,10 +123,10 @@ class Thinker(ChatModel):
 
     def _medium(self, part: AudioPart | ImagePart) -> Medium:
         if isinstance(part, ImagePart):
-            picture = self.seeing.prepared(read_picture(file := part.input_image.data, "messages"))
+            picture = self.seeing.prepared(read_image(file := part.input_image.data, "messages"))
             return Medium(picture, hashlib.sha256(b"image" + file).digest(), self.seeing.lengths(picture))
         too_long = self.engine.context / hearing.TOKENS_A_SECOND + 1
-        samples = mono_start(file := part.input_audio.data, "messages", hearing.RATE, too_long)
+        samples = decode_mono(file := part.input_audio.data, "messages", hearing.RATE, too_long)
         if len(samples) < hearing.SHORTEST:
             raise invalid_field("messages", "A recording is shorter than 0.1 s. Check the microphone.")
         return Medium(samples, hashlib.sha256(b"audio" + file).digest(), self.hearing.lengths(samples))
@@ -150,7 +150,7 @@ class Thinker(ChatModel):
         sample: bytes | None,
     ) -> Job:
         reader = TagReader(request, inside)
-        routing = Routing(self.vocabulary, request, reader, sample)
+        routing = TokenRouter(self.vocabulary, request, reader, sample)
         if inside == CALL:
             routing.begin_picture()
         end = yield from self.write(request, (yield from self.prompt(tokens, media)), reader, routing)
@@ -165,9 +165,9 @@ def _to_clone(request: ChatRequest) -> bytes | None:
     """The start of the latest recording, unless it is too short or silent."""
     for part in request.recordings[-1:]:
         try:
-            samples = mono_start(part.input_audio.data, "messages", _CLONING_RATE, MAX_SECONDS)
+            samples = decode_mono(part.input_audio.data, "messages", _CLONING_RATE, MAX_SECONDS)
             soundfile.write(file := io.BytesIO(), samples, _CLONING_RATE, format="WAV")
-            checked_media_type(file.getvalue())
+            check_reference_audio(file.getvalue())
         except OmnibusError:
             return None
         return file.getvalue()

@@ -8,13 +8,13 @@ from typing import Any
 
 import httpx2
 
-from omnibus.errors import OmnibusError, SetupError, quoted
+from omnibus.errors import OmnibusError, SetupError, quote_text
 from omnibus.protocol.frames import End, Text, Usage
 from omnibus.protocol.requests.chat import CONSTRAINTS, ChatRequest, ThinkingFields
 from omnibus_services.runtime.service import Frames
 from omnibus_services.spec import ModelSpec
 from omnibus_services.thinker.openai_proxy.files import Options, fetch
-from omnibus_services.thinker.output_parser import THINK, Reader
+from omnibus_services.thinker.output_parser import THINK, OutputParser
 
 # A busy server may queue a request for long, but one that says nothing for this long is gone.
 _TIMEOUT = httpx2.Timeout(300, connect=5)
@@ -48,7 +48,7 @@ class Forwarder:
     async def _relay(self, body: dict[str, Any]) -> Frames:
         calls: dict[int | str, dict[str, Any]] = {}
         finish_reason, usage = None, dict[str, Any]()
-        reader = Reader((), [THINK], None, one_call=False)  # not every server takes the reasoning out
+        reader = OutputParser((), [THINK], None, one_call=False)  # not every server takes the reasoning out
         async with aclosing(self._chunks(body)) as chunks:
             async for chunk in chunks:
                 usage = chunk.get("usage") or usage
@@ -64,7 +64,7 @@ class Forwarder:
                     if frame.text or frame.reasoning:
                         yield frame
         if finish_reason not in ("stop", "tool_calls", "length"):
-            why = quoted(str(finish_reason))
+            why = quote_text(str(finish_reason))
             raise OmnibusError(
                 "internal", f"The model's server left its answer unfinished (finish_reason {why})."
             )

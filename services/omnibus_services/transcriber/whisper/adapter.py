@@ -12,7 +12,7 @@ import transformers
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from omnibus.encoders import Samples
-from omnibus.errors import listed, quoted, unsupported_field
+from omnibus.errors import format_list, quote_text, unsupported_field
 from omnibus.protocol.frames import End, Text, Usage
 from omnibus.transcripts import TranscriptionRequest
 from omnibus_services.engine.kvcache.prefix_cache import PrefixCache
@@ -23,8 +23,8 @@ from omnibus_services.engine.sampling import SamplingParams
 from omnibus_services.media.vad import RATE, may_hold_speech, silent_lead, without_silence
 from omnibus_services.runtime.jobs import Call, Job, Wait
 from omnibus_services.spec import ModelSpec, loading
-from omnibus_services.transcriber.chunker import Tape
-from omnibus_services.transcriber.whisper.decoding import Draft, WindowDecoder
+from omnibus_services.transcriber.chunker import AudioChunker
+from omnibus_services.transcriber.whisper.decoding import Hypothesis, WindowDecoder
 from omnibus_services.transcriber.whisper.files import Options, fetch
 from omnibus_services.transcriber.whisper.segments import (
     Segment,
@@ -50,7 +50,7 @@ class _Hearing:
     """One request under way."""
 
     request: TranscriptionRequest
-    tape: Tape
+    tape: AudioChunker
     slot: int
     language: str | None  # once it is known
     segments: int = 0
@@ -69,13 +69,15 @@ class Whisper:
     def check(self, request: TranscriptionRequest) -> None:
         languages = self.capabilities["languages"]
         if _code(request.language) not in (None, *languages):
-            problem = f"This model knows {listed(languages, 100)}, not {quoted(request.language or '')}."
+            problem = (
+                f"This model knows {format_list(languages, 100)}, not {quote_text(request.language or '')}."
+            )
             raise unsupported_field("language", problem)
         if "word" in request.timestamp_granularities and not self._decoder.alignment_heads:
             problem = "This checkpoint names no alignment heads, so it cannot time words. Ask for `segment`."
             raise unsupported_field("timestamp_granularities", problem)
 
-    def transcribe(self, request: TranscriptionRequest, tape: Tape) -> Job:
+    def transcribe(self, request: TranscriptionRequest, tape: AudioChunker) -> Job:
         slot, _ = self._slots.acquire()
         hearing = _Hearing(request, tape, slot.index, _code(request.language))
         try:
@@ -122,7 +124,7 @@ class Whisper:
             hearing.segments += 1
         return min(ticks * TICK, len(window))
 
-    def _draft(self, hearing: _Hearing, language: str, long: bool) -> Generator[Call, Any, Draft]:
+    def _draft(self, hearing: _Hearing, language: str, long: bool) -> Generator[Call, Any, Hypothesis]:
         """A draft that fills the context has nearly always fallen into a loop, which chance breaks."""
         request = hearing.request
         prompt = self._tokenizer.encode(f" {request.prompt}".rstrip(), add_special_tokens=False).ids
@@ -131,7 +133,7 @@ class Whisper:
         for temperature in dict.fromkeys(max(request.temperature, least) for least in _TEMPERATURES):
             opening = self._vocabulary.opening(context, language, request.task, timed)
             draft = yield from self._decoder.write(
-                Draft(hearing.slot, opening, timed, SamplingParams(temperature, seed=0))
+                Hypothesis(hearing.slot, opening, timed, SamplingParams(temperature, seed=0))
             )
             if draft.finished or (timed and compression_ratio(self._text(draft.tokens)) < REPETITIVE):
                 break

@@ -21,7 +21,7 @@ from omnibus_services.transcriber.whisper.words import token_starts
 
 
 @dataclass
-class Draft:
+class Hypothesis:
     """One attempt at a window's text."""
 
     slot: int
@@ -69,7 +69,7 @@ class WindowDecoder:
         language = max(languages, key=lambda code: chances[languages[code]], default="en")
         return language, float(chances[self.vocabulary.no_speech])
 
-    def write(self, draft: Draft) -> Generator[Call, Any, Draft]:
+    def write(self, draft: Hypothesis) -> Generator[Call, Any, Hypothesis]:
         yield Call(partial(self._read, draft.slot), draft.opening)
         while not draft.finished and len(draft.opening) + len(draft.tokens) < self._network.cache.context:
             token, logprob = yield Call(self._advance, draft)
@@ -98,7 +98,7 @@ class WindowDecoder:
         attention = EagerAttention(self._network.cache, [slot], [0], len(tokens))
         return self._network(torch.tensor([tokens], device=self._device), attention, spy)
 
-    def _decode_batch(self, drafts: list[Draft]) -> list[list[float]]:
+    def _decode_batch(self, drafts: list[Hypothesis]) -> list[list[float]]:
         return self._decode_runner(
             [draft.slot for draft in drafts],
             [len(draft.opening) + len(draft.tokens) - 1 for draft in drafts],

@@ -6,7 +6,7 @@ from typing import Any
 
 from omnibus.encoders import Samples
 from omnibus_services.media.vad import FRAME, speech_follows, without_silence
-from omnibus_services.transcriber.whisper.decoding import Draft
+from omnibus_services.transcriber.whisper.decoding import Hypothesis
 from omnibus_services.transcriber.whisper.vocabulary import TICK_SECONDS
 
 
@@ -18,7 +18,7 @@ class Segment:
     words: list[tuple[str, int, int]] = field(default_factory=list)
 
 
-def segments_of(draft: Draft, time_zero: int, window: Samples) -> tuple[list[Segment], int]:
+def segments_of(draft: Hypothesis, time_zero: int, window: Samples) -> tuple[list[Segment], int]:
     """The segments, and how many of the window's ticks they settle. The rest is to be heard again."""
     ticks = -(-len(window) // FRAME)
     segments, start, words = [], 0, list[int]()
@@ -40,7 +40,7 @@ def segments_of(draft: Draft, time_zero: int, window: Samples) -> tuple[list[Seg
     return [*segments, *([Segment(*without_silence(window, start, ticks), words)] if words else [])], ticks
 
 
-def described(segment: Segment, text: str, draft: Draft, offset: float) -> dict[str, Any]:
+def described(segment: Segment, text: str, draft: Hypothesis, offset: float) -> dict[str, Any]:
     """As OpenAI's API has it. `offset` is where the window begins, in seconds."""
     return {
         "seek": round(offset * 100),

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from omnibus.errors import invalid_field, quoted
+from omnibus.errors import invalid_field, quote_text
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.codec.streaming import CodecFrame, StreamingDecoder
 from omnibus_services.engine.loading.device import Placement
@@ -59,7 +59,7 @@ class FishSpeech(CloningAdapter):
             for tag in _TAG.findall(text):
                 if not re.fullmatch(_OPEN_TAGS, tag):
                     raise invalid_field(
-                        field, f"Take out {quoted(tag)}. Only speaker and phoneme tags are taken."
+                        field, f"Take out {quote_text(tag)}. Only speaker and phoneme tags are taken."
                     )
 
     def utterance(

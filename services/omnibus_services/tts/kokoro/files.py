@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from omnibus.errors import SetupError, listed
+from omnibus.errors import SetupError, format_list
 from omnibus_services.hub import hub_file
 from omnibus_services.spec import ModelSpec, require_cpu
 
@@ -73,7 +73,7 @@ def _voices_in(folder: Path, names: list[str] | None) -> dict[str, Path]:
     if not found:
         raise SetupError(f"{folder} holds no voices. Kokoro's are files such as af_heart.bin.")
     for name in set(names or ()) - found.keys():
-        raise SetupError(f"{folder} has no voice {name!r}. It has: {listed(found)}.")
+        raise SetupError(f"{folder} has no voice {name!r}. It has: {format_list(found)}.")
     served = [name for name in found if not name.startswith(_UNSERVED)]
     return {
         name: found[name] for name in names or sorted(served, key=lambda name: (name != HUB_VOICES[0], name))

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 from pydantic_core import from_json
 
-from omnibus.errors import SetupError, invalid_field, listed, quoted
+from omnibus.errors import SetupError, format_list, invalid_field, quote_text
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.codec.streaming import CodecFrame, CodecState, StreamingDecoder
 from omnibus_services.engine.layers import campplus
@@ -156,7 +156,9 @@ def _caption(instructions: str | None) -> str:
             "instructions", f"Its JSON is broken ({error}). Mend it, or send plain text."
         ) from None
     for key in fields.keys() - _CAPTION.keys():
-        raise invalid_field("instructions", f"There is no key {quoted(key)}. The keys: {listed(_CAPTION)}.")
+        raise invalid_field(
+            "instructions", f"There is no key {quote_text(key)}. The keys: {format_list(_CAPTION)}."
+        )
     return json.dumps({"audio_sequence": [_CAPTION | fields]}, ensure_ascii=False)
 
 

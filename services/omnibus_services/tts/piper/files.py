@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from omnibus.errors import SetupError, listed
+from omnibus.errors import SetupError, format_list
 from omnibus_services.hub import hub_file
 from omnibus_services.spec import ModelSpec, require_cpu
 
@@ -55,7 +55,7 @@ def _from_disk(source: Path, names: list[str] | None) -> dict[str, VoiceFiles]:
     voices = {}
     for name in names or graphs:
         if name not in graphs:
-            raise SetupError(f"{source} has no voice {name!r}. It has: {listed(graphs)}.")
+            raise SetupError(f"{source} has no voice {name!r}. It has: {format_list(graphs)}.")
         voices[name] = VoiceFiles(graphs[name], Path(f"{graphs[name]}.json"))
         if not voices[name].config.is_file():
             raise SetupError(

@@ -14,7 +14,7 @@ from transformers import MimiConfig, MimiModel
 from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import ECAPA_TimeDelayNet
 
 from omnibus.encoders import Samples
-from omnibus.errors import SetupError, listed
+from omnibus.errors import SetupError, format_list
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.codec.streaming import CodecState
 from omnibus_services.engine.layers.features import log_mel_spectrogram
@@ -118,7 +118,7 @@ def _mimi(sizes: dict[str, Any], weights: Weights) -> Any:
     unused = ("decoder.", "decoder_transformer.", "upsample.")  # a later transformers has all in the first
     if missing := [name for name in report["missing_keys"] if not name.startswith(unused)]:
         raise SetupError(
-            f"The codec's encoder lacks the tensors {listed(missing, limit=3)}. Download it again."
+            f"The codec's encoder lacks the tensors {format_list(missing, limit=3)}. Download it again."
         )
     model.decoder = None
     return model.to(weights.placement.device).eval()

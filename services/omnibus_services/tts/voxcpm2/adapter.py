@@ -22,7 +22,6 @@ from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.frame_adapter import FrameAdapter
 from omnibus_services.tts.frame_loader import load_frame_adapter, load_precomputed_voices
 from omnibus_services.tts.sampling_params import apply_extra_params
-from omnibus_services.tts.script import joined
 from omnibus_services.tts.voxcpm2.files import VAE_FILES, Options, fetch
 from omnibus_services.tts.voxcpm2.network import PATCH, Network
 from omnibus_services.tts.voxcpm2.reference_encoder import Reference, ReferenceEncoder, Settings
@@ -96,7 +95,7 @@ class VoxCPM2(FrameAdapter):
         heard, continued = reference.heard, reference.continued
         tokens = [_REFERENCE_STARTS, *[PATCH] * len(heard.patches), _REFERENCE_ENDS] if heard else []
         tokens += [
-            *self._tokens(joined((voice.ref_text or "").strip(), text) if continued else text),
+            *self._tokens(join_sentences((voice.ref_text or "").strip(), text) if continued else text),
             _SPEECH_STARTS,
         ]
         tokens += [PATCH] * len(continued.patches) if continued else []

@@ -13,7 +13,7 @@ from torch import Tensor
 from omnibus.encoders import Samples
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.codec.streaming import CodecState
-from omnibus_services.runtime.jobs import Call, result_alone
+from omnibus_services.runtime.jobs import Call, run_inline_for_result
 from omnibus_services.tts.profiles import Profile, checked_tensor
 from omnibus_services.tts.sampling_params import apply_extra_params
 from omnibus_services.tts.voxcpm2.network import Network
@@ -81,7 +81,9 @@ class ReferenceEncoder(ReferenceEncoder):
         patches = {
             name: checked_tensor(profile, name, *self._network.patch_shape) for name in _PROFILE_TENSORS[mode]
         }
-        reference = result_alone(self.reference(patches.get("ref_audio_feat"), patches.get("audio_feat")))
+        reference = run_inline_for_result(
+            self.reference(patches.get("ref_audio_feat"), patches.get("audio_feat"))
+        )
         return Voice(ref_text=profile.ref_text, features=reference)
 
     def reference(

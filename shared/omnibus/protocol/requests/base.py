@@ -35,7 +35,7 @@ def _not_blank(text: str) -> str:
     return text
 
 
-Prompt = Annotated[str, Field(max_length=MAX_PROMPT_CHARACTERS), AfterValidator(_not_blank)]
+PromptText = Annotated[str, Field(max_length=MAX_PROMPT_CHARACTERS), AfterValidator(_not_blank)]
 NegativePrompt = Annotated[
     str | None, Field(max_length=MAX_PROMPT_CHARACTERS, description="What to steer away from.")
 ]

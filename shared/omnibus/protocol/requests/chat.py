@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_validator
 
-from omnibus.errors import invalid_field, unsupported_field, validated
+from omnibus.errors import invalid_field, unsupported_field, validate_fields
 from omnibus.protocol.requests.base import Request, SampleRate, SampleType, Seed, Speed
-from omnibus.protocol.requests.decoders import PictureFields
+from omnibus.protocol.requests.decoders import ImageDecodingFields
 
 _OFF: tuple[Any, ...] = (False, [], "none")
 # Fields that would change the answer, each with the values that would not. No reply has room for these...
@@ -59,7 +59,7 @@ class ImagePart(Request):
     input_image: InputImage
 
 
-Part = TextPart | AudioPart | ImagePart
+ContentPart = TextPart | AudioPart | ImagePart
 
 
 def _as_parts(content: Any) -> Any:
@@ -80,8 +80,8 @@ class ToolCall(Request):
 class Message(Request):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
-        list[Annotated[Part, Field(discriminator="type")]],
-        BeforeValidator(_as_parts, json_schema_input_type=str | list[Part]),
+        list[Annotated[ContentPart, Field(discriminator="type")]],
+        BeforeValidator(_as_parts, json_schema_input_type=str | list[ContentPart]),
     ] = []
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
@@ -179,7 +179,7 @@ class SpeakingFields(Request):
         return by_default or self.voice is not None or self.sampling_params_list is not None
 
 
-class ChatRequest(ThinkingFields, SpeakingFields, PictureFields):
+class ChatRequest(ThinkingFields, SpeakingFields, ImageDecodingFields):
     """A request to the `thinker` or the `pipeline` stage."""
 
     model_config = ConfigDict(extra="allow")  # so that what is not served can be refused
@@ -209,8 +209,8 @@ class ChatRequest(ThinkingFields, SpeakingFields, PictureFields):
         return fields
 
     @classmethod
-    def checked(cls, fields: Any) -> Self:
-        request = validated(cls, fields)
+    def parse(cls, fields: Any) -> Self:
+        request = validate_fields(cls, fields)
         request._refuse(_NEVER_SERVED)
         if "image" in (request.modalities or ()):
             request._refuse(_NOT_FOR_PICTURES | ({} if request.size else {"width": (), "height": ()}))
@@ -229,7 +229,7 @@ class ChatRequest(ThinkingFields, SpeakingFields, PictureFields):
     def recordings(self) -> list[AudioPart]:
         return [part for message in self.messages for part in message.content if isinstance(part, AudioPart)]
 
-    def refuse_pictures(self) -> None:
+    def refuse_images(self) -> None:
         """For a model that neither sees nor makes any."""
         if any(isinstance(part, ImagePart) for message in self.messages for part in message.content):
             raise unsupported_field("messages", "This model takes no images. Leave them out.")

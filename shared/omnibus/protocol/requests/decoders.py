@@ -28,7 +28,7 @@ class AudioDecoderRequest(Request):
     dtype: SampleType = "float32"
 
 
-class PictureFields(Request):
+class ImageDecodingFields(Request):
     """How a picture is made of its codes."""
 
     size: str | None = Field(
@@ -57,7 +57,7 @@ class PictureFields(Request):
         return (int(width), int(height)) if height else None
 
 
-class ImageDecoderRequest(PictureFields):
+class ImageDecoderRequest(ImageDecodingFields):
     """A request to the `image-decoder` stage."""
 
     codes: list[NonNegativeInt] = Field(description="The picture's codes, row by row.")

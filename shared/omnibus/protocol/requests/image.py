@@ -9,7 +9,7 @@ from pydantic import (
     field_validator,
 )
 
-from omnibus.protocol.requests.base import NegativePrompt, Prompt, Request, Seed
+from omnibus.protocol.requests.base import NegativePrompt, PromptText, Request, Seed
 
 
 class Lora(Request):
@@ -27,7 +27,7 @@ class Lora(Request):
 class ImageRequest(Request):
     """A request to the `vision` stage."""
 
-    prompt: Prompt = Field(description="What the picture is to show.")
+    prompt: PromptText = Field(description="What the picture is to show.")
     negative_prompt: NegativePrompt = None
     n: int = Field(default=1, ge=1, le=10, description="How many pictures.")
     size: str = Field(default="auto", description="WIDTHxHEIGHT in pixels, or `auto` for the model's own.")

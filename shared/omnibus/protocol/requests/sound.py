@@ -6,7 +6,7 @@ from pydantic import (
 
 from omnibus.protocol.requests.base import (
     NegativePrompt,
-    Prompt,
+    PromptText,
     Request,
     SampleRate,
     SampleType,
@@ -18,7 +18,7 @@ from omnibus.protocol.requests.base import (
 class SoundFields(Request):
     """What a request for a sound holds over HTTP and NATS alike."""
 
-    input: Prompt = Field(description="What the sound is to be.")
+    input: PromptText = Field(description="What the sound is to be.")
     negative_prompt: NegativePrompt = None
     audio_length: float | None = Field(
         default=None, gt=0, allow_inf_nan=False, description="In seconds. Absent: all that the model can."

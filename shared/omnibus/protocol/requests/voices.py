@@ -12,13 +12,13 @@ MAX_VOICES = 1000
 MAX_NAME_CHARACTERS = 100
 
 
-def folded(name: str) -> str:
+def fold_name(name: str) -> str:
     """Names that differ only in case, in Unicode composition or in outer spaces are one name."""
     return unicodedata.normalize("NFC", unicodedata.normalize("NFD", name.strip()).lower())
 
 
 def _check_name(name: str) -> str:
-    if folded(name) in ("", ".", "..", "default"):
+    if fold_name(name) in ("", ".", "..", "default"):
         raise ValueError("A voice cannot be blank, or be called '.', '..' or 'default'.")
     if any(character in "/\\" or unicodedata.category(character) == "Cc" for character in name):
         raise ValueError("A name cannot hold a slash, a backslash or a control character.")

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from omnibus import ChatRequest
 from omnibus_services.omni.hyperclovax import prompt as asking
 from omnibus_services.omni.hyperclovax import thinker
-from omnibus_services.runtime.jobs import result_alone
+from omnibus_services.runtime.jobs import run_inline_for_result
 from omnibus_services.spec import ModelSpec
 from tests.support.checkpoints.hyperclovax import decoders
 from tests.support.checkpoints.hyperclovax.thinker import thinker as untaught
@@ -97,8 +97,10 @@ def llama_of(folder):
 
 
 def prompt_of(model, fields):
-    request = ChatRequest.checked(fields)
-    return result_alone(model.prompt(model.fitting_tokens(model.rendered(request)), model.media(request)))
+    request = ChatRequest.parse(fields)
+    return run_inline_for_result(
+        model.prompt(model.fitting_tokens(model.rendered(request)), model.media(request))
+    )
 
 
 def embedded(llama, prompt, more=()):

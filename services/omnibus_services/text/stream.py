@@ -1,0 +1,81 @@
+"""Splits and normalises a request's text into sentences, also while the text is still being written."""
+
+import re
+import unicodedata
+
+from omnibus.errors import invalid_field
+from omnibus.protocol.frames import Input
+from omnibus.protocol.requests.speech import MAX_INPUT_CHARACTERS
+from omnibus.text import Splitter
+from omnibus_services.runtime.service import NextInput
+from omnibus_services.text.markdown import strip_markdown
+from omnibus_services.text.normalize_en import normalize_english
+
+SEGMENT_BYTES = 300  # This much UTF-8 is about 20 s of speech in any script.
+NO_TAGS = "(?!)"
+# Phonemizers written in C take these for commands, or for the end of the text. A terminal's colours go too.
+_CONTROL_CHARACTERS = re.compile(r"\x1b\[[\d;]*m|[\x00-\x1f\x7f-\x9f]")
+
+
+class TextStream:
+    def __init__(
+        self, text: str, next_input: NextInput | None = None, language: str | None = None, tags: str = NO_TAGS
+    ) -> None:
+        """Without a language, the text is not normalised. Whatever matches `tags` never is."""
+        self._language = language
+        self._tags = re.compile(rf"(\s*(?:{tags})\s*)")
+        self._next_input = next_input
+        self._splitter = Splitter()
+        self._put_back: str | None = None
+        self._append(Input(text=text, last=next_input is None))
+
+    async def read_passage(self, size: int) -> str | None:
+        """Wait for a sentence, and add those after it that fit in `size` bytes. None marks the end."""
+        while not (sentence := self._ready_sentence()) and self._next_input:
+            self._append(await self._next_input())
+        return self._extend_to_passage(sentence, size)
+
+    def _extend_to_passage(self, passage: str | None, size: int) -> str | None:
+        while passage and (sentence := self._ready_sentence()):
+            if len((longer := join_sentences(passage, sentence)).encode()) > size:
+                self._put_back = sentence
+                break
+            passage = longer
+        return passage
+
+    def _ready_sentence(self) -> str | None:
+        """Take the next complete sentence that has something to pronounce, if there is one yet."""
+        spoken, self._put_back = self._put_back, None
+        while not spoken and (sentence := self._splitter.take()):
+            spoken = self._normalize_around_tags(sentence)
+            spoken = spoken if any(map(str.isalnum, spoken)) else None
+        return spoken
+
+    def _normalize_around_tags(self, sentence: str) -> str:
+        pieces = self._tags.split(sentence)
+        pieces[::2] = map(self._normalize, pieces[::2])
+        return " ".join("".join(pieces).split())
+
+    def _normalize(self, sentence: str) -> str:
+        if self._language:
+            sentence = strip_markdown(sentence.replace("\0", " "))
+        sentence = " ".join(_CONTROL_CHARACTERS.sub(" ", sentence).split())
+        return normalize_english(sentence) if self._language == "en" else sentence
+
+    def _append(self, more: Input) -> None:
+        if more.codes is not None:
+            raise invalid_field("codes", "Speech takes its input as `text`.")
+        self._splitter.add(more.text or "")
+        self._splitter.complete = more.last
+        if more.last:
+            self._next_input = None
+        if len(self._splitter.text) > MAX_INPUT_CHARACTERS:
+            raise invalid_field(
+                "input", f"The text may have at most {MAX_INPUT_CHARACTERS} characters in all."
+            )
+
+
+def join_sentences(first: str, second: str) -> str:
+    """Chinese and Japanese have no space between their sentences."""
+    spaced = first and unicodedata.east_asian_width(first[-1]) not in ("W", "F")
+    return f"{first} {second}" if spaced else first + second
