@@ -1,60 +1,123 @@
-"""Languages, which vLLM-Omni's clients name in English and others by code."""
+"""Language codes and their English names. vLLM-Omni's clients send names, and other clients send codes."""
 
 import re
 
-# For a model that tells the language from the text, and lists none.
-_COMMON = (
-    "af am ar as az ba be bg bn bo br bs ca cs cy da de el en es et eu fa fi fo fr gl gu ha haw he hi hr "
-    "ht hu hy id is it ja jv ka kk km kn ko la lb ln lo lt lv mg mi mk ml mn mr ms mt my ne nl nn no oc pa "
-    "pl ps pt ro ru sa sd si sk sl sn so sq sr su sv sw ta te tg th tk tl tr tt uk ur uz vi yi yo yue zh"
-)
-EVERY_LANGUAGE = tuple(_COMMON.split())
-_CODES = {
-    "arabic": "ar",
-    "burmese": "my",
-    "cantonese": "yue",
-    "chinese": "zh",
-    "czech": "cs",
-    "danish": "da",
-    "dutch": "nl",
-    "english": "en",
-    "finnish": "fi",
-    "french": "fr",
-    "german": "de",
-    "greek": "el",
-    "hebrew": "he",
-    "hindi": "hi",
-    "hungarian": "hu",
-    "indonesian": "id",
-    "italian": "it",
-    "japanese": "ja",
-    "khmer": "km",
-    "korean": "ko",
-    "lao": "lo",
-    "macedonian": "mk",
-    "malay": "ms",
-    "norwegian": "no",
-    "persian": "fa",
-    "polish": "pl",
-    "portuguese": "pt",
-    "romanian": "ro",
-    "russian": "ru",
-    "spanish": "es",
-    "swahili": "sw",
-    "swedish": "sv",
-    "tagalog": "tl",
-    "thai": "th",
-    "turkish": "tr",
-    "vietnamese": "vi",
+# The keys are ISO 639 codes. The first name is the one that goes into prompts, and the others are aliases.
+_NAMES = {
+    "af": ["Afrikaans"],
+    "am": ["Amharic"],
+    "ar": ["Arabic"],
+    "as": ["Assamese"],
+    "az": ["Azerbaijani"],
+    "ba": ["Bashkir"],
+    "be": ["Belarusian"],
+    "bg": ["Bulgarian"],
+    "bn": ["Bengali"],
+    "bo": ["Tibetan"],
+    "br": ["Breton"],
+    "bs": ["Bosnian"],
+    "ca": ["Catalan", "Valencian"],
+    "cs": ["Czech"],
+    "cy": ["Welsh"],
+    "da": ["Danish"],
+    "de": ["German"],
+    "el": ["Greek"],
+    "en": ["English"],
+    "es": ["Spanish", "Castilian"],
+    "et": ["Estonian"],
+    "eu": ["Basque"],
+    "fa": ["Persian"],
+    "fi": ["Finnish"],
+    "fo": ["Faroese"],
+    "fr": ["French"],
+    "gl": ["Galician"],
+    "gu": ["Gujarati"],
+    "ha": ["Hausa"],
+    "haw": ["Hawaiian"],
+    "he": ["Hebrew"],
+    "hi": ["Hindi"],
+    "hr": ["Croatian"],
+    "ht": ["Haitian Creole", "Haitian"],
+    "hu": ["Hungarian"],
+    "hy": ["Armenian"],
+    "id": ["Indonesian"],
+    "is": ["Icelandic"],
+    "it": ["Italian"],
+    "ja": ["Japanese"],
+    "jv": ["Javanese"],
+    "ka": ["Georgian"],
+    "kk": ["Kazakh"],
+    "km": ["Khmer"],
+    "kn": ["Kannada"],
+    "ko": ["Korean"],
+    "la": ["Latin"],
+    "lb": ["Luxembourgish", "Letzeburgesch"],
+    "ln": ["Lingala"],
+    "lo": ["Lao"],
+    "lt": ["Lithuanian"],
+    "lv": ["Latvian"],
+    "mg": ["Malagasy"],
+    "mi": ["Maori"],
+    "mk": ["Macedonian"],
+    "ml": ["Malayalam"],
+    "mn": ["Mongolian"],
+    "mr": ["Marathi"],
+    "ms": ["Malay"],
+    "mt": ["Maltese"],
+    "my": ["Burmese", "Myanmar"],
+    "ne": ["Nepali"],
+    "nl": ["Dutch", "Flemish"],
+    "nn": ["Nynorsk"],
+    "no": ["Norwegian"],
+    "oc": ["Occitan"],
+    "pa": ["Punjabi", "Panjabi"],
+    "pl": ["Polish"],
+    "ps": ["Pashto", "Pushto"],
+    "pt": ["Portuguese"],
+    "ro": ["Romanian", "Moldavian", "Moldovan"],
+    "ru": ["Russian"],
+    "sa": ["Sanskrit"],
+    "sd": ["Sindhi"],
+    "si": ["Sinhala", "Sinhalese"],
+    "sk": ["Slovak"],
+    "sl": ["Slovenian"],
+    "sn": ["Shona"],
+    "so": ["Somali"],
+    "sq": ["Albanian"],
+    "sr": ["Serbian"],
+    "su": ["Sundanese"],
+    "sv": ["Swedish"],
+    "sw": ["Swahili"],
+    "ta": ["Tamil"],
+    "te": ["Telugu"],
+    "tg": ["Tajik"],
+    "th": ["Thai"],
+    "tk": ["Turkmen"],
+    "tl": ["Tagalog"],
+    "tr": ["Turkish"],
+    "tt": ["Tatar"],
+    "uk": ["Ukrainian"],
+    "ur": ["Urdu"],
+    "uz": ["Uzbek"],
+    "vi": ["Vietnamese"],
+    "yi": ["Yiddish"],
+    "yo": ["Yoruba"],
+    "yue": ["Cantonese"],
+    "zh": ["Chinese", "Mandarin"],
 }
+_CODES = {name.lower(): code for code, names in _NAMES.items() for name in names}
+
+# A model that detects the language from the text, and lists none, advertises these.
+EVERY_LANGUAGE = tuple(_NAMES)
 
 
 def language_code(language: str | None) -> str | None:
-    """`English`, `en` and `en-US` are all `en`. None leaves the choice to the voice."""
+    """Map `English`, `en` and `en-US` to `en`. An empty value or `auto` gives None: the model chooses."""
     word = re.split("[-_]", (language or "").strip().lower())[0]
     return None if word in ("", "auto") else _CODES.get(word, word)
 
 
 def language_name(language: str | None) -> str | None:
-    """In English, with a capital."""
-    return next((name.title() for name, code in _CODES.items() if code == language_code(language)), None)
+    """Return the language's English name, or None if it is unknown."""
+    names = _NAMES.get(language_code(language) or "")
+    return names[0] if names else None
