@@ -1,4 +1,4 @@
-"""The words that English writes as signs and abbreviations."""
+"""The spoken forms of English symbols, units and abbreviations."""
 
 MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905
 SCALES = {

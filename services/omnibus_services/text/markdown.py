@@ -1,4 +1,4 @@
-"""Markdown without its signs, and with all its words. It gets a sentence or a line at a time."""
+"""Strips Markdown syntax and keeps all the words, one sentence or line at a time."""
 
 import re
 
@@ -8,23 +8,25 @@ from markdown_it.token import Token
 # A reference definition would swallow its words, and so would most of what looks like HTML.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable("strikethrough").disable("reference")
 _TAGS = re.compile(r"</?(?:b|i|u|em|strong|br|sub|sup)\s*/?>|^\[[ xX]\]\s", re.IGNORECASE)
-# The other half of these is in another sentence.
-_LEFTOVERS = re.compile(r"\]\([^\s)]*\)|(?<!\S)[*_~`]+(?=[^\s\d])|(?<=\S)[*_~`]+(?!\w)|(?<!\d)\*\*+|`+")
+# These match delimiters whose other half is in another sentence.
+_UNPAIRED_DELIMITERS = re.compile(
+    r"\]\([^\s)]*\)|(?<!\S)[*_~`]+(?=[^\s\d])|(?<=\S)[*_~`]+(?!\w)|(?<!\d)\*\*+|`+"
+)
 
 
 def strip_markdown(text: str) -> str:
-    text = " ".join(filter(None, map(_words, _PARSER.parse(text))))
+    text = " ".join(filter(None, map(_plain_text, _PARSER.parse(text))))
     if text.startswith("|"):
         text = ", ".join(filter(None, map(str.strip, text.split("|"))))
     return text
 
 
-def _words(token: Token) -> str:
+def _plain_text(token: Token) -> str:
     match token.type:
         case "inline" | "image":
-            return "".join(map(_words, token.children or ()))
+            return "".join(map(_plain_text, token.children or ()))
         case "text":
-            return _LEFTOVERS.sub("", _TAGS.sub(" ", token.content))
+            return _UNPAIRED_DELIMITERS.sub("", _TAGS.sub(" ", token.content))
         case "text_special" | "code_inline" | "fence" | "code_block":
             return token.content
         case "softbreak" | "hardbreak":

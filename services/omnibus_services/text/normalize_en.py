@@ -1,4 +1,4 @@
-"""English as it is read aloud: money, dates, times, units, numbers and abbreviations."""
+"""English text normalisation: spells out money, dates, times, units, numbers and abbreviations."""
 
 import calendar
 import re
@@ -29,27 +29,27 @@ def _number(written: str) -> str:
     return f"{words} point {_digits(fraction)}".strip() if fraction else words
 
 
-def _counted(written: str, one: str, many: str) -> str:
-    return f"{_number(written)} {one if written == '1' else many}"
+def _quantity(written: str, singular: str, plural: str) -> str:
+    return f"{_number(written)} {singular if written == '1' else plural}"
 
 
 def _describes_a_noun(match: Match[str]) -> bool:
-    """As in a ten minute walk."""
+    """Return whether the match follows "a" or "an", which makes it singular: a ten minute walk."""
     return bool(re.search(r"\b[Aa]n? $", match.string[: match.start()]))
 
 
 def _money(match: Match[str]) -> str:
-    one, many, small, smalls = CURRENCIES[match["sign"]]
-    many = one if _describes_a_noun(match) else many
+    singular, plural, subunit, subunits = CURRENCIES[match["sign"]]
+    plural = singular if _describes_a_noun(match) else plural
     amount, scale = match["amount"], (match.groupdict().get("scale") or "").strip().lower()
     whole, _, fraction = amount.partition(".")
     if scale:
-        return f"{_number(amount)} {SCALES.get(scale, scale)} {many}"
+        return f"{_number(amount)} {SCALES.get(scale, scale)} {plural}"
     if len(fraction) != 2:
-        return _counted(amount, one, many)
-    parts = [_counted(whole or "0", one, many)] if whole.strip("0") or not int(fraction) else []
+        return _quantity(amount, singular, plural)
+    parts = [_quantity(whole or "0", singular, plural)] if whole.strip("0") or not int(fraction) else []
     if int(fraction):
-        parts.append(_counted(str(int(fraction)), small, smalls))
+        parts.append(_quantity(str(int(fraction)), subunit, subunits))
     return " and ".join(parts)
 
 
@@ -60,7 +60,7 @@ def _date(year: str, month: str, day: str, written: str) -> str:
 
 
 def _slashed_date(match: Match[str]) -> str:
-    """Month first, unless the first number cannot be one."""
+    """Read the month first, unless the first number is too large to be one."""
     month, day = (match[2], match[1]) if int(match[1]) > 12 else (match[1], match[2])
     return _date(match[3], month, day, match[0])
 
@@ -78,24 +78,24 @@ def _time(match: Match[str]) -> str:
 
 def _unit(match: Match[str]) -> str:
     unit = UNITS[match[2]]
-    one = unit.replace("~", "").replace("feet", "foot")
-    return _counted(match[1], one, one if _describes_a_noun(match) else unit.replace("~", "s"))
+    singular = unit.replace("~", "").replace("feet", "foot")
+    return _quantity(match[1], singular, singular if _describes_a_noun(match) else unit.replace("~", "s"))
 
 
 def _fraction(match: Match[str]) -> str:
-    top, bottom = int(match[2]), int(match[3])
-    if not 0 < top < bottom:
+    numerator, denominator = int(match[2]), int(match[3])
+    if not 0 < numerator < denominator:
         return match[0]
-    part = {2: "half", 4: "quarter"}.get(bottom) or _words(bottom, "ordinal")
-    return (f"{_number(match[1])} and " if match[1] else "") + _counted(match[2], part, f"{part}s")
+    part = {2: "half", 4: "quarter"}.get(denominator) or _words(denominator, "ordinal")
+    return (f"{_number(match[1])} and " if match[1] else "") + _quantity(match[2], part, f"{part}s")
 
 
 def _decade(match: Match[str]) -> str:
     return re.sub("y$", "ie", _words(int(match[1]), "year")) + "s"
 
 
-def _plain(match: Match[str]) -> str:
-    """Spaces keep the words apart from the letters in A4 or 3D."""
+def _plain_number(match: Match[str]) -> str:
+    """Spell out a number, with spaces to separate it from the letters in A4 or 3D."""
     before, after = match.string[: match.start()][-1:], match.string[match.end() :][:1]
     return " " * before.isalpha() + _number(match[0]) + " " * after.isalpha()
 
@@ -121,12 +121,12 @@ def _month_and_days(match: Match[str]) -> str:
     return f"{_month(match[1])} {' to '.join(days)}"
 
 
-def _with_seconds(match: Match[str]) -> str:
-    """A time of day, or with no hours a duration."""
+def _time_with_seconds(match: Match[str]) -> str:
+    """Rewrite h:mm:ss as a time of day, or as a duration if the hour is zero."""
     hours, minutes, seconds = (str(int(part)) for part in match.groups())
     parts = [f"{match[1]}:{match[2]}"] if hours != "0" else []
-    parts += [_counted(minutes, "minute", "minutes")] if hours == "0" and minutes != "0" else []
-    parts += [_counted(seconds, "second", "seconds")] if seconds != "0" or not parts else []
+    parts += [_quantity(minutes, "minute", "minutes")] if hours == "0" and minutes != "0" else []
+    parts += [_quantity(seconds, "second", "seconds")] if seconds != "0" or not parts else []
     return " and ".join(parts)
 
 
@@ -137,7 +137,7 @@ _HALF = r"\s?(?P<half>[AaPp])(?:\.[Mm]\.|\.?[Mm]\b)"
 _PHONE = r"(?<!\d)(?:\(\d{3}\) ?|\d{3}[-.]|(?=\d\d[1-9]-(?!\d\d00)))\d{3}[-.]\d{4}\b"
 _RANGE = r"(?<![\d-])(\d+(?:[.,:]\d+)*(?:[A-Za-z%°]{1,3}| [ap]m)?)[-–](?=\d+(?![\d-]))"
 _BEFORE_A_DECADE = r"(?<=['’])|(?<=\b(?:the|and|his|her|mid)[ -])|(?<=\bmy )|(?<=\blate )|(?<=\bearly )"
-# In order: each rule sees what the ones above it have left in digits.
+# The rules run in order, so each sees only the digits that the earlier ones have left.
 _RULES: list[tuple[str, str | Callable[[Match[str]], str]]] = [
     (r"\b(Dr|DR|St)\.", _title_or_street),
     *((rf"\b{pattern}", words) for pattern, words in ABBREVIATIONS.items()),
@@ -165,7 +165,7 @@ _RULES: list[tuple[str, str | Callable[[Match[str]], str]]] = [
         rf"\b(?:[Tt]he )?({_DAY})(?:st|nd|rd|th)? (?:of )?({_MONTH})(?!\w)",
         lambda m: f"the {_words(int(m[1]), 'ordinal')} of {_month(m[2])}",
     ),
-    (r"\b(\d\d?):([0-5]\d):([0-5]\d)\b", _with_seconds),
+    (r"\b(\d\d?):([0-5]\d):([0-5]\d)\b", _time_with_seconds),
     (rf"\b(?P<hour>2[0-4]|[01]?\d):(?P<minute>[0-5]\d)(?:{_HALF}|\b)", _time),
     (rf"(?<![\d.])(?P<hour>1[0-2]|[1-9])(?:\.(?P<minute>[0-5]\d))?{_HALF}", _time),
     (r"\b\d+(?:\.\d+){2,}\b", lambda m: " point ".join(map(_number, m[0].split(".")))),
@@ -184,15 +184,15 @@ _RULES: list[tuple[str, str | Callable[[Match[str]], str]]] = [
     (r"\b(\d+\.\d+|\d\d+)s\b", r"\1 seconds"),
     (r"(?<![\d/])(?:(\d+) )?(\d)/(\d|10)\b(?!/)", _fraction),
     (r"(?<![\w.,])(?:1[5-9]|20)\d\d\b(?![.,]\d)", lambda m: _words(int(m[0]), "year")),
-    (_AMOUNT, _plain),
+    (_AMOUNT, _plain_number),
     (r" & ", " and "),
 ]
-_COMPILED = [(re.compile(pattern), reading) for pattern, reading in _RULES]
+_COMPILED = [(re.compile(pattern), replacement) for pattern, replacement in _RULES]
 
 
 def normalize_english(sentence: str) -> str:
     spoken = sentence
-    for pattern, reading in _COMPILED:
-        spoken = pattern.sub(reading, spoken)
+    for pattern, replacement in _COMPILED:
+        spoken = pattern.sub(replacement, spoken)
     # An abbreviation's full stop may have been the sentence's too.
     return spoken + "." if sentence.endswith(".") and not spoken.endswith(".") else spoken

@@ -1,7 +1,7 @@
-"""Text to phonemes, by piper-tts (GPL-3.0, since it embeds espeak-ng), in a child process.
+"""Converts text to phonemes with piper-tts (GPL-3.0, since it embeds espeak-ng), in a child process.
 
-espeak-ng is C that overflows its buffers on some texts. Here that costs one request, where in
-the worker it would cost every request, and then each replica that the text was sent on to.
+espeak-ng is C code that overflows its buffers on some texts. A crash in the child fails one request. In the
+worker it would fail every request, and then crash each replica on which the text was retried.
 """
 
 import json
@@ -30,7 +30,7 @@ class Phonemizer:
         self._child = _start_child()
 
     def phonemize(self, settings: dict[str, Any], text: str) -> list[list[str]]:
-        """Each sentence's phonemes. `settings` name the language, as a Piper voice's JSON does."""
+        """Return each sentence's phonemes. `settings` names the language, as a Piper voice's JSON does."""
         with self._lock:
             if self._child.poll() is not None:
                 self._child = _start_child()
@@ -55,25 +55,25 @@ def _library_voice(settings: str) -> PiperVoice:
 
 def _phonemize(settings: str, text: str) -> list[list[str]]:
     text = _DOTTED_RUN.sub(lambda run: re.sub(r" ?\.", ". ", run[0]), text)
-    text = re.sub(r"\[+", "[", text)  # the library takes double brackets for raw phonemes
-    return _all_phonemes(_library_voice(settings), text)
+    text = re.sub(r"\[+", "[", text)  # The library reads double brackets as raw phonemes.
+    return _phonemize_in_parts(_library_voice(settings), text)
 
 
-def _all_phonemes(voice: PiperVoice, text: str) -> list[list[str]]:
+def _phonemize_in_parts(voice: PiperVoice, text: str) -> list[list[str]]:
     # Without the space, espeak-ng keeps the last of two closing dots, and says it to the next caller.
     sentences = voice.phonemize(text + " ")
     if len(text) < 4 or all(len(sentence) < _SAFE_PHONEMES for sentence in sentences):
         return sentences
     middle = best_break(text[: len(text) * 2 // 3])
-    return _all_phonemes(voice, text[:middle]) + _all_phonemes(voice, text[middle:])
+    return _phonemize_in_parts(voice, text[:middle]) + _phonemize_in_parts(voice, text[middle:])
 
 
 def _serve() -> None:
-    """Until the worker's end of the pipe closes: a signal to both must not cut its drain short."""
+    """Serve until the worker closes the pipe. Signals are ignored, so that the worker can drain."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # whatever a library prints is no answer
+    os.dup2(2, 1)  # A library's prints must not mix with the answers.
     for line in sys.stdin:
         print(json.dumps(_phonemize(*json.loads(line))), file=answers, flush=True)
 

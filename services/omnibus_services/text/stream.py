@@ -13,7 +13,7 @@ from omnibus_services.text.normalize_en import normalize_english
 
 SEGMENT_BYTES = 300  # This much UTF-8 is about 20 s of speech in any script.
 NO_TAGS = "(?!)"
-# Phonemizers written in C take these for commands, or for the end of the text. A terminal's colours go too.
+# Phonemizers written in C read these as commands, or as the end of the text. ANSI colour codes match too.
 _CONTROL_CHARACTERS = re.compile(r"\x1b\[[\d;]*m|[\x00-\x1f\x7f-\x9f]")
 
 
@@ -21,12 +21,12 @@ class TextStream:
     def __init__(
         self, text: str, next_input: NextInput | None = None, language: str | None = None, tags: str = NO_TAGS
     ) -> None:
-        """Without a language, the text is not normalised. Whatever matches `tags` never is."""
+        """Text is normalised only if a language is given, and matches of `tags` are never changed."""
         self._language = language
         self._tags = re.compile(rf"(\s*(?:{tags})\s*)")
         self._next_input = next_input
         self._splitter = Splitter()
-        self._put_back: str | None = None
+        self._pushed_back: str | None = None
         self._append(Input(text=text, last=next_input is None))
 
     async def read_passage(self, size: int) -> str | None:
@@ -38,14 +38,14 @@ class TextStream:
     def _extend_to_passage(self, passage: str | None, size: int) -> str | None:
         while passage and (sentence := self._ready_sentence()):
             if len((longer := join_sentences(passage, sentence)).encode()) > size:
-                self._put_back = sentence
+                self._pushed_back = sentence
                 break
             passage = longer
         return passage
 
     def _ready_sentence(self) -> str | None:
         """Take the next complete sentence that has something to pronounce, if there is one yet."""
-        spoken, self._put_back = self._put_back, None
+        spoken, self._pushed_back = self._pushed_back, None
         while not spoken and (sentence := self._splitter.take()):
             spoken = self._normalize_around_tags(sentence)
             spoken = spoken if any(map(str.isalnum, spoken)) else None

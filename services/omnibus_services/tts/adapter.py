@@ -1,4 +1,4 @@
-"""What a TTS family provides: all that is particular to it, and nothing else."""
+"""The interface that every TTS family implements."""
 
 import os
 from abc import ABC, abstractmethod
@@ -17,15 +17,15 @@ __all__ = ["TTSAdapter", "TTSCapabilities", "Voice"]
 
 
 class TTSAdapter(HasVoices, ABC):
-    """An adapter warms its model up as it is built; the worker is ready only after that."""
+    """An adapter warms its model up in its constructor, and the worker is ready only after that."""
 
     threads: int = 1
     max_jobs: int = 8
     headroom: float = HEADROOM_SECONDS
-    tags: str = NO_TAGS  # a pattern, with no groups, for what in a text steers the model
+    tags: str = NO_TAGS  # This regex, which has no groups, matches the tags that steer the model.
 
     def check_task(self, request: SpeechRequest) -> None:
-        """This comes first, since a request for another task has the wrong kind of voice too."""
+        """Refuse an unsupported task before the voice is looked up, since that would fail less clearly."""
         if request.task_type == "VoiceDesign" and not self.capabilities.instructions:
             raise unsupported_field(
                 "task_type", "This model takes no instructions, so it cannot design a voice."
@@ -50,15 +50,15 @@ class TTSAdapter(HasVoices, ABC):
 
     @abstractmethod
     def language(self, request: SpeechRequest, voice: Voice) -> str:
-        """The code of the language in which numbers and abbreviations are to be read."""
+        """Return the code of the language in which numbers and abbreviations are read."""
 
     @abstractmethod
     def sample_rate(self, voice: Voice) -> int:
-        """The model's own rate."""
+        """Return the model's native sample rate."""
 
     @abstractmethod
     def speak(self, request: SpeechRequest, voice: Voice, script: Script, listener: Listener) -> Job:
-        """Yield mono float32 `Audio` at the model's own rate and pace, then an `End`."""
+        """Yield mono float32 `Audio` at the model's native rate and speed, then an `End`."""
 
 
 def usable_cores() -> int:

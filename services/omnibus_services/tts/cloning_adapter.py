@@ -1,4 +1,4 @@
-"""For a family with no voices of its own, which invents one or clones it from a sample's frames."""
+"""The base adapter of a family with no built-in voices, which samples a voice or clones one."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -10,7 +10,7 @@ from omnibus_services.engine.runner.speech_engine import SpeechEngine
 from omnibus_services.tts.frame_adapter import FrameAdapter
 from omnibus_services.tts.frame_loader import load_precomputed_voices
 from omnibus_services.tts.frame_options import ProfileOptions
-from omnibus_services.tts.profiles import Profile, checked_tensor
+from omnibus_services.tts.profiles import Profile, validate_tensor
 from omnibus_services.voices.voice import ReferenceEncoder, TTSCapabilities, Voice
 
 
@@ -31,18 +31,18 @@ class CloningAdapter(FrameAdapter):
             ("default",), tuple(languages), engine.frame_rate, reference_audio=True, instructions=instructions
         )
 
-    def add_profiles(self, options: ProfileOptions, model_type: str, sizes: list[int]) -> None:
-        """Precomputed voices, for a codec whose books have these `sizes`."""
+    def add_profiles(self, options: ProfileOptions, model_type: str, codebook_sizes: list[int]) -> None:
+        """Load the precomputed voices, and check their codes against the sizes of the codebooks."""
 
-        def profiled(profile: Profile) -> Voice:
-            frames = checked_tensor(profile, "ref_code", len(sizes))
-            if frames.min() < 0 or (frames >= sizes).any():
+        def voice_from_profile(profile: Profile) -> Voice:
+            frames = validate_tensor(profile, "ref_code", len(codebook_sizes))
+            if frames.min() < 0 or (frames >= codebook_sizes).any():
                 raise ValueError("its ref_code has codes that the codec lacks")
             if self.needs_transcript and not profile.ref_text:
                 raise ValueError("it has no ref_text")
             return Voice(ref_text=profile.ref_text, features=frames)
 
-        self._profiles = load_precomputed_voices(options, model_type, profiled)
+        self._profiles = load_precomputed_voices(options, model_type, voice_from_profile)
         self.capabilities = replace(self.capabilities, precomputed_speakers=tuple(self._profiles))
 
     def check(self, request: SpeechRequest, voice: Voice) -> None:
@@ -61,7 +61,7 @@ class CloningAdapter(FrameAdapter):
             raise invalid_field("ref_text", "Send what the sample says.")
 
     def reference(self, request: SpeechRequest, voice: Voice) -> tuple[Any, str]:
-        """The features of the voice to clone, or None, and what its sample says."""
+        """Return the features of the voice to clone, or None, and the transcript of its reference audio."""
         voice = self._profiles.get(voice.name or "", voice)
         return voice.features, "" if request.x_vector_only_mode else (voice.ref_text or "").strip()
 

@@ -1,4 +1,4 @@
-"""What the families that speak frame by frame share: segments, one steady voice, limits and warm-up."""
+"""The base adapter of the autoregressive families, which speaks a text segment by segment."""
 
 import re
 import time
@@ -9,65 +9,63 @@ from typing import Any
 
 import numpy as np
 import torch
-from cachetools import LRUCache
 from pydantic import BaseModel
 
-from omnibus.errors import OmnibusError, invalid_field
+from omnibus.errors import invalid_field
 from omnibus.protocol.frames import End, Usage
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.codec.streaming import CodecFrame, CodecState
 from omnibus_services.engine.loading.device import guard_device, make_generator
-from omnibus_services.engine.runner.speech_engine import SpeechEngine, SpeechOutput, Utterance
+from omnibus_services.engine.runner.speech_engine import SpeechEngine, Utterance
 from omnibus_services.runtime.jobs import Call, Job, Listener, run_inline, run_inline_for_result
 from omnibus_services.text.languages import language_code
 from omnibus_services.text.stream import SEGMENT_BYTES
 from omnibus_services.tts.adapter import TTSAdapter
 from omnibus_services.tts.sampling_params import apply_extra_params
 from omnibus_services.tts.script import Script
-from omnibus_services.tts.voice_continuity import Opening
+from omnibus_services.tts.voice_continuity import OpeningCache, OpeningSegments
 from omnibus_services.voices.voice import Voice
-
-_ENOUGH_TO_CLONE_SECONDS = 5
-_OPENING_SEGMENTS_KEPT = 128
 
 
 class FrameAdapter(TTSAdapter):
-    settings: BaseModel  # the defaults, which `extra_params` override
-    lasting_tags: tuple[str, ...] = ()  # a pattern for each kind of tag that holds until the next of its kind
-    resumes_codec = False  # whether `features_of` needs the codec's state, which can be large
+    default_params: BaseModel  # A request's `extra_params` override these.
+    # Each regex matches one kind of tag that holds until the next tag of that kind.
+    lasting_tags: tuple[str, ...] = ()
+    # This says whether `features_of` needs the codec's state, which can be large.
+    resumes_codec = False
 
     def __init__(self, engine: SpeechEngine) -> None:
         self.engine = engine
         self.max_jobs = engine.num_slots
-        self._openings: LRUCache[tuple[str, ...], SpeechOutput] = LRUCache(_OPENING_SEGMENTS_KEPT)
+        self._opening_cache = OpeningCache()
 
     @abstractmethod
     def utterance(
         self, request: SpeechRequest, voice: Voice, text: str, generator: torch.Generator
     ) -> Utterance:
-        """One segment."""
+        """Build the prompt of one segment, and the function that feeds each decode step."""
 
     def is_unconditioned(self, voice: Voice) -> bool:
-        """Whether the model would make this voice up anew for each segment."""
+        """Return whether the model would sample a new voice for each segment."""
         return False
 
     def features_of(self, frames: list[CodecFrame], codec_state: CodecState) -> Generator[Call, Any, Any]:
-        """What a model that invents has said, as the reference for what it says next."""
+        """Turn the frames of an unconditioned voice into the reference for its later segments."""
         yield from ()
         return np.array(frames)
 
     def check(self, request: SpeechRequest, voice: Voice) -> None:
         super().check(request, voice)
-        apply_extra_params(self.settings, request)
+        apply_extra_params(self.default_params, request)
         if request.opening and request.seed is None:
             raise invalid_field("seed", "Beside `opening`, send the seed that it was spoken with.")
 
-    def limit_for(self, text: str) -> int:
-        """Frames, where the makers name no limit: three times what the text needs in any script, and 10 s."""
+    def frame_limit(self, text: str) -> int:
+        """Return a default limit in frames: three times what the text needs in any script, plus 10 s."""
         return round(self.engine.frame_rate * (10 + len(text.encode()) / 5))
 
     def language(self, request: SpeechRequest, voice: Voice) -> str:
-        """Where it is undetermined, the model reads numbers by itself."""
+        """For `und` (undetermined), numbers stay as digits and the model reads them itself."""
         return language_code(request.language) or "und"
 
     def sample_rate(self, voice: Voice) -> int:
@@ -77,71 +75,42 @@ class FrameAdapter(TTSAdapter):
         return guard_device(self._speak(request, voice, script, listener), "Lower the model's max_batch.")
 
     def _speak(self, request: SpeechRequest, voice: Voice, script: Script, listener: Listener) -> Job:
-        generator, cap = make_generator(request.seed), request.max_new_tokens
-        opening = Opening(
-            self.engine.frame_rate * _ENOUGH_TO_CLONE_SECONDS if self.is_unconditioned(voice) else 0
-        )
-        if opening.is_short and request.opening:
-            for piece in request.opening:
-                voice = yield from self._recall(request, voice, opening, piece, listener)
-            listener.dry_at = None  # nothing of that was heard
+        generator, max_frames = make_generator(request.seed), request.max_new_tokens
+        opening = OpeningSegments(self, self._opening_cache, request, voice)
+        yield from opening.replay(listener)
         tokens = frames = 0
-        cut, text = False, ""
+        truncated, text = False, ""
         while passage := (yield from script.next_passage(SEGMENT_BYTES)):
-            if frames == cap:
-                cut = True
+            if frames == max_frames:
+                truncated = True
                 break
-            text = self._still_in_force(text, passage) + passage
-            voice = yield from self._cloned(voice, opening)
-            utterance = self._checked(request, voice, self.utterance(request, voice, text, generator))
+            text = self._carry_over_tags(text, passage) + passage
+            voice = yield from opening.update_voice()
+            utterance = self.prepare_utterance(request, voice, text, generator)
             first_chunk = 1 if frames else request.initial_codec_chunk_frames or 1
-            spoken = yield from self.engine.speak(
-                replace(utterance, limit=cap - frames) if cap else utterance,
+            output = yield from self.engine.speak(
+                replace(utterance, limit=max_frames - frames) if max_frames else utterance,
                 listener,
                 first_chunk,
-                opening.is_short and self.resumes_codec,
+                opening.needs_more and self.resumes_codec,
             )
-            tokens, frames = tokens + len(utterance.keys) + 1, frames + len(spoken.frames)
-            cut |= spoken.cut  # the rest of the text is still worth hearing
-            if opening.is_short:
-                if request.seed is not None:
-                    self._openings[opening.key(request, text)] = spoken
-                opening.add(text, spoken)
-        yield End(
-            finish_reason="length" if cut else "stop", usage=Usage(input_tokens=tokens, output_tokens=frames)
-        )
+            tokens, frames = tokens + len(utterance.keys) + 1, frames + len(output.frames)
+            truncated |= output.cut  # The rest of the text is still spoken.
+            opening.record(text, output)
+        usage = Usage(input_tokens=tokens, output_tokens=frames)
+        yield End(finish_reason="length" if truncated else "stop", usage=usage)
 
-    def _cloned(self, voice: Voice, opening: Opening) -> Generator[Call, Any, Voice]:
-        if opening.state:
-            features = yield from self.features_of(opening.frames, opening.state)
-            voice, opening.state = replace(voice, features=features, ref_text=opening.text), None
-        return voice
+    def _carry_over_tags(self, previous: str, passage: str) -> str:
+        """Return the lasting tags that `passage` must repeat, since each segment is a prompt of its own."""
+        leading = re.match(rf"(?:\s*(?:{self.tags}))*", passage)
+        kinds = (kind for kind in self.lasting_tags if not (leading and re.search(kind, leading[0])))
+        return "".join(tag for kind in kinds for tag in re.findall(kind, previous)[-1:])
 
-    def _recall(
-        self, request: SpeechRequest, voice: Voice, opening: Opening, piece: str, listener: Listener
-    ) -> Generator[Any, Any, Voice]:
-        """Adds what an earlier request said to the opening. What this worker lacks, it says again unheard."""
-        script, generator = self.script(request, voice, piece), make_generator(request.seed)
-        while opening.is_short and (text := (yield from script.next_passage(SEGMENT_BYTES))):
-            if (spoken := self._openings.get(key := opening.key(request, text))) is None:
-                voice = yield from self._cloned(voice, opening)
-                try:
-                    utterance = self._checked(request, voice, self.utterance(request, voice, text, generator))
-                except OmnibusError:  # as its own request was told
-                    break
-                utterance = replace(utterance, limit=request.max_new_tokens or utterance.limit)
-                spoken = yield from self.engine.speak(utterance, listener, 1, self.resumes_codec, False)
-                self._openings[key] = spoken
-            opening.add(text, spoken)
-        return voice
-
-    def _still_in_force(self, before: str, passage: str) -> str:
-        """Each segment is a prompt of its own, so it must be told again."""
-        opening = re.match(rf"(?:\s*(?:{self.tags}))*", passage)
-        kinds = (kind for kind in self.lasting_tags if not (opening and re.search(kind, opening[0])))
-        return "".join(tag for kind in kinds for tag in re.findall(kind, before)[-1:])
-
-    def _checked(self, request: SpeechRequest, voice: Voice, utterance: Utterance) -> Utterance:
+    def prepare_utterance(
+        self, request: SpeechRequest, voice: Voice, text: str, generator: torch.Generator
+    ) -> Utterance:
+        """Call `utterance`, refuse a prompt that is too long, and key its cached prefix by the voice."""
+        utterance = self.utterance(request, voice, text, generator)
         if (length := len(utterance.keys)) > self.engine.context * 3 // 4:
             sizes = {"input": SEGMENT_BYTES, "instructions": len((request.instructions or "").encode())}
             sizes["ref_text"] = len((voice.ref_text or "").encode())
@@ -154,13 +123,13 @@ class FrameAdapter(TTSAdapter):
 
     def warm_up(self, voice: Voice) -> None:
         if self.cloner:
-            hiss = np.random.default_rng(0).uniform(-0.1, 0.1, self.cloner.sample_rate).astype(np.float32)
+            noise = np.random.default_rng(0).uniform(-0.1, 0.1, self.cloner.sample_rate).astype(np.float32)
             mode = self.cloner.mode(SpeechRequest(input=""), Voice(ref_text="Hello."))
-            run_inline_for_result(self.cloner.encode(self.cloner.preprocess(hiss), mode))
+            run_inline_for_result(self.cloner.encode(self.cloner.preprocess(noise), mode))
         for text, frames in (("Warming up.", 3), ("Ready.", 1)):
             started = time.monotonic()
             run_inline(
                 self.speak(SpeechRequest(input=text, max_new_tokens=frames), voice, Script(text), Listener())
             )
-        # Those who are listening need only outlast a newcomer's start.
+        # A playing stream's buffer only has to last while a new request starts.
         self.headroom = min(self.headroom, 2 * (time.monotonic() - started))

@@ -13,12 +13,25 @@ def max_slots(placement: Placement, options: FrameOptions) -> int:
     return options.max_batch or (CPU_SLOTS if placement.device.type == "cpu" else GPU_SLOTS)
 
 
-def kv_cache_size(layout: TransformerConfig, placement: Placement, options: FrameOptions) -> tuple[int, int]:
-    """Its slots, and the positions of each."""
+def kv_cache_size(
+    transformer_config: TransformerConfig, placement: Placement, options: FrameOptions
+) -> tuple[int, int]:
+    """Return the number of slots, and the context length of each."""
     slots = max_slots(placement, options)
-    return size_kv_cache(layout, placement, slots, options.max_context, options.cache_megabytes, shrink=False)
+    return size_kv_cache(
+        transformer_config, placement, slots, options.max_context, options.cache_megabytes, shrink=False
+    )
 
 
-def allocate_kv_cache(layout: TransformerConfig, placement: Placement, options: FrameOptions) -> KVCache:
-    slots, context = kv_cache_size(layout, placement, options)
-    return KVCache(placement, slots, layout.num_layers, layout.num_kv_heads, context, layout.head_dim)
+def allocate_kv_cache(
+    transformer_config: TransformerConfig, placement: Placement, options: FrameOptions
+) -> KVCache:
+    slots, context = kv_cache_size(transformer_config, placement, options)
+    return KVCache(
+        placement,
+        slots,
+        transformer_config.num_layers,
+        transformer_config.num_kv_heads,
+        context,
+        transformer_config.head_dim,
+    )

@@ -23,7 +23,7 @@ Adapter = TypeVar("Adapter", bound=FrameAdapter)
 def load_frame_adapter(
     kind: Callable[..., Adapter], spec: ModelSpec, folder: Path, options: type[FrameOptions], title: str
 ) -> Adapter:
-    """A family's `load`. Its adapter takes a name, the checkpoint's folder, a placement and its options."""
+    """Build and warm up an adapter, whose constructor takes a name, a folder, a placement and options."""
     silence_logging(transformers)
     with loading(folder, title):
         adapter = kind(
@@ -39,7 +39,8 @@ def load_frame_adapter(
 def load_precomputed_voices(
     options: ProfileOptions, model_type: str, validate: Callable[[Profile], Voice]
 ) -> dict[str, Voice]:
-    def read(path: Path) -> dict[str, NDArray[Any]]:  # by torch, since numpy has no bfloat16
+    # NumPy has no bfloat16, so torch reads the file.
+    def read(path: Path) -> dict[str, NDArray[Any]]:
         return {name: tensor.float().numpy() for name, tensor in load_file(path).items()}
 
     folder = options.custom_voice_dir

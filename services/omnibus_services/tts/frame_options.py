@@ -6,12 +6,13 @@ from pydantic import BaseModel, Field
 
 
 class FrameOptions(BaseModel):
-    max_batch: int | None = Field(default=None, ge=1)  # the cache's slots
-    max_context: int = Field(default=2048, ge=256)  # the positions of one segment: its prompt and its frames
+    max_batch: int | None = Field(default=None, ge=1)  # This is the number of KV cache slots.
+    # This bounds one segment's prompt and generated frames together.
+    max_context: int = Field(default=2048, ge=256)
     cache_megabytes: float | None = Field(default=None, gt=0)
 
 
 class ProfileOptions(FrameOptions):
-    """For one that takes precomputed voices."""
+    """These are the options of a family that also takes precomputed voices."""
 
     custom_voice_dir: Path | None = None

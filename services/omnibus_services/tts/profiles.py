@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from omnibus.errors import SetupError
-from omnibus_services.voices.voice import LARGEST_VALUE
+from omnibus_services.voices.voice import MAX_ABS_VALUE
 
 MANIFEST = "custom_voice_manifest.json"
 
@@ -49,7 +49,7 @@ def load_profiles(
     validate: Callable[[Profile], Features],
     read: Callable[[Path], dict[str, NDArray[Any]]] = load_file,
 ) -> dict[str, Features]:
-    """An entry is skipped with a warning if `validate`, the family's own check, raises a ValueError."""
+    """Load a folder's voices. If `validate` raises a ValueError, that voice is skipped with a warning."""
     try:
         manifest = _Manifest.model_validate(json.loads((folder / MANIFEST).read_bytes()))
     except (OSError, ValueError) as error:
@@ -70,8 +70,8 @@ def load_profiles(
     return profiles
 
 
-def checked_tensor(profile: Profile, name: str, *shape: int, rows: int | None = None) -> NDArray[np.float32]:
-    """One of its tensors, as [rows, *shape]."""
+def validate_tensor(profile: Profile, name: str, *shape: int, rows: int | None = None) -> NDArray[np.float32]:
+    """Check the shape and the values of one of a profile's tensors, and return it as [rows, *shape]."""
     if (tensor := profile.tensors.get(name)) is None:
         raise ValueError(f"it has no {name}")
     if (
@@ -80,6 +80,6 @@ def checked_tensor(profile: Profile, name: str, *shape: int, rows: int | None = 
         or rows not in (None, tensor.size // np.prod(shape))
     ):
         raise ValueError(f"its {name} has the shape {list(tensor.shape)}, not {[rows or 'n', *shape]}")
-    if not (np.abs(tensor) <= LARGEST_VALUE).all():
-        raise ValueError(f"its {name} has values that are not finite, or beyond ±{LARGEST_VALUE:,}")
+    if not (np.abs(tensor) <= MAX_ABS_VALUE).all():
+        raise ValueError(f"its {name} has values that are not finite, or beyond ±{MAX_ABS_VALUE:,}")
     return tensor.astype(np.float32).reshape(-1, *shape)

@@ -11,37 +11,37 @@ from omnibus_services.engine.sampling import SamplingParams
 
 
 class SamplingOptions(BaseModel, allow_inf_nan=False):
-    """The usual settings of a head that samples."""
+    """These are the usual `extra_params` of a model that samples its codes."""
 
     temperature: float = Field(ge=0, le=2)
     top_k: int = Field(ge=-1, le=2**20)
     top_p: float = Field(gt=0, le=1)
 
-    def rows(self, count: int, generator: torch.Generator) -> NDArray[np.float32]:
-        """For so many draws of a `Sampler`."""
+    def param_rows(self, count: int, generator: torch.Generator) -> NDArray[np.float32]:
+        """Return `count` rows of parameters for `Sampler`, each with its own random number."""
         rows = np.array(
             [SamplingParams(self.temperature, self.top_k, self.top_p, seed=0).as_row(0)] * count, np.float32
         )
         rows[:, -1] = torch.rand(count, generator=generator).numpy()
         return rows
 
-    def twice(
+    def ras_param_rows(
         self, count: int, generator: torch.Generator, top_k: int = 0, top_p: float = 1
     ) -> NDArray[np.float32]:
-        """For `sample_with_ras`. The second attempt uses temperature 1, unless the first was greedy."""
-        again = SamplingOptions(temperature=1 if self.temperature else 0, top_k=top_k, top_p=top_p)
-        return np.stack([self.rows(count, generator), again.rows(count, generator)])
+        """Return rows for both attempts of RAS. The second has temperature 1, unless the first is greedy."""
+        retry = SamplingOptions(temperature=1 if self.temperature else 0, top_k=top_k, top_p=top_p)
+        return np.stack([self.param_rows(count, generator), retry.param_rows(count, generator)])
 
 
 def apply_extra_params(defaults: Model, request: SpeechRequest) -> Model:
-    """A family's settings, with the request's `extra_params` in place of the checkpoint's."""
-    schema, given = type(defaults), {k: v for k, v in request.extra_params.items() if v is not None}
-    for key in given.keys() - schema.model_fields.keys():
+    """Return a family's default parameters, overridden by the request's `extra_params`."""
+    schema, overrides = type(defaults), {k: v for k, v in request.extra_params.items() if v is not None}
+    for key in overrides.keys() - schema.model_fields.keys():
         raise invalid_field(
             "extra_params", f"There is no {quote_text(key)}. The keys: {format_list(schema.model_fields)}."
         )
     try:
-        return schema.model_validate(defaults.model_dump() | given)
+        return schema.model_validate(defaults.model_dump() | overrides)
     except ValidationError as error:
         first = error.errors()[0]
         raise invalid_field("extra_params", f"{first['loc'][0]}: {first['msg']}.") from None

@@ -1,4 +1,4 @@
-"""The `tts` stage: any family's adapter, served."""
+"""The `tts` stage, which serves any family's adapter."""
 
 from contextlib import aclosing
 from dataclasses import asdict
@@ -37,10 +37,12 @@ class SpeechStage:
         self._adapter.check_task(request)
         voice = await self._resolver.resolve(request)
         self._adapter.check(request, voice)
-        speech = self._speech(request, voice, self._adapter.script(request, voice, request.input, next_input))
+        speech = self._synthesize(
+            request, voice, self._adapter.script(request, voice, request.input, next_input)
+        )
         return postprocess(speech, request, self._adapter.sample_rate(voice))
 
-    async def _speech(self, request: SpeechRequest, voice: Voice, script: Script) -> Frames:
+    async def _synthesize(self, request: SpeechRequest, voice: Voice, script: Script) -> Frames:
         if self._reference_cache:
             voice = await self._reference_cache.encode(request, voice)
         listener = Listener(request.speed)
@@ -50,4 +52,4 @@ class SpeechStage:
                 yield frame
 
 
-serving = SpeechStage  # what the registry asks of a stage
+serving = SpeechStage  # The registry looks a stage up by this name.

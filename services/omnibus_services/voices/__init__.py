@@ -1,1 +1,1 @@
-"""The `voices` service: it checks uploads, and is the only writer of the bucket."""
+"""Voices: the service that stores uploads, voice lookup, and the cache of encoded reference audio."""

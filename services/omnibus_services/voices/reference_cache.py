@@ -1,4 +1,4 @@
-"""Encodes a reference once, however many requests wait for it, for any family that clones."""
+"""Caches encoded reference audio, and encodes each reference once however many requests wait for it."""
 
 import asyncio
 import hashlib
@@ -15,11 +15,12 @@ from omnibus_services.runtime.jobs import Job
 from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.voices.voice import ReferenceEncoder, Voice
 
-CAPACITY = 64  # references. Each is of at most 30 s, and takes a few megabytes of the device.
+# This counts references. Each is at most 30 s long, and takes a few megabytes of device memory.
+CAPACITY = 64
 
 
 @dataclass
-class _Encoding:
+class _PendingEncode:
     task: asyncio.Task[Any]
     waiters: int = 0
 
@@ -29,49 +30,49 @@ class ReferenceCache:
         self._cloner = cloner
         self._scheduler = scheduler
         self._features: LRUCache[bytes, Any] = LRUCache(CAPACITY)
-        self._under_way: dict[bytes, _Encoding] = {}
-        self._encoder = asyncio.Lock()
+        self._pending: dict[bytes, _PendingEncode] = {}
+        self._encode_lock = asyncio.Lock()
 
     async def encode(self, request: SpeechRequest, voice: Voice) -> Voice:
-        """The voice, with the `features` of its sample."""
+        """Return the voice with the `features` of its reference audio filled in."""
         if voice.sample is None:
             return voice
         mode = self._cloner.mode(request, voice)
-        key = await asyncio.to_thread(_key, self._cloner.model, mode, voice.sample)
+        key = await asyncio.to_thread(_cache_key, self._cloner.model, mode, voice.sample)
         if key not in self._features:
-            self._features[key] = await self._shared(key, voice.sample, mode)
+            self._features[key] = await self._encode_once(key, voice.sample, mode)
         return replace(voice, sample=None, key=key, features=self._features[key])
 
-    async def _shared(self, key: bytes, sample: bytes, mode: str) -> Any:
-        """An encoding goes on for as long as anyone waits for it, and no longer."""
-        if key not in self._under_way:
-            self._under_way[key] = _Encoding(asyncio.create_task(self._encode(sample, mode)))
-        encoding = self._under_way[key]
+    async def _encode_once(self, key: bytes, sample: bytes, mode: str) -> Any:
+        """Start or join the encoding of a reference. It is cancelled when its last waiter leaves."""
+        if key not in self._pending:
+            self._pending[key] = _PendingEncode(asyncio.create_task(self._encode(sample, mode)))
+        encoding = self._pending[key]
         encoding.waiters += 1
         try:
             return await asyncio.shield(encoding.task)
         finally:
             encoding.waiters -= 1
             if not encoding.waiters:
-                self._under_way.pop(key).task.cancel()
+                self._pending.pop(key).task.cancel()
 
     async def _encode(self, sample: bytes, mode: str) -> Any:
-        samples = await asyncio.to_thread(_decoded, sample, self._cloner.sample_rate)
-        heard, made = await asyncio.to_thread(self._cloner.heard, samples), []
+        samples = await asyncio.to_thread(_decode_reference, sample, self._cloner.sample_rate)
+        inputs, results = await asyncio.to_thread(self._cloner.preprocess, samples), []
 
         def job() -> Job:
-            made.append((yield from self._cloner.encode(heard, mode)))
+            results.append((yield from self._cloner.encode(inputs, mode)))
 
-        async with self._encoder:
+        async with self._encode_lock:
             async for _ in self._scheduler.run(job()):
                 pass
-        return made[0]
+        return results[0]
 
 
-def _key(model: str, mode: str, sample: bytes) -> bytes:
+def _cache_key(model: str, mode: str, sample: bytes) -> bytes:
     return hashlib.sha256(repr((model, mode)).encode() + sample).digest()
 
 
-def _decoded(sample: bytes, rate: int) -> Samples:
+def _decode_reference(sample: bytes, rate: int) -> Samples:
     check_reference_audio(sample, "ref_audio")
     return decode_mono(sample, "ref_audio", rate, MAX_SECONDS)

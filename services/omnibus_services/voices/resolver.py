@@ -1,4 +1,4 @@
-"""Finds the voice that a request means: inline, the model's own, or an upload."""
+"""Resolves a request's voice to inline reference audio, a built-in voice or an upload."""
 
 from contextlib import suppress
 
@@ -8,7 +8,7 @@ from cachetools import LRUCache
 from omnibus.errors import OmnibusError, format_list, invalid_field, quote_text, unsupported_field
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus.voice_store import Manifest, StoreUnavailableError, VoiceStore
-from omnibus_services.voices.voice import LARGEST_VALUE, HasVoices, Voice
+from omnibus_services.voices.voice import MAX_ABS_VALUE, HasVoices, Voice
 
 _CACHE_BYTES = 64 * 1024 * 1024
 
@@ -18,15 +18,18 @@ class VoiceResolver:
         self._adapter = adapter
         self._capabilities = adapter.capabilities
         self._store = store
-        self._cache: LRUCache[str, bytes] = LRUCache(_CACHE_BYTES, len)  # by digest, so never stale
+        # Its keys are digests, so no entry goes stale.
+        self._cache: LRUCache[str, bytes] = LRUCache(_CACHE_BYTES, len)
 
     async def resolve(self, request: SpeechRequest) -> Voice:
-        """Beside an inline sample or embedding, the name is only a label."""
+        """Return the request's voice. With inline reference audio or an embedding, its name is ignored."""
         if request.speaker_embedding is not None:
             if request.ref_audio is not None:
                 raise invalid_field("speaker_embedding", "Send this or `ref_audio`, not both.")
             self._check_embedding(len(request.speaker_embedding), "speaker_embedding")
-            return Voice(embedding=_finite(np.array(request.speaker_embedding), "speaker_embedding"))
+            return Voice(
+                embedding=_validate_embedding(np.array(request.speaker_embedding), "speaker_embedding")
+            )
         if request.ref_audio is not None:
             self._check_cloning("ref_audio")
             return Voice(sample=request.ref_audio, ref_text=request.ref_text)
@@ -35,8 +38,8 @@ class VoiceResolver:
         if own := self._adapter.own_voice(name):
             return Voice(name=own)
         uploads: list[Manifest] = []
-        with suppress(StoreUnavailableError):  # a broker without JetStream has no uploads
-            if voice := await self._upload(name, (request.ref_text or "").strip()):
+        with suppress(StoreUnavailableError):  # A broker without JetStream has no uploads.
+            if voice := await self._load_upload(name, (request.ref_text or "").strip()):
                 return voice
             uploads = await self._store.manifests()
         own_names = self._capabilities.own_speakers
@@ -47,19 +50,19 @@ class VoiceResolver:
         message = f"voice: There is no voice {quote_text(name)}. {advice} {self._adapter.speaker_advice}"
         raise OmnibusError("unknown_voice", message.rstrip(), "voice")
 
-    async def _upload(self, name: str, ref_text: str) -> Voice | None:
+    async def _load_upload(self, name: str, ref_text: str) -> Voice | None:
         if not (manifest := await self._store.find(name)):
             return None
         self._check_upload(manifest)
         if (data := self._cache.get(manifest.sha256)) is None:
             if not (found := await self._store.read(name)):
                 return None
-            manifest, data = found  # it may have been replaced in between
+            manifest, data = found  # The upload may have been replaced since `find`.
             self._check_upload(manifest)
             self._cache[manifest.sha256] = data
         if manifest.embedding_source == "audio":
             return Voice(sample=data, ref_text=ref_text or manifest.ref_text)
-        return Voice(embedding=_finite(np.frombuffer(data, "<f8"), "voice"))
+        return Voice(embedding=_validate_embedding(np.frombuffer(data, "<f8"), "voice"))
 
     def _can_use(self, upload: Manifest) -> bool:
         if upload.embedding_dim is None:
@@ -80,14 +83,14 @@ class VoiceResolver:
 
     def _check_embedding(self, length: int, param: str) -> None:
         if (wanted := self._capabilities.embedding_length) is None:
-            hears = self._capabilities.reference_audio
-            advice = "Send a sample, as `ref_audio`." if hears else self._adapter.cloning_advice
+            takes_audio = self._capabilities.reference_audio
+            advice = "Send a sample, as `ref_audio`." if takes_audio else self._adapter.cloning_advice
             raise unsupported_field(param, f"This model cannot clone a voice from an embedding. {advice}")
         if length != wanted:
             raise invalid_field(param, f"The embedding has {length} values, and this model takes {wanted}.")
 
 
-def _finite(values: np.typing.NDArray[np.float64], param: str) -> np.typing.NDArray[np.float32]:
-    if not (np.abs(values) <= LARGEST_VALUE).all():
-        raise invalid_field(param, f"The embedding's values must be finite, and within ±{LARGEST_VALUE:,}.")
+def _validate_embedding(values: np.typing.NDArray[np.float64], param: str) -> np.typing.NDArray[np.float32]:
+    if not (np.abs(values) <= MAX_ABS_VALUE).all():
+        raise invalid_field(param, f"The embedding's values must be finite, and within ±{MAX_ABS_VALUE:,}.")
     return values.astype(np.float32)

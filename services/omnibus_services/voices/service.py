@@ -1,4 +1,4 @@
-"""`list`, `get`, `add` and `remove`, each on a subject of its own."""
+"""The `voices` service, the only writer of the voice store: `list`, `get`, `add` and `remove`."""
 
 import asyncio
 import logging
@@ -42,9 +42,9 @@ class _Operation:
     max_jobs: int = 8
 
     async def accept(self, fields: dict[str, Any], next_input: NextInput | None) -> Frames:
-        return self._answer(validate_fields(self.schema, fields))
+        return self._respond(validate_fields(self.schema, fields))
 
-    async def _answer(self, request: BaseModel) -> Frames:
+    async def _respond(self, request: BaseModel) -> Frames:
         yield End(result=await self.run(request))
 
 
@@ -62,17 +62,18 @@ class Voices:
             "add": _Operation(AddVoice, self._add),
             "remove": _Operation(NamedVoice, self._remove),
         }
-        sweeping = asyncio.create_task(self._keep_sweeping())
+        sweeper = asyncio.create_task(self._sweep_periodically())
         try:
             await Worker(self._client, operations.items(), max_jobs, max_queue).run(health_file)
         finally:
-            sweeping.cancel()
+            sweeper.cancel()
 
     async def _list(self, request: ListVoices) -> dict[str, Any]:
-        discovery = asyncio.create_task(self._speech_models())  # it mostly waits, so read meanwhile
+        # Discovery mostly waits, so the store is read meanwhile.
+        discovery = asyncio.create_task(self._discover_speech_models())
         try:
             uploads = sorted(await self._store.manifests(), key=lambda upload: fold_name(upload.name))
-            described = [
+            uploaded_voices = [
                 upload.model_dump(include=set(VoiceInfo.model_fields), exclude_none=True)
                 for upload in uploads
             ]
@@ -86,7 +87,7 @@ class Voices:
                 )
                 raise OmnibusError("model_not_found", message, "model")
         names = {"default", *_own_voices(models), *(fold_name(upload.name) for upload in uploads)}
-        return {"voices": sorted(names), "uploaded_voices": described}
+        return {"voices": sorted(names), "uploaded_voices": uploaded_voices}
 
     async def _get(self, request: NamedVoice) -> dict[str, Any]:
         if not (found := await self._store.read(request.name)):
@@ -110,15 +111,15 @@ class Voices:
             data = np.array(request.speaker_embedding, "<f8").tobytes()
             kind = {"embedding_source": "direct", "mime_type": "application/octet-stream"}
         if request.created_at is None:
-            _check_against(await self._speech_models(), request)
+            _check_against_models(await self._discover_speech_models(), request)
         if await self._store.holds_at_least(MAX_VOICES) and not await self._store.find(request.name):
             raise invalid_field("name", f"There are {MAX_VOICES} uploaded voices already. Delete one first.")
-        facts = {
+        metadata = {
             "created_at": int(time.time()) if request.created_at is None else request.created_at,
             "file_size": len(data),
             "embedding_dim": len(request.speaker_embedding or ()) or None,
         }
-        info = VoiceInfo.model_validate(request.model_dump() | kind | facts)
+        info = VoiceInfo.model_validate(request.model_dump() | kind | metadata)
         await self._store.put(info, data, confirm_caller.get())
         return wire.as_map(info)
 
@@ -127,16 +128,17 @@ class Voices:
             raise _not_found(request.name)
         return {"name": request.name}
 
-    async def _speech_models(self) -> list[Card]:
+    async def _discover_speech_models(self) -> list[Card]:
         return [card for card in await self._client.discover() if card.stage in ("tts", "audio-decoder")]
 
-    async def _keep_sweeping(self) -> None:
+    async def _sweep_periodically(self) -> None:
         while not self._client.broker.connected:  # noqa: ASYNC110 (the worker is connecting)
             await asyncio.sleep(0.25)
         while True:
             try:
                 await self._store.prepare()
-                await self._store.manifests()  # so that a list has little left to read
+                # This warms the cache, so that `list` has little left to read.
+                await self._store.manifests()
                 await self._store.sweep()
             except OmnibusError as error:
                 log.warning("%s", error)
@@ -147,15 +149,15 @@ def _own_voices(models: list[Card]) -> set[str]:
     return {fold_name(name) for card in models for name in card.voices}
 
 
-def _check_against(models: list[Card], request: AddVoice) -> None:
+def _check_against_models(models: list[Card], request: AddVoice) -> None:
     if fold_name(request.name) in _own_voices(models):
         raise invalid_field(
             "name", f"{quote_text(request.name)} is a model's own voice. Choose another name."
         )
     lengths = {card.capabilities.get("embedding_length") for card in models} - {None}
     if request.speaker_embedding and lengths and len(request.speaker_embedding) not in lengths:
-        taken = format_list(map(str, lengths))
-        problem = f"The live models take {taken} values, not {len(request.speaker_embedding)}."
+        accepted = format_list(map(str, lengths))
+        problem = f"The live models take {accepted} values, not {len(request.speaker_embedding)}."
         raise invalid_field("speaker_embedding", problem)
 
 

@@ -1,4 +1,4 @@
-"""A voice, and what a model that speaks in voices provides."""
+"""A voice, and the interfaces of a model that has voices or clones them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator
@@ -13,17 +13,19 @@ from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus.protocol.requests.voices import fold_name
 from omnibus_services.runtime.jobs import Call
 
-# Of an embedding or a profile. One that overflowed in the model would spoil the cache for other requests.
-LARGEST_VALUE = 10_000
+# This bounds the values of embeddings and profiles. An overflow in the model would corrupt the KV cache for
+# other requests.
+MAX_ABS_VALUE = 10_000
 
 
 @dataclass(frozen=True)
 class TTSCapabilities:
-    """Resolved once at load, and published on the worker's card."""
+    """Capabilities are resolved once at load, and published on the worker's card."""
 
-    supported_speakers: tuple[str, ...]  # the first is the default; none, if the model only clones
+    # The first is the default. A model that only clones has none.
+    supported_speakers: tuple[str, ...]
     supported_languages: tuple[str, ...]  # ISO 639-1
-    codec_frame_rate: float  # output tokens a second
+    codec_frame_rate: float  # This is in output tokens per second.
     precomputed_speakers: tuple[str, ...] = ()
     reference_audio: bool = False
     embedding_length: int | None = None
@@ -36,47 +38,46 @@ class TTSCapabilities:
 
 @dataclass(frozen=True)
 class Voice:
-    """Who is to speak: one of the model's own voices by name, or else an embedding, or else a sample."""
+    """A voice is a built-in name, a speaker embedding, or reference audio (`sample`)."""
 
     name: str | None = None
     embedding: NDArray[np.float32] | None = None
     sample: bytes | None = None
     ref_text: str | None = None
-    features: Any = (
-        None  # what the family's `ReferenceEncoder` made of the sample, by the time that it speaks
-    )
-    key: bytes | None = None  # stands for the sample, the model and the mode
+    features: Any = None  # The `ReferenceEncoder`'s output is put here before `speak` is called.
+    key: bytes | None = None  # This is a digest of the sample, the model and the mode.
 
 
 class ReferenceEncoder(ABC):
-    """A family's part in `Conditioning`, which encodes one sample at a time."""
+    """Encodes a family's reference audio. `ReferenceCache` calls it for one sample at a time."""
 
     model: str
-    sample_rate: int  # at which it hears
+    sample_rate: int  # Reference audio is resampled to this rate.
 
     def mode(self, request: SpeechRequest, voice: Voice) -> str:
-        """All that the features depend on, besides the sample."""
+        """Return a key for everything that the features depend on, apart from the sample."""
         return ""
 
     def preprocess(self, samples: Samples) -> Any:
-        """Slow work that needs no device, on a thread of its own. `encode` gets the result."""
+        """Do slow work that needs no device, on a separate thread. `encode` gets the result."""
         return samples
 
     @abstractmethod
-    def encode(self, heard: Any, mode: str, /) -> Generator[Call, Any, Any]:
-        """For `yield from` in a job: the features."""
+    def encode(self, inputs: Any, mode: str, /) -> Generator[Call, Any, Any]:
+        """Return the features. Use this with `yield from` in a job."""
 
 
 class HasVoices:
-    """A model that speaks in its own voices, or in the caller's."""
+    """This is the base of a model that speaks in built-in voices, or in the caller's."""
 
     capabilities: TTSCapabilities
     cloner: ReferenceEncoder | None = None
-    cloning_advice: str = "Name one of its own voices."  # for a caller, if it cannot clone
-    speaker_advice: str = ""  # for one who names a voice that it lacks
+    # This ends the error when the model cannot clone.
+    cloning_advice: str = "Name one of its own voices."
+    speaker_advice: str = ""  # This ends the error for an unknown voice.
 
     def own_voice(self, name: str) -> str | None:
-        """The model's spelling of a name, if that is one of its own voices."""
+        """Return the model's spelling of `name` if it is a built-in voice, and otherwise None."""
         wanted = fold_name(name)
         return next(
             (speaker for speaker in self.capabilities.own_speakers if fold_name(speaker) == wanted), None

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from omnibus_services.runtime.jobs import Listener
-from omnibus_services.tts.cosyvoice3.adapter import _without_long_silence
+from omnibus_services.tts.cosyvoice3.adapter import _drop_long_silence
 from tests.parity.recorded import sample
 from tests.support.speaking import difference, refusal, spoken, stage_of, watch
 
@@ -44,7 +44,7 @@ async def test_a_speech_has_2_to_20_tokens_for_each_of_its_text(tiny, monkeypatc
     )
     endless = await spoken(stage, request)
     network = stage._adapter.network
-    head, eager_to_end = network._head, 99.0 * (torch.arange(500) >= network.first_control)
+    head, eager_to_end = network._head, 99.0 * (torch.arange(500) >= network.first_control_token)
     monkeypatch.setattr(network, "_head", lambda hidden: head(hidden) + eager_to_end)
     brief = await spoken(stage, request)
     assert [(each.frames, each.end.finish_reason) for each in (endless, brief)] == [
@@ -67,7 +67,7 @@ async def test_chunks_join_without_a_seam_though_each_pass_of_the_flow_rounds_ot
 
 def test_no_more_than_five_silent_tokens_follow_each_other():
     rows = [[token] for token in (7, 1, 2, 28, 29, 55, 1, 2, 7, 1)]
-    kept = [frame for n in range(len(rows)) for frame in _without_long_silence(rows[: n + 1])]
+    kept = [frame for n in range(len(rows)) for frame in _drop_long_silence(rows[: n + 1])]
     assert kept == [[token] for token in (7, 1, 2, 28, 29, 55, 7, 1)]
 
 

@@ -103,7 +103,7 @@ async def test_eight_requests_with_two_voices_share_steps_and_each_equal_their_r
     stage = stage_of(tiny(kind, ends=False), dtype=dtype)
     await asyncio.gather(*(spoken(stage, request, input="Hi.") for request in requests[:2]))
     steps, decodings = (
-        watch(monkeypatch, stage._adapter.engine, "_stepper"),
+        watch(monkeypatch, stage._adapter.engine, "_decode_runner"),
         watch(monkeypatch, stage._adapter.codec, "decode"),
     )
     hold_until_all_have_come(monkeypatch, stage, len(requests))
@@ -137,7 +137,7 @@ async def test_it_streams_and_the_chunks_join_into_the_sound_of_one(tiny, monkey
     monkeypatch.setattr(Listener, "buffered_seconds", 0.3)  # however slow this machine is
     streamed = await spoken(stage, request)
     decoding, frame = stage._adapter.engine._decoder, stage._adapter.codec.frame_samples
-    decoding.chunks, decoding._most = [2**n for n in range(8)], 512
+    decoding.chunk_sizes, decoding._max_frames = [2**n for n in range(8)], 512
     whole = await spoken(stage, request, initial_codec_chunk_frames=99)
     # A patch or a block, less what the codec looks ahead.
     first = {"Ming TTS": 3, "CosyVoice3": 15}.get(kind, 1)
@@ -153,7 +153,7 @@ async def test_it_streams_and_the_chunks_join_into_the_sound_of_one(tiny, monkey
 async def test_a_clone_holds_its_own_frames_and_none_of_the_reference(tiny, monkeypatch, kind):
     stage = stage_of(tiny(kind, ends=False))
     codec = stage._adapter.codec
-    primings, decodings = watch(monkeypatch, codec, "primed"), watch(monkeypatch, codec, "decode")
+    primings, decodings = watch(monkeypatch, codec, "codec_state"), watch(monkeypatch, codec, "decode")
     speech = await spoken(stage, clone(kind))
     made = torch.cat([frames for slots, _, frames in decodings if slots != codec.conv_state.padding_slot], 1)
     context = 3 if kind == "VoxCPM2" else 99  # as much of the reference as the makers' library decodes
@@ -191,8 +191,8 @@ async def test_in_bfloat16_its_prompt_and_its_codec_stay_near_float32(tiny, monk
             EagerAttention(model.cache, [0], [0], len(prompt[0])), *(each[None].to(there) for each in prompt)
         )
         if kind == "CosyVoice3":
-            stretch = DecodeChunk(NO_REFERENCE, np.arange(3.0)[:, None], 3, 0, 3)
-            return hidden.float().cpu(), adapter.codec._mels([stretch])[0].cpu()
+            chunk = DecodeChunk(NO_REFERENCE, np.arange(3.0)[:, None], 3, 0, 3)
+            return hidden.float().cpu(), adapter.codec._generate_mels([chunk])[0].cpu()
         adapter.codec.conv_state.restore(0)
         slot, frames = (
             torch.tensor([0], device=there),
@@ -214,12 +214,12 @@ async def test_an_overflow_fails_its_own_request_and_leaves_nothing_in_its_slot(
     expected, engine = await spoken(stage, brief), stage._adapter.engine
     real, beyond = engine._prefill_chunk, expected.end.usage.input_tokens + 12
 
-    def read_and_spoil(take):
-        real(take)
-        if len(take.slot.cached_keys) > beyond:
-            engine._model.cache.tensor[0, take.slot.index, :, :, beyond] = torch.nan
+    def prefill_and_spoil(sequence):
+        real(sequence)
+        if len(sequence.slot.cached_keys) > beyond:
+            engine._model.cache.tensor[0, sequence.slot.index, :, :, beyond] = torch.nan
 
-    monkeypatch.setattr(engine, "_read_chunk", read_and_spoil)
+    monkeypatch.setattr(engine, "_prefill_chunk", prefill_and_spoil)
     spoilt, beside = await asyncio.gather(
         spoken(stage, brief, input=EIGHT[0]), spoken(stage, brief), return_exceptions=True
     )
@@ -334,7 +334,7 @@ def test_an_opening_that_is_said_again_is_scheduled_as_a_stream_and_not_as_an_ov
     adapter, listener, playing = stage_of(tiny("VoxCPM2"))._adapter, Listener(), []
     real = adapter.engine._decode_runner
     monkeypatch.setattr(
-        adapter.engine, "_stepper", lambda *given: playing.append(bool(listener.dry_at)) or real(*given)
+        adapter.engine, "_decode_runner", lambda *given: playing.append(bool(listener.dry_at)) or real(*given)
     )
     request = SpeechRequest(input="Go.", seed=1, opening=["Good day."])
     *_, end = run_inline(adapter.speak(request, Voice("default"), Script("Go."), listener))

@@ -12,17 +12,16 @@ import onnx
 import onnxruntime
 import psutil
 import pytest
-from piper import PiperVoice, SynthesisConfig
+from piper import PiperVoice as LibraryVoice
+from piper import SynthesisConfig
 
 from omnibus import Audio, Client
 from omnibus.errors import SetupError
 from omnibus_services.spec import ModelSpec
 from omnibus_services.text.phonemizer import Phonemizer
-from omnibus_services.tts.piper import adapter, network, sessions
-from omnibus_services.tts.piper import graph_split as cuts
+from omnibus_services.tts.piper import adapter, graph_split, network, sessions
 from omnibus_services.tts.piper.files import fetch
-from omnibus_services.tts.piper.voice import MAX_PHONEMES
-from omnibus_services.tts.piper.voice import PiperVoice as Voice
+from omnibus_services.tts.piper.voice import MAX_PHONEMES, PiperVoice
 from tests.support.checkpoints.tiny_piper import export_voice
 from tests.support.sound import pitch, read_wav, samples_of, transcribe, word_error_rate
 from tests.support.texts import EIGHT, SENTENCE
@@ -47,10 +46,10 @@ def files_of(source):
 @pytest.fixture(scope="module", params=[DEFAULT, "en_US-john-medium", "en_GB-cori-high", "tiny"])
 def loaded(request, tiny):
     files = files_of(tiny if request.param == "tiny" else request.param)
-    return files, Voice(files, Phonemizer())
+    return files, PiperVoice(files, Phonemizer())
 
 
-def in_windows(voice, ids, settings, sizes):
+def in_chunks(voice, ids, settings, sizes):
     sentence, pieces = voice.network.encode(ids, settings, np.random.default_rng(5)), []
     for size in cycle(sizes):
         if not sentence.frames_left:
@@ -58,19 +57,19 @@ def in_windows(voice, ids, settings, sizes):
         pieces.append(voice.network.decode(sentence, size))
 
 
-def test_windows_equal_the_whole_graph(loaded):
+def test_chunks_equal_the_whole_graph(loaded):
     files, voice = loaded
-    (ids,), settings = voice.phoneme_ids(EIGHT[0]), voice.settings(2)
-    samples = in_windows(voice, ids, settings, [28, 1, 57, 90])
+    (ids,), settings = voice.phoneme_ids(EIGHT[0]), voice.graph_inputs(2)
+    samples = in_chunks(voice, ids, settings, [28, 1, 57, 90])
 
     model = onnx.load(files.graph)
-    cuts.take_noise_as_input(model)
+    graph_split.take_noise_as_input(model)
     noise, channels = np.random.default_rng(5), 32 if voice.speaker_ids else 192
     inputs = settings | {
         "input": np.array([ids]),
         "input_lengths": np.array([len(ids)]),
-        cuts.DURATION_NOISE: noise.standard_normal((1, 2, len(ids)), np.float32),
-        cuts.LATENT_NOISE: noise.standard_normal((1, channels, len(samples) // 256), np.float32),
+        graph_split.DURATION_NOISE: noise.standard_normal((1, 2, len(ids)), np.float32),
+        graph_split.LATENT_NOISE: noise.standard_normal((1, channels, len(samples) // 256), np.float32),
     }
     session = onnxruntime.InferenceSession(model.SerializeToString())
     (whole,) = session.run(None, {value.name: inputs[value.name] for value in model.graph.input})
@@ -81,33 +80,33 @@ def test_windows_equal_the_whole_graph(loaded):
 def test_without_noise_it_equals_the_library_on_the_untouched_file(loaded):
     files, voice = loaded
     quiet = SynthesisConfig(speaker_id=1, noise_scale=0, noise_w_scale=0, normalize_audio=False)
-    (chunk,) = PiperVoice.load(files.graph, files.config).synthesize(EIGHT[1], quiet)
-    (ids,), settings = voice.phoneme_ids(EIGHT[1]), voice.settings(1)
+    (chunk,) = LibraryVoice.load(files.graph, files.config).synthesize(EIGHT[1], quiet)
+    (ids,), settings = voice.phoneme_ids(EIGHT[1]), voice.graph_inputs(1)
     settings["scales"][[0, 2]] = 0
     np.testing.assert_allclose(
-        in_windows(voice, ids, settings, [28, 100]), chunk.audio_float_array, rtol=0, atol=1e-4
+        in_chunks(voice, ids, settings, [28, 100]), chunk.audio_float_array, rtol=0, atol=1e-4
     )
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="onnxruntime's direct kernels are x86's")
-def test_the_sizes_of_the_windows_do_not_change_a_bit(loaded):
+def test_the_sizes_of_the_chunks_do_not_change_a_bit(loaded):
     _, voice = loaded
-    (ids,), settings = voice.phoneme_ids(EIGHT[2]), voice.settings()
-    expected = in_windows(voice, ids, settings, [10_000])
-    np.testing.assert_array_equal(in_windows(voice, ids, settings, [28, 33, 75]), expected)
+    (ids,), settings = voice.phoneme_ids(EIGHT[2]), voice.graph_inputs()
+    expected = in_chunks(voice, ids, settings, [10_000])
+    np.testing.assert_array_equal(in_chunks(voice, ids, settings, [28, 33, 75]), expected)
 
 
 def test_the_memory_of_a_busy_moment_is_given_back():
-    voice = Voice(files_of(DEFAULT), Phonemizer())
+    voice = PiperVoice(files_of(DEFAULT), Phonemizer())
     ids = voice.phoneme_ids(SENTENCE)[0]
 
-    def in_one_window(_):
-        sentence = voice.network.encode(ids, voice.settings(), np.random.default_rng(0))
+    def in_one_chunk(_):
+        sentence = voice.network.encode(ids, voice.graph_inputs(), np.random.default_rng(0))
         return voice.network.decode(sentence, sentence.frames_left)
 
     before = psutil.Process().memory_info().rss
     with ThreadPoolExecutor(4) as pool:
-        _kept = list(pool.map(in_one_window, range(4)))
+        _kept = list(pool.map(in_one_chunk, range(4)))
     assert psutil.Process().memory_info().rss - before < 150e6  # they need 600 MB while they run
 
 
@@ -131,14 +130,18 @@ def test_the_arena_keeps_no_block_but_its_first():
 
 
 @pytest.mark.parametrize("context", ["flow_context", "decoder_context"])
-def test_a_voice_whose_windows_would_differ_does_not_load(monkeypatch, context):
-    monkeypatch.setattr(network, "cut", lambda model: dataclasses.replace(cuts.cut(model), **{context: 0}))
+def test_a_voice_whose_chunks_would_differ_does_not_load(monkeypatch, context):
+    monkeypatch.setattr(
+        network,
+        "split_graph",
+        lambda model: dataclasses.replace(graph_split.split_graph(model), **{context: 0}),
+    )
     with pytest.raises(SetupError, match="windows differ"):
         adapter.load(ModelSpec("piper", "piper"))
 
 
 def test_a_sentence_of_many_phonemes_is_cut_and_brackets_stay_text(tiny):
-    voice = Voice(files_of(tiny), Phonemizer())
+    voice = PiperVoice(files_of(tiny), Phonemizer())
     pieces = voice.phoneme_ids("777,777 " * 49)
     assert sum(map(len, pieces)) == pytest.approx(49 * len(voice.phoneme_ids("777,777")[0]), rel=0.03)
     assert max(map(len, pieces)) <= 2 * MAX_PHONEMES + 3
@@ -171,7 +174,7 @@ def test_a_damaged_voice_is_named(tiny, tmp_path):
         adapter.load(ModelSpec("mine", str(tmp_path)))
 
 
-async def test_windows_grow_from_a_short_first_one(client):
+async def test_chunks_grow_from_a_short_first_one(client):
     async with client.speak("piper", SENTENCE) as frames:
         lengths = [frame.seconds async for frame in frames if isinstance(frame, Audio)]
     assert lengths[0] < 0.35
@@ -199,7 +202,7 @@ async def test_eight_texts_at_once_come_back_as_alone_and_are_heard(shared_site,
 
     files = files_of(DEFAULT)
     theirs = np.concatenate(
-        [c.audio_float_array for c in PiperVoice.load(files.graph).synthesize(" ".join(EIGHT))]
+        [c.audio_float_array for c in LibraryVoice.load(files.graph).synthesize(" ".join(EIGHT))]
     )
     ours = np.concatenate([read_wav(wav)[0] for wav in alone])
     assert {read_wav(wav)[1] for wav in alone} == {22_050}

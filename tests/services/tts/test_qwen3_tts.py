@@ -8,7 +8,7 @@ import pytest
 
 from omnibus import SpeechRequest
 from omnibus.errors import SetupError
-from omnibus_services.tts.qwen3_tts.codec import CodecDecoder
+from omnibus_services.tts.qwen3_tts.codec import Qwen3CodecDecoder
 from omnibus_services.tts.qwen3_tts.files import Options
 from omnibus_services.tts.qwen3_tts.talker import Talker
 from omnibus_services.voices.voice import Voice
@@ -104,7 +104,7 @@ async def test_a_control_tokens_name_is_text(tiny):
 async def test_an_embedding_and_a_profile_equal_the_sample_that_they_were_made_of(tiny, tmp_path, caplog):
     stage = stage_of(tiny("Base"))
     voice = await stage._reference_cache.encode(SpeechRequest(input=""), Voice(None, None, *SAMPLE.values()))
-    vector = {"speaker_embedding": voice.features.vector}
+    vector = {"speaker_embedding": voice.features.xvector}
     folder = profiles(
         tmp_path,
         "qwen3_tts",
@@ -122,7 +122,7 @@ async def test_an_embedding_and_a_profile_equal_the_sample_that_they_were_made_o
     assert not alike(in_context, by_vector)
     assert alike(await spoken(profiled, HELLO, voice="ann"), in_context)
     assert alike(await spoken(profiled, HELLO, voice="vector"), by_vector)
-    assert alike(await spoken(stage, HELLO, speaker_embedding=voice.features.vector.tolist()), by_vector)
+    assert alike(await spoken(stage, HELLO, speaker_embedding=voice.features.xvector.tolist()), by_vector)
 
 
 def test_a_checkpoint_with_a_layer_too_many_or_too_few_does_not_start(tiny, tmp_path):
@@ -152,6 +152,6 @@ def test_the_published_configuration_builds_and_is_the_size_that_is_benchmarked(
     assert billions(shapes) == {"CustomVoice": 1.92, "Base": 1.93}[task]
     Talker(config["talker_config"], weights := empty_weights(monkeypatch, shapes), Options())
     weights.check_all_taken(under="talker.")
-    codec = CodecDecoder(codec_config, weights := empty_weights(monkeypatch, codec_shapes), slots=2)
+    codec = Qwen3CodecDecoder(codec_config, weights := empty_weights(monkeypatch, codec_shapes), slots=2)
     weights.check_all_taken("input_proj.weight", under="decoder.")
     assert codec.sample_rate / codec.frame_samples == 12.5

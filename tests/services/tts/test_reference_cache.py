@@ -6,7 +6,7 @@ import pytest
 from omnibus import OmnibusError, SpeechRequest
 from omnibus_services.runtime.jobs import Call
 from omnibus_services.runtime.scheduler import Scheduler
-from omnibus_services.voices import reference_cache as conditioning
+from omnibus_services.voices import reference_cache
 from omnibus_services.voices.reference_cache import ReferenceCache
 from omnibus_services.voices.voice import ReferenceEncoder, Voice
 from tests.parity.recorded import sample
@@ -84,7 +84,7 @@ async def test_the_key_is_of_content_mode_and_model():
 
 
 async def test_the_longest_unused_is_forgotten(monkeypatch):
-    monkeypatch.setattr(conditioning, "CAPACITY", 2)
+    monkeypatch.setattr(reference_cache, "CAPACITY", 2)
     encode = Counter()
     for file in (ANN, BOB, ANN, CAT, ANN, BOB):
         await encode(file)

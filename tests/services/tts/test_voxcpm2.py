@@ -5,7 +5,7 @@ import pytest
 
 from omnibus import SpeechRequest
 from omnibus_services.tts.voxcpm2.files import Options
-from omnibus_services.tts.voxcpm2.network import Network
+from omnibus_services.tts.voxcpm2.network import VoxCPM2Network
 from omnibus_services.voices.voice import Voice
 from tests.parity.recorded import sample
 from tests.support.checkpoints import voxcpm2
@@ -21,14 +21,17 @@ async def test_a_profile_of_each_mode_equals_the_sample_that_it_was_made_of(tiny
     stage = stage_of(tiny("VoxCPM2"))
     request = SpeechRequest(input="", extra_params={"mode": "ref_continuation"})
     both = (await stage._reference_cache.encode(request, Voice(None, None, *SAMPLE.values()))).features
-    heard, continued = {"ref_audio_feat": both.heard.patches}, {"audio_feat": both.continued.patches}
+    ref_clip, continuation = (
+        {"ref_audio_feat": both.ref_clip.patches},
+        {"audio_feat": both.continuation.patches},
+    )
     folder = profiles(
         tmp_path,
         "voxcpm2",
-        reference=heard,
-        continuation=continued | {"prompt_text": "Ah."},
-        ref_continuation=heard | continued | {"ref_text": "Ah.", "mode": "ref_continuation"},
-        mute=continued,
+        reference=ref_clip,
+        continuation=continuation | {"prompt_text": "Ah."},
+        ref_continuation=ref_clip | continuation | {"ref_text": "Ah.", "mode": "ref_continuation"},
+        mute=continuation,
         wide={"ref_audio_feat": np.zeros((3, 4, 9), np.float32)},
     )
     profiled = stage_of(tiny("VoxCPM2"), custom_voice_dir=folder)
@@ -73,6 +76,6 @@ async def test_the_vae_loads_from_either_file_and_the_solvers_steps_are_an_optio
 def test_it_builds_at_the_published_size(monkeypatch):
     config = voxcpm2.config_of("2b")
     shapes = voxcpm2.network_shapes(config)
-    Network(config, weights := empty_weights(monkeypatch, shapes), Options())
+    VoxCPM2Network(config, weights := empty_weights(monkeypatch, shapes), Options())
     weights.check_all_taken()
     assert billions(shapes) == 2.29

@@ -1,4 +1,4 @@
-"""CosyVoice3, which has no voice but that of a sample, and goes on from what the sample says."""
+"""CosyVoice3's adapter. The model only clones, by continuing the reference audio."""
 
 import re
 from dataclasses import replace
@@ -20,9 +20,13 @@ from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.speech_engine import SpeechEngine, Utterance
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.cloning_adapter import CloningAdapter
-from omnibus_services.tts.cosyvoice3.codec import NO_REFERENCE, Decoder, Encoder
+from omnibus_services.tts.cosyvoice3.codec import (
+    NO_REFERENCE,
+    CosyVoiceCodecDecoder,
+    CosyVoiceReferenceEncoder,
+)
 from omnibus_services.tts.cosyvoice3.files import BACKBONE, Options, fetch
-from omnibus_services.tts.cosyvoice3.network import WINDOW, Network
+from omnibus_services.tts.cosyvoice3.network import RAS_WINDOW, CosyVoiceNetwork
 from omnibus_services.tts.cosyvoice3.tags import TAGS
 from omnibus_services.tts.frame_inputs import recent_semantic_tokens, to_columns
 from omnibus_services.tts.frame_loader import load_frame_adapter
@@ -31,27 +35,27 @@ from omnibus_services.voices.voice import Voice
 
 _LANGUAGES = ("zh", "en", "ja", "ko", "de", "es", "fr", "it", "ru", "yue")
 _END_OF_PROMPT = "<|endofprompt|>"
-_OPEN_TAGS = r"\[.+\]|</?\w+>"  # sounds and phonemes
-_SILENT = {1, 2, 28, 29, 55, 248, 494, 2241, 2242, 2322, 2323}
-_LONGEST_SILENCE = 5  # tokens. The makers drop any more
-_FEWEST_A_TOKEN, _MOST_A_TOKEN = 2, 20  # of speech, for each of text
+_USER_TAGS = r"\[.+\]|</?\w+>"  # Callers may write these: sound effects and phonemes.
+_SILENT_TOKENS = {1, 2, 28, 29, 55, 248, 494, 2241, 2242, 2322, 2323}
+_MAX_SILENT_TOKENS = 5  # The reference implementation drops silent tokens beyond this many in a row.
+_MIN_TOKEN_RATIO, _MAX_TOKEN_RATIO = 2, 20  # These bound the speech tokens per text token.
 
 
 class CosyVoice3(CloningAdapter):
-    settings: SamplingOptions = SamplingOptions(temperature=1, top_k=25, top_p=0.8)
-    tags = "|".join(re.escape(tag) for tag in TAGS if re.fullmatch(_OPEN_TAGS, tag))
+    default_params: SamplingOptions = SamplingOptions(temperature=1, top_k=25, top_p=0.8)
+    tags = "|".join(re.escape(tag) for tag in TAGS if re.fullmatch(_USER_TAGS, tag))
 
     def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
         weights = Weights(folder / "llm.pt", placement)
-        self.codec = Decoder(folder, placement)
-        self.network = Network(Qwen2Config.from_pretrained(folder / BACKBONE), weights, options)
+        self.codec = CosyVoiceCodecDecoder(folder, placement)
+        self.network = CosyVoiceNetwork(Qwen2Config.from_pretrained(folder / BACKBONE), weights, options)
         weights.check_all_taken()
         engine = SpeechEngine(self.network, Token2Wav(self.codec, placement), placement)
-        super().__init__(engine, Encoder(name, folder), _LANGUAGES)
+        super().__init__(engine, CosyVoiceReferenceEncoder(name, folder), _LANGUAGES)
         self.capabilities = replace(self.capabilities, supported_speakers=())
         tokenizer = Qwen2Tokenizer.from_pretrained(folder / BACKBONE).backend_tokenizer
         tokenizer.add_special_tokens(TAGS)
-        self._tokenizer = PromptTokenizer(tokenizer.to_str(), _OPEN_TAGS)
+        self._tokenizer = PromptTokenizer(tokenizer.to_str(), _USER_TAGS)
 
     def check(self, request: SpeechRequest, voice: Voice) -> None:
         if voice.sample is None:
@@ -64,42 +68,46 @@ class CosyVoice3(CloningAdapter):
     def utterance(
         self, request: SpeechRequest, voice: Voice, text: str, generator: torch.Generator
     ) -> Utterance:
-        reference: CodecState = voice.features or NO_REFERENCE  # as in the warm-up
-        task, marked, transcript = (voice.ref_text or "").strip().rpartition(_END_OF_PROMPT)
+        reference: CodecState = voice.features or NO_REFERENCE  # Only the warm-up has no features.
+        task, separator, transcript = (voice.ref_text or "").strip().rpartition(_END_OF_PROMPT)
         template = "{task}" + _END_OF_PROMPT + "{transcript}"
-        words = self._tokenizer.encode(text)
-        told = self._tokenizer.encode_template(
-            template, task=task if marked else "You are a helpful assistant.", transcript=transcript
+        text_tokens = self._tokenizer.encode(text)
+        prefix_tokens = self._tokenizer.encode_template(
+            template, task=task if separator else "You are a helpful assistant.", transcript=transcript
         )
-        start, turn = self.network.first_control, self.network.first_control + 2
-        prompt = [(start, False), *((token, True) for token in told + words), (turn, False)]
-        if transcript.strip():  # after an instruction alone, the sample gives only its timbre
+        sos_token, task_token = self.network.first_control_token, self.network.first_control_token + 2
+        prompt = [
+            (sos_token, False),
+            *((token, True) for token in prefix_tokens + text_tokens),
+            (task_token, False),
+        ]
+        if transcript.strip():  # With an instruction alone, the reference gives only its timbre.
             prompt += [(token, False) for token in reference.buffers[0].tolist()]
-        settings = apply_extra_params(self.settings, request)
+        params = apply_extra_params(self.default_params, request)
 
         def feed(rows: list[CodecFrame]) -> tuple[NDArray[Any], ...]:
-            recent = recent_semantic_tokens(rows, WINDOW)
+            recent = recent_semantic_tokens(rows, RAS_WINDOW)
             token = recent[-1, 0] if rows else prompt[-1][0]
             return (
                 np.array(token),
                 recent,
-                settings.twice(1, generator),
-                np.array(len(rows) >= _FEWEST_A_TOKEN * len(words)),
+                params.ras_param_rows(1, generator),
+                np.array(len(rows) >= _MIN_TOKEN_RATIO * len(text_tokens)),
             )
 
         return Utterance(
             to_columns(prompt[:-1]),
             prompt[:-1],
             feed,
-            _MOST_A_TOKEN * len(words),
+            _MAX_TOKEN_RATIO * len(text_tokens),
             reference,
-            _without_long_silence,
+            _drop_long_silence,
         )
 
 
-def _without_long_silence(rows: list[CodecFrame]) -> list[CodecFrame]:
-    latest = rows[-1 - _LONGEST_SILENCE :]
-    return [] if sum(int(row[0]) in _SILENT for row in latest) > _LONGEST_SILENCE else rows[-1:]
+def _drop_long_silence(rows: list[CodecFrame]) -> list[CodecFrame]:
+    latest = rows[-1 - _MAX_SILENT_TOKENS :]
+    return [] if sum(int(row[0]) in _SILENT_TOKENS for row in latest) > _MAX_SILENT_TOKENS else rows[-1:]
 
 
 def load(spec: ModelSpec) -> CosyVoice3:

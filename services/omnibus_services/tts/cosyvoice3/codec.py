@@ -1,4 +1,4 @@
-"""From speech tokens to sound in a sample's voice, and from a sample to what that needs."""
+"""CosyVoice3's token-to-wav decoder (a flow and a vocoder), and its reference encoder."""
 
 from collections.abc import Generator, Sequence
 from pathlib import Path
@@ -24,87 +24,91 @@ from omnibus_services.tts.cosyvoice3.files import SPEECH_TOKENIZER
 from omnibus_services.voices.voice import ReferenceEncoder
 
 NO_REFERENCE = CodecState(
-    [torch.zeros(0, dtype=torch.long), torch.zeros(0, flow.BANDS), torch.zeros(campplus.WIDTH)]
+    [torch.zeros(0, dtype=torch.long), torch.zeros(0, flow.NUM_MELS), torch.zeros(campplus.WIDTH)]
 )
 
 
-class Decoder:
-    """A reference's `tails` are its tokens, its mels and its speaker's vector."""
+class CosyVoiceCodecDecoder:
+    """A reference's `buffers` are its speech tokens, its mel frames and its speaker embedding."""
 
-    sample_rate, frame_samples = vocoder.RATE, 2 * vocoder.MEL_SAMPLES
-    block, lookahead, lag = flow.BLOCK, flow.AHEAD, -(-vocoder.AHEAD // 2)
+    sample_rate, frame_samples = vocoder.RATE, 2 * vocoder.SAMPLES_PER_MEL
+    block, lookahead, lag = flow.BLOCK_TOKENS, flow.LOOKAHEAD_TOKENS, -(-vocoder.RIGHT_CONTEXT // 2)
 
     def __init__(self, folder: Path, placement: Placement) -> None:
         weights = Weights(folder / "flow.pt", placement), Weights(folder / "hift.pt", placement.as_fp32)
-        self._flow, self._vocoder = flow.Flow(weights[0]), vocoder.Vocoder(weights[1])
+        self._flow, self._vocoder = flow.CosyVoiceFlow(weights[0]), vocoder.HiFTVocoder(weights[1])
         self._device = placement.device
-        for each in weights:
-            each.check_all_taken()
+        for part in weights:
+            part.check_all_taken()
 
     def decode(self, chunks: Sequence[DecodeChunk]) -> list[Samples]:
-        firsts = [max(2 * each.start - vocoder.BEHIND, 0) for each in chunks]
-        width = max(2 * each.stop - first for each, first in zip(chunks, firsts, strict=True)) + vocoder.AHEAD
-        places = torch.tensor(firsts, device=self._device)[:, None] + torch.arange(width, device=self._device)
-        sounds = self._vocoder(_padded(self._mels(chunks), max(firsts) + width).mT, places).cpu().numpy()
-        return [
-            sound[(2 * each.start - first) * vocoder.MEL_SAMPLES :][
-                : (each.stop - each.start) * self.frame_samples
-            ]
-            for sound, each, first in zip(sounds, chunks, firsts, strict=True)
-        ]
+        starts = [max(2 * chunk.start - vocoder.LEFT_CONTEXT, 0) for chunk in chunks]  # in mel frames
+        width = max(2 * chunk.stop - start for chunk, start in zip(chunks, starts, strict=True))
+        width += vocoder.RIGHT_CONTEXT
+        device = self._device
+        positions = torch.tensor(starts, device=device)[:, None] + torch.arange(width, device=device)
+        mels = _pad_to_length(self._generate_mels(chunks), max(starts) + width)
+        waveforms = self._vocoder(mels.mT, positions).cpu().numpy()
+        audio = []
+        for waveform, chunk, start in zip(waveforms, chunks, starts, strict=True):
+            context = (2 * chunk.start - start) * vocoder.SAMPLES_PER_MEL
+            audio.append(waveform[context:][: (chunk.stop - chunk.start) * self.frame_samples])
+        return audio
 
-    def _mels(self, chunks: Sequence[DecodeChunk]) -> list[Tensor]:
-        heard, known, vectors = zip(*(each.reference.buffers for each in chunks), strict=True)
+    def _generate_mels(self, chunks: Sequence[DecodeChunk]) -> list[Tensor]:
+        ref_tokens, ref_mels, xvectors = zip(*(chunk.reference.buffers for chunk in chunks), strict=True)
         tokens = [
-            torch.cat([first, torch.from_numpy(each.frames[:, 0]).long()])
-            for first, each in zip(heard, chunks, strict=True)
+            torch.cat([prefix, torch.from_numpy(chunk.frames[:, 0]).long()])
+            for prefix, chunk in zip(ref_tokens, chunks, strict=True)
         ]
-        lengths = [2 * (each.reference.frames + each.settled) for each in chunks]
+        lengths = [2 * (chunk.reference.frames + chunk.settled) for chunk in chunks]
         inputs = (
-            _padded(tokens, max(lengths) // 2 + self.lookahead, -1),
-            _padded(known, max(lengths)),
-            torch.stack(vectors),
+            _pad_to_length(tokens, max(lengths) // 2 + self.lookahead, -1),
+            _pad_to_length(ref_mels, max(lengths)),
+            torch.stack(xvectors),
             torch.tensor(lengths),
         )
         mels = self._flow(*(tensor.to(self._device) for tensor in inputs))
-        # A longer pass rounds the earlier mels otherwise, which would shift the phase. So they are kept.
-        for each, row, first, length in zip(chunks, mels, known, lengths, strict=True):
-            each.cached_mels.append(row[len(first) + sum(map(len, each.cached_mels)) : length].clone())
-        return [torch.cat(each.cached_mels) for each in chunks]
+        # A longer pass rounds the earlier mels differently, which would shift the phase, so they are cached.
+        for chunk, row, prefix, length in zip(chunks, mels, ref_mels, lengths, strict=True):
+            chunk.cached_mels.append(row[len(prefix) + sum(map(len, chunk.cached_mels)) : length].clone())
+        return [torch.cat(chunk.cached_mels) for chunk in chunks]
 
 
-class Encoder(ReferenceEncoder):
-    """Both its networks are ONNX files, which run on the CPU."""
+class CosyVoiceReferenceEncoder(ReferenceEncoder):
+    """Both of its networks are ONNX files, which run on the CPU."""
 
     sample_rate = vocoder.RATE
 
     def __init__(self, model: str, folder: Path) -> None:
         self.model = model
-        self._speaker, self._tokenizer = (
-            campplus.CamPlusPlus(folder),
-            OnnxEncoder(folder / SPEECH_TOKENIZER),
-        )
-        self._bands = transformers.WhisperFeatureExtractor(feature_size=128)
+        self._speaker_encoder = campplus.CamPlusPlus(folder)
+        self._tokenizer = OnnxEncoder(folder / SPEECH_TOKENIZER)
+        self._feature_extractor = transformers.WhisperFeatureExtractor(feature_size=128)
 
     def preprocess(self, samples: Samples) -> CodecState:
         speech = resample(samples, self.sample_rate, campplus.RATE)
-        bands = self._bands(
+        features = self._feature_extractor(
             speech, sampling_rate=campplus.RATE, padding="longest", return_tensors="np"
         ).input_features
-        tokens = torch.from_numpy(self._tokenizer(bands, np.array([bands.shape[2]], np.int32))).long()
+        tokens = torch.from_numpy(self._tokenizer(features, np.array([features.shape[2]], np.int32))).long()
         mels = log_mel_spectrogram(
-            samples, self.sample_rate, flow.BANDS, n_fft=4 * vocoder.MEL_SAMPLES, hop=vocoder.MEL_SAMPLES
+            samples,
+            self.sample_rate,
+            flow.NUM_MELS,
+            n_fft=4 * vocoder.SAMPLES_PER_MEL,
+            hop=vocoder.SAMPLES_PER_MEL,
         )
         length = min(len(tokens), len(mels) // 2)
         return CodecState(
-            [tokens[:length], mels[: 2 * length], torch.from_numpy(self._speaker(speech))], length
+            [tokens[:length], mels[: 2 * length], torch.from_numpy(self._speaker_encoder(speech))], length
         )
 
-    def encode(self, heard: CodecState, mode: str) -> Generator[Call, Any, CodecState]:
+    def encode(self, reference: CodecState, mode: str) -> Generator[Call, Any, CodecState]:
         yield from ()
-        return heard
+        return reference
 
 
-def _padded(rows: Sequence[Tensor], length: int, value: int = 0) -> Tensor:
-    """Or cut."""
+def _pad_to_length(rows: Sequence[Tensor], length: int, value: int = 0) -> Tensor:
+    """Stack the rows, each padded or truncated to `length`."""
     return pad_sequence([*rows, rows[0].new_empty(length, *rows[0].shape[1:])], True, value)[:-1, :length]

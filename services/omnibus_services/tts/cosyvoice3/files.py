@@ -7,7 +7,8 @@ from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.frame_options import FrameOptions
 
 REPOSITORY = "FunAudioLLM/Fun-CosyVoice3-0.5B-2512"
-BACKBONE = "CosyVoice-BlankEN"  # only its settings and tokenizer are needed: llm.pt has the trained weights
+# Only its config and tokenizer are needed, since llm.pt has the trained weights.
+BACKBONE = "CosyVoice-BlankEN"
 SPEECH_TOKENIZER = "speech_tokenizer_v3.onnx"
 
 Options = FrameOptions

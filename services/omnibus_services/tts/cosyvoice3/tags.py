@@ -1,11 +1,11 @@
-"""The tokens that the model knows and its tokenizer's files lack, in the order of their ids."""
+"""The special tokens that the model knows and its tokenizer's files lack, in the order of their ids."""
 
 _SOUNDS = """
 <|im_start|> <|im_end|> <|endofprompt|> [breath] <strong> </strong> [noise] [laughter] [cough] [clucking]
 [accent] [quick_breath] <laughter> </laughter> [hissing] [sigh] [vocalized-noise] [lipsmack] [mn]
 <|endofsystem|>
 """
-# ARPAbet, and then the initials and finals of pinyin.
+# These are ARPAbet, and then the initials and finals of pinyin.
 _PHONEMES = """
 AA AA0 AA1 AA2 AE AE0 AE1 AE2 AH AH0 AH1 AH2 AO AO0 AO1 AO2 AW AW0 AW1 AW2 AY AY0 AY1 AY2 B CH D DH EH
 EH0 EH1 EH2 ER ER0 ER1 ER2 EY EY0 EY1 EY2 F G HH IH IH0 IH1 IH2 IY IY0 IY1 IY2 JH K L M N NG OW OW0 OW1

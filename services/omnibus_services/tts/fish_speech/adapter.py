@@ -1,4 +1,4 @@
-"""Fish Speech S2, prompted as a chat whose system turn holds the voice to clone."""
+"""Fish Speech S2's adapter. The prompt is a chat whose system turn holds the voice to clone."""
 
 import json
 import re
@@ -19,34 +19,34 @@ from omnibus_services.engine.runner.speech_engine import SpeechEngine, Utterance
 from omnibus_services.spec import ModelSpec
 from omnibus_services.text.languages import EVERY_LANGUAGE
 from omnibus_services.tts.cloning_adapter import CloningAdapter
-from omnibus_services.tts.fish_speech.codec import Decoder, Encoder, quantizer_of
+from omnibus_services.tts.fish_speech.codec import FishCodecDecoder, FishReferenceEncoder, load_quantizer
 from omnibus_services.tts.fish_speech.files import CODEC, Options, fetch
-from omnibus_services.tts.fish_speech.network import FRAME, WINDOW, Network
+from omnibus_services.tts.fish_speech.network import AUDIO_TOKEN, RAS_WINDOW, FishSpeechNetwork
 from omnibus_services.tts.frame_inputs import Position, recent_semantic_tokens, to_columns
 from omnibus_services.tts.frame_loader import load_frame_adapter
 from omnibus_services.tts.sampling_params import SamplingOptions, apply_extra_params
 from omnibus_services.voices.voice import Voice
 
 _TASK = "convert the provided text to speech"
-_OPEN_TAGS = r"<\|(speaker:\d+|phoneme_start|phoneme_end)\|>"
-_SPEAKER = r"<\|speaker:\d+\|>"
-_TAG = re.compile(r"<\|[^|<>]+\|>")
+_USER_TAGS = r"<\|(speaker:\d+|phoneme_start|phoneme_end)\|>"
+_SPEAKER_TAG = r"<\|speaker:\d+\|>"
+_ANY_TAG = re.compile(r"<\|[^|<>]+\|>")
 
 
 class FishSpeech(CloningAdapter):
-    settings: SamplingOptions = SamplingOptions(temperature=0.8, top_k=30, top_p=0.9)
-    tags = r"<\|phoneme_start\|>.*?<\|phoneme_end\|>|" + _SPEAKER
-    lasting_tags = (_SPEAKER,)
+    default_params: SamplingOptions = SamplingOptions(temperature=0.8, top_k=30, top_p=0.9)
+    tags = r"<\|phoneme_start\|>.*?<\|phoneme_end\|>|" + _SPEAKER_TAG
+    lasting_tags = (_SPEAKER_TAG,)
 
     def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
         config, weights = json.loads((folder / "config.json").read_bytes()), Weights(folder, placement)
-        self._tokenizer = PromptTokenizer((folder / "tokenizer.json").read_bytes(), _OPEN_TAGS)
-        self.network = Network(config, self._tokenizer.tag_id("<|im_end|>"), weights, options)
+        self._tokenizer = PromptTokenizer((folder / "tokenizer.json").read_bytes(), _USER_TAGS)
+        self.network = FishSpeechNetwork(config, self._tokenizer.tag_id("<|im_end|>"), weights, options)
         weights.check_all_taken()
         codec_weights = Weights(folder / CODEC, placement.as_fp32)
-        quantizer = quantizer_of(codec_weights)
-        self.codec = Decoder(codec_weights, quantizer, self.network.cache.num_slots)
-        cloner = Encoder(name, codec_weights, quantizer)
+        quantizer = load_quantizer(codec_weights)
+        self.codec = FishCodecDecoder(codec_weights, quantizer, self.network.cache.num_slots)
+        cloner = FishReferenceEncoder(name, codec_weights, quantizer)
         codec_weights.check_all_taken()
         super().__init__(
             SpeechEngine(self.network, StreamingDecoder(self.codec), placement), cloner, EVERY_LANGUAGE
@@ -56,8 +56,8 @@ class FishSpeech(CloningAdapter):
     def check(self, request: SpeechRequest, voice: Voice) -> None:
         super().check(request, voice)
         for field, text in (("input", request.input), ("ref_text", voice.ref_text or "")):
-            for tag in _TAG.findall(text):
-                if not re.fullmatch(_OPEN_TAGS, tag):
+            for tag in _ANY_TAG.findall(text):
+                if not re.fullmatch(_USER_TAGS, tag):
                     raise invalid_field(
                         field, f"Take out {quote_text(tag)}. Only speaker and phoneme tags are taken."
                     )
@@ -66,29 +66,38 @@ class FishSpeech(CloningAdapter):
         self, request: SpeechRequest, voice: Voice, text: str, generator: torch.Generator
     ) -> Utterance:
         frames, transcript = self.reference(request, voice)
-        prompt = self._words("<|im_start|>system\n")
+        prompt = self._text_positions("<|im_start|>system\n")
         if frames is None:
-            prompt += self._words(_TASK)
+            prompt += self._text_positions(_TASK)
         else:
-            prompt += self._words(f"{_TASK} reference to the following:\n\nText:\n")
-            prompt += self._words(
+            prompt += self._text_positions(f"{_TASK} reference to the following:\n\nText:\n")
+            prompt += self._text_positions(
                 "{text}", transcript if "<|speaker:" in transcript else f"<|speaker:0|>{transcript}"
             )
-            prompt += self._words("\n\nSpeech:\n") + [
-                (FRAME, tuple(frame)) for frame in frames.astype(int).tolist()
+            prompt += self._text_positions("\n\nSpeech:\n") + [
+                (AUDIO_TOKEN, tuple(frame)) for frame in frames.astype(int).tolist()
             ]
-        prompt += self._words("<|im_end|>\n<|im_start|>user\n") + self._words("{text}", text)
-        prompt += self._words("<|im_end|>\n<|im_start|>assistant\n<|voice|>")
-        settings = apply_extra_params(self.settings, request)
+        prompt += self._text_positions("<|im_end|>\n<|im_start|>user\n") + self._text_positions(
+            "{text}", text
+        )
+        prompt += self._text_positions("<|im_end|>\n<|im_start|>assistant\n<|voice|>")
+        params = apply_extra_params(self.default_params, request)
 
         def feed(rows: list[CodecFrame]) -> tuple[NDArray[Any], ...]:
-            token, frame = (FRAME, rows[-1]) if rows else prompt[-1]
-            draws = settings.twice(self.network.num_codebooks, generator, settings.top_k, top_p=0.9)
-            return np.array(token), np.array(frame, np.int64), recent_semantic_tokens(rows, WINDOW), draws
+            token, frame = (AUDIO_TOKEN, rows[-1]) if rows else prompt[-1]
+            params_rows = params.ras_param_rows(
+                self.network.num_codebooks, generator, params.top_k, top_p=0.9
+            )
+            return (
+                np.array(token),
+                np.array(frame, np.int64),
+                recent_semantic_tokens(rows, RAS_WINDOW),
+                params_rows,
+            )
 
-        return Utterance(to_columns(prompt[:-1]), prompt[:-1], feed, self.limit_for(text))
+        return Utterance(to_columns(prompt[:-1]), prompt[:-1], feed, self.frame_limit(text))
 
-    def _words(self, template: str, text: str = "") -> list[Position]:
+    def _text_positions(self, template: str, text: str = "") -> list[Position]:
         return [
             (token, (0,) * self.network.num_codebooks)
             for token in self._tokenizer.encode_template(template, text=text)

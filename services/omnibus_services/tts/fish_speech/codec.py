@@ -1,4 +1,4 @@
-"""The codec: a causal DAC, with windowed transformers around its books. Its tensors tell its sizes."""
+"""A causal DAC with sliding-window transformers around its quantiser. Its sizes come from its tensors."""
 
 from collections.abc import Generator
 from typing import Any
@@ -33,10 +33,10 @@ from omnibus_services.runtime.jobs import Call
 from omnibus_services.voices.voice import ReferenceEncoder
 
 _HEAD_DIM = 64
-_FRAMES_A_CALL = 16
+_FRAMES_PER_CALL = 16
 
 
-def quantizer_of(weights: Weights) -> ResidualQuantizer:
+def load_quantizer(weights: Weights) -> ResidualQuantizer:
     weights.rename({r"^generator\.": ""} | META_LLAMA_KEYS)
     groups = (f"quantizer.{name}.quantizers" for name in ("semantic_quantizer", "quantizer"))
     return ResidualQuantizer(
@@ -44,7 +44,7 @@ def quantizer_of(weights: Weights) -> ResidualQuantizer:
     )
 
 
-class _Half:
+class _CodecBase:
     sample_rate = 44_100
     frame_samples = 2048
 
@@ -54,31 +54,29 @@ class _Half:
 
     def _transformer(self, name: str, window: int) -> Layer:
         weights = self._weights
-        layers, heads = (
-            weights.count(f"{name}.layers"),
-            len(weights.take(f"{name}.norm.weight")) // _HEAD_DIM,
-        )
+        layers = weights.count(f"{name}.layers")
+        heads = len(weights.take(f"{name}.norm.weight")) // _HEAD_DIM
         frequencies, windows = rotary_frequencies(10_000, _HEAD_DIM), dict.fromkeys(range(layers), window)
-        layout = TransformerConfig(
+        transformer_config = TransformerConfig(
             layers, heads, heads, _HEAD_DIM, 1e-5, frequencies, windows=windows, interleaved=True
         )
         weights.skip(f"{name}.freqs_cis", f"{name}.causal_mask")
-        return SlidingWindowTransformer(self.conv_state, Transformer(layout, weights, name))
+        return SlidingWindowTransformer(self.conv_state, Transformer(transformer_config, weights, name))
 
-    def _units(self, name: str, first: int) -> Layer:
+    def _residual_units(self, name: str, first: int) -> Layer:
         return chain(
             *(
                 residual(
                     self._snake(f"{name}.{n}.block.0"),
-                    convolution(self.conv_state, *self._pair(f"{name}.{n}.block.1"), dilation),
+                    convolution(self.conv_state, *self._conv_weights(f"{name}.{n}.block.1"), dilation),
                     self._snake(f"{name}.{n}.block.2"),
-                    convolution(self.conv_state, *self._pair(f"{name}.{n}.block.3")),
+                    convolution(self.conv_state, *self._conv_weights(f"{name}.{n}.block.3")),
                 )
                 for n, dilation in enumerate((1, 3, 9), first)
             )
         )
 
-    def _pair(self, name: str) -> tuple[Tensor, Tensor]:
+    def _conv_weights(self, name: str) -> tuple[Tensor, Tensor]:
         return self._weights.take_weight_norm(f"{name}.conv"), self._weights.take(f"{name}.conv.bias")
 
     def _snake(self, name: str) -> Layer:
@@ -86,54 +84,54 @@ class _Half:
         return snake(self._weights.placement, alpha, alpha)
 
 
-class Decoder(_Half):
+class FishCodecDecoder(_CodecBase):
     lag = 0
 
     def __init__(self, weights: Weights, quantizer: ResidualQuantizer, slots: int) -> None:
         super().__init__(weights, slots)
         self.codebooks, self.frame_width = quantizer.codebooks, len(quantizer.codebooks.sizes)
-        self._last_codes = weights.placement.put(torch.tensor(self.codebooks.sizes) - 1)
+        self._max_codes = weights.placement.put(torch.tensor(self.codebooks.sizes) - 1)
         layers = [self._transformer("quantizer.post_module", 128)]
         for name in (f"quantizer.upsample.{n}" for n in (0, 1)):
             layers += [
                 upsampling(self.conv_state, *weights.pair(f"{name}.0.conv"), 2),
                 convnext(self.conv_state, weights, f"{name}.1"),
             ]
-        layers.append(convolution(self.conv_state, *self._pair("decoder.model.0")))
+        layers.append(convolution(self.conv_state, *self._conv_weights("decoder.model.0")))
         for n, stride in enumerate((8, 8, 4, 2), 1):
             name = f"decoder.model.{n}.block"
             layers += [
                 self._snake(f"{name}.0"),
-                upsampling(self.conv_state, *self._pair(f"{name}.1"), stride),
-                self._units(name, 2),
+                upsampling(self.conv_state, *self._conv_weights(f"{name}.1"), stride),
+                self._residual_units(name, 2),
             ]
         self._layers = chain(
             *layers,
             self._snake("decoder.model.5"),
-            convolution(self.conv_state, *self._pair("decoder.model.6")),
+            convolution(self.conv_state, *self._conv_weights("decoder.model.6")),
         )
 
     def decode(self, slots: Tensor, starts: Tensor, frames: Tensor) -> Tensor:
-        # The model's one head for all books has more codes than the later ones have.
-        return self._layers(self.codebooks(frames.minimum(self._last_codes)), slots)[..., 0].tanh()
+        # All codebooks share one head, which has more codes than the later codebooks do.
+        return self._layers(self.codebooks(frames.minimum(self._max_codes)), slots)[..., 0].tanh()
 
 
-class Encoder(_Half, ReferenceEncoder):
+class FishReferenceEncoder(_CodecBase, ReferenceEncoder):
     def __init__(self, model: str, weights: Weights, quantizer: ResidualQuantizer) -> None:
         super().__init__(weights, 0)
         self.model = model
-        layers = [convolution(self.conv_state, *self._pair("encoder.block.0"))]
+        layers = [convolution(self.conv_state, *self._conv_weights("encoder.block.0"))]
         for n, stride in enumerate((2, 4, 8, 8), 1):
             name = f"encoder.block.{n}.block"
             layers += [
-                self._units(name, 0),
+                self._residual_units(name, 0),
                 self._snake(f"{name}.3"),
-                convolution(self.conv_state, *self._pair(f"{name}.4"), stride=stride),
+                convolution(self.conv_state, *self._conv_weights(f"{name}.4"), stride=stride),
             ]
         layers += [
             self._transformer(f"{name}.5", 512),
             self._snake("encoder.block.5"),
-            convolution(self.conv_state, *self._pair("encoder.block.6")),
+            convolution(self.conv_state, *self._conv_weights("encoder.block.6")),
         ]
         for name in (f"quantizer.downsample.{n}" for n in (0, 1)):
             layers += [
@@ -146,6 +144,6 @@ class Encoder(_Half, ReferenceEncoder):
         padded = np.pad(samples, (0, -len(samples) % self.frame_samples))
         return (
             yield from encode_in_chunks(
-                self._layers, self.conv_state, padded, _FRAMES_A_CALL * self.frame_samples
+                self._layers, self.conv_state, padded, _FRAMES_PER_CALL * self.frame_samples
             )
         )

@@ -1,4 +1,4 @@
-"""A slow transformer picks a frame's semantic code, and a fast one its other codes, one after another."""
+"""A dual-AR model: a slow transformer samples each frame's semantic code, and a fast one its other codes."""
 
 import math
 from typing import Any
@@ -23,32 +23,41 @@ from omnibus_services.engine.transformer import (
 from omnibus_services.tts.frame_cache import allocate_kv_cache
 from omnibus_services.tts.frame_options import FrameOptions
 
-FRAME = -1  # in place of a token
-WINDOW = 10  # steps within which a semantic code that comes again is drawn anew
+AUDIO_TOKEN = -1  # This takes the place of a token where a position holds a codec frame.
+RAS_WINDOW = 10  # A semantic code that repeats within this many steps is sampled again.
 _SLOW, _FAST = "text_model.model", "audio_decoder"
 
 
-class Network(FrameModel):
-    def __init__(self, config: dict[str, Any], end: int, weights: Weights, options: FrameOptions) -> None:
-        """`end` is the token that closes a turn."""
+class FishSpeechNetwork(FrameModel):
+    def __init__(
+        self, config: dict[str, Any], eos_token: int, weights: Weights, options: FrameOptions
+    ) -> None:
+        """`eos_token` is the token that closes a chat turn."""
         weights.rename(META_LLAMA_KEYS)
         fast, placement = config["audio_decoder_config"], weights.placement
         self.num_codebooks: int = fast["num_codebooks"]
-        self._end: int = fast["vocab_size"]  # among the head's rows
-        self._first_meaning: int = config["semantic_start_token_id"]
-        self._slow = Transformer(_layout(config["text_config"]), weights, _SLOW)
-        self._fast = Transformer(_layout(fast), weights, _FAST)
-        words = weights.take(f"{_SLOW}.embeddings.weight")
-        self._words, self._fast_codes = (
-            Embedding(words, placement),
-            Embedding(weights.take(f"{_FAST}.embeddings.weight"), placement),
+        self._eos_index: int = fast["vocab_size"]  # This is an index into the head's rows.
+        self._first_semantic_token: int = config["semantic_start_token_id"]
+        self._slow = Transformer(_transformer_config(config["text_config"]), weights, _SLOW)
+        self._fast = Transformer(_transformer_config(fast), weights, _FAST)
+        embeddings = weights.take(f"{_SLOW}.embeddings.weight")
+        self._embed_tokens = Embedding(embeddings, placement)
+        self._embed_fast_codes = Embedding(weights.take(f"{_FAST}.embeddings.weight"), placement)
+        self._embed_codes = CodebookEmbedding(
+            weights.take(f"{_FAST}.codebook_embeddings.weight"),
+            [self._eos_index] * self.num_codebooks,
+            placement,
         )
-        self._codes = CodebookEmbedding(
-            weights.take(f"{_FAST}.codebook_embeddings.weight"), [self._end] * self.num_codebooks, placement
-        )
-        # Speech needs only these of the vocabulary's rows, which is a fortieth.
+        # Speech needs only these rows, which are a fortieth of the vocabulary.
         self._head = linear(
-            torch.cat([words[self._first_meaning :][: self._end], words[end : end + 1]]), None, placement
+            torch.cat(
+                [
+                    embeddings[self._first_semantic_token :][: self._eos_index],
+                    embeddings[eos_token : eos_token + 1],
+                ]
+            ),
+            None,
+            placement,
         )
         self._fast_head = weights.linear(f"{_FAST}.output")
 
@@ -57,44 +66,49 @@ class Network(FrameModel):
         self.prefill_padding = [torch.tensor([0]), torch.zeros(1, self.num_codebooks, dtype=torch.long)]
         self.decode_padding = [
             *self.prefill_padding,
-            torch.zeros(1, WINDOW, 1, dtype=torch.long),
+            torch.zeros(1, RAS_WINDOW, 1, dtype=torch.long),
             torch.zeros(1, 2, self.num_codebooks, Sampler.NUM_PARAMS),
         ]
 
     def read(self, attention: CachedAttention, tokens: Tensor, frames: Tensor) -> Tensor:
-        is_frame = tokens == FRAME
-        words = self._words(torch.where(is_frame, self._first_meaning + frames[..., 0], tokens))
-        sounds = (words + self._codes(frames)) / math.sqrt(self.num_codebooks + 1)
-        return self._slow(torch.where(is_frame[..., None], sounds, words), attention)
+        is_frame = tokens == AUDIO_TOKEN
+        text = self._embed_tokens(torch.where(is_frame, self._first_semantic_token + frames[..., 0], tokens))
+        audio = (text + self._embed_codes(frames)) / math.sqrt(self.num_codebooks + 1)
+        return self._slow(torch.where(is_frame[..., None], audio, text), attention)
 
     def step(
-        self, attention: CachedAttention, tokens: Tensor, frames: Tensor, recent: Tensor, settings: Tensor
+        self, attention: CachedAttention, tokens: Tensor, frames: Tensor, recent: Tensor, params_rows: Tensor
     ) -> Tensor:
         hidden = self.read(attention, tokens[:, None], frames[:, None])
         logits = self._head(hidden)
-        logits[:, 0, -1].masked_fill_(tokens != FRAME, -torch.inf)  # no speech is empty
-        meanings = self._sampler.sample_with_ras(logits, settings[:, :, :1], recent, torch.ones_like(tokens))[
-            :, 0
-        ]
-        codes, depth_cache = (
-            [meanings.clamp(max=self._end - 1)],
-            DepthCache(hidden.device, self.num_codebooks),
-        )
+        logits[:, 0, -1].masked_fill_(tokens != AUDIO_TOKEN, -torch.inf)  # The first step cannot end.
+        max_repeats = torch.ones_like(tokens)
+        semantic = self._sampler.sample_with_ras(logits, params_rows[:, :, :1], recent, max_repeats)[:, 0]
+        codes = [semantic.clamp(max=self._eos_index - 1)]
+        depth_cache = DepthCache(hidden.device, self.num_codebooks)
         for codebook in range(1, self.num_codebooks):
-            latest = self._fast_codes(codes[-1])[:, None]
+            latest = self._embed_fast_codes(codes[-1])[:, None]
             inputs = latest if codebook > 1 else torch.cat([hidden, latest], 1)
             predicted = self._fast(inputs, depth_cache.advance(inputs.shape[1]))[:, -1]
             codes.append(
-                self._sampler.sample(self._fast_head(predicted.contiguous()), settings[:, 0, codebook])
+                self._sampler.sample(self._fast_head(predicted.contiguous()), params_rows[:, 0, codebook])
             )
-        says = (meanings == self._end) * NO_FRAME + 0 * predicted[:, 0].float()  # a code hides a NaN
-        return torch.stack([says, *(code.float() for code in codes)], 1)
+        # Adding 0 * predicted exposes a NaN, which sampling would hide.
+        finish_flag = (semantic == self._eos_index) * NO_FRAME + 0 * predicted[:, 0].float()
+        return torch.stack([finish_flag, *(code.float() for code in codes)], 1)
 
 
-def _layout(sizes: dict[str, Any]) -> TransformerConfig:
+def _transformer_config(sizes: dict[str, Any]) -> TransformerConfig:
     shape = (sizes[key] for key in ("n_layer", "n_head", "n_local_heads", "head_dim", "norm_eps"))
-    layers, heads, num_kv_heads, size, epsilon = shape
-    frequencies = rotary_frequencies(sizes["rope_base"], size)
+    layers, heads, num_kv_heads, head_dim, epsilon = shape
+    frequencies = rotary_frequencies(sizes["rope_base"], head_dim)
     return TransformerConfig(
-        layers, heads, num_kv_heads, size, epsilon, frequencies, interleaved=True, rotary_dtype=torch.bfloat16
+        layers,
+        heads,
+        num_kv_heads,
+        head_dim,
+        epsilon,
+        frequencies,
+        interleaved=True,
+        rotary_dtype=torch.bfloat16,
     )

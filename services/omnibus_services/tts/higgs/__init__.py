@@ -1,1 +1,1 @@
-"""Higgs Audio. Its versions share a codec and a delay head, and differ in their backbones and prompts."""
+"""Higgs Audio. Its versions share a codec and a delay pattern, and differ in their backbones and prompts."""

@@ -1,4 +1,4 @@
-"""The codec's decoder: eight books, and a DAC that looks ten frames ahead."""
+"""The codec's decoder: eight codebooks, and a DAC that looks ten frames ahead."""
 
 from functools import partial
 
@@ -13,7 +13,7 @@ from omnibus_services.engine.loading.weights import Weights
 _NAME = "acoustic_decoder"
 
 
-class Decoder:
+class HiggsCodecDecoder:
     """Its sizes are read from its tensors, since one checkpoint has no configuration for it."""
 
     sample_rate = 24_000
@@ -33,13 +33,12 @@ class Decoder:
             self._snake(f"{_NAME}.snake1"),
             centred.convolution(*weights.pair(f"{_NAME}.conv2")),
         ]
-        last, self.lag = centred.align_to_frames(1)
-        self._layers, self.frame_samples = chain(*layers, last), centred.rate
+        align, self.lag = centred.align_to_frames(1)
+        self._layers, self.frame_samples = chain(*layers, align), centred.rate
 
     def decode(self, slots: Tensor, starts: Tensor, frames: Tensor) -> Tensor:
-        return self._layers(self.codebooks(self._centred.begin(slots, starts, frames)), slots)[..., 0].clamp(
-            -1, 1
-        )
+        latents = self.codebooks(self._centred.begin(slots, starts, frames))
+        return self._layers(latents, slots)[..., 0].clamp(-1, 1)
 
     def _codebook(self, name: str) -> Tensor:
         weight, bias = self._weights.pair(f"{name}.project_out")
@@ -52,12 +51,14 @@ class Decoder:
             self._snake(f"{name}.snake1"),
             self._centred.upsampling(weight, bias, stride, padding=-(-stride // 2)),
             *(
-                self._centred.residual(len(bias), partial(self._unit, f"{name}.res_unit{n}", dilation))
+                self._centred.residual(
+                    len(bias), partial(self._residual_branch, f"{name}.res_unit{n}", dilation)
+                )
                 for n, dilation in enumerate((1, 3, 9), 1)
             ),
         )
 
-    def _unit(self, name: str, dilation: int) -> Layer:
+    def _residual_branch(self, name: str, dilation: int) -> Layer:
         return chain(
             self._snake(f"{name}.snake1"),
             self._centred.convolution(*self._weights.pair(f"{name}.conv1"), dilation),

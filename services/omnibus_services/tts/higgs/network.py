@@ -1,4 +1,4 @@
-"""A backbone with a delay head: each step picks a code of every book, and book k lags k steps."""
+"""A backbone with a delay pattern: each decode step samples every codebook, and codebook k lags k steps."""
 
 import torch
 from torch import Tensor
@@ -14,12 +14,12 @@ from omnibus_services.engine.sampling import Sampler
 from omnibus_services.tts.frame_cache import allocate_kv_cache
 from omnibus_services.tts.frame_options import FrameOptions
 
-AUDIO = -1  # in place of a token, where a position is a row of codes
-WINDOW = 7  # steps in which a code's repeats are counted
+AUDIO_TOKEN = -1  # This takes the place of a token where a position holds a row of codes.
+RAS_WINDOW = 7  # A code's repeats are counted over this many steps.
 
 
-class Network(FrameModel):
-    """Each book has two codes beyond the codec's, which stand before its start and behind its end."""
+class HiggsNetwork(FrameModel):
+    """Each codebook has two codes beyond the codec's, which mark the start and the end of the audio."""
 
     def __init__(
         self,
@@ -30,24 +30,24 @@ class Network(FrameModel):
         options: FrameOptions,
     ) -> None:
         self.num_codebooks = num_codebooks = len(codes.sizes)
-        self.before, self.after = codes.sizes[0] - 2, codes.sizes[0] - 1
-        self._backbone, self._codes, self._head = backbone, codes, head
+        self.bos_code, self.eos_code = codes.sizes[0] - 2, codes.sizes[0] - 1
+        self._backbone, self._embed_codes, self._head = backbone, codes, head
         self.cache = allocate_kv_cache(backbone.config, placement, options)
         self._sampler = Sampler(placement)
-        self._no_code = torch.arange(codes.sizes[0], device=placement.device) >= self.before
+        self._is_special = torch.arange(codes.sizes[0], device=placement.device) >= self.bos_code
         row = torch.zeros(1, num_codebooks, dtype=torch.long)
         self.prefill_padding = [torch.tensor([0]), row]
         self.decode_padding = [
             *self.prefill_padding,
             row,
-            torch.zeros(1, WINDOW, num_codebooks, dtype=torch.long),
+            torch.zeros(1, RAS_WINDOW, num_codebooks, dtype=torch.long),
             torch.tensor([1]),
             torch.zeros(1, 2, num_codebooks, Sampler.NUM_PARAMS),
             torch.tensor([[False, False]]),
         ]
 
     def read(self, attention: CachedAttention, tokens: Tensor, rows: Tensor) -> Tensor:
-        return self._backbone(self._embed(tokens, rows), attention, use_dual_ffn=tokens == AUDIO)
+        return self._backbone(self._embed(tokens, rows), attention, use_dual_ffn=tokens == AUDIO_TOKEN)
 
     def step(
         self,
@@ -56,21 +56,24 @@ class Network(FrameModel):
         rows: Tensor,
         forced: Tensor,
         recent: Tensor,
-        most_repeats: Tensor,
-        settings: Tensor,
+        max_repeats: Tensor,
+        params_rows: Tensor,
         flags: Tensor,
     ) -> Tensor:
-        """`flags` say whether the speech may end here, and whether this step completes its last frame."""
-        # A backbone with a second set of layers for audio has read all of its text by now.
+        """Run one decode step. `flags` says whether the speech may end, and whether this step is the last."""
+        # Every decoded position is audio, so a backbone with a dual FFN always uses it here.
         hidden = self._backbone(self._embed(tokens, rows)[:, None], attention, use_dual_ffn=True)[:, 0]
         logits = self._head(hidden).view(len(hidden), self.num_codebooks, -1)
-        allowed = logits.masked_fill(self._no_code, -torch.inf)
+        allowed = logits.masked_fill(self._is_special, -torch.inf)
         allowed[:, 0, -1] = torch.where(flags[:, 0], logits[:, 0, -1], -torch.inf)
-        codes = self._sampler.sample_with_ras(allowed, settings, recent, most_repeats)
-        says = flags[:, 1:] * LAST_FRAME + 0 * hidden[:, :1].float()  # a code hides a NaN
-        return torch.cat([says, torch.where(forced == FREE, codes, forced).float()], 1)
+        codes = self._sampler.sample_with_ras(allowed, params_rows, recent, max_repeats)
+        # Adding 0 * hidden exposes a NaN, which sampling would hide.
+        finish_flag = flags[:, 1:] * LAST_FRAME + 0 * hidden[:, :1].float()
+        return torch.cat([finish_flag, torch.where(forced == FREE, codes, forced).float()], 1)
 
     def _embed(self, tokens: Tensor, rows: Tensor) -> Tensor:
         return torch.where(
-            tokens[..., None] == AUDIO, self._codes(rows), self._backbone.embed(tokens.clamp(min=0))
+            tokens[..., None] == AUDIO_TOKEN,
+            self._embed_codes(rows),
+            self._backbone.embed(tokens.clamp(min=0)),
         )

@@ -1,4 +1,4 @@
-"""The codec's encoder, of XCodec's modules, which it shares. transformers' class for it needs torchaudio."""
+"""The codec's encoder, built from XCodec's modules, since transformers' own class needs torchaudio."""
 
 from collections.abc import Generator
 from typing import Any
@@ -17,12 +17,12 @@ from omnibus_services.runtime.jobs import Call
 from omnibus_services.voices.voice import ReferenceEncoder
 
 
-class Encoder(ReferenceEncoder):
+class HiggsReferenceEncoder(ReferenceEncoder):
     sample_rate = 24_000
 
     def __init__(self, model: str, weights: Weights, num_codebooks: int) -> None:
         def build() -> Any:
-            network = XcodecModel(_config(weights))
+            network = XcodecModel(_infer_config(weights))
             del (
                 network.acoustic_decoder,
                 network.decoder_semantic,
@@ -35,34 +35,40 @@ class Encoder(ReferenceEncoder):
         self.model = model
         self._device = weights.placement.device
         self._network = weights.network("", build)
-        weights.skip("decoder_semantic.", "fc1.", "semantic_model.masked_spec_embed")  # for training
-        self._codebooks = [_codebook(weights, f"quantizer.quantizers.{n}") for n in range(num_codebooks)]
-        weights.skip("quantizer.")  # the rest is for training too, or for books that the model does not use
+        # Only training uses these.
+        weights.skip("decoder_semantic.", "fc1.", "semantic_model.masked_spec_embed")
+        self._codebooks = [_load_codebook(weights, f"quantizer.quantizers.{n}") for n in range(num_codebooks)]
+        # The rest is for training, or for codebooks that the model does not use.
+        weights.skip("quantizer.")
 
     def encode(self, samples: Samples, mode: str) -> Generator[Call, Any, Any]:
-        return (yield Call(self._frames, samples))
+        return (yield Call(self._encode_frames, samples))
 
     @torch.inference_mode()
-    def _frames(self, samples: Samples) -> NDArray[Any]:
+    def _encode_frames(self, samples: Samples) -> NDArray[Any]:
         network, config = self._network, self._network.config
-        slower = resample(samples, config.sample_rate, config.semantic_sample_rate)
-        sound, speech = (torch.from_numpy(each).to(self._device)[None] for each in (samples, slower))
-        layers = network.semantic_model(pad(speech, (160, 160)), output_hidden_states=True).hidden_states
-        meaning = network.encoder_semantic(
+        resampled = resample(samples, config.sample_rate, config.semantic_sample_rate)
+        audio, semantic_audio = (
+            torch.from_numpy(array).to(self._device)[None] for array in (samples, resampled)
+        )
+        layers = network.semantic_model(
+            pad(semantic_audio, (160, 160)), output_hidden_states=True
+        ).hidden_states
+        semantic = network.encoder_semantic(
             torch.stack(layers).mean(0)[:, :: config.semantic_downsample_factor].mT
         )
-        if (acoustics := network.acoustic_encoder(sound[None])).shape[2] != meaning.shape[2]:
-            acoustics = network.acoustic_encoder(pad(sound[None], (network.pad, network.pad)))
-        length = min(acoustics.shape[2], meaning.shape[2])
-        both = network.fc(torch.cat([acoustics[..., :length], meaning[..., :length]], 1).mT)[0]
+        if (acoustic := network.acoustic_encoder(audio[None])).shape[2] != semantic.shape[2]:
+            acoustic = network.acoustic_encoder(pad(audio[None], (network.pad, network.pad)))
+        length = min(acoustic.shape[2], semantic.shape[2])
+        residual = network.fc(torch.cat([acoustic[..., :length], semantic[..., :length]], 1).mT)[0]
         codes = []
-        for into, points, out_of in self._codebooks:
-            codes.append(torch.cdist(into(both), points).argmin(1))
-            both = both - out_of(points[codes[-1]])
+        for in_proj, centroids, out_proj in self._codebooks:
+            codes.append(torch.cdist(in_proj(residual), centroids).argmin(1))
+            residual = residual - out_proj(centroids[codes[-1]])
         return np.asarray(torch.stack(codes, 1).cpu())
 
 
-def _codebook(weights: Weights, name: str) -> tuple[Linear, torch.Tensor, Linear]:
+def _load_codebook(weights: Weights, name: str) -> tuple[Linear, torch.Tensor, Linear]:
     return (
         weights.linear(f"{name}.project_in"),
         weights.put(f"{name}.codebook.embed"),
@@ -70,15 +76,13 @@ def _codebook(weights: Weights, name: str) -> tuple[Linear, torch.Tensor, Linear
     )
 
 
-def _config(weights: Weights) -> Any:
+def _infer_config(weights: Weights) -> Any:
     def size(name: str, axis: int = 0) -> int:
         return weights.take(f"{name}.weight").shape[axis]
 
     blocks = range(weights.count("acoustic_encoder.block"))
-    width, channels = (
-        size("semantic_model.encoder.layer_norm"),
-        size("semantic_model.feature_projection.layer_norm"),
-    )
+    width = size("semantic_model.encoder.layer_norm")
+    channels = size("semantic_model.feature_projection.layer_norm")
     return HiggsAudioV2TokenizerConfig(
         acoustic_model_config={
             "model_type": "dac",

@@ -14,7 +14,7 @@ REPOSITORY = "onnx-community/Kokoro-82M-v1.0-ONNX"
 # A voice's first letter tells its language, as espeak-ng calls it. The Japanese and Chinese
 # voices were trained on another phonemizer's output, so they are left out.
 ESPEAK_VOICES = {"a": "en-us", "b": "en", "e": "es", "f": "fr", "h": "hi", "i": "it", "p": "pt-br"}
-_UNSERVED = ("jf_", "jm_", "zf_", "zm_")
+_UNSUPPORTED_PREFIXES = ("jf_", "jm_", "zf_", "zm_")
 _HUB_VOICES = {
     "af": "heart alloy aoede bella jessica kore nicole nova river sarah sky",
     "am": "adam echo eric fenrir liam michael onyx puck santa",
@@ -34,10 +34,10 @@ HUB_VOICES = [f"{prefix}_{name}" for prefix, names in _HUB_VOICES.items() for na
 
 
 class Options(BaseModel):
-    voices: list[str] | None = Field(default=None, min_length=1)  # the first is the default
+    voices: list[str] | None = Field(default=None, min_length=1)  # The first is the default.
     voices_dir: Path | None = None
     custom_voice_dir: Path | None = None
-    first_piece: int = Field(default=46, ge=30)  # in phonemes
+    first_piece: int = Field(default=46, ge=30)  # This is in phonemes.
     threads: int | None = Field(default=None, ge=1)
 
 
@@ -59,22 +59,22 @@ def fetch(spec: ModelSpec) -> Files:
         return folder / name if folder else hub_file(REPOSITORY, name)
 
     if voices_dir := options.voices_dir or (folder and folder / "voices"):
-        voices = _voices_in(voices_dir, options.voices)
+        voices = _find_voices(voices_dir, options.voices)
     else:
         voices = {name: file(f"voices/{name}.bin") for name in options.voices or HUB_VOICES}
     for name in voices:
-        if name.startswith(_UNSERVED):
+        if name.startswith(_UNSUPPORTED_PREFIXES):
             raise SetupError(f"{name}: Kokoro's Japanese and Chinese voices are not served. Leave it out.")
     return Files(voices=voices, tokenizer=file("tokenizer.json"), graph=file("onnx/model.onnx"))
 
 
-def _voices_in(folder: Path, names: list[str] | None) -> dict[str, Path]:
+def _find_voices(folder: Path, names: list[str] | None) -> dict[str, Path]:
     found = {path.stem: path for path in folder.glob("*.bin")}
     if not found:
         raise SetupError(f"{folder} holds no voices. Kokoro's are files such as af_heart.bin.")
     for name in set(names or ()) - found.keys():
         raise SetupError(f"{folder} has no voice {name!r}. It has: {format_list(found)}.")
-    served = [name for name in found if not name.startswith(_UNSERVED)]
+    served = [name for name in found if not name.startswith(_UNSUPPORTED_PREFIXES)]
     return {
         name: found[name] for name in names or sorted(served, key=lambda name: (name != HUB_VOICES[0], name))
     }

@@ -1,8 +1,8 @@
-"""espeak-ng's IPA in the alphabet that Kokoro was trained on, which has one letter for a diphthong."""
+"""Converts espeak-ng's IPA to the alphabet that Kokoro was trained on, where a diphthong is one letter."""
 
 import re
 
-_EVERY_LANGUAGE = {
+_COMMON = {
     "aɪ": "I",
     "aʊ": "W",
     "eɪ": "A",
@@ -13,13 +13,13 @@ _EVERY_LANGUAGE = {
     "tʃ": "ʧ",
     "c\u0327": "ç",
 }
-_ENGLISH = _EVERY_LANGUAGE | {"ɚ": "əɹ", "ɐ": "ə", "r": "ɹ", "x": "k", "ɬ": "l", "ʲ": "", "ɾ": "T", "ʔ": "t"}
+_ENGLISH = _COMMON | {"ɚ": "əɹ", "ɐ": "ə", "r": "ɹ", "x": "k", "ɬ": "l", "ʲ": "", "ɾ": "T", "ʔ": "t"}
 _ENGLISH |= {"n\u0329": "ᵊn", "l\u0329": "ᵊl", "\u0303": "", "o": "ɔ"}
 _SPELLINGS = {
     "en-us": _ENGLISH | {"ɜːɹ": "ɜɹ", "ɜː": "ɜɹ", "ɪə": "iə", "ː": ""},
     "en": _ENGLISH | {"eə": "ɛː", "iə": "ɪə"},
 }
-_OTHER = _EVERY_LANGUAGE | {"dz": "ʣ", "ts": "ʦ"}
+_OTHER = _COMMON | {"dz": "ʣ", "ts": "ʦ"}
 
 
 def respelled(ipa: str, espeak_voice: str) -> str:

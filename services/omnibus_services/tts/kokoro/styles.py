@@ -1,4 +1,4 @@
-"""Kokoro's voices. Each is a table with a style of 256 values for every length of utterance."""
+"""Kokoro's voices. Each is a table with a style vector of 256 values for every length of utterance."""
 
 import re
 from pathlib import Path
@@ -12,12 +12,12 @@ from omnibus_services.tts.profiles import Profile
 STYLE_LENGTH = 256
 MAX_PHONEMES = 510
 
-Table = NDArray[np.float32]
+StyleTable = NDArray[np.float32]
 
 _PART = re.compile(r"\s*([^()+]+?)\s*(?:\(\s*(\d{1,9}(?:\.\d*)?|\.\d+)\s*\)\s*)?")
 
 
-def read_table(path: Path) -> Table:
+def read_table(path: Path) -> StyleTable:
     values = np.fromfile(path, "<f4")
     # Some published files have two rows to spare.
     if (
@@ -31,12 +31,12 @@ def read_table(path: Path) -> Table:
     return values.reshape(-1, STYLE_LENGTH)[:MAX_PHONEMES]
 
 
-def table_of(embedding: NDArray[np.float32]) -> Table:
-    """One style, for every length."""
+def table_from_embedding(embedding: NDArray[np.float32]) -> StyleTable:
+    """Use one style vector for every length."""
     return np.broadcast_to(embedding, (MAX_PHONEMES, STYLE_LENGTH))
 
 
-def table_of_profile(profile: Profile) -> Table:
+def table_from_profile(profile: Profile) -> StyleTable:
     embedding = profile.tensors.get("speaker_embedding", np.empty(0))
     if (
         profile.mode not in (None, "xvec")
@@ -46,11 +46,11 @@ def table_of_profile(profile: Profile) -> Table:
         raise ValueError(
             f"Kokoro takes the mode `xvec`: a `speaker_embedding` of {STYLE_LENGTH} finite values"
         )
-    return table_of(embedding.astype(np.float32).ravel())
+    return table_from_embedding(embedding.astype(np.float32).ravel())
 
 
 def blend_parts(name: str) -> list[tuple[str, float]]:
-    """The names and shares in `af_heart(2)+af_bella(1)`; none if it is not written so."""
+    """Parse `af_heart(2)+af_bella(1)` into names and normalised weights. Bad syntax gives an empty list."""
     matches = [_PART.fullmatch(part) for part in name.split("+")] if len(name) <= 1000 else [None]
     parts = [(match[1], float(match[2] or 1)) for match in matches if match]
     total = sum(weight for _, weight in parts)

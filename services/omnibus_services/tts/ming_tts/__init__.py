@@ -1,1 +1,1 @@
-"""Ming-TTS, the dense one."""
+"""Ming-TTS, in its dense variant."""

@@ -1,4 +1,4 @@
-"""Ming-TTS, which invents a voice, follows a caption of one, or clones one from a sample or a vector."""
+"""Ming-TTS's adapter. It samples a voice, follows a caption, or clones reference audio or an x-vector."""
 
 import json
 from collections.abc import Generator, Hashable
@@ -25,15 +25,15 @@ from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.cloning_adapter import CloningAdapter
 from omnibus_services.tts.frame_loader import load_frame_adapter
 from omnibus_services.tts.ming_tts.files import Options, fetch
-from omnibus_services.tts.ming_tts.network import PATCH, Network
-from omnibus_services.tts.ming_tts.reference_encoder import Reference, ReferenceEncoder
-from omnibus_services.tts.ming_tts.vae import Decoder
+from omnibus_services.tts.ming_tts.network import AUDIO_TOKEN, MingNetwork
+from omnibus_services.tts.ming_tts.reference_encoder import MingReference, MingReferenceEncoder
+from omnibus_services.tts.ming_tts.vae import MingVAEDecoder
 from omnibus_services.tts.sampling_params import apply_extra_params
 from omnibus_services.voices.voice import Voice
 
-_OPENING = "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n<|im_start|>user\n"
+_CHAT_PREFIX = "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n<|im_start|>user\n"
 _TASK = "Please generate speech based on the following description.\n"
-# Number, speaker, dialect, style, pace, pitch, volume, emotion, music, and a well-known character.
+# The keys mean number, speaker, dialect, style, pace, pitch, volume, emotion, music, and a known character.
 _CAPTION: dict[str, Any] = {
     "序号": 1,
     "说话人": "speaker_1",
@@ -41,16 +41,16 @@ _CAPTION: dict[str, Any] = {
     "BGM": dict.fromkeys(("Genre", "Mood", "Instrument", "Theme", "ENV", "SNR")),
     "IP": None,
 }
-_FEWEST_PATCHES, _MOST_PATCHES = 5, 200
+_MIN_PATCHES, _MAX_PATCHES = 5, 200
 
 
-class Settings(BaseModel, allow_inf_nan=False):
+class ExtraParams(BaseModel, allow_inf_nan=False):
     cfg: float = Field(default=2, ge=0, le=10)
 
 
 class MingTTS(CloningAdapter):
-    cloner: ReferenceEncoder
-    settings = Settings()
+    cloner: MingReferenceEncoder
+    default_params = ExtraParams()
     needs_transcript = False
 
     def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
@@ -60,9 +60,9 @@ class MingTTS(CloningAdapter):
                 f"{folder} is a Ming of a layout that is not served. Serve `ming-tts`, the dense 0.5B."
             )
         sizes, vae = config["audio_tokenizer_config"], weights.part("audio.", placement.as_fp32)
-        self.network = network = Network(config, weights, options)
-        self.codec = Decoder(sizes, vae, network.cache.num_slots)
-        cloner = ReferenceEncoder(name, folder, sizes, vae, network)
+        self.network = network = MingNetwork(config, weights, options)
+        self.codec = MingVAEDecoder(sizes, vae, network.cache.num_slots)
+        cloner = MingReferenceEncoder(name, folder, sizes, vae, network)
         weights.check_all_taken()
         vae.check_all_taken()
         super().__init__(
@@ -77,7 +77,7 @@ class MingTTS(CloningAdapter):
 
     def check(self, request: SpeechRequest, voice: Voice) -> None:
         super().check(request, voice)
-        _caption(request.instructions)
+        _build_caption(request.instructions)
         if request.ref_text and voice.sample is None:
             raise invalid_field("ref_text", "It goes with a sample, not with an embedding. Leave it out.")
 
@@ -86,67 +86,73 @@ class MingTTS(CloningAdapter):
 
     def features_of(
         self, frames: list[CodecFrame], codec_state: CodecState
-    ) -> Generator[Call, Any, Reference]:
-        return (yield from self.cloner.reference(np.array(frames)))
+    ) -> Generator[Call, Any, MingReference]:
+        return (yield from self.cloner.build_reference(np.array(frames)))
 
     def utterance(
         self, request: SpeechRequest, voice: Voice, text: str, generator: torch.Generator
     ) -> Utterance:
         network, put, tokenizer = self.network, self._placement.put, self._tokenizer
-        reference: Reference = voice.features or Reference(voice.embedding)
+        reference: MingReference = voice.features or MingReference(voice.embedding)
         latents = (
-            np.zeros((0, network.past_shape[1]), np.float32)
+            np.zeros((0, network.history_shape[1]), np.float32)
             if reference.latents is None
             else reference.latents
         )
-        before = [
-            *tokenizer.encode_template(_OPENING),
+        prefix = [
+            *tokenizer.encode_template(_CHAT_PREFIX),
             *tokenizer.encode(_TASK),
             *tokenizer.encode_template("  speaker_1:<|vision_start|>"),
         ]
-        after = tokenizer.encode_template("<|vision_end|>\n") + tokenizer.encode(" Text input:\n")
-        after += tokenizer.encode((voice.ref_text or "").strip() if len(latents) else "") + tokenizer.encode(
-            text
-        )
-        after += tokenizer.encode_template("<|im_end|>\n<|im_start|>assistant\n")
-        if caption := _caption(request.instructions):
-            after += tokenizer.encode_template("{caption}<|endoftext|>", caption=caption)
-        after.append(tokenizer.tag_id("<audio>"))
+        suffix = tokenizer.encode_template("<|vision_end|>\n") + tokenizer.encode(" Text input:\n")
+        suffix += tokenizer.encode((voice.ref_text or "").strip() if len(latents) else "")
+        suffix += tokenizer.encode(text)
+        suffix += tokenizer.encode_template("<|im_end|>\n<|im_start|>assistant\n")
+        if caption := _build_caption(request.instructions):
+            suffix += tokenizer.encode_template("{caption}<|endoftext|>", caption=caption)
+        suffix.append(tokenizer.tag_id("<audio>"))
 
-        first, second = (
-            network.backbone.embed(torch.tensor(each, device=self._placement.device))
-            for each in (before, after)
+        prefix_embedded, suffix_embedded = (
+            network.backbone.embed(torch.tensor(tokens, device=self._placement.device))
+            for tokens in (prefix, suffix)
         )
-        vector = reference.vector
+        xvector = reference.xvector
         speaker = (
-            torch.zeros_like(first[:1])
-            if vector is None
-            else network.speaker_in(put(torch.tensor(vector[None])))
+            torch.zeros_like(prefix_embedded[:1])
+            if xvector is None
+            else network.speaker_proj(put(torch.tensor(xvector[None])))
         )
         embedded = torch.cat(
-            [first, speaker, second, first[:0] if reference.embedded is None else reference.embedded]
+            [
+                prefix_embedded,
+                speaker,
+                suffix_embedded,
+                prefix_embedded[:0] if reference.embedded is None else reference.embedded,
+            ]
         )
-        keys: list[Hashable] = [*before, None if vector is None else vector.tobytes(), *after]
-        keys += [latents[n : n + network.patch].tobytes() for n in range(0, len(latents), network.patch)]
-        length, width = network.past_shape
-        opening = np.pad(latents, ((length, 0), (0, 0)))[-length:]
-        guidance = np.array(apply_extra_params(self.settings, request).cfg, np.float32)
+        keys: list[Hashable] = [*prefix, None if xvector is None else xvector.tobytes(), *suffix]
+        keys += [
+            latents[n : n + network.patch_size].tobytes() for n in range(0, len(latents), network.patch_size)
+        ]
+        length, width = network.history_shape
+        initial_history = np.pad(latents, ((length, 0), (0, 0)))[-length:]
+        cfg = np.array(apply_extra_params(self.default_params, request).cfg, np.float32)
 
         def feed(rows: list[CodecFrame]) -> tuple[NDArray[Any], ...]:
-            past = np.concatenate([opening.ravel(), *rows[-length:]]).reshape(-1, width)[-length:]
-            # As the makers draw it.
-            noise = torch.randn(width, network.patch, generator=generator).T.contiguous().numpy()
-            token = PATCH if rows or len(latents) else after[-1]
-            return np.array(token), past, noise, guidance, np.array(len(rows) + 1 >= _FEWEST_PATCHES)
+            history = np.concatenate([initial_history.ravel(), *rows[-length:]]).reshape(-1, width)[-length:]
+            # The reference implementation draws its noise in this shape and order.
+            noise = torch.randn(width, network.patch_size, generator=generator).T.contiguous().numpy()
+            token = AUDIO_TOKEN if rows or len(latents) else suffix[-1]
+            return np.array(token), history, noise, cfg, np.array(len(rows) + 1 >= _MIN_PATCHES)
 
-        limit = min(self.limit_for(text), _MOST_PATCHES * network.patch)
+        limit = min(self.frame_limit(text), _MAX_PATCHES * network.patch_size)
         return Utterance(
             [embedded[:-1]], keys[:-1], feed, limit, frames_of=lambda rows: list(rows[-1].reshape(-1, width))
         )
 
 
-def _caption(instructions: str | None) -> str:
-    """A JSON object fills the form that the model was trained on. Other text goes as it is."""
+def _build_caption(instructions: str | None) -> str:
+    """Fill the caption template that the model was trained on from a JSON object. Other text is unchanged."""
     if not (text := (instructions or "").strip()).startswith("{"):
         return text
     try:

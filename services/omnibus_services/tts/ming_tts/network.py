@@ -1,4 +1,4 @@
-"""A Qwen2 reads text and patches of latents. A flow makes the next from its state and the last few."""
+"""A Qwen2 over text and latent patches. A flow makes each patch from its hidden state and recent latents."""
 
 import math
 from functools import partial
@@ -21,10 +21,10 @@ from omnibus_services.engine.transformer import Transformer, TransformerConfig, 
 from omnibus_services.tts.frame_cache import allocate_kv_cache
 from omnibus_services.tts.frame_options import FrameOptions
 
-PATCH = -1  # in place of a token
-_FLOW, _SUMMARY = "flowloss.cfm.model", "linear_proj_audio"
+AUDIO_TOKEN = -1  # This takes the place of a token where a position holds a patch.
+_FLOW, _AGGREGATOR = "flowloss.cfm.model", "linear_proj_audio"
 _TIMES = torch.tensor([0, 2, 4, 6, 8, 12, 16, 20, 24, 28, 32]) / 32
-_NAMES = {
+_KEY_RENAMES = {
     r"\.blocks\.": ".layers.",
     r"\.norm1\.": ".input_layernorm.",
     r"\.norm2\.": ".post_attention_layernorm.",
@@ -35,45 +35,43 @@ _NAMES = {
 }
 
 
-class Network(FrameModel):
+class MingNetwork(FrameModel):
     def __init__(self, config: dict[str, Any], weights: Weights, options: FrameOptions) -> None:
-        weights.rename(_NAMES)
+        weights.rename(_KEY_RENAMES)
         flow, self._placement = config["ditar_config"], weights.placement
-        self.patch: int = flow["patch_size"]
-        self.past_shape: tuple[int, int] = (
-            flow.get("history_patch_size", self.patch),
+        self.patch_size: int = flow["patch_size"]
+        self.history_shape: tuple[int, int] = (
+            flow.get("history_patch_size", self.patch_size),
             config["audio_tokenizer_config"]["enc_kwargs"]["latent_dim"],
         )
         self.backbone = Backbone(Qwen2Config(**config["llm_config"]), weights, "model.model")
-        self.speaker_in, self._stop = weights.linear("spk_head"), weights.linear("stop_head")
-        self._summary_token = weights.put(f"{_SUMMARY}.word_embedder.weight")
-        self._summary, self._flow = (
-            _Stack(config["aggregator_config"], weights, _SUMMARY),
-            _Stack(flow, weights, _FLOW),
-        )
-        self._hidden_in = weights.linear(f"{_FLOW}.c_embedder.cond_embedder")
+        self.speaker_proj, self._stop_head = weights.linear("spk_head"), weights.linear("stop_head")
+        self._cls_token = weights.put(f"{_AGGREGATOR}.word_embedder.weight")
+        self._aggregator = _LatentTransformer(config["aggregator_config"], weights, _AGGREGATOR)
+        self._flow = _LatentTransformer(flow, weights, _FLOW)
+        self._condition_proj = weights.linear(f"{_FLOW}.c_embedder.cond_embedder")
         times = 1 - torch.cos(math.pi / 2 * _TIMES)
-        self._strides: list[float] = times.diff().tolist()
-        self._times = embed_times(
+        self._step_sizes: list[float] = times.diff().tolist()
+        self._time_embeddings = embed_times(
             weights, f"{_FLOW}.t_embedder.time_mlp.0", f"{_FLOW}.t_embedder.time_mlp.2", times[:-1]
         )
-        weights.skip("model.lm_head.", f"{_FLOW}.rotary_embed.", f"{_SUMMARY}.rotary_embed.")
+        weights.skip("model.lm_head.", f"{_FLOW}.rotary_embed.", f"{_AGGREGATOR}.rotary_embed.")
 
         self.cache = allocate_kv_cache(self.backbone.config, self._placement, options)
-        past = torch.zeros(1, *self.past_shape)
+        history = torch.zeros(1, *self.history_shape)
         self.prefill_padding = [self._placement.put(torch.zeros(1, config["llm_config"]["hidden_size"]))]
         self.decode_padding = [
             torch.tensor([0]),
-            past,
-            past[:, : self.patch],
+            history,
+            history[:, : self.patch_size],
             torch.ones(1),
             torch.tensor([False]),
         ]
 
     def embed_patches(self, patches: Tensor) -> Tensor:
-        latents = self._summary.into(self._placement.put(patches).contiguous())
-        return self._summary(
-            torch.cat([self._summary_token.expand(len(latents), 1, -1), latents], 1), slice(1)
+        latents = self._aggregator.in_proj(self._placement.put(patches).contiguous())
+        return self._aggregator(
+            torch.cat([self._cls_token.expand(len(latents), 1, -1), latents], 1), slice(1)
         )[:, 0]
 
     def read(self, attention: CachedAttention, embedded: Tensor) -> Tensor:
@@ -83,45 +81,46 @@ class Network(FrameModel):
         self,
         attention: CachedAttention,
         tokens: Tensor,
-        past: Tensor,
+        history: Tensor,
         noise: Tensor,
-        guidance: Tensor,
+        cfg: Tensor,
         may_end: Tensor,
     ) -> Tensor:
-        patches, words = self.embed_patches(past[:, -self.patch :]), self.backbone.embed(tokens.clamp(min=0))
-        hidden = self.backbone(torch.where(tokens[:, None] == PATCH, patches, words)[:, None], attention)
-        ends = self._stop(hidden).argmax(-1) * may_end[:, None] * LAST_FRAME
+        patches = self.embed_patches(history[:, -self.patch_size :])
+        text = self.backbone.embed(tokens.clamp(min=0))
+        hidden = self.backbone(torch.where(tokens[:, None] == AUDIO_TOKEN, patches, text)[:, None], attention)
+        finish_flag = self._stop_head(hidden).argmax(-1) * may_end[:, None] * LAST_FRAME
         return torch.cat(
-            [ends.float(), self._solved(hidden, past, noise, guidance[:, None, None]).flatten(1)], 1
+            [finish_flag.float(), self._solve_flow(hidden, history, noise, cfg[:, None, None]).flatten(1)], 1
         )
 
-    def _solved(self, hidden: Tensor, past: Tensor, patch: Tensor, guidance: Tensor) -> Tensor:
-        conditions = self._hidden_in(append_unconditional(hidden))
-        past = self._flow.into(past.to(hidden.dtype)).repeat(2, 1, 1)
+    def _solve_flow(self, hidden: Tensor, history: Tensor, noise: Tensor, cfg: Tensor) -> Tensor:
+        conditions = self._condition_proj(append_unconditional(hidden))
+        history = self._flow.in_proj(history.to(hidden.dtype)).repeat(2, 1, 1)
 
-        def velocity(patch: Tensor, step: int) -> Tensor:
-            noisy = self._flow.into(patch.to(hidden.dtype)).repeat(2, 1, 1)
-            tokens = torch.cat([conditions + self._times[step], past, noisy], 1)
-            return self._flow(tokens, slice(-self.patch, None))
+        def velocity(latents: Tensor, step: int) -> Tensor:
+            noisy = self._flow.in_proj(latents.to(hidden.dtype)).repeat(2, 1, 1)
+            tokens = torch.cat([conditions + self._time_embeddings[step], history, noisy], 1)
+            return self._flow(tokens, slice(-self.patch_size, None))
 
-        # The makers' `cfg` is 0 for no guidance, where a guidance scale is 1.
-        return euler_solve(velocity, patch, self._strides, 1 + guidance)
+        # The reference implementation's `cfg` is 0 for no guidance, where a guidance scale is 1.
+        return euler_solve(velocity, noise, self._step_sizes, 1 + cfg)
 
 
-class _Stack:
-    """A transformer over a few latents, which all see each other."""
+class _LatentTransformer:
+    """This is a bidirectional transformer over a few latents."""
 
     def __init__(self, sizes: dict[str, Any], weights: Weights, name: str) -> None:
-        heads, size = sizes["num_heads"], sizes["hidden_size"] // sizes["num_heads"]
-        frequencies, activation = rotary_frequencies(10_000, size), partial(gelu, approximate="tanh")
-        layout = TransformerConfig(
-            sizes["depth"], heads, heads, size, 1e-6, frequencies, interleaved=True, activation=activation
+        heads, head_dim = sizes["num_heads"], sizes["hidden_size"] // sizes["num_heads"]
+        frequencies, activation = rotary_frequencies(10_000, head_dim), partial(gelu, approximate="tanh")
+        transformer_config = TransformerConfig(
+            sizes["depth"], heads, heads, head_dim, 1e-6, frequencies, interleaved=True, activation=activation
         )
-        self.into, self._out_of = (
-            weights.linear(f"{name}.x_embedder"),
-            weights.linear(f"{name}.final_layer.linear"),
-        )
-        self._layers = Transformer(layout, weights, name)
+        self.in_proj = weights.linear(f"{name}.x_embedder")
+        self._out_proj = weights.linear(f"{name}.final_layer.linear")
+        self._layers = Transformer(transformer_config, weights, name)
 
-    def __call__(self, tokens: Tensor, wanted: slice) -> Tensor:
-        return self._out_of(self._layers(tokens, BidirectionalAttention(tokens))[:, wanted].contiguous())
+    def __call__(self, tokens: Tensor, output_positions: slice) -> Tensor:
+        return self._out_proj(
+            self._layers(tokens, BidirectionalAttention(tokens))[:, output_positions].contiguous()
+        )

@@ -1,4 +1,4 @@
-"""What a sample gives: a speaker's vector, and latents from which the speech goes on."""
+"""Encodes reference audio into an x-vector, and into latents that the speech continues."""
 
 from collections.abc import Generator
 from dataclasses import dataclass
@@ -20,56 +20,56 @@ from omnibus_services.engine.layers.features import resample
 from omnibus_services.engine.loading.device import make_generator
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.runtime.jobs import Call
-from omnibus_services.tts.ming_tts.network import Network
-from omnibus_services.tts.ming_tts.vae import encoder
+from omnibus_services.tts.ming_tts.network import MingNetwork
+from omnibus_services.tts.ming_tts.vae import build_encoder
 from omnibus_services.voices.voice import ReferenceEncoder, Voice
 
-_PATCHES_A_CALL = 8
+_PATCHES_PER_CALL = 8
 
 
 @dataclass(frozen=True)
-class Reference:
-    vector: NDArray[np.float32] | None = None
-    latents: NDArray[np.float32] | None = None  # whole patches of them
-    embedded: Tensor | None = None  # a row a patch
+class MingReference:
+    xvector: NDArray[np.float32] | None = None
+    latents: NDArray[np.float32] | None = None  # These fill whole patches.
+    embedded: Tensor | None = None  # This has one row for each patch.
 
 
-class ReferenceEncoder(ReferenceEncoder):
+class MingReferenceEncoder(ReferenceEncoder):
     def __init__(
-        self, model: str, folder: Path, sizes: dict[str, Any], weights: Weights, network: Network
+        self, model: str, folder: Path, sizes: dict[str, Any], weights: Weights, network: MingNetwork
     ) -> None:
         self.model, self.sample_rate = model, sizes["sample_rate"]
         self._network = network
-        self._speaker = campplus.CamPlusPlus(folder)
+        self._speaker_encoder = campplus.CamPlusPlus(folder)
         self._conv_state = ConvState(weights.placement, 0)
-        self._layers = encoder(self._conv_state, sizes, weights)
-        self._patch_samples = sizes["enc_kwargs"]["input_dim"] * sizes["patch_size"] * network.patch
+        self._layers = build_encoder(self._conv_state, sizes, weights)
+        self._patch_samples = sizes["enc_kwargs"]["input_dim"] * sizes["patch_size"] * network.patch_size
 
     def mode(self, request: SpeechRequest, voice: Voice) -> str:
         return "latents" if (voice.ref_text or "").strip() and not request.x_vector_only_mode else "vector"
 
     def preprocess(self, samples: Samples) -> tuple[Samples, NDArray[np.float32]]:
-        return samples, self._speaker(resample(samples, self.sample_rate, campplus.RATE))
+        return samples, self._speaker_encoder(resample(samples, self.sample_rate, campplus.RATE))
 
     def encode(
-        self, heard: tuple[Samples, NDArray[np.float32]], mode: str
-    ) -> Generator[Call, Any, Reference]:
-        samples, vector = heard
+        self, inputs: tuple[Samples, NDArray[np.float32]], mode: str
+    ) -> Generator[Call, Any, MingReference]:
+        samples, xvector = inputs
         if mode == "vector":
-            return Reference(vector)
+            return MingReference(xvector)
         padded = np.pad(samples, (0, -len(samples) % self._patch_samples))
-        both = yield from encode_in_chunks(
-            self._layers, self._conv_state, padded, _PATCHES_A_CALL * self._patch_samples
+        moments = yield from encode_in_chunks(
+            self._layers, self._conv_state, padded, _PATCHES_PER_CALL * self._patch_samples
         )
-        means, scales = torch.from_numpy(both).chunk(2, -1)
-        # The model was trained on draws. One seed keeps a sample's voice the same.
+        means, scales = torch.from_numpy(moments).chunk(2, -1)
+        # The model was trained on sampled latents. A fixed seed keeps the voice of a reference the same.
         noise = torch.randn(means.T.shape, generator=make_generator(0)).T
-        return (yield from self.reference((means + (softplus(scales) + 1e-4) * noise).numpy(), vector))
+        return (yield from self.build_reference((means + (softplus(scales) + 1e-4) * noise).numpy(), xvector))
 
-    def reference(
-        self, latents: NDArray[np.float32], vector: NDArray[np.float32] | None = None
-    ) -> Generator[Call, Any, Reference]:
-        patches = torch.from_numpy(latents).reshape(-1, self._network.patch, latents.shape[-1])
-        return Reference(
-            vector, latents, (yield Call(torch.inference_mode()(self._network.embed_patches), patches))
+    def build_reference(
+        self, latents: NDArray[np.float32], xvector: NDArray[np.float32] | None = None
+    ) -> Generator[Call, Any, MingReference]:
+        patches = torch.from_numpy(latents).reshape(-1, self._network.patch_size, latents.shape[-1])
+        return MingReference(
+            xvector, latents, (yield Call(torch.inference_mode()(self._network.embed_patches), patches))
         )

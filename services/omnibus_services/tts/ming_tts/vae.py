@@ -1,4 +1,4 @@
-"""The VAE: Qwen2 layers with a window, over stretches of 20 ms, and an inverse STFT."""
+"""The VAE: sliding-window Qwen2 layers over 20 ms hops of audio, and an inverse STFT."""
 
 from typing import Any
 
@@ -16,63 +16,66 @@ from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.transformer import Transformer
 
 _ENCODER_LAYERS = 4
-_LOUDEST = 100  # of a bin of the spectrum
+_MAX_MAGNITUDE = 100  # This bounds each bin of the spectrum.
 
 
-class Decoder:
+class MingVAEDecoder:
     def __init__(self, sizes: dict[str, Any], weights: Weights, slots: int) -> None:
-        own = sizes["dec_kwargs"]
+        config = sizes["dec_kwargs"]
         self.conv_state = ConvState(weights.placement, slots)
         self.sample_rate: int = sizes["sample_rate"]
-        self.frame_width: int = own["latent_dim"]
+        self.frame_width: int = config["latent_dim"]
         self._centred = centred = Centred(self.conv_state)
         layers = [
             stateless(weights.linear("decoder.fc1")),
-            centred.interpolation(sizes["patch_size"], own["backbone"]["hidden_size"]),
-            _stack(self.conv_state, own["backbone"], weights, "decoder.decoder", centred.delay),
+            centred.interpolation(sizes["patch_size"], config["backbone"]["hidden_size"]),
+            _transformer(self.conv_state, config["backbone"], weights, "decoder.decoder", centred.delay),
             stateless(weights.linear("decoder.head.out")),
-            stateless(_waves),
-            centred.overlap_add(torch.hann_window(4 * own["output_dim"]), own["output_dim"]),
+            stateless(_inverse_fft),
+            centred.overlap_add(torch.hann_window(4 * config["output_dim"]), config["output_dim"]),
         ]
         weights.skip("decoder.head.istft.")
-        last, self.lag = centred.align_to_frames(1)
-        self._layers, self.frame_samples = chain(*layers, last), centred.rate
+        align, self.lag = centred.align_to_frames(1)
+        self._layers, self.frame_samples = chain(*layers, align), centred.rate
 
     def decode(self, slots: Tensor, starts: Tensor, frames: Tensor) -> Tensor:
         return self._layers(self._centred.begin(slots, starts, frames), slots)[..., 0].clamp(-1, 1)
 
 
-def encoder(conv_state: ConvState, sizes: dict[str, Any], weights: Weights) -> Layer:
-    """From samples to each latent's mean and scale. A token after a latent's stretches sums them up."""
-    own, stretches = sizes["enc_kwargs"], sizes["patch_size"]
-    first, second, last = (weights.linear(f"encoder.fc{n}") for n in (1, 2, 3))
-    token = weights.put("encoder.cls_embed")
-    # The makers' two stacks share one configuration, so the first runs only as many layers as the second has.
-    shallow = own["backbone"] | {"num_hidden_layers": _ENCODER_LAYERS, "layer_types": None}
+def build_encoder(conv_state: ConvState, sizes: dict[str, Any], weights: Weights) -> Layer:
+    """Map samples to each latent's mean and scale. A CLS token after a latent's hops aggregates them."""
+    config, hops = sizes["enc_kwargs"], sizes["patch_size"]
+    fc1, fc2, fc3 = (weights.linear(f"encoder.fc{n}") for n in (1, 2, 3))
+    cls_token = weights.put("encoder.cls_embed")
+    # In the reference implementation both stacks share one config, so the first runs only as many layers as
+    # the second has.
+    shallow = config["backbone"] | {"num_hidden_layers": _ENCODER_LAYERS, "layer_types": None}
     weights.skip("encoder.norm.", "encoder.encoder.layers.")
 
-    def with_tokens(signal: Tensor) -> Tensor:
-        groups = signal.view(-1, stretches, signal.shape[-1])
-        return torch.cat([groups, token.expand(len(groups), 1, -1)], 1).flatten(0, 1)[None]
+    def append_cls_tokens(signal: Tensor) -> Tensor:
+        groups = signal.view(-1, hops, signal.shape[-1])
+        return torch.cat([groups, cls_token.expand(len(groups), 1, -1)], 1).flatten(0, 1)[None]
 
     return chain(
-        stateless(lambda sound: second(first(sound.view(1, -1, own["input_dim"])))),
-        _stack(conv_state, shallow, weights, "encoder.encoder"),
-        stateless(with_tokens),
-        _stack(conv_state, shallow, weights, "encoder.aggregator"),
-        stateless(lambda signal: last(signal[:, stretches :: stretches + 1].contiguous())),
+        stateless(lambda audio: fc2(fc1(audio.view(1, -1, config["input_dim"])))),
+        _transformer(conv_state, shallow, weights, "encoder.encoder"),
+        stateless(append_cls_tokens),
+        _transformer(conv_state, shallow, weights, "encoder.aggregator"),
+        stateless(lambda signal: fc3(signal[:, hops :: hops + 1].contiguous())),
     )
 
 
-def _stack(conv_state: ConvState, sizes: dict[str, Any], weights: Weights, name: str, late: int = 0) -> Layer:
-    layout = convert_config(Qwen2Config(**sizes))
-    if not all(map(layout.windows.get, range(layout.num_layers))):
+def _transformer(
+    conv_state: ConvState, sizes: dict[str, Any], weights: Weights, name: str, delay: int = 0
+) -> Layer:
+    transformer_config = convert_config(Qwen2Config(**sizes))
+    if not all(map(transformer_config.windows.get, range(transformer_config.num_layers))):
         raise SetupError("A VAE with layers that have no sliding window is not served: it cannot stream.")
     weights.skip(f"{name}.embed_tokens.")
-    return SlidingWindowTransformer(conv_state, Transformer(layout, weights, name), delay=late)
+    return SlidingWindowTransformer(conv_state, Transformer(transformer_config, weights, name), delay=delay)
 
 
-def _waves(spectra: Tensor) -> Tensor:
+def _inverse_fft(spectra: Tensor) -> Tensor:
     magnitudes, phases = spectra.chunk(2, -1)
-    waves: Tensor = torch.fft.irfft(torch.polar(magnitudes.exp().clamp(max=_LOUDEST), phases))
+    waves: Tensor = torch.fft.irfft(torch.polar(magnitudes.exp().clamp(max=_MAX_MAGNITUDE), phases))
     return waves

@@ -1,1 +1,1 @@
-"""MOSS-TTS, with a delay head or a local transformer."""
+"""MOSS-TTS, with a delay pattern or a local transformer."""

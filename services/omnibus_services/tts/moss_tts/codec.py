@@ -1,4 +1,4 @@
-"""The codec: windowed transformers alone, between which neighbouring positions are joined or split."""
+"""The codec: sliding-window transformers, between which neighbouring positions are merged or split."""
 
 from collections.abc import Generator
 from typing import Any
@@ -19,7 +19,7 @@ from omnibus_services.engine.transformer import Transformer, TransformerConfig, 
 from omnibus_services.runtime.jobs import Call
 from omnibus_services.voices.voice import ReferenceEncoder
 
-_NAMES = {
+_KEY_RENAMES = {
     r"\.in_projs?(\.0)?\.weight$": ".qkv_proj.weight",
     r"\.out_projs?(\.0)?\.weight$": ".o_proj.weight",
     r"\.(linear1|ffn\.0)\.": ".mlp.up_proj.",
@@ -29,20 +29,21 @@ _NAMES = {
     r"\.layer_scale_1\.": ".self_attn_layer_scale.",
     r"\.layer_scale_2\.": ".mlp_layer_scale.",
 }
-_SERVED = {"causal": True, "norm": "layer_norm", "positional_embedding": "rope", "gating": "none"}
-_FRAMES_A_CALL = 16
-_LEVEL, _MOST_GAIN = -20, 3  # in decibels: the makers bring a sample nearer to the one
+_SUPPORTED = {"causal": True, "norm": "layer_norm", "positional_embedding": "rope", "gating": "none"}
+_FRAMES_PER_CALL = 16
+# The reference implementation moves reference audio towards this level, by at most this gain.
+_TARGET_DB, _MAX_GAIN_DB = -20, 3
 
 
-def quantizer_of(weights: Weights, num_codebooks: int) -> ResidualQuantizer:
-    weights.rename(_NAMES)
+def load_quantizer(weights: Weights, num_codebooks: int) -> ResidualQuantizer:
+    weights.rename(_KEY_RENAMES)
     quantizer = ResidualQuantizer(weights, [f"quantizer.quantizers.{n}" for n in range(num_codebooks)])
-    weights.skip("quantizer.quantizers.")  # a model may use only the first few
+    weights.skip("quantizer.quantizers.")  # A model may use only the first few.
     return quantizer
 
 
-class _Half:
-    """Where it has two channels, their samples take turns."""
+class _CodecBase:
+    """In a stereo codec, the samples of the two channels are interleaved."""
 
     def __init__(self, config: dict[str, Any], weights: Weights, slots: int) -> None:
         self.conv_state = ConvState(weights.placement, slots)
@@ -52,11 +53,11 @@ class _Half:
         self._config, self._weights = config, weights
 
     def _stages(self, half: str, rate: float) -> Layer:
-        """`rate` is the positions a second at its start."""
+        """Build the encoder or the decoder. `rate` is its input's positions per second."""
         layers = []
         for index, sizes in enumerate(self._config[f"{half}_kwargs"]):
             if patch := sizes.get("patch_size"):
-                layers.append(_joined(patch) if half == "encoder" else _split(patch))
+                layers.append(_patchify(patch) if half == "encoder" else _unpatchify(patch))
                 rate = rate / patch if half == "encoder" else rate * patch
             else:
                 seconds = sizes.get("context_duration", self._config["causal_transformer_context_duration"])
@@ -64,16 +65,16 @@ class _Half:
         return chain(*layers)
 
     def _transformer(self, name: str, sizes: dict[str, Any], window: int) -> Layer:
-        for key in (key for key, served in _SERVED.items() if sizes.get(key, served) != served):
+        for key in (key for key, supported in _SUPPORTED.items() if sizes.get(key, supported) != supported):
             raise SetupError(f"A codec whose {key} is {sizes[key]!r} is not served.")
         weights, layers, heads = self._weights, sizes["num_layers"], sizes["num_heads"]
-        size, windows = sizes["d_model"] // heads, dict.fromkeys(range(layers), window)
-        frequencies = rotary_frequencies(sizes["max_period"], size)
-        layout = TransformerConfig(
+        head_dim, windows = sizes["d_model"] // heads, dict.fromkeys(range(layers), window)
+        frequencies = rotary_frequencies(sizes["max_period"], head_dim)
+        transformer_config = TransformerConfig(
             layers,
             heads,
             heads,
-            size,
+            head_dim,
             1e-5,
             frequencies,
             windows=windows,
@@ -81,14 +82,16 @@ class _Half:
             final_norm=False,
             activation=gelu,
         )
-        into, out_of = (
+        in_proj, out_proj = (
             stateless(weights.linear(part)) if f"{part}.weight" in weights else chain()
             for part in (f"{name}.input_proj", f"{name}.output_proj")
         )
         return chain(
-            into,
-            SlidingWindowTransformer(self.conv_state, Transformer(layout, weights, f"{name}.transformer")),
-            out_of,
+            in_proj,
+            SlidingWindowTransformer(
+                self.conv_state, Transformer(transformer_config, weights, f"{name}.transformer")
+            ),
+            out_proj,
         )
 
     def _projection(self, name: str) -> Layer:
@@ -97,7 +100,7 @@ class _Half:
         )
 
 
-class Decoder(_Half):
+class MossCodecDecoder(_CodecBase):
     lag = 0
 
     def __init__(
@@ -119,7 +122,7 @@ class Decoder(_Half):
         )
 
 
-class Encoder(_Half, ReferenceEncoder):
+class MossReferenceEncoder(_CodecBase, ReferenceEncoder):
     def __init__(
         self, model: str, config: dict[str, Any], weights: Weights, quantizer: ResidualQuantizer
     ) -> None:
@@ -129,17 +132,21 @@ class Encoder(_Half, ReferenceEncoder):
         self._layers = chain(stages, self._projection("quantizer.input_proj"), stateless(quantizer))
 
     def encode(self, samples: Samples, mode: str) -> Generator[Call, Any, Any]:
-        gain = np.clip(_LEVEL - 10 * np.log10(np.square(samples).mean() + 1e-9), -_MOST_GAIN, _MOST_GAIN)
-        whole = samples[: len(samples) - len(samples) % self.frame_samples] * np.float32(10 ** (gain / 20))
-        piece = _FRAMES_A_CALL * self.frame_samples * self._channels
+        gain = np.clip(
+            _TARGET_DB - 10 * np.log10(np.square(samples).mean() + 1e-9), -_MAX_GAIN_DB, _MAX_GAIN_DB
+        )
+        scaled = samples[: len(samples) - len(samples) % self.frame_samples] * np.float32(10 ** (gain / 20))
+        chunk_samples = _FRAMES_PER_CALL * self.frame_samples * self._channels
         return (
-            yield from encode_in_chunks(self._layers, self.conv_state, whole.repeat(self._channels), piece)
+            yield from encode_in_chunks(
+                self._layers, self.conv_state, scaled.repeat(self._channels), chunk_samples
+            )
         )
 
 
-def _joined(patch: int) -> Layer:
+def _patchify(patch: int) -> Layer:
     return stateless(lambda signal: signal.unfold(1, patch, patch).flatten(2).contiguous())
 
 
-def _split(patch: int) -> Layer:
+def _unpatchify(patch: int) -> Layer:
     return stateless(lambda signal: signal.view(*signal.shape[:2], -1, patch).mT.flatten(1, 2).contiguous())

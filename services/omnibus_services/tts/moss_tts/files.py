@@ -14,7 +14,7 @@ _CODEC = "OpenMOSS-Team/MOSS-Audio-Tokenizer"
 
 
 class Options(ProfileOptions):
-    codec: str | None = None  # a hub id or a folder, in place of the variant's own
+    codec: str | None = None  # This hub id or folder replaces the variant's own codec.
 
 
 def fetch(spec: ModelSpec) -> Path:

@@ -1,4 +1,4 @@
-"""A Qwen3 whose positions are a token and a code of each book, and the two heads that it comes with."""
+"""A Qwen3 whose positions are a token and one code for each codebook, with either of its two heads."""
 
 from abc import abstractmethod
 from typing import Any
@@ -30,7 +30,7 @@ from omnibus_services.engine.transformer import Transformer, TransformerConfig, 
 from omnibus_services.tts.frame_cache import allocate_kv_cache
 from omnibus_services.tts.frame_options import FrameOptions
 
-_LOCAL_NAMES = {
+_LOCAL_KEY_RENAMES = {
     r"\.h\.": ".layers.",
     r"\.ln_1\.": ".input_layernorm.",
     r"\.ln_2\.": ".post_attention_layernorm.",
@@ -42,21 +42,25 @@ _LOCAL_NAMES = {
 }
 
 
-class Network(FrameModel):
-    """Each step also chooses whether to end. `settings` has a row for that, and one for each book."""
+class MossNetwork(FrameModel):
+    """Each decode step also samples whether to stop, with the first row of `params_rows`.
 
-    ending_temperature: float
+    The other rows are for the codebooks.
+    """
+
+    stop_temperature: float
 
     def __init__(
         self,
         config: dict[str, Any],
         backbone: Backbone,
-        tables: list[Tensor],
+        embeddings: list[Tensor],
         weights: Weights,
         options: FrameOptions,
     ) -> None:
-        self.num_codebooks, self.blank = len(tables), config["audio_vocab_size"]
-        self._backbone, self._codes = backbone, CodebookEmbedding.concatenate(tables, weights.placement)
+        self.num_codebooks, self.pad_code = len(embeddings), config["audio_vocab_size"]
+        self._backbone = backbone
+        self._embed_codes = CodebookEmbedding.concatenate(embeddings, weights.placement)
         self._sampler = Sampler(weights.placement)
         self.cache = allocate_kv_cache(backbone.config, weights.placement, options)
         self.prefill_padding = [torch.tensor([0]), torch.zeros(1, self.num_codebooks, dtype=torch.long)]
@@ -66,11 +70,11 @@ class Network(FrameModel):
         ]
 
     def read(self, attention: CachedAttention, tokens: Tensor, rows: Tensor) -> Tensor:
-        return self._backbone(self._backbone.embed(tokens) + self._codes(rows), attention)
+        return self._backbone(self._backbone.embed(tokens) + self._embed_codes(rows), attention)
 
     @abstractmethod
-    def fed(self, rows: list[CodecFrame], start: int) -> tuple[NDArray[Any], ...]:
-        """A step's inputs after `settings`. `start` is the token that opens the speech."""
+    def step_inputs(self, rows: list[CodecFrame], start: int) -> tuple[NDArray[Any], ...]:
+        """Return the inputs of `step` after `params_rows`. `start` is the token that opens the speech."""
 
     def rows_of(self, frames: NDArray[Any]) -> NDArray[Any]:
         return frames
@@ -79,21 +83,23 @@ class Network(FrameModel):
         return rows[-1:]
 
 
-class DelayNetwork(Network):
-    """A row that it makes is whether the speech has ended, and then the codes."""
+class MossDelayNetwork(MossNetwork):
+    """Each output row is a flag that says whether the speech has ended, followed by the codes."""
 
-    ending_temperature = 1.5
+    stop_temperature = 1.5
 
     def __init__(self, config: dict[str, Any], weights: Weights, options: FrameOptions) -> None:
-        num_codebooks = range(config["n_vq"])
+        codebooks = range(config["n_vq"])
         backbone = Backbone(Qwen3Config(**config["language_config"]), weights, "language_model")
         super().__init__(
-            config, backbone, [weights.take(f"emb_ext.{n}.weight") for n in num_codebooks], weights, options
+            config, backbone, [weights.take(f"emb_ext.{n}.weight") for n in codebooks], weights, options
         )
-        self._slots = [config[f"audio_assistant_{kind}_slot_token_id"] for kind in ("gen", "delay")]
-        self._ending = linear(weights.take("lm_heads.0.weight")[self._slots], None, weights.placement)
+        self._gen_token, self._delay_token = audio_tokens = [
+            config[f"audio_assistant_{kind}_slot_token_id"] for kind in ("gen", "delay")
+        ]
+        self._stop_head = linear(weights.take("lm_heads.0.weight")[audio_tokens], None, weights.placement)
         self._head = linear(
-            torch.cat([weights.take(f"lm_heads.{n + 1}.weight")[: self.blank] for n in num_codebooks]),
+            torch.cat([weights.take(f"lm_heads.{n + 1}.weight")[: self.pad_code] for n in codebooks]),
             None,
             weights.placement,
         )
@@ -102,88 +108,89 @@ class DelayNetwork(Network):
     def step(
         self,
         attention: CachedAttention,
-        settings: Tensor,
+        params_rows: Tensor,
         tokens: Tensor,
         rows: Tensor,
-        fixed: Tensor,
+        forced: Tensor,
         is_last: Tensor,
     ) -> Tensor:
         hidden = self.read(attention, tokens[:, None], rows[:, None])[:, 0]
-        chooses_end = self._sampler.sample(self._ending(hidden), settings[:, 0]).bool()
-        ended = (tokens == self._slots[1]) | (chooses_end & (tokens == self._slots[0]))
+        chooses_end = self._sampler.sample(self._stop_head(hidden), params_rows[:, 0]).bool()
+        ended = (tokens == self._delay_token) | (chooses_end & (tokens == self._gen_token))
         codes = self._sampler.sample(
-            self._head(hidden).view(-1, self.blank), settings[:, 1:].flatten(0, 1)
-        ).view_as(fixed)
-        says = is_last * LAST_FRAME + 0 * hidden[:, 0].float()  # a code hides a NaN
-        return torch.cat(
-            [torch.stack([says, ended.float()], 1), torch.where(fixed == FREE, codes, fixed).float()], 1
-        )
+            self._head(hidden).view(-1, self.pad_code), params_rows[:, 1:].flatten(0, 1)
+        ).view_as(forced)
+        # Adding 0 * hidden exposes a NaN, which sampling would hide.
+        finish_flag = is_last * LAST_FRAME + 0 * hidden[:, 0].float()
+        codes = torch.where(forced == FREE, codes, forced)
+        return torch.cat([torch.stack([finish_flag, ended.float()], 1), codes.float()], 1)
 
-    def fed(self, rows: list[CodecFrame], start: int) -> tuple[NDArray[Any], ...]:
-        step, ended = len(rows), int(sum(row[0] for row in rows[-self.num_codebooks :]))  # so many steps ago
+    def step_inputs(self, rows: list[CodecFrame], start: int) -> tuple[NDArray[Any], ...]:
+        step, steps_since_end = len(rows), int(sum(row[0] for row in rows[-self.num_codebooks :]))
         token, row = (
-            (self._slots[ended > 0], rows[-1][1:]) if rows else (start, [self.blank] * self.num_codebooks)
+            (self._delay_token if steps_since_end else self._gen_token, rows[-1][1:])
+            if rows
+            else (start, [self.pad_code] * self.num_codebooks)
         )
-        fixed = forced_codes(
-            step, step - ended + 1 if ended else np.inf, self.num_codebooks, self.blank, self.blank
-        )
-        return np.array(token), np.array(row, np.int64), fixed, np.array(ended == self.num_codebooks - 1)
+        length = step - steps_since_end + 1 if steps_since_end else np.inf
+        forced = forced_codes(step, length, self.num_codebooks, self.pad_code, self.pad_code)
+        is_last = steps_since_end == self.num_codebooks - 1
+        return np.array(token), np.array(row, np.int64), forced, np.array(is_last)
 
     def rows_of(self, frames: NDArray[Any]) -> NDArray[Any]:
-        return apply_delay_pattern(frames, self.blank, self.blank)
+        return apply_delay_pattern(frames, self.pad_code, self.pad_code)
 
     def frames_of(self, rows: list[CodecFrame]) -> list[CodecFrame]:
         return revert_delay_pattern(rows, self.num_codebooks)
 
 
-class LocalNetwork(Network):
-    ending_temperature = 1.0
+class MossLocalNetwork(MossNetwork):
+    stop_temperature = 1.0
 
     def __init__(self, config: dict[str, Any], weights: Weights, options: FrameOptions) -> None:
-        weights.rename(_LOCAL_NAMES)
-        num_codebooks, local = range(config["n_vq"]), config["gpt2_config"]
+        weights.rename(_LOCAL_KEY_RENAMES)
+        codebooks, local = range(config["n_vq"]), config["gpt2_config"]
         backbone = Backbone(Qwen3Config(**config["qwen3_config"]), weights, "transformer")
-        # A blank is zeros.
-        tables = [pad(weights.take(f"audio_embeddings.{n}.weight"), (0, 0, 0, 1)) for n in num_codebooks]
-        super().__init__(config, backbone, tables, weights, options)
-        self._slot: int = config["audio_assistant_slot_token_id"]
-        self._ending = weights.linear("local_text_lm_head")
-        # A head is tied to its book's table, so it may have been saved only once.
-        heads = [(f"audio_lm_heads.{n}", f"audio_embeddings.{n}") for n in num_codebooks]
+        # The pad code's embedding is zero.
+        embeddings = [pad(weights.take(f"audio_embeddings.{n}.weight"), (0, 0, 0, 1)) for n in codebooks]
+        super().__init__(config, backbone, embeddings, weights, options)
+        self._gen_token: int = config["audio_assistant_slot_token_id"]
+        self._stop_head = weights.linear("local_text_lm_head")
+        # A head is tied to its codebook's embedding, so the checkpoint may hold only one of the two.
+        heads = [(f"audio_lm_heads.{n}", f"audio_embeddings.{n}") for n in codebooks]
         self._heads = [weights.linear(own if f"{own}.weight" in weights else tied) for own, tied in heads]
-        count, size = local["n_head"], local["n_embd"] // local["n_head"]
-        frequencies, activation = (
-            rotary_frequencies(local["rope_base"], size),
-            ACT2FN[local["activation_function"]],
-        )
+        num_heads, head_dim = local["n_head"], local["n_embd"] // local["n_head"]
+        frequencies = rotary_frequencies(local["rope_base"], head_dim)
+        activation = ACT2FN[local["activation_function"]]
         layers = weights.count("local_transformer.layers")
-        layout = TransformerConfig(
+        transformer_config = TransformerConfig(
             layers,
-            count,
-            count,
-            size,
+            num_heads,
+            num_heads,
+            head_dim,
             local["layer_norm_epsilon"],
             frequencies,
             interleaved=True,
             activation=activation,
         )
-        self._local = Transformer(layout, weights, "local_transformer")
+        self._local = Transformer(transformer_config, weights, "local_transformer")
         weights.skip("text_lm_head.")
 
-    def step(self, attention: CachedAttention, settings: Tensor, tokens: Tensor, rows: Tensor) -> Tensor:
+    def step(self, attention: CachedAttention, params_rows: Tensor, tokens: Tensor, rows: Tensor) -> Tensor:
         depth_cache, codes = DepthCache(tokens.device, self.num_codebooks), []
-        hidden = self._local(self.read(attention, tokens[:, None], rows[:, None]), depth_cache.advance(1))[
-            :, 0
-        ]
-        ends = self._sampler.sample(self._ending(hidden), settings[:, 0]) * (tokens == self._slot)
+        hidden = self.read(attention, tokens[:, None], rows[:, None])
+        hidden = self._local(hidden, depth_cache.advance(1))[:, 0]
+        ends = self._sampler.sample(self._stop_head(hidden), params_rows[:, 0]) * (tokens == self._gen_token)
         for codebook, head in enumerate(self._heads):
-            codes.append(self._sampler.sample(head(hidden), settings[:, 1 + codebook]))
+            codes.append(self._sampler.sample(head(hidden), params_rows[:, 1 + codebook]))
             if codebook + 1 < self.num_codebooks:
                 hidden = self._local(
-                    self._codes.embed_one(codebook, codes[-1])[:, None], depth_cache.advance(1)
+                    self._embed_codes.embed_one(codebook, codes[-1])[:, None], depth_cache.advance(1)
                 )[:, 0]
-        return torch.stack([ends * NO_FRAME + 0 * hidden[:, 0].float(), *(code.float() for code in codes)], 1)
+        # Adding 0 * hidden exposes a NaN, which sampling would hide.
+        finish_flag = ends * NO_FRAME + 0 * hidden[:, 0].float()
+        return torch.stack([finish_flag, *(code.float() for code in codes)], 1)
 
-    def fed(self, rows: list[CodecFrame], start: int) -> tuple[NDArray[Any], ...]:
-        token, row = (self._slot, rows[-1]) if rows else (start, [self.blank] * self.num_codebooks)
+    def step_inputs(self, rows: list[CodecFrame], start: int) -> tuple[NDArray[Any], ...]:
+        token, row = (self._gen_token, rows[-1]) if rows else (start, [self.pad_code] * self.num_codebooks)
         return np.array(token), np.array(row, np.int64)

@@ -1,4 +1,4 @@
-"""Piper's job: encode a sentence, then stream it in windows that grow with the listener's buffer."""
+"""Piper's adapter. It encodes a sentence, then decodes chunks that grow with the listener's buffer."""
 
 from functools import partial
 
@@ -14,19 +14,19 @@ from omnibus_services.text.languages import language_code
 from omnibus_services.text.phonemizer import Phonemizer
 from omnibus_services.tts.adapter import TTSAdapter, usable_cores
 from omnibus_services.tts.piper.files import Options, fetch
-from omnibus_services.tts.piper.network import Sentence
+from omnibus_services.tts.piper.network import EncodedSentence
 from omnibus_services.tts.piper.voice import PiperVoice
 from omnibus_services.tts.script import Script
 from omnibus_services.voices.voice import TTSCapabilities, Voice
 
-# The first window, in frames of about 12 ms. Smaller ones would be mostly context.
-MIN_WINDOW = 28
-# Beyond this, a window saves next to nothing, and only keeps other jobs waiting.
-MAX_WINDOW = 224
-MAX_WINDOW_COST_SECONDS = 0.5
-# A window may take this share of the time that its listener can wait.
+# This is the first chunk, in frames of about 12 ms. A smaller one would be mostly context.
+MIN_CHUNK_FRAMES = 28
+# A longer chunk saves next to nothing, and only keeps other jobs waiting.
+MAX_CHUNK_FRAMES = 224
+MAX_CHUNK_COST_SECONDS = 0.5
+# Decoding a chunk may take this share of the time that its listener can wait.
 BUFFER_SHARE = 0.3
-JOBS_A_THREAD = 8
+JOBS_PER_THREAD = 8
 
 
 class PiperAdapter(TTSAdapter):
@@ -42,7 +42,7 @@ class PiperAdapter(TTSAdapter):
             codec_frame_rate=default.sample_rate / default.network.samples_per_frame,
         )
         self.threads = threads
-        self.max_jobs = JOBS_A_THREAD * threads
+        self.max_jobs = JOBS_PER_THREAD * threads
 
     def check(self, request: SpeechRequest, voice: Voice) -> None:
         super().check(request, voice)
@@ -60,24 +60,24 @@ class PiperAdapter(TTSAdapter):
     def speak(self, request: SpeechRequest, voice: Voice, script: Script, listener: Listener) -> Job:
         piper, speaker_id = self._speakers[voice.name]
         noise = np.random.default_rng(None if request.seed is None else request.seed % 2**64)
-        encode = partial(piper.network.encode, settings=piper.settings(speaker_id), noise=noise)
+        encode = partial(piper.network.encode, voice_inputs=piper.graph_inputs(speaker_id), noise=noise)
         tokens = frames = 0
         while text := (yield from script.next_sentence()):
             for ids in (yield Call(piper.phoneme_ids, text)):
                 sentence = yield Call(encode, ids)
                 tokens, frames = tokens + len(ids), frames + sentence.frames_left
                 while sentence.frames_left:
-                    samples = yield Call(partial(_next_window, piper, listener), sentence)
+                    samples = yield Call(partial(_decode_next_chunk, piper, listener), sentence)
                     yield Audio(samples=samples, sample_rate=piper.sample_rate)
         yield End(usage=Usage(input_tokens=tokens, output_tokens=frames))
 
 
-def _next_window(voice: PiperVoice, listener: Listener, sentence: Sentence) -> Samples:
-    """Sized when its turn comes, from the buffer as it is then."""
-    seconds = min(listener.buffered_seconds * BUFFER_SHARE, MAX_WINDOW_COST_SECONDS)
-    affordable = min(int(seconds / voice.seconds_to_make_a_frame), MAX_WINDOW)
-    frames = max(affordable, round(MIN_WINDOW * max(listener.speed, 1)))
-    if sentence.frames_left < frames + MIN_WINDOW:  # leave no sliver
+def _decode_next_chunk(voice: PiperVoice, listener: Listener, sentence: EncodedSentence) -> Samples:
+    """Decode the next chunk. It is sized when the call runs, from the listener's buffer at that moment."""
+    seconds = min(listener.buffered_seconds * BUFFER_SHARE, MAX_CHUNK_COST_SECONDS)
+    affordable = min(int(seconds / voice.compute_seconds_per_frame), MAX_CHUNK_FRAMES)
+    frames = max(affordable, round(MIN_CHUNK_FRAMES * max(listener.speed, 1)))
+    if sentence.frames_left < frames + MIN_CHUNK_FRAMES:  # This avoids a tiny last chunk.
         frames = sentence.frames_left
     return voice.network.decode(sentence, frames)
 

@@ -17,7 +17,7 @@ _VOICE_NAME = re.compile(r"(([a-z]{2,3})_[A-Z]{2})-(\w+)-(\w+)")
 
 
 class Options(BaseModel):
-    voices: list[str] | None = Field(default=None, min_length=1)  # the first is the default
+    voices: list[str] | None = Field(default=None, min_length=1)  # The first is the default.
     threads: int | None = Field(default=None, ge=1)
 
 

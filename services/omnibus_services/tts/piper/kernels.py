@@ -1,15 +1,15 @@
-"""Rewrites a graph's convolutions for onnxruntime's better kernels.
+"""Rewrites a graph's convolutions for onnxruntime's faster kernels.
 
-Its direct, cache-blocked kernels exist only for 2-D convolutions; 1-D and transposed ones go
-through a matrix product. The direct ones are faster, and they sum in the same order whatever
-the length, so on x86 the samples do not depend on the windows, to the last bit.
+Its direct, cache-blocked kernels exist only for 2-D convolutions; 1-D and transposed ones go through a matrix
+product. The direct ones are faster, and they sum in the same order at any length, so on x86 the samples are
+bit-identical for any chunk sizes.
 """
 
 import numpy as np
 from numpy.typing import ArrayLike
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 
-from omnibus_services.tts.piper.graph_split import attribute
+from omnibus_services.tts.piper.graph_split import int_list_attribute
 
 
 class _Rewriter:
@@ -31,7 +31,7 @@ class _Rewriter:
     def convolve(
         self, signal: str, weight: ArrayLike, bias: list[str], pads: list[int], dilation: int
     ) -> str:
-        """A 1-D convolution, as a 2-D one of height one."""
+        """Add a 1-D convolution as a 2-D one of height one."""
         height = self.constant([2])
         planes = self.add(
             "Conv",
@@ -43,15 +43,15 @@ class _Rewriter:
         )
         return self.add("Squeeze", planes, height)
 
-    def convolution(self, node: NodeProto) -> str:
+    def rewrite_conv(self, node: NodeProto) -> str:
         weight = numpy_helper.to_array(self.weights[node.input[1]])
-        pads, (dilation,) = attribute(node, "pads"), attribute(node, "dilations")
+        pads, (dilation,) = int_list_attribute(node, "pads"), int_list_attribute(node, "dilations")
         return self.convolve(node.input[0], weight, node.input[2:], pads, dilation)
 
-    def upsampling(self, node: NodeProto) -> str:
+    def rewrite_conv_transpose(self, node: NodeProto) -> str:
         """A transposed convolution is a plain one for each phase of its stride, interleaved."""
         weight, bias = (numpy_helper.to_array(self.weights[name]) for name in node.input[1:])
-        (stride,), (left, right) = attribute(node, "strides"), attribute(node, "pads")
+        (stride,), (left, right) = int_list_attribute(node, "strides"), int_list_attribute(node, "pads")
         inputs, outputs, kernel = weight.shape
         taps = kernel // stride
         by_phase = weight.reshape(inputs, outputs, taps, stride)[:, :, ::-1].transpose(1, 3, 0, 2)
@@ -63,16 +63,18 @@ class _Rewriter:
             dilation=1,
         )
         phases = self.add("Reshape", phases, self.constant([1, outputs, stride, -1]))
-        woven = self.add(
+        interleaved = self.add(
             "Reshape", self.add("Transpose", phases, perm=[0, 1, 3, 2]), self.constant([1, outputs, -1])
         )
-        return self.add("Slice", woven, self.constant([left]), self.constant([-right]), self.constant([2]))
+        return self.add(
+            "Slice", interleaved, self.constant([left]), self.constant([-right]), self.constant([2])
+        )
 
 
 def use_direct_kernels(model: ModelProto) -> ModelProto:
-    """For the flow and the decoder, whose convolutions are neither grouped nor strided."""
+    """Rewrite the flow or the decoder, whose convolutions are neither grouped nor strided."""
     rewriter = _Rewriter(model)
-    rewrites = {"Conv": rewriter.convolution, "ConvTranspose": rewriter.upsampling}
+    rewrites = {"Conv": rewriter.rewrite_conv, "ConvTranspose": rewriter.rewrite_conv_transpose}
     for node in model.graph.node:
         if node.op_type in rewrites and rewriter.weights.keys() >= set(node.input[1:]):
             result = rewrites[node.op_type](node)

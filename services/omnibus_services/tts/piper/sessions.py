@@ -1,4 +1,4 @@
-"""onnxruntime's sessions, and the arena of depth_cache memory that those of every voice share."""
+"""Piper's onnxruntime sessions, and the arena of scratch memory that all voices share."""
 
 import threading
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from omnibus_services.engine.loading.onnx_session import open_session
 
 Tensors = dict[str, NDArray[Any]]
 
-# Room for a medium voice's largest window, and so large that malloc gives it back to the system.
+# This fits a medium voice's largest chunk, and is large enough that malloc returns it to the system.
 _BLOCK_BYTES = 64 << 20
 _ZEROS = """
 <ir_version: 8, opset_import: ["": 15]>
@@ -23,7 +23,7 @@ zeros (int64[1] count) => (float[N] filled) { filled = ConstantOfShape(count) }
 """
 
 
-class Session:
+class PiperSession:
     def __init__(self, model: onnx.ModelProto) -> None:
         self._arena = _shared_arena()
         self._session = _open(model)
@@ -39,7 +39,7 @@ class Session:
 
 
 class _Arena:
-    """Shrinks to its first block when no run is under way. Left alone, it would keep its largest size."""
+    """The arena shrinks to its first block when it is idle. By default it would keep its peak size."""
 
     def __init__(self) -> None:
         kind, memory = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, onnxruntime.OrtMemType.DEFAULT
@@ -51,7 +51,7 @@ class _Arena:
         self._lock = threading.Lock()
         self._shrink = onnxruntime.RunOptions()
         self._shrink.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
-        # Only a run can reach the arena. The first fills the block, so that no listener waits for its pages.
+        # Only a run can reach the arena. This one fills the block, so no request waits for page faults.
         self._zeros = _open(onnx.parser.parse_model(_ZEROS))
         self._zeros.run(None, {"count": np.array([_BLOCK_BYTES // 4])})
 
@@ -64,7 +64,7 @@ class _Arena:
         finally:
             with self._lock:
                 self._runs -= 1
-                if not self._runs:  # even one number as its result could hold a block
+                if not self._runs:  # The result is empty, since even one number could hold a block.
                     self._zeros.run(None, {"count": np.array([0])}, self._shrink)
 
 

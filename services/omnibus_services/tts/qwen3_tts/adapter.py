@@ -1,4 +1,4 @@
-"""Qwen3-TTS. Each checkpoint does one of three tasks: its own speakers, voice design, or cloning."""
+"""Qwen3-TTS's adapter. A checkpoint does one task: built-in speakers, voice design or cloning."""
 
 import json
 from collections.abc import Generator
@@ -20,10 +20,10 @@ from omnibus_services.spec import ModelSpec
 from omnibus_services.text.languages import language_code
 from omnibus_services.tts.frame_adapter import FrameAdapter
 from omnibus_services.tts.frame_loader import load_frame_adapter, load_precomputed_voices
-from omnibus_services.tts.qwen3_tts.codec import CodecDecoder
+from omnibus_services.tts.qwen3_tts.codec import Qwen3CodecDecoder
 from omnibus_services.tts.qwen3_tts.files import CODEC_FOLDER, Options, fetch
-from omnibus_services.tts.qwen3_tts.prompts import Prompts, Settings
-from omnibus_services.tts.qwen3_tts.reference_encoder import Reference, ReferenceEncoder
+from omnibus_services.tts.qwen3_tts.prompts import ExtraParams, PromptBuilder
+from omnibus_services.tts.qwen3_tts.reference_encoder import Qwen3Reference, Qwen3ReferenceEncoder
 from omnibus_services.tts.qwen3_tts.talker import Talker
 from omnibus_services.tts.sampling_params import apply_extra_params
 from omnibus_services.voices.voice import TTSCapabilities, Voice
@@ -34,55 +34,66 @@ _TASKS = {"custom_voice": "CustomVoice", "voice_design": "VoiceDesign", "base": 
 class Qwen3TTS(FrameAdapter):
     resumes_codec = True
 
-    settings: Settings
+    default_params: ExtraParams
 
     def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
-        config, codec_config = (_json(path / "config.json") for path in (folder, folder / CODEC_FOLDER))
+        config, codec_config = (_read_json(path / "config.json") for path in (folder, folder / CODEC_FOLDER))
         if codec_config["model_type"] != "qwen3_tts_tokenizer_12hz":
             raise SetupError(f"{folder} is not one of the 12 Hz models, which are those that are served.")
         weights, codec_weights = Weights(folder, placement), Weights(folder / CODEC_FOLDER, placement)
-        self._sizes = sizes = config["talker_config"]
+        self._talker_config = talker_config = config["talker_config"]
         self._task = _TASKS[config["tts_model_type"]]
-        self.talker = Talker(sizes, weights, options)
-        self.codec = CodecDecoder(codec_config, codec_weights, self.talker.cache.num_slots)
+        self.talker = Talker(talker_config, weights, options)
+        self.codec = Qwen3CodecDecoder(codec_config, codec_weights, self.talker.cache.num_slots)
         self._profiles: dict[str, Voice] = {}
         if self._task == "Base":
-            self.cloner = ReferenceEncoder(name, (config, codec_config), (weights, codec_weights), self.codec)
-            self._profiles = load_precomputed_voices(options, "qwen3_tts", self.cloner.profiled)
+            self.cloner = Qwen3ReferenceEncoder(
+                name, (config, codec_config), (weights, codec_weights), self.codec
+            )
+            self._profiles = load_precomputed_voices(options, "qwen3_tts", self.cloner.voice_from_profile)
         elif options.custom_voice_dir:
-            raise SetupError(f"{name} cannot clone, so it takes no custom_voice_dir. {_advice('Base')}")
+            raise SetupError(
+                f"{name} cannot clone, so it takes no custom_voice_dir. {_suggest_checkpoint('Base')}"
+            )
         weights.check_all_taken()
         codec_weights.check_all_taken("input_proj.weight", under="decoder.")
         super().__init__(SpeechEngine(self.talker, StreamingDecoder(self.codec), placement))
 
-        self._prompts = Prompts(config, transformers.Qwen2Tokenizer.from_pretrained(folder), self.talker)
+        self._prompt_builder = PromptBuilder(
+            config, transformers.Qwen2Tokenizer.from_pretrained(folder), self.talker
+        )
         generation = folder / "generation_config.json"
-        self.settings = Settings.model_validate(_json(generation) if generation.exists() else {})
-        languages = [name for name in sizes["codec_language_id"] if "dialect" not in name]
+        self.default_params = ExtraParams.model_validate(
+            _read_json(generation) if generation.exists() else {}
+        )
+        languages = [name for name in talker_config["codec_language_id"] if "dialect" not in name]
         self._languages = {language_code(name) or name: name for name in languages}
-        self.cloning_advice = _advice("Base")
-        self.speaker_advice = "" if self._task == "CustomVoice" else _advice("CustomVoice")
+        self.cloning_advice = _suggest_checkpoint("Base")
+        self.speaker_advice = "" if self._task == "CustomVoice" else _suggest_checkpoint("CustomVoice")
         self.capabilities = TTSCapabilities(
             supported_speakers=("default",)
             if self._task == "VoiceDesign"
-            else tuple(sizes.get("spk_id") or ()),
+            else tuple(talker_config.get("spk_id") or ()),
             supported_languages=tuple(self._languages),
             codec_frame_rate=self.engine.frame_rate,
             precomputed_speakers=tuple(self._profiles),
             reference_audio=self._task == "Base",
             embedding_length=self.talker.width if self._task == "Base" else None,
-            # The small model was not trained on them.
+            # The small model was not trained on instructions.
             instructions=self._task != "Base" and config["tts_model_size"] != "0b6",
         )
 
     def check_task(self, request: SpeechRequest) -> None:
         if request.task_type not in (None, self._task):
             raise unsupported_field(
-                "task_type", f"This checkpoint does {self._task}. {_advice(request.task_type)}"
+                "task_type", f"This checkpoint does {self._task}. {_suggest_checkpoint(request.task_type)}"
             )
-        clones = request.ref_audio is not None or request.speaker_embedding is not None  # refused later
+        # A clone is refused later, with a more exact error.
+        clones = request.ref_audio is not None or request.speaker_embedding is not None
         if self._task == "VoiceDesign" and not (request.instructions or "").strip() and not clones:
-            raise invalid_field("instructions", f"Describe the voice to design. {_advice('CustomVoice')}")
+            raise invalid_field(
+                "instructions", f"Describe the voice to design. {_suggest_checkpoint('CustomVoice')}"
+            )
 
     def check(self, request: SpeechRequest, voice: Voice) -> None:
         super().check(request, voice)
@@ -92,7 +103,7 @@ class Qwen3TTS(FrameAdapter):
                 raise unsupported_field(field, f"This model cannot clone a voice. {self.cloning_advice}")
         elif voice.name is None and voice.sample is None and voice.embedding is None:
             problem = "This model only clones: send `ref_audio` or `speaker_embedding`, or name an upload."
-            raise invalid_field("voice", f"{problem} {_advice('CustomVoice')}")
+            raise invalid_field("voice", f"{problem} {_suggest_checkpoint('CustomVoice')}")
         elif request.ref_audio is not None and not (
             (voice.ref_text or "").strip() or request.x_vector_only_mode
         ):
@@ -104,21 +115,25 @@ class Qwen3TTS(FrameAdapter):
         self, request: SpeechRequest, voice: Voice, text: str, generator: torch.Generator
     ) -> Utterance:
         voice = self._profiles.get(voice.name or "", voice)
-        reference: Reference = voice.features or Reference(voice.embedding)
+        reference: Qwen3Reference = voice.features or Qwen3Reference(voice.embedding)
         if request.x_vector_only_mode:
-            reference = Reference(reference.vector)
+            reference = Qwen3Reference(reference.xvector)
         language = self._languages.get(language_code(request.language) or "")
-        speaker: int | Reference = reference
+        speaker: int | Qwen3Reference = reference
         if self._task == "CustomVoice":
-            speaker = self._sizes["spk_id"][voice.name]
+            speaker = self._talker_config["spk_id"][voice.name]
             if language in (None, "chinese"):
-                language = self._sizes["spk_is_dialect"].get(voice.name) or language
+                language = self._talker_config["spk_is_dialect"].get(voice.name) or language
         instructions = (request.instructions or "").strip() if self.capabilities.instructions else None
-        opening = self._prompts.opening(instructions, self._sizes["codec_language_id"].get(language), speaker)
-        whole = self._task != "Base" if request.non_streaming_mode is None else request.non_streaming_mode
-        settings = apply_extra_params(self.settings, request)
-        return self._prompts.utterance(
-            opening, text, reference, (voice.ref_text or "").strip(), whole, settings, generator
+        prefix = self._prompt_builder.prefix(
+            instructions, self._talker_config["codec_language_id"].get(language), speaker
+        )
+        whole_text_first = (
+            self._task != "Base" if request.non_streaming_mode is None else request.non_streaming_mode
+        )
+        params = apply_extra_params(self.default_params, request)
+        return self._prompt_builder.utterance(
+            prefix, text, reference, (voice.ref_text or "").strip(), whole_text_first, params, generator
         )
 
     def is_unconditioned(self, voice: Voice) -> bool:
@@ -126,19 +141,19 @@ class Qwen3TTS(FrameAdapter):
 
     def features_of(
         self, frames: list[CodecFrame], codec_state: CodecState
-    ) -> Generator[Call, Any, Reference]:
+    ) -> Generator[Call, Any, Qwen3Reference]:
         yield from ()
-        return Reference(frames=np.array(frames), codec_state=codec_state)
+        return Qwen3Reference(frames=np.array(frames), codec_state=codec_state)
 
 
 def load(spec: ModelSpec) -> Qwen3TTS:
     return load_frame_adapter(Qwen3TTS, spec, fetch(spec), Options, "Qwen3-TTS")
 
 
-def _advice(task: str | None) -> str:
+def _suggest_checkpoint(task: str | None) -> str:
     purpose = {"CustomVoice": "built-in speakers", "VoiceDesign": "a described voice", "Base": "cloning"}
     return f"For {purpose[task or '']}, serve Qwen/Qwen3-TTS-12Hz-1.7B-{task}."
 
 
-def _json(path: Path) -> Any:
+def _read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())

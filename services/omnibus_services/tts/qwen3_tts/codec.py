@@ -1,4 +1,4 @@
-"""The decoder of the 12 Hz codec: codes, a transformer with a window, and causal upsampling."""
+"""The decoder of the 12 Hz codec: codebooks, a sliding-window transformer, and causal upsampling."""
 
 import math
 from typing import Any
@@ -23,10 +23,10 @@ from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.transformer import Transformer, TransformerConfig, rotary_frequencies
 
 _DILATIONS = (1, 3, 9)
-_REACH = 6  # of a convolution of seven taps
+_CONV_CONTEXT = 6  # This is the left context of a convolution with seven taps.
 
 
-class CodecDecoder:
+class Qwen3CodecDecoder:
     lag = 0
 
     def __init__(self, config: dict[str, Any], weights: Weights, slots: int) -> None:
@@ -35,25 +35,27 @@ class CodecDecoder:
         self.sample_rate: int = config["output_sample_rate"]
         self.frame_samples: int = config["decode_upsample_rate"]
         self.frame_width: int = sizes["num_quantizers"]
-        self.codes: int = sizes["codebook_size"]  # in each book
+        self.codebook_size: int = sizes["codebook_size"]
         self._weights = weights
 
-        num_codebooks = [
+        codebooks = [
             self._codebook("rvq_first", 0),
             *(self._codebook("rvq_rest", n) for n in range(self.frame_width - 1)),
         ]
-        self._codebooks = CodebookEmbedding.concatenate(num_codebooks, weights.placement)
-        self._smooth = self._convolution("decoder.pre_conv")
+        self._codebooks = CodebookEmbedding.concatenate(codebooks, weights.placement)
+        self._pre_conv = self._convolution("decoder.pre_conv")
 
-        layers, window, size = sizes["num_hidden_layers"], sizes["sliding_window"], sizes["head_dim"]
+        layers, window, head_dim = sizes["num_hidden_layers"], sizes["sliding_window"], sizes["head_dim"]
         heads = sizes["num_attention_heads"], sizes["num_key_value_heads"]
-        frequencies = rotary_frequencies(sizes["rope_theta"], size)
+        frequencies = rotary_frequencies(sizes["rope_theta"], head_dim)
         windows = dict.fromkeys(range(layers), window)
-        layout = TransformerConfig(layers, *heads, size, sizes["rms_norm_eps"], frequencies, windows=windows)
-        self._transformer = SlidingWindowTransformer(
-            self.conv_state, Transformer(layout, weights, "decoder.pre_transformer")
+        transformer_config = TransformerConfig(
+            layers, *heads, head_dim, sizes["rms_norm_eps"], frequencies, windows=windows
         )
-        self._into, self._out_of = (
+        self._transformer = SlidingWindowTransformer(
+            self.conv_state, Transformer(transformer_config, weights, "decoder.pre_transformer")
+        )
+        self._in_proj, self._out_proj = (
             weights.linear(f"decoder.pre_transformer.{n}_proj") for n in ("input", "output")
         )
 
@@ -65,44 +67,44 @@ class CodecDecoder:
             self._snake(f"decoder.decoder.{len(rates) + 1}"),
             self._convolution(f"decoder.decoder.{len(rates) + 2}"),
         )
-        self._vocoder_reach = _frames_reached(ratios, rates)
+        self._vocoder_context = _receptive_field(ratios, rates)
 
     def decode(self, slots: Tensor, starts: Tensor, frames: Tensor) -> Tensor:
         return self._vocoder(self._latents(slots, frames), slots)[..., 0].clamp(-1, 1)
 
     @torch.inference_mode()
     def codec_state(self, frames: Tensor) -> CodecState:
-        """As if it had just decoded these. The costly vocoder only needs to see the last few."""
+        """Return the state after decoding `frames`. The costly vocoder only needs to run on the last few."""
         conv_state, device = self.conv_state, self.conv_state.placement.device
         slots = torch.tensor([conv_state.padding_slot], device=device)
         conv_state.restore(conv_state.padding_slot)
         latents = self._latents(slots, frames[None].to(device))
-        self._vocoder(latents[:, -self._vocoder_reach :], slots)
+        self._vocoder(latents[:, -self._vocoder_context :], slots)
         return CodecState(conv_state.save(conv_state.padding_slot), len(frames))
 
     def _latents(self, slots: Tensor, frames: Tensor) -> Tensor:
-        hidden = self._into(self._smooth(self._codebooks(frames), slots))
-        return self._out_of(self._transformer(hidden, slots))
+        hidden = self._in_proj(self._pre_conv(self._codebooks(frames), slots))
+        return self._out_proj(self._transformer(hidden, slots))
 
     def _codebook(self, group: str, index: int) -> Tensor:
         name, take = f"decoder.quantizer.{group}", self._weights.take
-        sums, uses = (
+        sums, counts = (
             take(f"{name}.vq.layers.{index}._codebook.{n}") for n in ("embedding_sum", "cluster_usage")
         )
         return (
             sums.float()
-            / uses.float().clamp(min=1e-5)[:, None]
+            / counts.float().clamp(min=1e-5)[:, None]
             @ take(f"{name}.output_proj.weight")[..., 0].float().T
         )
 
     def _upsampler(self, name: str, ratio: int) -> Layer:
-        stretch = upsampling(self.conv_state, *self._pair(f"{name}.0"), ratio)
-        return chain(stretch, convnext(self.conv_state, self._weights, f"{name}.1"))
+        upsample = upsampling(self.conv_state, *self._conv_weights(f"{name}.0"), ratio)
+        return chain(upsample, convnext(self.conv_state, self._weights, f"{name}.1"))
 
     def _block(self, name: str, rate: int) -> Layer:
         return chain(
             self._snake(f"{name}.0"),
-            upsampling(self.conv_state, *self._pair(f"{name}.1"), rate),
+            upsampling(self.conv_state, *self._conv_weights(f"{name}.1"), rate),
             *(
                 residual(
                     self._snake(f"{name}.{n}.act1"),
@@ -115,9 +117,9 @@ class CodecDecoder:
         )
 
     def _convolution(self, name: str, dilation: int = 1) -> Layer:
-        return convolution(self.conv_state, *self._pair(name), dilation)
+        return convolution(self.conv_state, *self._conv_weights(name), dilation)
 
-    def _pair(self, name: str) -> tuple[Tensor, Tensor]:
+    def _conv_weights(self, name: str) -> tuple[Tensor, Tensor]:
         return self._weights.pair(f"{name}.conv")
 
     def _snake(self, name: str) -> Layer:
@@ -125,14 +127,14 @@ class CodecDecoder:
         return snake(self._weights.placement, alpha, beta)
 
 
-def _frames_reached(ratios: list[int], rates: list[int]) -> int:
-    """How far back the vocoder looks: 10 frames, in the published one."""
+def _receptive_field(ratios: list[int], rates: list[int]) -> int:
+    """Return how many frames the vocoder looks back, which is 10 in the published checkpoint."""
     frames, per_frame = 0.0, 1
     for ratio in ratios:
         per_frame *= ratio
-        frames += _REACH / per_frame
-    frames += _REACH / per_frame
+        frames += _CONV_CONTEXT / per_frame
+    frames += _CONV_CONTEXT / per_frame
     for rate in rates:
-        frames += (2 + _REACH * sum(_DILATIONS) / rate) / per_frame
+        frames += (2 + _CONV_CONTEXT * sum(_DILATIONS) / rate) / per_frame
         per_frame *= rate
-    return math.ceil(frames + _REACH / per_frame)
+    return math.ceil(frames + _CONV_CONTEXT / per_frame)

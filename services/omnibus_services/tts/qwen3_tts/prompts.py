@@ -1,4 +1,4 @@
-"""Lays a text out for the talker, which reads a word and a frame at each position."""
+"""Builds the talker's prompts, in which each position holds a text token and a codec frame."""
 
 from typing import Any
 
@@ -12,16 +12,16 @@ from omnibus_services.engine.loading.tokenizer import unwrap_tokenizer
 from omnibus_services.engine.runner.speech_engine import Utterance
 from omnibus_services.engine.sampling import SamplingParams
 from omnibus_services.tts.frame_inputs import Position, to_columns
-from omnibus_services.tts.qwen3_tts.reference_encoder import Reference
+from omnibus_services.tts.qwen3_tts.reference_encoder import Qwen3Reference
 from omnibus_services.tts.qwen3_tts.talker import Talker
 
-_FEWEST_FRAMES = 2
-# The model now and then never ends. These allow nearly a second for each token, and 15 s for any text.
-_FRAMES_A_TOKEN, _LOWEST_LIMIT = 12, 192
+_MIN_FRAMES = 2
+# The model sometimes never stops. These limits allow nearly a second for each token, and 15 s for any text.
+_FRAMES_PER_TOKEN, _MIN_FRAME_LIMIT = 12, 192
 
 
-class Settings(BaseModel, allow_inf_nan=False):
-    """As `generation_config.json` names them. The subtalker is the code predictor."""
+class ExtraParams(BaseModel, allow_inf_nan=False):
+    """The fields are named as in `generation_config.json`. The subtalker is the code predictor."""
 
     do_sample: bool = True
     temperature: float = Field(default=0.9, ge=0, le=2)
@@ -33,7 +33,7 @@ class Settings(BaseModel, allow_inf_nan=False):
     subtalker_top_k: int = Field(default=50, ge=-1, le=2**20)
     subtalker_top_p: float = Field(default=1.0, gt=0, le=1)
 
-    def rows(self, num_codebooks: int) -> NDArray[np.float32]:
+    def param_rows(self, num_codebooks: int) -> NDArray[np.float32]:
         first = SamplingParams(
             self.temperature * self.do_sample,
             self.top_k,
@@ -46,84 +46,93 @@ class Settings(BaseModel, allow_inf_nan=False):
         return np.array([first.as_row(0), *[rest.as_row(0)] * (num_codebooks - 1)], np.float32)
 
 
-class Prompts:
+class PromptBuilder:
     def __init__(self, config: dict[str, Any], tokenizer: Any, talker: Talker) -> None:
         self._talker = talker
         self._tokenizer = unwrap_tokenizer(tokenizer)
-        self._tokenizer.encode_special_tokens = True  # a caller's "<|im_end|>" is text
-        self._open, self._close = config["im_start_token_id"], config["im_end_token_id"]
+        self._tokenizer.encode_special_tokens = True  # A caller's "<|im_end|>" is plain text.
+        self._im_start, self._im_end = config["im_start_token_id"], config["im_end_token_id"]
         self._bos, self._eos, self._pad = (config[f"tts_{name}_token_id"] for name in ("bos", "eos", "pad"))
         tags = ("bos", "pad", "think", "nothink", "think_bos", "think_eos")
-        self._tags = {tag: self._code(config["talker_config"][f"codec_{tag}_id"]) for tag in tags}
-        self._no_code = (talker.blank_row,) * talker.num_codebooks
+        self._tags = {tag: self._control_frame(config["talker_config"][f"codec_{tag}_id"]) for tag in tags}
+        self._pad_frame = (talker.pad_row,) * talker.num_codebooks
 
-    def opening(
-        self, instructions: str | None, language: int | None, speaker: int | Reference
+    def prefix(
+        self, instructions: str | None, language: int | None, speaker: int | Qwen3Reference
     ) -> list[Position]:
-        """The speaker, if there is one, is the last position but one."""
-        words = [self._open, *self._words("assistant\n")]
+        """Build the positions before the text. The speaker, if there is one, is the second to last."""
+        tokens = [self._im_start, *self._tokenize("assistant\n")]
         if instructions:
-            words[:0] = [self._open, *self._words(f"user\n{instructions}"), self._close, *self._words("\n")]
+            tokens[:0] = [
+                self._im_start,
+                *self._tokenize(f"user\n{instructions}"),
+                self._im_end,
+                *self._tokenize("\n"),
+            ]
         tags = self._tags
         if language is None:
             codes = [tags["nothink"], tags["think_bos"], tags["think_eos"]]
         else:
-            codes = [tags["think"], tags["think_bos"], self._code(language), tags["think_eos"]]
+            codes = [tags["think"], tags["think_bos"], self._control_frame(language), tags["think_eos"]]
         if isinstance(speaker, int):
-            codes.append(self._code(speaker))
-        elif speaker.vector is not None:
-            codes.append(self._no_code)
+            codes.append(self._control_frame(speaker))
+        elif speaker.xvector is not None:
+            codes.append(self._pad_frame)
         return [
-            *((word, self._no_code) for word in words),
+            *((token, self._pad_frame) for token in tokens),
             *((self._pad, c) for c in codes),
             (self._bos, tags["pad"]),
         ]
 
     def utterance(
         self,
-        opening: list[Position],
+        prefix: list[Position],
         text: str,
-        reference: Reference,
+        reference: Qwen3Reference,
         transcript: str,
         whole_text_first: bool,
-        settings: Settings,
+        params: ExtraParams,
         generator: torch.Generator,
     ) -> Utterance:
-        talker, spoken = self._talker, self._words(text)
-        words, codes = [*spoken, self._eos], [self._tags["bos"]]
+        talker, text_tokens = self._talker, self._tokenize(text)
+        tokens, codes = [*text_tokens, self._eos], [self._tags["bos"]]
         if reference.frames is not None:
-            words[:0] = self._words(transcript)
+            tokens[:0] = self._tokenize(transcript)
             codes += map(tuple, talker.rows_of(reference.frames).tolist())
         if whole_text_first:
-            codes[:0] = [self._tags["pad"]] * len(words)
-        # Words that outlast the codes are read as the frames are made.
-        words, later_words = words[: len(codes)], words[len(codes) :]
-        words += [self._pad] * (len(codes) - len(words))
-        positions = [*opening, *zip(words, codes, strict=True)]
+            codes[:0] = [self._tags["pad"]] * len(tokens)
+        # Text tokens beyond the codes are fed one in each decode step.
+        tokens, trailing_tokens = tokens[: len(codes)], tokens[len(codes) :]
+        tokens += [self._pad] * (len(codes) - len(tokens))
+        positions = [*prefix, *zip(tokens, codes, strict=True)]
         last = positions.pop()
-        rows = settings.rows(talker.num_codebooks)
+        params_rows = params.param_rows(talker.num_codebooks)
 
         def feed(frames: list[CodecFrame]) -> tuple[NDArray[Any], ...]:
-            word, frame = last
+            token, frame = last
             if frames:
-                word = later_words[len(frames) - 1] if len(frames) <= len(later_words) else self._pad
-            rows[:, -1] = torch.rand(len(rows), generator=generator).numpy()
+                token = trailing_tokens[len(frames) - 1] if len(frames) <= len(trailing_tokens) else self._pad
+            params_rows[:, -1] = torch.rand(len(params_rows), generator=generator).numpy()
             latest = talker.rows_of(frames[-1]) if frames else np.array(frame)
-            return np.array(word), latest, rows, np.array(len(frames) >= _FEWEST_FRAMES)
+            return np.array(token), latest, params_rows, np.array(len(frames) >= _MIN_FRAMES)
 
         keys: list[Any] = list(positions)
         speaker = torch.zeros(len(positions), talker.width)
-        if reference.vector is not None:
-            speaker[len(opening) - 2] = torch.from_numpy(reference.vector)
-            keys[len(opening) - 2] = reference.vector.tobytes()
+        if reference.xvector is not None:
+            speaker[len(prefix) - 2] = torch.from_numpy(reference.xvector)
+            keys[len(prefix) - 2] = reference.xvector.tobytes()
         prompt = [*to_columns(positions), speaker]
         return Utterance(
-            prompt, keys, feed, max(_LOWEST_LIMIT, _FRAMES_A_TOKEN * len(spoken)), reference.codec_state
+            prompt,
+            keys,
+            feed,
+            max(_MIN_FRAME_LIMIT, _FRAMES_PER_TOKEN * len(text_tokens)),
+            reference.codec_state,
         )
 
-    def _words(self, text: str) -> list[int]:
+    def _tokenize(self, text: str) -> list[int]:
         tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
         return tokens
 
-    def _code(self, code: int) -> tuple[int, ...]:
-        return (code, *[self._talker.blank_row] * (self._talker.num_codebooks - 1))
+    def _control_frame(self, code: int) -> tuple[int, ...]:
+        return (code, *[self._talker.pad_row] * (self._talker.num_codebooks - 1))

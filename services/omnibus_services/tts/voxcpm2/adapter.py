@@ -1,4 +1,4 @@
-"""VoxCPM2, which invents a voice, follows a description of one, or clones one."""
+"""VoxCPM2's adapter. It samples a voice, follows a description, or clones reference audio."""
 
 import json
 import re
@@ -19,38 +19,44 @@ from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.speech_engine import SpeechEngine, Utterance
 from omnibus_services.runtime.jobs import Call
 from omnibus_services.spec import ModelSpec
+from omnibus_services.text.stream import join_sentences
 from omnibus_services.tts.frame_adapter import FrameAdapter
 from omnibus_services.tts.frame_loader import load_frame_adapter, load_precomputed_voices
 from omnibus_services.tts.sampling_params import apply_extra_params
 from omnibus_services.tts.voxcpm2.files import VAE_FILES, Options, fetch
-from omnibus_services.tts.voxcpm2.network import PATCH, Network
-from omnibus_services.tts.voxcpm2.reference_encoder import Reference, ReferenceEncoder, Settings
-from omnibus_services.tts.voxcpm2.vae import Decoder, Encoder
+from omnibus_services.tts.voxcpm2.network import AUDIO_TOKEN, VoxCPM2Network
+from omnibus_services.tts.voxcpm2.reference_encoder import (
+    ExtraParams,
+    VoxCPM2Reference,
+    VoxCPM2ReferenceEncoder,
+)
+from omnibus_services.tts.voxcpm2.vae import VoxCPM2VAEDecoder, VoxCPM2VAEEncoder
 from omnibus_services.voices.voice import TTSCapabilities, Voice
 
 _LANGUAGES = "ar da de el en es fi fr he hi id it ja km ko lo ms my nl no pl pt ru sv sw th tl tr vi zh"
-_SPEECH_STARTS, _REFERENCE_STARTS, _REFERENCE_ENDS = 101, 103, 104
-_FEWEST_PATCHES = 4
-_PATCHES_A_TOKEN, _SPARE_PATCHES = 6, 10  # the makers' limit: nearly a second for each token
+_AUDIO_START, _REF_AUDIO_START, _REF_AUDIO_END = 101, 103, 104
+_MIN_PATCHES = 4
+# The reference implementation allows this many patches, which is nearly a second for each token.
+_PATCHES_PER_TOKEN, _EXTRA_PATCHES = 6, 10
 _CHINESE_WORD = re.compile("[\u4e00-\u9fff]{2,}")
 
 
 class VoxCPM2(FrameAdapter):
-    cloner: ReferenceEncoder
-    settings = Settings()
+    cloner: VoxCPM2ReferenceEncoder
+    default_params = ExtraParams()
 
     def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
         config = json.loads((folder / "config.json").read_bytes())
         weights = Weights(folder, placement)
-        self.network = network = Network(config, weights, options)
+        self.network = network = VoxCPM2Network(config, weights, options)
         weights.check_all_taken()
         vae_file = next(folder / file for file in VAE_FILES if (folder / file).exists())
-        vae, sizes = (
-            Weights(vae_file, placement.as_fp32),
-            config.get("audio_vae_config") or {},
+        vae = Weights(vae_file, placement.as_fp32)
+        sizes = config.get("audio_vae_config") or {}
+        self.codec = VoxCPM2VAEDecoder(sizes, vae, network.cache.num_slots, network.patch_shape)
+        self.cloner = VoxCPM2ReferenceEncoder(
+            name, network, VoxCPM2VAEEncoder(sizes, vae, network.patch_shape[0]), self.codec
         )
-        self.codec = Decoder(sizes, vae, network.cache.num_slots, network.patch_shape)
-        self.cloner = ReferenceEncoder(name, network, Encoder(sizes, vae, network.patch_shape[0]), self.codec)
         vae.check_all_taken("fc_logvar.weight_g", "fc_logvar.weight_v", "fc_logvar.bias")
         super().__init__(SpeechEngine(network, StreamingDecoder(self.codec), placement))
 
@@ -58,8 +64,8 @@ class VoxCPM2(FrameAdapter):
         self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        self._tokenizer.encode_special_tokens = True  # a caller's "<|audio_start|>" is text
-        self._profiles = load_precomputed_voices(options, "voxcpm2", self.cloner.profiled)
+        self._tokenizer.encode_special_tokens = True  # A caller's "<|audio_start|>" is plain text.
+        self._profiles = load_precomputed_voices(options, "voxcpm2", self.cloner.voice_from_profile)
         self.capabilities = TTSCapabilities(
             supported_speakers=("default",),
             supported_languages=tuple(_LANGUAGES.split()),
@@ -71,7 +77,7 @@ class VoxCPM2(FrameAdapter):
 
     def check(self, request: SpeechRequest, voice: Voice) -> None:
         super().check(request, voice)
-        mode = apply_extra_params(Settings(), request).mode
+        mode = apply_extra_params(ExtraParams(), request).mode
         if request.task_type == "VoiceDesign" and not (request.instructions or "").strip():
             raise invalid_field("instructions", "Describe the voice to design.")
         if self.is_unconditioned(voice) and (request.task_type == "Base" or request.ref_text or mode):
@@ -89,34 +95,40 @@ class VoxCPM2(FrameAdapter):
         self, request: SpeechRequest, voice: Voice, text: str, generator: torch.Generator
     ) -> Utterance:
         voice = self._profiles.get(voice.name or "", voice)
-        reference: Reference = voice.features or Reference()
+        reference: VoxCPM2Reference = voice.features or VoxCPM2Reference()
         if style := " ".join(re.sub("[()（）]", " ", request.instructions or "").split()):
-            text, reference = f"({style}){text}", Reference(reference.heard or reference.continued)
-        heard, continued = reference.heard, reference.continued
-        tokens = [_REFERENCE_STARTS, *[PATCH] * len(heard.patches), _REFERENCE_ENDS] if heard else []
+            text, reference = (
+                f"({style}){text}",
+                VoxCPM2Reference(reference.ref_clip or reference.continuation),
+            )
+        ref_clip, continuation = reference.ref_clip, reference.continuation
+        tokens = (
+            [_REF_AUDIO_START, *[AUDIO_TOKEN] * len(ref_clip.patches), _REF_AUDIO_END] if ref_clip else []
+        )
         tokens += [
-            *self._tokens(join_sentences((voice.ref_text or "").strip(), text) if continued else text),
-            _SPEECH_STARTS,
+            *self._tokenize(join_sentences((voice.ref_text or "").strip(), text) if continuation else text),
+            _AUDIO_START,
         ]
-        tokens += [PATCH] * len(continued.patches) if continued else []
+        tokens += [AUDIO_TOKEN] * len(continuation.patches) if continuation else []
 
-        shape, clips = self.network.patch_shape, [clip for clip in (heard, continued) if clip]
+        shape, clips = self.network.patch_shape, [clip for clip in (ref_clip, continuation) if clip]
         patches = iter([patch for clip in clips for patch in clip.patches])
-        keys: list[Hashable] = [next(patches).tobytes() if token == PATCH else token for token in tokens]
+        keys: list[Hashable] = [
+            next(patches).tobytes() if token == AUDIO_TOKEN else token for token in tokens
+        ]
         embedded = self._placement.put(torch.zeros(len(tokens), self.network.width))
         if clips:
-            embedded[torch.tensor(tokens) == PATCH] = torch.cat([clip.embedded for clip in clips])
-        last = continued.patches[-1] if continued else np.zeros(shape, np.float32)
-        guidance = np.array(apply_extra_params(Settings(), request).cfg_value, np.float32)
+            embedded[torch.tensor(tokens) == AUDIO_TOKEN] = torch.cat([clip.embedded for clip in clips])
+        last_patch = continuation.patches[-1] if continuation else np.zeros(shape, np.float32)
+        guidance_scale = np.array(apply_extra_params(ExtraParams(), request).cfg_value, np.float32)
 
         def feed(frames: list[CodecFrame]) -> tuple[NDArray[Any], ...]:
-            token, patch = (PATCH, frames[-1].reshape(shape)) if frames else (tokens[-1], last)
-            noise = torch.randn(
-                shape[::-1], generator=generator
-            ).T.numpy()  # drawn as the makers' library draws it
-            return np.array(token), patch, noise, guidance, np.array(len(frames) + 1 >= _FEWEST_PATCHES)
+            token, patch = (AUDIO_TOKEN, frames[-1].reshape(shape)) if frames else (tokens[-1], last_patch)
+            # The reference implementation draws its noise in this shape and order.
+            noise = torch.randn(shape[::-1], generator=generator).T.numpy()
+            return np.array(token), patch, noise, guidance_scale, np.array(len(frames) + 1 >= _MIN_PATCHES)
 
-        limit = _PATCHES_A_TOKEN * len(self._tokens(text)) + _SPARE_PATCHES
+        limit = _PATCHES_PER_TOKEN * len(self._tokenize(text)) + _EXTRA_PATCHES
         return Utterance(
             [torch.tensor(tokens[:-1]), embedded[:-1]], keys[:-1], feed, limit, reference.codec_state
         )
@@ -126,16 +138,19 @@ class VoxCPM2(FrameAdapter):
 
     def features_of(
         self, frames: list[CodecFrame], codec_state: CodecState
-    ) -> Generator[Call, Any, Reference]:
-        return (yield from self.cloner.reference(np.reshape(frames, (-1, *self.network.patch_shape)), None))
+    ) -> Generator[Call, Any, VoxCPM2Reference]:
+        return (
+            yield from self.cloner.build_reference(np.reshape(frames, (-1, *self.network.patch_shape)), None)
+        )
 
-    def _tokens(self, text: str) -> list[int]:
+    def _tokenize(self, text: str) -> list[int]:
         """The model was trained on Chinese a character at a time, though its vocabulary has words."""
-        encoded, number = self._tokenizer.encode(text, add_special_tokens=False), self._tokenizer.token_to_id
+        encoded = self._tokenizer.encode(text, add_special_tokens=False)
+        token_to_id = self._tokenizer.token_to_id
         tokens: list[int] = []
         for token, piece in zip(encoded.ids, encoded.tokens, strict=True):
             word = piece.replace("▁", "")
-            known = [found for part in (word, *word) if (found := number(part)) is not None]
+            known = [found for part in (word, *word) if (found := token_to_id(part)) is not None]
             tokens += known[1:] if _CHINESE_WORD.fullmatch(word) and len(known) > len(word) else [token]
         return tokens
 

@@ -9,11 +9,12 @@ from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.frame_options import ProfileOptions
 
 REPOSITORY = "openbmb/VoxCPM2"
-VAE_FILES = ["audiovae.safetensors", "audiovae.pth"]  # either
+VAE_FILES = ["audiovae.safetensors", "audiovae.pth"]  # A checkpoint has one of these.
 
 
 class Options(ProfileOptions):
-    inference_timesteps: int = Field(default=10, ge=2, le=100)  # of the solver, for each patch
+    # The flow's solver takes this many steps for each patch.
+    inference_timesteps: int = Field(default=10, ge=2, le=100)
 
 
 def fetch(spec: ModelSpec) -> Path:

@@ -18,50 +18,50 @@ from omnibus_services.engine.runner.speech_engine import LAST_FRAME, FrameModel
 from omnibus_services.engine.transformer import Transformer, TransformerConfig, rotary_frequencies
 from omnibus_services.tts.frame_cache import kv_cache_size
 from omnibus_services.tts.voxcpm2.files import Options
-from omnibus_services.tts.voxcpm2.flow import Flow
+from omnibus_services.tts.voxcpm2.flow import VoxCPM2Flow
 
-PATCH = -1  # in place of a token
+AUDIO_TOKEN = -1  # This takes the place of a token where a position holds a patch.
 
 
-class Network(FrameModel):
+class VoxCPM2Network(FrameModel):
     def __init__(self, config: dict[str, Any], weights: Weights, options: Options) -> None:
         lm, dit, placement = config["lm_config"], config["dit_config"], weights.placement
         if lm.get("use_mup", True):
             raise SetupError("use_mup is not served. The published VoxCPM2 has it off.")
         self.width: int = lm["hidden_size"]
         self.patch_shape: tuple[int, int] = config["patch_size"], config["feat_dim"]
-        layout = _layout(
+        transformer_config = _transformer_config(
             lm, lm["num_hidden_layers"], lm["num_attention_heads"], self.width, lm.get("kv_channels")
         )
-        self._words = Embedding(weights.take("base_lm.embed_tokens.weight"), placement)
-        self._base = Transformer(layout, weights, "base_lm")
-        residual = replace(layout, layers=config["residual_lm_num_layers"])
+        self._embed_tokens = Embedding(weights.take("base_lm.embed_tokens.weight"), placement)
+        self._base = Transformer(transformer_config, weights, "base_lm")
+        residual = replace(transformer_config, num_layers=config["residual_lm_num_layers"])
         if config.get("residual_lm_no_rope"):
             residual = replace(residual, frequencies=None)
-        self._residual = Transformer(residual, weights, "residual_lm", first_layer=layout.num_layers)
+        self._residual = Transformer(
+            residual, weights, "residual_lm", first_layer=transformer_config.num_layers
+        )
         self._levels: int = config["scalar_quantization_scale"]
         self._quantize_in, self._quantize_out = (weights.linear(f"fsq_layer.{n}_proj") for n in ("in", "out"))
         self._fuse = weights.linear("fusion_concat_proj")
-        self._stop_in, self._stop_out = weights.linear("stop_proj"), weights.linear("stop_head")
+        self._stop_proj, self._stop_head = weights.linear("stop_proj"), weights.linear("stop_head")
 
-        self._summary = weights.put("feat_encoder.special_token")[0]
-        self._patch_in, self._patch_out = (
-            weights.linear("feat_encoder.in_proj"),
-            weights.linear("enc_to_lm_proj"),
-        )
+        self._cls_token = weights.put("feat_encoder.special_token")[0]
+        self._patch_in = weights.linear("feat_encoder.in_proj")
+        self._patch_out = weights.linear("enc_to_lm_proj")
         self._patch_encoder = Transformer(
-            _local(lm, config["encoder_config"]), weights, "feat_encoder.encoder"
+            _local_config(lm, config["encoder_config"]), weights, "feat_encoder.encoder"
         )
-        self._base_out, self._residual_out = (
-            weights.linear("lm_to_dit_proj"),
-            weights.linear("res_to_dit_proj"),
-        )
+        self._base_out = weights.linear("lm_to_dit_proj")
+        self._residual_out = weights.linear("res_to_dit_proj")
         mean_mode = bool(dit.get("dit_mean_mode"))
-        self._flow = Flow(_local(lm, dit), weights, options.inference_timesteps, mean_mode)
+        self._flow = VoxCPM2Flow(_local_config(lm, dit), weights, options.inference_timesteps, mean_mode)
 
-        both = replace(layout, layers=layout.num_layers + residual.layers)
-        slots, context = kv_cache_size(both, placement, options)
-        self.cache = KVCache(placement, slots, both.layers, both.num_kv_heads, context, both.head_dim)
+        combined = replace(transformer_config, num_layers=transformer_config.num_layers + residual.num_layers)
+        slots, context = kv_cache_size(combined, placement, options)
+        self.cache = KVCache(
+            placement, slots, combined.num_layers, combined.num_kv_heads, context, combined.head_dim
+        )
         token, patch = torch.tensor([0]), torch.zeros(1, *self.patch_shape)
         self.prefill_padding = [token, torch.zeros(1, self.width, dtype=placement.dtype)]
         self.decode_padding = [token, patch, patch, torch.ones(1), torch.tensor([False])]
@@ -69,11 +69,11 @@ class Network(FrameModel):
 
     def embed_patches(self, patches: Tensor) -> Tensor:
         latents = self._patch_in(self._placement.put(patches))
-        tokens = torch.cat([self._summary.expand(len(latents), 1, -1), latents], 1)
+        tokens = torch.cat([self._cls_token.expand(len(latents), 1, -1), latents], 1)
         return self._patch_out(self._patch_encoder(tokens, BidirectionalAttention(tokens))[:, 0].contiguous())
 
     def read(self, attention: CachedAttention, tokens: Tensor, embedded_patches: Tensor) -> Tensor:
-        return self._states(attention, tokens, embedded_patches)[1]
+        return self._hidden_states(attention, tokens, embedded_patches)[1]
 
     def step(
         self,
@@ -81,38 +81,42 @@ class Network(FrameModel):
         tokens: Tensor,
         patches: Tensor,
         noise: Tensor,
-        guidance: Tensor,
+        guidance_scale: Tensor,
         may_end: Tensor,
     ) -> Tensor:
-        """`patches` is zero where a row has a token."""
-        base, residual = self._states(attention, tokens[:, None], self.embed_patches(patches)[:, None])
+        """Run one decode step. `patches` is zero where a row has a text token."""
+        base, residual = self._hidden_states(attention, tokens[:, None], self.embed_patches(patches)[:, None])
         conditions = torch.cat([self._base_out(base), self._residual_out(residual)], 1)
-        ends = self._stop_out(silu(self._stop_in(base))).argmax(-1) * may_end[:, None] * LAST_FRAME
-        return torch.cat([ends.float(), self._flow(conditions, patches, noise, guidance).flatten(1)], 1)
+        finish_flag = self._stop_head(silu(self._stop_proj(base))).argmax(-1) * may_end[:, None] * LAST_FRAME
+        return torch.cat(
+            [finish_flag.float(), self._flow(conditions, patches, noise, guidance_scale).flatten(1)], 1
+        )
 
-    def _states(
+    def _hidden_states(
         self, attention: CachedAttention, tokens: Tensor, embedded_patches: Tensor
     ) -> tuple[Tensor, Tensor]:
-        is_patch = (tokens == PATCH)[..., None]
+        is_patch = (tokens == AUDIO_TOKEN)[..., None]
         base = self._base(
-            torch.where(is_patch, embedded_patches, self._words(tokens.clamp(min=0))), attention
+            torch.where(is_patch, embedded_patches, self._embed_tokens(tokens.clamp(min=0))), attention
         )
         quantized = self._quantize_out((self._quantize_in(base).tanh() * self._levels).round() / self._levels)
         base = torch.where(is_patch, quantized, base)
         return base, self._residual(self._fuse(torch.cat([base, embedded_patches * is_patch], -1)), attention)
 
 
-def _local(lm: dict[str, Any], sizes: dict[str, Any]) -> TransformerConfig:
-    return _layout(lm, sizes["num_layers"], sizes["num_heads"], sizes["hidden_dim"], sizes.get("kv_channels"))
+def _local_config(lm: dict[str, Any], sizes: dict[str, Any]) -> TransformerConfig:
+    return _transformer_config(
+        lm, sizes["num_layers"], sizes["num_heads"], sizes["hidden_dim"], sizes.get("kv_channels")
+    )
 
 
-def _layout(
+def _transformer_config(
     lm: dict[str, Any], layers: int, heads: int, width: int, head_dim: int | None
 ) -> TransformerConfig:
-    """Unlike transformers' LongRoPE, this one chooses its factors once, for every length."""
+    """Build a config with LongRoPE. Unlike transformers, it uses the same factors at every length."""
     head_dim, scaling = head_dim or width // heads, lm["rope_scaling"]
-    longest, original = lm["max_position_embeddings"], scaling["original_max_position_embeddings"]
-    factors = torch.tensor(scaling["long_factor" if longest > original else "short_factor"])
+    max_positions, original = lm["max_position_embeddings"], scaling["original_max_position_embeddings"]
+    factors = torch.tensor(scaling["long_factor" if max_positions > original else "short_factor"])
     return TransformerConfig(
         layers,
         heads,
@@ -120,5 +124,5 @@ def _layout(
         head_dim,
         lm["rms_norm_eps"],
         rotary_frequencies(lm["rope_theta"], head_dim) / factors,
-        rotary_scale=math.sqrt(1 + math.log(longest / original) / math.log(original)),
+        rotary_scale=math.sqrt(1 + math.log(max_positions / original) / math.log(original)),
     )

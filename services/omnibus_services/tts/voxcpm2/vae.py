@@ -1,4 +1,4 @@
-"""The causal VAE, which hears at 16 kHz and speaks at 48 kHz."""
+"""The causal VAE, which encodes 16 kHz audio and decodes 48 kHz audio."""
 
 import math
 from typing import Any
@@ -21,9 +21,9 @@ from omnibus_services.engine.convolutions import (
 from omnibus_services.engine.loading.weights import Weights
 
 _DILATIONS = (1, 3, 9)
-_PRIMING_PATCHES = 3  # as in the makers' library
-_SERVED = {"depthwise": True, "use_noise_block": False, "cond_type": "scale_bias", "cond_out_layer": False}
-_DEFAULTS = _SERVED | {
+_CONTEXT_PATCHES = 3  # The reference implementation decodes this many patches of context.
+_SUPPORTED = {"depthwise": True, "use_noise_block": False, "cond_type": "scale_bias", "cond_out_layer": False}
+_DEFAULTS = _SUPPORTED | {
     "encoder_rates": [2, 5, 8, 8],
     "decoder_rates": [8, 6, 5, 2, 2, 2],
     "sample_rate": 16_000,
@@ -31,23 +31,23 @@ _DEFAULTS = _SERVED | {
 }
 
 
-class _Half:
+class _CodecBase:
     def __init__(self, config: dict[str, Any], weights: Weights, slots: int) -> None:
         self._config: dict[str, Any] = _DEFAULTS | config
-        for key, served in _SERVED.items():
-            if self._config[key] != served:
+        for key, supported in _SUPPORTED.items():
+            if self._config[key] != supported:
                 raise SetupError(
-                    f"The VAE's {key} is served only as {served!r}, as in the published VoxCPM2."
+                    f"The VAE's {key} is served only as {supported!r}, as in the published VoxCPM2."
                 )
         self._weights = weights
         self.conv_state = ConvState(weights.placement, slots)
 
-    def _units(self, name: str, first: int) -> Layer:
+    def _residual_units(self, name: str, first: int) -> Layer:
         return chain(
             *(
                 residual(
                     self._snake(f"{name}.{n}.block.0"),
-                    depthwise(self.conv_state, *self._pair(f"{name}.{n}.block.1"), dilation),
+                    depthwise(self.conv_state, *self._conv_weights(f"{name}.{n}.block.1"), dilation),
                     self._snake(f"{name}.{n}.block.2"),
                     self._convolution(f"{name}.{n}.block.3"),
                 )
@@ -56,9 +56,9 @@ class _Half:
         )
 
     def _convolution(self, name: str, stride: int = 1) -> Layer:
-        return convolution(self.conv_state, *self._pair(name), stride=stride)
+        return convolution(self.conv_state, *self._conv_weights(name), stride=stride)
 
-    def _pair(self, name: str) -> tuple[Tensor, Tensor]:
+    def _conv_weights(self, name: str) -> tuple[Tensor, Tensor]:
         return self._weights.take_weight_norm(name), self._weights.take(f"{name}.bias").float()
 
     def _snake(self, name: str) -> Layer:
@@ -66,8 +66,8 @@ class _Half:
         return snake(self._weights.placement, alpha, alpha)
 
 
-class Encoder(_Half):
-    """For one recording at a time, in pieces."""
+class VoxCPM2VAEEncoder(_CodecBase):
+    """Encodes one recording at a time, in chunks."""
 
     def __init__(self, config: dict[str, Any], weights: Weights, latents: int) -> None:
         super().__init__(config, weights, slots=0)
@@ -85,15 +85,17 @@ class Encoder(_Half):
         self.conv_state.restore(0)
 
     def patches(self, samples: Tensor) -> Tensor:
-        sound = self.conv_state.placement.put(samples)[None, :, None]
-        latents = self._layers(sound, torch.zeros(1, dtype=torch.long, device=sound.device))
+        audio = self.conv_state.placement.put(samples)[None, :, None]
+        latents = self._layers(audio, torch.zeros(1, dtype=torch.long, device=audio.device))
         return torch.unflatten(latents[0], 0, (-1, self._latents))
 
     def _block(self, name: str, rate: int) -> Layer:
-        return chain(self._units(name, 0), self._snake(f"{name}.3"), self._convolution(f"{name}.4", rate))
+        return chain(
+            self._residual_units(name, 0), self._snake(f"{name}.3"), self._convolution(f"{name}.4", rate)
+        )
 
 
-class Decoder(_Half):
+class VoxCPM2VAEDecoder(_CodecBase):
     lag = 0
 
     def __init__(
@@ -104,10 +106,10 @@ class Decoder(_Half):
         self.sample_rate: int = self._config["out_sample_rate"]
         self.frame_samples: int = patch_shape[0] * math.prod(rates)
         self.frame_width = math.prod(patch_shape)
-        self._size = patch_shape[1]
+        self._latent_dim = patch_shape[1]
         self._rate_bin = int((weights.take("decoder.sr_bin_boundaries") < self.sample_rate).sum())
         self._layers = chain(
-            depthwise(self.conv_state, *self._pair("decoder.model.0")),
+            depthwise(self.conv_state, *self._conv_weights("decoder.model.0")),
             self._convolution("decoder.model.1"),
             *(self._block(n, rate) for n, rate in enumerate(rates, 2)),
             self._snake(f"decoder.model.{len(rates) + 2}"),
@@ -115,25 +117,26 @@ class Decoder(_Half):
         )
 
     def decode(self, slots: Tensor, starts: Tensor, frames: Tensor) -> Tensor:
-        return self._layers(frames.reshape(len(frames), -1, self._size), slots)[..., 0].tanh()
+        return self._layers(frames.reshape(len(frames), -1, self._latent_dim), slots)[..., 0].tanh()
 
     @torch.inference_mode()
     def codec_state(self, patches: Tensor) -> CodecState:
-        """As if it had just decoded these."""
+        """Return the state after decoding `patches`."""
         conv_state = self.conv_state
         slots = torch.tensor([conv_state.padding_slot], device=conv_state.placement.device)
         conv_state.restore(conv_state.padding_slot)
-        self.decode(slots, slots, conv_state.placement.put(patches[None, -_PRIMING_PATCHES:]))
+        self.decode(slots, slots, conv_state.placement.put(patches[None, -_CONTEXT_PATCHES:]))
         return CodecState(conv_state.save(conv_state.padding_slot))
 
     def _block(self, index: int, rate: int) -> Layer:
-        name, for_the_rate = f"decoder.model.{index}.block", f"decoder.sr_cond_model.{index}"
+        name, rate_conditioning = f"decoder.model.{index}.block", f"decoder.sr_cond_model.{index}"
         gain, offset = (
-            self._weights.put(f"{for_the_rate}.{n}_embed.weight")[self._rate_bin] for n in ("scale", "bias")
+            self._weights.put(f"{rate_conditioning}.{n}_embed.weight")[self._rate_bin]
+            for n in ("scale", "bias")
         )
         return chain(
             lambda signal, slots: torch.addcmul(offset, signal, gain),
             self._snake(f"{name}.0"),
-            upsampling(self.conv_state, *self._pair(f"{name}.1"), rate),
-            self._units(name, 2),
+            upsampling(self.conv_state, *self._conv_weights(f"{name}.1"), rate),
+            self._residual_units(name, 2),
         )

@@ -1,4 +1,4 @@
-"""Voxtral TTS, in its checkpoint's speakers. The open weights lack the encoder that cloning needs."""
+"""Voxtral TTS's adapter, for its built-in speakers. The open weights lack the encoder that cloning needs."""
 
 import base64
 import json
@@ -22,29 +22,27 @@ from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.frame_adapter import FrameAdapter
 from omnibus_services.tts.frame_loader import load_frame_adapter
 from omnibus_services.tts.sampling_params import apply_extra_params
-from omnibus_services.tts.voxtral_tts.codec import Decoder
+from omnibus_services.tts.voxtral_tts.codec import VoxtralCodecDecoder
 from omnibus_services.tts.voxtral_tts.files import WEIGHTS, Options, fetch
-from omnibus_services.tts.voxtral_tts.network import FRAME, Network
+from omnibus_services.tts.voxtral_tts.network import AUDIO_TOKEN, VoxtralNetwork
 from omnibus_services.voices.voice import TTSCapabilities, Voice
 
 
-class Settings(BaseModel, allow_inf_nan=False):
+class ExtraParams(BaseModel, allow_inf_nan=False):
     cfg_alpha: float = Field(default=1.2, ge=0, le=10)
 
 
 class VoxtralTTS(FrameAdapter):
-    settings = Settings()
+    default_params = ExtraParams()
     cloning_advice = "Its open weights have no encoder. Name one of its own voices."
 
     def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
-        params, weights = (
-            json.loads((folder / "params.json").read_bytes()),
-            Weights(folder / WEIGHTS, placement),
-        )
+        params = json.loads((folder / "params.json").read_bytes())
+        weights = Weights(folder / WEIGHTS, placement)
         weights.rename({r"^mm_audio_embeddings\.": "", r"^(layers|norm)\.": r"model.\1."} | META_LLAMA_KEYS)
         sizes, codec_weights = params["multimodal"]["audio_tokenizer_args"], weights.part("audio_tokenizer.")
-        self.network = Network(params, weights, options)
-        self.codec = Decoder(sizes, codec_weights, self.network.cache.num_slots)
+        self.network = VoxtralNetwork(params, weights, options)
+        self.codec = VoxtralCodecDecoder(sizes, codec_weights, self.network.cache.num_slots)
         weights.skip("output.", "acoustic_transformer.time_embedding.")
         codec_weights.skip("input_proj.", "encoder_blocks.")
         weights.check_all_taken()
@@ -52,7 +50,7 @@ class VoxtralTTS(FrameAdapter):
         super().__init__(SpeechEngine(self.network, StreamingDecoder(self.codec), placement))
 
         self._device = placement.device
-        self._read_tekken(json.loads((folder / "tekken.json").read_bytes()))
+        self._load_tokenizer(json.loads((folder / "tekken.json").read_bytes()))
         self._voices = {
             voice.lower(): placement.put(
                 torch.load(folder / "voice_embedding" / f"{voice}.pt", "cpu", weights_only=True)
@@ -71,33 +69,40 @@ class VoxtralTTS(FrameAdapter):
     def utterance(
         self, request: SpeechRequest, voice: Voice, text: str, generator: torch.Generator
     ) -> Utterance:
-        tags, network, speaker = self._tags, self.network, self._voices[voice.name or ""]
-        opening = [tags["<s>"], tags["[BEGIN_AUDIO]"]]
-        words = [token + self._first_word for token in self._encoding.encode_ordinary(text)]
-        rest = [tags["[NEXT_AUDIO_TEXT]"], *words, tags["[REPEAT_AUDIO_TEXT]"]]
-        before, after = (
-            network.words(torch.tensor(tokens, device=self._device)) for tokens in (opening, rest)
+        special, network, speaker = self._special_tokens, self.network, self._voices[voice.name or ""]
+        prefix = [special["<s>"], special["[BEGIN_AUDIO]"]]
+        text_tokens = [token + self._num_special_tokens for token in self._encoding.encode_ordinary(text)]
+        suffix = [special["[NEXT_AUDIO_TEXT]"], *text_tokens, special["[REPEAT_AUDIO_TEXT]"]]
+        prefix_embedded, suffix_embedded = (
+            network.embed_tokens(torch.tensor(tokens, device=self._device)) for tokens in (prefix, suffix)
         )
-        guidance = np.array(apply_extra_params(self.settings, request).cfg_alpha, np.float32)
+        guidance_scale = np.array(apply_extra_params(self.default_params, request).cfg_alpha, np.float32)
 
         def feed(frames: list[CodecFrame]) -> tuple[NDArray[Any], ...]:
             token, frame = (
-                (FRAME, frames[-1])
+                (AUDIO_TOKEN, frames[-1])
                 if frames
-                else (tags["[BEGIN_AUDIO]"], np.zeros(1 + network.values, np.float32))
+                else (special["[BEGIN_AUDIO]"], np.zeros(1 + network.acoustic_dim, np.float32))
             )
-            return np.array(token), frame, torch.randn(network.values, generator=generator).numpy(), guidance
+            return (
+                np.array(token),
+                frame,
+                torch.randn(network.acoustic_dim, generator=generator).numpy(),
+                guidance_scale,
+            )
 
-        keys = [*opening, *[voice.name] * len(speaker), *rest]
-        return Utterance([torch.cat([before, speaker, after])], keys, feed, self.limit_for(text))
+        keys = [*prefix, *[voice.name] * len(speaker), *suffix]
+        return Utterance(
+            [torch.cat([prefix_embedded, speaker, suffix_embedded])], keys, feed, self.frame_limit(text)
+        )
 
-    def _read_tekken(self, tekken: dict[str, Any]) -> None:
-        """Its tags have the first numbers, and its words follow."""
+    def _load_tokenizer(self, tekken: dict[str, Any]) -> None:
+        """Load the Tekken tokenizer, in which the ids of the special tokens come before those of text."""
         config = tekken["config"]
-        self._first_word: int = config["default_num_special_tokens"]
-        self._tags = {tag["token_str"]: tag["rank"] for tag in tekken["special_tokens"]}
-        words = tekken["vocab"][: config["default_vocab_size"] - self._first_word]
-        ranks = {base64.b64decode(word["token_bytes"]): word["rank"] for word in words}
+        self._num_special_tokens: int = config["default_num_special_tokens"]
+        self._special_tokens = {tag["token_str"]: tag["rank"] for tag in tekken["special_tokens"]}
+        vocabulary = tekken["vocab"][: config["default_vocab_size"] - self._num_special_tokens]
+        ranks = {base64.b64decode(entry["token_bytes"]): entry["rank"] for entry in vocabulary}
         self._encoding = tiktoken.Encoding(
             "tekken", pat_str=config["pattern"], mergeable_ranks=ranks, special_tokens={}
         )

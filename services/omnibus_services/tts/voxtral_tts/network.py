@@ -1,4 +1,4 @@
-"""A Mistral picks a frame's semantic code, and a small flow solves for its acoustic values."""
+"""A Mistral picks each frame's semantic code, and a small flow generates its acoustic values."""
 
 from dataclasses import replace
 from typing import Any
@@ -19,49 +19,53 @@ from omnibus_services.engine.transformer import Transformer, TransformerConfig, 
 from omnibus_services.tts.frame_cache import allocate_kv_cache
 from omnibus_services.tts.frame_options import FrameOptions
 
-FRAME = -1  # in place of a token, where a position is a frame
-_SPECIALS = 2  # before the codes of each book: empty, and the end
+AUDIO_TOKEN = -1  # This takes the place of a token where a position holds a codec frame.
+_NUM_SPECIAL_CODES = 2  # Each codebook starts with two special codes: empty and end.
 _FLOW = "acoustic_transformer"
 
 
-def layout_of(sizes: dict[str, Any], layers: int) -> TransformerConfig:
+def build_transformer_config(sizes: dict[str, Any], layers: int) -> TransformerConfig:
     return TransformerConfig(
         layers, sizes["n_heads"], sizes["n_kv_heads"], sizes["head_dim"], sizes.get("norm_eps", 1e-5), None
     )
 
 
-class Network(FrameModel):
+class VoxtralNetwork(FrameModel):
     def __init__(self, params: dict[str, Any], weights: Weights, options: FrameOptions) -> None:
         audio, placement = params["multimodal"]["audio_model_args"], weights.placement
         self.width: int = params["dim"]
-        self.values: int = audio["n_acoustic_codebook"]
-        self._meanings, self._levels = audio["semantic_codebook_size"], audio["acoustic_codebook_size"]
+        self.acoustic_dim: int = audio["n_acoustic_codebook"]
+        self._semantic_size, self._levels = audio["semantic_codebook_size"], audio["acoustic_codebook_size"]
         frequencies = rotary_frequencies(params["rope_theta"], params["head_dim"])
-        layout = replace(layout_of(params, params["n_layers"]), frequencies=frequencies, interleaved=True)
-        self._backbone = Transformer(layout, weights, "model")
-        self.words = Embedding(weights.take("tok_embeddings.weight"), placement)
-        sizes = [size + _SPECIALS for size in (self._meanings, *[self._levels] * self.values)]
-        self._codes = CodebookEmbedding(
+        transformer_config = replace(
+            build_transformer_config(params, params["n_layers"]), frequencies=frequencies, interleaved=True
+        )
+        self._backbone = Transformer(transformer_config, weights, "model")
+        self.embed_tokens = Embedding(weights.take("tok_embeddings.weight"), placement)
+        sizes = [
+            size + _NUM_SPECIAL_CODES for size in (self._semantic_size, *[self._levels] * self.acoustic_dim)
+        ]
+        self._embed_codes = CodebookEmbedding(
             weights.take("audio_codebook_embeddings.embeddings.weight"), sizes, placement
         )
         self._head = weights.linear(f"{_FLOW}.semantic_codebook_output")
 
         flow = audio["acoustic_transformer_args"]
-        self._flow = Transformer(layout_of(flow, flow["n_layers"]), weights, _FLOW)
-        self._values_in, self._hidden_in, times_in, self._values_out = (
+        self._flow = Transformer(build_transformer_config(flow, flow["n_layers"]), weights, _FLOW)
+        self._in_proj, self._condition_proj, time_proj, self._out_proj = (
             weights.linear(f"{_FLOW}.{part}")
             for part in ("input_projection", "llm_projection", "time_projection", "acoustic_codebook_output")
         )
         steps = flow.get("n_decoding_steps") or 7
-        waves = sinusoidal_embedding(torch.arange(steps) / steps, flow["dim"], cos_first=True)
-        self._times = times_in(placement.put(waves))
+        sinusoids = sinusoidal_embedding(torch.arange(steps) / steps, flow["dim"], cos_first=True)
+        self._time_embeddings = time_proj(placement.put(sinusoids))
 
-        self.cache = allocate_kv_cache(layout, placement, options)
+        self.cache = allocate_kv_cache(transformer_config, placement, options)
         self.prefill_padding = [placement.put(torch.zeros(1, self.width))]
         self.decode_padding = [
             torch.tensor([0]),
-            torch.zeros(1, 1 + self.values),
-            torch.zeros(1, self.values),
+            torch.zeros(1, 1 + self.acoustic_dim),
+            torch.zeros(1, self.acoustic_dim),
             torch.ones(1),
         ]
 
@@ -69,24 +73,35 @@ class Network(FrameModel):
         return self._backbone(embedded, attention)
 
     def step(
-        self, attention: CachedAttention, tokens: Tensor, frames: Tensor, noise: Tensor, guidance: Tensor
+        self,
+        attention: CachedAttention,
+        tokens: Tensor,
+        frames: Tensor,
+        noise: Tensor,
+        guidance_scale: Tensor,
     ) -> Tensor:
         embedded = torch.where(
-            tokens[:, None] == FRAME, self._codes(frames + _SPECIALS), self.words(tokens.clamp(min=0))
+            tokens[:, None] == AUDIO_TOKEN,
+            self._embed_codes(frames + _NUM_SPECIAL_CODES),
+            self.embed_tokens(tokens.clamp(min=0)),
         )
         hidden = self._backbone(embedded[:, None], attention)[:, 0]
-        # -1: the end.
-        meaning = self._head(hidden)[:, 1 : self._meanings + _SPECIALS].argmax(-1, keepdim=True) - 1
-        levels = ((self._solved(hidden, noise, guidance).clamp(-1, 1) + 1) / 2 * (self._levels - 1)).round()
-        return torch.cat([(meaning < 0) * float(NO_FRAME), meaning.float(), levels], 1)
+        # The end code becomes -1.
+        semantic = (
+            self._head(hidden)[:, 1 : self._semantic_size + _NUM_SPECIAL_CODES].argmax(-1, keepdim=True) - 1
+        )
+        levels = (
+            (self._solve_flow(hidden, noise, guidance_scale).clamp(-1, 1) + 1) / 2 * (self._levels - 1)
+        ).round()
+        return torch.cat([(semantic < 0) * float(NO_FRAME), semantic.float(), levels], 1)
 
-    def _solved(self, hidden: Tensor, values: Tensor, guidance: Tensor) -> Tensor:
-        conditions = append_unconditional(self._hidden_in(hidden))
+    def _solve_flow(self, hidden: Tensor, noise: Tensor, guidance_scale: Tensor) -> Tensor:
+        conditions = append_unconditional(self._condition_proj(hidden))
 
         def velocity(values: Tensor, step: int) -> Tensor:
-            noisy = self._values_in(values.to(hidden.dtype)).repeat(2, 1)
-            tokens = torch.stack([noisy, self._times[step].expand_as(noisy), conditions], 1)
-            return self._values_out(self._flow(tokens, BidirectionalAttention(tokens))[:, 0].contiguous())
+            noisy = self._in_proj(values.to(hidden.dtype)).repeat(2, 1)
+            tokens = torch.stack([noisy, self._time_embeddings[step].expand_as(noisy), conditions], 1)
+            return self._out_proj(self._flow(tokens, BidirectionalAttention(tokens))[:, 0].contiguous())
 
-        steps = len(self._times)
-        return euler_solve(velocity, values, [1 / steps] * steps, guidance[:, None])
+        steps = len(self._time_embeddings)
+        return euler_solve(velocity, noise, [1 / steps] * steps, guidance_scale[:, None])

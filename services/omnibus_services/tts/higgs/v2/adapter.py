@@ -1,4 +1,4 @@
-"""Higgs Audio v2: a Llama whose audio positions have norms and an MLP of their own, prompted as a chat."""
+"""Higgs Audio v2: a Llama with a dual FFN (separate norms and MLPs for audio), prompted as a chat."""
 
 import re
 from pathlib import Path
@@ -18,8 +18,8 @@ from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.speech_engine import Utterance
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.frame_loader import load_frame_adapter
-from omnibus_services.tts.higgs.base_adapter import Higgs, Settings
-from omnibus_services.tts.higgs.network import Network
+from omnibus_services.tts.higgs.base_adapter import ExtraParams, HiggsAdapter
+from omnibus_services.tts.higgs.network import HiggsNetwork
 from omnibus_services.tts.higgs.v2.files import Options, codec_folder, fetch
 from omnibus_services.voices.voice import Voice
 
@@ -34,16 +34,16 @@ _TURN = (
 _SPEAKER_TAG = re.compile(r"\[SPEAKER\d+\]", re.IGNORECASE)
 
 
-class HiggsV2(Higgs):
-    settings = Settings(temperature=1, top_k=50, top_p=0.95, ras_win_max_num_repeat=2)
+class HiggsV2(HiggsAdapter):
+    default_params = ExtraParams(temperature=1, top_k=50, top_p=0.95, ras_win_max_num_repeat=2)
 
     def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
         config, weights = HiggsAudioV2Config.from_pretrained(folder), Weights(folder, placement)
         rows = weights.take("model.embed_audio_tokens.embed_audio_tokens.weight")
         codes = CodebookEmbedding(rows, [config.codebook_size] * config.num_codebooks, placement)
         backbone = Backbone(config, weights, dual_ffn_prefix="audio_")
-        network = Network(backbone, codes, weights.linear("audio_lm_head"), placement, options)
-        weights.skip("text_lm_head.", "audio_decoder_proj.")  # the second has copies of the heads
+        network = HiggsNetwork(backbone, codes, weights.linear("audio_lm_head"), placement, options)
+        weights.skip("text_lm_head.", "audio_decoder_proj.")  # The second holds copies of the heads.
         weights.check_all_taken()
         codec_weights = Weights(codec_folder(folder, options), placement.as_fp32)
         super().__init__(name, network, codec_weights, placement, ("en", "zh", "ko", "de", "es"))
@@ -64,18 +64,18 @@ class HiggsV2(Higgs):
     ) -> Utterance:
         encode_template, network = self._tokenizer.encode_template, self.network
         frames, transcript = self.reference(request, voice)
-        opening, closing = (
-            np.full((1, network.num_codebooks), code) for code in (network.before, network.after)
+        bos_row, eos_row = (
+            np.full((1, network.num_codebooks), code) for code in (network.bos_code, network.eos_code)
         )
-        prompt = self.words(encode_template(_SYSTEM))
+        prompt = self.text_positions(encode_template(_SYSTEM))
         if frames is not None:
-            prompt += self.words(encode_template(_TURN, text=transcript))
-            prompt += self.sounds(
-                apply_delay_pattern(np.vstack([opening, frames, closing]), network.before, network.after)
+            prompt += self.text_positions(encode_template(_TURN, text=transcript))
+            prompt += self.audio_positions(
+                apply_delay_pattern(np.vstack([bos_row, frames, eos_row]), network.bos_code, network.eos_code)
             )
-            prompt += self.words(encode_template("<|audio_eos|><|eot_id|>"))
-        prompt += self.words(encode_template(_TURN, text=text)) + self.sounds(opening)
-        return self.speech_after(prompt, request, text, generator)
+            prompt += self.text_positions(encode_template("<|audio_eos|><|eot_id|>"))
+        prompt += self.text_positions(encode_template(_TURN, text=text)) + self.audio_positions(bos_row)
+        return self.utterance_from_prompt(prompt, request, text, generator)
 
 
 def load(spec: ModelSpec) -> HiggsV2:

@@ -11,7 +11,7 @@ CODEC_FOLDER = "audio_tokenizer"
 
 
 class Options(ProfileOptions):
-    # It has the makers' codec in transformers' layout, which their own repository of it is said to lack.
+    # This repository has the codec in transformers' layout, which the codec's own repository is said to lack.
     codec: str = "k2-fsa/OmniVoice"
 
 

@@ -1,4 +1,4 @@
-"""Higgs Audio v3: a Qwen3 whose head is its table of codes, with the codec in the same file."""
+"""Higgs Audio v3: a Qwen3 whose head is tied to its codebook embeddings, with the codec in the same file."""
 
 import json
 from pathlib import Path
@@ -17,17 +17,17 @@ from omnibus_services.engine.runner.speech_engine import Utterance
 from omnibus_services.spec import ModelSpec
 from omnibus_services.text.languages import EVERY_LANGUAGE
 from omnibus_services.tts.frame_loader import load_frame_adapter
-from omnibus_services.tts.higgs.base_adapter import Higgs, Settings
-from omnibus_services.tts.higgs.network import Network
+from omnibus_services.tts.higgs.base_adapter import ExtraParams, HiggsAdapter
+from omnibus_services.tts.higgs.network import HiggsNetwork
 from omnibus_services.tts.higgs.v3.files import Options, fetch
 from omnibus_services.voices.voice import Voice
 
-_AUDIO = "tied.embedding.modality_embeddings.0"
-_STEERING_TAGS = r"<\|\w+:[^|]+\|>"  # such as <|emotion:anger|>
+_AUDIO_PREFIX = "tied.embedding.modality_embeddings.0"
+_STEERING_TAGS = r"<\|\w+:[^|]+\|>"  # An example is <|emotion:anger|>.
 
 
-class HiggsV3(Higgs):
-    settings = Settings(temperature=1, top_k=50, top_p=0.95, ras_win_max_num_repeat=0)
+class HiggsV3(HiggsAdapter):
+    default_params = ExtraParams(temperature=1, top_k=50, top_p=0.95, ras_win_max_num_repeat=0)
     needs_transcript = False
     tags = _STEERING_TAGS
     lasting_tags = tuple(
@@ -43,13 +43,13 @@ class HiggsV3(Higgs):
         rope = {"rope_parameters": {"rope_type": "default", "rope_theta": theta}}
         backbone = Backbone(Qwen3Config(**text | rope), weights, "body")
         sizes = [audio["vocab_size"]] * audio["num_codebooks"]
-        codes = CodebookEmbedding(weights.take(f"{_AUDIO}.embedding.weight"), sizes, placement)
+        codes = CodebookEmbedding(weights.take(f"{_AUDIO_PREFIX}.embedding.weight"), sizes, placement)
         tied = audio.get("tie_word_embeddings", True)
-        head = weights.linear(f"{_AUDIO}.embedding" if tied else "tied.head.modality_heads.0")
-        codec_weights = weights.part(f"{_AUDIO}.model.", placement.as_fp32)
+        head = weights.linear(f"{_AUDIO_PREFIX}.embedding" if tied else "tied.head.modality_heads.0")
+        codec_weights = weights.part(f"{_AUDIO_PREFIX}.model.", placement.as_fp32)
         weights.skip("tied.head.")
         weights.check_all_taken()
-        network = Network(backbone, codes, head, placement, options)
+        network = HiggsNetwork(backbone, codes, head, placement, options)
         super().__init__(name, network, codec_weights, placement, EVERY_LANGUAGE)
         self._tokenizer = PromptTokenizer((folder / "tokenizer.json").read_bytes(), _STEERING_TAGS)
         self.add_profiles(options, "higgs_audio_v3", list(self.codec.codebooks.sizes))
@@ -59,13 +59,15 @@ class HiggsV3(Higgs):
     ) -> Utterance:
         encode_template = self._tokenizer.encode_template
         frames, transcript = self.reference(request, voice)
-        prompt = self.words(encode_template("<|tts|>"))
+        prompt = self.text_positions(encode_template("<|tts|>"))
         if frames is not None:
-            told = "<|ref_text|>{text}" if transcript and "<|ref_text|>" in self._tokenizer else ""
-            prompt += self.words(encode_template(f"{told}<|ref_audio|>", text=transcript))
-            prompt += self.sounds(apply_delay_pattern(frames, self.network.before, self.network.after))
-        prompt += self.words(encode_template("<|text|>{text}<|audio|>", text=text))
-        return self.speech_after(prompt, request, text, generator)
+            ref_template = "<|ref_text|>{text}" if transcript and "<|ref_text|>" in self._tokenizer else ""
+            prompt += self.text_positions(encode_template(f"{ref_template}<|ref_audio|>", text=transcript))
+            prompt += self.audio_positions(
+                apply_delay_pattern(frames, self.network.bos_code, self.network.eos_code)
+            )
+        prompt += self.text_positions(encode_template("<|text|>{text}<|audio|>", text=text))
+        return self.utterance_from_prompt(prompt, request, text, generator)
 
 
 def load(spec: ModelSpec) -> HiggsV3:
