@@ -101,13 +101,29 @@ async def record(frames: AsyncIterator[Frame], format_name: str) -> AsyncIterato
         yield Recording(file, size, encoding.encoder.signal, encoding.seconds, encoding.end)
 
 
+class Base64Aligner:
+    """Cuts a byte stream into pieces of whole 16-bit samples that base64 encodes without padding.
+
+    Clients concatenate the encoded pieces as text, so only the last one, `remainder`, may be padded.
+    """
+
+    def __init__(self, channels: int = 1) -> None:
+        self.remainder = b""
+        self._block_bytes = 3 * 2 * channels
+
+    def feed(self, chunk: bytes) -> bytes:
+        """Return the next aligned piece, which may be empty, and keep the bytes that are left over."""
+        data = self.remainder + chunk
+        end = len(data) - len(data) % self._block_bytes
+        self.remainder = data[end:]
+        return data[:end]
+
+
 async def unpadded(chunks: AsyncIterator[bytes], channels: int = 1) -> AsyncIterator[bytes]:
-    """Recut for base64. Clients join its pieces as text, so none but the last may need padding."""
-    rest = b""
+    """Yield the non-empty pieces into which a `Base64Aligner` cuts `chunks`, and then its remainder."""
+    aligner = Base64Aligner(channels)
     async for chunk in chunks:
-        rest += chunk
-        if whole := len(rest) - len(rest) % (6 * channels):  # whole samples too
-            yield rest[:whole]
-            rest = rest[whole:]
-    if rest:
-        yield rest
+        if piece := aligner.feed(chunk):
+            yield piece
+    if aligner.remainder:
+        yield aligner.remainder

@@ -1,27 +1,47 @@
-"""What a listener would hear of a stream: the one meaning of a gap, for metrics and benchmarks alike."""
+"""Simulated playback of streamed audio, which the scheduler, the metrics and the benchmarks share."""
 
-from dataclasses import dataclass
-
-DELAY_SECONDS = 0.1  # between the first audio and the start of playback
+START_DELAY_SECONDS = 0.1  # Playback starts this long after the first audio arrives.
 
 
-@dataclass
+class PlaybackClock:
+    """Tracks when a player's buffer runs empty. All times must come from the same clock."""
+
+    def __init__(self) -> None:
+        self.dry_at: float | None = None  # This is None until the first audio arrives.
+
+    def buffered_at(self, now: float) -> float:
+        """Return the seconds of audio that are left to play."""
+        return 0.0 if self.dry_at is None else max(self.dry_at - now, 0.0)
+
+    def extend(self, seconds: float, now: float) -> None:
+        """Append audio to the buffer. After an underrun, playback resumes at `now`."""
+        self.dry_at = now + self.buffered_at(now) + seconds
+
+
 class Playback:
-    """Times are those of any one clock."""
+    """Measures a stream's time to first audio, its length, and its gaps (buffer underruns)."""
 
-    asked_at: float
-    first_audio: float | None = None  # seconds after asking
-    seconds: float = 0.0  # of audio
-    gaps: int = 0
-    _dry_at: float = 0.0
+    def __init__(self, asked_at: float) -> None:
+        self.asked_at = asked_at
+        self.first_audio: float | None = None  # This is in seconds since the request.
+        self.seconds = 0.0
+        self.gaps = 0
+        self._clock = PlaybackClock()
 
     def hear(self, seconds: float, now: float) -> None:
-        if self.first_audio is None:
-            self.first_audio, self._dry_at = now - self.asked_at, now + DELAY_SECONDS
-        self.gaps += now > self._dry_at
-        self._dry_at = max(self._dry_at, now) + seconds
+        """Record that `seconds` of audio have arrived."""
+        if self._clock.dry_at is None:
+            self.first_audio = now - self.asked_at
+            self._clock.extend(START_DELAY_SECONDS, now)
+        elif now > self._clock.dry_at:
+            self.gaps += 1
+        self._clock.extend(seconds, now)
         self.seconds += seconds
 
-    def excuse(self, seconds: float, now: float) -> None:
-        """The listener has only now taken that much audio, so running dry before was its own doing."""
-        self._dry_at = max(self._dry_at, now + seconds)
+    def discount_backpressure(self, seconds: float, now: float) -> None:
+        """Record that the caller accepted the last `seconds` of audio only at `now`.
+
+        That audio cannot have played earlier, so a slow reader's delay does not count as a gap.
+        """
+        if self._clock.dry_at is not None:
+            self._clock.dry_at = max(self._clock.dry_at, now + seconds)

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from omnibus import Audio, End, Frame, Image, Text
-from omnibus.audio import record
+from omnibus.audio import Base64Aligner, record
 from omnibus.encoders import to_int16
 from omnibus.errors import invalid_field
 from omnibus.formats import AudioFormat
@@ -119,7 +119,7 @@ async def send_chunks(
     """OpenAI's audio is one stream in `delta.audio`. vLLM-Omni's is a file a chunk, as `content`."""
     heading, answer = _heading("chat.completion.chunk", call.model), _Answer()
     spoken = as_openai and call.request.wants("audio")
-    unsent = b""  # clients join the pieces of base64 as text, so none but the last may be padded
+    aligner = Base64Aligner()
 
     async with reply.data_stream() as send_data, workers.frames(call) as frames:
 
@@ -135,17 +135,16 @@ async def send_chunks(
                 if not spoken:  # the pipeline speaks unasked
                     spoken = True
                     await send("text", {"audio": {"transcript": answer.text}})
-                unsent += to_int16(frame.samples).T.astype("<i2").tobytes()
-                whole = len(unsent) - len(unsent) % 6
-                await send("audio", {"audio": {"data": base64.b64encode(unsent[:whole]).decode()}})
-                unsent = unsent[whole:]
+                piece = aligner.feed(to_int16(frame.samples).T.astype("<i2").tobytes())
+                await send("audio", {"audio": {"data": base64.b64encode(piece).decode()}})
             elif isinstance(frame, Audio):
                 data, metadata = await _as_file(frame, prepend_frames(End()), call.format)
                 await send("audio", {"content": data}, **metadata)
             elif isinstance(frame, Image):
                 await send("image", {"content": answer.pictures[-1:]})
         if as_openai and answer.samples:
-            await send("audio", {"audio": {"id": answer.audio_id, "data": base64.b64encode(unsent).decode()}})
+            data = base64.b64encode(aligner.remainder).decode()
+            await send("audio", {"audio": {"id": answer.audio_id, "data": data}})
             await send("audio", {"audio": {"expires_at": _expiry()}})
         await send("text", {}, finish_reason=answer.finish_reason)
         if include_usage:

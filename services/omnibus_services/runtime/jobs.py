@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Generator, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
+from omnibus.playback import PlaybackClock
 from omnibus.protocol.frames import Frame
 
 Result = TypeVar("Result")
@@ -88,16 +89,17 @@ def run_calls(calls: list[Call], report: Callable[[Frame], None]) -> Sequence[An
     return [operation(calls[0].argument)]
 
 
-class Listener:
-    """Someone who plays a job's audio as it comes, at `speed` times the model's own pace."""
+class Listener(PlaybackClock):
+    """The buffer of a client that plays a job's audio as it arrives, at `speed` times the model's tempo."""
 
     def __init__(self, speed: float = 1.0) -> None:
+        super().__init__()
         self.speed = speed
-        self.dry_at: float | None = None  # when the audio sent so far will have been played
 
     @property
     def buffered_seconds(self) -> float:
-        return 0.0 if self.dry_at is None else max(self.dry_at - time.monotonic(), 0.0)
+        return self.buffered_at(time.monotonic())
 
     def give(self, model_seconds: float) -> None:
-        self.dry_at = time.monotonic() + self.buffered_seconds + model_seconds / self.speed
+        """Append audio to the buffer. Its length is measured before `speed` is applied."""
+        self.extend(model_seconds / self.speed, time.monotonic())

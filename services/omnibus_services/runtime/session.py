@@ -148,5 +148,5 @@ class Session:
                 if seconds := frame.seconds if isinstance(frame, Audio) else 0.0:
                     self._desk.meter.heard(self._playback, seconds)
                 await self._caller.send(frame)
-                self._playback.excuse(seconds, resumed_at := time.monotonic())
+                self._playback.discount_backpressure(seconds, resumed_at := time.monotonic())
         raise RuntimeError("The job finished without an End frame.")

@@ -1,11 +1,11 @@
 """What the `audio-decoder` and `image-decoder` stages are asked."""
 
-import re
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, field_validator
 
 from omnibus.protocol.requests.base import Request, SampleRate, SampleType, Seed, Speed, voice_name
+from omnibus.protocol.requests.image_size import check_size, parse_size
 
 MAX_CODES = 90_000  # of speech, which is an hour at 25 a second
 MAX_SIDE = 2048
@@ -41,20 +41,15 @@ class ImageDecodingFields(Request):
 
     @field_validator("size")
     @classmethod
-    def _two_sides(cls, size: Any) -> str | None:
-        if size.lower() == "auto":
-            return None
-        sides = re.fullmatch(r"([1-9][0-9]{0,3})x([1-9][0-9]{0,3})", size.lower())
-        if not sides or max(map(int, sides.groups())) > MAX_SIDE:
-            raise ValueError(
-                f"Give WIDTHxHEIGHT, such as 768x768, with sides of at most {MAX_SIDE}; or auto."
-            )
-        return sides[0]
+    def _check_size(cls, size: str) -> str | None:
+        advice = f"Give WIDTHxHEIGHT, such as 768x768, with sides of at most {MAX_SIDE}; or auto."
+        size = check_size(size, advice, MAX_SIDE)
+        return None if size == "auto" else size
 
     @property
     def sides(self) -> tuple[int, int] | None:
-        width, _, height = (self.size or "").partition("x")
-        return (int(width), int(height)) if height else None
+        """Return the width and the height, or None if the model chooses them."""
+        return parse_size(self.size)
 
 
 class ImageDecoderRequest(ImageDecodingFields):

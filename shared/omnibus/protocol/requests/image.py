@@ -1,6 +1,5 @@
 """The request schema of the `vision` stage."""
 
-import re
 from typing import Any, Literal
 
 from pydantic import (
@@ -10,6 +9,7 @@ from pydantic import (
 )
 
 from omnibus.protocol.requests.base import NegativePrompt, PromptText, Request, Seed
+from omnibus.protocol.requests.image_size import check_size, parse_size
 
 
 class Lora(Request):
@@ -54,13 +54,10 @@ class ImageRequest(Request):
 
     @field_validator("size")
     @classmethod
-    def _auto_or_sides(cls, size: str) -> str:
-        if not re.fullmatch(r"auto|[1-9][0-9]{0,8}x[1-9][0-9]{0,8}", size.lower()):
-            raise ValueError("Give WIDTHxHEIGHT in pixels, such as 512x512, or auto.")
-        return size.lower()
+    def _check_size(cls, size: str) -> str:
+        return check_size(size, "Give WIDTHxHEIGHT in pixels, such as 512x512, or auto.")
 
     @property
     def sides(self) -> tuple[int, int] | None:
-        """The width and the height, unless the model is to choose."""
-        width, _, height = self.size.partition("x")
-        return (int(width), int(height)) if height else None
+        """Return the width and the height, or None if the model chooses them."""
+        return parse_size(self.size)
