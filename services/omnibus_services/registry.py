@@ -37,6 +37,14 @@ class Family:
     marker: str = ""  # a glob for a file that only its checkpoints have...
     marker_says: str = ""  # ...or a pattern for what only theirs say in it
     torch: bool = False  # it needs that extra, and takes a GPU where there is one
+    default_model: str = (
+        ""  # A family that is named after an architecture sets its default model's name here.
+    )
+
+    @property
+    def short_name(self) -> str:
+        """Return the name that selects the family's default checkpoint, as in `omnibus serve NAME`."""
+        return self.default_model or self.name
 
     @property
     def options(self) -> type[BaseModel]:
@@ -194,7 +202,8 @@ FAMILIES = (
         torch=True,
     ),
     Family(
-        name="smollm2",
+        name="llama",
+        default_model="smollm2",
         stages=("thinker",),
         package="omnibus_services.thinker.llama",
         hub_names=r"HuggingFaceTB/SmolLM2-\w+-Instruct",
@@ -229,8 +238,11 @@ FAMILIES = (
 
 
 def family_by_name(source: str) -> Family | None:
-    named = (f for f in FAMILIES if f.hub_names and (source == f.name or re.fullmatch(f.hub_names, source)))
-    return next(named, None)
+    """Return the family that has `source` as its short name or among its hub names."""
+    for family in FAMILIES:
+        if family.hub_names and (source == family.short_name or re.fullmatch(family.hub_names, source)):
+            return family
+    return None
 
 
 def family_of(source: str) -> Family:
@@ -245,7 +257,7 @@ def family_of(source: str) -> Family:
             partial(_marker_of, source, hub_file)
         )
     else:
-        names = format_list(family.name for family in FAMILIES if family.hub_names and family.marker)
+        names = format_list(family.short_name for family in FAMILIES if family.hub_names and family.marker)
         raise SetupError(f"There is no model, folder or stack file {source!r}. The models by name: {names}.")
     if not family:
         raise SetupError(
