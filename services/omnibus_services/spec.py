@@ -36,7 +36,9 @@ def read_settings(schema: type[Model], table: dict[str, Any], where: str) -> Mod
         return schema.model_validate(table)
     except ValidationError as error:
         first = error.errors()[0]
-        raise SetupError(f"{where}: {first['loc'][0]}: {first['msg']}.") from None
+        # The error of a model-level validator has no location.
+        location = f"{where}: {first['loc'][0]}" if first["loc"] else where
+        raise SetupError(f"{location}: {first['msg']}.") from None
 
 
 def require_cpu(spec: ModelSpec) -> None:
