@@ -15,9 +15,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
+from nats.js import JetStreamContext
 from nats.js import errors as store_errors
 from nats.js.api import DiscardPolicy, StreamConfig
-from nats.js.kv import KeyValue
 from pydantic import ValidationError
 
 from nats import errors as nats_errors
@@ -67,6 +67,34 @@ class _Seen:
     voices: dict[str, Manifest | None] = field(default_factory=dict)  # None, if deleted
 
 
+@dataclass(frozen=True)
+class _Bucket:
+    """Reads and writes the keys of a KV bucket as messages of its stream.
+
+    nats-py's `key_value` would cost a round trip for each lookup, fail until the bucket exists, and allow
+    direct gets, which a replica that lags may answer.
+    """
+
+    jetstream: JetStreamContext
+    stream: str
+    prefix: str
+
+    async def get(self, key: str) -> tuple[bytes | None, int]:
+        """Return a key's value and its revision. The value of a missing or deleted key is None."""
+        try:
+            message = await self.jetstream.get_msg(self.stream, subject=self.prefix + key)
+        except store_errors.NotFoundError:
+            return None, 0
+        deleted = (message.headers or {}).get("KV-Operation") in ("DEL", "PURGE")
+        return None if deleted else message.data or b"", message.seq or 0
+
+    async def put(self, key: str, value: bytes) -> None:
+        await self.jetstream.publish(self.prefix + key, value)
+
+    async def purge(self, key: str) -> None:
+        await self.jetstream.publish(self.prefix + key, headers=_REMOVING | _REPLACING)
+
+
 class VoiceStore:
     """Anyone may read. Only the `voices` service writes."""
 
@@ -101,7 +129,7 @@ class VoiceStore:
     async def manifests(self) -> list[Manifest]:
         """It reads only what has changed, and from the stream's leader. A watch may miss entries, or lag."""
 
-        async def catch_up(_: KeyValue) -> list[Manifest]:
+        async def catch_up(_: _Bucket) -> list[Manifest]:
             jetstream, pattern = self._broker.jetstream(), f"{self._prefix}voice.*"
             try:
                 info = await jetstream.stream_info(self._stream, pattern)
@@ -130,7 +158,7 @@ class VoiceStore:
         token, size = _token(info.name), self._broker.message_limit
         starts, digest = range(0, len(data), size), await asyncio.to_thread(_digest, data)
 
-        async def write(bucket: KeyValue) -> None:
+        async def write(bucket: _Bucket) -> None:
             generation = f"{int(time.time())}-{secrets.token_hex(8)}"
             manifest = Manifest(**info.model_dump(), generation=generation, chunks=len(starts), sha256=digest)
             async with asyncio.timeout(_WRITE_SECONDS):
@@ -150,7 +178,7 @@ class VoiceStore:
     async def prepare(self) -> None:
         """Make the bucket while all brokers are up, and give one that has too few copies more."""
 
-        async def replicate(_: KeyValue) -> None:
+        async def replicate(_: _Bucket) -> None:
             config = await self._make_bucket()
             if (config.num_replicas or 1) < self._broker.replicas:
                 await self._broker.jetstream().update_stream(config, num_replicas=self._broker.replicas)
@@ -160,7 +188,7 @@ class VoiceStore:
     async def sweep(self) -> None:
         """Remove the chunks of writes that never reached their manifest, or never cleaned up after it."""
 
-        async def remove_orphans(bucket: KeyValue) -> None:
+        async def remove_orphans(bucket: _Bucket) -> None:
             keys = await self._keys("chunk.>")
             self._emptied &= keys
             for key in keys - self._emptied:
@@ -168,14 +196,14 @@ class VoiceStore:
                 if int(generation.partition("-")[0]) < time.time() - ORPHAN_SECONDS:
                     manifest, _ = await _current(bucket, token)
                     if manifest is None or manifest.generation != generation:
-                        with suppress(store_errors.KeyNotFoundError):
-                            await bucket.get(key)
+                        value, _ = await bucket.get(key)
+                        if value is not None:
                             await bucket.purge(key)
                         self._emptied.add(key)
 
         await self._using(remove_orphans)
 
-    async def _swap(self, bucket: KeyValue, token: str, new: Manifest | None, still_wanted: Check) -> None:
+    async def _swap(self, bucket: _Bucket, token: str, new: Manifest | None, still_wanted: Check) -> None:
         """Compare and set, so that each manifest is replaced by one writer, who removes its chunks."""
         while True:
             old, revision = await _current(bucket, token)
@@ -223,13 +251,13 @@ class VoiceStore:
         )
         return made.config
 
-    async def _using(self, work: Callable[[KeyValue], Awaitable[Result]]) -> Result:
+    async def _using(self, work: Callable[[_Bucket], Awaitable[Result]]) -> Result:
         """`work` may be done twice, since what seems to have failed may have been done."""
         deadline = time.monotonic() + _ELECTION_SECONDS
         while True:
             jetstream = self._broker.jetstream()
             try:
-                return await work(KeyValue(self._name, self._stream, self._prefix, jetstream, direct=False))
+                return await work(_Bucket(jetstream, self._stream, self._prefix))
             except (nats_errors.Error, TimeoutError) as error:
                 self._broker.check_permitted(f"$JS.API.STREAM.MSG.GET.{self._stream}")
                 if not _may_pass(error) or time.monotonic() > deadline:
@@ -263,26 +291,27 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def _parsed(value: bytes | None) -> Manifest:
+def _parsed(value: bytes) -> Manifest:
     with suppress(ValidationError):
-        if (manifest := Manifest.model_validate_json(value or b"")).version == FORMAT_VERSION:
+        if (manifest := Manifest.model_validate_json(value)).version == FORMAT_VERSION:
             return manifest
     raise OmnibusError(
         "internal", "A stored voice is in a format that this release does not know. Upgrade it."
     )
 
 
-async def _current(bucket: KeyValue, token: str) -> tuple[Manifest | None, int]:
+async def _current(bucket: _Bucket, token: str) -> tuple[Manifest | None, int]:
     """A voice's manifest, and the revision to replace."""
-    try:
-        entry = await bucket.get(f"voice.{token}")
-    except store_errors.KeyNotFoundError as missing:
-        return None, missing.entry.revision if missing.entry else 0
-    return _parsed(entry.value), entry.revision or 0
+    value, revision = await bucket.get(f"voice.{token}")
+    return None if value is None else _parsed(value), revision
 
 
-async def _chunks(token: str, manifest: Manifest, bucket: KeyValue) -> bytes:
-    try:
-        return b"".join([(await bucket.get(key)).value or b"" for key in manifest.chunk_keys(token)])
-    except store_errors.KeyNotFoundError:
-        return b""
+async def _chunks(token: str, manifest: Manifest, bucket: _Bucket) -> bytes:
+    """Return a voice's data, or nothing if a chunk is missing."""
+    chunks = []
+    for key in manifest.chunk_keys(token):
+        chunk, _ = await bucket.get(key)
+        if chunk is None:
+            return b""
+        chunks.append(chunk)
+    return b"".join(chunks)

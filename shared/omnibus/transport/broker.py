@@ -6,7 +6,7 @@ import random
 import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from cachetools import TTLCache
 from nats.aio.client import Client as NatsClient
@@ -18,6 +18,9 @@ from nats import errors
 from omnibus.errors import OmnibusError
 from omnibus.protocol.wire import message_limit
 from omnibus.transport.broker_url import BrokerUrl
+
+if TYPE_CHECKING:
+    from nats.aio.transport import TcpTransport
 
 DEFAULT_URL = "nats://127.0.0.1:4222"
 _RETRY_SECONDS = 0.25
@@ -31,13 +34,28 @@ def nobody_listens(message: Msg) -> bool:
 
 
 class _Connection(NatsClient):
+    """Holds every use of nats-py's private names, for which it has no public equivalent.
+
+    pyproject.toml pins the version, and tests/e2e/test_nats_py.py fails if one of them stops working.
+    """
+
     @property
     def clustered(self) -> bool:
+        # The public `discovered_servers` is empty when the URL lists every node, or none advertises itself.
         return "cluster" in self._server_info
 
+    def reconnect_for_ever(self) -> None:
+        """Turn reconnection on. Given to `connect`, these options would retry the first attempt for ever."""
+        self.options.update(
+            allow_reconnect=True,
+            dont_randomize=False,
+            max_reconnect_attempts=-1,
+            reconnect_time_wait=_RETRY_SECONDS,
+        )
+
     async def _attempt_reconnect(self) -> None:
-        """nats-py would first wait for what it has written to be read, which a frozen broker never does."""
-        if writer := getattr(self._transport, "_io_writer", None):
+        """Abort the socket first. nats-py waits for it to be flushed, which a frozen broker never allows."""
+        if writer := cast("TcpTransport", self._transport)._io_writer:
             writer.transport.abort()
         await super()._attempt_reconnect()
 
@@ -123,13 +141,7 @@ class Broker:
             with suppress(OSError):
                 await nats.close()
             raise
-        # Only now, so that the first attempt can fail.
-        nats.options.update(
-            allow_reconnect=True,
-            dont_randomize=False,
-            max_reconnect_attempts=-1,
-            reconnect_time_wait=_RETRY_SECONDS,
-        )
+        nats.reconnect_for_ever()
         return nats
 
     async def connect_when_up(self) -> None:
