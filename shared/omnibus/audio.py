@@ -1,4 +1,4 @@
-"""A job's audio frames as the bytes of a file, streamed or whole."""
+"""Encodes a job's audio frames as a file, either streamed or complete."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -13,25 +13,25 @@ from omnibus.formats import format_named
 from omnibus.protocol.frames import Audio, End, Frame
 
 _SPOOL_BYTES = 2 * 1024 * 1024
-_READ_BYTES = 3 * 64 * 1024  # a multiple of three, so that pieces in base64 can be joined
+_READ_BYTES = 3 * 64 * 1024  # A multiple of three lets the chunks be concatenated in base64.
 
 Result = TypeVar("Result")
 
 
 class Encoding:
-    """Await `start`; then the stream is `header`, and the chunks that iterating gives."""
+    """Encodes audio frames as they arrive. Await `start`, send `header`, and then iterate for the chunks."""
 
-    encoder: Encoder  # once started
-    end: End  # once the chunks have ended
+    encoder: Encoder  # `start` sets this.
+    end: End  # This is set when the iteration ends.
 
     def __init__(self, frames: AsyncIterator[Frame], format_name: str) -> None:
         self.format = format_named(format_name)
-        self.seconds = 0.0  # encoded so far
+        self.seconds = 0.0  # This counts the audio encoded so far.
         self._frames = frames
 
     async def start(self) -> None:
-        """Wait for the first audio, which tells the rate and the channels."""
-        if isinstance(first := await self._next(), End):
+        """Wait for the first audio frame, which gives the sample rate and the channel count."""
+        if isinstance(first := await self._next_audio_or_end(), End):
             raise OmnibusError("internal", "The model ended without any audio.")
         self._first = [first]
         self.encoder = await self._run(open_encoder, self.format, first)
@@ -41,10 +41,12 @@ class Encoding:
         return self.encoder.header(finished=False)
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        while isinstance(frame := self._first.pop() if self._first else await self._next(), Audio):
+        while isinstance(
+            frame := self._first.pop() if self._first else await self._next_audio_or_end(), Audio
+        ):
             self.seconds += frame.seconds
             chunk = await self._run(self.encoder.encode, frame)
-            del frame  # or each of a gateway's streams would hold one while it waits
+            del frame  # Otherwise each of a gateway's streams would hold a frame while it waits.
             if chunk:
                 yield chunk
         self.end = frame
@@ -52,24 +54,26 @@ class Encoding:
             yield chunk
 
     async def with_header(self) -> AsyncIterator[bytes]:
-        """The chunks, of which the first opens with the header, so that it can be played as it is."""
+        """Yield the chunks with the header prepended to the first, so that it is playable by itself."""
         header = self.header
         async for chunk in self:
             yield header + chunk
             header = b""
 
-    async def _next(self) -> Audio | End:
+    async def _next_audio_or_end(self) -> Audio | End:
         while not isinstance(frame := await anext(self._frames), Audio | End):
             pass
         return frame
 
-    async def _run(self, work: Callable[..., Result], *arguments: Any) -> Result:
-        # Without a codec the work is one copy, which costs the loop less than the hop to a thread.
-        return await asyncio.to_thread(work, *arguments) if self.format.codec else work(*arguments)
+    async def _run(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        # Without a codec the work is one copy, which is cheaper than switching to a thread.
+        return await asyncio.to_thread(function, *arguments) if self.format.codec else function(*arguments)
 
 
 @dataclass(frozen=True)
 class Recording:
+    """A complete audio file, as `record` collects it."""
+
     file: IO[bytes]
     size: int
     signal: Signal
@@ -87,7 +91,7 @@ class Recording:
 
 @asynccontextmanager
 async def record(frames: AsyncIterator[Frame], format_name: str) -> AsyncIterator[Recording]:
-    """Collect a whole stream as a file with true sizes. A long one goes to disk, not to memory."""
+    """Collect a whole stream as a file whose header states its true size. A long file spills to disk."""
     encoding = Encoding(frames, format_name)
     await encoding.start()
     with SpooledTemporaryFile(_SPOOL_BYTES) as file:

@@ -19,7 +19,7 @@ from omnibus.protocol.requests.sound import SoundRequest
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus.protocol.subjects import DEFAULT_NAMESPACE, check_namespace, run_subject
 from omnibus.transcripts import TranscriptionRequest
-from omnibus.transport.broker import DEFAULT_URL, Broker, nobody_listens
+from omnibus.transport.broker import DEFAULT_URL, Broker, is_no_responders
 from omnibus.transport.stream import Stream
 
 DEFAULT_WINDOW = 4
@@ -53,32 +53,35 @@ class Client:
         more: AsyncIterable[str | list[int]] | None = None,
         window: int = DEFAULT_WINDOW,
     ) -> Stream:
-        """Send a request to any stage. `more` is input that is still being made."""
+        """Send a request to any stage. `more` streams further input while the job runs."""
         fields = wire.as_map(request) if isinstance(request, BaseModel) else dict(request)
         return Stream(self.broker, run_subject(self.namespace, stage, model), fields, more, window)
 
     def speak(
         self, model: str, text: str, *, more: AsyncIterable[str] | None = None, **fields: Any
     ) -> Stream:
-        """Ask for speech. `fields` are those of `SpeechRequest`."""
+        """Synthesize speech. `fields` are those of `SpeechRequest`."""
         return self.run("tts", model, validate_fields(SpeechRequest, {"input": text, **fields}), more=more)
 
     def transcribe(self, model: str, file: bytes, **fields: Any) -> Stream:
-        """Ask what a recording says. `fields` are those of `TranscriptionRequest`."""
+        """Transcribe an audio file. `fields` are those of `TranscriptionRequest`."""
         return self.run("transcriber", model, validate_fields(TranscriptionRequest, {"file": file, **fields}))
 
     def chat(
         self, model: str, messages: list[dict[str, Any]], *, stage: str = "pipeline", **fields: Any
     ) -> Stream:
-        """Ask a pipeline, or with `stage="thinker"` a chat model. `fields` are those of `ChatRequest`."""
+        """Chat with a pipeline, or with a chat model if `stage` is "thinker".
+
+        `fields` are those of `ChatRequest`.
+        """
         return self.run(stage, model, ChatRequest.parse({"messages": messages, **fields}))
 
     def sound(self, model: str, text: str, **fields: Any) -> Stream:
-        """Ask for the sound that a text describes. `fields` are those of `SoundRequest`."""
+        """Generate the sound that a text describes. `fields` are those of `SoundRequest`."""
         return self.run("audio-diffusion", model, validate_fields(SoundRequest, {"input": text, **fields}))
 
     def image(self, model: str, prompt: str, **fields: Any) -> Stream:
-        """Ask for pictures. `fields` are those of `ImageRequest`."""
+        """Generate images. `fields` are those of `ImageRequest`."""
         return self.run("vision", model, validate_fields(ImageRequest, {"prompt": prompt, **fields}))
 
     async def voices(
@@ -97,21 +100,21 @@ class Client:
         return end.result or {}
 
     async def discover(self, seconds: float = 0.1) -> list[Card]:
-        """The cards of the workers that answer within `seconds`, by stage and name."""
+        """Return the cards of the workers that answer within `seconds`, sorted by stage and name."""
         cards = []
         for reply in await self.gather(f"$SRV.INFO.{self.namespace}", seconds):
-            with suppress(ValueError, KeyError, TypeError):  # another program's service of this name
+            with suppress(ValueError, KeyError, TypeError):  # Another program's service may have this name.
                 cards.append(Card.from_metadata(json.loads(reply)["metadata"]))
         return sorted(cards, key=lambda card: (card.stage, card.name, card.started))
 
     async def gather(self, subject: str, seconds: float) -> list[bytes]:
-        """Ask everyone who listens on a subject. Their number is unknown, so this takes `seconds`."""
+        """Collect a reply from every subscriber. Their number is unknown, so this waits for `seconds`."""
         replies = []
-        nobody = asyncio.Event()
+        no_responders = asyncio.Event()
 
         async def collect(message: Msg) -> None:
-            if nobody_listens(message):
-                nobody.set()
+            if is_no_responders(message):
+                no_responders.set()
             else:
                 replies.append(message.data)
 
@@ -121,7 +124,7 @@ class Client:
             await self.broker.publish(subject, b"", inbox)
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
-                    await nobody.wait()
+                    await no_responders.wait()
         finally:
             await self.broker.unsubscribe(subscription)
         self.broker.check_permitted(subject, inbox)

@@ -1,4 +1,4 @@
-"""Samples to the bytes of a format, a chunk at a time. One encoder serves one whole stream."""
+"""Incremental encoders from samples to the bytes of an audio format. Each encodes one stream."""
 
 import io
 import struct
@@ -16,7 +16,7 @@ from omnibus.protocol.frames import Audio
 Samples = NDArray[np.float32]
 
 _UNKNOWN_SIZE = 0xFFFFFFFF
-_FLAC_LENGTH = slice(18, 26)  # STREAMINFO's eight bytes that end in the count of samples
+_FLAC_LENGTH = slice(18, 26)  # These eight bytes of STREAMINFO end with the sample count.
 
 
 def to_int16(samples: NDArray[Any]) -> NDArray[np.int16]:
@@ -26,27 +26,33 @@ def to_int16(samples: NDArray[Any]) -> NDArray[np.int16]:
 
 
 def layout_of(channels: int) -> str:
+    """Return the name of FFmpeg's default layout for a channel count."""
     return av.AudioLayout(f"{channels}c").name
 
 
 @dataclass(frozen=True)
 class Signal:
+    """The sample rate and the channel count of a stream."""
+
     sample_rate: int
     channels: int
 
     def encoded_as(self, audio_format: AudioFormat) -> "Signal":
-        """A codec that lacks the rate gets the next one up, so that nothing of the sound is lost."""
+        """Return what a format makes of this signal.
+
+        A codec that lacks the sample rate uses the next higher one, so that no bandwidth is lost.
+        """
         rates = audio_format.codec and av.Codec(audio_format.codec, "w").audio_rates
         rates = rates or [audio_format.only_rate or self.sample_rate]
         rate = min((rate for rate in rates if rate >= self.sample_rate), default=max(rates))
-        return Signal(rate, audio_format.only_channels or self.channels)
+        return Signal(rate, audio_format.fixed_channels or self.channels)
 
 
 class Encoder(Protocol):
     signal: Signal
 
     def header(self, finished: bool) -> bytes:
-        """What goes before the chunks. Once they are all known, it can state the true length."""
+        """Return the bytes that precede the chunks. Once `finished`, they can state the true length."""
 
     def encode(self, audio: Audio) -> bytes: ...
 
@@ -55,11 +61,13 @@ class Encoder(Protocol):
 
 def open_encoder(audio_format: AudioFormat, first: Audio) -> Encoder:
     signal = Signal(first.sample_rate, len(np.atleast_2d(first.samples))).encoded_as(audio_format)
-    kind = _FFmpegEncoder if audio_format.codec else _PlainEncoder
-    return kind(audio_format, signal)
+    encoder_class = _FFmpegEncoder if audio_format.codec else _PcmEncoder
+    return encoder_class(audio_format, signal)
 
 
-class _PlainEncoder:
+class _PcmEncoder:
+    """Writes 16-bit PCM, with a header if the format is WAV."""
+
     def __init__(self, audio_format: AudioFormat, signal: Signal) -> None:
         self.signal = signal
         self._wav = audio_format.name == "wav"
@@ -86,7 +94,7 @@ class _PlainEncoder:
 
 
 class _Pipe(io.BytesIO):
-    """A file that cannot go back, so that FFmpeg writes what a stream needs."""
+    """An unseekable file, which makes FFmpeg write the streamable form of a container."""
 
     def seekable(self) -> bool:
         return False
@@ -103,12 +111,13 @@ class _FFmpegEncoder:
         assert audio_format.codec
         self.signal = signal
         self._flac = audio_format.name == "flac"
-        self._length = 0
+        self._num_samples = 0
         self._pipe = _Pipe()
-        # bitexact leaves out random serial numbers and version strings: a seed fixes the bytes.
+        # `bitexact` omits random serial numbers and version strings, so that a seed fixes the bytes.
         options = audio_format.container_options | {"flush_packets": "1", "fflags": "bitexact"}
         self._container = av.open(self._pipe, "w", audio_format.container, container_options=options)
-        # Until closed it is a reference cycle, whose megabytes would wait for the collector after a hang-up.
+        # An open container is a reference cycle. After a disconnect, its megabytes would otherwise wait for
+        # the garbage collector.
         weakref.finalize(self, self._container.close)
         stream = self._container.add_stream(
             audio_format.codec, signal.sample_rate, layout=layout_of(signal.channels)
@@ -123,14 +132,14 @@ class _FFmpegEncoder:
     def header(self, finished: bool) -> bytes:
         header = bytearray(self._header)
         if self._flac and finished:
-            header[_FLAC_LENGTH] = (int.from_bytes(header[_FLAC_LENGTH]) | self._length).to_bytes(8)
+            header[_FLAC_LENGTH] = (int.from_bytes(header[_FLAC_LENGTH]) | self._num_samples).to_bytes(8)
         return bytes(header)
 
     def encode(self, audio: Audio) -> bytes:
         planes = np.ascontiguousarray(np.atleast_2d(to_int16(audio.samples)))
         frame = av.AudioFrame.from_ndarray(planes, format="s16p", layout=layout_of(len(planes)))
         frame.sample_rate = audio.sample_rate
-        self._length += frame.samples
+        self._num_samples += frame.samples
         self._container.mux(self._stream.encode(frame))
         return self._pipe.take()
 

@@ -1,4 +1,4 @@
-"""The errors of the wire protocol, which are those of the HTTP API too."""
+"""The errors that the wire protocol and the HTTP API share."""
 
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -60,17 +60,18 @@ def validate_fields(schema: type[Model], fields: Any) -> Model:
         return schema.model_validate(fields)
     except ValidationError as error:
         first = error.errors()[0]
-        # The rest of a location is an index, or the member of a union that was tried.
+        # The other parts of a location are list indices, or the union member that was tried.
         path = [key for key in first["loc"] if isinstance(key, str) and key.isidentifier() and key != "str"]
         raise invalid_field(".".join(path) or "request", first["msg"]) from None
 
 
 def quote_text(text: str, limit: int = 80) -> str:
-    """A caller's text, made short and one line for a message."""
+    """Quote a caller's text for an error message, truncated and on one line."""
     return repr(text if len(text) <= limit else text[:limit] + "...")
 
 
 def format_list(names: Iterable[str], limit: int = 20) -> str:
+    """Join the distinct names in sorted order, and count those beyond `limit`."""
     names = sorted(set(names))
     rest = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest

@@ -9,24 +9,24 @@ from omnibus.errors import format_list, quote_text, unsupported_field
 class AudioFormat:
     name: str
     media_type: str
-    codec: str | None = None  # FFmpeg's names; None is plain s16le
+    codec: str | None = None  # The codec and the container have FFmpeg's names. None means plain s16le.
     container: str | None = None
     container_options: dict[str, str] = field(default_factory=dict)
-    bit_rate: int | None = None  # for each channel
+    bit_rate: int | None = None  # bits/s per channel
     only_rate: int | None = None
-    only_channels: int | None = None
+    fixed_channels: int | None = None
 
 
 _FORMATS = (
     AudioFormat("wav", "audio/wav"),
     AudioFormat("pcm", "audio/pcm"),
-    # Without tags, so that files joined end to end still play as one.
+    # Tags are left out, so that concatenated files still play as one.
     AudioFormat("mp3", "audio/mpeg", "libmp3lame", "mp3", {"id3v2_version": "0", "write_xing": "0"}, 64_000),
     # Ogg holds audio back until a page is full, which by default takes a second.
     AudioFormat("opus", "audio/ogg", "libopus", "ogg", {"page_duration": "40000"}, 48_000),
     AudioFormat("aac", "audio/aac", "aac", "adts", bit_rate=64_000),
     AudioFormat("flac", "audio/flac", "flac", "flac", {"metadata_header_padding": "0"}),
-    AudioFormat("mulaw", "audio/basic", "pcm_mulaw", "mulaw", only_rate=8_000, only_channels=1),
+    AudioFormat("mulaw", "audio/basic", "pcm_mulaw", "mulaw", only_rate=8_000, fixed_channels=1),
 )
 FORMATS = {audio_format.name: audio_format for audio_format in _FORMATS}
 

@@ -1,4 +1,4 @@
-"""A job's pixels as the bytes of a file."""
+"""Encodes a job's pixels as an image file."""
 
 import io
 from typing import Any
@@ -12,17 +12,17 @@ IMAGE_FORMATS = ("png", "jpeg", "webp")
 
 
 def image_format_named(name: str) -> str:
-    known = name.lower().replace("jpg", "jpeg")
-    if known not in IMAGE_FORMATS:
+    image_format = name.lower().replace("jpg", "jpeg")
+    if image_format not in IMAGE_FORMATS:
         raise unsupported_field(
             "output_format",
             f"{quote_text(name)} is not served. Set it to one of: {format_list(IMAGE_FORMATS)}.",
         )
-    return known
+    return image_format
 
 
 def encode_image(pixels: NDArray[Any], image_format: str, quality: int = 100) -> bytes:
-    """`quality` is from 0 to 100. A PNG loses nothing, and ignores it."""
+    """Encode an image. `quality` runs from 0 to 100, and PNG, which is lossless, ignores it."""
     file = io.BytesIO()
     Image.fromarray(pixels).save(file, image_format, quality=quality)
     return file.getvalue()

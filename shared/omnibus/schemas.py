@@ -24,9 +24,9 @@ from omnibus.transcripts import TranscriptionRequest
 def _one_of(models: Iterable[type[BaseModel]]) -> dict[str, Any]:
     references, schema = models_json_schema([(model, "validation") for model in models])
     for definition in schema["$defs"].values():
-        # The models default these two for the sender's ease; on the wire they are always there.
-        always = [key for key in ("type", "seq") if key in definition["properties"]]
-        definition["required"] = always + definition.get("required", [])
+        # These two fields have defaults for the sender's convenience, but are required on the wire.
+        required = [key for key in ("type", "seq") if key in definition["properties"]]
+        definition["required"] = required + definition.get("required", [])
     return {"oneOf": list(references.values()), **schema}
 
 

@@ -1,4 +1,4 @@
-"""Cutting text into pieces that a speech model takes one at a time."""
+"""Splits text into the sentences or clauses that a speech model takes one at a time."""
 
 import re
 from collections.abc import Sequence
@@ -15,22 +15,24 @@ _SENTENCE_END = re.compile(
 )
 # A heading, a table's row and a code fence end with their line.
 _LINE_BLOCK = re.compile(r"\s*(?:#{1,6}[ \t]|\||```|~~~).*\n")
-# A full stop after one of these, or after an initial or a list's number, ends no sentence.
+# A full stop after one of these, an initial or a list number does not end a sentence.
 _ABBREVIATION = re.compile(r"\b(?:Mr|Mrs|Ms|Dr|DR|Prof|Gen|Sen|Rev|St|Mt|vs|e\.g|i\.e|[A-HJ-Z])$")
 _LIST_NUMBER = re.compile(r"\s*\d{1,3}")
 _BEFORE_A_NUMBER = re.compile(
     r"\b(?:No|[Aa]pprox|Fig|[Vv]ol|pp|Jan|Feb|Mar|Apr|Jun|Jul|Aug|Sept?|Oct|Nov|Dec)$"
 )
 _CLAUSE_END = re.compile(r"(?:(?<!\d)[,،]|[;:؛])\s|(?<=\d)[,،]\s(?=\D)|[，、；：]")
-_CLAUSE_MARKS = frozenset(",;:—，、；：،؛។။።।")  # the last four end a sentence only before a space
+_CLAUSE_MARKS = frozenset(
+    ",;:—，、；：،؛។။።।"
+)  # The last four marks end a sentence only when a space follows.
 
 
 class Splitter:
-    """Takes text as it is written, and gives each piece once what follows shows where it ends."""
+    """Splits streamed text. A piece is returned once the text after it confirms where it ends."""
 
     def __init__(self, granularity: Literal["none", "sentence", "clause"] = "sentence") -> None:
         self.text = ""
-        self.complete = False  # no more text will be added
+        self.complete = False  # The caller sets this when no more text will be added.
         self.granularity = granularity
         self._position = 0
 
@@ -38,7 +40,7 @@ class Splitter:
         self.text += text
 
     def take(self) -> str | None:
-        """The next piece; None while it is unfinished, or when a complete text has run out."""
+        """Return the next piece, or None if it is unfinished or the complete text is used up."""
         while self._position < len(self.text) and (end := self._piece_end()) is not None:
             piece, self._position = self.text[self._position : end].strip(), end
             if piece:
@@ -57,10 +59,10 @@ class Splitter:
 
 
 def _sentence_end(text: str, start: int, stop: int) -> int | None:
-    """Where the first sentence of `text[start:stop]` ends, if what follows shows that it has."""
+    """Return the end of the first sentence in `text[start:stop]`, if the text after it confirms one."""
     line = _LINE_BLOCK.match(text, start, stop)
     for match in _SENTENCE_END.finditer(text, start, line.end() if line else stop):
-        goes_on = (
+        continues = (
             match[0][0] == "."
             and match[0].count("\n") < 2
             and (
@@ -70,15 +72,15 @@ def _sentence_end(text: str, start: int, stop: int) -> int | None:
                 or (not text[match.end()].isalpha() and _BEFORE_A_NUMBER.search(text, start, match.start()))
             )
         )
-        if not goes_on:
+        if not continues:
             return match.end()
     return line.end() if line else None
 
 
 def best_break(symbols: Sequence[str]) -> int:
-    """Where to cut a sentence that runs on past these letters or phonemes: a clause, else a word."""
-    later_half = range(len(symbols), max(len(symbols) // 2, 1), -1)
-    spaces = [end for end in later_half if symbols[end - 1].isspace()]
+    """Return where to cut an overlong run of letters or phonemes: after a clause, or else a word."""
+    second_half = range(len(symbols), max(len(symbols) // 2, 1), -1)
+    spaces = [end for end in second_half if symbols[end - 1].isspace()]
     clauses = [end for end in spaces if symbols[end - 2] in _CLAUSE_MARKS]
-    marks = [end for end in later_half if symbols[end - 1] in _CLAUSE_MARKS]
+    marks = [end for end in second_half if symbols[end - 1] in _CLAUSE_MARKS]
     return (clauses or spaces or marks or [len(symbols)])[0]

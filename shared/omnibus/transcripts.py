@@ -1,4 +1,4 @@
-"""What the `transcriber` stage is asked, and its frames as a transcript in each format."""
+"""The request schema of the `transcriber` stage, and the formats of a transcript."""
 
 import html
 import json
@@ -24,18 +24,20 @@ TIMED_FORMATS = ("srt", "vtt", "verbose_json")
 
 
 class TranscriptionFields(Request):
-    """What a request for a transcript holds over HTTP and NATS alike."""
+    """The fields of a transcription request that HTTP and NATS share."""
 
-    file: bytes = Field(strict=True, description="A recording, as a file's bytes.")
+    file: bytes = Field(strict=True, description="The bytes of an audio file.")
     language: str | None = Field(
-        default=None, max_length=64, description="A code, or a name in English. Absent: it is detected."
+        default=None,
+        max_length=64,
+        description="A language code, or a name in English. By default it is detected.",
     )
     prompt: str = Field(
         default="", max_length=MAX_PROMPT_CHARACTERS, description="Names and spellings to expect."
     )
     temperature: float = Field(default=0.0, ge=0, le=1)
     timestamp_granularities: list[Literal["segment", "word"]] = Field(
-        default=[], description="With none, up to 10 s of recording is one segment."
+        default=[], description="If this is empty, audio of up to 10 s is one segment."
     )
 
 
@@ -43,12 +45,14 @@ class TranscriptionRequest(TranscriptionFields):
     """A request to the `transcriber` stage."""
 
     task: Literal["transcribe", "translate"] = Field(
-        default="transcribe", description="`translate`: to English."
+        default="transcribe", description="`translate` gives the text in English."
     )
 
 
 @dataclass
 class Transcript:
+    """The collected frames of a transcription."""
+
     text: str = ""
     segments: list[dict[str, Any]] = field(default_factory=list)
     words: list[dict[str, Any]] = field(default_factory=list)
@@ -70,7 +74,7 @@ class Transcript:
             self.end = frame
 
     def written_as(self, name: str, request: TranscriptionRequest) -> str:
-        """`name` is a key of `MEDIA_TYPES`."""
+        """Return the transcript in the format `name`, which is a key of `MEDIA_TYPES`."""
         if name == "text":
             return f"{self.text}\n"
         if name == "srt":
@@ -88,8 +92,8 @@ class Transcript:
             "usage": {"type": "duration", "seconds": math.ceil(seconds)},
         }
         if name == "verbose_json":
-            heard = (self.end.result or {}).get("language_name") or ""
-            language = "english" if request.task == "translate" else heard
+            detected = (self.end.result or {}).get("language_name") or ""
+            language = "english" if request.task == "translate" else detected
             body |= {
                 "task": request.task,
                 "language": language,
@@ -99,14 +103,14 @@ class Transcript:
             body |= {"words": self.words} if "word" in request.timestamp_granularities else {}
         return json.dumps(body, ensure_ascii=False)
 
-    def _cues(self, point: str) -> Iterator[tuple[str, str]]:
+    def _cues(self, mark: str) -> Iterator[tuple[str, str]]:
         for segment in self.segments:
             yield (
-                f"{_clock(segment['start'], point)} --> {_clock(segment['end'], point)}",
+                f"{_timestamp(segment['start'], mark)} --> {_timestamp(segment['end'], mark)}",
                 " ".join(segment["text"].split()),
             )
 
 
-def _clock(seconds: float, point: str) -> str:
+def _timestamp(seconds: float, mark: str) -> str:
     minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
-    return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds // 1000:02}{point}{milliseconds % 1000:03}"
+    return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds // 1000:02}{mark}{milliseconds % 1000:03}"

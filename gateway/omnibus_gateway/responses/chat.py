@@ -1,4 +1,4 @@
-"""A chat's frames as a completion, or as its chunks."""
+"""Turns a chat's frames into a completion, or into streamed chunks."""
 
 import asyncio
 import base64
@@ -23,11 +23,14 @@ from omnibus_gateway.dispatch.calls import AudioCall, Workers
 from omnibus_gateway.responses.reply import Reply
 
 _AUDIO_ID = "audio_"
-_AUDIO_ID_SECONDS = 24 * 3600  # it never expires, but clients expect to be told a time
+_AUDIO_ID_SECONDS = 24 * 3600  # An id never expires, but clients expect an expiry time.
 
 
 def transcript_of(audio_id: str) -> str:
-    """A later turn may name an answer by this id alone. The gateway keeps nothing, so the id holds it."""
+    """Decode the transcript in an audio id.
+
+    A later turn may refer to an answer by this id alone, and the gateway keeps no state.
+    """
     with suppress(ValueError):
         if audio_id.startswith(_AUDIO_ID) and (text := base64.b32decode(audio_id.removeprefix(_AUDIO_ID))):
             return text.decode()
@@ -38,23 +41,26 @@ def transcript_of(audio_id: str) -> str:
 
 @dataclass
 class _Answer:
+    """The output of a chat so far."""
+
     text: str = ""
     reasoning: str = ""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
-    pictures: list[dict[str, Any]] = field(default_factory=list)  # as parts of a message
-    samples: int = 0
+    image_parts: list[dict[str, Any]] = field(default_factory=list)
+    num_samples: int = 0
     end: End = field(default_factory=End)
 
-    async def noting(self, frames: AsyncIterator[Frame]) -> AsyncIterator[Frame]:
+    async def accumulate(self, frames: AsyncIterator[Frame]) -> AsyncIterator[Frame]:
+        """Yield the frames, and add each to this answer."""
         async for frame in frames:
             if isinstance(frame, Text):
                 self.text += frame.text
                 self.reasoning += frame.reasoning or ""
                 self.tool_calls += frame.tool_calls or ()
             elif isinstance(frame, Audio):
-                self.samples += frame.samples.shape[-1]
+                self.num_samples += frame.samples.shape[-1]
             elif isinstance(frame, Image):
-                self.pictures.append(await asyncio.to_thread(_as_part, frame))
+                self.image_parts.append(await asyncio.to_thread(_encode_image_part, frame))
             elif isinstance(frame, End):
                 self.end = frame
             yield frame
@@ -71,41 +77,41 @@ class _Answer:
 
     @property
     def usage(self) -> dict[str, Any]:
-        read, written = self.end.usage.input_tokens or 0, self.end.usage.output_tokens or 0
+        prompt_tokens, completion_tokens = self.end.usage.input_tokens or 0, self.end.usage.output_tokens or 0
         return {
-            "prompt_tokens": read,
-            "completion_tokens": written,
-            "total_tokens": read + written,
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": self.end.usage.cached_tokens or 0},
         }
 
 
 async def send_completion(workers: Workers, call: AudioCall[ChatRequest], reply: Reply) -> None:
-    choice, usage = await workers.whole(call, partial(_collect, call.format))
-    body = _heading("chat.completion", call.model) | {"choices": [choice], "usage": usage}
+    choice, usage = await workers.whole(call, partial(_collect_completion, call.format))
+    body = _common_fields("chat.completion", call.model) | {"choices": [choice], "usage": usage}
     await reply.whole(
         {"Content-Type": "application/json"}, (await asyncio.to_thread(json.dumps, body)).encode()
     )
 
 
-async def _collect(
+async def _collect_completion(
     audio_format: AudioFormat, frames: AsyncIterator[Frame]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     answer, message, metadata = _Answer(), dict[str, Any](role="assistant"), dict[str, Any]()
-    async for frame in (noted := answer.noting(frames)):
-        if isinstance(frame, Audio):  # the rest of the frames are read here
-            data, metadata = await _as_file(frame, noted, audio_format)
+    async for frame in (accumulated := answer.accumulate(frames)):
+        if isinstance(frame, Audio):  # This branch consumes the remaining frames.
+            data, metadata = await _encode_audio_file(frame, accumulated, audio_format)
             message["audio"] = {
                 "id": answer.audio_id,
                 "data": data,
-                "expires_at": _expiry(),
+                "expires_at": _expires_at(),
                 "transcript": answer.text,
             }
     message["content"] = (answer.text.rstrip() or None) if answer.tool_calls else answer.text
-    if answer.pictures:
+    if answer.image_parts:
         message["content"] = [
             *([{"type": "text", "text": answer.text}] if answer.text else []),
-            *answer.pictures,
+            *answer.image_parts,
         ]
     message |= {"tool_calls": answer.tool_calls} if answer.tool_calls else {}
     message |= {"reasoning_content": answer.reasoning} if answer.reasoning else {}
@@ -116,62 +122,68 @@ async def _collect(
 async def send_chunks(
     workers: Workers, call: AudioCall[ChatRequest], as_openai: bool, include_usage: bool, reply: Reply
 ) -> None:
-    """OpenAI's audio is one stream in `delta.audio`. vLLM-Omni's is a file a chunk, as `content`."""
-    heading, answer = _heading("chat.completion.chunk", call.model), _Answer()
-    spoken = as_openai and call.request.wants("audio")
+    """Stream a completion as server-sent events.
+
+    OpenAI sends audio as one PCM stream in `delta.audio`. vLLM-Omni sends a file in each chunk's `content`.
+    """
+    common, answer = _common_fields("chat.completion.chunk", call.model), _Answer()
+    sends_transcript = as_openai and call.request.wants("audio")
     aligner = Base64Aligner()
 
     async with reply.data_stream() as send_data, workers.frames(call) as frames:
 
         async def send(modality: str, delta: dict[str, Any], **fields: Any) -> None:
             choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": None} | fields
-            await send_data(heading | {"modality": modality, "choices": [choice]})
+            await send_data(common | {"modality": modality, "choices": [choice]})
 
         await send("text", {"role": "assistant", "content": ""})
-        async for frame in answer.noting(frames):
-            if isinstance(frame, Text) and (delta := _delta(frame, len(answer.tool_calls), spoken)):
+        async for frame in answer.accumulate(frames):
+            if isinstance(frame, Text) and (
+                delta := _text_delta(frame, len(answer.tool_calls), sends_transcript)
+            ):
                 await send("text", delta)
             elif isinstance(frame, Audio) and as_openai:
-                if not spoken:  # the pipeline speaks unasked
-                    spoken = True
+                if not sends_transcript:  # The pipeline speaks by default, though no audio was requested.
+                    sends_transcript = True
                     await send("text", {"audio": {"transcript": answer.text}})
                 piece = aligner.feed(to_int16(frame.samples).T.astype("<i2").tobytes())
                 await send("audio", {"audio": {"data": base64.b64encode(piece).decode()}})
             elif isinstance(frame, Audio):
-                data, metadata = await _as_file(frame, prepend_frames(End()), call.format)
+                data, metadata = await _encode_audio_file(frame, prepend_frames(End()), call.format)
                 await send("audio", {"content": data}, **metadata)
             elif isinstance(frame, Image):
-                await send("image", {"content": answer.pictures[-1:]})
-        if as_openai and answer.samples:
+                await send("image", {"content": answer.image_parts[-1:]})
+        if as_openai and answer.num_samples:
             data = base64.b64encode(aligner.remainder).decode()
             await send("audio", {"audio": {"id": answer.audio_id, "data": data}})
-            await send("audio", {"audio": {"expires_at": _expiry()}})
+            await send("audio", {"audio": {"expires_at": _expires_at()}})
         await send("text", {}, finish_reason=answer.finish_reason)
         if include_usage:
-            await send_data(heading | {"modality": "text", "choices": [], "usage": answer.usage})
+            await send_data(common | {"modality": "text", "choices": [], "usage": answer.usage})
 
 
-def _delta(frame: Text, calls_so_far: int, spoken: bool) -> dict[str, Any]:
+def _text_delta(frame: Text, num_tool_calls: int, sends_transcript: bool) -> dict[str, Any]:
     calls = frame.tool_calls or []
     delta = {
         "content": frame.text,
-        "audio": spoken and frame.text and {"transcript": frame.text},
+        "audio": sends_transcript and frame.text and {"transcript": frame.text},
         "reasoning_content": frame.reasoning,
         "tool_calls": [
-            {"index": index} | call for index, call in enumerate(calls, calls_so_far - len(calls))
+            {"index": index} | call for index, call in enumerate(calls, num_tool_calls - len(calls))
         ],
     }
     return {key: value for key, value in delta.items() if value}
 
 
-def _as_part(image: Image) -> dict[str, Any]:
+def _encode_image_part(image: Image) -> dict[str, Any]:
     data = base64.b64encode(encode_image(image.pixels, "png")).decode()
     return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
 
 
-async def _as_file(
+async def _encode_audio_file(
     first: Audio, rest: AsyncIterator[Frame], audio_format: AudioFormat
 ) -> tuple[str, dict[str, Any]]:
+    """Return the audio as a file in base64, and the choice's `audio_metadata` field."""
     async with record(prepend_frames(first, rest), audio_format.name) as recording:
         data = "".join([base64.b64encode(chunk).decode() async for chunk in recording.chunks()])
     signal = recording.signal
@@ -183,14 +195,14 @@ async def _as_file(
     return data, {"audio_metadata": metadata | {"frame_count": round(recording.seconds * signal.sample_rate)}}
 
 
-def _heading(kind: str, model: str) -> dict[str, Any]:
+def _common_fields(object_type: str, model: str) -> dict[str, Any]:
     return {
         "id": f"chatcmpl-{secrets.token_hex(12)}",
-        "object": kind,
+        "object": object_type,
         "created": int(time.time()),
         "model": model,
     }
 
 
-def _expiry() -> int:
+def _expires_at() -> int:
     return int(time.time()) + _AUDIO_ID_SECONDS

@@ -23,7 +23,7 @@ from omnibus.protocol.frames import (
     Ready,
 )
 from omnibus.protocol.subjects import is_inbox
-from omnibus.transport.broker import Broker, nobody_listens
+from omnibus.transport.broker import Broker, is_no_responders
 from omnibus_services.runtime.tickets import CLAIM
 
 # Twice as often as the protocol promises: a beat is also how we learn that a caller has gone.
@@ -138,7 +138,7 @@ class ReplyChannel:
         elif message.data == CLAIM:
             if is_inbox(message.reply):
                 await self._hand_over(message.reply)
-        elif nobody_listens(message):
+        elif is_no_responders(message):
             self._stop(OmnibusError("cancelled", "The caller has gone."))
         else:
             try:

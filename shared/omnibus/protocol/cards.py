@@ -1,4 +1,4 @@
-"""A worker's card: what it serves, as it tells NATS's service discovery."""
+"""A worker's card, which tells NATS's service discovery what the worker serves."""
 
 import json
 from collections.abc import Iterable
@@ -8,6 +8,8 @@ from pydantic import BaseModel
 
 
 class Load(BaseModel):
+    """How many requests a worker is running and queueing, and its limits on each."""
+
     running: int
     queued: int
     max_jobs: int
@@ -15,15 +17,15 @@ class Load(BaseModel):
 
 
 class Record(BaseModel):
-    """Since the worker started."""
+    """A worker's request statistics since it started."""
 
     requests: int = 0
-    failures: int = 0  # for which no caller is to blame
-    first_audio: float | None = None  # seconds: the median of the latest
+    failures: int = 0  # Errors that the caller caused are not counted.
+    first_audio: float | None = None  # This is the median over the latest requests, in seconds.
 
 
 class Card(BaseModel):
-    """One live worker."""
+    """Describes one live worker on one subject."""
 
     id: str
     stage: str
@@ -32,7 +34,7 @@ class Card(BaseModel):
     started: int
     capabilities: dict[str, Any]
     load: Load
-    worker: str = ""  # the process, which has a card for each of its subjects
+    worker: str = ""  # This identifies the process, which has a card for each of its subjects.
     record: Record = Record()
 
     @property
@@ -41,7 +43,7 @@ class Card(BaseModel):
 
     @property
     def voices(self) -> list[str]:
-        """A speech model's own voices, built in and precomputed."""
+        """Return a speech model's own voices, both built-in and precomputed."""
         return [
             *self.capabilities.get("supported_speakers", ()),
             *self.capabilities.get("precomputed_speakers", ()),
@@ -49,12 +51,12 @@ class Card(BaseModel):
 
     @property
     def stages(self) -> list[str]:
-        """All that its model needs a worker for."""
+        """Return every stage for which this card's model needs a worker."""
         stages: list[str] = self.capabilities.get("stages", [self.stage])
         return stages
 
     def to_metadata(self) -> dict[str, str]:
-        """Discovery's metadata holds strings alone, so the other values go as JSON."""
+        """Return the card as discovery metadata, which holds only strings. Other values become JSON."""
         fields = self.model_dump().items()
         return {key: value if isinstance(value, str) else json.dumps(value) for key, value in fields}
 
@@ -67,7 +69,7 @@ class Card(BaseModel):
 
 
 def missing(names: Iterable[str], cards: list[Card]) -> set[str]:
-    """The models that have no worker, and the stages that the others lack."""
+    """Return the models that have no worker, and the missing stages of the other models."""
     names, live = set(names), {(card.name, card.stage) for card in cards}
     return (names - {card.name for card in cards}) | {
         f"{card.name} ({stage})"

@@ -1,4 +1,4 @@
-"""What a worker sends to its caller, and what the caller may send back."""
+"""The frames that a worker sends to its caller, and the control messages that the caller sends back."""
 
 from typing import Any, Literal
 
@@ -21,13 +21,13 @@ class Frame(BaseModel):
 
 
 class Ready(Frame):
-    """The worker now takes the parts or the input that the request announced."""
+    """The worker is ready for the parts or the streamed input that the request announced."""
 
     type: Literal["ready"] = "ready"
 
 
 class Audio(Frame):
-    """The next samples: `[n]`, or `[channels, n]`."""
+    """The next chunk of audio, with the shape `[samples]` or `[channels, samples]`."""
 
     type: Literal["audio"] = "audio"
     samples: Tensor
@@ -39,7 +39,7 @@ class Audio(Frame):
 
 
 class Text(Frame):
-    """The next text."""
+    """The next piece of text."""
 
     type: Literal["text"] = "text"
     text: str
@@ -51,7 +51,7 @@ class Text(Frame):
 
 
 class Image(Frame):
-    """One picture: uint8, height x width x 3."""
+    """One image, as uint8 with the shape `[height, width, 3]`."""
 
     type: Literal["image"] = "image"
     index: int
@@ -59,17 +59,20 @@ class Image(Frame):
 
 
 class Codes(Frame):
-    """What a thinker has written for a decoder. The frames up to a `last` are one speech or one picture."""
+    """Codes that a thinker generated for a decoder stage.
+
+    The frames up to one with `last` make one utterance or one image.
+    """
 
     type: Literal["codes"] = "codes"
     stage: Literal["audio-decoder", "image-decoder"]
     codes: list[int]
-    fields: dict[str, Any] = {}  # in the first of them: the rest of the request to that stage
+    fields: dict[str, Any] = {}  # The first frame carries the other fields of the request to that stage.
     last: bool = False
 
 
 class Progress(Frame):
-    """How far a job of known length has come."""
+    """The progress of a job whose number of steps is known."""
 
     type: Literal["progress"] = "progress"
     step: int
@@ -87,12 +90,12 @@ class Part(Frame):
 class Usage(BaseModel):
     input_tokens: int | None = None
     output_tokens: int | None = None
-    cached_tokens: int | None = None  # of the input's
+    cached_tokens: int | None = None  # These are included in `input_tokens`.
     audio_seconds: float | None = None
 
 
 class End(Frame):
-    """The job is done, and its output is whole."""
+    """The job is done, and its output is complete."""
 
     type: Literal["end"] = "end"
     finish_reason: Literal["stop", "length"] = "stop"
@@ -117,7 +120,7 @@ class Cancel(BaseModel):
 
 
 class Credit(BaseModel):
-    """The frames through `seq` are consumed."""
+    """The caller has consumed the frames up to and including `seq`."""
 
     type: Literal["credit"] = "credit"
     seq: NonNegativeInt

@@ -8,12 +8,13 @@ from omnibus.protocol.cards import Card
 
 @dataclass(frozen=True)
 class Kind:
-    name: str  # in messages, and as its key under a stack file's [defaults]
-    stages: tuple[str, ...]  # of two models with one name, the earlier stage's answers
-    stack: str  # a shipped stack that has a model of this kind
-    openai_names: str | None = None  # a pattern for the names that stand for the default model
+    name: str  # Messages use this name, and it is the kind's key under a stack file's [defaults].
+    stages: tuple[str, ...]  # If two models share a name, the one in the earlier stage answers.
+    stack: str  # This shipped stack has a model of the kind.
+    openai_names: str | None = None  # Names that match this pattern stand for the default model.
 
     def among(self, cards: list[Card]) -> list[Card]:
+        """Return the cards of this kind, in the order of `stages`."""
         return [card for stage in self.stages for card in cards if card.stage == stage]
 
     def is_openai_name(self, model: str) -> bool:

@@ -1,11 +1,11 @@
-"""One id for a request, in the logs of every part that works on it."""
+"""The id that names a request in the log of every process that works on it."""
 
 import secrets
 from contextvars import ContextVar
 
 PATTERN = r"^[A-Za-z0-9_.:-]{1,64}$"
 
-# The gateway and the workers set it, and the client sends it on with every call made meanwhile.
+# The gateway and the workers set this, and the client forwards it with every call that they make.
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 

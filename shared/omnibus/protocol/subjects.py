@@ -18,7 +18,7 @@ def check_namespace(namespace: str) -> str:
 
 
 def model_token(name: str) -> str:
-    """A model's name as it stands in a subject."""
+    """Return a model's name as a token of a subject."""
     if not 0 < len(name) <= MAX_NAME_LENGTH:
         raise invalid_field("model", f"A name has 1 to {MAX_NAME_LENGTH} characters.")
     return re.sub(r"[^a-z0-9-]", "_", name.lower())
@@ -41,7 +41,10 @@ def metrics_subject(namespace: str) -> str:
 
 
 def is_inbox(subject: str) -> bool:
-    """Whether a reply may go there. `_R_` is what a broker makes of an inbox in another account."""
+    """Return whether a reply may be sent to `subject`.
+
+    A broker rewrites an inbox of another account to one that starts with `_R_`.
+    """
     tokens = subject.split(".")
     return (
         (tokens[0].startswith("_INBOX") or tokens[0] == "_R_")

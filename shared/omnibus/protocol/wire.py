@@ -1,4 +1,4 @@
-"""Messages as bytes, and the sizes and times that both ends of the wire keep to."""
+"""Message serialization, and the size and time limits that both ends of the wire observe."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
@@ -13,11 +13,11 @@ from omnibus.protocol.frames import Part
 
 MAX_MESSAGE_BYTES = 512 * 1024
 MAX_REQUEST_BYTES = 32 * 1024 * 1024
-# Room for the keys around a part's data or a frame's samples, and for headers that a broker adds.
+# This is reserved for the keys around a part's data or a frame's samples, and for a broker's headers.
 FRAMING_BYTES = 1024
-# A caller that hears nothing for this long takes its worker for lost.
+# A caller that receives nothing for this long considers its worker lost.
 SILENCE_SECONDS = 3.0
-# A caller that neither reads nor sends for this long is given up on.
+# A worker gives up on a caller that neither reads nor sends for this long.
 STALL_SECONDS = 60.0
 # After SIGTERM, the requests already accepted have this long to finish.
 DRAIN_SECONDS = 30
@@ -46,7 +46,7 @@ def unpack(packed: bytes | bytearray) -> dict[str, Any]:
 
 
 def message_limit(max_payload: int) -> int:
-    """The largest message to send whole through a broker that takes `max_payload` bytes."""
+    """Return the size of the largest message that is sent unsplit, given the broker's `max_payload`."""
     return min(MAX_MESSAGE_BYTES, max_payload - FRAMING_BYTES)
 
 
@@ -61,10 +61,10 @@ def too_large() -> OmnibusError:
 
 
 @asynccontextmanager
-async def stall_timeout(complaint: str) -> AsyncIterator[None]:
-    """A frozen caller never vanishes, so every wait for one is bounded."""
+async def stall_timeout(problem: str) -> AsyncIterator[None]:
+    """Bound a wait for the caller, because a frozen caller stays subscribed for ever."""
     try:
         async with asyncio.timeout(STALL_SECONDS):
             yield
     except TimeoutError:
-        raise OmnibusError("caller_stalled", f"The caller {complaint} for {STALL_SECONDS:g} s.") from None
+        raise OmnibusError("caller_stalled", f"The caller {problem} for {STALL_SECONDS:g} s.") from None

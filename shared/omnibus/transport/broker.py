@@ -1,4 +1,4 @@
-"""The connection to NATS, set up alike for callers and workers."""
+"""The connection to NATS, which callers and workers both use."""
 
 import asyncio
 import logging
@@ -28,8 +28,8 @@ _RETRY_SECONDS = 0.25
 log = logging.getLogger(__name__)
 
 
-def nobody_listens(message: Msg) -> bool:
-    """Whether this is the broker's 503: what we sent with this reply subject reached no one."""
+def is_no_responders(message: Msg) -> bool:
+    """Return whether this is the broker's 503, which says that a message we sent had no subscriber."""
     return not message.data and (message.headers or {}).get("Status") == "503"
 
 
@@ -59,23 +59,23 @@ class _Connection(NatsClient):
             writer.transport.abort()
         await super()._attempt_reconnect()
 
-    async def _process_msg(self, *message: Any, **more: Any) -> None:
-        """nats-py stops reading for good at a message that it cannot decode, which any publisher can send."""
+    async def _process_msg(self, *args: Any, **kwargs: Any) -> None:
+        """Drop an undecodable message, which any publisher can send and which ends nats-py's read loop."""
         try:
-            await super()._process_msg(*message, **more)
+            await super()._process_msg(*args, **kwargs)
         except (ValueError, IndexError) as error:
             log.warning("Dropped a message with a malformed subject or header (%s).", type(error).__name__)
 
 
 class Broker:
-    """A connection that reconnects for ever, and fails at once while it is away."""
+    """A connection that reconnects for ever. Its calls fail at once while it is disconnected."""
 
     def __init__(self, url: str) -> None:
         self._url = BrokerUrl.parse(url)
         self.on_outage: Callable[[], None] = lambda: None
         self._nats = _Connection()
-        self.address = ",".join(self._url.servers)  # without credentials, for messages
-        self._refused: TTLCache[str, bool] = TTLCache(1024, ttl=1)
+        self.address = ",".join(self._url.servers)  # This has no credentials, so messages may show it.
+        self._denied_subjects: TTLCache[str, bool] = TTLCache(1024, ttl=1)
         self.outages = 0
 
     @property
@@ -84,12 +84,12 @@ class Broker:
 
     @property
     def closed(self) -> bool:
-        """True after `close`, and after the broker has turned this connection out for good."""
+        """Return whether `close` was called, or the broker has rejected this connection for good."""
         return self._nats.is_closed
 
     @property
     def replicas(self) -> int:
-        """How many brokers are to keep a copy of what we store."""
+        """Return how many brokers should keep a copy of each stream."""
         return self._url.replicas or (3 if self._nats.clustered else 1)
 
     @property
@@ -104,13 +104,16 @@ class Broker:
         return OmnibusError("broker_unavailable", f"The NATS broker at {self.address} is not reachable.")
 
     def check_permitted(self, *subjects: str) -> None:
-        """A broker refuses a message aside, so that whoever waits for its reply has to ask."""
+        """Raise `forbidden` if the broker has just denied access to any of the subjects.
+
+        The broker reports a permissions violation out of band, so whoever waits for a reply must poll this.
+        """
         for subject in subjects:
-            if subject.lower() in self._refused:
+            if subject.lower() in self._denied_subjects:
                 raise OmnibusError("forbidden", f"The broker does not let this user use {subject}.")
 
     async def connect(self) -> None:
-        """To any of the servers. nats-py itself would give up at the first that is frozen."""
+        """Connect to any of the servers. nats-py alone would give up at the first one that is frozen."""
         servers = random.sample(self._url.servers, len(self._url.servers))
         for first in range(len(servers)):
             try:
@@ -131,11 +134,11 @@ class Broker:
                 max_reconnect_attempts=1,
                 reconnect_time_wait=0,
                 ping_interval=2,
-                # With no buffer, nothing stale is replayed after an outage, and `publish` never
-                # waits for a flush, which is where nats-py swallows a task's cancellation.
+                # With no buffer, nothing stale is replayed after an outage. Also, `publish` never waits for a
+                # flush, during which nats-py would swallow a task's cancellation.
                 pending_size=0,
-                error_cb=self._note_error,
-                disconnected_cb=self._note_outage,
+                error_cb=self._on_error,
+                disconnected_cb=self._on_disconnect,
             )
         except BaseException:
             with suppress(OSError):
@@ -145,14 +148,14 @@ class Broker:
         return nats
 
     async def connect_when_up(self) -> None:
-        """For servers, which may be started before their broker."""
-        told = ""
+        """Retry until connected, since a gateway or a worker may start before its broker."""
+        last_logged = ""
         while not self.connected:
             try:
                 await self.connect()
             except OmnibusError as error:
-                if error.message != told:
-                    log.warning("%s Trying until it answers.", told := error.message)
+                if error.message != last_logged:
+                    log.warning("%s Trying until it answers.", last_logged := error.message)
                 await asyncio.sleep(_RETRY_SECONDS)
 
     async def close(self) -> None:
@@ -188,16 +191,16 @@ class Broker:
 
     async def drain(self, subscription: Subscription) -> None:
         """Unsubscribe, but still receive what the broker has already sent."""
-        with suppress(errors.Error):  # the broker may be away
+        with suppress(errors.Error):  # The broker may be unreachable.
             await subscription.drain()  # type: ignore[no-untyped-call]
 
-    async def _note_error(self, error: Exception) -> None:
-        if refusal := re.search(r'permissions violation for \w+ to "(.*?)"', str(error)):
-            self._refused[refusal[1]] = True
+    async def _on_error(self, error: Exception) -> None:
+        if violation := re.search(r'permissions violation for \w+ to "(.*?)"', str(error)):
+            self._denied_subjects[violation[1]] = True
         if self.connected and not isinstance(error, errors.UnexpectedEOF):
             log.warning("NATS: %r", error)
 
-    async def _note_outage(self) -> None:
+    async def _on_disconnect(self) -> None:
         self.outages += 1
         if self._nats.is_reconnecting:
             log.warning("Lost the broker at %s; reconnecting.", self.address)

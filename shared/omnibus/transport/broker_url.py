@@ -1,4 +1,4 @@
-"""One string says all there is to reaching a broker: tls://user:password@a:4222,b:4222?ca=ca.pem"""
+"""Parses a broker's URL, such as tls://user:password@a:4222,b:4222?ca=ca.pem."""
 
 import re
 import ssl
@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from omnibus.errors import SetupError, format_list
 
 _OPTIONS = ("ca", "cert", "key", "creds", "inbox", "replicas")
-# It never repeats the URL, which may hold a password.
+# The message never quotes the URL, which may hold a password.
 _MALFORMED = (
     "A broker's URL is nats://[USER:PASSWORD@]HOST[:PORT], or tls://..., with commas between several and "
     f"then ?OPTION=VALUE for any of: {format_list(_OPTIONS)}. Percent-encode the signs in a password."
@@ -19,18 +19,20 @@ _MALFORMED = (
 
 @dataclass(frozen=True)
 class BrokerUrl:
-    servers: list[str]  # without credentials
-    settings: dict[str, Any] = field(repr=False)  # for nats-py
+    servers: list[str]  # These have no credentials.
+    settings: dict[str, Any] = field(repr=False)  # These are arguments of nats-py's `connect`.
     replicas: int | None
 
     @classmethod
     def parse(cls, url: str) -> Self:
-        """The first scheme and the first credentials hold for every server."""
+        """Parse a URL. The first scheme and the first credentials apply to every server."""
         addresses, _, query = url.strip().partition("?")
         scheme = addresses.partition("://")[0] if "://" in addresses else "nats"
         try:
             options = dict(parse_qsl(query, strict_parsing=bool(query)))
-            parts = [urlsplit("//" + each.strip().rpartition("://")[2]) for each in addresses.split(",")]
+            parts = [
+                urlsplit("//" + address.strip().rpartition("://")[2]) for address in addresses.split(",")
+            ]
             ports = [part.port or 4222 for part in parts]
             replicas = int(options["replicas"]) if "replicas" in options else None
         except ValueError:
@@ -50,12 +52,12 @@ class BrokerUrl:
                 f"{scheme}://{f'[{h}]' if ':' in h else h}:{port}"
                 for h, port in zip(hosts, ports, strict=True)
             ],
-            _identity(unquote(user), password, options) | _tls(scheme, options),
+            _auth_settings(unquote(user), password, options) | _tls_settings(scheme, options),
             replicas,
         )
 
 
-def _identity(user: str, password: str | None, options: dict[str, str]) -> dict[str, Any]:
+def _auth_settings(user: str, password: str | None, options: dict[str, str]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     if password is not None:
         settings = {"user": user, "password": unquote(password)}
@@ -65,13 +67,13 @@ def _identity(user: str, password: str | None, options: dict[str, str]) -> dict[
         if not Path(options["creds"]).is_file():
             raise SetupError(f"The broker's creds: there is no file {options['creds']}.")
         settings["user_credentials"] = options["creds"]
-    # Inboxes under a user's own name are what lets a broker keep users from each other's replies.
+    # An inbox prefix for each user lets a broker keep users from reading each other's replies.
     if inbox := options.get("inbox") or settings.get("user"):
         settings["inbox_prefix"] = "_INBOX." + re.sub(r"[^A-Za-z0-9_-]", "_", inbox[:100])
     return settings
 
 
-def _tls(scheme: str, options: dict[str, str]) -> dict[str, Any]:
+def _tls_settings(scheme: str, options: dict[str, str]) -> dict[str, Any]:
     files = {name: options[name] for name in ("ca", "cert", "key") if name in options}
     if scheme != "tls" and not files:
         return {}

@@ -1,4 +1,4 @@
-"""One attempt at a request: a fresh inbox, and the replies that come to it in order."""
+"""One attempt at a request, with its own inbox and the ordered replies that arrive there."""
 
 import asyncio
 from contextlib import suppress
@@ -10,13 +10,14 @@ from pydantic import BaseModel, ValidationError
 from omnibus.errors import OmnibusError
 from omnibus.protocol import wire
 from omnibus.protocol.frames import REPLIES, Cancel, Credit, End, Error, Frame, Part
-from omnibus.transport.broker import Broker, nobody_listens
+from omnibus.transport.broker import Broker, is_no_responders
 
 if TYPE_CHECKING:
     from nats.aio.subscription import Subscription
 
 _TICK_SECONDS = 0.25
-# Small frames are credited half a window at a time. One this large may take seconds to play, and is at once.
+# Small frames are credited half a window at a time. A frame this large may take seconds to play, so it is
+# credited at once.
 _LARGE_BYTES = 16 * 1024
 
 
@@ -24,35 +25,35 @@ class Exchange:
     def __init__(self, broker: Broker, window: int) -> None:
         self._broker = broker
         self._outages = broker.outages
-        self._messages: asyncio.Queue[Msg | None] = asyncio.Queue()  # None is a tick
+        self._messages: asyncio.Queue[Msg | None] = asyncio.Queue()  # None marks a timer tick.
         self._ticking = False
         self._inbox: Subscription | None = None
         self._subjects: tuple[str, ...] = ()
-        self._control = ""
+        self._control_subject = ""
         self._next_seq = 0
         self._credit_every = max(window // 2, 1)
 
     async def open(self, subject: str, request: bytes) -> None:
-        # A subscription of its own, so that the broker can tell the worker when it has gone.
+        # Each attempt has its own subscription, so the broker can tell the worker when the caller has gone.
         inbox = self._broker.new_inbox()
-        self._inbox = await self._broker.subscribe(inbox, self._collect)
+        self._inbox = await self._broker.subscribe(inbox, self._on_message)
         self._subjects = subject, inbox
         await self._broker.publish(subject, request, inbox)
 
     async def close(self) -> None:
         """Cancel the job, unless it has ended."""
         with suppress(OmnibusError):
-            await self.tell(Cancel())
-        inbox, self._inbox, self._control = self._inbox, None, ""
+            await self.send_control(Cancel())
+        inbox, self._inbox, self._control_subject = self._inbox, None, ""
         if inbox:
             await self._broker.unsubscribe(inbox)
 
-    async def tell(self, message: BaseModel) -> None:
-        if self._control:
-            await self._broker.publish(self._control, wire.pack(wire.as_map(message)))
+    async def send_control(self, message: BaseModel) -> None:
+        if self._control_subject:
+            await self._broker.publish(self._control_subject, wire.pack(wire.as_map(message)))
 
     async def next_frame(self) -> Frame:
-        """The next whole frame of a known type. An `error` frame is raised."""
+        """Return the next frame of a known type, joined from its parts. An `error` frame is raised."""
         pieces = bytearray()
         while True:
             frame = await self._next_numbered()
@@ -60,40 +61,42 @@ class Exchange:
                 pieces += frame.data
                 if not frame.last:
                     continue
-                frame = _known_frame(wire.unpack(pieces) | {"seq": frame.seq})
+                frame = _parse_frame(wire.unpack(pieces) | {"seq": frame.seq})
                 pieces.clear()
             if isinstance(frame, End | Error):
-                self._control = ""
+                self._control_subject = ""
             if isinstance(frame, Error):
                 raise OmnibusError(frame.code, frame.message, frame.param, frame.stage)
             if frame is not None:
                 return frame
 
-    async def _collect(self, message: Msg) -> None:
-        self._control = message.reply or self._control
+    async def _on_message(self, message: Msg) -> None:
+        self._control_subject = message.reply or self._control_subject
         self._messages.put_nowait(message)
 
     async def _next_numbered(self) -> Frame | None:
         while True:
             message = await self._next_message()
-            if nobody_listens(message):
+            if is_no_responders(message):
                 raise OmnibusError("no_worker", "No worker is serving this model.")
             fields, size = wire.unpack(message.data), len(message.data)
-            message.data = b""  # nats-py holds on to each subscription's last message
+            message.data = b""  # nats-py keeps each subscription's last message alive.
             if "seq" in fields:
                 break
         if fields["seq"] != self._next_seq:
             raise OmnibusError("worker_lost", "Part of the worker's output was lost on the way.")
         self._next_seq += 1
-        due = size >= _LARGE_BYTES or self._next_seq % self._credit_every == 0
-        if due and fields.get("type") not in ("end", "error"):
-            with suppress(OmnibusError):  # what has arrived is still good; an outage shows after it
-                await self.tell(Credit(seq=fields["seq"]))
-        return _known_frame(fields)
+        credit_due = size >= _LARGE_BYTES or self._next_seq % self._credit_every == 0
+        if credit_due and fields.get("type") not in ("end", "error"):
+            # The frames that have arrived are still good, and an outage is reported after them.
+            with suppress(OmnibusError):
+                await self.send_control(Credit(seq=fields["seq"]))
+        return _parse_frame(fields)
 
     async def _next_message(self) -> Msg:
-        # Silence is counted in ticks, so that a pause of this process is not blamed on the worker.
-        # The first may have been under way already: a timer for every frame would cost a gateway a tenth.
+        # Silence is counted in ticks, so that a pause of this process is not blamed on the worker. The first
+        # tick may already be under way, since a timer for each frame would cost a gateway a tenth of its
+        # time.
         for _ in range(1 + round(wire.SILENCE_SECONDS / _TICK_SECONDS)):
             if self._inbox is None:
                 raise OmnibusError("cancelled", "The request was cancelled.")
@@ -109,7 +112,8 @@ class Exchange:
         raise OmnibusError("worker_lost", "The worker stopped answering.")
 
 
-def _known_frame(fields: dict[str, Any]) -> Frame | None:
+def _parse_frame(fields: dict[str, Any]) -> Frame | None:
+    """Return the frame, or None if this release does not know its type."""
     schema = REPLIES.get(str(fields.get("type")))
     try:
         frame = schema.model_validate(fields) if schema else None

@@ -1,4 +1,4 @@
-"""Listening sockets, with a plain message when the port cannot be had."""
+"""Opens a listening socket, with a plain message when the port is unavailable."""
 
 import errno
 import socket

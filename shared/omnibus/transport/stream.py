@@ -11,7 +11,7 @@ from omnibus.protocol.request_ids import request_id
 from omnibus.transport.broker import Broker
 from omnibus.transport.exchange import Exchange
 
-# A frozen worker stays in its queue group and swallows its share, so one more try is too few.
+# A frozen worker stays in its queue group and still gets its share of requests, so one retry is too few.
 _ATTEMPTS = 4
 
 
@@ -33,12 +33,12 @@ class Stream:
         self._broker = broker
         self._subject = subject
         self._envelope: dict[str, Any] = {"window": window, "more": more is not None}
-        if named := request_id.get():
-            self._envelope["request_id"] = named
+        if current_id := request_id.get():
+            self._envelope["request_id"] = current_id
         self._packed = wire.pack(request | self._envelope | {"parts": False})
         self._in_parts = len(self._packed) > broker.message_limit
         self._more = more
-        self._inputs: list[Input] = []  # kept, so that another worker can have them too
+        self._inputs: list[Input] = []  # These are kept so that a retry can send them again.
         self._feeder: asyncio.Task[None] | None = None
         self._exchange = Exchange(broker, window)
         self._worker_ready = False
@@ -48,7 +48,7 @@ class Stream:
     async def __aenter__(self) -> Self:
         if len(self._packed) > wire.MAX_REQUEST_BYTES:
             raise wire.too_large()
-        await self._attempt()
+        await self._start_attempt()
         if self._more is not None:
             self._feeder = asyncio.create_task(self._feed(self._more))
         return self
@@ -68,46 +68,46 @@ class Stream:
             frame = await self._next_output()
         except OmnibusError:
             if self._feeder and self._feeder.done():
-                self._feeder.result()  # the input's own failure is the cause
+                self._feeder.result()  # If the input iterator failed, raise its error as the cause.
             raise
-        self._attempts_left, self._packed = 0, b""  # with output given, it cannot be sent again
+        self._attempts_left, self._packed = 0, b""  # A request is not retried once it has given output.
         self._ended = isinstance(frame, End)
         return frame
 
     async def cancel(self) -> None:
-        """Stop the job, unless it has ended. Reading on raises `cancelled`."""
+        """Stop the job, unless it has ended. Any further read raises `cancelled`."""
         self._attempts_left = 0
         if self._feeder and not self._feeder.done():
             self._feeder.cancel()
             self._feeder = None
         await self._exchange.close()
 
-    async def _attempt(self) -> None:
+    async def _start_attempt(self) -> None:
         await self._exchange.close()
         self._attempts_left -= 1
         self._worker_ready = False
         self._exchange = Exchange(self._broker, self._envelope["window"])
-        opening = wire.pack(self._envelope | {"parts": True}) if self._in_parts else self._packed
-        await self._exchange.open(self._subject, opening)
+        first_message = wire.pack(self._envelope | {"parts": True}) if self._in_parts else self._packed
+        await self._exchange.open(self._subject, first_message)
 
     async def _next_output(self) -> Frame:
         while True:
             try:
                 frame = await self._exchange.next_frame()
             except OmnibusError as error:
-                # A pipeline has already tried again for the stage that it lost.
-                ours = error.stage in (None, self._subject.split(".")[2])
-                if error.code != "worker_lost" or not ours or not self._attempts_left:
+                # A pipeline has already retried the stage that it lost.
+                lost_own_worker = error.stage in (None, self._subject.split(".")[2])
+                if error.code != "worker_lost" or not lost_own_worker or not self._attempts_left:
                     raise
-                await self._attempt()
+                await self._start_attempt()
                 continue
             if not isinstance(frame, Ready):
                 return frame
             if self._in_parts:
                 for part in wire.split(self._packed, self._broker.message_limit):
-                    await self._exchange.tell(part)
+                    await self._exchange.send_control(part)
             for message in self._inputs:
-                await self._exchange.tell(message)
+                await self._exchange.send_control(message)
             self._worker_ready = True
 
     async def _feed(self, pieces: AsyncIterable[str | list[int]]) -> None:
@@ -124,13 +124,13 @@ class Stream:
         message.seq = len(self._inputs)
         self._inputs.append(message)
         if self._worker_ready:
-            await self._exchange.tell(message)
+            await self._exchange.send_control(message)
 
 
 async def watched(
     frames: AsyncIterator[Frame], on_progress: Callable[[Progress], Awaitable[None]]
 ) -> AsyncGenerator[Frame, None]:
-    """The frames, with those of progress taken out and shown."""
+    """Pass each `Progress` frame to `on_progress`, and yield the others."""
     async for frame in frames:
         if isinstance(frame, Progress):
             await on_progress(frame)
@@ -141,9 +141,9 @@ async def watched(
 async def prepend_frames(
     first: Frame, rest: AsyncIterator[Frame] | None = None
 ) -> AsyncGenerator[Frame, None]:
-    """Puts back a frame that was read to see what it is."""
+    """Yield a frame that was read ahead, and then the rest."""
     yield first
-    del first  # a stream may last an hour
+    del first  # The stream may last an hour, so free the frame now.
     if rest:
         async for frame in rest:
             yield frame

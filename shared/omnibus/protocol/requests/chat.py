@@ -1,4 +1,4 @@
-"""What the `thinker` and `pipeline` stages are asked."""
+"""The request schema of the `thinker` and `pipeline` stages."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -9,14 +9,15 @@ from omnibus.protocol.requests.base import Request, SampleRate, SampleType, Seed
 from omnibus.protocol.requests.decoders import ImageDecodingFields
 
 _OFF: tuple[Any, ...] = (False, [], "none")
-# Fields that would change the answer, each with the values that would not. No reply has room for these...
-_NEVER_SERVED: dict[str, tuple[Any, ...]] = {
+# These tables map each field that would change the answer to its neutral values, which are accepted. No reply
+# frame can carry what the first table's fields ask for.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "n": (1,),
     "best_of": (1,),
     **dict.fromkeys(("logprobs", "top_logprobs", "prompt_logprobs", "echo"), _OFF),
     **dict.fromkeys(("functions", "function_call", "web_search_options"), _OFF),
 }
-# ...and these, only a server that we forward to may serve.
+# Only an upstream server that requests are proxied to can honour these fields.
 CONSTRAINTS: dict[str, tuple[Any, ...]] = {
     "response_format": ({"type": "text"},),
     "reasoning_effort": (),
@@ -29,7 +30,7 @@ CONSTRAINTS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("chat_template", "continue_final_message", "documents", "truncate_prompt_tokens"), _OFF),
     **dict.fromkeys(("use_beam_search", "mirostat", "dry_multiplier", "xtc_probability"), _OFF),
 }
-_NOT_FOR_PICTURES: dict[str, tuple[Any, ...]] = {
+_UNSUPPORTED_FOR_IMAGES: dict[str, tuple[Any, ...]] = {
     "num_outputs_per_prompt": (1,),
     "true_cfg_scale": (1,),
     "negative_prompt": ("",),
@@ -42,7 +43,7 @@ class TextPart(Request):
 
 
 class InputAudio(Request):
-    data: bytes = Field(strict=True, description="A recording, as a file's bytes.")
+    data: bytes = Field(strict=True, description="The bytes of an audio file.")
 
 
 class AudioPart(Request):
@@ -51,7 +52,7 @@ class AudioPart(Request):
 
 
 class InputImage(Request):
-    data: bytes = Field(strict=True, description="A picture, as a file's bytes.")
+    data: bytes = Field(strict=True, description="The bytes of an image file.")
 
 
 class ImagePart(Request):
@@ -88,7 +89,7 @@ class Message(Request):
     tool_call_id: str | None = None
 
     def as_text(self) -> dict[str, Any]:
-        """As every chat template and server takes it."""
+        """Return the message with plain text content, which every chat template and server accepts."""
         text = "\n".join(part.text for part in self.content if isinstance(part, TextPart))
         role = "system" if self.role == "developer" else self.role
         return self.model_dump(exclude_none=True) | {"role": role, "content": text}
@@ -103,18 +104,18 @@ _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 
 
 class ThinkingFields(Request):
-    """How the answer is written. An absent setting of sampling is the model's own."""
+    """The settings of text generation. An absent sampling parameter takes the model's default."""
 
     max_tokens: int | None = Field(
         default=None,
         ge=1,
         lt=2**31,
         validation_alias=AliasChoices("max_completion_tokens", "max_tokens"),
-        description="Absent: the model's own limit, or its context.",
+        description="The default is the model's own limit, or else its context length.",
     )
     temperature: float | None = Field(default=None, ge=0, le=2)
     top_p: float | None = Field(default=None, ge=0, le=1)
-    top_k: int | None = Field(default=None, ge=-1, lt=2**31, description="0 or -1: no limit.")
+    top_k: int | None = Field(default=None, ge=-1, lt=2**31, description="0 and -1 mean no limit.")
     min_p: float | None = Field(default=None, ge=0, le=1)
     frequency_penalty: _Penalty = None
     presence_penalty: _Penalty = None
@@ -126,7 +127,9 @@ class ThinkingFields(Request):
     stop: Annotated[
         list[_Stop], Field(max_length=16), BeforeValidator(_as_stops, json_schema_input_type=str | list[str])
     ] = []
-    ignore_eos: bool = Field(default=False, description="Write on to `max_tokens`, as a benchmark needs.")
+    ignore_eos: bool = Field(
+        default=False, description="Keep generating until `max_tokens`, as a benchmark needs."
+    )
     tools: list[dict[str, Any]] = []
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
@@ -134,27 +137,29 @@ class ThinkingFields(Request):
 
     @model_validator(mode="before")
     @classmethod
-    def _one_limit(cls, fields: Any) -> Any:
-        """Of the two names, the unused one would stay as an extra, and win when the request is passed on."""
+    def _merge_token_limits(cls, fields: Any) -> Any:
+        """Give both names one value, since the unused one stays as an extra and wins when forwarded."""
         if isinstance(fields, dict) and fields.get("max_completion_tokens") is not None:
             return fields | {"max_tokens": fields["max_completion_tokens"]}
         return fields
 
 
-def _voice_name(voice: Any) -> Any:
+def _unwrap_voice_id(voice: Any) -> Any:
     return voice.get("id", voice) if isinstance(voice, dict) else voice
 
 
-_Voice = Annotated[str | None, BeforeValidator(_voice_name)]
+_Voice = Annotated[str | None, BeforeValidator(_unwrap_voice_id)]
 
 
 class AudioSettings(Request):
     voice: _Voice = None
-    format: str = Field(default="wav", description="Over HTTP alone; frames hold samples.")
+    format: str = Field(
+        default="wav", description="This applies only over HTTP, since frames hold raw samples."
+    )
 
 
 class SpeakingFields(Request):
-    """Whether and how the answer is spoken."""
+    """The settings that decide whether and how the answer is spoken."""
 
     modalities: list[Literal["text", "audio", "image"]] | None = Field(default=None, min_length=1)
     audio: AudioSettings = AudioSettings()
@@ -165,7 +170,8 @@ class SpeakingFields(Request):
     sample_rate: SampleRate = None
     dtype: SampleType = "float32"
     sampling_params_list: list[dict[str, Any]] | None = Field(
-        default=None, description="The first is the thinker's settings. No later stage samples tokens."
+        default=None,
+        description="The first entry is the thinker's sampling parameters. No later stage samples tokens.",
     )
 
     @property
@@ -173,7 +179,10 @@ class SpeakingFields(Request):
         return self.audio.voice or self.voice
 
     def wants(self, modality: str, by_default: bool = False) -> bool:
-        """vLLM-Omni's clients, known by its fields, expect every output unless they say otherwise."""
+        """Return whether the answer should include `modality`.
+
+        vLLM-Omni's clients, which are recognised by their fields, expect every modality by default.
+        """
         if self.modalities:
             return modality in self.modalities
         return by_default or self.voice is not None or self.sampling_params_list is not None
@@ -182,16 +191,16 @@ class SpeakingFields(Request):
 class ChatRequest(ThinkingFields, SpeakingFields, ImageDecodingFields):
     """A request to the `thinker` or the `pipeline` stage."""
 
-    model_config = ConfigDict(extra="allow")  # so that what is not served can be refused
+    model_config = ConfigDict(extra="allow")  # Extras are kept so that they can be refused.
 
     messages: list[Message] = Field(min_length=1)
     codes: bool = Field(
-        default=False, description="The caller of a thinker takes speech and pictures as `codes` frames."
+        default=False, description="Whether a thinker sends its speech and images as `codes` frames."
     )
 
     @model_validator(mode="before")
     @classmethod
-    def _as_vllm_omni_sizes_pictures(cls, fields: Any) -> Any:
+    def _read_vllm_omni_image_fields(cls, fields: Any) -> Any:
         match fields:
             case {"extra_body": dict(extra)}:
                 fields = extra | {key: value for key, value in fields.items() if value is not None}
@@ -202,7 +211,7 @@ class ChatRequest(ThinkingFields, SpeakingFields, ImageDecodingFields):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_the_first_stages_settings(cls, fields: Any) -> Any:
+    def _merge_first_sampling_params(cls, fields: Any) -> Any:
         match fields:
             case {"sampling_params_list": [dict(first), *_]}:
                 return first | {key: value for key, value in fields.items() if value is not None}
@@ -211,9 +220,9 @@ class ChatRequest(ThinkingFields, SpeakingFields, ImageDecodingFields):
     @classmethod
     def parse(cls, fields: Any) -> Self:
         request = validate_fields(cls, fields)
-        request._refuse(_NEVER_SERVED)
+        request._refuse(_UNSUPPORTED)
         if "image" in (request.modalities or ()):
-            request._refuse(_NOT_FOR_PICTURES | ({} if request.size else {"width": (), "height": ()}))
+            request._refuse(_UNSUPPORTED_FOR_IMAGES | ({} if request.size else {"width": (), "height": ()}))
         if any(
             not isinstance(tool.get("function"), dict) or "name" not in tool["function"]
             for tool in request.tools
@@ -230,7 +239,7 @@ class ChatRequest(ThinkingFields, SpeakingFields, ImageDecodingFields):
         return [part for message in self.messages for part in message.content if isinstance(part, AudioPart)]
 
     def refuse_images(self) -> None:
-        """For a model that neither sees nor makes any."""
+        """Refuse image input and output, for a model that supports neither."""
         if any(isinstance(part, ImagePart) for message in self.messages for part in message.content):
             raise unsupported_field("messages", "This model takes no images. Leave them out.")
         if "image" in (self.modalities or ()):
@@ -239,9 +248,9 @@ class ChatRequest(ThinkingFields, SpeakingFields, ImageDecodingFields):
     def refuse_constraints(self) -> None:
         self._refuse(CONSTRAINTS)
 
-    def _refuse(self, harmless: dict[str, tuple[Any, ...]]) -> None:
+    def _refuse(self, neutral_values: dict[str, tuple[Any, ...]]) -> None:
         for name, value in (self.model_extra or {}).items():
-            if name in harmless and value not in harmless[name]:
+            if name in neutral_values and value not in neutral_values[name]:
                 raise unsupported_field(
                     name, "This would change the answer, and is not served. Leave it out."
                 )

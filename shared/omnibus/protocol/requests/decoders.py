@@ -1,4 +1,4 @@
-"""What the `audio-decoder` and `image-decoder` stages are asked."""
+"""The request schemas of the `audio-decoder` and `image-decoder` stages."""
 
 from typing import Annotated
 
@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, field_validator
 from omnibus.protocol.requests.base import Request, SampleRate, SampleType, Seed, Speed, voice_name
 from omnibus.protocol.requests.image_size import check_size, parse_size
 
-MAX_CODES = 90_000  # of speech, which is an hour at 25 a second
+MAX_CODES = 90_000  # This is an hour of speech at 25 codes a second.
 MAX_SIDE = 2048
 
 
@@ -15,13 +15,13 @@ class AudioDecoderRequest(Request):
     """A request to the `audio-decoder` stage."""
 
     codes: list[NonNegativeInt] = Field(
-        default=[], max_length=MAX_CODES, description="The speech's units. With `more`, the first of them."
+        default=[], max_length=MAX_CODES, description="The speech codes. With `more`, further codes follow."
     )
     voice: Annotated[str | None, BeforeValidator(voice_name)] = Field(
-        default=None, description="One of the model's voices, or an upload. Absent: its first."
+        default=None, description="One of the model's voices, or an upload. The default is the model's first."
     )
     ref_audio: bytes | None = Field(
-        default=None, strict=True, description="A recording to clone, as a file's bytes."
+        default=None, strict=True, description="The bytes of an audio file with the voice to clone."
     )
     speed: Speed = 1.0
     sample_rate: SampleRate = None
@@ -29,15 +29,17 @@ class AudioDecoderRequest(Request):
 
 
 class ImageDecodingFields(Request):
-    """How a picture is made of its codes."""
+    """The settings for decoding an image from its codes."""
 
     size: str | None = Field(
-        default=None, description="WIDTHxHEIGHT in pixels. Absent or `auto`: the model's."
+        default=None, description="WIDTHxHEIGHT in pixels. By default, or with `auto`, the model chooses."
     )
     num_inference_steps: int | None = Field(
-        default=None, ge=1, le=200, description="Absent: the model's own."
+        default=None, ge=1, le=200, description="The default is the model's own."
     )
-    guidance_scale: float | None = Field(default=None, ge=0, le=20, description="Absent: the model's own.")
+    guidance_scale: float | None = Field(
+        default=None, ge=0, le=20, description="The default is the model's own."
+    )
 
     @field_validator("size")
     @classmethod
@@ -55,6 +57,6 @@ class ImageDecodingFields(Request):
 class ImageDecoderRequest(ImageDecodingFields):
     """A request to the `image-decoder` stage."""
 
-    codes: list[NonNegativeInt] = Field(description="The picture's codes, row by row.")
-    ratio: str = Field(default="1:1", description="WIDTH:HEIGHT, as the thinker wrote it.")
+    codes: list[NonNegativeInt] = Field(description="The image's codes, row by row.")
+    ratio: str = Field(default="1:1", description="WIDTH:HEIGHT, as the thinker generated it.")
     seed: Seed = None

@@ -2,11 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import (
-    AliasChoices,
-    Field,
-    field_validator,
-)
+from pydantic import AliasChoices, Field, field_validator
 
 from omnibus.protocol.requests.base import NegativePrompt, PromptText, Request, Seed
 from omnibus.protocol.requests.image_size import check_size, parse_size
@@ -19,7 +15,7 @@ class Lora(Request):
     path: str | None = Field(
         default=None,
         validation_alias=AliasChoices("path", "local_path"),
-        description="In place of `name`: the source that the worker lists it with.",
+        description="The source that the worker lists for the LoRA, as an alternative to `name`.",
     )
     scale: float = Field(default=1.0, ge=-10, le=10)
 
@@ -27,30 +23,35 @@ class Lora(Request):
 class ImageRequest(Request):
     """A request to the `vision` stage."""
 
-    prompt: PromptText = Field(description="What the picture is to show.")
+    prompt: PromptText = Field(description="A description of the image.")
     negative_prompt: NegativePrompt = None
-    n: int = Field(default=1, ge=1, le=10, description="How many pictures.")
+    n: int = Field(default=1, ge=1, le=10, description="The number of images.")
     size: str = Field(default="auto", description="WIDTHxHEIGHT in pixels, or `auto` for the model's own.")
     num_inference_steps: int | None = Field(
-        default=None, ge=1, le=200, description="Absent: the model's own."
+        default=None, ge=1, le=200, description="The default is the model's own."
     )
     guidance_scale: float | None = Field(
-        default=None, ge=0, le=20, description="How closely to follow `prompt`. Absent: the model's own."
+        default=None,
+        ge=0,
+        le=20,
+        description="How closely to follow `prompt`. The default is the model's own.",
     )
     true_cfg_scale: float | None = Field(
         default=None,
         ge=0,
         le=20,
-        description="Above 1, a model with distilled guidance heeds `negative_prompt`.",
+        description="Above 1, a guidance-distilled model applies `negative_prompt`.",
     )
     flow_shift: float | None = Field(
         default=None, gt=0, le=100, description="Shifts a flow model's steps towards the noisy end."
     )
     seed: Seed = None
     lora: Lora | None = None
-    generator_device: Literal["cpu"] = Field(default="cpu", description="Noise is always drawn on the CPU.")
+    generator_device: Literal["cpu"] = Field(default="cpu", description="Noise is always sampled on the CPU.")
     layers: int | None = Field(default=None, description="No model makes layers, so any number is an error.")
-    extra_params: dict[str, Any] = Field(default={}, description="No model takes any, so any is an error.")
+    extra_params: dict[str, Any] = Field(
+        default={}, description="No model takes extra parameters, so any key is an error."
+    )
 
     @field_validator("size")
     @classmethod

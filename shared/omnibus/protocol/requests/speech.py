@@ -2,14 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AliasChoices,
-    Field,
-    field_validator,
-)
+from pydantic import AliasChoices, Field, field_validator
 
 from omnibus.protocol.requests.base import (
-    ONE_EMBEDDING,
+    UNBATCH_EMBEDDING,
     Request,
     SampleRate,
     SampleType,
@@ -23,16 +19,18 @@ MAX_OPENING_PIECES, MAX_OPENING_CHARACTERS = 8, 1024
 
 
 class SpeechFields(Request):
-    """What a request for speech holds over HTTP and NATS alike."""
+    """The fields of a speech request that HTTP and NATS share."""
 
     input: str = Field(max_length=MAX_INPUT_CHARACTERS, description="The text to speak.")
     voice: str | None = Field(
         default=None,
         validation_alias=AliasChoices("voice", "speaker"),
-        description="One of the model's voices, in any case. Absent or `default`: its first.",
+        description="One of the model's voices, in any case. `default`, or no value, selects the first.",
     )
     instructions: str | None = Field(
-        default=None, max_length=4096, description="How to speak. Dropped by a model that takes none."
+        default=None,
+        max_length=4096,
+        description="How to speak. A model that takes no instructions ignores them.",
     )
     speed: Speed = 1.0
     seed: Seed = None
@@ -40,36 +38,41 @@ class SpeechFields(Request):
     language: str | None = Field(
         default=None,
         max_length=64,
-        description="A name in English, or a code. Absent or `Auto`: the voice's.",
+        description="A name in English, or a code. `Auto`, or no value, selects the voice's language.",
     )
     normalize: bool = Field(
         default=True, description="False speaks Markdown and numbers as they are written."
     )
     task_type: Literal["CustomVoice", "VoiceDesign", "Base"] | None = None
-    ref_text: str | None = Field(default=None, max_length=4096, description="What `ref_audio` says.")
-    speaker_embedding: Annotated[list[float] | None, ONE_EMBEDDING] = Field(
+    ref_text: str | None = Field(default=None, max_length=4096, description="The transcript of `ref_audio`.")
+    speaker_embedding: Annotated[list[float] | None, UNBATCH_EMBEDDING] = Field(
         default=None, max_length=8192, description="A voice, for a model that takes an embedding."
     )
     x_vector_only_mode: bool = Field(
-        default=False, description="Clone from the sound of a sample, not its words."
+        default=False, description="Clone from the speaker embedding alone, without a transcript."
     )
     non_streaming_mode: bool | None = Field(
         default=None,
-        description="Whether the model reads all of a segment before it speaks. Not the transport.",
+        description="Whether the model prefills a segment's whole text. It does not affect delivery.",
     )
     max_new_tokens: int | None = Field(
         default=None,
         ge=1,
         le=4096,
-        description="The most frames to make, in place of the limit that the text gives.",
+        description="The most codec frames to generate. The default follows from the text's length.",
     )
     initial_codec_chunk_frames: int | None = Field(
-        default=None, ge=0, le=4096, description="Frames in the first chunk of audio. Absent or 0: one."
+        default=None,
+        ge=0,
+        le=4096,
+        description="The codec frames in the first chunk of audio. 0, or no value, means one.",
     )
     extra_params: dict[str, bool | float | str | None] = Field(
         default={}, max_length=64, description="The model's own settings, such as `temperature`."
     )
-    word_timestamps: bool = Field(default=False, description="No model times words, so true is an error.")
+    word_timestamps: bool = Field(
+        default=False, description="No model gives word timestamps, so true is an error."
+    )
 
     @field_validator("voice", mode="before")
     @classmethod
@@ -82,10 +85,10 @@ class SpeechRequest(SpeechFields):
 
     dtype: SampleType = "float32"
     ref_audio: bytes | None = Field(
-        default=None, strict=True, description="A recording to clone, as a file's bytes."
+        default=None, strict=True, description="The bytes of an audio file with the voice to clone."
     )
     opening: list[Annotated[str, Field(max_length=MAX_OPENING_CHARACTERS)]] = Field(
         default=[],
         max_length=MAX_OPENING_PIECES,
-        description="The `input` of the first requests like this one. The voice that they invented goes on.",
+        description="The `input` of a text's first requests, so that this one keeps their sampled voice.",
     )

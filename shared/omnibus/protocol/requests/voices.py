@@ -1,11 +1,11 @@
-"""Uploaded voices: their names, what is known of one, and the requests of the `voices` service."""
+"""The names and metadata of uploaded voices, and the request schemas of the `voices` service."""
 
 import unicodedata
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, Field, FiniteFloat
 
-from omnibus.protocol.requests.base import ONE_EMBEDDING, Request
+from omnibus.protocol.requests.base import UNBATCH_EMBEDDING, Request
 
 MAX_SAMPLE_BYTES = 10 * 1024 * 1024
 MAX_VOICES = 1000
@@ -13,7 +13,7 @@ MAX_NAME_CHARACTERS = 100
 
 
 def fold_name(name: str) -> str:
-    """Names that differ only in case, in Unicode composition or in outer spaces are one name."""
+    """Normalize a name, so that case, Unicode composition and outer spaces make no difference."""
     return unicodedata.normalize("NFC", unicodedata.normalize("NFD", name.strip()).lower())
 
 
@@ -26,7 +26,7 @@ def _check_name(name: str) -> str:
 
 
 class VoiceInfo(BaseModel):
-    """An upload, without its data."""
+    """The metadata of an uploaded voice."""
 
     name: str
     consent: str
@@ -40,31 +40,33 @@ class VoiceInfo(BaseModel):
 
 
 class AddVoice(Request):
-    """Store a sample or an embedding under a name, in place of any upload that has it."""
+    """Store reference audio or an embedding under a name, replacing any upload of that name."""
 
     name: Annotated[str, Field(max_length=MAX_NAME_CHARACTERS), AfterValidator(_check_name)]
     consent: str = Field(min_length=1, max_length=1024, description="Your record of the speaker's consent.")
     audio_sample: bytes | None = Field(
-        default=None, strict=True, description="An audio file: 1 to 30 s, 10 MiB."
+        default=None, strict=True, description="An audio file of 1 to 30 s and at most 10 MiB."
     )
-    speaker_embedding: Annotated[list[FiniteFloat] | None, ONE_EMBEDDING] = Field(
+    speaker_embedding: Annotated[list[FiniteFloat] | None, UNBATCH_EMBEDDING] = Field(
         default=None, min_length=1, max_length=4096
     )
-    ref_text: str | None = Field(default=None, max_length=4096, description="What the sample says.")
+    ref_text: str | None = Field(default=None, max_length=4096, description="The transcript of the sample.")
     speaker_description: str | None = Field(default=None, max_length=1024)
     created_at: int | None = Field(
         default=None,
         ge=0,
         lt=2**63,
-        description="For restoring a backup: it keeps this date, and is not checked against the live models.",
+        description="This restores a backup: the voice keeps this date, and no live model checks it.",
     )
 
 
 class NamedVoice(Request):
-    """Get or remove an upload."""
+    """Get or remove an uploaded voice."""
 
     name: str = Field(max_length=MAX_NAME_CHARACTERS)
 
 
 class ListVoices(Request):
-    model: str | None = Field(default=None, description="Only this model's own voices, beside the uploads.")
+    model: str | None = Field(
+        default=None, description="List only this model's own voices beside the uploads."
+    )
