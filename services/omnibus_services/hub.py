@@ -8,25 +8,25 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub as hf  # each name in it is loaded on first use, which most commands never make
+import huggingface_hub as hf  # Its names load lazily, and most commands use none of them.
 from tqdm import tqdm
 
 from omnibus.errors import SetupError
 from omnibus_services.spec import loading
 
-PIPELINE_INDEX = "model_index.json"  # names the parts of a checkpoint that diffusers saved
-SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model")  # settings and tokenizers
+PIPELINE_INDEX = "model_index.json"  # This file lists the components of a diffusers checkpoint.
+SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model")  # These are configs and tokenizers.
 _WEIGHTS = "model.safetensors"
 # With none of these, transformers makes a tokenizer that drops every word.
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model")
-# Of a checkpoint that transformers saved: no code, no pickles, and no second copy in a subfolder.
+# These patterns leave out a transformers checkpoint's code, pickles and copies in subfolders.
 _CHECKPOINT = (*SMALL_FILES, _WEIGHTS, "model-*.safetensors")
 
 log = logging.getLogger(__name__)
 
 
 class NoSuchFileError(SetupError):
-    """The repository is there, and the file is not."""
+    """The repository exists, but the file does not."""
 
 
 def cached_file(repository: str, filename: str) -> Path | None:
@@ -35,70 +35,78 @@ def cached_file(repository: str, filename: str) -> Path | None:
 
 
 def hub_file(repository: str, filename: str) -> Path:
-    """A file that is on disk is used as it is, so that a start needs no network."""
+    """Return the path of a hub file, downloading it only if it is not cached."""
     if cached := cached_file(repository, filename):
         return cached
-    with downloading(repository, filename):
-        # This fails at once, where the download would retry aloud for half a minute.
+    with _explain_download_errors(repository, filename):
+        # This fails at once, whereas the download would log retries for half a minute.
         hf.get_hf_file_metadata(hf.hf_hub_url(repository, filename))
         log.info("Downloading %s from %s", filename, repository)
-        # The hub's own bar hides itself from logs, which is where a container shows its start.
+        # The hub's own progress bar is hidden without a terminal, as in a container's log.
         return Path(hf.hf_hub_download(repository, filename, tqdm_class=tqdm))
 
 
 def checkpoint_file(source: str, filename: str) -> Path:
-    """A file of a checkpoint that is a folder or a hub id."""
+    """Return a file of a checkpoint, whose source is a folder or a hub id."""
     return Path(source, filename) if Path(source).is_dir() else hub_file(source, filename)
 
 
 def checkpoint_folder(source: str, *parts: Sequence[str]) -> Path:
-    """A checkpoint that transformers saved, from a folder or a hub id. A whole one needs no network.
+    """Return the folder of a transformers checkpoint. A complete one on disk needs no network.
 
-    Each of `parts` is a further file that it must have, under any of the names given.
+    Each of `parts` lists the alternative names of one more file that the checkpoint must have.
     """
     if Path(source).is_dir():
-        return _whole(Path(source), parts)
+        return _check_checkpoint(Path(source), parts)
     names = [name for part in parts for name in part]
-    return _snapshot(
+    return _download_snapshot(
         source,
-        lambda folder: _whole(Path(folder), parts),
+        lambda folder: _check_checkpoint(Path(folder), parts),
         allow_patterns=[*_CHECKPOINT, *names],
         ignore_patterns=[] if any("/" in name for name in names) else ["*/*"],
     )
 
 
 def checkpoint_part(source: str, part: str, *needed: str) -> Path:
-    """The settings and safetensors under one folder of a checkpoint. `needed` are globs in that folder."""
+    """Return a checkpoint's subfolder, with its configs and safetensors. Each `needed` glob must match."""
 
-    def whole(checkpoint: str) -> Path:
+    def check_complete(checkpoint: str) -> Path:
         for pattern in needed:
             if not any(Path(checkpoint, part).glob(pattern)):
                 raise SetupError(f"{Path(checkpoint, part)} has no {pattern}. Download it again.")
         return Path(checkpoint, part)
 
     if Path(source).is_dir():
-        return whole(source)
-    return _snapshot(source, whole, allow_patterns=[f"{part}/*.json", f"{part}/*.safetensors"])
+        return check_complete(source)
+    return _download_snapshot(
+        source, check_complete, allow_patterns=[f"{part}/*.json", f"{part}/*.safetensors"]
+    )
 
 
 def checkpoint_files(source: str, *patterns: str) -> Path:
-    """A checkpoint in a layout of its own. Each glob must match, and the first is a small file's name."""
+    """Return the folder of a checkpoint in a custom layout.
 
-    def whole(folder: str) -> Path:
+    Each glob must match a file. The first must be the exact name of a small file, which fixes the commit.
+    """
+
+    def check_complete(folder: str) -> Path:
         for pattern in patterns:
             if not has_files(Path(folder), pattern):
                 raise SetupError(f"{folder} has no {pattern}. Download it again.")
         return Path(folder)
 
     return (
-        whole(source)
+        check_complete(source)
         if Path(source).is_dir()
-        else _snapshot(source, whole, patterns[0], allow_patterns=patterns)
+        else _download_snapshot(source, check_complete, patterns[0], allow_patterns=patterns)
     )
 
 
 def pipeline_folder(source: str, variant: str | None) -> Path:
-    """A checkpoint that diffusers saved. Its own download would also take the copies for other libraries."""
+    """Return the folder of a diffusers checkpoint.
+
+    diffusers' own download would also fetch the copies of the weights for other libraries.
+    """
     if Path(source).is_dir():
         return Path(source)
     with loading(path := hub_file(source, PIPELINE_INDEX), "a diffusers pipeline"):
@@ -107,24 +115,30 @@ def pipeline_folder(source: str, variant: str | None) -> Path:
             for part, entry in json.loads(path.read_bytes()).items()
             if isinstance(entry, list) and entry[0]
         ]
-    folder = path.parent  # named after its commit: the parts must be those that this index names
+    # The folder is named after the index's commit, from which the components must also come.
+    folder = path.parent
 
     def download(patterns: list[str]) -> None:
         with suppress(OSError, hf.errors.CachedRepoTreeNotFoundError):
-            hf.get_cached_repo_tree(source, revision=folder.name)  # without it, any folder passes for whole
+            # Without a cached file listing, any folder would pass as complete.
+            hf.get_cached_repo_tree(source, revision=folder.name)
             hf.snapshot_download(source, revision=folder.name, allow_patterns=patterns, local_files_only=True)
             return
-        with downloading(source, "the weights"):
+        with _explain_download_errors(source, "the weights"):
             hf.snapshot_download(source, revision=folder.name, allow_patterns=patterns, tqdm_class=tqdm)
 
     patterns = [PIPELINE_INDEX, *(f"{part}/{file}" for part in parts for file in SMALL_FILES)]
     download(patterns)
-    lacking = [part for part in parts if (folder / part / "config.json").exists()]  # as only networks have
+    # Only the components that have weights have a config.json.
+    without_weights = [part for part in parts if (folder / part / "config.json").exists()]
     stems = [f"*model.{variant}", "*model"] if variant else ["*model"]
-    for stem, suffix in product(stems, ("safetensors", "bin")):  # each part takes the first that it has
+    # Each component takes the first of these kinds of file that it has.
+    for stem, suffix in product(stems, ("safetensors", "bin")):
         files = (f"{stem}.{suffix}", f"{stem}-*-of-?????.{suffix}")
-        download(patterns := patterns + [f"{part}/{file}" for part in lacking for file in files])
-        if not (lacking := [part for part in lacking if not has_files(folder / part, *files)]):
+        download(patterns := patterns + [f"{part}/{file}" for part in without_weights for file in files])
+        if not (
+            without_weights := [part for part in without_weights if not has_files(folder / part, *files)]
+        ):
             break
     return folder
 
@@ -133,16 +147,18 @@ def has_files(folder: Path, *patterns: str) -> bool:
     return any(any(folder.glob(pattern)) for pattern in patterns)
 
 
-def _snapshot(source: str, whole: Callable[[str], Path], config: str = "config.json", **wanted: Any) -> Path:
+def _download_snapshot(
+    source: str, check_complete: Callable[[str], Path], config: str = "config.json", **filters: Any
+) -> Path:
     with suppress(OSError, SetupError):
-        return whole(hf.snapshot_download(source, local_files_only=True, **wanted))
-    # The rest comes from the commit of the config, which may be here already. A mirror's listing can lag.
+        return check_complete(hf.snapshot_download(source, local_files_only=True, **filters))
+    # The other files come from the commit of the config, which may be cached. A mirror's listing can lag.
     commit = hub_file(source, config).parent.name
-    with downloading(source, "the weights"):
-        hf.get_hf_file_metadata(hf.hf_hub_url(source, config))  # fails at once, as above
+    with _explain_download_errors(source, "the weights"):
+        hf.get_hf_file_metadata(hf.hf_hub_url(source, config))  # This fails at once, as in `hub_file`.
         log.info("Downloading %s", source)
-        folder = hf.snapshot_download(source, revision=commit, tqdm_class=tqdm, **wanted)
-    return whole(folder)
+        folder = hf.snapshot_download(source, revision=commit, tqdm_class=tqdm, **filters)
+    return check_complete(folder)
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -152,7 +168,7 @@ def weight_files(folder: Path) -> list[Path]:
         return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
 
 
-def _whole(folder: Path, parts: Sequence[Sequence[str]]) -> Path:
+def _check_checkpoint(folder: Path, parts: Sequence[Sequence[str]]) -> Path:
     for path in (folder / "config.json", folder / "tokenizer_config.json", *weight_files(folder)):
         if not path.is_file():
             raise SetupError(
@@ -165,7 +181,7 @@ def _whole(folder: Path, parts: Sequence[Sequence[str]]) -> Path:
 
 
 @contextmanager
-def downloading(repository: str, what: str) -> Iterator[None]:
+def _explain_download_errors(repository: str, what: str) -> Iterator[None]:
     from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError
 
     try:
@@ -177,7 +193,7 @@ def downloading(repository: str, what: str) -> Iterator[None]:
             f"{repository} is gated. Accept its terms at https://huggingface.co/{repository}, then set "
             "HF_TOKEN to a token of that account from https://huggingface.co/settings/tokens."
         ) from None
-    except Exception as error:  # the hub's client lets its transport's errors through
+    except Exception as error:  # The hub's client does not wrap its transport's errors.
         cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
         raise SetupError(
             f"Cannot download {what} from {repository}; check the name and the network ({cause})."

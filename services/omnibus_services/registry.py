@@ -1,8 +1,8 @@
-"""One row a model family: how to recognise its checkpoint, and what to import.
+"""The model families: how to recognise the checkpoints of each, and which package serves them.
 
-A family's package has a light module, `files`, with its `Options` and `fetch(spec)`, and a heavy
-one, `adapter`, with `load(spec)`, which only the family's own worker imports. A family of several stages
-has a module named after each in place of `adapter`.
+A family's package has a light module, `files`, with `Options` and `fetch(spec)`, and a heavy module,
+`adapter`, with `load(spec)`. Only the family's own worker imports `adapter`. A family with several stages has
+a module named after each stage in place of `adapter`.
 """
 
 import importlib
@@ -33,10 +33,11 @@ class Family:
     name: str
     stages: tuple[str, ...]
     package: str
-    hub_names: str | None  # a pattern for the other names that it goes by; None if it goes by none at all
-    marker: str = ""  # a glob for a file that only its checkpoints have...
-    marker_says: str = ""  # ...or a pattern for what only theirs say in it
-    torch: bool = False  # it needs that extra, and takes a GPU where there is one
+    # Sources that match this pattern belong to the family. With None, it has no short name either.
+    hub_names: str | None
+    marker: str = ""  # This glob matches a file that identifies the family's checkpoints.
+    marker_says: str = ""  # If this pattern is set, the marker file's content must match it too.
+    torch: bool = False  # The family needs the `torch` extra, and uses a GPU if there is one.
     default_model: str = (
         ""  # A family that is named after an architecture sets its default model's name here.
     )
@@ -62,7 +63,7 @@ class Family:
         self.pull(spec)
 
     def pull(self, spec: ModelSpec) -> None:
-        """The same, on a machine that need not be able to run it."""
+        """Do as `fetch` does, on a machine that need not be able to run the model."""
         importlib.import_module(f"{self.package}.files").fetch(spec)
 
     def load(self, spec: ModelSpec, client: Client) -> Service:
@@ -70,24 +71,25 @@ class Family:
         return service
 
     def services(self, spec: ModelSpec, client: Client) -> list[Service]:
-        """The model, warmed up, in the stage that serves it. A pipeline answers for further stages."""
-        self.fetch(spec)  # so that a mistake shows before the slow imports
-        # OpenMP's threads wait for each other by spinning. A long spin halves a model's speed beside another
-        # worker; with none, as when a second thread has a team too, it loses a quarter. So the spin is
-        # short, and the model loads on a thread that then ends.
+        """Load and warm up the model, and return its stage's services. A pipeline may have several."""
+        self.fetch(spec)  # This comes first, so that a mistake shows before the slow imports.
+        # OpenMP threads spin while they wait for each other. A long spin halves a model's speed beside
+        # another worker. No spin, which is what OpenMP falls back to when a second thread also has a team,
+        # costs a quarter. So the spin is short, and the model loads on a thread that then ends.
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
         stage = (spec.stage or self.stages[0]).replace("-", "_")
         module = importlib.import_module(f"{self.package}.{stage if spec.stage else 'adapter'}")
         with ThreadPoolExecutor(1) as thread:
             adapter = thread.submit(module.load, spec).result()
-        served = importlib.import_module(f"omnibus_services.{stage}.stage").serving(adapter, client)
-        services: list[Service] = served if isinstance(served, list) else [served]
+        created = importlib.import_module(f"omnibus_services.{stage}.stage").serving(adapter, client)
+        services: list[Service] = created if isinstance(created, list) else [created]
         for service in services if spec.stage else ():
-            service.capabilities["stages"] = list(self.stages)  # so that anyone can tell if one is missing
+            # This lets any caller tell when a stage is missing.
+            service.capabilities["stages"] = list(self.stages)
         return services
 
 
-# The first that fits a checkpoint takes it.
+# The first family that matches a checkpoint serves it.
 FAMILIES = (
     Family(
         name="piper",
@@ -246,15 +248,16 @@ def family_by_name(source: str) -> Family | None:
 
 
 def family_of(source: str) -> Family:
+    """Return the family that serves a short name, a local path or a hub id."""
     if family := family_by_name(source):
         return family
     path = Path(source)
     if path.exists():
         folder = path if path.is_dir() else path.parent
-        family, source = _recognised(folder.glob), str(folder)
-    elif _HUB_ID.fullmatch(source):  # the cache first, so that a second start needs no network
-        family = _recognised(partial(_marker_of, source, cached_file)) or _recognised(
-            partial(_marker_of, source, hub_file)
+        family, source = _match_marker(folder.glob), str(folder)
+    elif _HUB_ID.fullmatch(source):  # Try the cache first, so that a second start needs no network.
+        family = _match_marker(partial(_hub_marker_files, source, cached_file)) or _match_marker(
+            partial(_hub_marker_files, source, hub_file)
         )
     else:
         names = format_list(family.short_name for family in FAMILIES if family.hub_names and family.marker)
@@ -266,7 +269,7 @@ def family_of(source: str) -> Family:
     return family
 
 
-def _recognised(files: Callable[[str], Iterable[Path]]) -> Family | None:
+def _match_marker(files: Callable[[str], Iterable[Path]]) -> Family | None:
     for family in (family for family in FAMILIES if family.marker):
         for file in files(family.marker):
             if not family.marker_says or re.search(family.marker_says.encode(), file.read_bytes()):
@@ -274,7 +277,7 @@ def _recognised(files: Callable[[str], Iterable[Path]]) -> Family | None:
     return None
 
 
-def _marker_of(repository: str, get: Callable[[str, str], Path | None], marker: str) -> list[Path]:
+def _hub_marker_files(repository: str, get: Callable[[str, str], Path | None], marker: str) -> list[Path]:
     with suppress(NoSuchFileError):
         if "*" not in marker and (file := get(repository, marker)):
             return [file]

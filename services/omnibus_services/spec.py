@@ -1,4 +1,4 @@
-"""What an operator asks a worker to load."""
+"""The description of a model to load, and the checks and errors of loading it."""
 
 import difflib
 from collections.abc import Iterator
@@ -20,16 +20,18 @@ class ModelSpec:
     dtype: str | None = None
     gpu_memory_utilization: float | None = None
     enforce_eager: bool = False
-    options: dict[str, Any] = field(default_factory=dict)  # the family's own
-    stage: str | None = None  # of a model that has several
+    options: dict[str, Any] = field(default_factory=dict)  # The family's `Options` validates these.
+    stage: str | None = None  # This is set only for a model that has several stages.
 
 
 def read_settings(schema: type[Model], table: dict[str, Any], where: str) -> Model:
     """Validate a table of settings, in which an unknown key is an error that suggests the right one."""
     for key in table.keys() - schema.model_fields.keys():
-        close = difflib.get_close_matches(key, schema.model_fields, n=1)
+        similar = difflib.get_close_matches(key, schema.model_fields, n=1)
         hint = (
-            f"Did you mean {close[0]!r}?" if close else f"The keys are: {format_list(schema.model_fields)}."
+            f"Did you mean {similar[0]!r}?"
+            if similar
+            else f"The keys are: {format_list(schema.model_fields)}."
         )
         raise SetupError(f"{where}: unknown key {quote_text(key)}. {hint}")
     try:
@@ -42,7 +44,7 @@ def read_settings(schema: type[Model], table: dict[str, Any], where: str) -> Mod
 
 
 def require_cpu(spec: ModelSpec) -> None:
-    """For the families that run on onnxruntime."""
+    """Refuse any device but the CPU and any dtype but float32, as the ONNX families must."""
     if spec.device not in (None, "cpu"):
         raise SetupError(f"{spec.name} runs on the CPU, not on {spec.device!r}. Leave the device out.")
     if spec.dtype not in (None, "auto", "float32"):
@@ -51,7 +53,7 @@ def require_cpu(spec: ModelSpec) -> None:
 
 @contextmanager
 def loading(path: Path, kind: str) -> Iterator[None]:
-    """Turns whatever a library makes of a damaged file into one line that names it."""
+    """Turn any error that a library raises while it loads `path` into a one-line `SetupError`."""
     try:
         yield
     except SetupError:
@@ -67,6 +69,6 @@ def loading(path: Path, kind: str) -> Iterator[None]:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """By its words, since the CPU's allocator has no class of error of its own."""
-    by_text = any(words in str(error) for words in ("allocate memory", "out of memory"))
+    """Recognise an out-of-memory error by its text, since the CPU allocator has no exception class."""
+    by_text = any(phrase in str(error) for phrase in ("allocate memory", "out of memory"))
     return by_text or isinstance(error, MemoryError)

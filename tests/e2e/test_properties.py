@@ -14,7 +14,7 @@ from omnibus.protocol.frames import REPLIES
 from omnibus.protocol.requests.voices import fold_name
 from omnibus.text import MAX_SENTENCE_CHARACTERS, Splitter
 from omnibus.voice_store import VoiceStore
-from omnibus_services.runtime.reply_channel import _fitted
+from omnibus_services.runtime.reply_channel import split_frame
 from tests.e2e.voices.test_store import info
 from tests.support.bucket import values
 from tests.support.fuzzing import prose
@@ -24,7 +24,7 @@ limits = st.integers(wire.FRAMING_BYTES + 64, 3000)
 
 
 def through_the_wire(frame, limit):
-    messages = [wire.pack(fields | {"seq": 2**40}) for fields in _fitted(frame, limit)]
+    messages = [wire.pack(fields | {"seq": 2**40}) for fields in split_frame(frame, limit)]
     assert max(map(len, messages)) <= limit
     frames = [REPLIES[fields["type"]].model_validate(fields) for fields in map(wire.unpack, messages)]
     if frames[0].type != "part":

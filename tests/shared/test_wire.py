@@ -31,12 +31,10 @@ def test_a_malformed_tensor_is_refused(change):
 
 
 def test_any_bytes_unpack_to_a_map_or_to_our_error():
-    chance, codes = random.Random(0), set()
+    rng, codes = random.Random(0), set()
     for _ in range(5000):
         try:
-            assert isinstance(
-                wire.unpack(chance.choice([b"", b"\x81"]) + chance.randbytes(chance.randrange(8))), dict
-            )
+            assert isinstance(wire.unpack(rng.choice([b"", b"\x81"]) + rng.randbytes(rng.randrange(8))), dict)
         except OmnibusError as error:
             codes.add(error.code)
     assert codes == {"invalid_request"}

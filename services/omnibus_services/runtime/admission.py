@@ -1,4 +1,4 @@
-"""How many jobs a worker runs, and which of those that it holds is next."""
+"""Admission control, which limits a worker's running jobs and orders its waiting requests."""
 
 import asyncio
 from dataclasses import dataclass, field
@@ -6,71 +6,71 @@ from dataclasses import dataclass, field
 from omnibus.errors import OmnibusError
 from omnibus.protocol.cards import Load
 
-# A free slot waits this long for the shared queue to name the oldest request of all replicas. Then it
-# goes to the oldest here, so nothing depends on JetStream but the order.
-_QUEUE_SECONDS = 0.05
+# A free admission slot waits this long for the shared queue to name the oldest request of all replicas. It
+# then goes to the oldest local request, so only the order depends on JetStream.
+_TICKET_WAIT_SECONDS = 0.05
 
 
 @dataclass(eq=False)
 class AdmissionSlot:
-    """A request's claim on a slot."""
+    """A request's right to run, which it either holds or is waiting for."""
 
     control: str
     admitted: asyncio.Event = field(default_factory=asyncio.Event)
-    has_ticket: bool = False  # in the shared queue
-    redeemed: bool = False  # a worker has taken that ticket, and so disposes of it
+    has_ticket: bool = False  # The request has a ticket in the shared queue.
+    ticket_taken: bool = False  # A worker has pulled that ticket, and will acknowledge it.
 
 
 class Admission:
     def __init__(self, max_jobs: int, max_queue: int) -> None:
         self.load = Load(running=0, queued=0, max_jobs=max_jobs, max_queue=max_queue)
-        self.held: dict[str, AdmissionSlot] = {}  # by control subject, the oldest first
-        self.room = asyncio.Event()
-        self.room.set()
+        self.waiting: dict[str, AdmissionSlot] = {}  # The keys are control subjects, oldest first.
+        self.has_capacity = asyncio.Event()
+        self.has_capacity.set()
         self._timer: asyncio.TimerHandle | None = None
 
-    def enter(self, place: AdmissionSlot, moved: bool) -> None:
-        """Admit or hold a request. One that has `moved` here was accepted before, and is never refused."""
+    def enter(self, slot: AdmissionSlot, moved: bool) -> None:
+        """Admit or queue a request. One that `moved` here was already accepted, and is never refused."""
         load = self.load
-        if place.admitted.is_set():
+        if slot.admitted.is_set():
             return
         if not moved and load.running + load.queued >= load.max_jobs + load.max_queue:
             raise OmnibusError("overloaded", "The worker and its queue are full. Try again shortly.")
-        self.held[place.control] = place
-        self._fill()
+        self.waiting[slot.control] = slot
+        self._admit_waiting()
 
-    def admit(self, place: AdmissionSlot) -> None:
-        """Out of its turn here, since its ticket has come. There must be room."""
-        self._admit(place)
-        self._fill()
+    def admit(self, slot: AdmissionSlot) -> None:
+        """Admit a request ahead of the local order, because its ticket came up. There must be capacity."""
+        self._admit(slot)
+        self._admit_waiting()
 
-    def leave(self, place: AdmissionSlot) -> None:
-        if place.admitted.is_set():
-            place.admitted.clear()
+    def leave(self, slot: AdmissionSlot) -> None:
+        if slot.admitted.is_set():
+            slot.admitted.clear()
             self.load.running -= 1
-        elif self.held.get(place.control) is place:
-            del self.held[place.control]
-        self._fill()
+        elif self.waiting.get(slot.control) is slot:
+            del self.waiting[slot.control]
+        self._admit_waiting()
 
-    def _admit(self, place: AdmissionSlot) -> None:
-        self.held.pop(place.control, None)
+    def _admit(self, slot: AdmissionSlot) -> None:
+        self.waiting.pop(slot.control, None)
         self.load.running += 1
-        place.admitted.set()
+        slot.admitted.set()
 
-    def _fill(self, patient: bool = True) -> None:
-        while self.held and self.load.running < self.load.max_jobs:
-            oldest = next(iter(self.held.values()))
-            if patient and oldest.has_ticket:
+    def _admit_waiting(self, wait_for_tickets: bool = True) -> None:
+        while self.waiting and self.load.running < self.load.max_jobs:
+            oldest = next(iter(self.waiting.values()))
+            if wait_for_tickets and oldest.has_ticket:
                 break
             self._admit(oldest)
-        self.load.queued = len(self.held)
+        self.load.queued = len(self.waiting)
         if self.load.running < self.load.max_jobs:
-            self.room.set()
+            self.has_capacity.set()
         else:
-            self.room.clear()
-        if self.held and self.room.is_set():
+            self.has_capacity.clear()
+        if self.waiting and self.has_capacity.is_set():
             self._timer = self._timer or asyncio.get_running_loop().call_later(
-                _QUEUE_SECONDS, self._fill, False
+                _TICKET_WAIT_SECONDS, self._admit_waiting, False
             )
         elif self._timer:
             self._timer.cancel()

@@ -1,7 +1,7 @@
 """Answers NATS's service discovery with a worker's card.
 
-nats-py's own `micro` replies to any subject and fixes its metadata at the start. We reply only
-to inboxes, and the card's load is current.
+nats-py's own `micro` replies to any subject, and fixes its metadata at the start. This module replies only to
+inboxes, and reports the current load.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""A worker has no port, so it shows a health check that it is alive by touching a file."""
+"""The liveness check of a worker, which has no port and so touches a file periodically."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -23,8 +23,8 @@ async def heartbeat_file(file: Path | None) -> AsyncIterator[None]:
             await asyncio.to_thread(file.touch)
     except OSError as error:
         raise SetupError(f"Cannot write {file}: {error.strerror}. Choose another --health-file.") from None
-    touching = asyncio.create_task(keep_touching())
+    task = asyncio.create_task(keep_touching())
     try:
         yield
     finally:
-        touching.cancel()
+        task.cancel()

@@ -1,7 +1,7 @@
-"""The words in which a model's code for one request is written.
+"""The types with which a model's code for one request is written.
 
-A job is a plain generator. It yields a `Call` to have work done on the device, a `Wait` for
-something off it, and frames for its caller, of which an `End` is the last.
+A job is a plain generator. It yields a `Call` to run work on a device thread, a `Wait` to await something on
+the event loop, and frames for its caller, the last of which is an `End`.
 """
 
 import time
@@ -21,14 +21,14 @@ class Batched:
 
     run: Callable[[list[Any]], Sequence[Any]]
     max_batch: int
-    stateless: bool  # if so, a failed batch can be tried again one member at a time
+    stateless: bool  # A stateless batch that fails is retried one call at a time.
 
 
 @dataclass(frozen=True)
 class Reporting:
-    """An operation that cannot pause, such as a library's own loop, and sends its frames as it goes.
+    """An operation that cannot pause, such as a library's own loop, and sends frames while it runs.
 
-    It is given its argument and a function that sends one. That raises once the job is cancelled.
+    `run` receives its argument and a function that sends a frame, which raises once the job is cancelled.
     """
 
     run: Callable[[Any, Callable[[Frame], None]], Any]
@@ -41,9 +41,8 @@ class Call:
     operation: Batched | Reporting | Callable[[Any], Any]
     argument: Any
     key: Hashable = None
-    abort: Callable[[], None] | None = (
-        None  # cuts a long run short, from another thread, if its job is cancelled
-    )
+    # If the job is cancelled, another thread calls this to interrupt a long operation.
+    abort: Callable[[], None] | None = None
 
 
 @dataclass(frozen=True)
@@ -57,20 +56,20 @@ Job = Generator[Call | Wait | Frame, Any, None]
 
 
 def run_inline(job: Job) -> list[Frame]:
-    """Run a job of calls on this thread, as a warm-up does."""
+    """Run a job on this thread, as a warm-up does, and return its frames. A `Wait` is skipped."""
     frames: list[Frame] = []
     run_inline_for_result(job, frames.append)
     return frames
 
 
 def run_inline_for_result(
-    work: Generator[Any, Any, Result], report: Callable[[Frame], None] = lambda _: None
+    generator: Generator[Any, Any, Result], report: Callable[[Frame], None] = lambda _: None
 ) -> Result:
-    """The same for a part of a job, which returns something."""
+    """Run a part of a job on this thread, and return the generator's return value."""
     result = None
     while True:
         try:
-            item, result = work.send(result), None
+            item, result = generator.send(result), None
         except StopIteration as end:
             return cast("Result", end.value)
         if isinstance(item, Call):
@@ -80,7 +79,7 @@ def run_inline_for_result(
 
 
 def run_calls(calls: list[Call], report: Callable[[Frame], None]) -> Sequence[Any]:
-    """The result of each call of one batch."""
+    """Run one batch, and return the result of each call."""
     operation = calls[0].operation
     if isinstance(operation, Batched):
         return operation.run([call.argument for call in calls])

@@ -1,4 +1,4 @@
-"""A worker's line to the caller of one job: numbered frames out, control messages in."""
+"""A worker's channel to the caller of one job. It sends numbered frames and receives control messages."""
 
 import asyncio
 import time
@@ -26,12 +26,12 @@ from omnibus.protocol.subjects import is_inbox
 from omnibus.transport.broker import Broker, is_no_responders
 from omnibus_services.runtime.tickets import CLAIM
 
-# Twice as often as the protocol promises: a beat is also how we learn that a caller has gone.
-BEAT_SECONDS = 0.5
-# Beyond this, a reader that stalls makes the broker hold up all of the worker's other callers.
+# This is twice as often as the protocol promises, since a heartbeat also detects a caller that has gone.
+HEARTBEAT_SECONDS = 0.5
+# Beyond this, a stalled reader makes the broker block all of the worker's other callers.
 MAX_UNWINDOWED_BYTES = 20 * 1024 * 1024
 
-_WAIT = wire.pack(wire.as_map(Heartbeat()))
+_HEARTBEAT = wire.pack(wire.as_map(Heartbeat()))
 _ECHO = wire.pack({"type": "echo"})
 _SEQ_BYTES = len(wire.pack({"seq": 2**63}))
 
@@ -51,10 +51,10 @@ class ReplyChannel:
         self._control = control
         self._stop = stop
         self._hand_over = hand_over
-        self._sent = 0
+        self._frames_sent = 0
         self._sent_bytes = 0
         self._sent_at = time.monotonic()
-        self._consumed = 0
+        self._frames_consumed = 0
         self._credited = asyncio.Event()
         self._echoed = asyncio.Event()
         self._parts: asyncio.Queue[Part] = asyncio.Queue()
@@ -63,45 +63,48 @@ class ReplyChannel:
         self._received_bytes = 0
 
     @asynccontextmanager
-    async def attended(self) -> AsyncIterator[None]:
-        """Listen to the caller, and tell it that the job is alive."""
+    async def open(self) -> AsyncIterator[None]:
+        """Receive control messages and send heartbeats until the block ends."""
         subscription = await self._broker.subscribe(self._control, self._receive)
-        beating = asyncio.create_task(self._keep_beating())
+        heartbeats = asyncio.create_task(self._heartbeat_loop())
         try:
             yield
         finally:
-            beating.cancel()
+            heartbeats.cancel()
             await self._broker.unsubscribe(subscription)
 
-    async def beat(self) -> None:
-        await self._publish(_WAIT)
+    async def send_heartbeat(self) -> None:
+        await self._publish(_HEARTBEAT)
 
-    async def confirm_present(self) -> None:
-        """If the caller has gone, the broker's 503 for this beat stops the job before our echo is back."""
+    async def confirm_caller(self) -> None:
+        """Return only if the caller is still subscribed.
+
+        If it has gone, the broker's 503 for the heartbeat stops the job before the echo comes back.
+        """
         self._echoed.clear()
-        await self.beat()
+        await self.send_heartbeat()
         await self._broker.publish(self._control, _ECHO)
         await self._echoed.wait()
 
     async def send(self, frame: Frame) -> None:
         """Send a frame of any size, as the caller's credit allows."""
-        for fields in _fitted(frame, self._broker.message_limit):
+        for fields in split_frame(frame, self._broker.message_limit):
             if self.window is None and self._sent_bytes > MAX_UNWINDOWED_BYTES:
                 message = "window: Output beyond 20 MiB needs a `window` in the request, and `credit`."
                 raise OmnibusError("window_required", message, "window")
-            while self.window is not None and self._sent - self._consumed >= self.window:
+            while self.window is not None and self._frames_sent - self._frames_consumed >= self.window:
                 self._credited.clear()
                 async with wire.stall_timeout("took no output"):
                     await self._credited.wait()
             await self._send_numbered(fields)
 
     async def fail(self, error: OmnibusError, stage: str) -> None:
-        """An error needs no credit, or a stalled caller could never be told."""
+        """Send an error without waiting for credit, so that even a stalled caller is told."""
         frame = Error(code=error.code, message=error.message, param=error.param, stage=error.stage or stage)
         await self._send_numbered(wire.as_map(frame))
 
     async def receive_request(self) -> dict[str, Any]:
-        """Ask for a request that comes in parts."""
+        """Send `ready`, and receive a request that comes in parts."""
         await self.send(Ready())
         packed = bytearray()
         while True:
@@ -116,21 +119,21 @@ class ReplyChannel:
             return await self._inputs.get()
 
     async def _send_numbered(self, fields: dict[str, Any]) -> None:
-        packed = wire.pack(fields | {"seq": self._sent})
+        packed = wire.pack(fields | {"seq": self._frames_sent})
         await self._publish(packed)
-        self._sent += 1
+        self._frames_sent += 1
         self._sent_bytes += len(packed)
 
     async def _publish(self, packed: bytes) -> None:
         self._sent_at = time.monotonic()
         await self._broker.publish(self._inbox, packed, self._control)
 
-    async def _keep_beating(self) -> None:
-        with suppress(OmnibusError):  # the worker stops its jobs when the broker goes
+    async def _heartbeat_loop(self) -> None:
+        with suppress(OmnibusError):  # The worker stops its jobs when it loses the broker.
             while True:
-                await asyncio.sleep(self._sent_at + BEAT_SECONDS - time.monotonic())
-                if time.monotonic() - self._sent_at >= BEAT_SECONDS:
-                    await self.beat()
+                await asyncio.sleep(self._sent_at + HEARTBEAT_SECONDS - time.monotonic())
+                if time.monotonic() - self._sent_at >= HEARTBEAT_SECONDS:
+                    await self.send_heartbeat()
 
     async def _receive(self, message: Msg) -> None:
         if message.data == _ECHO:
@@ -142,27 +145,27 @@ class ReplyChannel:
             self._stop(OmnibusError("cancelled", "The caller has gone."))
         else:
             try:
-                self._obey(wire.unpack(message.data), len(message.data))
+                self._handle_message(wire.unpack(message.data), len(message.data))
             except OmnibusError as error:
                 self._stop(error)
 
-    def _obey(self, fields: dict[str, Any], size: int) -> None:
+    def _handle_message(self, fields: dict[str, Any], size: int) -> None:
         schema = CONTROLS.get(str(fields.get("type")))
-        given = {key: value for key, value in fields.items() if value is not None}
-        match validate_fields(schema, given) if schema else None:
+        non_null = {key: value for key, value in fields.items() if value is not None}
+        match validate_fields(schema, non_null) if schema else None:
             case Cancel():
                 raise OmnibusError("cancelled", "The request was cancelled.")
             case Credit(seq=seq):
-                self._consumed = max(self._consumed, min(seq + 1, self._sent))
+                self._frames_consumed = max(self._frames_consumed, min(seq + 1, self._frames_sent))
                 self._credited.set()
             case Part() as part:
-                self._count(part, len(part.data))
+                self._check_and_count(part, len(part.data))
                 self._parts.put_nowait(part)
             case Input() as more:
-                self._count(more, size)
+                self._check_and_count(more, size)
                 self._inputs.put_nowait(more)
 
-    def _count(self, message: Part | Input, size: int) -> None:
+    def _check_and_count(self, message: Part | Input, size: int) -> None:
         if message.seq != (expected := self._received[message.type]):
             raise invalid_field("seq", f"Expected {message.type} {expected}, but got {message.seq}.")
         self._received[message.type] += 1
@@ -171,8 +174,8 @@ class ReplyChannel:
             raise wire.too_large()
 
 
-def _fitted(frame: Frame, limit: int) -> Iterator[dict[str, Any]]:
-    """A frame as messages within `limit`: audio is split by time, and anything else into parts."""
+def split_frame(frame: Frame, limit: int) -> Iterator[dict[str, Any]]:
+    """Split a frame into messages of at most `limit` bytes: audio by time, and anything else into parts."""
     if isinstance(frame, Audio):
         length = frame.samples.shape[-1]
         step = (limit - wire.FRAMING_BYTES) * length // max(frame.samples.nbytes, 1) or 1

@@ -17,13 +17,14 @@ from omnibus_services.runtime.jobs import Batched, Call, Job, Listener, Wait, ru
 from omnibus_services.runtime.metrics import batch_sizes
 from omnibus_services.runtime.service import Frames
 
-# A new stream starts when every playing one has this much audio in hand, unless the model starts faster...
+# A new stream starts when every playing stream has this much audio buffered. A model that starts faster may
+# set a lower value.
 HEADROOM_SECONDS = 0.5
-# ...or when it has waited this long.
-PATIENCE_SECONDS = 3.0
-# A job that nobody listens to is due this long after its last call, or as long as that call took.
-ALLOWANCE_SECONDS = 0.25
-# A job pauses at this many unsent frames. At one, it would lose its turn with every frame.
+# A new stream is also due once it has waited this long.
+MAX_START_DELAY_SECONDS = 3.0
+# A job without a listener is due this long after its last call, or as long as that call took if longer.
+OFFLINE_DEADLINE_SECONDS = 0.25
+# A job pauses at this many unsent frames. With a limit of one, it would lose its turn at every frame.
 MAX_UNSENT = 2
 
 Step = Callable[[], Call | Wait | Frame]
@@ -31,22 +32,25 @@ Step = Callable[[], Call | Wait | Frame]
 
 @dataclass(eq=False)
 class _Task:
+    """The scheduler's state for one job."""
+
     job: Job
     listener: Listener | None
     loop: asyncio.AbstractEventLoop
     outbox: asyncio.Queue[Frame | Wait | Exception | None] = field(default_factory=asyncio.Queue)
-    context: Context = field(default_factory=copy_context)  # the request's, for its log and its metrics
+    # The job runs in the request's context, for its log and its metrics.
+    context: Context = field(default_factory=copy_context)
     closed: asyncio.Event = field(default_factory=asyncio.Event)
-    pending: Step | Call | None = None  # what a device thread is to do next; None in a `Wait`
+    pending: Step | Call | None = None  # A device thread does this next. It is None during a `Wait`.
     on_device: bool = False
-    woken_at: float = 0.0
-    due_at: float = 0.0  # if nobody listens
+    resumed_at: float = 0.0
+    due_at: float = 0.0  # This is the deadline of a job without a listener.
     unsent: int = 0
     cancelled: bool = False
-    has_shared: bool = False  # a batched call
+    has_run_batched: bool = False
 
     @property
-    def starting(self) -> bool:
+    def awaits_first_audio(self) -> bool:
         return self.listener is not None and self.listener.dry_at is None
 
     @property
@@ -59,11 +63,11 @@ class _Task:
 
     def deadline(self, now: float, headroom: float) -> float:
         if self.call is None:
-            return 0.0  # a few lines of Python, after which it is gone or can join a batch
+            return 0.0  # Advancing a generator is quick, and lets the job end or join a batch.
         if self.listener is None:
             return self.due_at
         if self.listener.dry_at is None:
-            return min(now + headroom, self.woken_at + PATIENCE_SECONDS)
+            return min(now + headroom, self.resumed_at + MAX_START_DELAY_SECONDS)
         return self.listener.dry_at
 
     def post(self, item: Frame | Wait | Exception | None) -> None:
@@ -72,18 +76,21 @@ class _Task:
 
 class Scheduler:
     def __init__(self, threads: int = 1, room: int | None = None, headroom: float = HEADROOM_SECONDS) -> None:
-        """`room` is how many jobs the model has memory for. Any more wait, in order, before they start."""
+        """Start the device threads.
+
+        `room` is how many jobs the model has memory for. Further jobs wait in order before they start.
+        """
         self._headroom = headroom
-        self._room = asyncio.Semaphore(room) if room else nullcontext()
-        self._tasks: list[_Task] = []  # in order of arrival, which settles ties
+        self._running_limit = asyncio.Semaphore(room) if room else nullcontext()
+        self._tasks: list[_Task] = []  # The order of arrival breaks ties.
         self._changed = threading.Condition()
         for number in range(threads):
-            threading.Thread(target=self._serve, name=f"device-{number}", daemon=True).start()
+            threading.Thread(target=self._device_loop, name=f"device-{number}", daemon=True).start()
 
     async def run(self, job: Job, listener: Listener | None = None) -> Frames:
-        """The job's frames. It runs only while they are taken, and closing this closes it."""
+        """Yield a job's frames. The job runs only while they are consumed, and is closed with this."""
         async with (
-            self._room,
+            self._running_limit,
             aclosing(self._run(_Task(job, listener, asyncio.get_running_loop()))) as frames,
         ):
             async for frame in frames:
@@ -93,12 +100,12 @@ class Scheduler:
         with self._changed:
             self._tasks.append(task)
         try:
-            self._wake(task, None)
+            self._resume(task, None)
             while (item := await task.outbox.get()) is not None:
                 if isinstance(item, Exception):
                     raise item
                 if isinstance(item, Wait):
-                    self._wake(task, await item.on())
+                    self._resume(task, await item.on())
                     continue
                 yield item
                 with self._changed:
@@ -112,50 +119,57 @@ class Scheduler:
                 self._changed.notify()
             await task.closed.wait()
 
-    def _wake(self, task: _Task, value: Any) -> None:
+    def _resume(self, task: _Task, value: Any) -> None:
         with self._changed:
             task.pending = partial(task.job.send, value)
-            task.woken_at = time.monotonic()
-            task.due_at = task.woken_at + ALLOWANCE_SECONDS
+            task.resumed_at = time.monotonic()
+            task.due_at = task.resumed_at + OFFLINE_DEADLINE_SECONDS
             self._changed.notify()
 
-    def _serve(self) -> None:
+    def _device_loop(self) -> None:
         while True:
-            self._serve_batch(self._take_batch())
+            self._step_batch(self._schedule())
 
-    def _take_batch(self) -> list[_Task]:
-        """The most urgent job, and with it those that wait on the same operation."""
+    def _schedule(self) -> list[_Task]:
+        """Pick the job with the earliest deadline, and the jobs that can share its batch."""
         with self._changed:
             runnable = self._changed.wait_for(lambda: [task for task in self._tasks if task.runnable])
             now = time.monotonic()
             runnable.sort(key=lambda task: task.deadline(now, self._headroom))
             batch = runnable[:1]
-            if batch[0].call and batch[0].starting and batch[0].has_shared:
-                # Its first audio is many steps away, which those who came after it can take with it.
-                batch = [task for task in runnable if task.starting and not task.has_shared][:1] or batch
+            if batch[0].call and batch[0].awaits_first_audio and batch[0].has_run_batched:
+                # This stream needs several decode steps before any audio, as with a delay pattern. Prefill
+                # newer requests first, so that they join its batch.
+                batch = [task for task in runnable if task.awaits_first_audio and not task.has_run_batched][
+                    :1
+                ] or batch
             if (call := batch[0].call) and isinstance(call.operation, Batched):
-                alike = (call.operation, call.key)
+                batch_key = (call.operation, call.key)
                 batch = [
-                    task for task in runnable if task.call and (task.call.operation, task.call.key) == alike
+                    task
+                    for task in runnable
+                    if task.call and (task.call.operation, task.call.key) == batch_key
                 ]
                 del batch[call.operation.max_batch :]
                 for task in batch:
-                    task.has_shared = True
+                    task.has_run_batched = True
             for task in batch:
                 task.on_device = True
             if len(batch) < len(runnable):
                 self._changed.notify()
             return batch
 
-    def _serve_batch(self, batch: list[_Task]) -> None:
-        if calling := [(task, call) for task in batch if (call := task.call)]:
-            if isinstance(calling[0][1].operation, Batched) and (sizes := batch[0].context.get(batch_sizes)):
-                sizes.observe(len(calling))
+    def _step_batch(self, batch: list[_Task]) -> None:
+        if task_calls := [(task, call) for task in batch if (call := task.call)]:
+            if isinstance(task_calls[0][1].operation, Batched) and (
+                sizes := batch[0].context.get(batch_sizes)
+            ):
+                sizes.observe(len(task_calls))
             started = time.monotonic()
-            outcomes = _outcomes([call for _, call in calling], partial(self._report, batch[0]))
+            outcomes = _run_batch([call for _, call in task_calls], partial(self._report, batch[0]))
             now = time.monotonic()
-            for (task, _), outcome in zip(calling, outcomes, strict=True):
-                task.due_at = now + max(ALLOWANCE_SECONDS, now - started)
+            for (task, _), outcome in zip(task_calls, outcomes, strict=True):
+                task.due_at = now + max(OFFLINE_DEADLINE_SECONDS, now - started)
                 task.pending = partial(
                     task.job.throw if isinstance(outcome, Exception) else task.job.send, outcome
                 )
@@ -170,12 +184,13 @@ class Scheduler:
             task.post(frame)
 
     def _advance(self, task: _Task) -> None:
-        """Take a job to its next yield, or to its end."""
+        """Run a job to its next yield, or to its end."""
         item = None
         try:
             if callable(task.pending) and not task.cancelled:
                 item = task.context.run(task.pending)
-            if item is None or isinstance(item, End):  # so that its end never waits for another's call
+            # Close the job now, so that its end never waits for another job's call.
+            if item is None or isinstance(item, End):
                 task.job.close()
         except StopIteration:
             pass
@@ -201,13 +216,14 @@ class Scheduler:
                 task.post(item)
 
 
-def _outcomes(calls: list[Call], report: Callable[[Frame], None]) -> list[Any]:
-    """Run one batch: for each call, its result or its exception."""
+def _run_batch(calls: list[Call], report: Callable[[Frame], None]) -> list[Any]:
+    """Run one batch, and return the result or the exception of each call."""
     operation = calls[0].operation
     try:
         return [result for _, result in zip(calls, run_calls(calls, report), strict=True)]
     except Exception as error:
-        traceback.clear_frames(error.__traceback__)  # their tensors may be what filled the device
+        # The tensors in these stack frames may be what filled the device.
+        traceback.clear_frames(error.__traceback__)
         if not (len(calls) > 1 and isinstance(operation, Batched) and operation.stateless):
             return [error] * len(calls)
-    return [_outcomes([call], report)[0] for call in calls]
+    return [_run_batch([call], report)[0] for call in calls]

@@ -1,4 +1,4 @@
-"""What the runtime needs of a stage."""
+"""The interface between the runtime and a stage."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextvars import ContextVar
@@ -10,14 +10,14 @@ from omnibus.protocol.frames import Frame, Input
 NextInput = Callable[[], Awaitable[Input]]
 Frames = AsyncGenerator[Frame, None]
 
-# For a job that is about to change something: awaiting this cancels the job if its caller has gone.
+# A job awaits this before it changes stored state. It cancels the job if the caller has gone.
 confirm_caller: ContextVar[Callable[[], Awaitable[None]]] = ContextVar("confirm_caller")
 
 
 class Service(Protocol):
     stage: str
     capabilities: dict[str, Any]
-    max_jobs: int  # unless the operator says otherwise
+    max_jobs: int  # The operator may override this default.
 
     async def accept(self, fields: dict[str, Any], next_input: NextInput | None) -> Frames:
         """Check a request at once, and return its job, which does nothing until it is iterated.
@@ -27,6 +27,6 @@ class Service(Protocol):
 
 
 def refuse_more(next_input: NextInput | None) -> None:
-    """For a stage that needs its whole input at the start."""
+    """Refuse streamed input, for a stage that needs its whole input at the start."""
     if next_input:
         raise unsupported_field("more", "This stage takes its input at once. Leave the field out.")

@@ -1,7 +1,8 @@
-"""The queue that the replicas on a subject share.
+"""The JetStream queue that orders the waiting requests of all replicas on a subject.
 
-A full worker keeps a request, and queues only a ticket with its control subject. A worker with room takes
-the oldest ticket and claims the request there. The holder hands it over, once.
+A full worker keeps a request, and queues only a ticket, which holds the request's control subject. A worker
+with capacity pulls the oldest ticket and claims the request on that subject. The worker that has the request
+hands it over at most once.
 """
 
 import asyncio
@@ -22,9 +23,10 @@ from omnibus.protocol.request_ids import PATTERN, new_request_id
 from omnibus.protocol.subjects import is_inbox, is_job_subject
 from omnibus_services.runtime.admission import Admission, AdmissionSlot
 
-_PULL_SECONDS = 3  # a pull that a broker has lost is renewed after this
+_PULL_SECONDS = 3  # A pull that the broker has lost is renewed after this long.
 _RETRY_SECONDS = 1
-_CLAIM_SECONDS = 0.05  # how long a slot is kept for a request, whose holder may be frozen
+# An admission slot is reserved for only this long, since the claimed request's worker may be frozen.
+_CLAIM_SECONDS = 0.05
 _FAILURES = (errors.Error, TimeoutError, OmnibusError)
 
 log = logging.getLogger(__name__)
@@ -33,23 +35,24 @@ log = logging.getLogger(__name__)
 CLAIM = wire.pack({"type": "claim"})
 
 
-class Arrival(BaseModel):
-    """A request as it reaches a worker, from its caller or from the replica that has held it."""
+class IncomingRequest(BaseModel):
+    """A request as it reaches a worker, from its caller or from the replica where it waited."""
 
     request: bytes
     inbox: str
-    control: str  # it moves with the request, so its caller notices nothing
-    request_id: str = Field(default_factory=new_request_id, pattern=PATTERN)  # unless the request has one
-    waited: NonNegativeFloat | None = None  # seconds, if it has moved
+    control: str  # The control subject moves with the request, so the caller notices nothing.
+    # An id in the request itself takes precedence.
+    request_id: str = Field(default_factory=new_request_id, pattern=PATTERN)
+    waited: NonNegativeFloat | None = None  # This is in seconds, and is set only if the request has moved.
 
 
-class Tickets:
+class TicketQueue:
     def __init__(
         self,
         client: Client,
         subject: str,
         admission: Admission,
-        serve: Callable[[Arrival, AdmissionSlot], None],
+        serve: Callable[[IncomingRequest, AdmissionSlot], None],
     ) -> None:
         self._broker = client.broker
         self._namespace = client.namespace
@@ -60,50 +63,50 @@ class Tickets:
         self._admission = admission
         self._serve = serve
         self._reserved: AdmissionSlot | None = None
-        self._answered = asyncio.Event()
+        self._claim_answered = asyncio.Event()
         self._offers: set[asyncio.Task[None]] = set()
 
     async def start(self) -> None:
         self._inbox = self._broker.new_inbox()
-        self._handovers = await self._broker.subscribe(self._inbox, self._on_answer)
-        self._pulling = asyncio.create_task(self._keep_pulling())
+        self._handovers = await self._broker.subscribe(self._inbox, self._on_claim_reply)
+        self._pull_task = asyncio.create_task(self._pull_loop())
 
     async def stop(self) -> None:
-        """Take no more, but receive what has been claimed."""
-        self._pulling.cancel()
+        """Stop pulling tickets, but still receive the requests that were already claimed."""
+        self._pull_task.cancel()
         await asyncio.sleep(_CLAIM_SECONDS)
         await self._broker.drain(self._handovers)
 
-    def offer(self, place: AdmissionSlot) -> Callable[[], None]:
-        """Queue a ticket for a held request. Gives the function that withdraws it."""
-        over = asyncio.Event()
-        task = asyncio.create_task(self._offer(place, over))
+    def offer(self, slot: AdmissionSlot) -> Callable[[], None]:
+        """Queue a ticket for a waiting request, and return a function that withdraws it."""
+        withdrawn = asyncio.Event()
+        task = asyncio.create_task(self._offer(slot, withdrawn))
         self._offers.add(task)
         task.add_done_callback(self._offers.discard)
-        return over.set
+        return withdrawn.set
 
-    async def _offer(self, place: AdmissionSlot, over: asyncio.Event) -> None:
-        while not over.is_set():
+    async def _offer(self, slot: AdmissionSlot, withdrawn: asyncio.Event) -> None:
+        while not withdrawn.is_set():
             with suppress(*_FAILURES):
-                ticket = await self._broker.jetstream().publish(self._subject, place.control.encode())
-                place.has_ticket = True
-                await over.wait()
-                if not place.redeemed:
+                ticket = await self._broker.jetstream().publish(self._subject, slot.control.encode())
+                slot.has_ticket = True
+                await withdrawn.wait()
+                if not slot.ticket_taken:
                     await self._broker.jetstream().delete_msg(self._stream, ticket.seq)
             with suppress(TimeoutError):
-                await asyncio.wait_for(over.wait(), _RETRY_SECONDS)
+                await asyncio.wait_for(withdrawn.wait(), _RETRY_SECONDS)
 
     @property
-    def _is_over(self) -> bool:
-        """nats-py can swallow a cancellation, so the loops ask."""
-        return bool(self._pulling.cancelling()) or self._broker.closed
+    def _is_stopping(self) -> bool:
+        """Return whether the loops must end. They poll this, since nats-py can swallow a cancellation."""
+        return bool(self._pull_task.cancelling()) or self._broker.closed
 
-    async def _keep_pulling(self) -> None:
+    async def _pull_loop(self) -> None:
         failures = 0
-        while not self._is_over:
+        while not self._is_stopping:
             try:
                 jetstream = self._broker.jetstream()
-                await self._make_queue(jetstream)
+                await self._ensure_queue(jetstream)
                 failures = 0
                 await self._pull(jetstream)
             except _FAILURES as error:
@@ -111,8 +114,8 @@ class Tickets:
                     log.warning("No shared queue, so held requests stay with this worker: %r", error)
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _make_queue(self, jetstream: JetStreamContext) -> None:
-        """It is in memory, so a restart of the broker loses it. One that exists is taken as it is."""
+    async def _ensure_queue(self, jetstream: JetStreamContext) -> None:
+        """Create the stream and the consumer unless they exist. A restart of the broker loses both."""
         try:
             await jetstream.stream_info(self._stream)
         except NotFoundError:
@@ -122,7 +125,7 @@ class Tickets:
                 retention=api.RetentionPolicy.WORK_QUEUE,
                 storage=api.StorageType.MEMORY,
                 num_replicas=self._broker.replicas,
-                # For each subject, so that one model's backlog refuses no other's.
+                # The limit is per subject, so that one model's backlog blocks no other model.
                 max_msgs_per_subject=10_000,
                 discard=api.DiscardPolicy.NEW,
                 discard_new_per_subject=True,
@@ -140,25 +143,25 @@ class Tickets:
             self._consumer, self._stream, self._broker.new_inbox().encode()
         )
         try:
-            while not self._is_over:
-                await self._admission.room.wait()
+            while not self._is_stopping:
+                await self._admission.has_capacity.wait()
                 try:
                     (ticket,) = await queue.fetch(1, _PULL_SECONDS)
-                except TimeoutError:  # also what a queue that is gone looks like
+                except TimeoutError:  # A queue that no longer exists also times out.
                     await jetstream.consumer_info(self._stream, self._consumer)
                 else:
-                    await self._redeem(ticket)
+                    await self._handle_ticket(ticket)
         finally:
             with suppress(errors.Error):
                 await queue.unsubscribe()
 
-    async def _redeem(self, ticket: Msg) -> None:
-        if not self._admission.room.is_set():  # a new request has taken the slot meanwhile
+    async def _handle_ticket(self, ticket: Msg) -> None:
+        if not self._admission.has_capacity.is_set():  # A new request has taken the free slot.
             return await ticket.nak()
         control = ticket.data.decode(errors="replace")
-        if own := self._admission.held.get(control):
-            own.redeemed = True
-            self._admission.admit(own)
+        if local := self._admission.waiting.get(control):
+            local.ticket_taken = True
+            self._admission.admit(local)
         elif is_job_subject(self._namespace, control):
             await self._claim(control)
         await ticket.ack()
@@ -166,23 +169,26 @@ class Tickets:
     async def _claim(self, control: str) -> None:
         self._reserved = AdmissionSlot(control)
         self._admission.admit(self._reserved)
-        self._answered.clear()
+        self._claim_answered.clear()
         try:
             await self._broker.publish(control, CLAIM, self._inbox)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._answered.wait(), _CLAIM_SECONDS)
+                await asyncio.wait_for(self._claim_answered.wait(), _CLAIM_SECONDS)
         finally:
             if unused := self._reserved:
                 self._reserved = None
                 self._admission.leave(unused)
 
-    async def _on_answer(self, message: Msg) -> None:
-        """An empty one is the holder's refusal, or the broker's 503. A late request is still served."""
-        self._answered.set()
+    async def _on_claim_reply(self, message: Msg) -> None:
+        """Serve the request that was handed over, even if it comes late.
+
+        An empty reply is the other worker's refusal, or the broker's 503.
+        """
+        self._claim_answered.set()
         with suppress(OmnibusError):
-            arrival = validate_fields(Arrival, wire.unpack(message.data))
-            if is_inbox(arrival.inbox) and is_job_subject(self._namespace, arrival.control):
-                place = AdmissionSlot(arrival.control)
-                if self._reserved and self._reserved.control == arrival.control:
-                    place, self._reserved = self._reserved, None
-                self._serve(arrival, place)
+            incoming = validate_fields(IncomingRequest, wire.unpack(message.data))
+            if is_inbox(incoming.inbox) and is_job_subject(self._namespace, incoming.control):
+                slot = AdmissionSlot(incoming.control)
+                if self._reserved and self._reserved.control == incoming.control:
+                    slot, self._reserved = self._reserved, None
+                self._serve(incoming, slot)

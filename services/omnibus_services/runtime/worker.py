@@ -1,4 +1,4 @@
-"""A worker's life on the broker: join, serve, drain."""
+"""A worker, which joins the broker, serves requests, and drains them before it stops."""
 
 import asyncio
 import logging
@@ -24,10 +24,10 @@ from omnibus.protocol.wire import DRAIN_SECONDS
 from omnibus_services.runtime.admission import Admission, AdmissionSlot
 from omnibus_services.runtime.discovery import advertise
 from omnibus_services.runtime.health import heartbeat_file
-from omnibus_services.runtime.metrics import REGISTRY, Meter
+from omnibus_services.runtime.metrics import REGISTRY, StageMetrics
 from omnibus_services.runtime.service import Service
 from omnibus_services.runtime.session import Endpoint, Session
-from omnibus_services.runtime.tickets import Arrival, Tickets
+from omnibus_services.runtime.tickets import IncomingRequest, TicketQueue
 
 DEFAULT_MAX_QUEUE = 64
 
@@ -42,7 +42,7 @@ class Worker:
         max_jobs: int | None = None,
         max_queue: int | None = None,
     ) -> None:
-        """Each service is served under its name, on a subject of its own. They share the slots."""
+        """Serve each named service on its own subject. The services share the admission slots."""
         self._client = client
         self._broker = client.broker
         self._admission = Admission(
@@ -51,11 +51,14 @@ class Worker:
         )
         self._id = f"{socket.gethostname()}-{secrets.token_hex(3)}"
         self._cards: list[Card] = []
-        self._desks: dict[str, Endpoint] = {}
+        self._endpoints: dict[str, Endpoint] = {}
         for name, service in services:
-            subject, meter = run_subject(client.namespace, service.stage, name), Meter(name, service.stage)
-            tickets = Tickets(client, subject, self._admission, partial(self._serve, subject))
-            self._desks[subject] = Endpoint(self._broker, service, self._admission, tickets, meter)
+            subject, metrics = (
+                run_subject(client.namespace, service.stage, name),
+                StageMetrics(name, service.stage),
+            )
+            tickets = TicketQueue(client, subject, self._admission, partial(self._serve, subject))
+            self._endpoints[subject] = Endpoint(self._broker, service, self._admission, tickets, metrics)
             card = Card(
                 id=secrets.token_hex(8),
                 worker=self._id,
@@ -64,19 +67,20 @@ class Worker:
                 subject=subject,
                 started=int(time.time()),
                 capabilities=service.capabilities,
-                load=self._admission.load,  # these two are shared, so the card is always current
-                record=meter.record,
+                # The load and the statistics are shared objects, so the card is always current.
+                load=self._admission.load,
+                record=metrics.stats,
             )
             self._cards.append(card)
         self._sessions: dict[asyncio.Task[None], Session] = {}
         self._stopping = asyncio.Event()
 
     async def run(self, health_file: Path | None = None) -> None:
-        """Serve until SIGTERM or SIGINT, then finish what was accepted. A second signal cuts that short."""
+        """Serve until SIGTERM or SIGINT, then finish the accepted requests. A second signal aborts them."""
         await self._broker.connect_when_up()
         self._broker.on_outage = self._on_outage
         try:
-            await self._check_subjects_are_ours()
+            await self._check_subject_conflicts()
             for number in (signal.SIGTERM, signal.SIGINT):
                 asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
             async with heartbeat_file(health_file):
@@ -91,8 +95,8 @@ class Worker:
         for card in self._cards:
             requests.append(await self._broker.subscribe(card.subject, self._on_request, queue=namespace))
             discovery += await advertise(self._broker, namespace, card)
-            await self._desks[card.subject].tickets.start()
-        log.info("Serving on %s", ", ".join(self._desks))
+            await self._endpoints[card.subject].tickets.start()
+        log.info("Serving on %s", ", ".join(self._endpoints))
         await self._stopping.wait()
         if self._broker.closed:
             raise self._broker.unavailable()
@@ -100,7 +104,7 @@ class Worker:
             await self._broker.unsubscribe(subscription)
         await self._drain(requests)
 
-    async def _check_subjects_are_ours(self) -> None:
+    async def _check_subject_conflicts(self) -> None:
         for other, ours in product(await self._client.discover(), self._cards):
             if other.subject == ours.subject and other.name != ours.name:
                 raise SetupError(
@@ -111,11 +115,11 @@ class Worker:
     async def _on_request(self, message: Msg) -> None:
         if is_inbox(message.reply):
             control = new_job_subject(self._client.namespace)
-            arrival = Arrival(request=message.data, inbox=message.reply, control=control)
-            self._serve(message.subject, arrival, AdmissionSlot(control))
+            incoming = IncomingRequest(request=message.data, inbox=message.reply, control=control)
+            self._serve(message.subject, incoming, AdmissionSlot(control))
 
-    def _serve(self, subject: str, arrival: Arrival, place: AdmissionSlot) -> None:
-        session = Session(self._desks[subject], arrival, place)
+    def _serve(self, subject: str, incoming: IncomingRequest, slot: AdmissionSlot) -> None:
+        session = Session(self._endpoints[subject], incoming, slot)
         task = asyncio.create_task(session.serve())
         self._sessions[task] = session
         task.add_done_callback(self._sessions.pop)
@@ -126,7 +130,7 @@ class Worker:
             await self._broker.publish(message.reply, wire.pack({"worker": self._id, "text": text.decode()}))
 
     def _on_outage(self) -> None:
-        # Frames are lost silently while the broker is away, so no job outlives an outage.
+        # Frames are lost silently during an outage, so no job may outlive one.
         self._stop_jobs(self._broker.unavailable())
         if self._broker.closed:
             self._stopping.set()
@@ -138,7 +142,8 @@ class Worker:
 
     async def _drain(self, requests: list[Subscription]) -> None:
         await asyncio.gather(
-            *map(self._broker.drain, requests), *(desk.tickets.stop() for desk in self._desks.values())
+            *map(self._broker.drain, requests),
+            *(endpoint.tickets.stop() for endpoint in self._endpoints.values()),
         )
         if self._sessions:
             log.info("Finishing %d requests before stopping.", len(self._sessions))

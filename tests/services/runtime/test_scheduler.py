@@ -57,7 +57,7 @@ async def test_a_new_stream_goes_after_those_running_dry_and_before_those_with_p
 
 
 async def test_a_new_stream_does_not_wait_for_ever(monkeypatch):
-    monkeypatch.setattr(scheduling, "PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(scheduling, "MAX_START_DELAY_SECONDS", 0.01)
     assert await order_of({"low": holding(0.4), "new": Listener()}) == ["new", "low"]
 
 
@@ -132,7 +132,7 @@ async def test_threads_run_jobs_side_by_side():
 
 
 async def test_every_job_is_closed_wherever_a_cancellation_finds_it():
-    scheduler, chance, opened, closed = Scheduler(threads=2), np.random.default_rng(0), [], []
+    scheduler, rng, opened, closed = Scheduler(threads=2), np.random.default_rng(0), [], []
 
     def job():
         opened.append(1)
@@ -146,7 +146,7 @@ async def test_every_job_is_closed_wherever_a_cancellation_finds_it():
 
     tasks = [asyncio.create_task(texts(scheduler, job())) for _ in range(200)]
     for task in tasks:
-        asyncio.get_running_loop().call_later(chance.uniform(0, 0.3), task.cancel)
+        asyncio.get_running_loop().call_later(rng.uniform(0, 0.3), task.cancel)
     await asyncio.wait(tasks)
     assert len(closed) == len(opened) > 100
     assert await texts(scheduler, once(len, "ab")) == ["2"]
@@ -188,7 +188,7 @@ async def test_a_finished_job_ends_while_anothers_call_holds_the_device():
     assert await blocker == ["True"]
 
 
-async def test_jobs_beyond_the_models_room_wait_their_turn():
+async def test_jobs_beyond_the_limit_wait_their_turn():
     scheduler, inside, most = Scheduler(room=2), set(), []
 
     def job(name):
@@ -205,7 +205,7 @@ async def test_jobs_beyond_the_models_room_wait_their_turn():
 
 
 async def test_quick_calls_do_not_each_wait_for_a_slow_one(monkeypatch):
-    monkeypatch.setattr(scheduling, "ALLOWANCE_SECONDS", 0)
+    monkeypatch.setattr(scheduling, "OFFLINE_DEADLINE_SECONDS", 0)
     order = []
 
     def job(name, seconds, calls):
