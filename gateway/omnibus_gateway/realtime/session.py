@@ -3,17 +3,16 @@
 import asyncio
 import base64
 import secrets
-from typing import Any, Literal
+from typing import Any
 
 from litestar import WebSocket, websocket
-from pydantic import Field
 
 from omnibus import OmnibusError
 from omnibus.audio import unpadded
 from omnibus.errors import quote_text, validate_fields
-from omnibus.protocol.requests.base import Request
 from omnibus_gateway.dispatch.speech_plan import OPENAI_PCM_RATE, Speaker, SpeechOrder
 from omnibus_gateway.errors import error_detail
+from omnibus_gateway.realtime.events import _Output, _Response, _Settings
 from omnibus_gateway.responses.audio import usage_fields
 from omnibus_gateway.responses.sockets import Socket, conversation
 
@@ -23,47 +22,6 @@ _RESPONSES_AT_ONCE = 4
 # What comes before this tells a chat model to read aloud, and is no style of speaking.
 _STYLE_MARK = "Delivery instructions: "
 _NOT_ACTIVE = "response_cancel_not_active"
-
-
-class _Format(Request):
-    type: Literal["audio/pcm", "audio/pcmu"] = "audio/pcm"
-    rate: int | None = None
-
-
-class _Output(Request):
-    format: _Format | None = None
-    voice: str | dict[str, str] | None = None
-    speed: float | None = None
-
-
-class _Audio(Request):
-    output: _Output = Field(default_factory=_Output)
-
-
-class _Settings(Request):
-    audio: _Audio = Field(default_factory=_Audio)
-    instructions: str | None = None
-    output_modalities: list[Literal["audio"]] | None = None
-
-    def given(self) -> dict[str, Any]:
-        """Flat, and without what was left out, which keeps its value."""
-        return self.audio.output.model_dump(exclude_none=True) | self.model_dump(
-            include={"instructions"}, exclude_none=True
-        )
-
-
-class _Content(Request):
-    type: Literal["input_text"]
-    text: str
-
-
-class _Message(Request):
-    content: list[_Content]
-
-
-class _Response(_Settings):
-    input: list[_Message] = Field(min_length=1)
-    metadata: dict[str, Any] | None = None
 
 
 @websocket("/v1/realtime")
