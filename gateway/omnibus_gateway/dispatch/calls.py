@@ -13,7 +13,7 @@ from omnibus.formats import AudioFormat
 from omnibus.protocol.kinds import Kind
 from omnibus.transport.stream import prepend_frames
 from omnibus_gateway.dispatch.catalog import Catalog
-from omnibus_gateway.routes.metrics import FAILED_CALLS
+from omnibus_gateway.metrics import FAILED_CALLS
 
 Request = TypeVar("Request", bound=BaseModel, covariant=True)
 Result = TypeVar("Result")

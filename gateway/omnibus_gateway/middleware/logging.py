@@ -9,7 +9,7 @@ from litestar.enums import ScopeType
 from litestar.types import ASGIApp, Receive, Scope, Send
 
 from omnibus.protocol.request_ids import PATTERN, new_request_id, request_id
-from omnibus_gateway.routes.metrics import FIRST_BYTE, REQUESTS, UNDER_WAY
+from omnibus_gateway.metrics import FIRST_BYTE, REQUESTS, UNDER_WAY
 
 _STARTS = ("http.response.start", "websocket.http.response.start", "websocket.accept")
 _POLLED = ("/health", "/metrics", "/v1/workers")

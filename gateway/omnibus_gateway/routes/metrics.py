@@ -1,4 +1,4 @@
-"""What the gateway counts, and GET /metrics."""
+"""GET /metrics, which merges the gateway's metrics with every worker's."""
 
 import asyncio
 from collections.abc import Iterable
@@ -8,13 +8,7 @@ from typing import Literal
 
 from litestar import Response, get
 from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Gauge,
-    Histogram,
     Metric,
-    ProcessCollector,
-    disable_created_metrics,
     generate_latest,
 )
 from prometheus_client.parser import text_string_to_metric_families
@@ -22,29 +16,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from omnibus import Client, OmnibusError
 from omnibus.protocol import wire
 from omnibus.protocol.subjects import metrics_subject
+from omnibus_gateway.metrics import _CONNECTED, _REGISTRY
 from omnibus_gateway.middleware.auth import UNCOUNTED
 
 _GATHER_SECONDS = 0.3
-
-disable_created_metrics()  # type: ignore[no-untyped-call]
-_REGISTRY = CollectorRegistry()
-ProcessCollector(namespace="omnibus_gateway", registry=_REGISTRY)
-
-REQUESTS = Counter("omnibus_http_requests", "Responses and sockets", ("route", "status"), registry=_REGISTRY)
-UNDER_WAY = Gauge("omnibus_http_requests_under_way", "Responses and sockets now open", registry=_REGISTRY)
-FIRST_BYTE = Histogram(
-    "omnibus_http_first_byte_seconds",
-    "To the status line of a 200, which a stream sends with its first output",
-    ("route",),
-    registry=_REGISTRY,
-)
-FAILED_CALLS = Counter(
-    "omnibus_gateway_errors",
-    "Calls to workers that failed, also those that no worker lived to count",
-    ("model", "stage", "code"),
-    registry=_REGISTRY,
-)
-_CONNECTED = Gauge("omnibus_broker_connected", "1 while this gateway has a broker", registry=_REGISTRY)
 
 
 @dataclass
