@@ -23,8 +23,8 @@ from omnibus.protocol import wire
 from omnibus.transport.broker_url import BrokerUrl
 from omnibus.transport.exchange import _known_frame
 from omnibus_deploy.bench import loadgen as load
-from omnibus_deploy.cli import backups
 from omnibus_deploy.cli import long_text as books
+from omnibus_deploy.cli import voice_backups
 from omnibus_deploy.stack.config import SHIPPED, Stack
 from omnibus_gateway.dispatch.media import MediaFetcher, inline_file
 from omnibus_gateway.policy import Policy
@@ -195,7 +195,7 @@ FILE_PARSERS = {
         in_a_file(Stack.read),
     ),
     "books": (st.binary() | mutated("Zoë said so. ".encode("utf-16") * 9), in_a_file(books.read_book)),
-    "backups": (mutated(backup()), in_a_file(backups.voices_in)),
+    "backups": (mutated(backup()), in_a_file(voice_backups.voices_in)),
     "profiles": (
         shaped_like({"schema_version": 1, "model_type": "m", "voices": {"a": {"file": "a"}}}).map(
             lambda m: json.dumps(m).encode()

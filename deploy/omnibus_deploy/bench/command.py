@@ -20,7 +20,7 @@ from omnibus.errors import SetupError
 from omnibus_deploy.bench import loadgen as load
 from omnibus_deploy.bench.loadgen import Result
 from omnibus_deploy.cli import flags
-from omnibus_deploy.cli.common import format_for, write
+from omnibus_deploy.cli.client_common import format_for, write
 from omnibus_deploy.cli.long_text import read_book
 
 _TEXTS = (

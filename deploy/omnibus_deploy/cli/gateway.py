@@ -8,7 +8,7 @@ from omnibus.protocol.subjects import DEFAULT_NAMESPACE
 from omnibus.transport.broker import DEFAULT_URL
 from omnibus_deploy import logs
 from omnibus_deploy.cli import flags
-from omnibus_deploy.cli.serving import policy_from_flags
+from omnibus_deploy.cli.server_common import policy_from_flags
 from omnibus_deploy.stack.config import Stack
 
 

@@ -14,7 +14,7 @@ from omnibus.protocol.kinds import IMAGE
 from omnibus.protocol.subjects import DEFAULT_NAMESPACE
 from omnibus.transport.broker import DEFAULT_URL
 from omnibus_deploy.cli import flags
-from omnibus_deploy.cli.common import chosen_model, format_for, running_stack, write
+from omnibus_deploy.cli.client_common import chosen_model, format_for, running_stack, write
 from omnibus_deploy.cli.diffusion import Guidance, Negative, Steps, with_progress_bar
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from omnibus_deploy.cli import flags
-from omnibus_deploy.cli.serving import SOURCE_HELP
+from omnibus_deploy.cli.server_common import SOURCE_HELP
 from omnibus_deploy.stack.config import Stack
 from omnibus_deploy.supervisor.nats_server import find_nats_server
 

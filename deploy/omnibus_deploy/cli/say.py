@@ -16,7 +16,7 @@ from omnibus.protocol.subjects import DEFAULT_NAMESPACE
 from omnibus.transport.broker import DEFAULT_URL
 from omnibus.voice_continuity import VoiceContinuity
 from omnibus_deploy.cli import flags
-from omnibus_deploy.cli.common import chosen_model, format_for, running_stack, write
+from omnibus_deploy.cli.client_common import chosen_model, format_for, running_stack, write
 from omnibus_deploy.cli.long_text import frames_of_book, read_book
 
 

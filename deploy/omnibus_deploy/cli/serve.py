@@ -11,7 +11,7 @@ from omnibus.errors import format_list
 from omnibus.protocol.subjects import DEFAULT_NAMESPACE
 from omnibus_deploy import logs
 from omnibus_deploy.cli import flags
-from omnibus_deploy.cli.serving import SOURCE_HELP, apply_worker_flags, policy_from_flags
+from omnibus_deploy.cli.server_common import SOURCE_HELP, apply_worker_flags, policy_from_flags
 from omnibus_deploy.stack.config import Stack
 from omnibus_deploy.supervisor.launch import ServeConfig
 from omnibus_deploy.supervisor.launch import serve as serve_stack

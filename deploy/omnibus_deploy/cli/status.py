@@ -15,7 +15,7 @@ from omnibus.errors import format_list
 from omnibus.protocol.subjects import DEFAULT_NAMESPACE
 from omnibus.transport.broker import DEFAULT_URL
 from omnibus_deploy.cli import flags
-from omnibus_deploy.cli.common import running_stack
+from omnibus_deploy.cli.client_common import running_stack
 
 _COLUMNS = ("model", "stage", "running", "queued", "served", "failed", "first audio", "up", "worker")
 

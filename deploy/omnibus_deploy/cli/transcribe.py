@@ -14,7 +14,7 @@ from omnibus.protocol.subjects import DEFAULT_NAMESPACE
 from omnibus.transcripts import Transcript, TranscriptionRequest
 from omnibus.transport.broker import DEFAULT_URL
 from omnibus_deploy.cli import flags
-from omnibus_deploy.cli.common import chosen_model, format_for, running_stack, write
+from omnibus_deploy.cli.client_common import chosen_model, format_for, running_stack, write
 from omnibus_deploy.cli.recording import read_recording
 
 _BY_SUFFIX = {"txt": "text", "srt": "srt", "vtt": "vtt", "json": "verbose_json"}

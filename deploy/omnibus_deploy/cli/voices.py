@@ -15,8 +15,8 @@ from omnibus.protocol.requests.voices import AddVoice, fold_name
 from omnibus.protocol.subjects import DEFAULT_NAMESPACE
 from omnibus.transport.broker import DEFAULT_URL
 from omnibus_deploy.cli import flags
-from omnibus_deploy.cli.backups import voices_in, write_voice
-from omnibus_deploy.cli.common import running_stack
+from omnibus_deploy.cli.client_common import running_stack
+from omnibus_deploy.cli.voice_backups import voices_in, write_voice
 
 Result = TypeVar("Result")
 Name = Annotated[str, typer.Argument(help="The voice's name.")]

@@ -14,7 +14,7 @@ from omnibus.protocol.subjects import DEFAULT_NAMESPACE
 from omnibus.transport.broker import DEFAULT_URL
 from omnibus_deploy import logs
 from omnibus_deploy.cli import flags
-from omnibus_deploy.cli.serving import SOURCE_HELP, apply_worker_flags
+from omnibus_deploy.cli.server_common import SOURCE_HELP, apply_worker_flags
 from omnibus_deploy.stack.config import VOICES, Stack
 from omnibus_deploy.supervisor.gpus import take_a_gpu
 from omnibus_services.pipeline.stage import Pipeline

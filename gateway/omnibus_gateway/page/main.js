@@ -2,7 +2,7 @@
 
 import { call } from "./api.js";
 import { showChat } from "./chat.js";
-import { showMaking } from "./making.js";
+import { showMaking } from "./diffusion.js";
 import { element, offer } from "./panel.js";
 import { listUploads, showSpeech } from "./speech.js";
 
