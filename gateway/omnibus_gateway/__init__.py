@@ -1,1 +1,1 @@
-"""The OpenAI-compatible gateway: HTTP to a request on NATS, and frames to a response."""
+"""The OpenAI-compatible gateway: it turns HTTP into requests on NATS, and frames into responses."""

@@ -14,9 +14,9 @@ from omnibus import Client, OmnibusError
 from omnibus_gateway.dispatch.calls import Workers
 from omnibus_gateway.dispatch.catalog import Catalog, ModelRouting
 from omnibus_gateway.dispatch.media import MediaFetcher
-from omnibus_gateway.dispatch.speech_plan import Speaker
+from omnibus_gateway.dispatch.speech_plan import SpeechDispatcher
 from omnibus_gateway.errors import error_response
-from omnibus_gateway.middleware.auth import Gate
+from omnibus_gateway.middleware.auth import ApiKeyMiddleware
 from omnibus_gateway.policy import Policy
 from omnibus_gateway.realtime.session import realtime
 from omnibus_gateway.routes.chat import create_chat_completion
@@ -31,7 +31,7 @@ from omnibus_gateway.routes.speech_socket import stream_speech
 from omnibus_gateway.routes.transcriptions import create_transcription, create_translation
 from omnibus_gateway.routes.voices import delete_voice, list_voices, upload_voice
 
-_EXPOSED = [
+_EXPOSED_HEADERS = [
     "X-Request-Id",
     "X-Sample-Rate",
     "X-Channels",
@@ -41,9 +41,9 @@ _EXPOSED = [
 ]
 
 
-class _Request(Request[Any, Any, Any]):
+class _JsonRequest(Request[Any, Any, Any]):
     async def json(self) -> Any:
-        """The standard library also reads JSON as Windows saves it: with a BOM, or in UTF-16."""
+        """Use the standard library, which also reads JSON as Windows saves it (with a BOM, or in UTF-16)."""
         try:
             return json.loads(await self.body())
         except (ValueError, RecursionError) as error:
@@ -52,7 +52,7 @@ class _Request(Request[Any, Any, Any]):
 
 def create_app(client: Client, routing: ModelRouting, policy: Policy) -> Litestar:
     catalog = Catalog(client, routing)
-    speaker = Speaker(client, catalog, MediaFetcher(policy))
+    dispatcher = SpeechDispatcher(client, catalog, MediaFetcher(policy))
     workers = Workers(client, catalog)
     return Litestar(
         route_handlers=[
@@ -77,14 +77,14 @@ def create_app(client: Client, routing: ModelRouting, policy: Policy) -> Litesta
         ],
         dependencies={
             "client": Provide(lambda: client, sync_to_thread=False),
-            "speaker": Provide(lambda: speaker, sync_to_thread=False),
+            "dispatcher": Provide(lambda: dispatcher, sync_to_thread=False),
             "workers": Provide(lambda: workers, sync_to_thread=False),
             "catalog": Provide(lambda: catalog, sync_to_thread=False),
         },
-        request_class=_Request,
+        request_class=_JsonRequest,
         exception_handlers={Exception: error_response},
-        middleware=[Gate(policy)] if policy.keys else [],
-        cors_config=CORSConfig(allow_origins=list(policy.origins), expose_headers=_EXPOSED)
+        middleware=[ApiKeyMiddleware(policy)] if policy.keys else [],
+        cors_config=CORSConfig(allow_origins=list(policy.origins), expose_headers=_EXPOSED_HEADERS)
         if policy.origins
         else None,
         openapi_config=OpenAPIConfig(

@@ -1,4 +1,4 @@
-"""Every failure as OpenAI's error body."""
+"""Turns every failure into OpenAI's error body."""
 
 import logging
 from typing import Any
@@ -25,8 +25,8 @@ class ErrorBody(BaseModel):
 
 
 ERROR_RESPONSES = {
-    status: ResponseSpec(ErrorBody, description=meaning, generate_examples=False)
-    for status, meaning in {
+    status: ResponseSpec(ErrorBody, description=description, generate_examples=False)
+    for status, description in {
         400: "A bad field, which `param` names",
         401: "No valid API key",
         404: "No such model",
@@ -40,14 +40,14 @@ ERROR_RESPONSES = {
 
 
 def error_detail(error: OmnibusError, status: int) -> ErrorDetail:
-    kind = (
+    error_type = (
         "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
     )
-    return ErrorDetail(message=error.message, type=kind, param=error.param, code=error.code)
+    return ErrorDetail(message=error.message, type=error_type, param=error.param, code=error.code)
 
 
 def error_response(request: Request[Any, Any, Any], exception: Exception) -> Response[ErrorBody]:
-    error = _as_omnibus_error(request, exception)
+    error = _to_omnibus_error(request, exception)
     status, headers = error.status, {}
     if isinstance(exception, HTTPException):
         status, headers = exception.status_code, dict(exception.headers or {})
@@ -58,7 +58,7 @@ def error_response(request: Request[Any, Any, Any], exception: Exception) -> Res
     return Response(ErrorBody(error=error_detail(error, status)), status_code=status, headers=headers)
 
 
-def _as_omnibus_error(request: Request[Any, Any, Any], exception: Exception) -> OmnibusError:
+def _to_omnibus_error(request: Request[Any, Any, Any], exception: Exception) -> OmnibusError:
     match exception:
         case OmnibusError():
             return exception

@@ -10,21 +10,21 @@ from prometheus_client import (
 )
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
-_REGISTRY = CollectorRegistry()
-ProcessCollector(namespace="omnibus_gateway", registry=_REGISTRY)
+REGISTRY = CollectorRegistry()
+ProcessCollector(namespace="omnibus_gateway", registry=REGISTRY)
 
-REQUESTS = Counter("omnibus_http_requests", "Responses and sockets", ("route", "status"), registry=_REGISTRY)
-UNDER_WAY = Gauge("omnibus_http_requests_under_way", "Responses and sockets now open", registry=_REGISTRY)
+REQUESTS = Counter("omnibus_http_requests", "Responses and sockets", ("route", "status"), registry=REGISTRY)
+IN_FLIGHT = Gauge("omnibus_http_requests_under_way", "Responses and sockets now open", registry=REGISTRY)
 FIRST_BYTE = Histogram(
     "omnibus_http_first_byte_seconds",
     "To the status line of a 200, which a stream sends with its first output",
     ("route",),
-    registry=_REGISTRY,
+    registry=REGISTRY,
 )
 FAILED_CALLS = Counter(
     "omnibus_gateway_errors",
     "Calls to workers that failed, also those that no worker lived to count",
     ("model", "stage", "code"),
-    registry=_REGISTRY,
+    registry=REGISTRY,
 )
-_CONNECTED = Gauge("omnibus_broker_connected", "1 while this gateway has a broker", registry=_REGISTRY)
+BROKER_CONNECTED = Gauge("omnibus_broker_connected", "1 while this gateway has a broker", registry=REGISTRY)

@@ -1,4 +1,4 @@
-"""What an operator lets callers do."""
+"""The access policy: API keys, CORS origins and allowed media sources."""
 
 import re
 from dataclasses import dataclass, field

@@ -15,21 +15,21 @@ from omnibus.protocol.wire import DRAIN_SECONDS
 from omnibus.transport.ports import listen
 from omnibus_gateway.app import create_app
 from omnibus_gateway.dispatch.catalog import ModelRouting
-from omnibus_gateway.middleware.logging import observed
+from omnibus_gateway.middleware.logging import log_requests
 from omnibus_gateway.policy import Policy
 
 _M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
 MAX_SOCKET_MESSAGE_BYTES = 4 * 1024 * 1024
-# Linux would queue minutes of audio for a slow reader and wake us only when a third has gone,
-# by when the worker would have given up on a listener who is simply playing it.
+# Linux would queue minutes of audio for a slow reader, and wake us only when a third has been sent.
+# By then the worker would have given up on a client that is simply playing the audio.
 _MAX_UNSENT_BYTES = 128 * 1024
-_TCP_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25)  # conda's Python for Linux lacks the name
+_TCP_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25)  # Conda's Python for Linux lacks the name.
 
 log = logging.getLogger(__name__)
 
 
 async def serve(client: Client, routing: ModelRouting, policy: Policy, host: str, port: int) -> None:
-    """Serve until SIGTERM or SIGINT, then finish the responses under way. Without a broker, answer 503."""
+    """Serve until SIGTERM or SIGINT, then finish the responses in flight. Without a broker, answer 503."""
     listener = listen(host, port, "--port")
     listener.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)
     if not policy.keys and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
@@ -38,32 +38,33 @@ async def serve(client: Client, routing: ModelRouting, policy: Policy, host: str
             "the models and change the voices. Set --api-key, or OMNIBUS_API_KEY."
         )
     config = uvicorn.Config(
-        observed(create_app(client, routing, policy)),
+        log_requests(create_app(client, routing, policy)),
         log_config=None,
         log_level="warning",
         access_log=False,
         ws="websockets-sansio",
         ws_max_size=MAX_SOCKET_MESSAGE_BYTES,
-        ws_ping_timeout=None,  # a listener who reads as it plays finds our ping behind the audio
-        ws_per_message_deflate=False,  # it would compress audio on the event loop
+        ws_ping_timeout=None,  # A client that reads at playback speed gets our ping late, behind the audio.
+        ws_per_message_deflate=False,  # Deflate would compress audio on the event loop.
         timeout_graceful_shutdown=DRAIN_SECONDS,
     )
     server = uvicorn.Server(config)
     if platform.libc_ver()[0] == "glibc":
-        # It would hoard freed memory: in a heap for each encoder's thread, and wherever a large buffer lay.
+        # By default glibc keeps freed memory, in an arena for each encoder thread and after large buffers.
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 * 1024)
-    # A full look for garbage stops every stream, for 0.1 s when there are 500, and finds next to none.
+    # A full garbage collection pauses every stream (0.1 s with 500 streams), and frees almost nothing.
     gc.collect()
     gc.freeze()
     gc.set_threshold(*gc.get_threshold()[:2], 300)
 
-    def exit_if_turned_out() -> None:
+    def exit_if_broker_closed() -> None:
         server.should_exit |= client.broker.closed
 
-    client.broker.on_outage = exit_if_turned_out
+    client.broker.on_outage = exit_if_broker_closed
     connecting = asyncio.create_task(client.broker.connect_when_up())
-    await asyncio.wait([connecting], timeout=1)  # so that the first requests find the broker, if it is there
+    # Wait briefly, so that the first requests find the broker connected if it is up.
+    await asyncio.wait([connecting], timeout=1)
     log.info("Listening on port %d", listener.getsockname()[1])
     await server.serve([listener])
     if client.broker.closed:

@@ -208,15 +208,15 @@ async def test_a_download_is_bounded_in_time_and_is_not_unpacked(servers, monkey
         media.MediaFetcher(Policy(media_domains=(servers[0].place,))),
         f"http://{servers[0].place}",
     )
-    (packed,) = (await fetcher.fetched([f"{home}/packed"], "f", 2**20)).values()
+    (packed,) = (await fetcher.fetch([f"{home}/packed"], "f", 2**20)).values()
     assert len(packed) < 100_000
     with pytest.raises(OmnibusError, match="may have"):  # a file counts each time that it is named
-        await fetcher.fetched([f"{home}/packed"] * 60, "f", 2**20)
+        await fetcher.fetch([f"{home}/packed"] * 60, "f", 2**20)
     with pytest.raises(OmnibusError, match="allowed-media-domains"):
-        await media.MediaFetcher(Policy()).fetched([f"{home}/a"], "f", 100)
+        await media.MediaFetcher(Policy()).fetch([f"{home}/a"], "f", 100)
     monkeypatch.setattr(media, "FETCH_SECONDS", 0.3)
     with pytest.raises(OmnibusError, match="did not come within"):
-        await fetcher.fetched([f"{home}/slow"], "f", 2**20)
+        await fetcher.fetch([f"{home}/slow"], "f", 2**20)
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ from omnibus_deploy.bench import loadgen as load
 from omnibus_deploy.cli import long_text as books
 from omnibus_deploy.cli import voice_backups
 from omnibus_deploy.stack.config import SHIPPED, Stack
-from omnibus_gateway.dispatch.media import MediaFetcher, inline_file
+from omnibus_gateway.dispatch.media import MediaFetcher, decode_data_uri
 from omnibus_gateway.policy import Policy
 from omnibus_gateway.responses.chat import transcript_of
 from omnibus_gateway.routes import chat, transcriptions, voices
@@ -123,8 +123,8 @@ def in_a_file(parse, name="file"):
 
 def chat_body(fields):
     body = validate_fields(chat.ChatBody, fields)
-    chat._uris_in(body.messages)
-    chat._request_of(body, {})
+    chat._media_uris(body.messages)
+    chat._build_request(body, {})
 
 
 async def another_servers_reply(body):
@@ -145,19 +145,19 @@ PARSERS = {
     "chats": (shaped_like(CHAT), chat_body),
     "voice forms": (
         mutated(FORM.read()),
-        lambda body: voices._upload_fields(FORM.headers["content-type"], body),
+        lambda body: voices._parse_upload(FORM.headers["content-type"], body),
     ),
     "transcription forms": (
         mutated(FORM.read()),
-        lambda body: transcriptions._read_form(FORM.headers["content-type"], body),
+        lambda body: transcriptions._parse_form(FORM.headers["content-type"], body),
     ),
-    "data URIs": (made_of("data:", ";base64", ",", "AAAA", "="), lambda uri: inline_file(uri, "f")),
+    "data URIs": (made_of("data:", ";base64", ",", "AAAA", "="), lambda uri: decode_data_uri(uri, "f")),
     # With no domain allowed, nothing is fetched.
     "media URLs": (
         st.tuples(
             st.sampled_from(["http://", "file:"]), made_of("/", "[", "]", ":", "@", "%00", "xn--", "..")
         ).map("".join),
-        lambda url: asyncio.run(MediaFetcher(Policy()).fetched([url], "f", 1)),
+        lambda url: asyncio.run(MediaFetcher(Policy()).fetch([url], "f", 1)),
     ),
     "audio ids": (made_of("ME======", "7777777Y", "A").map("audio_".__add__), transcript_of),
     "broker URLs": (

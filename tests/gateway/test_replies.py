@@ -1,7 +1,7 @@
 import asyncio
 
 from omnibus.protocol import wire
-from omnibus_gateway.responses.reply import replying
+from omnibus_gateway.responses.reply import reply_with
 
 
 async def test_a_reader_that_never_reads_is_let_go(monkeypatch, caplog):
@@ -15,7 +15,7 @@ async def test_a_reader_that_never_reads_is_let_go(monkeypatch, caplog):
         await reply.start({})
         await reply.write(b"audio")
 
-    await asyncio.wait_for(replying(respond)({}, frozen_client, frozen_client), 5)
+    await asyncio.wait_for(reply_with(respond)({}, frozen_client, frozen_client), 5)
     assert [(each.message, each.fields) for each in caplog.records] == [
         ("A stream was cut", {"code": "caller_stalled"})
     ]

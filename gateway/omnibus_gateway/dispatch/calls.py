@@ -1,4 +1,4 @@
-"""What every route does with a request once it knows the model: call a worker, and explain a failure."""
+"""Sends a request to a worker of the chosen model, and reports failures."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -15,20 +15,20 @@ from omnibus.transport.stream import prepend_frames
 from omnibus_gateway.dispatch.catalog import Catalog
 from omnibus_gateway.metrics import FAILED_CALLS
 
-Request = TypeVar("Request", bound=BaseModel, covariant=True)
-Result = TypeVar("Result")
+RequestT = TypeVar("Request", bound=BaseModel, covariant=True)
+T = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class WorkerCall(Generic[Request]):
+class WorkerCall(Generic[RequestT]):
     kind: Kind
-    asked_for: str  # the request's `model`
-    model: str  # the served name that it stands for
-    request: Request
+    requested_model: str  # This is the request's `model`, which may be an alias or empty.
+    model: str  # This is the served name that `requested_model` resolves to.
+    request: RequestT
 
 
 @dataclass(frozen=True)
-class AudioCall(WorkerCall[Request]):
+class AudioCall(WorkerCall[RequestT]):
     format: AudioFormat
 
 
@@ -39,36 +39,37 @@ class Workers:
 
     @asynccontextmanager
     async def frames(self, call: WorkerCall[BaseModel]) -> AsyncIterator[AsyncIterator[Frame]]:
-        """Once the first has come, from the first of the kind's stages that has the model."""
+        """Run the call on the first stage of its kind that serves the model, and wait for the first frame."""
         try:
-            async with self._frames(call) as frames:
+            async with self._open_first_stage(call) as frames:
                 yield frames
         except OmnibusError as error:
             stage = error.stage or call.kind.stages[0]
-            FAILED_CALLS.labels(self._catalog.label(call.model), stage, error.code).inc()
+            FAILED_CALLS.labels(self._catalog.metric_label(call.model), stage, error.code).inc()
             raise
 
     @asynccontextmanager
-    async def _frames(self, call: WorkerCall[BaseModel]) -> AsyncIterator[AsyncIterator[Frame]]:
+    async def _open_first_stage(self, call: WorkerCall[BaseModel]) -> AsyncIterator[AsyncIterator[Frame]]:
         for stage in call.kind.stages:
             async with self._client.run(stage, call.model, call.request) as frames:
                 try:
-                    whole = prepend_frames(await anext(frames), frames)
+                    all_frames = prepend_frames(await anext(frames), frames)
                 except OmnibusError as error:
                     if error.code != "no_worker" or error.stage:
                         raise
-                    card = await self._catalog.card(call.kind, call.model)
-                    if card and len(card.stages) > 1:  # no stage of such a model stands in for another
+                    card = await self._catalog.find_card(call.kind, call.model)
+                    # In a model with several stages, one stage cannot stand in for another.
+                    if card and len(card.stages) > 1:
                         break
                     continue
-                yield whole
+                yield all_frames
                 return
-        raise await self._catalog.absence(call.kind, call.asked_for, call.model)
+        raise await self._catalog.explain_no_worker(call.kind, call.requested_model, call.model)
 
     async def whole(
-        self, call: WorkerCall[BaseModel], collect: Callable[[AsyncIterator[Frame]], Awaitable[Result]]
-    ) -> Result:
-        """Its caller has had nothing yet, so after a lost worker it starts again."""
+        self, call: WorkerCall[BaseModel], collect: Callable[[AsyncIterator[Frame]], Awaitable[T]]
+    ) -> T:
+        """Collect the whole response. The client has received nothing, so retry once if the worker is lost."""
         try:
             async with self.frames(call) as frames:
                 return await collect(frames)
@@ -78,7 +79,7 @@ class Workers:
         async with self.frames(call) as frames:
             return await collect(frames)
 
-    async def voices(self, operation: Literal["list", "add", "remove"], **fields: Any) -> dict[str, Any]:
+    async def call_voices(self, operation: Literal["list", "add", "remove"], **fields: Any) -> dict[str, Any]:
         try:
             return await self._client.voices(operation, **fields)
         except OmnibusError as error:
@@ -86,15 +87,15 @@ class Workers:
             raise
 
     @asynccontextmanager
-    async def encoding(self, call: AudioCall[BaseModel]) -> AsyncIterator[Encoding]:
-        """The audio as it comes, once the first of it has."""
+    async def stream_audio(self, call: AudioCall[BaseModel]) -> AsyncIterator[Encoding]:
+        """Encode the audio as a stream, and wait for its first chunk."""
         async with self.frames(call) as frames:
             encoding = Encoding(frames, call.format.name)
             await encoding.start()
             yield encoding
 
     @asynccontextmanager
-    async def recording(self, call: AudioCall[BaseModel]) -> AsyncIterator[Recording]:
+    async def record_audio(self, call: AudioCall[BaseModel]) -> AsyncIterator[Recording]:
         async with AsyncExitStack() as files:
             yield await self.whole(
                 call, lambda frames: files.enter_async_context(record(frames, call.format.name))

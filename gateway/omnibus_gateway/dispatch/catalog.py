@@ -1,4 +1,4 @@
-"""Which model a request means, and why there is no worker for it."""
+"""Resolves a request's model name, and explains why no worker serves it."""
 
 import asyncio
 from dataclasses import dataclass, field
@@ -9,22 +9,22 @@ from omnibus.protocol.cards import missing
 from omnibus.protocol.kinds import Kind
 from omnibus.protocol.subjects import model_token
 
-# A busy worker may miss the first round of discovery, and is not to be called missing for that.
-_SECOND_LOOK_SECONDS = 0.4
+# A busy worker may miss the first round of discovery, so the health check asks again.
+_RETRY_DISCOVERY_SECONDS = 0.4
 
 
 @dataclass(frozen=True)
 class ModelRouting:
-    """What a stack file tells the gateway."""
+    """The gateway takes these expected models, defaults and aliases from a stack file."""
 
     expected: tuple[str, ...] = ()
-    defaults: dict[str, str] = field(default_factory=dict)  # by the name of a kind
+    defaults: dict[str, str] = field(default_factory=dict)  # The keys are the names of kinds.
     model_aliases: dict[str, str] = field(default_factory=dict)
     voice_aliases: dict[str, str] = field(default_factory=dict)
 
 
 class Catalog:
-    """Requests go to a subject, never by this list, so that discovery costs them no time."""
+    """Cache the workers' cards. Requests are routed by subject, so they need not wait for discovery."""
 
     def __init__(self, client: Client, routing: ModelRouting) -> None:
         self.routing = routing
@@ -33,76 +33,81 @@ class Catalog:
         self._ever_seen = set(routing.expected)
         self._discovery: asyncio.Task[list[Card]] | None = None
 
-    async def live(self) -> list[Card]:
-        """Ask the workers now. Callers at the same time share one round."""
+    async def discover(self) -> list[Card]:
+        """Ask the workers for their cards now. Concurrent callers share one round of discovery."""
         if self._discovery is None or self._discovery.done():
-            self._discovery = asyncio.create_task(self._models())
+            self._discovery = asyncio.create_task(self._discover_models())
         self._cards = await asyncio.shield(self._discovery)
         self._ever_seen |= {card.name for card in self._cards}
         return self._cards
 
-    async def card(self, kind: Kind, model: str) -> Card | None:
-        """The model's card as last seen."""
-        return _find(self._cards, kind, model) or _find(await self.live(), kind, model)
+    async def find_card(self, kind: Kind, model: str) -> Card | None:
+        """Return the model's cached card, and run discovery if there is none."""
+        return _find_card(self._cards, kind, model) or _find_card(await self.discover(), kind, model)
 
-    def label(self, model: str) -> str:
-        """For metrics, which must not grow by every name that a caller makes up."""
+    def metric_label(self, model: str) -> str:
+        """Return the model's label for metrics. Unknown names share one, to bound the cardinality."""
         return model if model in self._ever_seen else "unknown"
 
     async def has_worker(self, kind: Kind, model: str) -> bool:
-        return _find(await self.live(), kind, model) is not None
+        return _find_card(await self.discover(), kind, model) is not None
 
-    async def model(self, kind: Kind, name: str) -> str:
-        """The served name that a request's `model` stands for."""
+    async def resolve_model(self, kind: Kind, name: str) -> str:
+        """Return the served name that a request's `model` stands for."""
         if name in self.routing.model_aliases:
             return self.routing.model_aliases[name]
-        if name and not (kind.is_openai_name(name) and not _find(self._cards, kind, name)):
+        if name and not (kind.is_openai_name(name) and not _find_card(self._cards, kind, name)):
             return name
-        default = self.routing.defaults.get(kind.name) or self._first(kind, self._cards)
-        if default := default or self._first(kind, await self.live()):
+        default = self.routing.defaults.get(kind.name) or self._first_model(kind, self._cards)
+        if default := default or self._first_model(kind, await self.discover()):
             return default
         raise OmnibusError("no_worker", kind.none_running)
 
-    async def absence(self, kind: Kind, asked_for: str, model: str) -> OmnibusError:
-        """The error for a request that no worker took: down for now, of another kind, or unknown."""
-        cards = await self.live()
-        others = {model_token(card.name): card.stage for card in cards if not {*card.stages} & {*kind.stages}}
-        fitting = [card.name for card in kind.among(cards)]
-        known = [*fitting, *(name for name in self.routing.expected if model_token(name) not in others)]
-        choice = f"Choose from: {format_list(known)}." if fitting else kind.none_running
+    async def explain_no_worker(self, kind: Kind, requested_model: str, model: str) -> OmnibusError:
+        """Say why no worker took a request: the model is down, of another kind, or unknown."""
+        cards = await self.discover()
+        other_stages = {
+            model_token(card.name): card.stage for card in cards if not {*card.stages} & {*kind.stages}
+        }
+        matching = [card.name for card in kind.among(cards)]
+        known = [
+            *matching,
+            *(name for name in self.routing.expected if model_token(name) not in other_stages),
+        ]
+        advice = f"Choose from: {format_list(known)}." if matching else kind.none_running
         is_known = model_token(model) in map(model_token, known)
-        if not is_known and (stage := others.get(model_token(model))):
+        if not is_known and (stage := other_stages.get(model_token(model))):
             return invalid_field(
-                "model", f"{quote_text(model)} is no {kind.name} model; its stage is {stage}. {choice}"
+                "model", f"{quote_text(model)} is no {kind.name} model; its stage is {stage}. {advice}"
             )
-        chosen_by_us = asked_for != model
-        if not cards or chosen_by_us or is_known:
+        resolved_by_gateway = requested_model != model
+        if not cards or resolved_by_gateway or is_known:
             return OmnibusError(
                 "no_worker", f"No worker is serving the {kind.name} model {quote_text(model)} now.", "model"
             )
         return OmnibusError(
-            "model_not_found", f"model: There is no model {quote_text(model)}. {choice}", "model"
+            "model_not_found", f"model: There is no model {quote_text(model)}. {advice}", "model"
         )
 
     async def check_health(self) -> None:
-        """Raise unless every expected model has a worker, or with none expected, any model has."""
-        cards = await self.live()
+        """Raise unless every expected model has a worker. If none is expected, any one model will do."""
+        cards = await self.discover()
         if missing(self.routing.expected, cards) or not cards:
-            cards = await self._models(_SECOND_LOOK_SECONDS)
+            cards = await self._discover_models(_RETRY_DISCOVERY_SECONDS)
         if absent := missing(self.routing.expected, cards):
             raise OmnibusError("no_worker", f"No worker is serving: {format_list(absent)}.")
         if not cards:
             raise OmnibusError("no_worker", "No model has a worker.")
 
-    async def _models(self, seconds: float = 0.1) -> list[Card]:
+    async def _discover_models(self, seconds: float = 0.1) -> list[Card]:
         return [card for card in await self._client.discover(seconds) if card.is_model]
 
-    def _first(self, kind: Kind, cards: list[Card]) -> str | None:
-        fitting = kind.among(cards)
-        names = [card.name for card in fitting if card.stage == fitting[0].stage]
+    def _first_model(self, kind: Kind, cards: list[Card]) -> str | None:
+        matching = kind.among(cards)
+        names = [card.name for card in matching if card.stage == matching[0].stage]
         return next((name for name in (*self.routing.expected, *names) if name in names), None)
 
 
-def _find(cards: list[Card], kind: Kind, model: str) -> Card | None:
+def _find_card(cards: list[Card], kind: Kind, model: str) -> Card | None:
     token = model_token(model)
     return next((card for card in kind.among(cards) if model_token(card.name) == token), None)

@@ -1,4 +1,4 @@
-"""Recordings and pictures that a JSON body names: inline, or where the operator allows."""
+"""Loads the audio and images that a JSON body names, from data URIs or allowed URLs."""
 
 import asyncio
 import base64
@@ -12,12 +12,12 @@ import httpx2
 from omnibus.errors import OmnibusError, invalid_field, quote_text
 from omnibus_gateway.policy import Policy
 
-FETCH_SECONDS = 10  # for all of a request's files
+FETCH_SECONDS = 10  # This is the total for all of a request's files.
 MAX_REDIRECTS = 5
 MAX_FILES = 64
 
 
-def inline_file(uri: str, field: str, example: str = "audio/wav") -> bytes:
+def decode_data_uri(uri: str, field: str, example: str = "audio/wav") -> bytes:
     header, _, data = uri.partition(",")
     with suppress(ValueError):
         if header.startswith("data:") and header.endswith(";base64") and (file := base64.b64decode(data)):
@@ -31,21 +31,23 @@ class MediaFetcher:
         self._folder = policy.media_folder and policy.media_folder.resolve()
         self._tls = httpx2.create_ssl_context() if self._domains else True
 
-    async def fetched(self, uris: Iterable[str], field: str, limit: int) -> dict[str, bytes]:
-        """The files of those that are URLs. `limit` is the bytes of them all."""
+    async def fetch(self, uris: Iterable[str], field: str, limit: int) -> dict[str, bytes]:
+        """Fetch those of `uris` that are http(s) or file URLs. `limit` bounds their total size in bytes."""
         urls = [uri for uri in uris if uri[:8].lower().startswith(("http://", "https://", "file:"))]
         if len(urls) > MAX_FILES:
             raise invalid_field(field, f"A request may name {MAX_FILES} URLs.")
-        files, left = dict[str, bytes](), limit
+        files, remaining = dict[str, bytes](), limit
         try:
             async with asyncio.timeout(FETCH_SECONDS):
                 for url in urls:
                     if url not in files:
                         local = url.lower().startswith("file:")
                         files[url] = await (
-                            asyncio.to_thread(self._read, url, left) if local else self._download(url, left)
+                            asyncio.to_thread(self._read_local, url, remaining)
+                            if local
+                            else self._download(url, remaining)
                         )
-                    if (left := left - len(files[url])) < 0:
+                    if (remaining := remaining - len(files[url])) < 0:
                         raise OmnibusError(
                             "too_large", f"{field}: Files by URL may have {limit >> 20} MiB.", field
                         )
@@ -58,16 +60,16 @@ class MediaFetcher:
         return files
 
     async def _download(self, url: str, limit: int) -> bytes:
-        """It stops just past the limit."""
+        """Download a file, and stop as soon as it exceeds `limit` bytes."""
         request = httpx2.Request("GET", url)
-        self._check(request.url)
-        # A client of its own, so that no cookie passes from one caller's request to another's.
-        headers = {"Accept-Encoding": "identity"}  # a small download must not unpack into a large one
+        self._check_allowed(request.url)
+        # Each download has its own client, so that no cookie passes from one caller's request to another's.
+        headers = {"Accept-Encoding": "identity"}  # A small download must not unpack into a large one.
         async with httpx2.AsyncClient(verify=self._tls, timeout=None, headers=headers) as http:
             for _ in range(1 + MAX_REDIRECTS):
                 async with http.stream("GET", request.url) as response:
                     if response.next_request:
-                        self._check((request := response.next_request).url)
+                        self._check_allowed((request := response.next_request).url)
                         continue
                     if response.status_code != 200:
                         raise _RefusedError(
@@ -78,33 +80,33 @@ class MediaFetcher:
                         file += chunk
                         if len(file) > limit:
                             break
-                    return _not_empty(bytes(file))
+                    return _require_content(bytes(file))
         raise _RefusedError(f"The URL redirects more than {MAX_REDIRECTS} times.")
 
     def allows(self, url: httpx2.URL) -> bool:
-        place = url.netloc.decode().lower()  # with its port, unless that is the scheme's own
+        host = url.netloc.decode().lower()  # This includes the port, unless it is the scheme's default.
         return url.scheme in ("http", "https") and any(
             each == domain or (domain.startswith("*.") and each.endswith(domain[1:]))
-            for each in (place, f"{place}:{443 if url.scheme == 'https' else 80}")
+            for each in (host, f"{host}:{443 if url.scheme == 'https' else 80}")
             for domain in self._domains
         )
 
-    def _check(self, url: httpx2.URL) -> None:
+    def _check_allowed(self, url: httpx2.URL) -> None:
         if not self.allows(url):
             raise _RefusedError(
                 f"{quote_text(url.netloc.decode())} is not among the server's --allowed-media-domains. "
                 "Send the file inline, as a base64 data: URI."
             )
 
-    def _read(self, url: str, limit: int) -> bytes:
-        """One answer for what is outside the folder and what is missing, which so tells nothing."""
+    def _read_local(self, url: str, limit: int) -> bytes:
+        """A missing file and one outside the folder get the same error, so that it reveals no paths."""
         parts = urlsplit(url)
         with suppress(OSError, RuntimeError, ValueError):
             if self._folder and parts.netloc in ("", "localhost"):
                 path = Path(unquote(parts.path)).resolve()
                 if path.is_relative_to(self._folder) and path.is_file():
                     with path.open("rb") as file:
-                        return _not_empty(file.read(limit + 1))
+                        return _require_content(file.read(limit + 1))
         raise _RefusedError(
             "There is no such file under the server's --allowed-local-media-path. "
             "Send the file inline, as a base64 data: URI."
@@ -115,7 +117,7 @@ class _RefusedError(Exception):
     pass
 
 
-def _not_empty(file: bytes) -> bytes:
+def _require_content(file: bytes) -> bytes:
     if not file:
         raise _RefusedError("The file is empty.")
     return file

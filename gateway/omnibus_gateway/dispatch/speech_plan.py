@@ -1,4 +1,4 @@
-"""What every speech route shares: the fields, and the defaults of each kind of client."""
+"""Turns the parameters of any speech route into a call to a TTS worker."""
 
 import asyncio
 from contextlib import suppress
@@ -16,8 +16,8 @@ from omnibus.protocol.requests.voices import MAX_SAMPLE_BYTES, fold_name
 from omnibus.voice_store import StoreUnavailableError, VoiceStore
 from omnibus_gateway.dispatch.calls import AudioCall, Workers
 from omnibus_gateway.dispatch.catalog import Catalog
-from omnibus_gateway.dispatch.media import MediaFetcher, inline_file
-from omnibus_gateway.responses.audio import rate_for
+from omnibus_gateway.dispatch.media import MediaFetcher, decode_data_uri
+from omnibus_gateway.responses.audio import choose_sample_rate
 
 OPENAI_PCM_RATE = 24_000
 OPENAI_VOICES = {"alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"}
@@ -29,7 +29,7 @@ class _Reference(Request):
     text: str | None = None
 
 
-class SpeechOrder(SpeechFields):
+class SpeechParams(SpeechFields):
     ref_audio: str | list[str] | None = Field(
         default=None, description="A recording to clone, as a `data:` URI or an allowed URL."
     )
@@ -41,54 +41,54 @@ class SpeechOrder(SpeechFields):
 
 
 @dataclass(frozen=True)
-class Plan(AudioCall[SpeechRequest]):
-    chunked: bool  # unless the request says otherwise
+class SpeechPlan(AudioCall[SpeechRequest]):
+    chunked: bool  # This is the default delivery, which the request may override.
 
 
-class Speaker(Workers):
+class SpeechDispatcher(Workers):
     def __init__(self, client: Client, catalog: Catalog, media: MediaFetcher) -> None:
         super().__init__(client, catalog)
         self.media = media
         self._uploads = VoiceStore(client.broker, client.namespace)
 
-    async def plan(self, order: SpeechOrder) -> Plan:
-        """OpenAI's clients and vLLM-Omni's expect different defaults of format, pcm rate and chunking."""
-        model = await self._catalog.model(SPEECH, order.model)
-        openai_voice = await self.is_openai_voice(order.voice, model)
-        openai_style = openai_voice or SPEECH.is_openai_name(order.model)
-        audio_format = format_named(order.response_format or ("mp3" if openai_style else "wav"))
-        usual_rate = OPENAI_PCM_RATE if openai_style and audio_format.name == "pcm" else None
+    async def plan(self, params: SpeechParams) -> SpeechPlan:
+        """Fill in the format, PCM rate and chunking, whose defaults differ between OpenAI and vLLM-Omni."""
+        model = await self._catalog.resolve_model(SPEECH, params.model)
+        openai_voice = await self.is_openai_voice(params.voice, model)
+        openai_style = openai_voice or SPEECH.is_openai_name(params.model)
+        audio_format = format_named(params.response_format or ("mp3" if openai_style else "wav"))
+        default_rate = OPENAI_PCM_RATE if openai_style and audio_format.name == "pcm" else None
 
         request = SpeechRequest.model_construct(
-            **{name: getattr(order, name) for name in SpeechFields.model_fields}
+            **{name: getattr(params, name) for name in SpeechFields.model_fields}
         )
         request.dtype = "int16"
-        reference = order.references[0] if order.references else None
-        request.ref_text = order.ref_text or (reference.text if reference else None)
-        uri = reference.audio_path if reference and not order.ref_audio else order.ref_audio
+        reference = params.references[0] if params.references else None
+        request.ref_text = params.ref_text or (reference.text if reference else None)
+        uri = reference.audio_path if reference and not params.ref_audio else params.ref_audio
         if uri is not None:
-            request.ref_audio = await self._recording(uri if isinstance(uri, list) else [uri])
-        request.sample_rate = rate_for(audio_format, order.sample_rate) or usual_rate
-        request.voice = self.aliased(order.voice, openai_voice)
+            request.ref_audio = await self._load_reference_audio(uri if isinstance(uri, list) else [uri])
+        request.sample_rate = choose_sample_rate(audio_format, params.sample_rate) or default_rate
+        request.voice = self.resolve_voice(params.voice, openai_voice)
         chunked = openai_style or audio_format.name not in ("wav", "flac")
-        return Plan(SPEECH, order.model, model, request, audio_format, chunked)
+        return SpeechPlan(SPEECH, params.model, model, request, audio_format, chunked)
 
-    def aliased(self, voice: str | None, is_openai: bool) -> str | None:
-        """None is the model's default."""
+    def resolve_voice(self, voice: str | None, is_openai: bool) -> str | None:
+        """Apply the stack's voice aliases. None selects the model's default voice."""
         return self._catalog.routing.voice_aliases.get((voice or "").lower(), None if is_openai else voice)
 
     async def is_openai_voice(self, voice: str | None, model: str) -> bool:
         if voice is None or voice.lower() not in OPENAI_VOICES:
             return False
-        card = await self._catalog.card(SPEECH, model)
+        card = await self._catalog.find_card(SPEECH, model)
         if card and fold_name(voice) in map(fold_name, card.voices):
             return False
-        with suppress(StoreUnavailableError):  # a broker without JetStream has no uploads
+        with suppress(StoreUnavailableError):  # A broker without JetStream has no uploads.
             return not await self._uploads.find(voice)
         return True
 
-    async def _recording(self, uris: list[str]) -> bytes:
+    async def _load_reference_audio(self, uris: list[str]) -> bytes:
         if len(uris) != 1:
             raise invalid_field("ref_audio", "Send one recording.")
-        files = await self.media.fetched(uris, "ref_audio", MAX_SAMPLE_BYTES)
-        return files.get(uris[0]) or await asyncio.to_thread(inline_file, uris[0], "ref_audio")
+        files = await self.media.fetch(uris, "ref_audio", MAX_SAMPLE_BYTES)
+        return files.get(uris[0]) or await asyncio.to_thread(decode_data_uri, uris[0], "ref_audio")

@@ -1,1 +1,1 @@
-"""What runs around every route."""
+"""The ASGI middleware that runs around every route."""

@@ -1,6 +1,6 @@
 // Calls to the gateway. Paths are relative, so the page works under a proxy's prefix.
 
-export class Refusal extends Error {
+export class ApiError extends Error {
   constructor(message, status) {
     super(message);
     this.status = status;
@@ -17,24 +17,24 @@ export async function call(path, { json, ...options } = {}) {
   const response = await fetch(path, { method: options.body ? "POST" : "GET", headers, ...options });
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
-  throw new Refusal(body?.error?.message ?? `The server answered ${response.status}.`, response.status);
+  throw new ApiError(body?.error?.message ?? `The server answered ${response.status}.`, response.status);
 }
 
-export async function* chunks(stream) {
+export async function* readChunks(stream) {
   const reader = stream.getReader();
   for (let next; !(next = await reader.read()).done; ) yield next.value;
 }
 
-/** The data of each server-sent event. One that holds an error is thrown. */
-export async function* events(response) {
+/** Yields the data of each server-sent event, and throws if an event holds an error. */
+export async function* readEvents(response) {
   let rest = "";
-  for await (const text of chunks(response.body.pipeThrough(new TextDecoderStream()))) {
+  for await (const text of readChunks(response.body.pipeThrough(new TextDecoderStream()))) {
     const lines = text.split("\n");
     lines[0] = rest + lines[0];
     rest = lines.pop();
     for (const line of lines.filter((line) => line.startsWith("data: {"))) {
       const data = JSON.parse(line.slice("data: ".length));
-      if (data.error) throw new Refusal(data.error.message);
+      if (data.error) throw new ApiError(data.error.message);
       yield data;
     }
   }
@@ -42,7 +42,7 @@ export async function* events(response) {
 
 export const fromBase64 = (text) => Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0));
 
-export const dataUri = (file) =>
+export const toDataUri = (file) =>
   new Promise((resolve, reject) => {
     const reader = Object.assign(new FileReader(), { onload: () => resolve(reader.result), onerror: reject });
     reader.readAsDataURL(file);

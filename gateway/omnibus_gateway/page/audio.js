@@ -1,27 +1,27 @@
-// Playing 16-bit samples as they come, and recording.
+// Plays streamed 16-bit PCM, and records from the microphone.
 
 const DELAY_SECONDS = 0.1;
-let playing;
+let activePlayer;
 
 export class Player {
-  pieces = [];
+  chunks = [];
   seconds = 0;
-  #context = new AudioContext(); // made in the click, or a phone would keep it silent
-  #dryAt = 0;
+  #context = new AudioContext(); // A phone keeps it silent unless it is created during the click.
+  #bufferedUntil = 0;
   #rest = new Uint8Array();
 
   constructor(signal) {
-    playing?.stop();
-    playing = this;
+    activePlayer?.stop();
+    activePlayer = this;
     signal.addEventListener("abort", () => this.stop());
   }
 
-  /** Mono. A piece may end in the middle of a sample. */
-  play(piece, rate) {
-    this.pieces.push(piece);
-    const bytes = new Uint8Array(this.#rest.length + piece.length);
+  /** Queues mono audio. A chunk may end in the middle of a sample. */
+  play(chunk, rate) {
+    this.chunks.push(chunk);
+    const bytes = new Uint8Array(this.#rest.length + chunk.length);
     bytes.set(this.#rest);
-    bytes.set(piece, this.#rest.length);
+    bytes.set(chunk, this.#rest.length);
     const samples = new Int16Array(bytes.buffer, 0, bytes.length >> 1);
     this.#rest = bytes.slice(2 * samples.length);
     this.seconds += samples.length / rate;
@@ -31,19 +31,19 @@ export class Player {
     buffer.copyToChannel(Float32Array.from(samples, (sample) => sample / 32768), 0);
     const source = new AudioBufferSourceNode(this.#context, { buffer });
     source.connect(this.#context.destination);
-    if (this.#dryAt <= this.#context.currentTime) this.#dryAt = this.#context.currentTime + DELAY_SECONDS;
-    source.start(this.#dryAt);
-    this.#dryAt += buffer.duration;
+    if (this.#bufferedUntil <= this.#context.currentTime) this.#bufferedUntil = this.#context.currentTime + DELAY_SECONDS;
+    source.start(this.#bufferedUntil);
+    this.#bufferedUntil += buffer.duration;
   }
 
-  /** The rate to ask for. A browser resamples each piece by itself, which would click at their joins. */
+  /** Request this rate, because a browser resamples each chunk separately, which clicks at the joins. */
   get rate() {
     return Math.min(this.#context.sampleRate, 192000);
   }
 
-  /** Resolves when it has been heard, or stopped. */
+  /** Resolves when playback has ended or been stopped. */
   async finished() {
-    const left = () => (this.#context.state === "running" ? this.#dryAt - this.#context.currentTime : 0);
+    const left = () => (this.#context.state === "running" ? this.#bufferedUntil - this.#context.currentTime : 0);
     while (left() > 0) await new Promise((resolve) => setTimeout(resolve, 100));
   }
 
@@ -52,20 +52,20 @@ export class Player {
   }
 }
 
-export function wav(pieces, rate, channels = 1) {
-  const size = pieces.reduce((sum, piece) => sum + piece.length, 0);
+export function encodeWav(chunks, rate, channels = 1) {
+  const size = chunks.reduce((sum, chunk) => sum + chunk.length, 0);
   const format = [16, 1 | (channels << 16), rate, 2 * channels * rate, (2 * channels) | (16 << 16)];
   const header = ["RIFF", Uint32Array.of(36 + size), "WAVEfmt ", Uint32Array.from(format), "data", Uint32Array.of(size)];
-  return new Blob([...header, ...pieces], { type: "audio/wav" });
+  return new Blob([...header, ...chunks], { type: "audio/wav" });
 }
 
 /** Makes a form's record button fill its file field. */
-export function recordInto(form, report, then = () => {}) {
+export function recordInto(form, report, onRecorded = () => {}) {
   const button = form.querySelector(".record");
-  const idle = button.textContent;
+  const idleLabel = button.textContent;
   let recorder;
   const show = (recording) => {
-    button.textContent = recording ? "Finish" : idle;
+    button.textContent = recording ? "Finish" : idleLabel;
     button.ariaPressed = recording;
   };
   show(false);
@@ -84,9 +84,9 @@ export function recordInto(form, report, then = () => {}) {
       form.querySelector("[type=file]").files = chosen.files;
       show(false);
       report("Recorded.");
-      then();
+      onRecorded();
     };
-    playing?.stop();
+    activePlayer?.stop();
     recorder.start();
     show(true);
     report("Recording…");

@@ -2,12 +2,12 @@
 
 import { call } from "./api.js";
 import { showChat } from "./chat.js";
-import { showMaking } from "./diffusion.js";
-import { element, offer } from "./panel.js";
+import { showDiffusion } from "./diffusion.js";
+import { element, setOptions } from "./panel.js";
 import { listUploads, showSpeech } from "./speech.js";
 
 const POLL_MILLISECONDS = 2000;
-const MISSES = 3; // a busy worker may miss a round, and its tab should not flicker for that
+const ROUNDS_KEPT = 3; // A busy worker may miss a round of discovery, which must not make its tab flicker.
 
 const byId = (id) => document.getElementById(id);
 const tabs = [...document.querySelectorAll("[role=tab]")];
@@ -46,7 +46,7 @@ for (const tab of tabs) {
 
 function showWorkers(cards) {
   const rows = cards
-    .filter((card) => card.stage !== "voices" || card.name === "list") // it has a card for each operation
+    .filter((card) => card.stage !== "voices" || card.name === "list") // The voices service has a card for each operation.
     .map(({ name, stage, load, record, worker }) => [
       stage === "voices" ? "" : name,
       stage,
@@ -61,41 +61,41 @@ function showWorkers(cards) {
   document.querySelector("tbody").replaceChildren(...rows.map((row) => element("tr", {}, ...cells(row))));
 }
 
-function show({ data, defaults }) {
+function showStack({ data, defaults }) {
   rounds.push(data);
-  rounds.splice(0, rounds.length - MISSES);
+  rounds.splice(0, rounds.length - ROUNDS_KEPT);
   const stack = {
     cards: (...stages) => stages.flatMap((stage) => rounds.flat().filter((card) => card.stage === stage)),
-    offer(panel, kind, ...stages) {
+    offerModels(panel, kind, ...stages) {
       const names = [...new Set(this.cards(...stages).map((card) => card.name))];
       byId(`${panel.section.id}-tab`).hidden = !names.length;
-      offer(panel.fields.model, names.toSorted(), names.includes(defaults[kind]) ? defaults[kind] : names[0]);
+      setOptions(panel.fields.model, names.toSorted(), names.includes(defaults[kind]) ? defaults[kind] : names[0]);
     },
   };
-  [showSpeech, showChat, showMaking, () => showWorkers(data)].forEach((showPart) => showPart(stack));
+  [showSpeech, showChat, showDiffusion, () => showWorkers(data)].forEach((showPart) => showPart(stack));
   const hadVoices = !byId("voices-tab").hidden;
   byId("voices-tab").hidden = !stack.cards("voices").length;
   if (!hadVoices && !byId("voices-tab").hidden) refreshUploads();
   byId("workers-tab").hidden = false;
 }
 
-const refreshUploads = () => listUploads().catch((error) => say(error.message, true));
+const refreshUploads = () => listUploads().catch((error) => showStatus(error.message, true));
 byId("voices-tab").addEventListener("focus", refreshUploads);
 
-function say(text, failed) {
+function showStatus(text, failed) {
   if (byId("state").textContent !== text) Object.assign(byId("state"), { textContent: text, className: failed ? "failed" : "" });
 }
 
-async function look() {
+async function poll() {
   try {
     const workers = await (await call("v1/workers")).json();
     keyForm.hidden = true;
-    show(workers);
+    showStack(workers);
     const models = new Set(workers.data.filter((card) => card.stage !== "voices").map((card) => card.name)).size;
-    say(models ? `${models} ${models === 1 ? "model" : "models"} running` : "No model has a worker yet", !models);
+    showStatus(models ? `${models} ${models === 1 ? "model" : "models"} running` : "No model has a worker yet", !models);
   } catch (error) {
     const locked = error.status === 401;
-    say(locked ? "Locked" : error.status ? error.message : "The gateway does not answer", true);
+    showStatus(locked ? "Locked" : error.status ? error.message : "The gateway does not answer", true);
     if (locked) {
       keyForm.hidden = false;
       keyForm.querySelector("output").textContent = sessionStorage.apiKey ? "That key was not accepted." : "";
@@ -108,11 +108,11 @@ async function look() {
 keyForm.onsubmit = async (event) => {
   event.preventDefault();
   sessionStorage.apiKey = keyForm.elements.key.value.trim();
-  await look();
+  await poll();
   tabs.find((tab) => !tab.hidden)?.focus();
 };
 
 for (;;) {
-  if (!document.hidden) await look();
+  if (!document.hidden) await poll();
   await new Promise((resolve) => setTimeout(resolve, POLL_MILLISECONDS));
 }

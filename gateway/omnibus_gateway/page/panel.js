@@ -1,15 +1,15 @@
-// What the panels share. All that comes from a user or the server is put on the page as text.
+// What the panels share. Content from a user or the server is always inserted as text, never as HTML.
 
-import { Refusal } from "./api.js";
+import { ApiError } from "./api.js";
 
 export function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children);
+  return node;
 }
 
-/** Leaves the choice alone, and an open list open, unless the names have changed. */
-export function offer(select, names, preferred) {
+/** Replaces the options only if the names have changed, so that an open list stays open. */
+export function setOptions(select, names, preferred) {
   if (JSON.stringify(names) === JSON.stringify([...select.options].map((option) => option.value))) return;
   const chosen = [select.value, preferred, names[0]].find((name) => names.includes(name));
   select.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
@@ -18,7 +18,7 @@ export function offer(select, names, preferred) {
 export class Panel {
   #running;
 
-  /** `work` does what the form asks, and is given a signal that says when to stop. */
+  /** `work` runs when the form is submitted, and is given an AbortSignal. */
   constructor(id, work) {
     this.section = document.getElementById(id);
     this.form = this.section.querySelector("form");
@@ -45,7 +45,7 @@ export class Panel {
     this.#running?.abort();
   }
 
-  /** `work` may give a last word to show. */
+  /** `work` may return a status message to show at the end. */
   async run(work) {
     this.stop();
     const running = (this.#running = new AbortController());
@@ -55,7 +55,7 @@ export class Panel {
     try {
       outcome = [(await work(running.signal)) ?? ""];
     } catch (error) {
-      const message = error instanceof Refusal ? error.message : `It was cut off before the end (${error.message}).`;
+      const message = error instanceof ApiError ? error.message : `It was cut off before the end (${error.message}).`;
       outcome = running.signal.aborted ? ["Stopped."] : [message, true];
     }
     running.abort();

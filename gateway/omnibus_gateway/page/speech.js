@@ -1,13 +1,13 @@
 // The panels for speech: speaking, voices and transcribing.
 
-import { call, chunks, events } from "./api.js";
-import { Player, recordInto, wav } from "./audio.js";
-import { Panel, element, offer } from "./panel.js";
+import { call, readChunks, readEvents } from "./api.js";
+import { Player, encodeWav, recordInto } from "./audio.js";
+import { Panel, element, setOptions } from "./panel.js";
 
-let speakers = []; // the cards of the speech models
+let ttsCards = []; // These are the cards of the speech models.
 let uploads = [];
 
-const figure = (id, text) => (document.getElementById(id).textContent = text);
+const showFigure = (id, text) => (document.getElementById(id).textContent = text);
 const figures = document.querySelector(".figures");
 
 const speak = new Panel("speak", async (signal) => {
@@ -25,29 +25,29 @@ const speak = new Panel("speak", async (signal) => {
   };
   speak.clear();
   figures.hidden = true;
-  const askedAt = performance.now();
-  for await (const piece of chunks((await call("v1/audio/speech", { json, signal })).body)) {
-    const waited = performance.now() - askedAt;
-    if (!player.pieces.length) figure("first-audio", `${Math.round(waited)} ms`);
-    player.play(piece, json.sample_rate);
-    figure("audio-seconds", `${player.seconds.toFixed(1)} s`);
-    figure("pace", `${((1000 * player.seconds) / waited).toFixed(1)} × real time`);
+  const requestedAt = performance.now();
+  for await (const chunk of readChunks((await call("v1/audio/speech", { json, signal })).body)) {
+    const waited = performance.now() - requestedAt;
+    if (!player.chunks.length) showFigure("first-audio", `${Math.round(waited)} ms`);
+    player.play(chunk, json.sample_rate);
+    showFigure("audio-seconds", `${player.seconds.toFixed(1)} s`);
+    showFigure("pace", `${((1000 * player.seconds) / waited).toFixed(1)} × real time`);
     figures.hidden = false;
     speak.report("Playing…");
   }
-  speak.showAudio(wav(player.pieces, json.sample_rate), "speech.wav");
+  speak.showAudio(encodeWav(player.chunks, json.sample_rate), "speech.wav");
   await player.finished();
 });
 
-function offerVoices() {
-  const able = speakers.find((card) => card.name === speak.fields.model.value)?.capabilities ?? {};
-  const fits = (upload) => (upload.embedding_dim ? upload.embedding_dim === able.embedding_length : able.reference_audio);
-  const own = [...(able.supported_speakers ?? []), ...(able.precomputed_speakers ?? [])];
-  const names = [...(own.length ? own : ["default"]), ...uploads.filter(fits).map((upload) => upload.name)];
-  offer(speak.fields.voice, [...new Set(names)]);
-  document.getElementById("instructions").hidden = !able.instructions;
+function showVoices() {
+  const capabilities = ttsCards.find((card) => card.name === speak.fields.model.value)?.capabilities ?? {};
+  const fits = (upload) => (upload.embedding_dim ? upload.embedding_dim === capabilities.embedding_length : capabilities.reference_audio);
+  const builtIn = [...(capabilities.supported_speakers ?? []), ...(capabilities.precomputed_speakers ?? [])];
+  const names = [...(builtIn.length ? builtIn : ["default"]), ...uploads.filter(fits).map((upload) => upload.name)];
+  setOptions(speak.fields.voice, [...new Set(names)]);
+  document.getElementById("instructions").hidden = !capabilities.instructions;
 }
-speak.fields.model.onchange = offerVoices;
+speak.fields.model.onchange = showVoices;
 
 const voices = new Panel("voices", async (signal) => {
   const { name } = await (await call("v1/audio/voices", { body: new FormData(voices.form), signal })).json();
@@ -65,7 +65,7 @@ export async function listUploads() {
       return element("li", {}, element("bdi", {}, name), element("button", { onclick, ariaLabel: `Delete ${name}` }, "Delete"));
     }),
   );
-  offerVoices();
+  showVoices();
 }
 
 async function remove(name) {
@@ -79,7 +79,7 @@ const transcribe = new Panel("transcribe", async (signal) => {
   const body = new FormData(transcribe.form);
   body.set("stream", "true");
   transcribe.clear();
-  for await (const event of events(await call("v1/audio/transcriptions", { body, signal }))) {
+  for await (const event of readEvents(await call("v1/audio/transcriptions", { body, signal }))) {
     if (event.delta) transcribe.result.append(event.delta);
   }
   return transcribe.result.textContent ? "" : "No speech was heard.";
@@ -87,9 +87,9 @@ const transcribe = new Panel("transcribe", async (signal) => {
 recordInto(transcribe.form, transcribe.report, () => transcribe.form.requestSubmit());
 
 export function showSpeech(stack) {
-  speakers = stack.cards("tts");
-  stack.offer(speak, "speech", "tts");
-  stack.offer(transcribe, "transcription", "transcriber");
-  offerVoices();
-  document.getElementById("no-cloner").hidden = speakers.some((card) => card.capabilities.reference_audio);
+  ttsCards = stack.cards("tts");
+  stack.offerModels(speak, "speech", "tts");
+  stack.offerModels(transcribe, "transcription", "transcriber");
+  showVoices();
+  document.getElementById("no-cloner").hidden = ttsCards.some((card) => card.capabilities.reference_audio);
 }

@@ -7,42 +7,42 @@ from pydantic import Field
 from omnibus.protocol.requests.base import Request
 
 
-class _Format(Request):
+class AudioOutputFormat(Request):
     type: Literal["audio/pcm", "audio/pcmu"] = "audio/pcm"
     rate: int | None = None
 
 
-class _Output(Request):
-    format: _Format | None = None
+class AudioOutput(Request):
+    format: AudioOutputFormat | None = None
     voice: str | dict[str, str] | None = None
     speed: float | None = None
 
 
-class _Audio(Request):
-    output: _Output = Field(default_factory=_Output)
+class AudioConfig(Request):
+    output: AudioOutput = Field(default_factory=AudioOutput)
 
 
-class _Settings(Request):
-    audio: _Audio = Field(default_factory=_Audio)
+class SessionConfig(Request):
+    audio: AudioConfig = Field(default_factory=AudioConfig)
     instructions: str | None = None
     output_modalities: list[Literal["audio"]] | None = None
 
-    def given(self) -> dict[str, Any]:
-        """Flat, and without what was left out, which keeps its value."""
+    def overrides(self) -> dict[str, Any]:
+        """Return the settings that the client gave, flattened. Omitted settings keep their values."""
         return self.audio.output.model_dump(exclude_none=True) | self.model_dump(
             include={"instructions"}, exclude_none=True
         )
 
 
-class _Content(Request):
+class InputText(Request):
     type: Literal["input_text"]
     text: str
 
 
-class _Message(Request):
-    content: list[_Content]
+class InputMessage(Request):
+    content: list[InputText]
 
 
-class _Response(_Settings):
-    input: list[_Message] = Field(min_length=1)
+class ResponseConfig(SessionConfig):
+    input: list[InputMessage] = Field(min_length=1)
     metadata: dict[str, Any] | None = None

@@ -1,4 +1,4 @@
-"""WebSocket /v1/realtime, as a speech client uses it: each response reads one text aloud."""
+"""WebSocket /v1/realtime, for TTS clients: each response reads one text aloud."""
 
 import asyncio
 import base64
@@ -10,30 +10,32 @@ from litestar import WebSocket, websocket
 from omnibus import OmnibusError
 from omnibus.audio import unpadded
 from omnibus.errors import quote_text, validate_fields
-from omnibus_gateway.dispatch.speech_plan import OPENAI_PCM_RATE, Speaker, SpeechOrder
+from omnibus_gateway.dispatch.speech_plan import OPENAI_PCM_RATE, SpeechDispatcher, SpeechParams
 from omnibus_gateway.errors import error_detail
-from omnibus_gateway.realtime.events import _Output, _Response, _Settings
+from omnibus_gateway.realtime.events import AudioOutput, ResponseConfig, SessionConfig
 from omnibus_gateway.responses.audio import usage_fields
-from omnibus_gateway.responses.sockets import Socket, conversation
+from omnibus_gateway.responses.sockets import JsonSocket, accept_socket
 
 MAX_RESPONSES = 256
 # A client sends all of a long answer's sentences at once; the later ones need no worker yet.
-_RESPONSES_AT_ONCE = 4
-# What comes before this tells a chat model to read aloud, and is no style of speaking.
+_MAX_CONCURRENT_RESPONSES = 4
+# The instructions before this mark tell a chat model to read aloud; only the rest describe the style.
 _STYLE_MARK = "Delivery instructions: "
 _NOT_ACTIVE = "response_cancel_not_active"
 
 
 @websocket("/v1/realtime")
-async def realtime(socket: WebSocket[Any, Any, Any], speaker: Speaker) -> None:
-    async with conversation(socket) as (line, tasks):
-        await _Session(line, speaker, tasks, socket.query_params.get("model", "")).serve()
+async def realtime(socket: WebSocket[Any, Any, Any], dispatcher: SpeechDispatcher) -> None:
+    async with accept_socket(socket) as (json_socket, tasks):
+        await _Session(json_socket, dispatcher, tasks, socket.query_params.get("model", "")).serve()
 
 
 class _Session:
-    def __init__(self, socket: Socket, speaker: Speaker, tasks: asyncio.TaskGroup, model: str) -> None:
+    def __init__(
+        self, socket: JsonSocket, dispatcher: SpeechDispatcher, tasks: asyncio.TaskGroup, model: str
+    ) -> None:
         self._socket = socket
-        self._speaker = speaker
+        self._dispatcher = dispatcher
         self._tasks = tasks
         self._id = _new_id("sess")
         self._settings: dict[str, Any] = {
@@ -41,52 +43,56 @@ class _Session:
             "format": {"type": "audio/pcm", "rate": OPENAI_PCM_RATE},
         }
         self._active: dict[str, tuple[dict[str, Any], asyncio.Task[None]]] = {}
-        self._slots = asyncio.Semaphore(_RESPONSES_AT_ONCE)
+        self._semaphore = asyncio.Semaphore(_MAX_CONCURRENT_RESPONSES)
 
     async def serve(self) -> None:
-        await self._send("session.created", session=self._session())
+        await self._send("session.created", session=self._describe_session())
         while True:
             event: dict[str, Any] = {}
             try:
-                await self._obey(event := await self._socket.receive())
+                await self._handle_event(event := await self._socket.receive())
             except OmnibusError as error:
                 detail = error_detail(error, 400 if error.code == _NOT_ACTIVE else error.status).model_dump()
                 await self._send("error", error=detail | {"event_id": event.get("event_id")})
 
-    async def _obey(self, event: dict[str, Any]) -> None:
+    async def _handle_event(self, event: dict[str, Any]) -> None:
         match event["type"]:
             case "session.update":
-                settings = self._settings | validate_fields(_Settings, event.get("session") or {}).given()
-                _order(settings, "")  # so that a bad value is refused here, and not kept
+                settings = (
+                    self._settings | validate_fields(SessionConfig, event.get("session") or {}).overrides()
+                )
+                _speech_params(settings, "")  # Validate now, so that a bad value is not kept.
                 self._settings = settings
-                await self._send("session.updated", session=self._session())
+                await self._send("session.updated", session=self._describe_session())
             case "response.create":
-                await self._create(validate_fields(_Response, event.get("response") or {}))
+                await self._create_response(validate_fields(ResponseConfig, event.get("response") or {}))
             case "response.cancel":
-                await self._cancel(event.get("response_id"))
+                await self._cancel_response(event.get("response_id"))
             case other:
                 served = "session.update, response.create (with its text in `input`) and response.cancel"
                 raise OmnibusError(
                     "unsupported", f"{quote_text(other)} is not served. This socket speaks: {served}.", "type"
                 )
 
-    async def _create(self, asked: _Response) -> None:
+    async def _create_response(self, config: ResponseConfig) -> None:
         if len(self._active) >= MAX_RESPONSES:
             raise OmnibusError(
                 "overloaded", f"At most {MAX_RESPONSES} responses may be under way on one socket."
             )
-        text = "\n".join(part.text for message in asked.input for part in message.content)
+        text = "\n".join(part.text for message in config.input for part in message.content)
         response: dict[str, Any] = {
             "id": _new_id("resp"),
             "object": "realtime.response",
-            "metadata": asked.metadata,
+            "metadata": config.metadata,
             "output": [],
         }
         await self._send("response.created", response=response | {"status": "in_progress"})
-        task = self._tasks.create_task(self._respond(response, self._settings | asked.given(), text))
+        task = self._tasks.create_task(
+            self._run_response(response, self._settings | config.overrides(), text)
+        )
         self._active[response["id"]] = (response, task)
 
-    async def _cancel(self, response_id: Any) -> None:
+    async def _cancel_response(self, response_id: Any) -> None:
         chosen = [active for active in self._active if response_id in (None, active)]
         if not chosen:
             raise OmnibusError(_NOT_ACTIVE, "There is no such response under way.", "response_id")
@@ -99,32 +105,32 @@ class _Session:
                 "response.done", response=response | {"status": "cancelled", "status_details": details}
             )
 
-    async def _respond(self, response: dict[str, Any], settings: dict[str, Any], text: str) -> None:
+    async def _run_response(self, response: dict[str, Any], settings: dict[str, Any], text: str) -> None:
         try:
-            async with self._slots:
-                outcome = await self._speak(response["id"], _order(settings, text))
+            async with self._semaphore:
+                outcome = await self._stream_audio(response["id"], _speech_params(settings, text))
         except OmnibusError as error:
             details = {"type": "failed", "error": error_detail(error, error.status).model_dump()}
             outcome = {"status": "failed", "status_details": details}
         del self._active[response["id"]]
         await self._send("response.done", response=response | outcome)
 
-    async def _speak(self, response_id: str, order: SpeechOrder) -> dict[str, Any]:
-        where = {
+    async def _stream_audio(self, response_id: str, params: SpeechParams) -> dict[str, Any]:
+        position = {
             "response_id": response_id,
             "item_id": _new_id("item"),
             "output_index": 0,
             "content_index": 0,
         }
-        plan = await self._speaker.plan(order)
-        async with self._speaker.encoding(plan) as encoding:
-            async for piece in unpadded(aiter(encoding)):
+        plan = await self._dispatcher.plan(params)
+        async with self._dispatcher.stream_audio(plan) as encoding:
+            async for chunk in unpadded(aiter(encoding)):
                 await self._send(
-                    "response.output_audio.delta", **where, delta=base64.b64encode(piece).decode()
+                    "response.output_audio.delta", **position, delta=base64.b64encode(chunk).decode()
                 )
-        await self._send("response.output_audio.done", **where)
-        content = [{"type": "output_audio", "transcript": order.input}]
-        item = {"id": where["item_id"], "type": "message", "role": "assistant", "content": content}
+        await self._send("response.output_audio.done", **position)
+        content = [{"type": "output_audio", "transcript": params.input}]
+        item = {"id": position["item_id"], "type": "message", "role": "assistant", "content": content}
         outcome = {
             "status": "completed",
             "status_details": None,
@@ -138,8 +144,8 @@ class _Session:
             }
         return outcome
 
-    def _session(self) -> dict[str, Any]:
-        output = {key: value for key, value in self._settings.items() if key in _Output.model_fields}
+    def _describe_session(self) -> dict[str, Any]:
+        output = {key: value for key, value in self._settings.items() if key in AudioOutput.model_fields}
         identity = {
             "id": self._id,
             "object": "realtime.session",
@@ -148,14 +154,14 @@ class _Session:
         }
         return identity | {"output_modalities": ["audio"], "audio": {"output": output}}
 
-    async def _send(self, kind: str, **fields: Any) -> None:
-        await self._socket.send(kind, event_id=_new_id("event"), **fields)
+    async def _send(self, event_type: str, **fields: Any) -> None:
+        await self._socket.send(event_type, event_id=_new_id("event"), **fields)
 
 
-def _order(settings: dict[str, Any], text: str) -> SpeechOrder:
+def _speech_params(settings: dict[str, Any], text: str) -> SpeechParams:
     pcm = settings["format"]["type"] == "audio/pcm"
     return validate_fields(
-        SpeechOrder,
+        SpeechParams,
         settings
         | {
             "input": text,
@@ -166,5 +172,5 @@ def _order(settings: dict[str, Any], text: str) -> SpeechOrder:
     )
 
 
-def _new_id(kind: str) -> str:
-    return f"{kind}_{secrets.token_hex(12)}"
+def _new_id(prefix: str) -> str:
+    return f"{prefix}_{secrets.token_hex(12)}"

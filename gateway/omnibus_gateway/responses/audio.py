@@ -1,4 +1,4 @@
-"""The three ways to send audio: one whole file, its bytes as they come, or server-sent events."""
+"""The three ways to send audio: as a whole file, as a chunked stream, or as server-sent events."""
 
 import base64
 from typing import Any
@@ -24,17 +24,17 @@ AUDIO_RESPONSES = ERROR_RESPONSES | {
 }
 
 
-def rate_for(audio_format: AudioFormat, asked_for: int | None) -> int | None:
-    """The rate to ask of the worker."""
-    if audio_format.only_rate and asked_for not in (None, audio_format.only_rate):
+def choose_sample_rate(audio_format: AudioFormat, requested: int | None) -> int | None:
+    """Return the sample rate to request from the worker. Some formats allow only one."""
+    if audio_format.only_rate and requested not in (None, audio_format.only_rate):
         raise invalid_field(
             "sample_rate", f"{audio_format.name} is always {audio_format.only_rate} Hz. Leave this out."
         )
-    return asked_for or audio_format.only_rate
+    return requested or audio_format.only_rate
 
 
 async def send_whole(workers: Workers, call: AudioCall[BaseModel], reply: Reply) -> None:
-    async with workers.recording(call) as recording:
+    async with workers.record_audio(call) as recording:
         usage = usage_fields(recording.end.usage)
         await reply.start(
             {
@@ -54,22 +54,24 @@ async def send_whole(workers: Workers, call: AudioCall[BaseModel], reply: Reply)
 
 
 async def send_chunked(workers: Workers, call: AudioCall[BaseModel], reply: Reply) -> None:
-    async with workers.encoding(call) as encoding:
+    async with workers.stream_audio(call) as encoding:
         await reply.start(
             {"Content-Type": call.format.media_type, **_signal_headers(encoding.encoder.signal), **UNBUFFERED}
         )
         async for chunk in encoding.with_header():
             await reply.write(chunk)
-    # Bare audio has no place to say that it was cut, so it fails, unless the caller asked for that cut.
-    asked = call.request.max_new_tokens if isinstance(call.request, SpeechRequest) else None
-    if encoding.end.finish_reason == "length" and not (asked and asked == encoding.end.usage.output_tokens):
+    # Raw audio cannot carry a finish reason, so truncation is an error unless the caller set that limit.
+    max_new_tokens = call.request.max_new_tokens if isinstance(call.request, SpeechRequest) else None
+    if encoding.end.finish_reason == "length" and not (
+        max_new_tokens and max_new_tokens == encoding.end.usage.output_tokens
+    ):
         raise OmnibusError("internal", "The model did not stop by itself.")
 
 
 async def send_events(
     workers: Workers, call: AudioCall[BaseModel], reply: Reply, expected: Signal | None = None
 ) -> None:
-    """`expected` fills the headers, if they leave with progress and so before any audio."""
+    """Send server-sent events. `expected` fills the headers if a progress event precedes the audio."""
 
     async def start(signal: Signal | None) -> None:
         if not reply.started:
@@ -77,11 +79,11 @@ async def send_events(
 
     async def send_progress(progress: Progress) -> None:
         await start(expected)
-        await reply.event("progress", step=progress.step, total=progress.total)
+        await reply.send_event("progress", step=progress.step, total=progress.total)
 
     async def send_delta(data: bytes) -> None:
         audio = base64.b64encode(data).decode()
-        await reply.event("speech.audio.delta", audio=audio, response_format=call.format.name)
+        await reply.send_event("speech.audio.delta", audio=audio, response_format=call.format.name)
 
     partial_audio = False
     try:
@@ -92,16 +94,16 @@ async def send_events(
             partial_audio = True
             if encoding.header:
                 await send_delta(encoding.header)
-            async for piece in unpadded(aiter(encoding), encoding.encoder.signal.channels):
-                await send_delta(piece)
+            async for chunk in unpadded(aiter(encoding), encoding.encoder.signal.channels):
+                await send_delta(chunk)
     except OmnibusError as error:
         if reply.started:
             detail = error_detail(error, error.status).model_dump()
-            await reply.event(
+            await reply.send_event(
                 "speech.audio.error", error=detail | {"partial_audio": partial_audio, "action": "discard"}
             )
-        raise  # and cut the connection, for the clients that ignore that event
-    await reply.event(
+        raise  # Raising also cuts the connection, for clients that ignore the error event.
+    await reply.send_event(
         "speech.audio.done", usage=usage_fields(encoding.end.usage), finish_reason=encoding.end.finish_reason
     )
 

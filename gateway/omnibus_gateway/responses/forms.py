@@ -1,4 +1,4 @@
-"""Bodies that are forms."""
+"""Parses form bodies, and describes them in the OpenAPI document."""
 
 import io
 from collections.abc import Iterable
@@ -11,11 +11,14 @@ from litestar.openapi.spec import OpenAPIMediaType, OpenAPIType, Operation, Requ
 from omnibus import OmnibusError
 
 
-def form_parts(content_type: str, body: bytes) -> list[tuple[str, bytes]]:
-    """Every part as bytes. Litestar would take a recording without a file name for text. Blocks."""
-    kind, options = multipart.parse_options_header(content_type)
+def parse_form_parts(content_type: str, body: bytes) -> list[tuple[str, bytes]]:
+    """Return every part as bytes. This blocks, so call it on a thread.
+
+    Litestar's parser would decode an audio part that has no file name as text.
+    """
+    media_type, options = multipart.parse_options_header(content_type)
     try:
-        if kind == "application/x-www-form-urlencoded":
+        if media_type == "application/x-www-form-urlencoded":
             return [(name, value.encode()) for name, value in parse_qsl(body.decode(), max_num_fields=100)]
         limits = {"spool_limit": len(body), "memory_limit": len(body)}
         parts = multipart.MultipartParser(io.BytesIO(body), options["boundary"], **limits)
@@ -24,8 +27,8 @@ def form_parts(content_type: str, body: bytes) -> list[tuple[str, bytes]]:
         raise OmnibusError("invalid_request", "The body must be multipart/form-data.") from None
 
 
-def upload_operation(file: str, texts: Iterable[str], required: list[str]) -> type[Operation]:
-    """Describes such a body in the API's docs."""
+def make_upload_operation(file: str, texts: Iterable[str], required: list[str]) -> type[Operation]:
+    """Describe a multipart upload in the OpenAPI document."""
     properties: dict[str, Any] = {name: Schema(type=OpenAPIType.STRING) for name in texts}
     properties[file] = Schema(type=OpenAPIType.STRING, content_media_type="audio/*")
     form = OpenAPIMediaType(schema=Schema(type=OpenAPIType.OBJECT, properties=properties, required=required))

@@ -1,7 +1,7 @@
 """Responses that are written while a job runs.
 
-Litestar's own streams send their headers before the first chunk and notice a hang-up only while
-they send. Here the status waits for the first output, and a hang-up ends the work at any time.
+Litestar's own streams send their headers before the first chunk and notice a disconnect only while
+they send. Here the status waits for the first output, and a disconnect cancels the work at any time.
 """
 
 import asyncio
@@ -19,13 +19,13 @@ from omnibus_gateway.errors import error_detail
 
 UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 EVENT_STREAM = {"Content-Type": "text/event-stream", **UNBUFFERED}
-_PIECE_BYTES = 256 * 1024
+_WRITE_BYTES = 256 * 1024
 
 log = logging.getLogger(__name__)
 
 
-def event(kind: str, **fields: Any) -> bytes:
-    return f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n".encode()
+def encode_event(event_type: str, **fields: Any) -> bytes:
+    return f"event: {event_type}\ndata: {json.dumps({'type': event_type, **fields})}\n\n".encode()
 
 
 class Reply:
@@ -39,16 +39,16 @@ class Reply:
         await self._send({"type": "http.response.start", "status": 200, "headers": encoded})
 
     async def write(self, data: bytes, last: bool = False) -> None:
-        """Waits while the client does not read, which is how back-pressure reaches the worker."""
+        """Wait while the client does not read, which is how back-pressure reaches the worker."""
         async with wire.stall_timeout("took no output"):
             await self._send({"type": "http.response.body", "body": data, "more_body": not last})
 
-    async def event(self, kind: str, **fields: Any) -> None:
-        await self.write(event(kind, **fields))
+    async def send_event(self, event_type: str, **fields: Any) -> None:
+        await self.write(encode_event(event_type, **fields))
 
     @asynccontextmanager
     async def data_stream(self) -> AsyncIterator[Callable[[dict[str, Any]], Awaitable[None]]]:
-        """Events without names, as a chat has them. Until the first, a failure still gets its own status."""
+        """Send unnamed server-sent events. A failure before the first event keeps its HTTP status."""
 
         async def send(data: dict[str, Any]) -> None:
             if not self.started:
@@ -60,16 +60,16 @@ class Reply:
         except OmnibusError as error:
             if self.started:
                 await send({"error": error_detail(error, error.status).model_dump()})
-            raise  # and cut the connection, for the clients that ignore that event
+            raise  # Raising also cuts the connection, for clients that ignore the error event.
         await self.write(b"data: [DONE]\n\n")
 
     async def whole(self, headers: dict[str, str], body: bytes) -> None:
         await self.start(headers | {"Content-Length": str(len(body))})
-        for start in range(0, len(body), _PIECE_BYTES):  # each has a slow reader's patience anew
-            await self.write(body[start : start + _PIECE_BYTES])
+        for start in range(0, len(body), _WRITE_BYTES):  # Each write restarts the stall timeout.
+            await self.write(body[start : start + _WRITE_BYTES])
 
 
-def replying(respond: Callable[[Reply], Coroutine[Any, Any, None]]) -> ASGIApp:
+def reply_with(respond: Callable[[Reply], Coroutine[Any, Any, None]]) -> ASGIApp:
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         reply = Reply(send)
 
@@ -78,11 +78,11 @@ def replying(respond: Callable[[Reply], Coroutine[Any, Any, None]]) -> ASGIApp:
             await reply.write(b"", last=True)
 
         work = asyncio.create_task(respond_and_end())
-        hang_up = asyncio.create_task(_until_disconnect(receive))
+        disconnect = asyncio.create_task(_wait_for_disconnect(receive))
         try:
-            await asyncio.wait([work, hang_up], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([work, disconnect], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            hang_up.cancel()
+            disconnect.cancel()
             work.cancel()
         await asyncio.wait([work])
         try:
@@ -97,6 +97,6 @@ def replying(respond: Callable[[Reply], Coroutine[Any, Any, None]]) -> ASGIApp:
     return app
 
 
-async def _until_disconnect(receive: Receive) -> None:
+async def _wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

@@ -1,4 +1,4 @@
-"""What the WebSocket routes share."""
+"""A WebSocket that carries JSON events, shared by the WebSocket routes."""
 
 import asyncio
 import json
@@ -13,7 +13,7 @@ from omnibus import OmnibusError
 from omnibus.protocol import wire
 
 
-class Socket:
+class JsonSocket:
     def __init__(self, socket: WebSocket[Any, Any, Any]) -> None:
         self._socket = socket
 
@@ -28,9 +28,9 @@ class Socket:
             )
         return event
 
-    async def send(self, kind: str, **fields: Any) -> None:
+    async def send(self, event_type: str, **fields: Any) -> None:
         async with asyncio.timeout(wire.STALL_SECONDS):
-            await self._socket.send_text(json.dumps({"type": kind, **fields}))
+            await self._socket.send_text(json.dumps({"type": event_type, **fields}))
 
     async def send_bytes(self, data: bytes) -> None:
         async with asyncio.timeout(wire.STALL_SECONDS):
@@ -38,12 +38,14 @@ class Socket:
 
 
 @asynccontextmanager
-async def conversation(socket: WebSocket[Any, Any, Any]) -> AsyncIterator[tuple[Socket, asyncio.TaskGroup]]:
-    """An open socket, and a group for its work, all of which a hang-up cancels."""
+async def accept_socket(
+    socket: WebSocket[Any, Any, Any],
+) -> AsyncIterator[tuple[JsonSocket, asyncio.TaskGroup]]:
+    """Accept the socket, and yield it with a task group that a disconnect cancels."""
     await socket.accept("realtime" if "realtime" in socket.scope["subprotocols"] else None)
     try:
         async with asyncio.TaskGroup() as group:
-            yield Socket(socket), group
+            yield JsonSocket(socket), group
         await socket.close()
-    except* (WebSocketDisconnect, OSError):  # a stalled reader's TimeoutError too
+    except* (WebSocketDisconnect, OSError):  # OSError includes a stalled reader's TimeoutError.
         pass

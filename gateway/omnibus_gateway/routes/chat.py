@@ -1,4 +1,4 @@
-"""POST /v1/chat/completions: its body, as a request that a worker takes."""
+"""POST /v1/chat/completions."""
 
 import asyncio
 import base64
@@ -19,14 +19,14 @@ from omnibus.protocol.requests.decoders import ImageDecodingFields
 from omnibus.transcripts import MAX_FILE_BYTES
 from omnibus_gateway.dispatch.calls import AudioCall
 from omnibus_gateway.dispatch.catalog import Catalog
-from omnibus_gateway.dispatch.media import inline_file
-from omnibus_gateway.dispatch.speech_plan import OPENAI_PCM_RATE, OPENAI_VOICES, Speaker
+from omnibus_gateway.dispatch.media import decode_data_uri
+from omnibus_gateway.dispatch.speech_plan import OPENAI_PCM_RATE, OPENAI_VOICES, SpeechDispatcher
 from omnibus_gateway.errors import ERROR_RESPONSES
-from omnibus_gateway.responses.audio import rate_for
+from omnibus_gateway.responses.audio import choose_sample_rate
 from omnibus_gateway.responses.chat import send_chunks, send_completion, transcript_of
-from omnibus_gateway.responses.reply import replying
+from omnibus_gateway.responses.reply import reply_with
 
-MAX_BODY_BYTES = 36 * 1024 * 1024  # 25 MiB of recordings, in base64
+MAX_BODY_BYTES = 36 * 1024 * 1024  # This holds 25 MiB of audio in base64.
 _COMPLETION = ResponseSpec(
     dict[str, Any], description="The answer, whole or as chunks", generate_examples=False
 )
@@ -52,29 +52,33 @@ class ChatBody(ThinkingFields, SpeakingFields, ImageDecodingFields):
     summary="Answer a chat, in text, speech and pictures",
     responses={200: _COMPLETION, **ERROR_RESPONSES},
 )
-async def create_chat_completion(data: ChatBody, catalog: Catalog, speaker: Speaker) -> ASGIApp:
-    uris = await asyncio.to_thread(_uris_in, data.messages)
-    files = await speaker.media.fetched(uris, "messages", MAX_FILE_BYTES)
-    request = await asyncio.to_thread(_request_of, data, files)
-    model = await catalog.model(CHAT, data.model)
-    as_openai = data.stream and request.audio.voice is not None
-    audio_format = _format_for(request, as_openai)
+async def create_chat_completion(data: ChatBody, catalog: Catalog, dispatcher: SpeechDispatcher) -> ASGIApp:
+    uris = await asyncio.to_thread(_media_uris, data.messages)
+    files = await dispatcher.media.fetch(uris, "messages", MAX_FILE_BYTES)
+    request = await asyncio.to_thread(_build_request, data, files)
+    model = await catalog.resolve_model(CHAT, data.model)
+    openai_stream = data.stream and request.audio.voice is not None
+    audio_format = _choose_audio_format(request, openai_stream)
     if voice := request.chosen_voice:
-        card = voice.lower() in OPENAI_VOICES and await catalog.card(CHAT, model)
-        is_openai = bool(card and await speaker.is_openai_voice(voice, card.capabilities.get("tts", model)))
-        request.audio.voice = speaker.aliased(voice, is_openai) or "default"
+        card = voice.lower() in OPENAI_VOICES and await catalog.find_card(CHAT, model)
+        is_openai = bool(
+            card and await dispatcher.is_openai_voice(voice, card.capabilities.get("tts", model))
+        )
+        request.audio.voice = dispatcher.resolve_voice(voice, is_openai) or "default"
     call = AudioCall(CHAT, data.model, model, request, audio_format)
     if data.stream:
-        return replying(partial(send_chunks, speaker, call, as_openai, data.stream_options.include_usage))
-    return replying(partial(send_completion, speaker, call))
+        return reply_with(
+            partial(send_chunks, dispatcher, call, openai_stream, data.stream_options.include_usage)
+        )
+    return reply_with(partial(send_completion, dispatcher, call))
 
 
-def _uris_in(messages: list[dict[str, Any]]) -> list[str]:
+def _media_uris(messages: list[dict[str, Any]]) -> list[str]:
     contents = (content for message in messages if isinstance(content := message.get("content"), list))
-    return [uri for content in contents for part in content if (uri := _uri_of(part))]
+    return [uri for content in contents for part in content if (uri := _part_uri(part))]
 
 
-def _uri_of(part: Any) -> str:
+def _part_uri(part: Any) -> str:
     match part:
         case {"type": "audio_url" | "image_url" as kind}:
             match part.get(kind):
@@ -83,34 +87,38 @@ def _uri_of(part: Any) -> str:
     return ""
 
 
-def _request_of(body: ChatBody, files: dict[str, bytes]) -> ChatRequest:
-    """`files` are those that were named by URL."""
+def _build_request(body: ChatBody, files: dict[str, bytes]) -> ChatRequest:
+    """Convert the body to a worker's request. `files` holds the fetched media, by URL."""
     fields = body.model_dump(exclude={"model", "stream", "stream_options", "messages"}, exclude_unset=True)
     return ChatRequest.parse(
         fields
-        | {"messages": [_message(each, files) for each in body.messages], "dtype": "int16", "codes": False}
+        | {
+            "messages": [_convert_message(each, files) for each in body.messages],
+            "dtype": "int16",
+            "codes": False,
+        }
     )
 
 
-def _message(message: dict[str, Any], files: dict[str, bytes]) -> dict[str, Any]:
+def _convert_message(message: dict[str, Any], files: dict[str, bytes]) -> dict[str, Any]:
     match message:
         case {"content": list(parts)}:
-            return message | {"content": [_part(part, files) for part in parts]}
+            return message | {"content": [_convert_part(part, files) for part in parts]}
         case {"audio": {"id": str(audio_id)}} if not message.get("content"):
             return message | {"content": transcript_of(audio_id)}
     return message
 
 
-def _part(part: Any, files: dict[str, bytes]) -> Any:
-    uri = _uri_of(part)
+def _convert_part(part: Any, files: dict[str, bytes]) -> Any:
+    uri = _part_uri(part)
     match part:
         case {"type": "input_audio", "input_audio": {"data": str(data)}}:
-            audio = inline_file(data, "messages") if data.startswith("data:") else _from_base64(data)
+            audio = decode_data_uri(data, "messages") if data.startswith("data:") else _decode_base64(data)
         case {"type": "audio_url"}:
-            audio = files.get(uri) or inline_file(uri, "messages")
+            audio = files.get(uri) or decode_data_uri(uri, "messages")
         case {"type": "image_url"} if not _is_video(uri):
-            picture = files.get(uri) or inline_file(uri, "messages", "image/png")
-            return {"type": "input_image", "input_image": {"data": picture}}
+            image = files.get(uri) or decode_data_uri(uri, "messages", "image/png")
+            return {"type": "input_image", "input_image": {"data": image}}
         case {"type": "image_url" | "video_url" | "input_video" | "file"}:
             raise unsupported_field(
                 "messages", "No model takes video or files. Send text, audio or a picture."
@@ -124,22 +132,22 @@ def _is_video(uri: str) -> bool:
     return uri.startswith("data:video/")
 
 
-def _from_base64(data: str) -> bytes:
+def _decode_base64(data: str) -> bytes:
     try:
         return base64.b64decode(data)
     except ValueError:
         raise invalid_field("messages", "`input_audio.data` must be a recording in base64.") from None
 
 
-def _format_for(request: ChatRequest, as_openai: bool) -> AudioFormat:
-    """Also sets the request's rate. OpenAI's streams, and its pcm16, are bare samples at a fixed one."""
+def _choose_audio_format(request: ChatRequest, openai_stream: bool) -> AudioFormat:
+    """Choose the format, and set the request's sample rate. OpenAI's streams and pcm16 are 24 kHz PCM."""
     name = request.audio.format.lower()
-    if as_openai and name not in ("pcm16", "pcm", "wav"):
+    if openai_stream and name not in ("pcm16", "pcm", "wav"):
         raise unsupported_field(
             "audio.format", "With `audio.voice`, a stream is bare PCM. Set this to pcm16."
         )
-    if as_openai or name == "pcm16":
+    if openai_stream or name == "pcm16":
         name, request.sample_rate = "pcm", request.sample_rate or OPENAI_PCM_RATE
     audio_format = format_named(name, "audio.format")
-    request.sample_rate = rate_for(audio_format, request.sample_rate)
+    request.sample_rate = choose_sample_rate(audio_format, request.sample_rate)
     return audio_format

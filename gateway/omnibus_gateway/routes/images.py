@@ -1,4 +1,4 @@
-"""POST /v1/images/generations: OpenAI's and vLLM-Omni's replies in one body."""
+"""POST /v1/images/generations. The reply has both OpenAI's fields and vLLM-Omni's."""
 
 import asyncio
 import base64
@@ -24,9 +24,9 @@ from omnibus.transport.stream import watched
 from omnibus_gateway.dispatch.calls import WorkerCall, Workers
 from omnibus_gateway.dispatch.catalog import Catalog
 from omnibus_gateway.errors import ERROR_RESPONSES, error_detail
-from omnibus_gateway.responses.reply import EVENT_STREAM, Reply, event, replying
+from omnibus_gateway.responses.reply import EVENT_STREAM, Reply, encode_event, reply_with
 
-_PICTURES = ResponseSpec(
+_IMAGES_RESPONSE = ResponseSpec(
     dict[str, Any], description="The pictures: in base64, as a file, or as events", generate_examples=False
 )
 
@@ -43,7 +43,7 @@ class ImageBody(ImageRequest):
 
 
 @dataclass
-class _Pictures:
+class _ImageResult:
     format: str
     files: list[bytes] = field(default_factory=list)
     size: str = ""
@@ -65,7 +65,7 @@ class _Pictures:
     "/v1/images/generations",
     status_code=200,
     summary="Make pictures from a prompt",
-    responses={200: _PICTURES, **ERROR_RESPONSES},
+    responses={200: _IMAGES_RESPONSE, **ERROR_RESPONSES},
 )
 async def create_images(data: ImageBody, catalog: Catalog, workers: Workers) -> ASGIApp:
     image_format = image_format_named(data.output_format)
@@ -74,23 +74,29 @@ async def create_images(data: ImageBody, catalog: Catalog, workers: Workers) -> 
     if data.progress and not data.stream:
         raise invalid_field("progress", "Progress comes as events. Set `stream` too.")
     request = ImageRequest.model_validate(data.model_dump())
-    call = WorkerCall(IMAGE, data.model, await catalog.model(IMAGE, data.model), request)
+    call = WorkerCall(IMAGE, data.model, await catalog.resolve_model(IMAGE, data.model), request)
 
     async def respond(reply: Reply) -> None:
         collect = partial(_collect, image_format, data.output_compression)
         if data.progress:
             return await _send_with_progress(workers, call, collect, reply)
-        pictures = await workers.whole(call, collect)
-        form = _as_events if data.stream else _as_file if data.response_format == "file" else _as_json
-        await reply.whole(*await asyncio.to_thread(form, pictures))
+        images = await workers.whole(call, collect)
+        format_body = (
+            _format_events
+            if data.stream
+            else _format_file
+            if data.response_format == "file"
+            else _format_json
+        )
+        await reply.whole(*await asyncio.to_thread(format_body, images))
 
-    return replying(respond)
+    return reply_with(respond)
 
 
 async def _send_with_progress(
     workers: Workers,
     call: WorkerCall[ImageRequest],
-    collect: Callable[[AsyncIterator[Frame]], Awaitable[_Pictures]],
+    collect: Callable[[AsyncIterator[Frame]], Awaitable[_ImageResult]],
     reply: Reply,
 ) -> None:
     async def send(events: bytes) -> None:
@@ -100,57 +106,63 @@ async def _send_with_progress(
 
     try:
         async with workers.frames(call) as frames:
-            pictures = await collect(
-                watched(frames, lambda at: send(event("progress", step=at.step, total=at.total)))
+            images = await collect(
+                watched(
+                    frames,
+                    lambda progress: send(encode_event("progress", step=progress.step, total=progress.total)),
+                )
             )
     except OmnibusError as error:
         if reply.started:
-            await reply.event("error", error=error_detail(error, error.status).model_dump())
+            await reply.send_event("error", error=error_detail(error, error.status).model_dump())
         raise
-    await send((await asyncio.to_thread(_as_events, pictures))[1])
+    await send((await asyncio.to_thread(_format_events, images))[1])
 
 
-async def _collect(image_format: str, quality: int, frames: AsyncIterator[Frame]) -> _Pictures:
-    pictures = _Pictures(image_format)
+async def _collect(image_format: str, quality: int, frames: AsyncIterator[Frame]) -> _ImageResult:
+    images = _ImageResult(image_format)
     async for frame in frames:
         if isinstance(frame, Image):
-            pictures.files.append(await asyncio.to_thread(encode_image, frame.pixels, image_format, quality))
-            pictures.size = f"{frame.pixels.shape[1]}x{frame.pixels.shape[0]}"
+            images.files.append(await asyncio.to_thread(encode_image, frame.pixels, image_format, quality))
+            images.size = f"{frame.pixels.shape[1]}x{frame.pixels.shape[0]}"
         elif isinstance(frame, End):
-            pictures.end = frame
-    return pictures
+            images.end = frame
+    return images
 
 
-def _as_json(pictures: _Pictures) -> tuple[dict[str, str], bytes]:
-    revised_prompt = (pictures.end.result or {}).get("revised_prompt")
+def _format_json(images: _ImageResult) -> tuple[dict[str, str], bytes]:
+    revised_prompt = (images.end.result or {}).get("revised_prompt")
     body = {
         "created": int(time.time()),
         "data": [
-            {"b64_json": text, "url": None, "revised_prompt": revised_prompt} for text in _base64(pictures)
+            {"b64_json": text, "url": None, "revised_prompt": revised_prompt}
+            for text in _encode_base64(images)
         ],
-        "output_format": pictures.format,
-        "size": pictures.size,
-        "usage": pictures.usage,
+        "output_format": images.format,
+        "size": images.size,
+        "usage": images.usage,
     }
     return {"Content-Type": "application/json"}, json.dumps(body).encode()
 
 
-def _as_events(pictures: _Pictures) -> tuple[dict[str, str], bytes]:
-    fields = {"created_at": int(time.time()), "size": pictures.size, "output_format": pictures.format}
-    fields |= {"quality": "auto", "background": "opaque", "usage": pictures.usage}
-    events = (event("image_generation.completed", b64_json=text, **fields) for text in _base64(pictures))
+def _format_events(images: _ImageResult) -> tuple[dict[str, str], bytes]:
+    fields = {"created_at": int(time.time()), "size": images.size, "output_format": images.format}
+    fields |= {"quality": "auto", "background": "opaque", "usage": images.usage}
+    events = (
+        encode_event("image_generation.completed", b64_json=text, **fields) for text in _encode_base64(images)
+    )
     return EVENT_STREAM, b"".join(events)
 
 
-def _as_file(pictures: _Pictures) -> tuple[dict[str, str], bytes]:
-    media_type, name, content = f"image/{pictures.format}", f"image.{pictures.format}", pictures.files[0]
-    if len(pictures.files) > 1:
+def _format_file(images: _ImageResult) -> tuple[dict[str, str], bytes]:
+    media_type, name, content = f"image/{images.format}", f"image.{images.format}", images.files[0]
+    if len(images.files) > 1:
         with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
-            for number, file in enumerate(pictures.files, 1):
-                archive.writestr(f"image-{number}.{pictures.format}", file)
+            for number, file in enumerate(images.files, 1):
+                archive.writestr(f"image-{number}.{images.format}", file)
         media_type, name, content = "application/zip", "images.zip", buffer.getvalue()
     return {"Content-Type": media_type, "Content-Disposition": f'attachment; filename="{name}"'}, content
 
 
-def _base64(pictures: _Pictures) -> Iterator[str]:
-    return (base64.b64encode(file).decode() for file in pictures.files)
+def _encode_base64(images: _ImageResult) -> Iterator[str]:
+    return (base64.b64encode(file).decode() for file in images.files)

@@ -16,14 +16,14 @@ from prometheus_client.parser import text_string_to_metric_families
 from omnibus import Client, OmnibusError
 from omnibus.protocol import wire
 from omnibus.protocol.subjects import metrics_subject
-from omnibus_gateway.metrics import _CONNECTED, _REGISTRY
+from omnibus_gateway.metrics import BROKER_CONNECTED, REGISTRY
 from omnibus_gateway.middleware.auth import UNCOUNTED
 
 _GATHER_SECONDS = 0.3
 
 
 @dataclass
-class _Families:
+class _StaticCollector:
     families: Iterable[Metric]
 
     def collect(self) -> Iterable[Metric]:
@@ -32,24 +32,28 @@ class _Families:
 
 @get("/metrics", summary="Prometheus metrics: this gateway's, and every worker's", opt=UNCOUNTED)
 async def metrics(client: Client, only: Literal["gateway", "workers"] | None = None) -> Response[bytes]:
-    _CONNECTED.set(client.broker.connected)
+    BROKER_CONNECTED.set(client.broker.connected)
     replies = []
     if only != "gateway":
-        with suppress(OmnibusError):  # the gateway's own matter most when the broker is away
+        with suppress(OmnibusError):  # The gateway's own metrics matter most when the broker is down.
             replies = await client.gather(metrics_subject(client.namespace), _GATHER_SECONDS)
-    text = await asyncio.to_thread(_exposition, replies, only != "workers")
+    text = await asyncio.to_thread(_render_metrics, replies, only != "workers")
     return Response(text, media_type="text/plain; version=0.0.4")
 
 
-def _exposition(replies: list[bytes], with_own: bool) -> bytes:
+def _render_metrics(replies: list[bytes], include_gateway: bool) -> bytes:
     merged: dict[str, Metric] = {}
     for reply in replies:
-        with suppress(OmnibusError, LookupError, ValueError, TypeError):  # not a worker's
+        with suppress(OmnibusError, LookupError, ValueError, TypeError):  # Skip a malformed reply.
             fields = wire.unpack(reply)
             for family in list(text_string_to_metric_families(fields["text"])):
-                into = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+                metric = merged.setdefault(
+                    family.name, Metric(family.name, family.documentation, family.type)
+                )
                 for sample in family.samples:
-                    into.add_sample(
+                    metric.add_sample(
                         sample.name, sample.labels | {"worker": str(fields["worker"])}, sample.value
                     )
-    return generate_latest(_Families([*(_REGISTRY.collect() if with_own else ()), *merged.values()]))
+    return generate_latest(
+        _StaticCollector([*(REGISTRY.collect() if include_gateway else ()), *merged.values()])
+    )

@@ -1,4 +1,4 @@
-"""The lists of models and workers, and GET /health."""
+"""The routes that list models and workers, and GET /health."""
 
 from typing import Literal
 
@@ -31,13 +31,13 @@ class WorkerList(BaseModel):
 
 @get("/v1/models", summary="List the models that have a worker")
 async def list_models(catalog: Catalog) -> ModelList:
-    by_name = {card.name: Model(id=card.name, created=card.started) for card in await catalog.live()}
+    by_name = {card.name: Model(id=card.name, created=card.started) for card in await catalog.discover()}
     return ModelList(data=list(by_name.values()))
 
 
 @get("/v1/audio/models", summary="List the speech models, as Open WebUI asks for them")
 async def list_speech_models(catalog: Catalog) -> dict[str, list[dict[str, str]]]:
-    names = dict.fromkeys(card.name for card in await catalog.live() if card.stage == "tts")
+    names = dict.fromkeys(card.name for card in await catalog.discover() if card.stage == "tts")
     return {"models": [{"id": name} for name in names]}
 
 
@@ -57,7 +57,7 @@ async def list_workers(client: Client, catalog: Catalog) -> WorkerList:
 )
 async def health(catalog: Catalog, only: Literal["gateway"] | None = None) -> Response[dict[str, str]]:
     try:
-        await (catalog.live() if only else catalog.check_health())
+        await (catalog.discover() if only else catalog.check_health())
     except OmnibusError as error:
         return Response({"status": "unhealthy", "reason": error.message}, status_code=503)
     return Response({"status": "healthy"})

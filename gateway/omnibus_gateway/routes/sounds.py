@@ -14,8 +14,14 @@ from omnibus.protocol.kinds import SOUND
 from omnibus.protocol.requests.sound import SoundFields
 from omnibus_gateway.dispatch.calls import AudioCall, Workers
 from omnibus_gateway.dispatch.catalog import Catalog
-from omnibus_gateway.responses.audio import AUDIO_RESPONSES, rate_for, send_chunked, send_events, send_whole
-from omnibus_gateway.responses.reply import replying
+from omnibus_gateway.responses.audio import (
+    AUDIO_RESPONSES,
+    choose_sample_rate,
+    send_chunked,
+    send_events,
+    send_whole,
+)
+from omnibus_gateway.responses.reply import reply_with
 
 
 class SoundBody(SoundFields):
@@ -39,15 +45,15 @@ class SoundBody(SoundFields):
 async def create_sound(data: SoundBody, catalog: Catalog, workers: Workers) -> ASGIApp:
     audio_format = format_named(data.response_format)
     request = SoundRequest(**data.model_dump(), dtype="int16")
-    request.sample_rate = rate_for(audio_format, data.sample_rate)
-    call = AudioCall(SOUND, data.model, await catalog.model(SOUND, data.model), request, audio_format)
+    request.sample_rate = choose_sample_rate(audio_format, data.sample_rate)
+    call = AudioCall(SOUND, data.model, await catalog.resolve_model(SOUND, data.model), request, audio_format)
     stream_format = data.stream_format or ("sse" if data.stream else None)
     if data.stream is False or stream_format is None:
-        return replying(partial(send_whole, workers, call))
+        return reply_with(partial(send_whole, workers, call))
     if stream_format == "audio":
-        return replying(partial(send_chunked, workers, call))
+        return reply_with(partial(send_chunked, workers, call))
     expected = None
-    if card := await catalog.card(SOUND, call.model):
+    if card := await catalog.find_card(SOUND, call.model):
         rate = request.sample_rate or card.capabilities["sample_rate"]
         expected = Signal(rate, card.capabilities["channels"]).encoded_as(audio_format)
-    return replying(partial(send_events, workers, call, expected=expected))
+    return reply_with(partial(send_events, workers, call, expected=expected))

@@ -7,14 +7,14 @@ from litestar import post
 from litestar.types import ASGIApp
 from pydantic import Field
 
-from omnibus_gateway.dispatch.speech_plan import Speaker, SpeechOrder
+from omnibus_gateway.dispatch.speech_plan import SpeechDispatcher, SpeechParams
 from omnibus_gateway.responses.audio import AUDIO_RESPONSES, send_chunked, send_events, send_whole
-from omnibus_gateway.responses.reply import replying
+from omnibus_gateway.responses.reply import reply_with
 
 MAX_BODY_BYTES = 16 * 1024 * 1024
 
 
-class SpeechBody(SpeechOrder):
+class SpeechBody(SpeechParams):
     stream: bool | None = Field(
         default=None, description="`true`: server-sent events. `false`: a whole file."
     )
@@ -30,12 +30,12 @@ class SpeechBody(SpeechOrder):
     summary="Speak a text",
     responses=AUDIO_RESPONSES,
 )
-async def create_speech(data: SpeechBody, speaker: Speaker) -> ASGIApp:
-    plan = await speaker.plan(data)
+async def create_speech(data: SpeechBody, dispatcher: SpeechDispatcher) -> ASGIApp:
+    plan = await dispatcher.plan(data)
     if data.stream is False:
         deliver = send_whole
     elif data.stream_format == "sse" or (data.stream and not data.stream_format):
         deliver = send_events
     else:
         deliver = send_chunked if data.stream_format or plan.chunked else send_whole
-    return replying(partial(deliver, speaker, plan))
+    return reply_with(partial(deliver, dispatcher, plan))

@@ -16,19 +16,21 @@ from pydantic import Field
 from omnibus import OmnibusError
 from omnibus.audio import Recording
 from omnibus.errors import validate_fields
-from omnibus_gateway.dispatch.speech_plan import Speaker, SpeechOrder
+from omnibus_gateway.dispatch.speech_plan import SpeechDispatcher, SpeechParams
 from omnibus_gateway.errors import ERROR_RESPONSES
 from omnibus_gateway.responses.audio import usage_fields
-from omnibus_gateway.responses.reply import Reply, replying
+from omnibus_gateway.responses.reply import Reply, reply_with
 from omnibus_gateway.routes.speech import MAX_BODY_BYTES
 
 MAX_ITEMS = 32
-# Enough to keep a worker busy, and few enough to leave its slots to callers who are listening.
-_ITEMS_AT_ONCE = 8
-_RESULTS = ResponseSpec(dict[str, Any], description="A result for each item", generate_examples=False)
+# This is enough to keep a worker busy, and leaves admission slots free for streaming callers.
+_MAX_CONCURRENT_ITEMS = 8
+_RESULTS_RESPONSE = ResponseSpec(
+    dict[str, Any], description="A result for each item", generate_examples=False
+)
 
 
-class BatchBody(SpeechOrder):
+class BatchBody(SpeechParams):
     """The fields beside `items` are their defaults."""
 
     input: str = Field(default="", description="Each item has its own.")
@@ -36,7 +38,7 @@ class BatchBody(SpeechOrder):
 
 
 @dataclass(frozen=True)
-class _Spoken:
+class _ItemAudio:
     recording: Recording
     media_type: str
 
@@ -46,25 +48,25 @@ class _Spoken:
     status_code=200,
     request_max_body_size=MAX_BODY_BYTES,
     summary="Speak several texts",
-    responses={200: _RESULTS, **ERROR_RESPONSES},
+    responses={200: _RESULTS_RESPONSE, **ERROR_RESPONSES},
 )
-async def create_speech_batch(data: BatchBody, speaker: Speaker) -> ASGIApp:
-    shared = await speaker.plan(data)  # a bad default fails the call, not every item
+async def create_speech_batch(data: BatchBody, dispatcher: SpeechDispatcher) -> ASGIApp:
+    default_plan = await dispatcher.plan(data)  # A bad default fails the call, not every item.
     defaults = data.model_dump(exclude={"input", "items", "ref_audio", "references"})
-    slots = asyncio.Semaphore(_ITEMS_AT_ONCE)
+    semaphore = asyncio.Semaphore(_MAX_CONCURRENT_ITEMS)
 
-    async def speak(item: dict[str, Any], files: AsyncExitStack) -> _Spoken | OmnibusError:
-        own = {
+    async def synthesize(item: dict[str, Any], files: AsyncExitStack) -> _ItemAudio | OmnibusError:
+        overrides = {
             "voice" if key == "speaker" else key: value for key, value in item.items() if value is not None
         }
         try:
-            async with slots:
-                plan = await speaker.plan(validate_fields(SpeechOrder, defaults | own))
-                if plan.request.ref_audio is None:  # the default recording is read once
-                    plan.request.ref_audio = shared.request.ref_audio
-                    plan.request.ref_text = plan.request.ref_text or shared.request.ref_text
-                return _Spoken(
-                    await files.enter_async_context(speaker.recording(plan)), plan.format.media_type
+            async with semaphore:
+                plan = await dispatcher.plan(validate_fields(SpeechParams, defaults | overrides))
+                if plan.request.ref_audio is None:  # The default reference audio is loaded only once.
+                    plan.request.ref_audio = default_plan.request.ref_audio
+                    plan.request.ref_text = plan.request.ref_text or default_plan.request.ref_text
+                return _ItemAudio(
+                    await files.enter_async_context(dispatcher.record_audio(plan)), plan.format.media_type
                 )
         except OmnibusError as error:
             return error
@@ -72,14 +74,14 @@ async def create_speech_batch(data: BatchBody, speaker: Speaker) -> ASGIApp:
     async def respond(reply: Reply) -> None:
         async with AsyncExitStack() as files:
             async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(speak(item, files)) for item in data.items]
+                tasks = [group.create_task(synthesize(item, files)) for item in data.items]
             await _send_results([task.result() for task in tasks], reply)
 
-    return replying(respond)
+    return reply_with(respond)
 
 
-async def _send_results(results: list[_Spoken | OmnibusError], reply: Reply) -> None:
-    """Written piece by piece, since the audio may be far more than the gateway should hold."""
+async def _send_results(results: list[_ItemAudio | OmnibusError], reply: Reply) -> None:
+    """Write the JSON incrementally, since the audio may be too large to hold in memory."""
     errors = [result for result in results if isinstance(result, OmnibusError)]
     if len(errors) == len(results) and errors[0].code in (
         "model_not_found",
@@ -89,7 +91,9 @@ async def _send_results(results: list[_Spoken | OmnibusError], reply: Reply) -> 
         raise errors[0]
     counts = {"total": len(results), "succeeded": len(results) - len(errors), "failed": len(errors)}
     await reply.start({"Content-Type": "application/json"})
-    await reply.write(_opening({"id": f"speech-batch-{secrets.token_hex(12)}", **counts}, "results") + b"[")
+    await reply.write(
+        _json_prefix({"id": f"speech-batch-{secrets.token_hex(12)}", **counts}, "results") + b"["
+    )
     for index, result in enumerate(results):
         comma = b"," if index else b""
         if isinstance(result, OmnibusError):
@@ -100,13 +104,13 @@ async def _send_results(results: list[_Spoken | OmnibusError], reply: Reply) -> 
         end = result.recording.end
         fields = {"index": index, "status": "success", "media_type": result.media_type}
         fields |= {"finish_reason": end.finish_reason, "usage": usage_fields(end.usage)}
-        await reply.write(comma + _opening(fields, "audio_data") + b'"')
+        await reply.write(comma + _json_prefix(fields, "audio_data") + b'"')
         async for chunk in result.recording.chunks():
             await reply.write(base64.b64encode(chunk))
         await reply.write(b'"}')
     await reply.write(b"]}")
 
 
-def _opening(fields: dict[str, Any], last_key: str) -> bytes:
-    """A JSON object, up to the value of its last key."""
+def _json_prefix(fields: dict[str, Any], last_key: str) -> bytes:
+    """Serialize a JSON object up to, but not including, the value of its last key."""
     return json.dumps(fields | {last_key: None}).removesuffix("null}").encode()

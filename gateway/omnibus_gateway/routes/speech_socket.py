@@ -14,32 +14,32 @@ from omnibus.protocol.requests.base import Request
 from omnibus.protocol.requests.speech import MAX_INPUT_CHARACTERS
 from omnibus.text import Splitter
 from omnibus.voice_continuity import VoiceContinuity
-from omnibus_gateway.dispatch.speech_plan import Plan, Speaker, SpeechOrder
-from omnibus_gateway.responses.sockets import Socket, conversation
+from omnibus_gateway.dispatch.speech_plan import SpeechDispatcher, SpeechParams, SpeechPlan
+from omnibus_gateway.responses.sockets import JsonSocket, accept_socket
 
 CONFIG_SECONDS = 10.0
 IDLE_SECONDS = 30.0
-# So that a fast writer cannot fill the gateway's memory. An utterance's end counts as one character.
-_MAX_WAITING_CHARACTERS = 2 * MAX_INPUT_CHARACTERS
-# A file is one message, which has to be in memory whole.
+# A fast writer must not fill the gateway's memory. An utterance's end counts as one character.
+_MAX_QUEUED_CHARACTERS = 2 * MAX_INPUT_CHARACTERS
+# A file is sent as one message, so all of it has to be in memory.
 MAX_FILE_BYTES = 32 * 1024 * 1024
 
 _SendAudio = Callable[[bytes, int], Awaitable[None]]
 
 
-class _Config(SpeechOrder):
+class _SessionConfig(SpeechParams):
     input: str = ""
     stream_audio: bool = False
     split_granularity: Literal["none", "sentence", "clause"] = "none"
 
 
-class _Text(Request):
+class _InputText(Request):
     text: str
 
 
 @dataclass(frozen=True)
-class _Piece:
-    plan: Plan
+class _Segment:
+    plan: SpeechPlan
     stream_audio: bool
     position: dict[str, int]
 
@@ -51,34 +51,34 @@ class _UtteranceEnd:
 
 
 @websocket("/v1/audio/speech/stream")
-async def stream_speech(socket: WebSocket[Any, Any, Any], speaker: Speaker) -> None:
-    async with conversation(socket) as (line, tasks):
-        session = _Session(line, speaker)
-        speaking = tasks.create_task(session.speak_in_order())
-        await session.read()
-        speaking.cancel()
+async def stream_speech(socket: WebSocket[Any, Any, Any], dispatcher: SpeechDispatcher) -> None:
+    async with accept_socket(socket) as (json_socket, tasks):
+        session = _Session(json_socket, dispatcher)
+        synthesis = tasks.create_task(session.synthesize_in_order())
+        await session.receive_events()
+        synthesis.cancel()
 
 
 class _Session:
-    """Text is read while earlier text is being spoken, so a hang-up is noticed at once."""
+    """Text is read while earlier text is being spoken, so a disconnect is noticed at once."""
 
-    def __init__(self, socket: Socket, speaker: Speaker) -> None:
+    def __init__(self, socket: JsonSocket, dispatcher: SpeechDispatcher) -> None:
         self._socket = socket
-        self._speaker = speaker
-        self._waiting: asyncio.Queue[_Piece | _UtteranceEnd] = asyncio.Queue()
-        self._waiting_characters = 0
-        self._utterance = 0
-        self._sentences = 0
-        self._characters = 0
+        self._dispatcher = dispatcher
+        self._queue: asyncio.Queue[_Segment | _UtteranceEnd] = asyncio.Queue()
+        self._queued_characters = 0
+        self._utterance_index = 0
+        self._num_sentences = 0
+        self._num_characters = 0
 
-    async def read(self) -> None:
+    async def receive_events(self) -> None:
         try:
             await self._configure(await self._next_event(CONFIG_SECONDS))
             while True:
                 try:
                     if (event := await self._next_event(IDLE_SECONDS))["type"] == "session.close":
-                        return await self._finish()
-                    await self._obey(event)
+                        return await self._drain()
+                    await self._handle_event(event)
                 except OmnibusError as error:
                     if error.code == "caller_stalled":
                         raise
@@ -86,49 +86,49 @@ class _Session:
         except OmnibusError as error:
             await self._socket.send("error", message=error.message)
 
-    async def speak_in_order(self) -> None:
+    async def synthesize_in_order(self) -> None:
         while True:
-            match await self._waiting.get():
+            match await self._queue.get():
                 case _UtteranceEnd(index, total):
                     await self._socket.send("session.done", utterance_index=index, total_sentences=total)
-                    self._waiting_characters -= 1
-                case piece:
-                    await self._speak(piece)
-                    self._waiting_characters -= len(piece.plan.request.input)
-            self._waiting.task_done()
+                    self._queued_characters -= 1
+                case segment:
+                    await self._synthesize(segment)
+                    self._queued_characters -= len(segment.plan.request.input)
+            self._queue.task_done()
 
-    async def _finish(self) -> None:
-        """Let what waits be spoken. Reading goes on only to notice a hang-up."""
+    async def _drain(self) -> None:
+        """Wait until the queued text has been spoken. Keep reading only to notice a disconnect."""
         with suppress(OmnibusError):
             while True:
                 await self._next_event(0)
 
     async def _next_event(self, seconds: float) -> dict[str, Any]:
         async def time_out_once_idle() -> None:
-            await self._waiting.join()
-            patience.reschedule(asyncio.get_running_loop().time() + seconds)
+            await self._queue.join()
+            idle_timeout.reschedule(asyncio.get_running_loop().time() + seconds)
 
-        patience, watching = asyncio.timeout(None), asyncio.create_task(time_out_once_idle())
+        idle_timeout, idle_watcher = asyncio.timeout(None), asyncio.create_task(time_out_once_idle())
         try:
-            async with patience:
+            async with idle_timeout:
                 return await self._socket.receive()
         except TimeoutError:
             raise OmnibusError("caller_stalled", f"No message came for {seconds:g} s.") from None
         finally:
-            watching.cancel()
+            idle_watcher.cancel()
 
     async def _configure(self, event: dict[str, Any]) -> None:
         if event["type"] != "session.config":
             raise invalid_field("type", "The first message must be `session.config`.")
-        if self._characters:
+        if self._num_characters:
             raise invalid_field("type", "Send `input.done` before another `session.config`.")
-        config = validate_fields(_Config, event)
-        self._plan, self._config = await self._speaker.plan(config), config
-        self._narration = VoiceContinuity(config.seed)
+        config = validate_fields(_SessionConfig, event)
+        self._plan, self._config = await self._dispatcher.plan(config), config
+        self._voice_continuity = VoiceContinuity(config.seed)
         self._splitter = Splitter(config.split_granularity)
 
-    async def _obey(self, event: dict[str, Any]) -> None:
-        if self._waiting_characters > _MAX_WAITING_CHARACTERS:
+    async def _handle_event(self, event: dict[str, Any]) -> None:
+        if self._queued_characters > _MAX_QUEUED_CHARACTERS:
             raise OmnibusError(
                 "overloaded", "Too much text is waiting to be spoken; that message was dropped."
             )
@@ -136,72 +136,82 @@ class _Session:
             case "session.config":
                 await self._configure(event)
             case "input.text":
-                text = validate_fields(_Text, event).text
-                if self._characters + len(text) > MAX_INPUT_CHARACTERS:
+                text = validate_fields(_InputText, event).text
+                if self._num_characters + len(text) > MAX_INPUT_CHARACTERS:
                     raise invalid_field(
                         "text", f"An utterance has at most {MAX_INPUT_CHARACTERS} characters."
                     )
-                self._characters += len(text)
+                self._num_characters += len(text)
                 self._splitter.add(text)
-                self._queue_pieces()
+                self._queue_segments()
             case "input.done":
                 self._splitter.complete = True
-                self._queue_pieces()
-                self._waiting.put_nowait(_UtteranceEnd(self._utterance, self._sentences))
-                self._waiting_characters += 1
-                self._utterance, self._sentences, self._characters = self._utterance + 1, 0, 0
+                self._queue_segments()
+                self._queue.put_nowait(_UtteranceEnd(self._utterance_index, self._num_sentences))
+                self._queued_characters += 1
+                self._utterance_index, self._num_sentences, self._num_characters = (
+                    self._utterance_index + 1,
+                    0,
+                    0,
+                )
                 self._splitter = Splitter(self._config.split_granularity)
             case other:
                 raise invalid_field(
                     "type", f"{quote_text(other)} is not input.text, input.done or session.close."
                 )
 
-    def _queue_pieces(self) -> None:
+    def _queue_segments(self) -> None:
         while (text := self._splitter.take()) is not None:
             # A JavaScript client that sends text[i] splits an emoji across two messages.
             text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-            fields = {"input": text, **self._narration.fields_for(text)}
+            fields = {"input": text, **self._voice_continuity.fields_for(text)}
             plan = replace(self._plan, request=self._plan.request.model_copy(update=fields))
-            position = {"utterance_index": self._utterance, "sentence_index": self._sentences}
-            self._sentences += 1
-            self._waiting.put_nowait(_Piece(plan, self._config.stream_audio, position))
-            self._waiting_characters += len(text)
+            position = {"utterance_index": self._utterance_index, "sentence_index": self._num_sentences}
+            self._num_sentences += 1
+            self._queue.put_nowait(_Segment(plan, self._config.stream_audio, position))
+            self._queued_characters += len(text)
 
-    async def _speak(self, piece: _Piece) -> None:
-        plan, socket = piece.plan, self._socket
-        start = {**piece.position, "sentence_text": plan.request.input, "format": plan.format.name}
+    async def _synthesize(self, segment: _Segment) -> None:
+        plan, socket = segment.plan, self._socket
+        start = {**segment.position, "sentence_text": plan.request.input, "format": plan.format.name}
         sent = 0
 
         async def send_audio(data: bytes, sample_rate: int) -> None:
             nonlocal sent
-            if not sent:  # only now is the rate known
+            if not sent:  # The sample rate is known only once there is audio.
                 await socket.send("audio.start", **start, sample_rate=sample_rate)
             await socket.send_bytes(data)
             sent += len(data)
 
         try:
-            end = await (_in_chunks if piece.stream_audio else _as_one_file)(self._speaker, plan, send_audio)
+            end = await (_send_chunks if segment.stream_audio else _send_file)(
+                self._dispatcher, plan, send_audio
+            )
         except OmnibusError as error:
             if not sent:
                 await socket.send("audio.start", **start)
             partial = {"partial_audio": True, "action": "discard"} if sent else {}
             await socket.send("error", message=error.message, **partial)
-            await socket.send("audio.done", **piece.position, total_bytes=sent, error=True)
+            await socket.send("audio.done", **segment.position, total_bytes=sent, error=True)
         else:
             await socket.send(
-                "audio.done", **piece.position, total_bytes=sent, error=False, finish_reason=end.finish_reason
+                "audio.done",
+                **segment.position,
+                total_bytes=sent,
+                error=False,
+                finish_reason=end.finish_reason,
             )
 
 
-async def _in_chunks(speaker: Speaker, plan: Plan, send: _SendAudio) -> End:
-    async with speaker.encoding(plan) as encoding:
+async def _send_chunks(dispatcher: SpeechDispatcher, plan: SpeechPlan, send: _SendAudio) -> End:
+    async with dispatcher.stream_audio(plan) as encoding:
         async for chunk in encoding.with_header():
             await send(chunk, encoding.encoder.signal.sample_rate)
     return encoding.end
 
 
-async def _as_one_file(speaker: Speaker, plan: Plan, send: _SendAudio) -> End:
-    async with speaker.recording(plan) as recording:
+async def _send_file(dispatcher: SpeechDispatcher, plan: SpeechPlan, send: _SendAudio) -> End:
+    async with dispatcher.record_audio(plan) as recording:
         if recording.size > MAX_FILE_BYTES:
             message = f"The audio is over {MAX_FILE_BYTES // 2**20} MiB. Set `stream_audio`."
             raise OmnibusError("too_large", message)

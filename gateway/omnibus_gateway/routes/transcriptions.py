@@ -24,13 +24,13 @@ from omnibus.transcripts import (
 from omnibus_gateway.dispatch.calls import WorkerCall, Workers
 from omnibus_gateway.dispatch.catalog import Catalog
 from omnibus_gateway.errors import ERROR_RESPONSES
-from omnibus_gateway.responses.forms import form_parts, upload_operation
-from omnibus_gateway.responses.reply import Reply, replying
+from omnibus_gateway.responses.forms import make_upload_operation, parse_form_parts
+from omnibus_gateway.responses.reply import Reply, reply_with
 
-_LISTS = ("timestamp_granularities", "include", "keywords", "languages")
+_LIST_FIELDS = ("timestamp_granularities", "include", "keywords", "languages")
 
 
-class _Form(TranscriptionFields):
+class _TranscriptionForm(TranscriptionFields):
     model: str = ""
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
     stream: bool = False
@@ -39,11 +39,13 @@ class _Form(TranscriptionFields):
     languages: list[str] = []
 
 
-_upload = partial(
+_upload_route = partial(
     post,
     status_code=200,
     request_max_body_size=MAX_FILE_BYTES + 1024 * 1024,
-    operation_class=upload_operation("file", _Form.model_fields.keys() - set(_LISTS), ["file"]),
+    operation_class=make_upload_operation(
+        "file", _TranscriptionForm.model_fields.keys() - set(_LIST_FIELDS), ["file"]
+    ),
     responses={
         200: ResponseSpec(dict[str, Any], description="The transcript", generate_examples=False),
         **ERROR_RESPONSES,
@@ -51,20 +53,24 @@ _upload = partial(
 )
 
 
-@_upload("/v1/audio/transcriptions", summary="Write down what a recording says")
+@_upload_route("/v1/audio/transcriptions", summary="Write down what a recording says")
 async def create_transcription(
     request: Request[Any, Any, Any], catalog: Catalog, workers: Workers
 ) -> ASGIApp:
     return await _transcribe("transcribe", request, catalog, workers)
 
 
-@_upload("/v1/audio/translations", summary="Write down in English what a recording says")
+@_upload_route("/v1/audio/translations", summary="Write down in English what a recording says")
 async def create_translation(request: Request[Any, Any, Any], catalog: Catalog, workers: Workers) -> ASGIApp:
     return await _transcribe("translate", request, catalog, workers)
 
 
-async def _transcribe(task: str, http: Request[Any, Any, Any], catalog: Catalog, workers: Workers) -> ASGIApp:
-    form = await asyncio.to_thread(_read_form, http.headers.get("content-type", ""), await http.body())
+async def _transcribe(
+    task: str, http_request: Request[Any, Any, Any], catalog: Catalog, workers: Workers
+) -> ASGIApp:
+    form = await asyncio.to_thread(
+        _parse_form, http_request.headers.get("content-type", ""), await http_request.body()
+    )
     request = validate_fields(
         TranscriptionRequest,
         form.model_dump()
@@ -76,31 +82,33 @@ async def _transcribe(task: str, http: Request[Any, Any, Any], catalog: Catalog,
             or ["segment"] * (form.response_format in TIMED_FORMATS),
         },
     )
-    call = WorkerCall(TRANSCRIPTION, form.model, await catalog.model(TRANSCRIPTION, form.model), request)
+    call = WorkerCall(
+        TRANSCRIPTION, form.model, await catalog.resolve_model(TRANSCRIPTION, form.model), request
+    )
 
     async def send_whole(reply: Reply) -> None:
         transcript = await workers.whole(call, Transcript.of)
         body = await asyncio.to_thread(transcript.written_as, form.response_format, request)
         await reply.whole({"Content-Type": MEDIA_TYPES[form.response_format]}, body.encode())
 
-    return replying(partial(_send_events, workers, call) if form.stream else send_whole)
+    return reply_with(partial(_send_events, workers, call) if form.stream else send_whole)
 
 
-def _read_form(content_type: str, body: bytes) -> _Form:
+def _parse_form(content_type: str, body: bytes) -> _TranscriptionForm:
     fields: dict[str, Any] = {}
-    for name, value in form_parts(content_type, body):
+    for name, value in parse_form_parts(content_type, body):
         name = name.removesuffix("[]")
         if name == "file":
             fields[name] = value
-        elif name in _LISTS:
+        elif name in _LIST_FIELDS:
             fields.setdefault(name, []).append(value.decode(errors="replace"))
-        elif value:  # a web form sends its empty fields too
+        elif value:  # A web form sends its empty fields too.
             fields[name] = value.decode(errors="replace")
     if len(fields.get("file", b"")) > MAX_FILE_BYTES:
         raise OmnibusError(
             "too_large", "file: The file is over 25 MiB. Send it as mp3 or opus, or in parts.", "file"
         )
-    form = validate_fields(_Form, fields)
+    form = validate_fields(_TranscriptionForm, fields)
     if form.include:
         raise unsupported_field("include", "No model gives these. Leave the field out.")
     if "word" in form.timestamp_granularities and form.response_format != "verbose_json":
@@ -111,7 +119,7 @@ def _read_form(content_type: str, body: bytes) -> _Form:
 
 
 async def _send_events(workers: Workers, call: WorkerCall[TranscriptionRequest], reply: Reply) -> None:
-    """Each event has OpenAI's keys and vLLM's."""
+    """Stream the transcript. Each event has both OpenAI's keys and vLLM's."""
     chunk: dict[str, Any] = {"id": f"transcribe-{secrets.token_hex(12)}", "object": "transcription.chunk"}
     chunk |= {"created": int(time.time()), "model": call.model}
     transcript = Transcript()

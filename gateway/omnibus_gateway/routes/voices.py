@@ -1,4 +1,4 @@
-"""/v1/audio/voices: vLLM-Omni's and OpenAI's replies in one body."""
+"""The /v1/audio/voices routes. Each reply has both OpenAI's fields and vLLM-Omni's."""
 
 import asyncio
 import json
@@ -12,7 +12,7 @@ from omnibus.protocol.requests.voices import AddVoice
 from omnibus_gateway.dispatch.calls import Workers
 from omnibus_gateway.dispatch.catalog import Catalog
 from omnibus_gateway.errors import ERROR_RESPONSES
-from omnibus_gateway.responses.forms import form_parts, upload_operation
+from omnibus_gateway.responses.forms import make_upload_operation, parse_form_parts
 
 MAX_BODY_BYTES = 11 * 1024 * 1024
 _TEXT_FIELDS = ("name", "consent", "speaker_embedding", "ref_text", "speaker_description")
@@ -24,7 +24,7 @@ _TEXT_FIELDS = ("name", "consent", "speaker_embedding", "ref_text", "speaker_des
     responses=ERROR_RESPONSES,
 )
 async def list_voices(workers: Workers, catalog: Catalog, model: str | None = None) -> dict[str, Any]:
-    return await workers.voices("list", model=model and await catalog.model(SPEECH, model))
+    return await workers.call_voices("list", model=model and await catalog.resolve_model(SPEECH, model))
 
 
 @post(
@@ -32,14 +32,14 @@ async def list_voices(workers: Workers, catalog: Catalog, model: str | None = No
     status_code=200,
     request_max_body_size=MAX_BODY_BYTES,
     summary="Upload a voice: a sample, or an embedding as JSON text",
-    operation_class=upload_operation("audio_sample", _TEXT_FIELDS, ["name", "consent"]),
+    operation_class=make_upload_operation("audio_sample", _TEXT_FIELDS, ["name", "consent"]),
     responses=ERROR_RESPONSES,
 )
 async def upload_voice(request: Request[Any, Any, Any], workers: Workers) -> dict[str, Any]:
     fields = await asyncio.to_thread(
-        _upload_fields, request.headers.get("content-type", ""), await request.body()
+        _parse_upload, request.headers.get("content-type", ""), await request.body()
     )
-    voice = await workers.voices("add", **validate_fields(AddVoice, fields).model_dump())
+    voice = await workers.call_voices("add", **validate_fields(AddVoice, fields).model_dump())
     openai = {"id": voice["name"], "object": "audio.voice", "type": "audio_sample"}
     return {
         "success": True,
@@ -57,13 +57,13 @@ async def upload_voice(request: Request[Any, Any, Any], workers: Workers) -> dic
     responses=ERROR_RESPONSES,
 )
 async def delete_voice(name: str, workers: Workers) -> dict[str, Any]:
-    await workers.voices("remove", name=name)
+    await workers.call_voices("remove", name=name)
     openai = {"id": name, "object": "audio.voice.deleted", "deleted": True}
     return {"success": True, "message": f"Deleted the voice {name!r}.", **openai}
 
 
-def _upload_fields(content_type: str, body: bytes) -> dict[str, Any]:
-    parts = dict(form_parts(content_type, body))
+def _parse_upload(content_type: str, body: bytes) -> dict[str, Any]:
+    parts = dict(parse_form_parts(content_type, body))
     if parts.get("type") == b"prompt":
         raise unsupported_field("type", "A voice cannot be made from a prompt. Send `audio_sample`.")
     fields: dict[str, Any] = {"audio_sample": parts.get("audio_sample")}
