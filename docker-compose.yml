@@ -2,15 +2,15 @@
 name: omnibus
 
 x-environment: &environment
-  # The broker heeds the password only with deploy/compose/head.yml.
+  # The broker checks the password only with deploy/compose/head.yml.
   OMNIBUS_NATS: nats://stack:${STACK_PASSWORD:-none}@${OMNIBUS_HEAD:-nats:4222}
   OMNIBUS_LOG_FORMAT: ${OMNIBUS_LOG_FORMAT:-text}
   OMNIBUS_LOG_LEVEL: ${OMNIBUS_LOG_LEVEL:-info}
-  HF_TOKEN: ${HF_TOKEN:-} # for gated models
+  HF_TOKEN: ${HF_TOKEN:-} # Gated models need this.
 
 x-service: &service
   restart: unless-stopped
-  logging: {driver: local} # which rotates its files, as Docker's default does not
+  logging: {driver: local} # This driver rotates its files, which Docker's default does not.
 
 x-worker: &worker
   <<: *service
@@ -18,13 +18,13 @@ x-worker: &worker
   environment: *environment
   volumes: [models:/home/omnibus/.cache/huggingface]
   init: true
-  stop_grace_period: 35s # on SIGTERM, the requests under way get 30 s to finish
+  stop_grace_period: 35s # On SIGTERM, the requests in flight get 30 s to finish.
 
 x-cpu-worker: &cpu-worker
   <<: *worker
   build: {context: ., dockerfile: deploy/Dockerfile, target: worker-cpu}
 
-# Compose would give every replica the same GPU. So each sees them all, and keeps the one that it locks.
+# Compose would give every replica the same GPU. So each replica sees all GPUs, and locks one for itself.
 x-gpu-worker: &gpu-worker
   <<: *worker
   build: {context: ., dockerfile: deploy/Dockerfile, target: worker-cuda}
@@ -38,7 +38,7 @@ x-gpu-worker: &gpu-worker
         devices: [{driver: nvidia, count: all, capabilities: [gpu]}]
 
 services:
-  nats: # reachable by the other services alone
+  nats: # Only the other services can reach it.
     <<: *service
     image: nats:2.11-alpine
     command: [--config, /etc/nats/omnibus/single.conf]
@@ -79,7 +79,7 @@ services:
     <<: *cpu-worker
     command: [worker, smollm2, --stack, default]
 
-  assistant: # whisper, smollm2 and piper as one chat model
+  assistant: # This chains whisper, smollm2 and piper into one chat model.
     <<: *worker
     command: [worker, assistant, --stack, default]
 

@@ -1,4 +1,4 @@
-# Four images, by --target: gateway, worker (no torch), worker-cpu and worker-cuda.
+# --target selects one of four images: gateway, worker (no torch), worker-cpu and worker-cuda.
 # Build them from the repository's root.
 
 FROM python:3.12-slim AS packages
@@ -15,7 +15,7 @@ FROM packages AS packages-cpu
 RUN pip install --no-deps --index-url https://download.pytorch.org/whl/cpu torch
 RUN pip install "/src[torch]"
 
-# PyPI's torch brings CUDA's libraries with it, and NVIDIA's container toolkit the driver.
+# PyPI's torch brings CUDA's libraries with it, and NVIDIA's container toolkit supplies the driver.
 FROM packages AS packages-cuda
 RUN pip install "/src[torch]"
 

@@ -46,7 +46,7 @@ for await (const { result } of call("omnibus.run.voices.add", upload)) {
   console.log(`Stored ${result.name}: ${result.file_size} bytes of ${result.mime_type}.`);
 }
 
-// Piper cannot clone, so it speaks in its own voice. A model that can takes voice: "From Node".
+// Piper cannot clone, so it speaks in its own voice. For a model that clones, add voice: "From Node".
 await writeFile(output, "");
 for await (const frame of call("omnibus.run.tts.piper", { input: "Hello from Node.", dtype: "int16" })) {
   if (frame.type === "audio") await appendFile(output, frame.samples.data);

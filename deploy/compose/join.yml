@@ -1,4 +1,4 @@
-# A further machine, with workers alone. Name those that it is to run:
+# Use this on a further machine that runs only workers. Name the workers to run:
 #   docker compose -f docker-compose.yml -f deploy/compose/join.yml up piper
 x-needs:
   - ${OMNIBUS_HEAD:?set it in .env to the head's HOST:PORT}

@@ -1,4 +1,4 @@
-"""The entry point, apart from the CLI so that Ctrl-C during its imports prints no traceback."""
+"""The entry point, kept apart from the CLI so that Ctrl-C during its imports prints no traceback."""
 
 import gc
 import sys
@@ -6,10 +6,10 @@ import sys
 
 def main() -> None:
     try:
-        gc.disable()  # imports make little garbage, and looking for it takes a tenth of their time
+        gc.disable()  # Imports make little garbage, and collecting it takes a tenth of their time.
         from omnibus_deploy.cli import app
 
-        app.main()  # which enables it again
+        app.main()  # This enables the collector again.
     except KeyboardInterrupt:
         sys.exit(130)
 

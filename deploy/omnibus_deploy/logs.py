@@ -1,4 +1,4 @@
-"""The log: text or JSON lines, with the request's id and without what callers sent."""
+"""Logging as text or JSON lines, with the request's id and without what callers sent."""
 
 import json
 import logging
@@ -35,20 +35,20 @@ class _Formatter(logging.Formatter):
         self._debug = debug
 
     def format(self, record: logging.LogRecord) -> str:
-        if passed_on := getattr(record, "line", ""):  # another process has formatted it
-            return passed_on
-        named = request_id.get()
-        fields = getattr(record, "fields", {}) | ({"request_id": named} if named else {})
+        if preformatted := getattr(record, "line", ""):  # A child process has formatted this line.
+            return preformatted
+        current_id = request_id.get()
+        fields = getattr(record, "fields", {}) | ({"request_id": current_id} if current_id else {})
         error = record.exc_info and record.exc_info[1]
         trace = (
-            "".join(traceback.format_exception(error) if self._debug else _trace(error, set()))
+            "".join(traceback.format_exception(error) if self._debug else _redacted_traceback(error, set()))
             if error
             else ""
         )
         if self._json:
-            when = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+            timestamp = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
             line = {
-                "time": when,
+                "time": timestamp,
                 "level": record.levelname.lower(),
                 "logger": record.name,
                 "pid": record.process,
@@ -60,20 +60,20 @@ class _Formatter(logging.Formatter):
         return f"{line_text}\n{trace}".rstrip()
 
 
-def _trace(error: BaseException, seen: set[int]) -> Iterator[str]:
-    """Without the exceptions' own words, which may quote a request."""
+def _redacted_traceback(error: BaseException, seen: set[int]) -> Iterator[str]:
+    """Format a traceback without the exceptions' messages, which may quote a request."""
     seen.add(id(error))
     members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
     for earlier in (error.__cause__ or error.__context__, *members):
         if earlier and id(earlier) not in seen:
-            yield from _trace(earlier, seen)
+            yield from _redacted_traceback(earlier, seen)
     yield "Traceback (most recent call last):\n"
     yield from traceback.format_tb(error.__traceback__)
     yield f"{type(error).__name__} (its message shows with --log-level debug)\n"
 
 
-class _Handler(QueueHandler):
-    """A log that nobody reads loses lines, and holds up no request."""
+class _NonBlockingHandler(QueueHandler):
+    """Drop lines when nobody reads the log, so that logging never blocks a request."""
 
     def __init__(self) -> None:
         self._lines: Queue[logging.LogRecord] = Queue(10_000)
@@ -93,7 +93,7 @@ class _Handler(QueueHandler):
 def set_up(
     log_format: LogFormat = LogFormat.text, level: LogLevel = LogLevel.info, serving: bool = False
 ) -> None:
-    handler = _Handler() if serving else logging.StreamHandler()
+    handler = _NonBlockingHandler() if serving else logging.StreamHandler()
     handler.setFormatter(_Formatter(log_format, level is LogLevel.debug))
     logging.basicConfig(handlers=[handler], force=True)
     logging.captureWarnings(serving)

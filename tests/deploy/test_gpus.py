@@ -3,7 +3,7 @@ import os
 import pytest
 
 from omnibus.errors import SetupError
-from omnibus_deploy.supervisor.gpus import share_out, take_a_gpu
+from omnibus_deploy.supervisor.gpus import assign_gpus, lock_gpu
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ from omnibus_deploy.supervisor.gpus import share_out, take_a_gpu
     ],
 )
 def test_each_worker_gets_a_gpu_of_its_own_and_then_they_share_by_memory(devices, gigabytes, expected):
-    chosen = share_out(dict(enumerate(devices)), gigabytes)
+    chosen = assign_gpus(dict(enumerate(devices)), gigabytes)
     assert [chosen.get(worker) for worker in range(len(devices))] == expected
 
 
@@ -25,8 +25,8 @@ def test_workers_that_share_a_folder_of_locks_spread_over_the_gpus(tmp_path, mon
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with pytest.raises(SetupError, match="--device cpu"):
-        take_a_gpu(tmp_path / "locks")
+        lock_gpu(tmp_path / "locks")
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho GPU-a; echo GPU-b\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
-    taken = [take_a_gpu(tmp_path / "locks") or os.environ["CUDA_VISIBLE_DEVICES"] for _ in range(5)]
+    taken = [lock_gpu(tmp_path / "locks") or os.environ["CUDA_VISIBLE_DEVICES"] for _ in range(5)]
     assert taken == ["GPU-a", "GPU-b", "GPU-a", "GPU-b", "GPU-a"]

@@ -6,7 +6,7 @@ from omnibus_deploy.stack.config import Stack
 
 
 def resolved(path):
-    stack = Stack.of([str(path)])
+    stack = Stack.from_sources([str(path)])
     stack.check_names()
     return [entry.resolve(name)[1] for name, entry in stack.models.items()]
 
@@ -52,27 +52,27 @@ def test_a_file_from_notepad_with_a_folder_beside_it(tmp_path):
 
 
 def test_the_stack_that_serve_hands_its_children_reads_back_the_same(tmp_path):
-    stack = Stack.of(["speech"])
+    stack = Stack.from_sources(["speech"])
     stack.override({"max_jobs": 3, "device": None})
     stack.rename_only_model("reader")
     stack.write(tmp_path / "out.toml")
-    back = Stack.of([str(tmp_path / "out.toml")])
+    back = Stack.from_sources([str(tmp_path / "out.toml")])
     assert back.model_dump() == stack.model_dump()
     assert (back.defaults["speech"], back.models["reader"].max_jobs) == ("reader", 3)
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
 def test_each_kind_has_a_default_in_the_shipped_stack_that_its_error_names(kind):
-    stack = Stack.named(kind.stack)
+    stack = Stack.load(kind.stack)
     stack.check_names()
     assert stack.defaults[kind.name] in stack.workers
 
 
 def test_another_thinker_takes_the_place_of_the_default_one(tmp_path):
-    stack = Stack.of(["default"])
+    stack = Stack.from_sources(["default"])
     stack.swap_thinker("http://127.0.0.1:8080/v1")
     stack.write(tmp_path / "out.toml")
-    back = Stack.of([str(tmp_path / "out.toml")])
+    back = Stack.from_sources([str(tmp_path / "out.toml")])
     back.check_names()
     assert list(back.models) == ["piper", "whisper", "http://127.0.0.1:8080/v1"]
     assert back.pipelines["assistant"].thinker == "http://127.0.0.1:8080/v1"

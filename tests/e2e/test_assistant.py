@@ -27,7 +27,7 @@ QUESTION = "What is the capital of France?"
 
 @pytest.fixture(scope="module")
 def stack(tmp_path_factory):
-    for name, entry in Stack.named("default").models.items():
+    for name, entry in Stack.load("default").models.items():
         family, spec = entry.resolve(name)
         family.fetch(spec)
     with Site(tmp_path_factory.mktemp("default")) as site:

@@ -1,8 +1,8 @@
 import pytest
 import typer.main
 
-from omnibus_deploy.cli.app import _app
-from omnibus_deploy.cli.long_text import read_book
+from omnibus_deploy.cli.app import _build_app
+from omnibus_deploy.cli.long_text import read_text_file
 from tests.support.processes import free_port, run_omnibus
 from tests.support.sound import read_wav
 
@@ -56,7 +56,7 @@ def test_with_no_stack_one_line_says_how_to_start_one(site, command):
 
 
 def test_every_flag_has_a_variable():
-    top = typer.main.get_command(_app("")).commands
+    top = typer.main.get_command(_build_app("")).commands
     commands = [*top.values(), *top["voices"].commands.values()]
     flags = [(each.name, flag) for each in commands for flag in each.params if flag.opts[0].startswith("--")]
     assert len(flags) > 30
@@ -72,7 +72,7 @@ def test_every_flag_has_a_variable():
 def test_a_book_is_read_as_people_save_it(tmp_path, encoding):
     text = "“It’s a fine café,” she said — and the\r\nwaiter, who was naïve, agreed with her.\r\n" * 5
     (tmp_path / "book.txt").write_bytes(text.encode(encoding))
-    assert read_book(tmp_path / "book.txt") == text.replace("\r\n", "\n")
+    assert read_text_file(tmp_path / "book.txt") == text.replace("\r\n", "\n")
 
 
 def test_say_speaks_every_word_of_a_book_beyond_the_input_limit(shared_site, tmp_path):

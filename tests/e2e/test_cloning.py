@@ -9,7 +9,7 @@ import pytest
 import websockets
 
 from omnibus import Audio, Client
-from omnibus_deploy.cli.long_text import passages
+from omnibus_deploy.cli.long_text import split_passages
 from tests.e2e.test_sockets import Line
 from tests.parity.recorded import CASES, CHECKPOINTS, FILE, STRIDE, sample
 from tests.support.hub import hub
@@ -138,7 +138,7 @@ async def test_the_sentences_of_a_socket_keep_the_voice_of_the_first(stack):
 
 async def test_so_do_the_passages_of_a_book(stack, tmp_path):
     text = "Good day.\n\n" + "* * *\n\n" * 150 + "Go on."
-    (first, second), style = passages(text), {"instructions": "Old."}
+    (first, second), style = split_passages(text), {"instructions": "Old."}
     (tmp_path / "book.txt").write_text(text)
     flags = ["--model", MODELS["VoxCPM2"], "--seed", 1, "--instructions", "Old.", "--nats", stack.nats]
     assert run_omnibus("say", "--file", "book.txt", *flags, cwd=tmp_path).returncode == 0

@@ -11,15 +11,15 @@ import pytest
 import yaml
 
 from omnibus import Client, OmnibusError
-from omnibus_deploy.stack.config import SHIPPED, Stack
-from omnibus_deploy.supervisor.nats_server import find_nats_server, version_of
+from omnibus_deploy.stack.config import SHIPPED_STACKS_DIR, Stack
+from omnibus_deploy.supervisor.nats_server import find_nats_server, read_version
 from omnibus_services.registry import FAMILIES, family_by_name
 from tests.support.dockerfile import image
 from tests.support.processes import OMNIBUS, ROOT, clean_environment, free_port, health, wait_until
 from tests.support.sound import read_wav
 
 SECRETS = {"STACK_PASSWORD": "1stack", "APP_PASSWORD": "2app", "EDITOR_PASSWORD": "3editor"}
-GPU_STACKS = sorted({path.stem for path in SHIPPED.iterdir()} - {"default", "speech"})
+GPU_STACKS = sorted({path.stem for path in SHIPPED_STACKS_DIR.iterdir()} - {"default", "speech"})
 
 
 @cache
@@ -58,13 +58,13 @@ def published(services):
 
 def test_the_broker_is_published_only_by_an_overlay_and_to_the_network_only_with_passwords():
     services = composed()
-    assert set(services) == {"nats", "gateway", "voices", *Stack.named("default").workers}
+    assert set(services) == {"nats", "gateway", "voices", *Stack.load("default").workers}
     assert published(services) == {"gateway": "127.0.0.1"}
     assert published(composed("local-broker")) == {"gateway": "127.0.0.1", "nats": "127.0.0.1"}
     assert published(composed("head", **SECRETS)) == {"gateway": "127.0.0.1", "nats": "0.0.0.0"}
     assert "_PASSWORD" in composed("head")
     assert "OMNIBUS_HEAD" in composed("join", **SECRETS)
-    assert set(composed("join", OMNIBUS_HEAD="head", **SECRETS)) == set(Stack.named("default").workers)
+    assert set(composed("join", OMNIBUS_HEAD="head", **SECRETS)) == set(Stack.load("default").workers)
 
 
 def test_a_models_page_makes_that_model_the_gateways_default():
@@ -75,15 +75,15 @@ def test_a_models_page_makes_that_model_the_gateways_default():
 
 @pytest.mark.parametrize("stack", ["default", *GPU_STACKS])
 def test_a_stack_has_a_service_for_each_worker_in_an_image_that_can_run_it(stack):
-    services, told = composed(profile=stack, HF_TOKEN="hf_mine"), Stack.named(stack)
+    services, config = composed(profile=stack, HF_TOKEN="hf_mine"), Stack.load(stack)
     workers = []
-    for name, entry in told.models.items():
+    for name, entry in config.models.items():
         # Only the hub can tell the family of an image model.
         family = family_by_name(entry.source) or FAMILIES[-1]
         workers += [
             (name, stage if len(family.stages) > 1 else None, family.torch) for stage in family.stages
         ]
-    for name, stage, torch in [*workers, *((name, None, False) for name in told.pipelines)]:
+    for name, stage, torch in [*workers, *((name, None, False) for name in config.pipelines)]:
         command = ["worker", name, "--stack", stack, *(["--stage", stage] if stage else [])]
         (service,) = [each for each in services.values() if each["command"] == command]
         build = (
@@ -138,7 +138,7 @@ async def test_the_services_own_commands_speak_across_a_head_and_a_machine_that_
     assert head["nats"]["volumes"][1]["source"] == str(ROOT / "deploy" / "nats")
     for config in (ROOT / "deploy" / "nats").iterdir():
         text = localised(config.read_text())
-        too_old = version_of(find_nats_server()) < (2, 10)  # the image is newer
+        too_old = read_version(find_nats_server()) < (2, 10)  # the image is newer
         (tmp_path / config.name).write_text(re.sub("sync_interval.*", "", text) if too_old else text)
 
     checks = []

@@ -42,7 +42,7 @@ def test_the_python_example_speaks(shared_site, tmp_path, page):
 
 def test_the_stack_file_example_is_valid(tmp_path):
     (tmp_path / "stack.toml").write_text(examples("docs/stacks.md", "toml")[0])
-    stack = Stack.of([str(tmp_path / "stack.toml")])
+    stack = Stack.from_sources([str(tmp_path / "stack.toml")])
     stack.check_names()
     assert {entry.resolve(name)[0].name for name, entry in stack.models.items()} == {
         "piper",

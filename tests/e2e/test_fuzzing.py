@@ -22,10 +22,9 @@ from omnibus.errors import SetupError, validate_fields
 from omnibus.protocol import wire
 from omnibus.transport.broker_url import BrokerUrl
 from omnibus.transport.exchange import _known_frame
-from omnibus_deploy.bench import loadgen as load
-from omnibus_deploy.cli import long_text as books
-from omnibus_deploy.cli import voice_backups
-from omnibus_deploy.stack.config import SHIPPED, Stack
+from omnibus_deploy.bench import loadgen
+from omnibus_deploy.cli import long_text, voice_backups
+from omnibus_deploy.stack.config import SHIPPED_STACKS_DIR, Stack
 from omnibus_gateway.dispatch.media import MediaFetcher, decode_data_uri
 from omnibus_gateway.policy import Policy
 from omnibus_gateway.responses.chat import transcript_of
@@ -129,11 +128,11 @@ def chat_body(fields):
 
 async def another_servers_reply(body):
     kind = "text/event-stream" if b"data:" in body else "audio/wav"
-    transport = load.httpx2.MockTransport(
-        lambda _: load.httpx2.Response(200, content=body, headers={"content-type": kind})
+    transport = loadgen.httpx2.MockTransport(
+        lambda _: loadgen.httpx2.Response(200, content=body, headers={"content-type": kind})
     )
-    async with load.httpx2.AsyncClient(transport=transport) as http:
-        await load._listen(http, load.Target("http://a", {}, {}, 1, 1), "a", 0)
+    async with loadgen.httpx2.AsyncClient(transport=transport) as http:
+        await loadgen._measure_request(http, loadgen.Target("http://a", {}, {}, 1, 1), "a", 0)
 
 
 PARSERS = {
@@ -191,11 +190,14 @@ PARSERS = {
 }
 FILE_PARSERS = {
     "stack files": (
-        mutated(*(path.read_bytes() for path in sorted(SHIPPED.iterdir()))),
+        mutated(*(path.read_bytes() for path in sorted(SHIPPED_STACKS_DIR.iterdir()))),
         in_a_file(Stack.read),
     ),
-    "books": (st.binary() | mutated("Zoë said so. ".encode("utf-16") * 9), in_a_file(books.read_book)),
-    "backups": (mutated(backup()), in_a_file(voice_backups.voices_in)),
+    "books": (
+        st.binary() | mutated("Zoë said so. ".encode("utf-16") * 9),
+        in_a_file(long_text.read_text_file),
+    ),
+    "backups": (mutated(backup()), in_a_file(voice_backups.find_voices)),
     "profiles": (
         shaped_like({"schema_version": 1, "model_type": "m", "voices": {"a": {"file": "a"}}}).map(
             lambda m: json.dumps(m).encode()

@@ -16,7 +16,7 @@ from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from omnibus import Client
-from omnibus_deploy.bench import loadgen as load
+from omnibus_deploy.bench import loadgen
 from tests.support.processes import OMNIBUS, Site, clean_environment, run_omnibus, wait_until
 from tests.support.sound import samples_of
 
@@ -230,6 +230,6 @@ async def test_bench_reads_another_servers_audio(kind, body, seconds, error):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Elsewhere) as server:
         threading.Thread(target=server.handle_request).start()
-        target = load.Target(f"http://127.0.0.1:{server.server_port}", {}, {}, 24_000, 30)
-        (result,) = await load.run(target, ["a"], 1, None, 0, lambda: None)
+        target = loadgen.Target(f"http://127.0.0.1:{server.server_port}", {}, {}, 24_000, 30)
+        (result,) = await loadgen.run(target, ["a"], 1, None, 0, lambda: None)
     assert (result.audio_seconds, result.error) == (pytest.approx(seconds), error)

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from omnibus_deploy import logs
-from omnibus_deploy.supervisor import process as supervisor
+from omnibus_deploy.supervisor.process import Supervisor
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.piper.files import fetch
 from tests.support.checkpoints import tiny_diffusion
@@ -102,9 +102,11 @@ def test_it_uses_a_given_broker_and_name(serve, site):
 
 
 async def test_a_frozen_worker_is_replaced_and_json_lines_stay_json(site, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(supervisor, "FROZEN_SECONDS", 6)
-    boss = supervisor.Supervisor(clean_environment(), logs.LogFormat.json)
-    worker = boss.start("voices", [*OMNIBUS, "worker", "voices", "--nats", site.nats, "--log-format", "json"])
+    monkeypatch.setattr("omnibus_deploy.supervisor.process.FROZEN_SECONDS", 6)
+    supervisor = Supervisor(clean_environment(), logs.LogFormat.json)
+    worker = supervisor.start(
+        "voices", [*OMNIBUS, "worker", "voices", "--nats", site.nats, "--log-format", "json"]
+    )
     worker.restarts = True
 
     def serving():
@@ -118,8 +120,8 @@ async def test_a_frozen_worker_is_replaced_and_json_lines_stay_json(site, tmp_pa
         psutil.Process(first).suspend()
         await asyncio.to_thread(wait_until, lambda: len(serving()) == 2)
     finally:
-        await boss.stop([worker])
-        boss.kill_all()
+        await supervisor.stop([worker])
+        supervisor.kill_all()
 
 
 def test_what_is_pulled_is_all_that_a_start_needs(tmp_path):

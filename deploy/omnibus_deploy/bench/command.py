@@ -17,11 +17,11 @@ from rich.progress import Progress
 from rich.table import Table
 
 from omnibus.errors import SetupError
-from omnibus_deploy.bench import loadgen as load
-from omnibus_deploy.bench.loadgen import Result
+from omnibus_deploy.bench import loadgen
+from omnibus_deploy.bench.loadgen import RequestResult
 from omnibus_deploy.cli import flags
-from omnibus_deploy.cli.client_common import format_for, write
-from omnibus_deploy.cli.long_text import read_book
+from omnibus_deploy.cli.client_common import output_format, write_output
+from omnibus_deploy.cli.long_text import read_text_file
 
 _TEXTS = (
     "Thanks for calling. How can I help?",
@@ -47,7 +47,7 @@ def bench(
     text: Annotated[list[str] | None, flags.flag("text", "What to say; give it again for several.")] = None,
     file: Annotated[Path | None, flags.flag("file", "A text a line.", exists=True, dir_okay=False)] = None,
     extra_body: Annotated[str, flags.flag("extra-body", "A JSON object of further fields.")] = "{}",
-    # Not OMNIBUS_API_KEY: our own stack's key must not go to someone else's server.
+    # This does not read OMNIBUS_API_KEY, because our own stack's key must not go to another server.
     api_key: Annotated[
         str | None, flags.flag("api-key", "The server's key.", envvar="OMNIBUS_BENCH_API_KEY")
     ] = None,
@@ -68,46 +68,46 @@ def bench(
         raise SetupError("--url starts with http:// or https://.")
     if plot and not find_spec("matplotlib"):
         raise SetupError("--plot needs the extra `plot`: pip install 'omnibus-serve[plot]'")
-    plot_format = plot and format_for(plot, ["png", "svg", "pdf"])
+    plot_format = plot and output_format(plot, ["png", "svg", "pdf"])
     if json_file:
-        format_for(json_file, ["json"])
-    texts = [*(text or ()), *filter(str.strip, read_book(file).splitlines() if file else ())] or _TEXTS
+        output_format(json_file, ["json"])
+    texts = [*(text or ()), *filter(str.strip, read_text_file(file).splitlines() if file else ())] or _TEXTS
     fields = {"model": model, "voice": voice, "response_format": "pcm", "stream_format": "audio"}
-    target = load.Target(
+    target = loadgen.Target(
         url.rstrip("/").removesuffix("/audio/speech").removesuffix("/v1") + "/v1/audio/speech",
-        {"Authorization": f"Bearer {flags.items([api_key])[0]}"} if api_key else {},
-        {key: value for key, value in (fields | _object(extra_body)).items() if value is not None},
+        {"Authorization": f"Bearer {flags.split_values([api_key])[0]}"} if api_key else {},
+        {key: value for key, value in (fields | _parse_extra_body(extra_body)).items() if value is not None},
         sample_rate,
         timeout,
     )
-    (warm_up,) = uvloop.run(load.run(target, texts[:1], 1, None, seed, lambda: None))
+    (warm_up,) = uvloop.run(loadgen.run(target, texts[:1], 1, None, seed, lambda: None))
     if warm_up.error:
         raise SetupError(f"A first request to {target.url} failed: {warm_up.error}")
     with Progress(console=Console(stderr=True), transient=True, refresh_per_second=2) as progress:
         bar, work = progress.add_task("Requests", total=requests), list(islice(cycle(texts), requests))
         results = uvloop.run(
-            load.run(target, work, concurrency or 1, rate, seed, lambda: progress.advance(bar))
+            loadgen.run(target, work, concurrency or 1, rate, seed, lambda: progress.advance(bar))
         )
-    summary = ({"rate": rate} if rate else {"concurrency": concurrency or 1}) | summarised(results)
-    _print(summary, Console(markup=False, emoji=False, highlight=False, stderr=str(json_file) == "-"))
+    summary = ({"rate": rate} if rate else {"concurrency": concurrency or 1}) | summarize(results)
+    _print_summary(summary, Console(markup=False, emoji=False, highlight=False, stderr=str(json_file) == "-"))
     if json_file:
         report = summary | {"results": list(map(asdict, results))}
-        write(json_file, io.BytesIO(json.dumps(report, indent=1).encode() + b"\n"))
+        write_output(json_file, io.BytesIO(json.dumps(report, indent=1).encode() + b"\n"))
     if plot and plot_format:
-        write(plot, _plot(results, plot_format))
+        write_output(plot, _plot(results, plot_format))
     raise typer.Exit(bool(summary["errors"]))
 
 
-def _object(text: str) -> dict[str, Any]:
+def _parse_extra_body(text: str) -> dict[str, Any]:
     try:
         return {**json.loads(text)}
     except (ValueError, TypeError):
         raise SetupError("""--extra-body takes a JSON object, such as '{"stream": true}'.""") from None
 
 
-def summarised(results: list[Result]) -> dict[str, Any]:
-    """Times are those of the requests that succeeded."""
-    whole = [result for result in results if not result.error]
+def summarize(results: list[RequestResult]) -> dict[str, Any]:
+    """Compute the report. Its timings cover only the requests that succeeded."""
+    succeeded = [result for result in results if not result.error]
     seconds = max(result.started + result.seconds for result in results)
 
     def percentiles(values: list[Any]) -> dict[str, float]:
@@ -116,17 +116,17 @@ def summarised(results: list[Result]) -> dict[str, Any]:
     return {
         "requests": len(results),
         "seconds": seconds,
-        "first_audio": percentiles([result.first_audio for result in whole]),
-        "real_time_factor": percentiles([result.seconds / result.audio_seconds for result in whole]),
-        "audio_seconds_per_second": sum(result.audio_seconds for result in whole) / seconds,
-        "gaps": sum(result.gaps for result in whole),
-        "requests_with_gaps": sum(result.gaps > 0 for result in whole),
-        "errors": len(results) - len(whole),
+        "first_audio": percentiles([result.first_audio for result in succeeded]),
+        "real_time_factor": percentiles([result.seconds / result.audio_seconds for result in succeeded]),
+        "audio_seconds_per_second": sum(result.audio_seconds for result in succeeded) / seconds,
+        "gaps": sum(result.gaps for result in succeeded),
+        "requests_with_gaps": sum(result.gaps > 0 for result in succeeded),
+        "errors": len(results) - len(succeeded),
         "error_kinds": dict(Counter(result.error for result in results if result.error)),
     }
 
 
-def _print(summary: dict[str, Any], console: Console) -> None:
+def _print_summary(summary: dict[str, Any], console: Console) -> None:
     table = Table("", box=None, pad_edge=False)
     for name in _PERCENTILES:
         table.add_column(name, justify="right")
@@ -143,15 +143,15 @@ def _print(summary: dict[str, Any], console: Console) -> None:
     )
 
 
-def _plot(results: list[Result], file_format: str) -> io.BytesIO:
+def _plot(results: list[RequestResult], file_format: str) -> io.BytesIO:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 4), layout="constrained")
-    over_time, shares = figure.subplots(1, 2)
-    whole = [result for result in results if not result.error]
+    over_time, cdf = figure.subplots(1, 2)
+    succeeded = [result for result in results if not result.error]
     for label, marker, colour, group in (
-        ("no gap", "o", "tab:blue", [result for result in whole if not result.gaps]),
-        ("with gaps", "^", "tab:orange", [result for result in whole if result.gaps]),
+        ("no gap", "o", "tab:blue", [result for result in succeeded if not result.gaps]),
+        ("with gaps", "^", "tab:orange", [result for result in succeeded if result.gaps]),
         ("failed", "x", "tab:red", [result for result in results if result.error]),
     ):
         times = [1000 * (result.first_audio or result.seconds) for result in group]
@@ -160,9 +160,9 @@ def _plot(results: list[Result], file_format: str) -> io.BytesIO:
         )
     over_time.set(xlabel="Asked at (s)", ylabel="First audio (ms)", ylim=0)
     over_time.legend()
-    if whole:
-        shares.ecdf([1000 * (result.first_audio or 0) for result in whole])
-    shares.set(xlabel="First audio (ms)", ylabel="Share of requests", xlim=0)
+    if succeeded:
+        cdf.ecdf([1000 * (result.first_audio or 0) for result in succeeded])
+    cdf.set(xlabel="First audio (ms)", ylabel="Share of requests", xlim=0)
     figure.savefig(file := io.BytesIO(), format=file_format, dpi=120)
     file.seek(0)
     return file

@@ -1,4 +1,4 @@
-"""Load on any OpenAI-compatible speech server, and what each request's listener got."""
+"""Generates load on any OpenAI-compatible speech server, and measures each request."""
 
 import asyncio
 import base64
@@ -22,12 +22,12 @@ class Target:
     url: str
     headers: dict[str, str]
     fields: dict[str, Any]
-    sample_rate: int  # of bare samples, unless the server tells
+    sample_rate: int  # Raw PCM is assumed to have this rate, unless the server names one.
     timeout: float
 
 
 @dataclass(frozen=True)
-class Result:
+class RequestResult:
     started: float  # seconds into the run
     seconds: float
     first_audio: float | None
@@ -36,7 +36,7 @@ class Result:
     error: str | None
 
 
-class _FailedError(Exception):
+class _RequestFailedError(Exception):
     pass
 
 
@@ -47,74 +47,80 @@ async def run(
     rate: float | None,
     seed: int,
     on_result: Callable[[], None],
-) -> list[Result]:
-    """With a `rate`, requests arrive at random whatever the server does. Else each listener asks in turn."""
-    # A new listener, a new connection.
+) -> list[RequestResult]:
+    """Run an open loop of Poisson arrivals at `rate`, or else a closed loop of `concurrency` clients."""
+    # Each request opens its own connection, as a new client would.
     limits = httpx2.Limits(max_connections=None, max_keepalive_connections=0)
-    results, waiting, start = list[Result](), iter(texts), time.perf_counter()
+    results, pending, start = list[RequestResult](), iter(texts), time.perf_counter()
     async with (
         httpx2.AsyncClient(headers=target.headers, limits=limits, timeout=target.timeout) as http,
         asyncio.TaskGroup() as group,
     ):
 
-        async def ask(text: str) -> None:
-            results.append(await _listen(http, target, text, start))
+        async def send_request(text: str) -> None:
+            results.append(await _measure_request(http, target, text, start))
             on_result()
 
-        async def keep_asking() -> None:
-            for text in waiting:
-                await ask(text)
+        async def run_closed_loop() -> None:
+            for text in pending:
+                await send_request(text)
 
         if rate is None:
             for _ in range(concurrency):
-                group.create_task(keep_asking())
+                group.create_task(run_closed_loop())
         else:
-            chance, due = random.Random(seed), start
-            for text in waiting:
+            rng, due = random.Random(seed), start
+            for text in pending:
                 await asyncio.sleep(due - time.perf_counter())
-                group.create_task(ask(text))
-                due += chance.expovariate(rate)
+                group.create_task(send_request(text))
+                due += rng.expovariate(rate)
     return sorted(results, key=lambda result: result.started)
 
 
-async def _listen(http: httpx2.AsyncClient, target: Target, text: str, start: float) -> Result:
-    heard, error = Playback(time.perf_counter()), None
+async def _measure_request(
+    http: httpx2.AsyncClient, target: Target, text: str, start: float
+) -> RequestResult:
+    playback, error = Playback(time.perf_counter()), None
     try:
         async with http.stream("POST", target.url, json=target.fields | {"input": text}) as response:
-            async for seconds in _audio(response, target.sample_rate):
-                heard.hear(seconds, time.perf_counter())
-        if not heard.seconds:
+            async for seconds in _chunk_durations(response, target.sample_rate):
+                playback.hear(seconds, time.perf_counter())
+        if not playback.seconds:
             error = "no audio"
-    except _FailedError as failure:
+    except _RequestFailedError as failure:
         error = str(failure)
     except (httpx2.HTTPError, httpx2.InvalidURL, ValueError, LookupError, TypeError) as failure:
         error = f"{type(failure).__name__}: {failure}"[:200].rstrip(": ")
-    seconds = time.perf_counter() - heard.asked_at
-    return Result(heard.asked_at - start, seconds, heard.first_audio, heard.seconds, heard.gaps, error)
+    seconds = time.perf_counter() - playback.asked_at
+    return RequestResult(
+        playback.asked_at - start, seconds, playback.first_audio, playback.seconds, playback.gaps, error
+    )
 
 
-async def _audio(response: httpx2.Response, sample_rate: int) -> AsyncIterator[float]:
-    """The seconds in each piece of pcm or wav, whether it comes bare or in events."""
+async def _chunk_durations(response: httpx2.Response, sample_rate: int) -> AsyncIterator[float]:
+    """Yield the seconds of audio in each chunk of PCM or WAV, sent raw or as server-sent events."""
     if response.status_code != 200:
         await response.aread()
-        raise _FailedError(f"{response.status_code}: {' '.join(response.text.split())[:200]}")
-    kind = response.headers.get("content-type", "").partition(";")[0].lower()
+        raise _RequestFailedError(f"{response.status_code}: {' '.join(response.text.split())[:200]}")
+    media_type = response.headers.get("content-type", "").partition(";")[0].lower()
     if not re.fullmatch(
-        r"text/event-stream|application/octet-stream|audio/(x-)?(pcm|wav|wave|l16|raw)|", kind
+        r"text/event-stream|application/octet-stream|audio/(x-)?(pcm|wav|wave|l16|raw)|", media_type
     ):
-        raise _FailedError(f"{kind} came, where pcm or wav is needed")
-    headers, opening = response.headers, b""
+        raise _RequestFailedError(f"{media_type} came, where pcm or wav is needed")
+    headers, prefix = response.headers, b""
     byte_rate = 2 * int(headers.get("x-sample-rate", sample_rate)) * int(headers.get("x-channels", 1))
-    async for piece in _deltas(response) if kind == "text/event-stream" else response.aiter_bytes():
-        if (opening + piece).startswith(b"RIFF"):  # a header is no audio
-            if not (header := _WAV_HEADER.match(opening := opening + piece, 0, 4096)):
+    async for chunk in (
+        _audio_deltas(response) if media_type == "text/event-stream" else response.aiter_bytes()
+    ):
+        if (prefix + chunk).startswith(b"RIFF"):  # A WAV header does not count as audio.
+            if not (header := _WAV_HEADER.match(prefix := prefix + chunk, 0, 4096)):
                 continue
-            byte_rate, piece, opening = int.from_bytes(header[1], "little"), opening[header.end() :], b""
-        if piece:
-            yield len(piece) / max(byte_rate, 1)
+            byte_rate, chunk, prefix = int.from_bytes(header[1], "little"), prefix[header.end() :], b""
+        if chunk:
+            yield len(chunk) / max(byte_rate, 1)
 
 
-async def _deltas(response: httpx2.Response) -> AsyncIterator[bytes]:
+async def _audio_deltas(response: httpx2.Response) -> AsyncIterator[bytes]:
     async for event in httpx2.EventSource(response):
         match json.loads(event.data) if event.data != "[DONE]" else None:
             case {"type": "speech.audio.done"}:
@@ -122,5 +128,5 @@ async def _deltas(response: httpx2.Response) -> AsyncIterator[bytes]:
             case {"type": "speech.audio.delta", "audio": str(audio)}:
                 yield base64.b64decode(audio)
             case {"error": error}:
-                raise _FailedError(f"error event: {json.dumps(error)[:200]}")
-    raise _FailedError("the events ended without speech.audio.done")
+                raise _RequestFailedError(f"error event: {json.dumps(error)[:200]}")
+    raise _RequestFailedError("the events ended without speech.audio.done")

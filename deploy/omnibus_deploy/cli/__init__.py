@@ -1,1 +1,1 @@
-"""The `omnibus` command, with a module for each subcommand."""
+"""The `omnibus` command, with a module for each subcommand, and the helpers that they share."""

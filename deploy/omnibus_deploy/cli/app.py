@@ -10,7 +10,7 @@ import typer
 from omnibus.errors import OmnibusError, SetupError
 from omnibus_deploy import logs
 
-# Each command is a function, or a group, of its own name in its module.
+# Each module defines a function or a Typer group that has the command's name.
 _MODULES = {
     "serve": "cli.serve",
     "gateway": "cli.gateway",
@@ -28,11 +28,11 @@ _MODULES = {
 }
 
 
-def _app(asked_for: str) -> typer.Typer:
-    """With only the command that is asked for, so that a server carries none of the others' libraries."""
+def _build_app(first_argument: str) -> typer.Typer:
+    """Import only the command that was named, so that a server does not load the others' libraries."""
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback(help="A streaming server for speech and omni models.")(lambda: None)
-    for name in [asked_for] if asked_for in _MODULES else _MODULES:
+    for name in [first_argument] if first_argument in _MODULES else _MODULES:
         command = getattr(import_module(f"omnibus_deploy.{_MODULES[name]}"), name)
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
@@ -43,7 +43,7 @@ def _app(asked_for: str) -> typer.Typer:
 
 def main() -> None:
     logs.set_up()
-    app = _app("".join(sys.argv[1:2]))
+    app = _build_app("".join(sys.argv[1:2]))
     gc.freeze()
     gc.enable()
     try:

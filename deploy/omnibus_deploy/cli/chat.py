@@ -16,7 +16,7 @@ from omnibus.protocol.subjects import DEFAULT_NAMESPACE
 from omnibus.transport.broker import DEFAULT_URL
 from omnibus.transport.stream import prepend_frames
 from omnibus_deploy.cli import flags
-from omnibus_deploy.cli.client_common import chosen_model, format_for, running_stack, write
+from omnibus_deploy.cli.client_common import choose_model, connect_to_stack, output_format, write_output
 from omnibus_deploy.cli.recording import read_recording
 
 
@@ -31,7 +31,7 @@ def chat(
         Path | None,
         flags.flag("output", "Speak each answer into this file, such as answer.wav.", "-o", dir_okay=False),
     ] = None,
-    model: flags.Model = None,
+    model: flags.ModelName = None,
     system: Annotated[str | None, flags.flag("system", "The system's message.")] = None,
     voice: flags.Voice = None,
     max_tokens: Annotated[int | None, flags.flag("max-tokens", "The longest answer.")] = None,
@@ -44,7 +44,7 @@ def chat(
 ) -> None:
     """Ask a chat model, in text or with a recording. The answer is printed as it is written."""
     if output:
-        format_for(output, list(FORMATS))
+        output_format(output, list(FORMATS))
     messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
     request: dict[str, Any] = {
         "messages": messages,
@@ -55,13 +55,13 @@ def chat(
     request |= {"modalities": ["text", "audio"] if output else ["text"], "audio": {"voice": voice}}
     parts: list[dict[str, Any]] = [{"type": "text", "text": text}] if text else []
     parts += [{"type": "input_audio", "input_audio": {"data": read_recording(audio)}}] if audio else []
-    for content in [parts] if parts else _lines():
+    for content in [parts] if parts else _read_lines():
         messages.append({"role": "user", "content": content})
-        answer = asyncio.run(_turn(Client(nats, namespace), model, request, output))
+        answer = asyncio.run(_run_turn(Client(nats, namespace), model, request, output))
         messages.append({"role": "assistant", "content": answer})
 
 
-def _lines() -> Iterator[str]:
+def _read_lines() -> Iterator[str]:
     while True:
         if sys.stdin.isatty():
             typer.echo("> ", nl=False, err=True)
@@ -71,30 +71,30 @@ def _lines() -> Iterator[str]:
             yield line.strip()
 
 
-async def _turn(client: Client, model: str | None, request: dict[str, Any], output: Path | None) -> str:
-    written: list[str] = []
+async def _run_turn(client: Client, model: str | None, request: dict[str, Any], output: Path | None) -> str:
+    deltas: list[str] = []
 
-    async def printed(frames: AsyncIterator[Frame]) -> AsyncIterator[Frame]:
+    async def print_text(frames: AsyncIterator[Frame]) -> AsyncIterator[Frame]:
         async for frame in frames:
             if isinstance(frame, Text):
-                written.append(frame.text)
+                deltas.append(frame.text)
                 typer.echo(frame.text, nl=False)
             elif isinstance(frame, End):
                 typer.echo()
-                for heard in (frame.result or {}).get("heard", ()):
-                    typer.echo(f"It heard: {heard}", err=True)
+                for transcript in (frame.result or {}).get("heard", ()):
+                    typer.echo(f"It heard: {transcript}", err=True)
                 if frame.finish_reason == "length":
                     typer.echo("The answer was cut at its limit of tokens.", err=True)
             yield frame
 
-    async with running_stack(client) as cards:
-        card = chosen_model(cards, CHAT, model)
+    async with connect_to_stack(client) as cards:
+        card = choose_model(cards, CHAT, model)
         async with client.run(card.stage, card.name, request) as frames:
-            async for frame in (shown := printed(frames)):
-                if isinstance(frame, Audio) and output:  # the rest of the frames are read here
+            async for frame in (remaining := print_text(frames)):
+                if isinstance(frame, Audio) and output:  # `record` consumes the remaining frames.
                     async with record(
-                        prepend_frames(frame, shown), format_for(output, list(FORMATS))
+                        prepend_frames(frame, remaining), output_format(output, list(FORMATS))
                     ) as recording:
-                        write(output, recording.file)
+                        write_output(output, recording.file)
                     typer.echo(f"Wrote {output}: {recording.seconds:.1f} s, by {card.name}.", err=True)
-    return "".join(written)
+    return "".join(deltas)

@@ -1,4 +1,4 @@
-"""`omnibus check`: a speech model speaks, and a transcriber listens. It needs no running stack."""
+"""`omnibus check` transcribes a speech model's output and scores it. It needs no running stack."""
 
 import re
 import signal
@@ -29,19 +29,19 @@ SENTENCES = [
     "She opened the window and listened to the rain in the garden.",
     "Would you like some more coffee before we start the meeting?",
 ]
-_SAMPLE_TEXT = "This is my voice. I hope that you can hear every word of it."
+_REFERENCE_TEXT = "This is my voice. I hope that you can hear every word of it."
 _DESCRIPTION = "A calm, clear voice."
-_WORST_ERROR_RATE = 0.2  # a working model is far below this, and a broken one near 1
+_MAX_WORD_ERROR_RATE = 0.2  # A working model is far below this, and a broken one is near 1.
 _WORD = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]|[^\W\u3040-\u30ff\u4e00-\u9fff]+")
 
 
 @dataclass(frozen=True)
-class _Said:
+class _Synthesis:
     wav: bytes
     seconds: float
     first_audio: float
-    took: float
-    cut: bool
+    elapsed: float
+    truncated: bool
 
 
 def check(
@@ -65,11 +65,11 @@ def check(
 ) -> None:
     """Have a model speak here, listen to it, and print its word error rate and its speed."""
     texts = text or SENTENCES
-    if not all(map(_words, texts)):
+    if not all(map(_normalize_words, texts)):
         raise SetupError("Each --text needs a word to listen for.")
-    speaker = _only(SPEECH, model, device=device, dtype=dtype, enforce_eager=enforce_eager)
-    listener = _only(TRANSCRIPTION, transcriber)
-    for family, spec in (speaker, listener):
+    tts_model = _resolve_only_model(SPEECH, model, device=device, dtype=dtype, enforce_eager=enforce_eager)
+    asr_model = _resolve_only_model(TRANSCRIPTION, transcriber)
+    for family, spec in (tts_model, asr_model):
         family.fetch(spec)
     fields: dict[str, Any] = {
         "voice": voice,
@@ -79,82 +79,94 @@ def check(
     }
     if ref_audio:
         fields |= {"ref_audio": ref_audio.read_bytes(), "x_vector_only_mode": not ref_text}
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python would wait for the thread that loads
-    said = uvloop.run(_speak_all(_loaded(*speaker), texts, fields))
-    heard = uvloop.run(_hear_all(_loaded(*listener), said))
-    if not _report(texts, said, heard):
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Otherwise Ctrl-C would wait for the loader thread.
+    syntheses = uvloop.run(_synthesize_all(_load_stage(*tts_model), texts, fields))
+    transcripts = uvloop.run(_transcribe_all(_load_stage(*asr_model), syntheses))
+    if not _print_report(texts, syntheses, transcripts):
         advice = "Download it again." if dtype == "float32" else "Try --dtype float32."
         raise SetupError(f"The check failed: this is not what a working model says. {advice}")
 
 
-def word_error_rate(said: list[str], heard: list[str]) -> float:
+def word_error_rate(references: list[str], hypotheses: list[str]) -> float:
     """Case and punctuation do not count. Chinese and Japanese are counted by the character."""
-    return float(jiwer.wer(list(map(_words, said)), list(map(_words, heard))))
+    return float(jiwer.wer(list(map(_normalize_words, references)), list(map(_normalize_words, hypotheses))))
 
 
-def _words(text: str) -> str:
+def _normalize_words(text: str) -> str:
     return " ".join(_WORD.findall(re.sub("['’]", "", text.casefold())))
 
 
-def _only(kind: Kind, what: str, **settings: Any) -> tuple[Family, ModelSpec]:
-    stack = Stack.of([what])
+def _resolve_only_model(kind: Kind, source: str, **settings: Any) -> tuple[Family, ModelSpec]:
+    stack = Stack.from_sources([source])
     stack.override(settings)
     models = [entry.resolve(name) for name, entry in stack.models.items()]
-    fitting = [(family, spec) for family, spec in models if family.stages[0] in kind.stages]
-    if len(fitting) != 1:
-        raise SetupError(f"Name one {kind.name} model. {what} is or holds {len(fitting)}.")
-    return fitting[0]
+    matching = [(family, spec) for family, spec in models if family.stages[0] in kind.stages]
+    if len(matching) != 1:
+        raise SetupError(f"Name one {kind.name} model. {source} is or holds {len(matching)}.")
+    return matching[0]
 
 
-def _loaded(family: Family, spec: ModelSpec) -> Service:
+def _load_stage(family: Family, spec: ModelSpec) -> Service:
     return family.load(spec, Client())
 
 
-async def _speak_all(stage: Service, texts: list[str], fields: dict[str, Any]) -> list[_Said]:
-    able = stage.capabilities
+async def _synthesize_all(stage: Service, texts: list[str], fields: dict[str, Any]) -> list[_Synthesis]:
+    capabilities = stage.capabilities
     if "ref_audio" not in fields:
-        if not (able["supported_speakers"] or able["precomputed_speakers"]):  # it only clones
-            sample = await _speak(_loaded(*_only(SPEECH, "default")), {"input": _SAMPLE_TEXT})
-            fields |= {"ref_audio": sample.wav, "ref_text": _SAMPLE_TEXT}
-        elif able["instructions"] and not (fields["instructions"] or fields["voice"]):
-            fields["instructions"] = _DESCRIPTION  # some do not speak without
+        if not (
+            capabilities["supported_speakers"] or capabilities["precomputed_speakers"]
+        ):  # It can only clone.
+            reference = await _synthesize(
+                _load_stage(*_resolve_only_model(SPEECH, "default")), {"input": _REFERENCE_TEXT}
+            )
+            fields |= {"ref_audio": reference.wav, "ref_text": _REFERENCE_TEXT}
+        elif capabilities["instructions"] and not (fields["instructions"] or fields["voice"]):
+            fields["instructions"] = _DESCRIPTION  # Some models do not speak without instructions.
     try:
-        return [await _speak(stage, fields | {"input": text}) for text in texts]
+        return [await _synthesize(stage, fields | {"input": text}) for text in texts]
     except OmnibusError as error:
-        if error.code != "broker_unavailable":  # which is where it looked for an upload of that name
+        if error.code != "broker_unavailable":  # An unknown voice is looked up among the broker's uploads.
             raise
-        names = format_list([*able["supported_speakers"], *able["precomputed_speakers"]]) or "it has none"
+        names = (
+            format_list([*capabilities["supported_speakers"], *capabilities["precomputed_speakers"]])
+            or "it has none"
+        )
         raise SetupError(
             f"--voice takes one of the model's own ({names}). To clone, use --ref-audio."
         ) from None
 
 
-async def _speak(stage: Service, fields: dict[str, Any]) -> _Said:
+async def _synthesize(stage: Service, fields: dict[str, Any]) -> _Synthesis:
     started = time.perf_counter()
     frames = await stage.accept(fields, None)
     first = await anext(frames)
     first_audio = time.perf_counter() - started
     async with record(prepend_frames(first, frames), "wav") as recording:
-        end, took = recording.end, time.perf_counter() - started
-        seconds, cut = end.usage.audio_seconds or 0, end.finish_reason == "length"
-        return _Said(recording.file.read(), seconds, first_audio, took, cut)
+        end, elapsed = recording.end, time.perf_counter() - started
+        seconds, truncated = end.usage.audio_seconds or 0, end.finish_reason == "length"
+        return _Synthesis(recording.file.read(), seconds, first_audio, elapsed, truncated)
 
 
-async def _hear_all(stage: Service, said: list[_Said]) -> list[str]:
-    heard = []
-    for speech in said:
+async def _transcribe_all(stage: Service, syntheses: list[_Synthesis]) -> list[str]:
+    transcripts = []
+    for speech in syntheses:
         frames = await stage.accept({"file": speech.wav}, None)
-        heard.append("".join([frame.text async for frame in frames if isinstance(frame, Text)]).strip())
-    return heard
+        transcripts.append("".join([frame.text async for frame in frames if isinstance(frame, Text)]).strip())
+    return transcripts
 
 
-def _report(texts: list[str], said: list[_Said], heard: list[str]) -> bool:
-    """Whether it passed."""
-    for text, speech, transcript in zip(texts, said, heard, strict=True):
-        typer.echo(f"Said:  {text}\nHeard: {transcript}{' (cut: it did not stop)' if speech.cut else ''}\n")
-    rate, wait = word_error_rate(texts, heard), median_low(speech.first_audio for speech in said)
-    pace = sum(speech.seconds for speech in said) / sum(speech.took for speech in said)
+def _print_report(texts: list[str], syntheses: list[_Synthesis], transcripts: list[str]) -> bool:
+    """Print the results, and return whether the check passed."""
+    for text, speech, transcript in zip(texts, syntheses, transcripts, strict=True):
+        typer.echo(
+            f"Said:  {text}\nHeard: {transcript}{' (truncated: it did not stop)' if speech.truncated else ''}\n"
+        )
+    rate, first_audio = (
+        word_error_rate(texts, transcripts),
+        median_low(speech.first_audio for speech in syntheses),
+    )
+    speed = sum(speech.seconds for speech in syntheses) / sum(speech.elapsed for speech in syntheses)
     typer.echo(f"Word error rate: {rate:.1%}")
-    typer.echo(f"First audio: {1000 * wait:,.0f} ms (median)")
-    typer.echo(f"Speed: {pace:.2f} x real time, one request at a time")
-    return rate <= _WORST_ERROR_RATE and not any(speech.cut for speech in said)
+    typer.echo(f"First audio: {1000 * first_audio:,.0f} ms (median)")
+    typer.echo(f"Speed: {speed:.2f} x real time, one request at a time")
+    return rate <= _MAX_WORD_ERROR_RATE and not any(speech.truncated for speech in syntheses)

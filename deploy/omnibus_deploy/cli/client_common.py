@@ -1,4 +1,4 @@
-"""What the commands that call a running stack share: reaching it, choosing a model, writing a file."""
+"""Helpers for the commands that call a running stack: connect, choose a model, and write a file."""
 
 import shutil
 import sys
@@ -17,7 +17,7 @@ _DISCOVERY_SECONDS = 0.25
 
 
 @asynccontextmanager
-async def running_stack(client: Client) -> AsyncIterator[list[Card]]:
+async def connect_to_stack(client: Client) -> AsyncIterator[list[Card]]:
     try:
         await client.broker.connect()
     except OmnibusError as error:
@@ -31,19 +31,19 @@ async def running_stack(client: Client) -> AsyncIterator[list[Card]]:
         await client.broker.close()
 
 
-def chosen_model(cards: list[Card], kind: Kind, model: str | None) -> Card:
-    """The model asked for, or else the first of its kind by name."""
-    if not (fitting := kind.among(cards)):
+def choose_model(cards: list[Card], kind: Kind, model: str | None) -> Card:
+    """Return the requested model, or else the first of its kind by name."""
+    if not (matching := kind.among(cards)):
         raise SetupError(kind.none_running)
-    for card in fitting:
+    for card in matching:
         if not model or model_token(model) == model_token(card.name):
             return card
-    names = format_list(card.name for card in fitting)
+    names = format_list(card.name for card in matching)
     raise SetupError(f"No {kind.name} model {quote_text(model or '')} is running. Choose from: {names}.")
 
 
-def format_for(output: Path, formats: list[str]) -> str:
-    """The format that the suffix names, or without one the first. Asked before any work is done."""
+def output_format(output: Path, formats: list[str]) -> str:
+    """Return the format that the suffix names, by default the first. Call this before doing any work."""
     name = output.suffix.lower().removeprefix(".") or formats[0]
     if name not in formats:
         raise SetupError(
@@ -54,8 +54,8 @@ def format_for(output: Path, formats: list[str]) -> str:
     return name
 
 
-def write(output: Path, content: IO[bytes]) -> None:
-    """Called only once the content is whole, so that a failed request spoils no file."""
+def write_output(output: Path, content: IO[bytes]) -> None:
+    """Call this only once the content is complete, so that a failed request spoils no file."""
     try:
         with nullcontext(sys.stdout.buffer) if str(output) == "-" else output.open("wb") as file:
             shutil.copyfileobj(content, file)

@@ -1,4 +1,4 @@
-"""What `omnibus sound` and `omnibus image` share."""
+"""The flags and the progress bar that `omnibus sound` and `omnibus image` share."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -11,9 +11,9 @@ from omnibus import Frame, Progress, Stream
 from omnibus.transport.stream import watched
 from omnibus_deploy.cli import flags
 
-Negative = Annotated[str | None, flags.flag("negative-prompt", "What to steer away from.")]
+NegativePrompt = Annotated[str | None, flags.flag("negative-prompt", "What to steer away from.")]
 Steps = Annotated[int | None, flags.flag("steps", "Denoising steps; by default, the model's number.")]
-Guidance = Annotated[float | None, flags.flag("guidance", "How closely to follow the text.")]
+GuidanceScale = Annotated[float | None, flags.flag("guidance", "How closely to follow the text.")]
 
 
 @asynccontextmanager
@@ -30,7 +30,7 @@ async def with_progress_bar(stream: Stream) -> AsyncIterator[AsyncIterator[Frame
 
     async def show(progress: Progress) -> None:
         bar.update(task, completed=progress.step, total=progress.total)
-        bar.start()  # only now, so that a request that is refused shows its error alone
+        bar.start()  # The bar starts only now, so that a refused request shows just its error.
 
     try:
         async with stream as frames:

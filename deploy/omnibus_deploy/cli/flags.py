@@ -24,12 +24,12 @@ def _access_flag(name: str, description: str, **settings: Any) -> Any:
     return flag(name, description, rich_help_panel="Access", **settings)
 
 
-def items(values: list[str] | None) -> tuple[str, ...]:
-    """Of a flag that is given several times, or with commas."""
+def split_values(values: list[str] | None) -> tuple[str, ...]:
+    """Flatten the values of a flag that is given several times, or with commas."""
     return tuple(item for value in values or () for item in re.findall(r"[^\s,]+", value) or [""])
 
 
-def output(default_format: str, suffixes: str) -> Any:
+def output_flag(default_format: str, suffixes: str) -> Any:
     description = f"Its suffix sets the format, such as {suffixes}; - is {default_format} on standard output."
     return flag("output", description, "-o", dir_okay=False, allow_dash=True)
 
@@ -60,8 +60,8 @@ MediaFolder = Annotated[
     Path | None, _access_flag("allowed-local-media-path", "A folder that a request's file: URLs may name.")
 ]
 
-AudioOutput = Annotated[Path, output("wav", ".wav or .mp3")]
-Model = Annotated[str | None, flag("model", "A running model; by default, the first by name that fits.")]
+AudioOutput = Annotated[Path, output_flag("wav", ".wav or .mp3")]
+ModelName = Annotated[str | None, flag("model", "A running model; by default, the first by name that fits.")]
 Voice = Annotated[str | None, flag("voice", "One of the model's voices.")]
 Seed = Annotated[int | None, flag("seed", "The same seed gives the same result.")]
 Speed = Annotated[float | None, flag("speed", "From 0.25 to 4.")]
@@ -77,7 +77,7 @@ GpuMemory = Annotated[
 ]
 EnforceEager = Annotated[bool | None, _worker_flag("enforce-eager", "Run a GPU model without CUDA graphs.")]
 
-# vLLM's flags, so that a command line brought from there works or says what to do.
+# These are vLLM's flags. A command line copied from there either works or says what to change.
 Omni = Annotated[bool, flag("omni", "Does nothing.", hidden=True)]
 TrustRemoteCode = Annotated[bool, flag("trust-remote-code", "Does nothing.", hidden=True)]
 

@@ -28,10 +28,13 @@ def gateway(
     log_level: flags.Level = logs.LogLevel.info,
 ) -> None:
     """Run the gateway alone. A stack gives it aliases, defaults and the models to expect."""
-    from omnibus_gateway import server  # here, to spare every other command Litestar's import
+    # These imports are local, so that the other commands do not import Litestar.
+    from omnibus_gateway import server
     from omnibus_gateway.dispatch.catalog import ModelRouting
 
     logs.set_up(log_format, log_level, serving=True)
-    told = Stack.named(stack) if stack else Stack()
-    routing = ModelRouting(tuple(told.workers), told.defaults, told.aliases.models, told.aliases.voices)
+    config = Stack.load(stack) if stack else Stack()
+    routing = ModelRouting(
+        tuple(config.workers), config.defaults, config.aliases.models, config.aliases.voices
+    )
     uvloop.run(server.serve(Client(nats, namespace), routing, policy_from_flags(context), host, port))

@@ -1,4 +1,4 @@
-"""`omnibus image` makes pictures from a description."""
+"""`omnibus image` generates images from a description."""
 
 import asyncio
 import io
@@ -14,19 +14,19 @@ from omnibus.protocol.kinds import IMAGE
 from omnibus.protocol.subjects import DEFAULT_NAMESPACE
 from omnibus.transport.broker import DEFAULT_URL
 from omnibus_deploy.cli import flags
-from omnibus_deploy.cli.client_common import chosen_model, format_for, running_stack, write
-from omnibus_deploy.cli.diffusion import Guidance, Negative, Steps, with_progress_bar
+from omnibus_deploy.cli.client_common import choose_model, connect_to_stack, output_format, write_output
+from omnibus_deploy.cli.diffusion import GuidanceScale, NegativePrompt, Steps, with_progress_bar
 
 
 def image(
     text: Annotated[str, typer.Argument(help="What the picture is to show.")],
-    output: Annotated[Path, flags.output("png", ".png, .jpg or .webp")] = Path("image.png"),
-    model: flags.Model = None,
+    output: Annotated[Path, flags.output_flag("png", ".png, .jpg or .webp")] = Path("image.png"),
+    model: flags.ModelName = None,
     size: Annotated[str | None, flags.flag("size", "WIDTHxHEIGHT; by default, the model's.")] = None,
     count: Annotated[int, flags.flag("count", "How many. Several are numbered: image-1.png.", "-n")] = 1,
-    negative_prompt: Negative = None,
+    negative_prompt: NegativePrompt = None,
     steps: Steps = None,
-    guidance: Guidance = None,
+    guidance: GuidanceScale = None,
     seed: flags.Seed = None,
     lora: Annotated[str | None, flags.flag("lora", "The name of one of the model's LoRAs.")] = None,
     lora_scale: Annotated[float, flags.flag("lora-scale", "How strongly the LoRA applies.")] = 1.0,
@@ -34,14 +34,14 @@ def image(
     namespace: flags.Namespace = DEFAULT_NAMESPACE,
 ) -> None:
     """Make the picture that a text describes, into a file."""
-    image_format = image_format_named(format_for(output, [*IMAGE_FORMATS, "jpg"]))
+    image_format = image_format_named(output_format(output, [*IMAGE_FORMATS, "jpg"]))
     if count > 1 and str(output) == "-":
         raise SetupError("Standard output takes one picture. Give a file's name with -o.")
     client = Client(nats, namespace)
 
-    async def make() -> tuple[str, list[Frame]]:
-        async with running_stack(client) as cards:
-            name = chosen_model(cards, IMAGE, model).name
+    async def generate() -> tuple[str, list[Frame]]:
+        async with connect_to_stack(client) as cards:
+            name = choose_model(cards, IMAGE, model).name
             stream = client.image(
                 name,
                 text,
@@ -56,12 +56,12 @@ def image(
             async with with_progress_bar(stream) as frames:
                 return name, [frame async for frame in frames]
 
-    name, frames = asyncio.run(make())
+    name, frames = asyncio.run(generate())
     for frame in frames:
         if isinstance(frame, Image):
             path = output.with_stem(f"{output.stem}-{frame.index + 1}") if count > 1 else output
-            write(path, io.BytesIO(encode_image(frame.pixels, image_format)))
+            write_output(path, io.BytesIO(encode_image(frame.pixels, image_format)))
             height, width, _ = frame.pixels.shape
             typer.echo(f"Wrote {path}: {width}x{height}, made by {name}.", err=True)
-        elif isinstance(frame, End) and (read := (frame.result or {}).get("revised_prompt")):
-            typer.echo(f"The text is too long for {name}, which read only this: {read}", err=True)
+        elif isinstance(frame, End) and (revised_prompt := (frame.result or {}).get("revised_prompt")):
+            typer.echo(f"The text is too long for {name}, which read only this: {revised_prompt}", err=True)

@@ -1,4 +1,4 @@
-"""A text of any length, spoken as one stream."""
+"""Reads a text file of any length, and speaks it as one stream."""
 
 from collections.abc import AsyncGenerator, Callable, Iterator
 from pathlib import Path
@@ -11,18 +11,18 @@ from omnibus import End, Frame, Stream, Usage
 from omnibus.errors import SetupError
 from omnibus.text import Splitter
 
-# A request each: short enough for the bar to move, and long enough for the trip not to matter.
+# Each passage is one request: short enough for the bar to move, and long enough to hide the round trip.
 _PASSAGE_CHARACTERS = 1000
 
 
-def read_book(path: Path) -> str:
+def read_text_file(path: Path) -> str:
     data = path.read_bytes()
     if (encoding := chardet.detect(data, max_bytes=len(data) + 1)["encoding"]) is None:
         raise SetupError(f"{path} is not a text file. Save it as plain text or Markdown.")
     return path.read_text(encoding, errors="replace")
 
 
-def passages(text: str) -> Iterator[str]:
+def split_passages(text: str) -> Iterator[str]:
     splitter, passage = Splitter(), ""
     splitter.add(text)
     splitter.complete = True
@@ -34,20 +34,20 @@ def passages(text: str) -> Iterator[str]:
     yield passage
 
 
-async def frames_of_book(text: str, speak: Callable[[str], Stream]) -> AsyncGenerator[Frame, None]:
-    parts, seconds, cut = list(passages(text)), 0.0, False
+async def speak_long_text(text: str, speak: Callable[[str], Stream]) -> AsyncGenerator[Frame, None]:
+    passages, seconds, truncated = list(split_passages(text)), 0.0, False
     columns = ("Speaking", BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), "left")
     with Progress(
-        *columns, console=Console(stderr=True), speed_estimate_period=300, disable=len(parts) == 1
+        *columns, console=Console(stderr=True), speed_estimate_period=300, disable=len(passages) == 1
     ) as progress:
-        task = progress.add_task("", total=sum(map(len, parts)))
-        for passage in parts:
+        task = progress.add_task("", total=sum(map(len, passages)))
+        for passage in passages:
             async with speak(passage) as frames:
                 async for frame in frames:
                     if isinstance(frame, End):
                         seconds += frame.usage.audio_seconds or 0
-                        cut |= frame.finish_reason == "length"
+                        truncated |= frame.finish_reason == "length"
                     else:
                         yield frame
             progress.advance(task, len(passage))
-    yield End(finish_reason="length" if cut else "stop", usage=Usage(audio_seconds=seconds))
+    yield End(finish_reason="length" if truncated else "stop", usage=Usage(audio_seconds=seconds))

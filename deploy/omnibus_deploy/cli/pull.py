@@ -19,8 +19,8 @@ def pull(
     ] = True,
 ) -> None:
     """Download all that `serve` would, so that it starts offline; with no arguments, the default stack's."""
-    for name, entry in Stack.of(what or ["default"]).models.items():
-        for family, spec in entry.each_worker(name).values():
+    for name, entry in Stack.from_sources(what or ["default"]).models.items():
+        for family, spec in entry.resolve_workers(name).values():
             family.pull(spec)
         typer.echo(f"{name} is on disk.")
     if broker:

@@ -1,4 +1,4 @@
-"""`omnibus say`."""
+"""`omnibus say` speaks a text into a file."""
 
 import asyncio
 from contextlib import aclosing
@@ -16,8 +16,8 @@ from omnibus.protocol.subjects import DEFAULT_NAMESPACE
 from omnibus.transport.broker import DEFAULT_URL
 from omnibus.voice_continuity import VoiceContinuity
 from omnibus_deploy.cli import flags
-from omnibus_deploy.cli.client_common import chosen_model, format_for, running_stack, write
-from omnibus_deploy.cli.long_text import frames_of_book, read_book
+from omnibus_deploy.cli.client_common import choose_model, connect_to_stack, output_format, write_output
+from omnibus_deploy.cli.long_text import read_text_file, speak_long_text
 
 
 def say(
@@ -26,7 +26,7 @@ def say(
         Path | None, flags.flag("file", "A text or Markdown file of any length.", exists=True, dir_okay=False)
     ] = None,
     output: flags.AudioOutput = Path("speech.wav"),
-    model: flags.Model = None,
+    model: flags.ModelName = None,
     voice: flags.Voice = None,
     instructions: Annotated[
         str | None, flags.flag("instructions", "How to speak, or what voice to design.")
@@ -41,8 +41,8 @@ def say(
     """Speak a text into a file."""
     if (text is None) == (file is None):
         raise SetupError("Give either a text or --file.")
-    text = read_book(file) if file else text or ""
-    audio_format = format_for(output, list(FORMATS))
+    text = read_text_file(file) if file else text or ""
+    audio_format = output_format(output, list(FORMATS))
     fields = {
         "voice": voice,
         "instructions": instructions,
@@ -62,14 +62,14 @@ async def _say(
     audio_format: str,
     output: Path,
 ) -> None:
-    async with running_stack(client) as cards:
-        model = chosen_model(cards, SPEECH, model).name
-        narration = VoiceContinuity(fields["seed"])
-        book = frames_of_book(
-            text, lambda part: client.speak(model, part, **fields | narration.fields_for(part))
+    async with connect_to_stack(client) as cards:
+        model = choose_model(cards, SPEECH, model).name
+        continuity = VoiceContinuity(fields["seed"])
+        speech = speak_long_text(
+            text, lambda passage: client.speak(model, passage, **fields | continuity.fields_for(passage))
         )
-        async with aclosing(book) as frames, record(frames, audio_format) as recording:
-            write(output, recording.file)
+        async with aclosing(speech) as frames, record(frames, audio_format) as recording:
+            write_output(output, recording.file)
     seconds = recording.end.usage.audio_seconds or 0
     typer.echo(f"Wrote {output}: {seconds:.1f} s at {recording.sample_rate} Hz, spoken by {model}.", err=True)
     if recording.end.finish_reason == "length":

@@ -13,8 +13,7 @@ from omnibus_deploy import logs
 from omnibus_deploy.cli import flags
 from omnibus_deploy.cli.server_common import SOURCE_HELP, apply_worker_flags, policy_from_flags
 from omnibus_deploy.stack.config import Stack
-from omnibus_deploy.supervisor.launch import ServeConfig
-from omnibus_deploy.supervisor.launch import serve as serve_stack
+from omnibus_deploy.supervisor.launch import ServeConfig, serve_stack
 from omnibus_services.registry import TORCH_EXTRA
 
 log = logging.getLogger(__name__)
@@ -61,11 +60,11 @@ def serve(
 ) -> None:
     """Run a broker, the gateway and workers; with no arguments, the default stack."""
     logs.set_up(log_format, log_level, serving=True)
-    policy, stack = policy_from_flags(context), Stack.of(what or ["default"])
+    policy, stack = policy_from_flags(context), Stack.from_sources(what or ["default"])
     if thinker:
         stack.swap_thinker(thinker)
     elif what in (None, [], ["default"]):
-        _leave_out_what_is_not_installed(stack)
+        _drop_uninstalled_models(stack)
     apply_worker_flags(stack, context)
     data_dir = data_dir or user_data_path("omnibus")
     serve_stack(
@@ -73,7 +72,7 @@ def serve(
     )
 
 
-def _leave_out_what_is_not_installed(stack: Stack) -> None:
-    lacking = {name for name, entry in stack.models.items() if not entry.resolve(name)[0].installed}
-    if gone := stack.leave_out(lacking):
-        log.warning("Leaving out %s, which need %s", format_list(gone), TORCH_EXTRA)
+def _drop_uninstalled_models(stack: Stack) -> None:
+    uninstalled = {name for name, entry in stack.models.items() if not entry.resolve(name)[0].installed}
+    if removed := stack.remove_models(uninstalled):
+        log.warning("Leaving out %s, which need %s", format_list(removed), TORCH_EXTRA)

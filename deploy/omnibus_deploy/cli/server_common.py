@@ -1,4 +1,4 @@
-"""What `serve`, `gateway`, `worker` and `pull` share."""
+"""Helpers for the commands that run or prepare a stack: `serve`, `gateway`, `worker` and `pull`."""
 
 from pathlib import Path
 
@@ -12,13 +12,13 @@ SOURCE_HELP = "A short name, a hub id or a checkpoint folder"
 
 
 def policy_from_flags(context: typer.Context) -> Policy:
-    given = context.params
-    folder = given["allowed_local_media_path"]
+    params = context.params
+    folder = params["allowed_local_media_path"]
     return Policy(
-        flags.items(given["api_key"]),
-        given["max_requests_per_key"],
-        tuple(origin.lower().rstrip("/") for origin in flags.items(given["allowed_origins"])),
-        tuple(map(str.lower, flags.items(given["allowed_media_domains"]))),
+        flags.split_values(params["api_key"]),
+        params["max_requests_per_key"],
+        tuple(origin.lower().rstrip("/") for origin in flags.split_values(params["allowed_origins"])),
+        tuple(map(str.lower, flags.split_values(params["allowed_media_domains"]))),
         folder and Path(folder),
     )
 

@@ -1,4 +1,4 @@
-"""`omnibus sound` makes a sound from a description."""
+"""`omnibus sound` generates a sound from a description."""
 
 import asyncio
 from pathlib import Path
@@ -13,23 +13,23 @@ from omnibus.protocol.kinds import SOUND
 from omnibus.protocol.subjects import DEFAULT_NAMESPACE
 from omnibus.transport.broker import DEFAULT_URL
 from omnibus_deploy.cli import flags
-from omnibus_deploy.cli.client_common import chosen_model, format_for, running_stack, write
-from omnibus_deploy.cli.diffusion import Guidance, Negative, Steps, with_progress_bar
+from omnibus_deploy.cli.client_common import choose_model, connect_to_stack, output_format, write_output
+from omnibus_deploy.cli.diffusion import GuidanceScale, NegativePrompt, Steps, with_progress_bar
 
 
 def sound(
     text: Annotated[str, typer.Argument(help="What the sound is to be.")],
     output: flags.AudioOutput = Path("sound.wav"),
-    model: flags.Model = None,
+    model: flags.ModelName = None,
     length: Annotated[
         float | None, flags.flag("length", "In seconds; by default, all that the model can.")
     ] = None,
     start: Annotated[
         float | None, flags.flag("start", "Seconds of the piece to leave out at its start.")
     ] = None,
-    negative_prompt: Negative = None,
+    negative_prompt: NegativePrompt = None,
     steps: Steps = None,
-    guidance: Guidance = None,
+    guidance: GuidanceScale = None,
     seed: flags.Seed = None,
     speed: flags.Speed = None,
     sample_rate: flags.SampleRate = None,
@@ -37,11 +37,11 @@ def sound(
     namespace: flags.Namespace = DEFAULT_NAMESPACE,
 ) -> None:
     """Make the sound that a text describes, into a file."""
-    audio_format, client = format_for(output, list(FORMATS)), Client(nats, namespace)
+    audio_format, client = output_format(output, list(FORMATS)), Client(nats, namespace)
 
-    async def make() -> None:
-        async with running_stack(client) as cards:
-            name = chosen_model(cards, SOUND, model).name
+    async def generate() -> None:
+        async with connect_to_stack(client) as cards:
+            name = choose_model(cards, SOUND, model).name
             stream = client.sound(
                 name,
                 text,
@@ -55,10 +55,10 @@ def sound(
                 sample_rate=sample_rate,
             )
             async with with_progress_bar(stream) as frames, record(frames, audio_format) as recording:
-                write(output, recording.file)
+                write_output(output, recording.file)
         seconds = recording.end.usage.audio_seconds or 0
         typer.echo(
             f"Wrote {output}: {seconds:.1f} s at {recording.sample_rate} Hz, made by {name}.", err=True
         )
 
-    asyncio.run(make())
+    asyncio.run(generate())

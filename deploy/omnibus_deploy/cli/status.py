@@ -1,4 +1,4 @@
-"""`omnibus status`."""
+"""`omnibus status` shows the live workers."""
 
 import asyncio
 import time
@@ -15,7 +15,7 @@ from omnibus.errors import format_list
 from omnibus.protocol.subjects import DEFAULT_NAMESPACE
 from omnibus.transport.broker import DEFAULT_URL
 from omnibus_deploy.cli import flags
-from omnibus_deploy.cli.client_common import running_stack
+from omnibus_deploy.cli.client_common import connect_to_stack
 
 _COLUMNS = ("model", "stage", "running", "queued", "served", "failed", "first audio", "up", "worker")
 
@@ -31,34 +31,34 @@ def status(
     """Show the live workers and their load."""
     console = Console(markup=False, emoji=False)
     watching = console.is_terminal if watch is None else watch
-    console.width = console.width if console.is_terminal else 1000  # so that a script gets whole names
+    console.width = console.width if console.is_terminal else 1000  # A script needs unwrapped names.
     with suppress(KeyboardInterrupt):
         asyncio.run(_show(Client(nats, namespace), console, watching))
 
 
 async def _show(client: Client, console: Console, watching: bool) -> None:
-    async with running_stack(client) as cards:
+    async with connect_to_stack(client) as cards:
         if not watching:
-            return console.print(_table(cards, console.width))
-        with Live(_table(cards, console.width), console=console, auto_refresh=False) as live:
+            return console.print(_build_table(cards, console.width))
+        with Live(_build_table(cards, console.width), console=console, auto_refresh=False) as live:
             while True:
                 await asyncio.sleep(0.5)
                 try:
-                    shown: RenderableType = _table(await client.discover(0.5), console.width)
+                    content: RenderableType = _build_table(await client.discover(0.5), console.width)
                 except OmnibusError as error:
-                    shown = error.message
-                live.update(shown, refresh=True)
+                    content = error.message
+                live.update(content, refresh=True)
                 if not console.is_terminal:
-                    console.print(shown)
+                    console.print(content)
 
 
-def _table(cards: list[Card], width: int) -> Table:
+def _build_table(cards: list[Card], width: int) -> Table:
     table = Table(box=None, pad_edge=False)
     for title in (*_COLUMNS, *(("subject", "voices") if width >= 160 else ())):
         table.add_column(title, overflow="fold")
     for card in cards:
         if not card.is_model and card.name != "list":
-            continue  # the voices service has a card for each operation, and one row is enough
+            continue  # The voices service has a card for each operation, and one row is enough.
         records = (
             [card.record] if card.is_model else [each.record for each in cards if each.worker == card.worker]
         )

@@ -14,16 +14,16 @@ from omnibus.protocol.subjects import DEFAULT_NAMESPACE
 from omnibus.transcripts import Transcript, TranscriptionRequest
 from omnibus.transport.broker import DEFAULT_URL
 from omnibus_deploy.cli import flags
-from omnibus_deploy.cli.client_common import chosen_model, format_for, running_stack, write
+from omnibus_deploy.cli.client_common import choose_model, connect_to_stack, output_format, write_output
 from omnibus_deploy.cli.recording import read_recording
 
-_BY_SUFFIX = {"txt": "text", "srt": "srt", "vtt": "vtt", "json": "verbose_json"}
+_FORMAT_BY_SUFFIX = {"txt": "text", "srt": "srt", "vtt": "vtt", "json": "verbose_json"}
 
 
 def transcribe(
     file: Annotated[Path, typer.Argument(help="A recording.", exists=True, dir_okay=False)],
-    output: Annotated[Path, flags.output("text", ".txt, .srt, .vtt or .json")] = Path("-"),
-    model: flags.Model = None,
+    output: Annotated[Path, flags.output_flag("text", ".txt, .srt, .vtt or .json")] = Path("-"),
+    model: flags.ModelName = None,
     language: Annotated[
         str | None, flags.flag("language", "A code or a name; by default, it is detected.")
     ] = None,
@@ -33,20 +33,22 @@ def transcribe(
     namespace: flags.Namespace = DEFAULT_NAMESPACE,
 ) -> None:
     """Write down what a recording says."""
-    name = _BY_SUFFIX[format_for(output, list(_BY_SUFFIX))]
+    transcript_format = _FORMAT_BY_SUFFIX[output_format(output, list(_FORMAT_BY_SUFFIX))]
     fields = {
         "file": read_recording(file),
         "language": language,
         "prompt": prompt,
         "task": "translate" if translate else "transcribe",
-        "timestamp_granularities": {"text": [], "verbose_json": ["segment", "word"]}.get(name, ["segment"]),
+        "timestamp_granularities": {"text": [], "verbose_json": ["segment", "word"]}.get(
+            transcript_format, ["segment"]
+        ),
     }
     request, client = validate_fields(TranscriptionRequest, fields), Client(nats, namespace)
 
-    async def listen() -> Transcript:
-        async with running_stack(client) as cards:
-            card = chosen_model(cards, TRANSCRIPTION, model)
+    async def run() -> Transcript:
+        async with connect_to_stack(client) as cards:
+            card = choose_model(cards, TRANSCRIPTION, model)
             async with client.run(card.stage, card.name, request) as frames:
                 return await Transcript.of(frames)
 
-    write(output, io.BytesIO(asyncio.run(listen()).written_as(name, request).encode()))
+    write_output(output, io.BytesIO(asyncio.run(run()).written_as(transcript_format, request).encode()))

@@ -1,4 +1,4 @@
-"""Uploaded voices as files: our backups, and vLLM-Omni's folder of uploads."""
+"""Writes and reads backups of uploaded voices, and reads vLLM-Omni's folder of uploads."""
 
 import io
 import json
@@ -14,8 +14,8 @@ from safetensors import safe_open
 from omnibus.errors import SetupError
 from omnibus.protocol.requests.voices import MAX_SAMPLE_BYTES
 
-# Reads one voice as the fields of `voices.add`.
-Reader = Callable[[], dict[str, Any]]
+# A loader reads one voice as the fields of `voices.add`.
+VoiceLoader = Callable[[], dict[str, Any]]
 
 
 def write_voice(backup: zipfile.ZipFile, number: int, voice: dict[str, Any]) -> None:
@@ -26,23 +26,23 @@ def write_voice(backup: zipfile.ZipFile, number: int, voice: dict[str, Any]) -> 
     backup.writestr(f"{number}.json", json.dumps(fields, ensure_ascii=False, indent=1))
 
 
-def voices_in(source: Path) -> dict[str, Reader]:
-    """Each is read only when its turn comes, and may fail alone."""
+def find_voices(source: Path) -> dict[str, VoiceLoader]:
+    """Return a loader for each voice, so that voices are read one at a time and fail separately."""
     if source.is_dir():
         if not (files := sorted(source.glob("*.safetensors"))):
             raise SetupError(f"{source} holds none of vLLM-Omni's uploads, which are .safetensors files.")
-        return {path.name: partial(_from_vllm_omni, path) for path in files}
+        return {path.name: partial(_load_from_vllm_omni, path) for path in files}
     try:
         with zipfile.ZipFile(source) as backup:
             entries = [name for name in backup.namelist() if name.endswith(".json")]
             if backup.namelist() and not entries:
                 raise zipfile.BadZipFile("it holds no voices")
-        return {name: partial(_from_backup, source, name) for name in entries}
+        return {name: partial(_load_from_backup, source, name) for name in entries}
     except (OSError, zipfile.BadZipFile) as error:
         raise SetupError(f"{source} is no backup from `omnibus voices export` ({error}).") from None
 
 
-def _from_backup(source: Path, entry: str) -> dict[str, Any]:
+def _load_from_backup(source: Path, entry: str) -> dict[str, Any]:
     with zipfile.ZipFile(source) as backup:
         fields: dict[str, Any] = json.loads(backup.read(entry))
         if fields["embedding_source"] == "audio":
@@ -50,17 +50,17 @@ def _from_backup(source: Path, entry: str) -> dict[str, Any]:
     return fields
 
 
-def _from_vllm_omni(path: Path) -> dict[str, Any]:
+def _load_from_vllm_omni(path: Path) -> dict[str, Any]:
     with safe_open(path, "numpy") as file:
         header = file.metadata() or {}
         fields: dict[str, Any] = {"name": path.stem, "consent": "imported from vLLM-Omni"}
         fields |= {key: value for key, value in header.items() if value}
         fields["created_at"] = int(float(header.get("created_at", path.stat().st_mtime)))
-        if "speaker_embedding" in file.keys():  # noqa: SIM118 (it is no mapping)
+        if "speaker_embedding" in file.keys():  # noqa: SIM118 (The file is not a mapping.)
             return fields | {"speaker_embedding": file.get_tensor("speaker_embedding").ravel().tolist()}
         samples, wav = file.get_tensor("audio"), io.BytesIO()
     channels_last = samples.T if len(samples) < samples.shape[-1] else samples
-    # As floats, an upload of 16 bits may no longer fit the limit that it was taken under.
+    # A 16-bit upload that was within the size limit may exceed it when written as floats.
     subtype = "FLOAT" if samples.nbytes < MAX_SAMPLE_BYTES - 1024 else "PCM_16"
     soundfile.write(wav, channels_last, int(header["sample_rate"]), subtype, format="WAV")
     return fields | {"audio_sample": wav.getvalue()}

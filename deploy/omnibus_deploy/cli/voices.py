@@ -1,4 +1,4 @@
-"""`omnibus voices ...`"""
+"""`omnibus voices` manages the uploaded voices."""
 
 import asyncio
 import json
@@ -15,11 +15,11 @@ from omnibus.protocol.requests.voices import AddVoice, fold_name
 from omnibus.protocol.subjects import DEFAULT_NAMESPACE
 from omnibus.transport.broker import DEFAULT_URL
 from omnibus_deploy.cli import flags
-from omnibus_deploy.cli.client_common import running_stack
-from omnibus_deploy.cli.voice_backups import voices_in, write_voice
+from omnibus_deploy.cli.client_common import connect_to_stack
+from omnibus_deploy.cli.voice_backups import find_voices, write_voice
 
-Result = TypeVar("Result")
-Name = Annotated[str, typer.Argument(help="The voice's name.")]
+T = TypeVar("Result")
+VoiceName = Annotated[str, typer.Argument(help="The voice's name.")]
 
 voices = typer.Typer(help="List, add, remove, back up and restore voices.", no_args_is_help=True)
 
@@ -33,7 +33,7 @@ def list_voices(
     namespace: flags.Namespace = DEFAULT_NAMESPACE,
 ) -> None:
     """List the built-in, precomputed and uploaded voices."""
-    listing = _with_stack(nats, namespace, lambda client: client.voices("list", model=model))
+    listing = _run_with_client(nats, namespace, lambda client: client.voices("list", model=model))
     uploads = {fold_name(voice["name"]): voice for voice in listing["uploaded_voices"]}
     for name in listing["voices"]:
         voice = uploads.get(name)
@@ -43,7 +43,7 @@ def list_voices(
 
 @voices.command()
 def add(
-    name: Name,
+    name: VoiceName,
     file: Annotated[
         Path,
         typer.Argument(help="A recording, or an embedding as a .json list.", exists=True, dir_okay=False),
@@ -70,7 +70,7 @@ def add(
         )
     except (OSError, ValueError) as error:
         raise SetupError(f"Cannot read {file}: {error}.") from None
-    _with_stack(
+    _run_with_client(
         nats, namespace, lambda client: client.voices("add", **validate_fields(AddVoice, fields).model_dump())
     )
     typer.echo(f"Added {name}.", err=True)
@@ -78,10 +78,10 @@ def add(
 
 @voices.command()
 def remove(
-    name: Name, nats: flags.Nats = DEFAULT_URL, namespace: flags.Namespace = DEFAULT_NAMESPACE
+    name: VoiceName, nats: flags.Nats = DEFAULT_URL, namespace: flags.Namespace = DEFAULT_NAMESPACE
 ) -> None:
     """Delete an uploaded voice."""
-    _with_stack(nats, namespace, lambda client: client.voices("remove", name=name))
+    _run_with_client(nats, namespace, lambda client: client.voices("remove", name=name))
     typer.echo(f"Removed {name}.", err=True)
 
 
@@ -92,28 +92,29 @@ def export(
     namespace: flags.Namespace = DEFAULT_NAMESPACE,
 ) -> None:
     """Back up every uploaded voice."""
-    unfinished = file.with_name(f"{file.name}.part")  # so that a failure spoils no earlier backup
+    partial_file = file.with_name(f"{file.name}.part")  # A failure must not spoil an earlier backup.
 
     async def back_up(client: Client) -> tuple[int, int]:
         uploads, written = (await client.voices("list"))["uploaded_voices"], 0
-        with zipfile.ZipFile(unfinished, "w") as backup:
+        with zipfile.ZipFile(partial_file, "w") as backup:
             for upload in uploads:
                 try:
                     write_voice(backup, written, await client.voices("get", name=upload["name"]))
                     written += 1
                 except OmnibusError as error:
-                    if error.code not in ("internal", "voice_not_found"):  # damaged, or just deleted
+                    # These codes mean that the voice is damaged or was just deleted.
+                    if error.code not in ("internal", "voice_not_found"):
                         raise
                     typer.echo(f"Skipped {upload['name']}: {error}", err=True)
         return written, len(uploads)
 
     try:
-        written, count = _with_stack(nats, namespace, back_up)
-        unfinished.replace(file)
+        written, count = _run_with_client(nats, namespace, back_up)
+        partial_file.replace(file)
     except OSError as error:
         raise SetupError(f"Cannot write {file}: {error.strerror}.") from None
     finally:
-        unfinished.unlink(missing_ok=True)
+        partial_file.unlink(missing_ok=True)
     typer.echo(f"Wrote {written} of {count} voices to {file}.", err=True)
     raise typer.Exit(written != count)
 
@@ -125,28 +126,28 @@ def import_voices(
     namespace: flags.Namespace = DEFAULT_NAMESPACE,
 ) -> None:
     """Add every voice of a backup, in place of uploads of the same names."""
-    readers = voices_in(source)
+    loaders = find_voices(source)
 
     async def restore(client: Client) -> int:
         restored = 0
-        for entry, read in readers.items():
+        for entry, load in loaders.items():
             try:
-                await client.voices("add", **validate_fields(AddVoice, read()).model_dump())
+                await client.voices("add", **validate_fields(AddVoice, load()).model_dump())
                 restored += 1
-            except Exception as error:  # zip, JSON, safetensors and the service each have their own
+            except Exception as error:  # Zip, JSON, safetensors and the service each raise their own types.
                 if isinstance(error, OmnibusError) and error.status >= 500:
                     raise
                 typer.echo(f"Skipped {entry}: {error}", err=True)
         return restored
 
-    restored = _with_stack(nats, namespace, restore)
-    typer.echo(f"Imported {restored} of {len(readers)} voices.", err=True)
-    raise typer.Exit(restored != len(readers))
+    restored = _run_with_client(nats, namespace, restore)
+    typer.echo(f"Imported {restored} of {len(loaders)} voices.", err=True)
+    raise typer.Exit(restored != len(loaders))
 
 
-def _with_stack(nats: str, namespace: str, work: Callable[[Client], Awaitable[Result]]) -> Result:
-    async def run() -> Result:
-        async with running_stack(client := Client(nats, namespace)):
+def _run_with_client(nats: str, namespace: str, work: Callable[[Client], Awaitable[T]]) -> T:
+    async def run() -> T:
+        async with connect_to_stack(client := Client(nats, namespace)):
             return await work(client)
 
     return asyncio.run(run())

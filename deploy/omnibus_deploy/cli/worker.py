@@ -16,7 +16,7 @@ from omnibus_deploy import logs
 from omnibus_deploy.cli import flags
 from omnibus_deploy.cli.server_common import SOURCE_HELP, apply_worker_flags
 from omnibus_deploy.stack.config import VOICES, Stack
-from omnibus_deploy.supervisor.gpus import take_a_gpu
+from omnibus_deploy.supervisor.gpus import lock_gpu
 from omnibus_services.pipeline.stage import Pipeline
 from omnibus_services.runtime.worker import Worker
 
@@ -55,30 +55,30 @@ def worker(
         from omnibus_services.voices.service import Voices
 
         return uvloop.run(Voices(client).serve(max_jobs, max_queue, health_file))
-    whole = Stack.named(stack) if stack else Stack.of([what])
-    if chain := whole.pipelines.get(what):
+    full_stack = Stack.load(stack) if stack else Stack.from_sources([what])
+    if chain := full_stack.pipelines.get(what):
         limits = max_jobs or chain.max_jobs, chain.max_queue if max_queue is None else max_queue
         return uvloop.run(
             Worker(client, [(served_model_name or what, Pipeline(chain, client))], *limits).run(health_file)
         )
-    if what not in whole.models:
+    if what not in full_stack.models:
         raise SetupError(
             f"A worker runs one model of a stack: omnibus worker NAME --stack FILE. "
-            f"Names: {format_list(whole.workers)}."
+            f"Names: {format_list(full_stack.workers)}."
         )
-    chosen = Stack(models={what: whole.models[what]})
-    apply_worker_flags(chosen, context)
-    ((name, entry),) = chosen.models.items()
+    own_stack = Stack(models={what: full_stack.models[what]})
+    apply_worker_flags(own_stack, context)
+    ((name, entry),) = own_stack.models.items()
     family, spec = entry.resolve(name, stage=stage)
     if stage is None and len(family.stages) > 1:
         raise SetupError(
             f"{name} needs a worker for each of its stages. Give --stage: {format_list(family.stages)}."
         )
     if gpu_locks and not spec.device:
-        take_a_gpu(gpu_locks)
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python would wait for the thread that loads
+        lock_gpu(gpu_locks)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Otherwise Ctrl-C would wait for the loader thread.
     services = [(name, service) for service in family.services(spec, client)]
-    # A later look for garbage among all that the libraries have made would stop every stream for 0.3 s.
+    # A later garbage collection over all the libraries' objects would pause every stream for 0.3 s.
     gc.collect()
     gc.freeze()
     uvloop.run(Worker(client, services, entry.max_jobs, entry.max_queue).run(health_file))

@@ -17,18 +17,19 @@ from omnibus_services.pipeline.stage import Chain
 from omnibus_services.registry import Family, family_by_name, family_of
 from omnibus_services.spec import ModelSpec, read_settings
 
-VOICES = "voices"  # the service that every stack runs
-SHIPPED = Path(__file__).parent / "stacks"
+VOICES = "voices"  # Every stack runs this service.
+SHIPPED_STACKS_DIR = Path(__file__).parent / "stacks"
 
 
 class ModelEntry(BaseModel):
-    """A `[models.NAME]` table. Its other keys are the family's options."""
+    """This is a `[models.NAME]` table. Any further keys are the family's options."""
 
     model_config = ConfigDict(extra="allow")
 
     source: str = Field(min_length=1)
     replicas: int = Field(default=1, ge=1)
-    device: str | list[str] | dict[str, str] | None = None  # a list is by replica, and a table by stage
+    # A list gives each replica a device, and a table gives each stage one.
+    device: str | list[str] | dict[str, str] | None = None
     dtype: str | None = None
     max_jobs: int | None = Field(default=None, ge=1)
     max_queue: int | None = Field(default=None, ge=0)
@@ -36,17 +37,17 @@ class ModelEntry(BaseModel):
     enforce_eager: bool = False
 
     def resolve(self, name: str, replica: int = 0, stage: str | None = None) -> tuple[Family, ModelSpec]:
-        """Only those who load or fetch the model do this: a gateway's machine need not have its files."""
-        if self.source == name:  # perhaps only because the key is misspelt
+        """Find the family and build the spec. A gateway, which may lack the files, never calls this."""
+        if self.source == name:  # The source may have defaulted because its key is misspelt.
             misspelt = get_close_matches("source", self.model_extra or ())
             read_settings(ModelEntry, {"source": name} | dict.fromkeys(misspelt), f"[models.{name}]")
         family = family_of(self.source)
-        every_key = create_model("Settings", __base__=(ModelEntry, family.options))
-        read_settings(every_key, self.model_dump(), f"[models.{name}]")
+        all_settings = create_model("Settings", __base__=(ModelEntry, family.options))
+        read_settings(all_settings, self.model_dump(), f"[models.{name}]")
         device = self.device
-        for named in (stage, *(device if isinstance(device, dict) else ())):
-            if named not in (None, *family.stages):
-                raise SetupError(f"{name} has no stage {named!r}. It has: {format_list(family.stages)}.")
+        for stage_name in (stage, *(device if isinstance(device, dict) else ())):
+            if stage_name not in (None, *family.stages):
+                raise SetupError(f"{name} has no stage {stage_name!r}. It has: {format_list(family.stages)}.")
         device = device.get(stage or family.stages[0]) if isinstance(device, dict) else device
         devices: Sequence[str | None] = device if isinstance(device, list) else [device] * self.replicas
         if len(devices) != self.replicas:
@@ -64,8 +65,8 @@ class ModelEntry(BaseModel):
             stage=stage if len(family.stages) > 1 else None,
         )
 
-    def each_worker(self, name: str) -> dict[str, tuple[Family, ModelSpec]]:
-        """By a label for the log."""
+    def resolve_workers(self, name: str) -> dict[str, tuple[Family, ModelSpec]]:
+        """Resolve every stage and replica of the model, keyed by its label in the log."""
         stages, workers = self.resolve(name)[0].stages, {}
         for stage, replica in product(stages, range(self.replicas)):
             label = worker_label(f"{name} {stage}" if len(stages) > 1 else name, replica, self.replicas)
@@ -78,7 +79,7 @@ def worker_label(name: str, replica: int, replicas: int) -> str:
 
 
 class PipelineEntry(Chain):
-    """A `[pipelines.NAME]` table."""
+    """This is a `[pipelines.NAME]` table."""
 
     replicas: int = Field(default=1, ge=1)
     max_jobs: int | None = Field(default=None, ge=1)
@@ -103,7 +104,7 @@ class Aliases(BaseModel):
 class Stack(BaseModel):
     models: dict[str, ModelEntry] = {}
     pipelines: dict[str, PipelineEntry] = {}
-    defaults: dict[str, str] = {}  # by the name of a kind
+    defaults: dict[str, str] = {}  # The keys are the names of kinds.
     aliases: Aliases = Aliases()
 
     @property
@@ -111,21 +112,25 @@ class Stack(BaseModel):
         return {**self.models, **self.pipelines}
 
     @classmethod
-    def of(cls, whats: Sequence[str]) -> Self:
-        """One stack from the command line's models, shipped stacks and stack files."""
+    def from_sources(cls, sources: Sequence[str]) -> Self:
+        """Build one stack from the command line's models, shipped stacks and stack files."""
         stack = cls()
-        for what in filter(VOICES.__ne__, whats):
-            path = _stack_file(what)
-            stack._add(cls.read(path) if path else cls(models={what: _entry({"source": what}, Path(), what)}))
+        for source in filter(VOICES.__ne__, sources):
+            path = _find_stack_file(source)
+            stack._add(
+                cls.read(path)
+                if path
+                else cls(models={source: _parse_entry({"source": source}, Path(), source)})
+            )
         return stack
 
     @classmethod
-    def named(cls, name: str) -> Self:
-        """For `--stack`, which takes no model's name."""
-        if not _stack_file(name):
-            shipped = format_list(path.stem for path in SHIPPED.glob("*.toml"))
+    def load(cls, name: str) -> Self:
+        """Load a stack file or a shipped stack. This serves `--stack`, which takes no model's name."""
+        if not _find_stack_file(name):
+            shipped = format_list(path.stem for path in SHIPPED_STACKS_DIR.glob("*.toml"))
             raise SetupError(f"--stack takes a .toml file or a shipped stack ({shipped}), not {name!r}.")
-        return cls.of([name])
+        return cls.from_sources([name])
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -138,7 +143,7 @@ class Stack(BaseModel):
         sections = read_settings(_Sections, table, str(path))
         return cls(
             models={
-                name: _entry({"source": name} | settings, path.parent, f"{path}: [models.{name}]")
+                name: _parse_entry({"source": name} | settings, path.parent, f"{path}: [models.{name}]")
                 for name, settings in sections.models.items()
             },
             pipelines={
@@ -156,9 +161,9 @@ class Stack(BaseModel):
 
     def override(self, flags: dict[str, Any]) -> None:
         """Flags from the command line win over the file, for every model."""
-        given = {key: value for key, value in flags.items() if value is not None}
+        given = {key: value for key, value in flags.split_values() if value is not None}
         for name, entry in self.models.items():
-            self.models[name] = _entry(entry.model_dump() | given, Path(), "The command line")
+            self.models[name] = _parse_entry(entry.model_dump() | given, Path(), "The command line")
 
     def rename_only_model(self, name: str) -> None:
         if len(self.models) != 1:
@@ -167,28 +172,30 @@ class Stack(BaseModel):
         self.models = {name: entry}
         self._redirect(old, name)
 
-    def swap_thinker(self, what: str) -> None:
-        """In every pipeline, and in place of the thinkers that they had."""
+    def swap_thinker(self, source: str) -> None:
+        """Replace the thinker of every pipeline, and drop the models that it replaces."""
         if not self.pipelines:
             raise SetupError(
                 "--thinker changes a pipeline, and this stack has none. Name the model without the flag."
             )
-        for old in {entry.thinker for entry in self.pipelines.values()} - {what}:
+        for old in {entry.thinker for entry in self.pipelines.values()} - {source}:
             self.models.pop(old, None)
-            self._redirect(old, what)
-        if what not in self.models:
-            self._add(type(self)(models={what: _entry({"source": what}, Path(), what)}))
+            self._redirect(old, source)
+        if source not in self.models:
+            self._add(type(self)(models={source: _parse_entry({"source": source}, Path(), source)}))
 
-    def leave_out(self, models: set[str]) -> set[str]:
-        """Gives the names that went: these, and those of the pipelines that need one."""
-        gone = models | {name for name, entry in self.pipelines.items() if models & {*entry.models.values()}}
-        self.models = {name: entry for name, entry in self.models.items() if name not in gone}
-        self.pipelines = {name: entry for name, entry in self.pipelines.items() if name not in gone}
-        self.defaults = {kind: name for kind, name in self.defaults.items() if name not in gone}
-        return gone
+    def remove_models(self, models: set[str]) -> set[str]:
+        """Remove the models and the pipelines that need them, and return all the removed names."""
+        removed = models | {
+            name for name, entry in self.pipelines.items() if models & {*entry.models.values()}
+        }
+        self.models = {name: entry for name, entry in self.models.items() if name not in removed}
+        self.pipelines = {name: entry for name, entry in self.pipelines.items() if name not in removed}
+        self.defaults = {kind: name for kind, name in self.defaults.items() if name not in removed}
+        return removed
 
     def check_names(self) -> None:
-        """For a stack that is the whole of what runs."""
+        """Check that defaults, aliases and pipelines name this stack's models, when it is all that runs."""
         targets = {f"[defaults] {kind}": name for kind, name in self.defaults.items()}
         targets |= {f"[aliases.models] {alias}": name for alias, name in self.aliases.models.items()}
         for where, name in targets.items():
@@ -198,11 +205,13 @@ class Stack(BaseModel):
                 )
         for pipeline, entry in self.pipelines.items():
             for stage, name in entry.models.items():
-                fitting = [key for key, model in self.models.items() if stage in model.resolve(key)[0].stages]
-                if name not in fitting:
+                matching = [
+                    key for key, model in self.models.items() if stage in model.resolve(key)[0].stages
+                ]
+                if name not in matching:
                     raise SetupError(
                         f"[pipelines.{pipeline}] {stage}: {name!r} is no {stage} of the stack, "
-                        f"which has: {format_list(fitting) or 'none'}."
+                        f"which has: {format_list(matching) or 'none'}."
                     )
 
     def _redirect(self, old: str, new: str) -> None:
@@ -231,26 +240,26 @@ class Stack(BaseModel):
         self.aliases.voices |= {alias.lower(): voice for alias, voice in other.aliases.voices.items()}
 
 
-def _stack_file(what: str) -> Path | None:
-    if what.lower().endswith(".toml"):
-        return Path(what).expanduser()
-    return next((path for path in SHIPPED.glob("*.toml") if path.stem == what), None)
+def _find_stack_file(source: str) -> Path | None:
+    if source.lower().endswith(".toml"):
+        return Path(source).expanduser()
+    return next((path for path in SHIPPED_STACKS_DIR.glob("*.toml") if path.stem == source), None)
 
 
-def _entry(settings: dict[str, Any], folder: Path, where: str) -> ModelEntry:
-    """Paths are taken from the file's folder: the source, an option named `*_dir`, a table's values."""
+def _parse_entry(settings: dict[str, Any], folder: Path, where: str) -> ModelEntry:
+    """Resolve paths against `folder`: the source, options named `*_dir`, and the values of tables."""
 
-    def placed(value: Any, surely: bool = False) -> Any:
-        if isinstance(value, str) and ((path := folder / Path(value).expanduser()).exists() or surely):
+    def resolve_path(value: Any, always: bool = False) -> Any:
+        if isinstance(value, str) and ((path := folder / Path(value).expanduser()).exists() or always):
             return str(path.absolute())
         return value
 
     common = {key: value for key, value in settings.items() if key in ModelEntry.model_fields}
     source = read_settings(ModelEntry, common, where).source
-    paths = {"source": source if family_by_name(source) else placed(source)}
+    paths = {"source": source if family_by_name(source) else resolve_path(source)}
     for key, value in settings.items():
         if isinstance(value, dict) and key != "device":
-            paths[key] = {name: placed(entry) for name, entry in value.items()}
+            paths[key] = {name: resolve_path(entry) for name, entry in value.items()}
         elif key.endswith("_dir"):
-            paths[key] = placed(value, surely=True)
+            paths[key] = resolve_path(value, always=True)
     return ModelEntry(**settings | paths)

@@ -1,4 +1,4 @@
-"""Which GPU each worker gets, where the operator has not said."""
+"""Assigns GPUs to the workers that were given no device."""
 
 import fcntl
 import logging
@@ -15,27 +15,29 @@ from omnibus.errors import SetupError
 log = logging.getLogger(__name__)
 
 
-def gpu_memories() -> list[int]:
-    """Each GPU's bytes, in torch's numbering, which need not be the driver's."""
+def probe_gpu_memory() -> list[int]:
+    """Return each GPU's memory in bytes, in torch's numbering, which need not be the driver's."""
     if not shutil.which("nvidia-smi"):
         return []
     command = [sys.executable, "-P", "-m", "omnibus_services.engine.loading.device"]
     return list(map(int, subprocess.run(command, capture_output=True, text=True).stdout.split()))
 
 
-def share_out(devices: dict[str, str | None], memories: list[int]) -> dict[str, str]:
-    """A GPU for each worker with no device: a free one, or else that with the most memory a worker."""
-    tenants = [list(devices.values()).count(f"cuda:{gpu}") for gpu in range(len(memories))]
-    chosen = {}
+def assign_gpus(devices: dict[str, str | None], memories: list[int]) -> dict[str, str]:
+    """Give each worker that has no device a free GPU, or else the GPU with the most memory per worker."""
+    num_workers = [list(devices.values()).count(f"cuda:{gpu}") for gpu in range(len(memories))]
+    assigned = {}
     for worker in (worker for worker, device in devices.items() if device is None and memories):
-        gpu = max(range(len(memories)), key=lambda n: (not tenants[n], memories[n] / (tenants[n] + 1)))
-        tenants[gpu] += 1
-        chosen[worker] = f"cuda:{gpu}"
-    return chosen
+        gpu = max(
+            range(len(memories)), key=lambda n: (not num_workers[n], memories[n] / (num_workers[n] + 1))
+        )
+        num_workers[gpu] += 1
+        assigned[worker] = f"cuda:{gpu}"
+    return assigned
 
 
-def take_a_gpu(locks: Path) -> None:
-    """Leave this process one GPU: a free one, or else one with the fewest workers. Call before torch loads.
+def lock_gpu(locks: Path) -> None:
+    """Restrict this process to the GPU that has the fewest workers. Call this before torch loads.
 
     Compose gives every replica of a service the same devices, so they have to settle this themselves.
     """
@@ -48,13 +50,14 @@ def take_a_gpu(locks: Path) -> None:
         raise SetupError("--gpu-locks: nvidia-smi lists no GPU. To run without one, give --device cpu.")
     try:
         locks.mkdir(parents=True, exist_ok=True)
-        for gpu, tenant in ((gpu, tenant) for tenant in count() for gpu in gpus):
-            with suppress(BlockingIOError):  # the lock goes when this process does
+        for gpu, num_others in ((gpu, num_others) for num_others in count() for gpu in gpus):
+            with suppress(BlockingIOError):  # The lock is released when this process exits.
                 fcntl.flock(
-                    os.open(locks / f"{gpu}.{tenant}", os.O_CREAT | os.O_RDWR), fcntl.LOCK_EX | fcntl.LOCK_NB
+                    os.open(locks / f"{gpu}.{num_others}", os.O_CREAT | os.O_RDWR),
+                    fcntl.LOCK_EX | fcntl.LOCK_NB,
                 )
                 break
     except OSError as error:
         raise SetupError(f"Cannot write to {locks}: {error.strerror}. Choose another --gpu-locks.") from None
     os.environ["CUDA_VISIBLE_DEVICES"] = gpu
-    log.info("Running on %s, %s.", gpu, f"beside {tenant} other workers" if tenant else "alone")
+    log.info("Running on %s, %s.", gpu, f"beside {num_others} other workers" if num_others else "alone")

@@ -1,4 +1,4 @@
-"""`omnibus serve`: a broker, the gateway and the workers, as supervised processes."""
+"""Launches a broker, the gateway and the workers as supervised processes, for `omnibus serve`."""
 
 import asyncio
 import fcntl
@@ -20,8 +20,8 @@ from omnibus.protocol.wire import DRAIN_SECONDS
 from omnibus.transport.ports import listen
 from omnibus_deploy.logs import LogFormat, LogLevel
 from omnibus_deploy.stack.config import VOICES, Stack, worker_label
-from omnibus_deploy.supervisor.gpus import gpu_memories, share_out
-from omnibus_deploy.supervisor.nats_server import find_nats_server, version_of
+from omnibus_deploy.supervisor.gpus import assign_gpus, probe_gpu_memory
+from omnibus_deploy.supervisor.nats_server import find_nats_server, read_version
 from omnibus_deploy.supervisor.process import Child, Supervisor
 from omnibus_gateway.policy import Policy
 from omnibus_services.registry import Family
@@ -29,7 +29,7 @@ from omnibus_services.spec import ModelSpec
 
 _LOOPBACK = "127.0.0.1"
 _STOP_SECONDS = DRAIN_SECONDS + 5
-# A first request for each stage: its route, its body, and a name for its result.
+# Each stage has an example request: its route, its body, and a file name for its result.
 _EXAMPLES = {
     "audio-diffusion": ("/v1/audio/generate", {"input": "A dog barking", "audio_length": 5}, "dog.wav"),
     "vision": ("/v1/images/generations", {"prompt": "A red bus", "response_format": "file"}, "bus.png"),
@@ -42,12 +42,10 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ServeConfig:
-    """Where a stack runs."""
-
     host: str
     port: int
     nats_port: int
-    nats_url: str | None  # someone else's broker
+    nats_url: str | None  # If this is set, use that broker and start none.
     namespace: str
     data_dir: Path
     policy: Policy
@@ -67,53 +65,63 @@ class ServeConfig:
         return {"0.0.0.0": _LOOPBACK, "::": "::1"}.get(self.host, self.host)
 
 
-def serve(stack: Stack, site: ServeConfig) -> None:
-    """All that can fail quickly is tried before anything is downloaded or started."""
-    client = Client(site.broker_url, site.namespace)
+def serve_stack(stack: Stack, config: ServeConfig) -> None:
+    """Run the stack. The quick checks come first, before anything is downloaded or started."""
+    client = Client(config.broker_url, config.namespace)
     stack.check_names()
     models = {
         label: worker
         for name, entry in stack.models.items()
-        for label, worker in entry.each_worker(name).items()
+        for label, worker in entry.resolve_workers(name).items()
     }
-    with listen(site.host, site.port, "--port"):
-        if site.nats_url:
-            asyncio.run(_try_broker(site.nats_url))
+    with listen(config.host, config.port, "--port"):
+        if config.nats_url:
+            asyncio.run(_check_broker(config.nats_url))
         else:
-            listen(_LOOPBACK, site.nats_port, "--nats-port (or use that broker with --nats URL)").close()
-    stack_file = site.data_dir / f"stack-{site.port}.toml"
+            listen(_LOOPBACK, config.nats_port, "--nats-port (or use that broker with --nats URL)").close()
+    stack_file = config.data_dir / f"stack-{config.port}.toml"
     try:
-        site.data_dir.mkdir(parents=True, exist_ok=True)
-        if not site.nats_url:
-            _claim(site.data_dir)
+        config.data_dir.mkdir(parents=True, exist_ok=True)
+        if not config.nats_url:
+            _lock_data_dir(config.data_dir)
         stack.write(stack_file)
     except OSError as error:
         raise SetupError(
-            f"Cannot write to {site.data_dir}: {error.strerror}. Choose another --data-dir."
+            f"Cannot write to {config.data_dir}: {error.strerror}. Choose another --data-dir."
         ) from None
     for family, spec in models.values():
         family.fetch(spec)
-    broker_command = None if site.nats_url else _broker_command(site)
-    asyncio.run(_supervise(stack, site, client, broker_command, _commands(stack, models, stack_file, site)))
+    broker_command = None if config.nats_url else _prepare_broker(config)
+    asyncio.run(
+        _supervise(stack, config, client, broker_command, _build_commands(stack, models, stack_file, config))
+    )
 
 
-async def _try_broker(url: str) -> None:
+async def _check_broker(url: str) -> None:
     async with Client(url):
         pass
 
 
-def _broker_command(site: ServeConfig) -> list[str]:
+def _prepare_broker(config: ServeConfig) -> list[str]:
     binary = find_nats_server()
     # Older servers refuse the option, and sync every two minutes.
-    sync = "sync_interval: always" if version_of(binary) >= (2, 10) else ""
-    config = site.data_dir / "nats.conf"
-    config.write_text(f"jetstream {{ {sync} }}\n")
-    address = ["--addr", _LOOPBACK, "--port", str(site.nats_port), "--log", str(site.broker_log)]
-    return [str(binary), *address, "--config", str(config), "--jetstream", "--store_dir", str(site.data_dir)]
+    sync = "sync_interval: always" if read_version(binary) >= (2, 10) else ""
+    nats_conf = config.data_dir / "nats.conf"
+    nats_conf.write_text(f"jetstream {{ {sync} }}\n")
+    address = ["--addr", _LOOPBACK, "--port", str(config.nats_port), "--log", str(config.broker_log)]
+    return [
+        str(binary),
+        *address,
+        "--config",
+        str(nats_conf),
+        "--jetstream",
+        "--store_dir",
+        str(config.data_dir),
+    ]
 
 
-def _claim(data_dir: Path) -> None:
-    """Two brokers on one store would corrupt it. The lock goes when this process does."""
+def _lock_data_dir(data_dir: Path) -> None:
+    """Two brokers on one store would corrupt it. The lock is released when this process exits."""
     try:
         fcntl.flock(os.open(data_dir / "lock", os.O_CREAT | os.O_RDWR), fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -122,20 +130,22 @@ def _claim(data_dir: Path) -> None:
         ) from None
 
 
-def _commands(
-    stack: Stack, models: dict[str, tuple[Family, ModelSpec]], stack_file: Path, site: ServeConfig
+def _build_commands(
+    stack: Stack, models: dict[str, tuple[Family, ModelSpec]], stack_file: Path, config: ServeConfig
 ) -> dict[str, list[str]]:
     omnibus, stack_flag = [sys.executable, "-P", "-m", "omnibus_deploy"], ["--stack", str(stack_file)]
-    commands = {"gateway": [*omnibus, "gateway", *stack_flag, "--host", site.host, "--port", str(site.port)]}
+    commands = {
+        "gateway": [*omnibus, "gateway", *stack_flag, "--host", config.host, "--port", str(config.port)]
+    }
     commands["voices service"] = [*omnibus, "worker", VOICES]
-    on_gpus = {
+    gpu_workers = {
         label: spec.device
         for label, (family, spec) in models.items()
         if family.torch and spec.stage != "pipeline"
     }
-    shared_out = share_out(on_gpus, gpu_memories()) if None in on_gpus.values() else {}
+    assigned = assign_gpus(gpu_workers, probe_gpu_memory()) if None in gpu_workers.values() else {}
     for label, (_, spec) in models.items():
-        device = spec.device or shared_out.get(label)
+        device = spec.device or assigned.get(label)
         commands[label] = [
             *omnibus,
             "worker",
@@ -152,24 +162,27 @@ def _commands(
 
 async def _supervise(
     stack: Stack,
-    site: ServeConfig,
+    config: ServeConfig,
     client: Client,
     broker_command: list[str] | None,
     commands: dict[str, list[str]],
 ) -> None:
-    # Our own settings are in the stack file by now. The URL may hold a password, so it is no argument.
+    # The stack file now holds our settings. The URL may hold a password, so it stays off the command line.
     environment = {key: value for key, value in os.environ.items() if not key.startswith("OMNIBUS_")}
-    environment |= _variables(
-        nats=site.broker_url, namespace=site.namespace, log_format=site.log_format, log_level=site.log_level
+    environment |= _flag_variables(
+        nats=config.broker_url,
+        namespace=config.namespace,
+        log_format=config.log_format,
+        log_level=config.log_level,
     )
-    supervisor = Supervisor(environment, site.log_format)
-    brokers = [supervisor.start("broker", broker_command, site.broker_log)] if broker_command else []
-    access = _variables(
-        api_key=",".join(site.policy.keys),
-        max_requests_per_key=site.policy.requests_per_key,
-        allowed_origins=",".join(site.policy.origins),
-        allowed_media_domains=",".join(site.policy.media_domains),
-        allowed_local_media_path=site.policy.media_folder,
+    supervisor = Supervisor(environment, config.log_format)
+    brokers = [supervisor.start("broker", broker_command, config.broker_log)] if broker_command else []
+    access = _flag_variables(
+        api_key=",".join(config.policy.keys),
+        max_requests_per_key=config.policy.requests_per_key,
+        allowed_origins=",".join(config.policy.origins),
+        allowed_media_domains=",".join(config.policy.media_domains),
+        allowed_local_media_path=config.policy.media_folder,
     )
     servers = [
         supervisor.start(name, command, variables=access if name == "gateway" else {})
@@ -177,55 +190,55 @@ async def _supervise(
     ]
     children = [*brokers, *servers]
 
-    this = asyncio.current_task()
-    assert this
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # as under nohup
-            asyncio.get_running_loop().add_signal_handler(number, this.cancel)
-    announcing = asyncio.create_task(_announce_when_ready(stack, site, client, children))
+    current_task = asyncio.current_task()
+    assert current_task
+    for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        if signal.getsignal(signum) != signal.SIG_IGN or signum != signal.SIGHUP:  # Respect nohup.
+            asyncio.get_running_loop().add_signal_handler(signum, current_task.cancel)
+    announcer = asyncio.create_task(_announce_when_ready(stack, config, client, children))
     try:
         done, _ = await asyncio.wait(
-            [announcing, *(c.task for c in children)], return_when=asyncio.FIRST_EXCEPTION
+            [announcer, *(c.task for c in children)], return_when=asyncio.FIRST_EXCEPTION
         )
         for task in done:
             task.result()
     except asyncio.CancelledError:
         log.info("Stopping once the requests under way have finished. Ctrl-C again stops at once.")
-        announcing.cancel()
+        announcer.cancel()
         with suppress(TimeoutError, asyncio.CancelledError):
             async with asyncio.timeout(_STOP_SECONDS):
                 await supervisor.stop(servers)
                 await supervisor.stop(brokers)
     finally:
-        announcing.cancel()
+        announcer.cancel()
         for child in children:
             child.terminate()
         supervisor.kill_all()
         await asyncio.gather(*(child.task for child in children), return_exceptions=True)
 
 
-def _variables(**flags: object) -> dict[str, str]:
-    return {f"OMNIBUS_{name.upper()}": str(value) for name, value in flags.items() if value}
+def _flag_variables(**flags: object) -> dict[str, str]:
+    return {f"OMNIBUS_{name.upper()}": str(value) for name, value in flags.split_values() if value}
 
 
 async def _announce_when_ready(
-    stack: Stack, site: ServeConfig, client: Client, children: list[Child]
+    stack: Stack, config: ServeConfig, client: Client, children: list[Child]
 ) -> None:
     log.info("Starting the gateway and loading: %s", ", ".join([*stack.workers, VOICES]))
-    while not (cards := await _cards_if_ready(stack, site, client)):  # noqa: ASYNC110 (other processes set no event)
+    while not (cards := await _cards_if_ready(stack, config, client)):  # noqa: ASYNC110 (Other processes set no event.)
         await asyncio.sleep(0.1)
     for child in children:
         child.restarts = True
-    host = f"[{site.reachable_host}]" if ":" in site.reachable_host else site.reachable_host
-    url, stages = f"http://{host}:{site.port}", {card.stage for card in cards if card.name in stack.workers}
-    curl = "curl" + " -H 'Authorization: Bearer KEY'" * bool(site.policy.keys)
+    host = f"[{config.reachable_host}]" if ":" in config.reachable_host else config.reachable_host
+    url, stages = f"http://{host}:{config.port}", {card.stage for card in cards if card.name in stack.workers}
+    curl = "curl" + " -H 'Authorization: Bearer KEY'" * bool(config.policy.keys)
     as_json = "-H 'Content-Type: application/json'"
     examples = [
         f"{curl} {url}{route} {as_json} -d {shlex.quote(json.dumps(body))} -o {file}"
         for stage, (route, body, file) in _EXAMPLES.items()
         if stage in stages
     ]
-    if site.log_format is LogFormat.json:
+    if config.log_format is LogFormat.json:
         return log.info("Omnibus is ready at %s", url)
     print(
         f"\nOmnibus is ready at {url}. Open that in a browser for the playground "
@@ -237,7 +250,7 @@ async def _announce_when_ready(
     )
 
 
-async def _cards_if_ready(stack: Stack, site: ServeConfig, client: Client) -> list[Card]:
+async def _cards_if_ready(stack: Stack, config: ServeConfig, client: Client) -> list[Card]:
     try:
         async with client:
             cards = await client.discover()
@@ -248,9 +261,9 @@ async def _cards_if_ready(stack: Stack, site: ServeConfig, client: Client) -> li
         )
         if too_few or missing(stack.workers, cards) or all(card.is_model for card in cards):
             return []
-        reader, writer = await asyncio.open_connection(site.reachable_host, site.port)
+        reader, writer = await asyncio.open_connection(config.reachable_host, config.port)
         with closing(writer):
-            key = next(iter(site.policy.keys), "")
+            key = next(iter(config.policy.keys), "")
             writer.write(f"GET /v1/workers HTTP/1.0\r\nAuthorization: Bearer {key}\r\n\r\n".encode())
             return cards if b" 200 " in await reader.readline() else []
     except (OmnibusError, OSError):

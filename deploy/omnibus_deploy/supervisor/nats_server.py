@@ -29,7 +29,10 @@ def find_nats_server() -> Path:
     search = os.pathsep.join([os.environ.get("PATH", os.defpath), SYSTEM_FOLDER, str(cache)])
     if found := shutil.which("nats-server", path=search):
         return Path(found)
-    for origin, obtain in (("the system's packages", from_apt), ("its makers' release", from_release)):
+    for origin, obtain in (
+        ("the system's packages", download_from_apt),
+        ("its makers' release", download_from_release),
+    ):
         log.info("Getting nats-server from %s", origin)
         try:
             cache.mkdir(parents=True, exist_ok=True)
@@ -46,12 +49,12 @@ def find_nats_server() -> Path:
     )
 
 
-def version_of(binary: Path) -> tuple[int, ...]:
-    printed = subprocess.run([binary, "--version"], capture_output=True, text=True).stdout
-    return tuple(map(int, re.findall(r"\d+", printed)[:2]))
+def read_version(binary: Path) -> tuple[int, ...]:
+    output = subprocess.run([binary, "--version"], capture_output=True, text=True).stdout
+    return tuple(map(int, re.findall(r"\d+", output)[:2]))
 
 
-def from_apt(scratch: Path) -> Path:
+def download_from_apt(scratch: Path) -> Path:
     def run(*command: str | Path) -> None:
         subprocess.run(command, cwd=scratch, check=True, capture_output=True, timeout=180)
 
@@ -69,7 +72,7 @@ def from_apt(scratch: Path) -> Path:
     return binary
 
 
-def from_release(scratch: Path) -> Path:
+def download_from_release(scratch: Path) -> Path:
     def download(name: str) -> bytes:
         with urllib.request.urlopen(f"{RELEASE}/{name}", timeout=30) as response:
             return bytes(response.read())

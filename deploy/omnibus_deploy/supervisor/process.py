@@ -16,12 +16,12 @@ from pathlib import Path
 from omnibus.errors import SetupError
 from omnibus_deploy.logs import LogFormat
 
-# Leads the children's process group, and ends it when its input closes. The kernel closes that
+# The watchdog leads the children's process group, and kills it when stdin closes. The kernel closes that
 # pipe however the supervisor dies, SIGKILL included.
 _WATCHDOG = "trap '' TERM INT HUP; read -r line; kill -TERM 0; sleep 1; kill -KILL 0"
 _MAX_BACKOFF_SECONDS = 10.0
-_STEADY_SECONDS = 10.0  # a child that lasted this long is restarted without a pause
-FROZEN_SECONDS = 30  # a worker that has not touched its health file for this long is killed
+_STABLE_SECONDS = 10.0  # A child that lasted this long is restarted without a backoff.
+FROZEN_SECONDS = 30  # A worker that has not touched its health file for this long is killed.
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +39,8 @@ class Child:
         self._health_file = Path(environment["OMNIBUS_HEALTH_FILE"])
         self._log_format = log_format
         self.name = name
-        self._log_file = log_file  # where it writes, if not to us
-        self.restarts = False  # until the stack is up, a child that exits is a failed start
+        self._log_file = log_file  # This is set if the child logs to a file, not to our pipe.
+        self.restarts = False  # Until the stack is up, a child that exits is a failed start.
         self._command = command
         self._environment = environment
         self._group = group
@@ -55,7 +55,7 @@ class Child:
                 self._process.terminate()
 
     async def _keep_running(self) -> None:
-        pause = 0.0
+        backoff = 0.0
         while not self._stopping.is_set():
             started = time.monotonic()
             status = await self._run_once()
@@ -64,11 +64,11 @@ class Child:
             if not self.restarts:
                 where = f" Its log is {self._log_file}." if self._log_file else ""
                 raise SetupError(f"The {self.name} did not start (exit status {status}).{where}")
-            steady = time.monotonic() - started > _STEADY_SECONDS
-            pause = 0.0 if steady else min(2 * pause + 0.25, _MAX_BACKOFF_SECONDS)
+            stable = time.monotonic() - started > _STABLE_SECONDS
+            backoff = 0.0 if stable else min(2 * backoff + 0.25, _MAX_BACKOFF_SECONDS)
             log.warning("The %s exited with status %d; restarting it.", self.name, status)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._stopping.wait(), pause)
+                await asyncio.wait_for(self._stopping.wait(), backoff)
 
     async def _run_once(self) -> int:
         self._process = await asyncio.create_subprocess_exec(
@@ -83,31 +83,31 @@ class Child:
         if self._stopping.is_set():
             self.terminate()
         assert self._process.stdout
-        watching = asyncio.create_task(self._kill_if_frozen(self._process))
+        freeze_watcher = asyncio.create_task(self._kill_if_frozen(self._process))
         try:
             async for line in self._process.stdout:
-                self._pass_on(line.decode(errors="replace").rstrip())
+                self._forward_log_line(line.decode(errors="replace").rstrip())
             return await self._process.wait()
         finally:
-            watching.cancel()
+            freeze_watcher.cancel()
             self._health_file.unlink(missing_ok=True)
 
-    def _pass_on(self, line: str) -> None:
+    def _forward_log_line(self, line: str) -> None:
         if self._log_format is LogFormat.text:
             log.warning("[%s] %s", self.name, line)
         elif line.startswith('{"'):
             log.warning("", extra={"line": f'{{"process": {json.dumps(self.name)}, {line[1:]}'})
-        else:  # a library's own printing
+        else:  # A library printed this line itself.
             log.warning("%s", line, extra={"fields": {"process": self.name}})
 
     async def _kill_if_frozen(self, process: asyncio.subprocess.Process) -> None:
-        """Counted in looks, not by the clock, so that a laptop's sleep is not held against it."""
-        touched, looks = None, 0
-        while looks < FROZEN_SECONDS:
+        """Count checks rather than clock time, so that a laptop's sleep does not look like a freeze."""
+        mtime, stale_checks = None, 0
+        while stale_checks < FROZEN_SECONDS:
             await asyncio.sleep(1)
-            with suppress(FileNotFoundError):  # it is loading, or is no worker
-                before, touched = touched, self._health_file.stat().st_mtime
-                looks = looks + 1 if touched == before else 0
+            with suppress(FileNotFoundError):  # The child is still loading, or is not a worker.
+                previous, mtime = mtime, self._health_file.stat().st_mtime
+                stale_checks = stale_checks + 1 if mtime == previous else 0
         log.warning("The %s has been frozen for %d s; killing it.", self.name, FROZEN_SECONDS)
         with suppress(ProcessLookupError):
             process.kill()
@@ -119,7 +119,7 @@ class Supervisor:
     def __init__(self, environment: dict[str, str], log_format: LogFormat) -> None:
         self._environment = environment
         self._log_format = log_format
-        self._health = tempfile.TemporaryDirectory(prefix="omnibus-")
+        self._health_dir = tempfile.TemporaryDirectory(prefix="omnibus-")
         self._watchdog = subprocess.Popen(["sh", "-c", _WATCHDOG], stdin=subprocess.PIPE, process_group=0)
 
     def start(
@@ -129,7 +129,7 @@ class Supervisor:
         log_file: Path | None = None,
         variables: dict[str, str] | None = None,
     ) -> Child:
-        health = {"OMNIBUS_HEALTH_FILE": str(Path(self._health.name, secrets.token_hex(8)))}
+        health = {"OMNIBUS_HEALTH_FILE": str(Path(self._health_dir.name, secrets.token_hex(8)))}
         environment = self._environment | health | (variables or {})
         return Child(name, command, environment, self._watchdog.pid, log_file, self._log_format)
 
@@ -144,4 +144,4 @@ class Supervisor:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._watchdog.pid, signal.SIGKILL)
         self._watchdog.communicate()
-        self._health.cleanup()
+        self._health_dir.cleanup()
