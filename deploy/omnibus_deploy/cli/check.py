@@ -158,6 +158,7 @@ async def _transcribe_all(stage: Service, syntheses: list[_Synthesis]) -> list[s
 def _print_report(texts: list[str], syntheses: list[_Synthesis], transcripts: list[str]) -> bool:
     """Print the results, and return whether the check passed."""
     for text, speech, transcript in zip(texts, syntheses, transcripts, strict=True):
+        note = " (cut: it did not stop)" if speech.truncated else ""
         typer.echo(
             f"Said:  {text}\nHeard: {transcript}{' (truncated: it did not stop)' if speech.truncated else ''}\n"
         )

@@ -69,7 +69,7 @@ class Workers:
     async def whole(
         self, call: WorkerCall[BaseModel], collect: Callable[[AsyncIterator[Frame]], Awaitable[T]]
     ) -> T:
-        """Collect the whole response. The client has received nothing, so retry once if the worker is lost."""
+        """Collect the whole response. Nothing has been sent yet, so retry once if the worker is lost."""
         try:
             async with self.frames(call) as frames:
                 return await collect(frames)
