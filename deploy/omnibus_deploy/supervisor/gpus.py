@@ -20,7 +20,18 @@ def probe_gpu_memory() -> list[int]:
     if not shutil.which("nvidia-smi"):
         return []
     command = [sys.executable, "-P", "-m", "omnibus_services.engine.loading.device"]
-    return list(map(int, subprocess.run(command, capture_output=True, text=True).stdout.split()))
+    probe = subprocess.run(command, capture_output=True, text=True)
+    # A probe that has run prints a line even if it finds no GPU.
+    if probe.returncode == 0 and probe.stdout:
+        return list(map(int, probe.stdout.split()))
+    # This is only a warning, because a worker can still run on the CPU where CUDA is broken.
+    last_line = probe.stderr.strip().rpartition("\n")[2]
+    log.warning(
+        "Warning: torch could not list the GPUs (%s), so every worker with no device will take the first "
+        "GPU, or else the CPU. Set --device, or `device` in the stack file.",
+        last_line or f"no output, exit status {probe.returncode}",
+    )
+    return []
 
 
 def assign_gpus(devices: dict[str, str | None], memories: list[int]) -> dict[str, str]:
