@@ -3,7 +3,8 @@
 import gc
 import logging
 import sys
-from importlib import import_module
+from importlib import import_module, metadata
+from typing import Annotated
 
 import typer
 
@@ -28,10 +29,27 @@ _MODULES = {
 }
 
 
+def _print_version(requested: bool) -> None:
+    if requested:
+        typer.echo(f"omnibus {metadata.version('omnibus-serve')}")
+        raise typer.Exit
+
+
+def _global_options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version and exit.", callback=_print_version, is_eager=True),
+    ] = False,
+) -> None:
+    """A streaming server for speech and omni models."""
+
+
 def _build_app(first_argument: str) -> typer.Typer:
     """Import only the command that was named, so that a server does not load the others' libraries."""
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-    app.callback(help="A streaming server for speech and omni models.")(lambda: None)
+    app.callback()(_global_options)
+    if first_argument == "--version":
+        return app
     for name in [first_argument] if first_argument in _MODULES else _MODULES:
         command = getattr(import_module(f"omnibus_deploy.{_MODULES[name]}"), name)
         if isinstance(command, typer.Typer):
