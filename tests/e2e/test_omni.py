@@ -11,7 +11,7 @@ import httpx
 import numpy as np
 import openai
 import pytest
-from PIL import Image as Pictures
+from PIL import Image as PILImage
 
 from omnibus import Audio, Client, Codes, Image
 from omnibus_services.omni.hyperclovax.files import REPOSITORY
@@ -61,7 +61,7 @@ def message_of(response):
 
 
 def opened(data):
-    return Pictures.open(io.BytesIO(base64.b64decode(data.removeprefix("data:image/png;base64,"))))
+    return PILImage.open(io.BytesIO(base64.b64decode(data.removeprefix("data:image/png;base64,"))))
 
 
 async def decoded(client, units, **fields):
@@ -240,7 +240,7 @@ def test_the_example_saves_the_speech_and_the_picture(stack, tmp_path):
     command = [sys.executable, ROOT / "examples" / "omni.py", "Show and tell.", stack.url]
     assert subprocess.check_output(command, cwd=tmp_path, text=True) == "Look. A dog.\n"
     assert len(read_wav((tmp_path / "speech.wav").read_bytes())[0]) == 960 * 120
-    assert Pictures.open(tmp_path / "picture.png").size == (768, 768)
+    assert PILImage.open(tmp_path / "picture.png").size == (768, 768)
 
 
 def test_a_dead_vision_worker_breaks_pictures_and_not_speech_and_a_dead_pipeline_is_a_503(stack):

@@ -112,10 +112,9 @@ def _load_stage(family: Family, spec: ModelSpec) -> Service:
 
 async def _synthesize_all(stage: Service, texts: list[str], fields: dict[str, Any]) -> list[_Synthesis]:
     capabilities = stage.capabilities
+    own_voices = [*capabilities["supported_speakers"], *capabilities["precomputed_speakers"]]
     if "ref_audio" not in fields:
-        if not (
-            capabilities["supported_speakers"] or capabilities["precomputed_speakers"]
-        ):  # It can only clone.
+        if not own_voices:  # The model can only clone.
             reference = await _synthesize(
                 _load_stage(*_resolve_only_model(SPEECH, "default")), {"input": _REFERENCE_TEXT}
             )
@@ -127,10 +126,7 @@ async def _synthesize_all(stage: Service, texts: list[str], fields: dict[str, An
     except OmnibusError as error:
         if error.code != "broker_unavailable":  # An unknown voice is looked up among the broker's uploads.
             raise
-        names = (
-            format_list([*capabilities["supported_speakers"], *capabilities["precomputed_speakers"]])
-            or "it has none"
-        )
+        names = format_list(own_voices) or "it has none"
         raise SetupError(
             f"--voice takes one of the model's own ({names}). To clone, use --ref-audio."
         ) from None
@@ -159,13 +155,9 @@ def _print_report(texts: list[str], syntheses: list[_Synthesis], transcripts: li
     """Print the results, and return whether the check passed."""
     for text, speech, transcript in zip(texts, syntheses, transcripts, strict=True):
         note = " (cut: it did not stop)" if speech.truncated else ""
-        typer.echo(
-            f"Said:  {text}\nHeard: {transcript}{' (truncated: it did not stop)' if speech.truncated else ''}\n"
-        )
-    rate, first_audio = (
-        word_error_rate(texts, transcripts),
-        median_low(speech.first_audio for speech in syntheses),
-    )
+        typer.echo(f"Said:  {text}\nHeard: {transcript}{note}\n")
+    rate = word_error_rate(texts, transcripts)
+    first_audio = median_low(speech.first_audio for speech in syntheses)
     speed = sum(speech.seconds for speech in syntheses) / sum(speech.elapsed for speech in syntheses)
     typer.echo(f"Word error rate: {rate:.1%}")
     typer.echo(f"First audio: {1000 * first_audio:,.0f} ms (median)")

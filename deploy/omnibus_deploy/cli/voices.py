@@ -18,7 +18,7 @@ from omnibus_deploy.cli import flags
 from omnibus_deploy.cli.client_common import connect_to_stack
 from omnibus_deploy.cli.voice_backups import find_voices, write_voice
 
-T = TypeVar("Result")
+T = TypeVar("T")
 VoiceName = Annotated[str, typer.Argument(help="The voice's name.")]
 
 voices = typer.Typer(help="List, add, remove, back up and restore voices.", no_args_is_help=True)

@@ -15,8 +15,8 @@ from omnibus.transport.stream import prepend_frames
 from omnibus_gateway.dispatch.catalog import Catalog
 from omnibus_gateway.metrics import FAILED_CALLS
 
-RequestT = TypeVar("Request", bound=BaseModel, covariant=True)
-T = TypeVar("Result")
+RequestT = TypeVar("RequestT", bound=BaseModel, covariant=True)
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
