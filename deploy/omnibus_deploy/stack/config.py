@@ -161,7 +161,7 @@ class Stack(BaseModel):
 
     def override(self, flags: dict[str, Any]) -> None:
         """Flags from the command line win over the file, for every model."""
-        given = {key: value for key, value in flags.split_values() if value is not None}
+        given = {key: value for key, value in flags.items() if value is not None}
         for name, entry in self.models.items():
             self.models[name] = _parse_entry(entry.model_dump() | given, Path(), "The command line")
 

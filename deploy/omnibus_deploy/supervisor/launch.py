@@ -218,7 +218,7 @@ async def _supervise(
 
 
 def _flag_variables(**flags: object) -> dict[str, str]:
-    return {f"OMNIBUS_{name.upper()}": str(value) for name, value in flags.split_values() if value}
+    return {f"OMNIBUS_{name.upper()}": str(value) for name, value in flags.items() if value}
 
 
 async def _announce_when_ready(

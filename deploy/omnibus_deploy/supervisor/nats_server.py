@@ -19,7 +19,7 @@ from omnibus.errors import SetupError
 
 VERSION = "v2.11.17"
 RELEASE = f"https://github.com/nats-io/nats-server/releases/download/{VERSION}"
-SYSTEM_FOLDER = "/usr/sbin"  # where Debian puts it, off most users' PATH
+SYSTEM_FOLDER = "/usr/sbin"  # Debian puts it here, off most users' PATH.
 
 log = logging.getLogger(__name__)
 
