@@ -67,7 +67,7 @@ def depthwise(conv_state: ConvState, weight: Tensor, bias: Tensor, dilation: int
         whole, length = prepend_state(buffer, slots, signal), signal.shape[1]
         total = torch.addcmul(offset, whole[:, :length], first)
         for index, tap in enumerate(others, 1):
-            total.addcmul_(whole.down_proj(1, index * dilation, length), tap)
+            total.addcmul_(whole.narrow(1, index * dilation, length), tap)
         return total
 
     return run
