@@ -58,10 +58,8 @@ def upsampling(conv_state: ConvState, weight: Tensor, bias: Tensor | None, strid
 def depthwise(conv_state: ConvState, weight: Tensor, bias: Tensor, dilation: int = 1) -> Layer:
     """`weight` is [channels, 1, taps]."""
     first, *others = conv_state.placement.put(weight[:, 0].T).contiguous()
-    offset, buffer = (
-        conv_state.placement.put(bias),
-        conv_state.add_buffer(len(others) * dilation, len(weight)),
-    )
+    offset = conv_state.placement.put(bias)
+    buffer = conv_state.add_buffer(len(others) * dilation, len(weight))
 
     def run(signal: Tensor, slots: Tensor) -> Tensor:
         whole, length = prepend_state(buffer, slots, signal), signal.shape[1]

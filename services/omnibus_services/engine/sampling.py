@@ -31,7 +31,7 @@ class SamplingParams:
     seed: int = field(default_factory=lambda: secrets.randbits(63))
 
     def as_row(self, step: int) -> list[float]:
-        """Pack the parameters for `Sampler`, and last the step's random number.
+        """Pack the parameters for `Sampler`, followed by the step's random number.
 
         That number comes from (seed, step), so sampling does not depend on the batch.
         """
@@ -47,14 +47,14 @@ class Sampler:
 
     NUM_PARAMS = 8  # This is the length of `SamplingParams.as_row`.
 
-    def __init__(self, placement: Placement, slots: int = 0, vocabulary: int = 1) -> None:
+    def __init__(self, placement: Placement, num_slots: int = 0, vocab_size: int = 1) -> None:
         """A sampler that is used without penalties, biases or masks needs no slots."""
-        shape = (slots + 1, vocabulary)
+        shape = (num_slots + 1, vocab_size)
         self._bias = allocate_pool(placement, *shape, dtype=torch.float32)
         self._output_counts = allocate_pool(placement, *shape, dtype=torch.float32)
         self._in_prompt = allocate_pool(placement, *shape, dtype=torch.bool)
         self._banned = allocate_pool(placement, *shape, dtype=torch.bool)
-        self._has_bias_or_mask = allocate_pool(placement, slots + 1, dtype=torch.bool)
+        self._has_bias_or_mask = allocate_pool(placement, num_slots + 1, dtype=torch.bool)
         self._can_sync = placement.can_sync
 
     def begin(self, slot: int, params: SamplingParams, prompt: Sequence[int] = ()) -> None:
@@ -90,13 +90,12 @@ class Sampler:
         logits = logits.float()
         best, tokens = logits.max(-1, keepdim=True)
         if self._any_row_needs(temperature >= _MIN_TEMPERATURE):
-            weights = (
-                (logits - best) / temperature.clamp(min=_MIN_TEMPERATURE)
-            ).exp_()  # The largest weight is 1.
+            # These are not normalised: the largest is 1, as `min_p` needs.
+            probs = ((logits - best) / temperature.clamp(min=_MIN_TEMPERATURE)).exp_()
             cutoff = min_p
             if self._any_row_needs((top_k > 0) | (top_p < 1)):
-                cutoff = torch.maximum(cutoff, _top_k_top_p_cutoff(weights, top_k, top_p))
-            cumulative = weights.masked_fill_(weights < cutoff, 0).cumsum(-1)
+                cutoff = torch.maximum(cutoff, _top_k_top_p_cutoff(probs, top_k, top_p))
+            cumulative = probs.masked_fill_(probs < cutoff, 0).cumsum(-1)
             sampled = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
             tokens = torch.where(
                 temperature >= _MIN_TEMPERATURE, sampled.clamp(max=logits.shape[-1] - 1), tokens
@@ -111,7 +110,7 @@ class Sampler:
         max_repeats: Tensor,
         exclude_repeat: bool = False,
     ) -> Tensor:
-        """Repetition-aware sampling (RAS) samples again where a token is in `recent` `max_repeats` times.
+        """Repetition-aware sampling (RAS) resamples a token that occurs `max_repeats` times in `recent`.
 
         `logits` is [rows, codebooks, vocab], `recent` is [rows, steps, codebooks], and `params_rows` is
         [rows, 2 attempts, codebooks, NUM_PARAMS]. With `exclude_repeat`, the second attempt must differ.
@@ -136,11 +135,11 @@ class Sampler:
         return not self._can_sync or bool(by_row.any())
 
 
-def _top_k_top_p_cutoff(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    """Return the smallest weight that survives top-k and then top-p."""
-    ordered = weights.sort(descending=True).values
-    ranks = torch.arange(weights.shape[-1], device=weights.device)
+def _top_k_top_p_cutoff(probs: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    """Return the smallest probability that survives top-k and then top-p."""
+    ordered = probs.sort(descending=True).values
+    ranks = torch.arange(probs.shape[-1], device=probs.device)
     ordered = ordered.masked_fill_((ranks >= top_k) & (top_k > 0), 0)
     cumulative = ordered.cumsum(-1)
-    last = torch.searchsorted(cumulative, top_p * cumulative[:, -1:]).clamp(max=weights.shape[-1] - 1)
+    last = torch.searchsorted(cumulative, top_p * cumulative[:, -1:]).clamp(max=probs.shape[-1] - 1)
     return ordered.gather(-1, last) * ((top_k > 0) | (top_p < 1))

@@ -36,7 +36,7 @@ class TransformerConfig:
     norm_eps: float
     frequencies: Tensor | None  # These are the RoPE frequencies; None means no RoPE.
     rotary_scale: float = 1.0
-    windows: Mapping[int, int | None] = field(default_factory=dict)  # The sliding window, by layer.
+    windows: Mapping[int, int | None] = field(default_factory=dict)  # These layers have a sliding window.
     interleaved: bool = False  # If true, RoPE pairs adjacent values instead of the two halves of a head.
     qk_norm_eps: float | None = None  # None means `norm_eps`.
     final_norm: bool = True
@@ -110,11 +110,9 @@ class _Layer:
         self_attn, norm_eps = f"{name}.self_attn", config.norm_eps
         self._index = index
         self._window = window
-        self._num_heads, self._num_kv_heads, self._head_dim = (
-            config.num_heads,
-            config.num_kv_heads,
-            config.head_dim,
-        )
+        self._num_heads = config.num_heads
+        self._num_kv_heads = config.num_kv_heads
+        self._head_dim = config.head_dim
         scales = {
             part: weights.take(scale)
             for part in ("self_attn", "mlp")

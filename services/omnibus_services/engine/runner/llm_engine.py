@@ -49,7 +49,7 @@ class Prompt:
 class TextSequence:
     slot: CacheSlot
     prompt: Prompt
-    sampling: SamplingParams
+    params: SamplingParams
     num_cached_tokens: int  # The prefix cache held this many of the prompt's tokens.
     token: int  # The latest token is not yet in the KV cache.
     num_output_tokens: int = 0
@@ -57,35 +57,35 @@ class TextSequence:
 
 class LLMEngine:
     def __init__(
-        self, backbone: Backbone, head: Linear, placement: Placement, slots: int, context: int
+        self, backbone: Backbone, head: Linear, placement: Placement, num_slots: int, context: int
     ) -> None:
-        self.num_slots = slots
+        self.num_slots = num_slots
         self.context = context
         self.vocab_size = len(backbone.embed.rows)
         self._backbone = backbone
         self._head = head
         self._device = placement.device
-        self._prefix_cache = PrefixCache(slots)
+        self._prefix_cache = PrefixCache(num_slots)
         config = backbone.config
         self._cache = KVCache(
-            placement, slots, config.num_layers, config.num_kv_heads, context, config.head_dim
+            placement, num_slots, config.num_layers, config.num_kv_heads, context, config.head_dim
         )
         blank = torch.zeros(1, backbone.embed.rows.shape[1], dtype=placement.dtype)
         self._prefill_runner = PrefillRunner(
             lambda attention, hidden: backbone(hidden, attention), self._cache, placement, [blank]
         )
-        self._sampler = Sampler(placement, slots, self.vocab_size)
+        self._sampler = Sampler(placement, num_slots, self.vocab_size)
         padding = torch.tensor([[0]]), torch.tensor([SamplingParams().as_row(0)])
         self._decode_runner = DecodeRunner(self._decode_step, self._cache, placement, padding)
-        self._decode = Batched(self._decode_batch, max_batch=slots, stateless=False)
+        self._decode = Batched(self._decode_batch, max_batch=num_slots, stateless=False)
 
     @contextmanager
-    def open_sequence(self, prompt: Prompt, sampling: SamplingParams) -> Iterator[TextSequence]:
+    def open_sequence(self, prompt: Prompt, params: SamplingParams) -> Iterator[TextSequence]:
         """Claim a slot of the KV cache. Call this from a job, which runs on the device thread."""
         with self._prefix_cache.claim(prompt.keys[:-1], self._cache.copy) as slot:
-            self._sampler.begin(slot.index, sampling, prompt.tokens)
+            self._sampler.begin(slot.index, params, prompt.tokens)
             yield TextSequence(
-                slot, prompt, sampling, num_cached_tokens=len(slot.cached_keys), token=prompt.tokens[-1]
+                slot, prompt, params, num_cached_tokens=len(slot.cached_keys), token=prompt.tokens[-1]
             )
 
     def restrict(self, sequence: TextSequence, allowed: Tensor | None) -> None:
@@ -118,7 +118,7 @@ class LLMEngine:
             [sequence.slot.index for sequence in sequences],
             [len(sequence.slot.cached_keys) for sequence in sequences],
             torch.tensor([[sequence.token] for sequence in sequences]),
-            torch.tensor([sequence.sampling.as_row(sequence.num_output_tokens) for sequence in sequences]),
+            torch.tensor([sequence.params.as_row(sequence.num_output_tokens) for sequence in sequences]),
         ).tolist()  # This is the step's only copy to the host.
         for sequence, token in zip(sequences, chosen, strict=True):
             sequence.slot.cached_keys.append(
@@ -127,8 +127,8 @@ class LLMEngine:
             sequence.token, sequence.num_output_tokens = token, sequence.num_output_tokens + 1
         return chosen
 
-    def _decode_step(self, attention: CachedAttention, tokens: Tensor, sampling_rows: Tensor) -> Tensor:
+    def _decode_step(self, attention: CachedAttention, tokens: Tensor, params_rows: Tensor) -> Tensor:
         hidden = self._backbone(self._backbone.embed(tokens), attention)[:, 0]
-        return self._sampler(self._head(hidden), attention.slots, sampling_rows).masked_fill_(
+        return self._sampler(self._head(hidden), attention.slots, params_rows).masked_fill_(
             hidden.isnan().any(-1), _OVERFLOW
         )

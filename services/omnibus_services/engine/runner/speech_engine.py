@@ -77,13 +77,17 @@ class _SpeechSequence:
     listener: Listener
     first_chunk: int
     capacity: int  # The KV cache has room for this many decode steps.
-    rows: list[CodecFrame] = field(default_factory=list)
+    step_outputs: list[CodecFrame] = field(default_factory=list)
     frames: list[CodecFrame] = field(default_factory=list)
-    ended: bool = False
+    stopped: bool = False  # The model itself has ended the speech, rather than a limit.
 
     @property
     def finished(self) -> bool:
-        return self.ended or len(self.frames) >= self.utterance.limit or len(self.rows) >= self.capacity
+        return (
+            self.stopped
+            or len(self.frames) >= self.utterance.limit
+            or len(self.step_outputs) >= self.capacity
+        )
 
 
 class SpeechEngine:
@@ -131,7 +135,7 @@ class SpeechEngine:
                         listener.give(len(audio) / self.sample_rate)
             return SpeechOutput(
                 sequence.frames,
-                not sequence.ended,
+                not sequence.stopped,
                 self._decoder.state(stream) if keep_state else CodecState(),
             )
 
@@ -145,25 +149,23 @@ class SpeechEngine:
 
     def _decode_batch(self, sequences: list[_SpeechSequence]) -> list[bool]:
         """Run one decode step and the codec. Returns whether each sequence's output is finite."""
-        inputs = zip(*(sequence.utterance.feed(sequence.rows) for sequence in sequences), strict=True)
+        inputs = zip(*(sequence.utterance.feed(sequence.step_outputs) for sequence in sequences), strict=True)
         outputs = self._decode_runner(
             [sequence.slot.index for sequence in sequences],
-            [len(sequence.slot.cached_keys) + len(sequence.rows) for sequence in sequences],
+            [len(sequence.slot.cached_keys) + len(sequence.step_outputs) for sequence in sequences],
             *(torch.from_numpy(np.stack(rows)) for rows in inputs),
         )
         rows = outputs.cpu().numpy()  # This is the step's only copy to the host.
         are_finite: list[bool] = np.isfinite(rows).all(1).tolist()
         for sequence, row in compress(zip(sequences, rows, strict=True), are_finite):
-            sequence.ended = bool(row[0] != MORE_FRAMES)
+            sequence.stopped = bool(row[0] != MORE_FRAMES)
             if row[0] != NO_FRAME:
-                sequence.rows.append(row[1:].copy())
-                frames, capacity = (
-                    sequence.utterance.frames_of(sequence.rows),
-                    sequence.utterance.limit - len(sequence.frames),
-                )
-                sequence.frames += frames[:capacity]
-                sequence.stream.pending += frames[:capacity]
-                sequence.ended &= len(frames) <= capacity
+                sequence.step_outputs.append(row[1:].copy())
+                frames = sequence.utterance.frames_of(sequence.step_outputs)
+                remaining = sequence.utterance.limit - len(sequence.frames)
+                sequence.frames += frames[:remaining]
+                sequence.stream.pending += frames[:remaining]
+                sequence.stopped &= len(frames) <= remaining
             if sequence.finished and sequence.frames:
                 self._decoder.end(sequence.stream)
         should_decode = self._decoder.should_decode
