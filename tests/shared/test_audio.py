@@ -1,3 +1,4 @@
+import base64
 import gc
 import threading
 
@@ -7,7 +8,7 @@ from av.container import OutputContainer
 from av.filter import Graph
 
 from omnibus import Audio, End, Progress, encoders
-from omnibus.audio import record
+from omnibus.audio import Base64Aligner, record
 from omnibus.formats import FORMATS
 from tests.support.sound import decode, pitch
 
@@ -65,3 +66,14 @@ def test_an_encoder_is_freed_without_the_collector(no_collector, name, finished)
         encoder.flush()
     del encoder
     assert not alive()
+
+
+@pytest.mark.parametrize("channels", [1, 2])
+def test_aligned_pieces_hold_whole_samples_and_join_up_in_base64(channels):
+    chunks = [bytes(range(size)) for size in (2, 0, 14, 12, 100)]
+    aligner = Base64Aligner(channels)
+    pieces = [aligner.feed(chunk) for chunk in chunks]
+    assert {len(piece) % (2 * channels) for piece in pieces} == {0}
+    assert len(aligner.remainder) < 6 * channels
+    joined = b"".join(map(base64.b64encode, [*pieces, aligner.remainder]))
+    assert joined == base64.b64encode(b"".join(chunks))
