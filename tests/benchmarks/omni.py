@@ -53,9 +53,9 @@ async def ours(site, checkpoint):
 
     async with Client(site.nats) as client:
         figures = await speech(client, worker("audio-decoder"))
-        painter = worker("image-decoder")
+        image_worker = worker("image-decoder")
         step = await vision_step(client)
-        painter.kill()
+        image_worker.kill()
     return *figures, step
 
 

@@ -51,7 +51,7 @@ def speech(checkpoint, units, sample):
         yield model.forward_with_spk_emb(torch.from_numpy(units)[None], speaker)[0][0, 0].numpy()
 
 
-def painter(checkpoint):
+def image_pipeline(checkpoint):
     theirs, folder = module("decoder/vision/track_b", "pipeline"), checkpoint / "decoder/vision"
 
     def part(kind, name):
@@ -140,7 +140,7 @@ def main():
             FOLDER / name, inputs["units"], inputs["sample"]
         )
         for guidance in (0, 0.75):
-            pipeline = painter(FOLDER / name)
+            pipeline = image_pipeline(FOLDER / name)
             (picture,) = pipeline(
                 inputs["codes"], 48, 80, 7, guidance, torch.Generator().manual_seed(3)
             ).images
@@ -168,7 +168,7 @@ def timed():
     passes = [
         seconds(model.forward_with_spk_emb, torch.arange(n)[None], torch.tensor([[0]])) for n in (4, 300)
     ]
-    pipeline, steps = painter(FOLDER), []
+    pipeline, steps = image_pipeline(FOLDER), []
     for side in (8, 96):
         places = pipeline._prepare_img_ids(1, side, side, "cpu", torch.float32)
         inputs = torch.randn(1, side**2, 16 + 1536), places, torch.ones(1), torch.randn(1, 1536)

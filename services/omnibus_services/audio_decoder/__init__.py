@@ -1,1 +1,1 @@
-"""The `audio-decoder` stage: speech from the units that a thinker writes."""
+"""The `audio-decoder` stage: speech from the discrete units that a thinker generates."""

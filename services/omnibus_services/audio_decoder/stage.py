@@ -1,4 +1,4 @@
-"""The `audio-decoder` stage: any family's vocoder, served in windows as its units come."""
+"""The `audio-decoder` stage, which serves any family's vocoder and decodes in chunks as units arrive."""
 
 from abc import ABC, abstractmethod
 from contextlib import aclosing
@@ -18,30 +18,31 @@ from omnibus_services.voices.reference_cache import ReferenceCache
 from omnibus_services.voices.resolver import VoiceResolver
 from omnibus_services.voices.voice import HasVoices, Voice
 
-# In units. A window also pays for its context, so only the first ones, which are waited for, are short.
-# They do not follow the load, so that all streams have windows of one shape, and the same samples.
-SHORT_WINDOW, LONG_WINDOW = 16, 32
+# Chunk sizes are in units. Each chunk recomputes its context, so only the first ones, for which the listener
+# waits, are short.
+# The sizes do not depend on the load, so streams batch together and their samples are reproducible.
+SHORT_CHUNK, LONG_CHUNK = 16, 32
 
 
-class Vocoder(HasVoices, ABC):
+class VocoderAdapter(HasVoices, ABC):
     max_jobs = 32
     sample_rate: int
-    units: int  # how many kinds there are
+    codebook_size: int  # This is the number of distinct units.
 
     @abstractmethod
     def lookahead(self, voice: Voice) -> int:
-        """How many later units a sample depends on."""
+        """Return how many later units a sample depends on."""
 
     @abstractmethod
-    def window(self, voice: Voice, units: list[int], start: int, stop: int) -> Call:
-        """Gives the samples of `units[start:stop]`, as one pass over all the units would."""
+    def chunk_call(self, voice: Voice, units: list[int], start: int, stop: int) -> Call:
+        """Return a call that decodes `units[start:stop]` exactly as one pass over all the units would."""
 
 
 class AudioDecoderStage:
     stage = "audio-decoder"
 
-    def __init__(self, vocoder: Vocoder, client: Client) -> None:
-        self.capabilities = asdict(vocoder.capabilities) | {"codes": vocoder.units}
+    def __init__(self, vocoder: VocoderAdapter, client: Client) -> None:
+        self.capabilities = asdict(vocoder.capabilities) | {"codes": vocoder.codebook_size}
         self.max_jobs = vocoder.max_jobs
         self._vocoder = vocoder
         self._resolver = VoiceResolver(vocoder, VoiceStore(client.broker, client.namespace))
@@ -50,16 +51,22 @@ class AudioDecoderStage:
 
     async def accept(self, fields: dict[str, Any], next_input: NextInput | None) -> Frames:
         request = validate_fields(AudioDecoderRequest, fields)
-        self._check(request.codes)
-        speaker = SpeechRequest(input="", voice=request.voice, ref_audio=request.ref_audio)
-        speech = self._speech(request, speaker, await self._resolver.resolve(speaker), next_input)
+        self._check_codes(request.codes)
+        voice_request = SpeechRequest(input="", voice=request.voice, ref_audio=request.ref_audio)
+        speech = self._stream_speech(
+            request, voice_request, await self._resolver.resolve(voice_request), next_input
+        )
         return postprocess(speech, request, self._vocoder.sample_rate)
 
-    async def _speech(
-        self, request: AudioDecoderRequest, speaker: SpeechRequest, voice: Voice, next_input: NextInput | None
+    async def _stream_speech(
+        self,
+        request: AudioDecoderRequest,
+        voice_request: SpeechRequest,
+        voice: Voice,
+        next_input: NextInput | None,
     ) -> Frames:
         if self._reference_cache:
-            voice = await self._reference_cache.encode(speaker, voice)
+            voice = await self._reference_cache.encode(voice_request, voice)
         job = guard_device(
             self._decode(list(request.codes), voice, next_input), "Lower the worker's max_jobs."
         )
@@ -68,30 +75,30 @@ class AudioDecoderStage:
                 yield frame
 
     def _decode(self, units: list[int], voice: Voice, next_input: NextInput | None) -> Job:
-        done, lookahead = 0, self._vocoder.lookahead(voice)
-        while next_input or done < len(units):
-            stop = done + (SHORT_WINDOW if done < LONG_WINDOW else LONG_WINDOW)
+        num_decoded, lookahead = 0, self._vocoder.lookahead(voice)
+        while next_input or num_decoded < len(units):
+            stop = num_decoded + (SHORT_CHUNK if num_decoded < LONG_CHUNK else LONG_CHUNK)
             if next_input and len(units) < stop + lookahead:
                 more = yield Wait(next_input)
                 if more.text is not None:
                     raise invalid_field("text", "This stage takes its input as `codes`.")
-                units += self._check(more.codes or [], len(units))
+                units += self._check_codes(more.codes or [], len(units))
                 next_input = None if more.last else next_input
                 continue
-            samples = yield self._vocoder.window(voice, units, done, stop := min(stop, len(units)))
+            samples = yield self._vocoder.chunk_call(voice, units, num_decoded, stop := min(stop, len(units)))
             yield Audio(
                 samples=check_finite(samples, "Serve it in a wider --dtype."),
                 sample_rate=self._vocoder.sample_rate,
             )
-            done = stop
+            num_decoded = stop
         yield End(usage=Usage(input_tokens=len(units)))
 
-    def _check(self, codes: list[int], before: int = 0) -> list[int]:
-        if not all(0 <= code < self._vocoder.units for code in codes):
-            raise invalid_field("codes", f"This model's units are 0 to {self._vocoder.units - 1}.")
-        if before + len(codes) > MAX_CODES:
+    def _check_codes(self, codes: list[int], num_received: int = 0) -> list[int]:
+        if not all(0 <= code < self._vocoder.codebook_size for code in codes):
+            raise invalid_field("codes", f"This model's units are 0 to {self._vocoder.codebook_size - 1}.")
+        if num_received + len(codes) > MAX_CODES:
             raise invalid_field("codes", f"A request may have at most {MAX_CODES} in all.")
         return codes
 
 
-serving = AudioDecoderStage  # what the registry asks of a stage
+serving = AudioDecoderStage  # The registry looks for this name in every stage.

@@ -1,1 +1,1 @@
-"""The `audio-diffusion` stage: a sound from its description."""
+"""The `audio-diffusion` stage: sound effects and music from a text prompt."""

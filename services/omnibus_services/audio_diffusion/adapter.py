@@ -1,4 +1,4 @@
-"""What a family of sound models provides."""
+"""The protocol that a text-to-audio family implements."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -9,11 +9,11 @@ from omnibus_services.runtime.jobs import Job
 
 @dataclass(frozen=True)
 class SoundCapabilities:
-    """Resolved once at load, and published on the worker's card."""
+    """These are resolved once at load, and published on the worker's card."""
 
     sample_rate: int
     channels: int
-    max_seconds: float  # of `audio_start` and `audio_length` together
+    max_seconds: float  # This limits the sum of `audio_start` and `audio_length`.
 
 
 class SoundAdapter(Protocol):

@@ -1,4 +1,4 @@
-"""The `audio-diffusion` stage: any family's adapter, served."""
+"""The `audio-diffusion` stage, which serves any family's text-to-audio model."""
 
 import asyncio
 import math
@@ -29,23 +29,25 @@ class SoundStage:
     async def accept(self, fields: dict[str, Any], next_input: NextInput | None) -> Frames:
         refuse_more(next_input)
         request = validate_fields(SoundRequest, fields)
-        seconds, model = self._seconds(request), self._adapter.capabilities
+        seconds, capabilities = self._resolve_seconds(request), self._adapter.capabilities
         await asyncio.to_thread(self._adapter.check, request)
         job = guard_device(
             self._adapter.generate(request, seconds), "Try again when the worker is less busy."
         )
-        return postprocess(self._scheduler.run(job), request, model.sample_rate, model.channels, seconds)
+        return postprocess(
+            self._scheduler.run(job), request, capabilities.sample_rate, capabilities.channels, seconds
+        )
 
-    def _seconds(self, request: SoundRequest) -> float:
-        model = self._adapter.capabilities
-        room = model.max_seconds - request.audio_start
-        limit = f"This model makes at most {math.floor(model.max_seconds * 1000) / 1000:g} s"
-        if room < MIN_SECONDS:
+    def _resolve_seconds(self, request: SoundRequest) -> float:
+        capabilities = self._adapter.capabilities
+        available = capabilities.max_seconds - request.audio_start
+        limit = f"This model makes at most {math.floor(capabilities.max_seconds * 1000) / 1000:g} s"
+        if available < MIN_SECONDS:
             raise invalid_field("audio_start", f"{limit}. Start before that.")
-        seconds = request.audio_length or room
+        seconds = request.audio_length or available
         if seconds < MIN_SECONDS:
             raise invalid_field("audio_length", f"Ask for at least {MIN_SECONDS} s.")
-        if seconds - room > 0.5 / model.sample_rate:
+        if seconds - available > 0.5 / capabilities.sample_rate:
             end = request.audio_start + seconds
             raise invalid_field(
                 "audio_length",
@@ -54,4 +56,4 @@ class SoundStage:
         return seconds
 
 
-serving = SoundStage  # what the registry asks of a stage
+serving = SoundStage  # The registry looks for this name in every stage.

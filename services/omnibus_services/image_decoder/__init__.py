@@ -1,1 +1,1 @@
-"""The `image-decoder` stage: pictures from the codes that a thinker writes."""
+"""The `image-decoder` stage: images from the discrete codes that a thinker generates."""

@@ -1,11 +1,11 @@
-"""The `image-decoder` stage: any family's decoder, served."""
+"""The `image-decoder` stage, which serves any family's image decoder."""
 
 from collections.abc import Generator, Mapping
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image as Pictures
+from PIL import Image as PILImage
 from PIL import ImageOps
 
 from omnibus import Client, End, Image, Usage
@@ -19,14 +19,14 @@ from omnibus_services.runtime.service import Frames, NextInput, refuse_more
 
 class ImageDecoder(Protocol):
     max_jobs: int
-    codes: int  # how many kinds there are
-    length: int  # how many a picture has
-    sizes: Mapping[str, tuple[int, int]]  # by ratio
+    codebook_size: int  # This is the number of distinct codes.
+    codes_per_image: int  # An image has this many codes.
+    sizes: Mapping[str, tuple[int, int]]  # Each aspect ratio has a width and a height.
 
     def decode(
         self, request: ImageDecoderRequest, width: int, height: int
     ) -> Generator[Any, Any, NDArray[np.uint8]]:
-        """For `yield from` in a job: the pixels, after some `Progress`."""
+        """Yield `Progress` frames, and return the pixels. Use it with `yield from` in a job."""
 
 
 class ImageDecoderStage:
@@ -34,8 +34,8 @@ class ImageDecoderStage:
 
     def __init__(self, decoder: ImageDecoder, client: Client) -> None:
         self.capabilities: dict[str, Any] = {
-            "codes": decoder.codes,
-            "length": decoder.length,
+            "codes": decoder.codebook_size,
+            "length": decoder.codes_per_image,
             "sizes": decoder.sizes,
         }
         self.max_jobs = decoder.max_jobs
@@ -45,27 +45,29 @@ class ImageDecoderStage:
     async def accept(self, fields: dict[str, Any], next_input: NextInput | None) -> Frames:
         refuse_more(next_input)
         request, decoder = validate_fields(ImageDecoderRequest, fields), self._decoder
-        if len(request.codes) != decoder.length:
-            raise invalid_field("codes", f"A picture has {decoder.length}, not {len(request.codes)}.")
-        if max(request.codes) >= decoder.codes:
-            raise invalid_field("codes", f"This model's are 0 to {decoder.codes - 1}.")
+        if len(request.codes) != decoder.codes_per_image:
+            raise invalid_field(
+                "codes", f"A picture has {decoder.codes_per_image}, not {len(request.codes)}."
+            )
+        if max(request.codes) >= decoder.codebook_size:
+            raise invalid_field("codes", f"This model's are 0 to {decoder.codebook_size - 1}.")
         if request.ratio not in decoder.sizes:
             raise invalid_field(
                 "ratio", f"This model has {format_list(decoder.sizes)}, not {quote_text(request.ratio)}."
             )
         return self._scheduler.run(
-            guard_device(self._picture(request), "Try again when the worker is less busy.")
+            guard_device(self._decode(request), "Try again when the worker is less busy.")
         )
 
-    def _picture(self, request: ImageDecoderRequest) -> Job:
-        """It is made at the size that the model was trained on, and then fitted to the caller's."""
+    def _decode(self, request: ImageDecoderRequest) -> Job:
+        """Decode at the size that the model was trained on, then resize to the requested size."""
         pixels = yield from self._decoder.decode(request, *self._decoder.sizes[request.ratio])
         if request.sides:
             pixels = np.asarray(
-                ImageOps.fit(Pictures.fromarray(pixels), request.sides, Pictures.Resampling.LANCZOS)
+                ImageOps.fit(PILImage.fromarray(pixels), request.sides, PILImage.Resampling.LANCZOS)
             )
         yield Image(index=0, pixels=pixels)
         yield End(usage=Usage(input_tokens=len(request.codes)))
 
 
-serving = ImageDecoderStage  # what the registry asks of a stage
+serving = ImageDecoderStage  # The registry looks for this name in every stage.

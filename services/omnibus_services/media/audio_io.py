@@ -1,4 +1,4 @@
-"""Reads a recording by decoding it, whatever its name or declared type."""
+"""Decodes an audio file by its content, whatever its name or declared type."""
 
 import io
 from collections.abc import Iterable, Iterator
@@ -12,7 +12,8 @@ from av.container import InputContainer
 from omnibus.encoders import Samples
 from omnibus.errors import invalid_field
 
-# FFmpeg's readers. Others, such as playlists, would open paths and URLs that the file names.
+# Only these FFmpeg demuxers are allowed. Others, such as playlists, would open the paths and URLs that a file
+# names.
 MEDIA_TYPES = {
     "wav": "audio/wav",
     "aiff": "audio/aiff",
@@ -24,15 +25,15 @@ MEDIA_TYPES = {
     "mov": "audio/mp4",
     "matroska": "audio/webm",
 }
-# Nobody records a voice's sample in these, but there is speech in them.
-_MORE_READERS = ("mpeg", "mpegts", "avi", "asf", "amr", "au", "w64")
+# These formats may hold speech to transcribe, but are not accepted as reference audio.
+_EXTRA_DEMUXERS = ("mpeg", "mpegts", "avi", "asf", "amr", "au", "w64")
 
 
 @contextmanager
-def open_container(file: bytes, field: str, readers: Iterable[str]) -> Iterator[InputContainer]:
+def open_container(file: bytes, field: str, demuxers: Iterable[str]) -> Iterator[InputContainer]:
     if not file:
         raise invalid_field(field, "The file is empty.")
-    options = {"format_whitelist": ",".join(readers)}
+    options = {"format_whitelist": ",".join(demuxers)}
     try:
         with av.open(io.BytesIO(file), "r", options=options, metadata_errors="replace") as container:
             yield container
@@ -42,41 +43,42 @@ def open_container(file: bytes, field: str, readers: Iterable[str]) -> Iterator[
 
 
 def decode_frames(container: InputContainer) -> Iterator[av.AudioFrame]:
-    """Players skip a packet that is no audio, such as a tag or padding at the end, and so do we."""
+    """Decode the first audio stream. Like a player, skip an invalid packet such as a tag or padding."""
     for packet in container.demux(audio=0):
         with suppress(av.InvalidDataError):
             yield from (frame for frame in packet.decode() if isinstance(frame, av.AudioFrame))
 
 
 def decode_mono_chunks(file: bytes, field: str, rate: int) -> Iterator[Samples]:
-    """Decoded only as they are taken, since a small file can hold hours. Blocks."""
-    with open_container(file, field, [*MEDIA_TYPES, *_MORE_READERS]) as container:
-        # Files that were joined end to end may change their rate or channels on the way.
-        for _, alike in groupby(
+    """Decode lazily, since a small file can hold hours of audio. Iterating blocks."""
+    with open_container(file, field, [*MEDIA_TYPES, *_EXTRA_DEMUXERS]) as container:
+        # Concatenated files may change their sample rate or channels midway.
+        for _, frames in groupby(
             decode_frames(container), lambda f: (f.sample_rate, f.layout.name, f.format.name)
         ):
             resampler = av.AudioResampler("flt", "mono", rate)
-            for frame in chain(alike, [None]):
+            for frame in chain(frames, [None]):
                 yield from (
-                    piece.to_ndarray()[0].astype("float32", copy=False) for piece in resampler.resample(frame)
+                    chunk.to_ndarray()[0].astype("float32", copy=False) for chunk in resampler.resample(frame)
                 )
 
 
 def is_longer_than(file: bytes, field: str, seconds: float) -> bool:
-    """Quickly, from its packets without decoding them. A header's word is no proof. Blocks."""
-    with open_container(file, field, [*MEDIA_TYPES, *_MORE_READERS]) as container:
-        tick = float(container.streams.audio[0].time_base or 0)
+    """Add up the packets' durations without decoding them, since a header can be wrong. This blocks."""
+    with open_container(file, field, [*MEDIA_TYPES, *_EXTRA_DEMUXERS]) as container:
+        time_base_seconds = float(container.streams.audio[0].time_base or 0)
         return any(
-            ticks * tick > seconds for ticks in accumulate(p.duration or 0 for p in container.demux(audio=0))
+            ticks * time_base_seconds > seconds
+            for ticks in accumulate(packet.duration or 0 for packet in container.demux(audio=0))
         )
 
 
 def decode_mono(file: bytes, field: str, rate: int, seconds: float) -> Samples:
-    """All of it, or its first `seconds`. Blocks."""
-    pieces, left = [np.zeros(0, np.float32)], round(seconds * rate)
-    for piece in decode_mono_chunks(file, field, rate):
-        pieces.append(piece[:left])
-        if (left := left - len(piece)) <= 0:
+    """Decode at most the first `seconds` of the file. This blocks."""
+    chunks, remaining = [np.zeros(0, np.float32)], round(seconds * rate)
+    for chunk in decode_mono_chunks(file, field, rate):
+        chunks.append(chunk[:remaining])
+        if (remaining := remaining - len(chunk)) <= 0:
             break
-    samples: Samples = np.nan_to_num(np.concatenate(pieces))
-    return samples.clip(-1, 1)  # a file of floats can hold anything
+    samples: Samples = np.nan_to_num(np.concatenate(chunks))
+    return samples.clip(-1, 1)  # A float file can hold values of any size.

@@ -1,4 +1,4 @@
-"""Applies a request's `speed`, `sample_rate` and `dtype` to a stream, alike for every model."""
+"""Applies a request's `speed`, `sample_rate` and `dtype` to a stream, in the same way for every model."""
 
 import asyncio
 from contextlib import aclosing, suppress
@@ -14,12 +14,15 @@ from omnibus.protocol.requests.sound import SoundRequest
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.runtime.service import Frames
 
-# Text splitters make pieces of punctuation alone, and players choke on an empty file.
+# Text splitters can produce punctuation alone, and players fail on an empty file, so it gets this silence.
 SILENCE_SECONDS = 0.1
 
 
 class Postprocessor:
-    """Float32 in and out, `[n]` or `[channels, n]`. The output does not depend on how the input is cut."""
+    """Resamples and time-stretches float32 audio of shape `[n]` or `[channels, n]`.
+
+    The output does not depend on how the input is chunked.
+    """
 
     def __init__(self, model_rate: int, rate: int, speed: float, channels: int = 1) -> None:
         self._model_rate = model_rate
@@ -32,33 +35,34 @@ class Postprocessor:
         graph.threads = 1
         graph.link_nodes(
             graph.add_abuffer(format="fltp", layout=self._layout, sample_rate=model_rate),
-            graph.add("asetnsamples", "n=512:pad=0"),  # the filters' edges would show the caller's chunks
+            # A fixed frame size keeps the input's chunk boundaries from affecting the output.
+            graph.add("asetnsamples", "n=512:pad=0"),
             *(graph.add("atempo", str(tempo)) for tempo in tempos),
             graph.add("aresample", str(rate)),
             graph.add("aformat", "sample_fmts=fltp"),
             graph.add("abuffersink"),
         ).configure()
 
-    def shape(self, samples: Samples) -> Samples:
+    def process(self, samples: Samples) -> Samples:
         planes = np.ascontiguousarray(np.atleast_2d(samples))
         frame = av.AudioFrame.from_ndarray(planes, format="fltp", layout=self._layout)
         frame.sample_rate = self._model_rate
         frame.pts = self._samples_in
         self._samples_in += frame.samples
         self._graph.push(frame)
-        return self._ready_samples()
+        return self._drain()
 
     def finish(self) -> Samples:
         self._graph.push(None)
-        return self._ready_samples()
+        return self._drain()
 
-    def _ready_samples(self) -> Samples:
-        pieces = [_silence(self._channels, 0)]
+    def _drain(self) -> Samples:
+        chunks = [_silence(self._channels, 0)]
         with suppress(BlockingIOError, EOFError):
             while True:
                 planes = self._graph.pull().to_ndarray().astype(np.float32, copy=False)
-                pieces.append(planes if self._channels > 1 else planes[0])
-        return np.concatenate(pieces, axis=-1)
+                chunks.append(planes if self._channels > 1 else planes[0])
+        return np.concatenate(chunks, axis=-1)
 
 
 async def postprocess(
@@ -68,17 +72,17 @@ async def postprocess(
     channels: int = 1,
     seconds: float | None = None,
 ) -> Frames:
-    """A model's frames as the request wants them. `seconds` fixes their length before `speed`."""
+    """Convert a model's frames as the request asks. `seconds` fixes their duration before `speed` applies."""
     rate = request.sample_rate or model_rate
-    shaper = None
+    postprocessor = None
     if (rate, request.speed) != (model_rate, 1):
-        shaper = await asyncio.to_thread(Postprocessor, model_rate, rate, request.speed, channels)
+        postprocessor = await asyncio.to_thread(Postprocessor, model_rate, rate, request.speed, channels)
     length = None if seconds is None else max(round(seconds / request.speed * rate), 1)
     sent = 0
 
-    def audio(samples: Samples) -> Audio:
+    def audio_frame(samples: Samples) -> Audio:
         nonlocal sent
-        if length:  # the filters are a few milliseconds off
+        if length:  # The filters' output length is a few milliseconds off.
             samples = samples[..., : length - sent]
         sent += samples.shape[-1]
         return Audio(samples=to_int16(samples) if request.dtype == "int16" else samples, sample_rate=rate)
@@ -86,13 +90,17 @@ async def postprocess(
     async with aclosing(frames):
         async for frame in frames:
             if isinstance(frame, Audio):
-                yield audio(await asyncio.to_thread(shaper.shape, frame.samples) if shaper else frame.samples)
+                yield audio_frame(
+                    await asyncio.to_thread(postprocessor.process, frame.samples)
+                    if postprocessor
+                    else frame.samples
+                )
                 continue
             if isinstance(frame, End):
-                if shaper:
-                    yield audio(await asyncio.to_thread(shaper.finish))
+                if postprocessor:
+                    yield audio_frame(await asyncio.to_thread(postprocessor.finish))
                 if missing := (length or sent or round(rate * SILENCE_SECONDS)) - sent:
-                    yield audio(_silence(channels, missing))
+                    yield audio_frame(_silence(channels, missing))
                 frame.usage.audio_seconds = sent / rate
             yield frame
 

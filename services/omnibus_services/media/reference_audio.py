@@ -1,4 +1,4 @@
-"""Checks that a recording will do as a voice's sample."""
+"""Checks that a recording is usable as reference audio for voice cloning."""
 
 import av
 import numpy as np
@@ -9,11 +9,14 @@ from omnibus_services.media.audio_io import MEDIA_TYPES, decode_frames, open_con
 
 MIN_SECONDS, MAX_SECONDS = 1, 30
 _CODEC_PADDING_SECONDS = 0.15
-_SILENCE = 10 ** (-60 / 20)  # of full scale
+_SILENCE_PEAK = 10 ** (-60 / 20)  # This is -60 dBFS.
 
 
 def check_reference_audio(sample: bytes, field: str = "audio_sample") -> str:
-    """Blocks. Decoding stops at the limit, so a small file that holds hours is refused quickly."""
+    """Check the recording, and return its media type. This blocks.
+
+    Decoding stops at the limit, so a small file that holds hours is refused quickly.
+    """
     if len(sample) > MAX_SAMPLE_BYTES:
         raise OmnibusError("too_large", f"{field}: The file is over 10 MiB.", field)
     seconds = peak = 0.0
@@ -25,10 +28,11 @@ def check_reference_audio(sample: bytes, field: str = "audio_sample") -> str:
                 raise invalid_field(field, f"The recording is longer than {MAX_SECONDS} s. Trim it.")
             for converted in to_float.resample(frame):
                 channels = converted.to_ndarray().reshape(converted.samples, -1)
-                peak = max(peak, float(np.ptp(channels, axis=0).max()) / 2)  # an offset is no sound
-        reader = container.format.name.partition(",")[0]
+                # Peak-to-peak ignores a DC offset.
+                peak = max(peak, float(np.ptp(channels, axis=0).max()) / 2)
+        demuxer = container.format.name.partition(",")[0]
     if seconds < MIN_SECONDS:
         raise invalid_field(field, f"The recording lasts {seconds:.1f} s. It needs at least {MIN_SECONDS} s.")
-    if not peak > _SILENCE:
+    if not peak > _SILENCE_PEAK:
         raise invalid_field(field, "The recording is silent. Check the microphone.")
-    return MEDIA_TYPES[reader]
+    return MEDIA_TYPES[demuxer]

@@ -1,4 +1,4 @@
-"""A pipeline's call to one of its stages."""
+"""Calls one of a pipeline's stages."""
 
 from collections.abc import AsyncIterable
 from typing import Any
@@ -8,14 +8,14 @@ from omnibus.errors import quote_text
 from omnibus_services.runtime.service import Frames
 
 
-async def call(
+async def call_stage(
     client: Client,
     stage: str,
     model: str,
     fields: dict[str, Any],
     more: AsyncIterable[str | list[int]] | None = None,
 ) -> Frames:
-    """A failure names the stage."""
+    """Yield a stage's frames. An error is raised again with the names of the stage and the model."""
     try:
         async with client.run(stage, model, fields, more=more) as frames:
             async for frame in frames:

@@ -1,4 +1,4 @@
-"""Runs stages at the same time, as one stream that one failure or one hang-up ends."""
+"""Merges concurrent streams into one. A failure or a cancellation ends them all."""
 
 import asyncio
 from contextlib import aclosing
@@ -7,24 +7,24 @@ from omnibus.protocol.frames import Frame
 from omnibus_services.runtime.service import Frames
 
 
-async def merged(*streams: Frames) -> Frames:
-    """Their frames as they come. Each runs one frame ahead at most, so back-pressure passes through."""
-    outbox = asyncio.Queue[Frame | Exception | None](1)
+async def merge_streams(*streams: Frames) -> Frames:
+    """Yield frames as they arrive. Each stream runs at most one frame ahead, so back-pressure reaches it."""
+    queue = asyncio.Queue[Frame | Exception | None](1)
 
     async def pump(stream: Frames) -> None:
         try:
             async with aclosing(stream):
                 async for frame in stream:
-                    await outbox.put(frame)
+                    await queue.put(frame)
         except Exception as error:
-            await outbox.put(error)
+            await queue.put(error)
         else:
-            await outbox.put(None)
+            await queue.put(None)
 
     pumps = [asyncio.create_task(pump(stream)) for stream in streams]
     try:
         for _ in pumps:
-            while (item := await outbox.get()) is not None:
+            while (item := await queue.get()) is not None:
                 if isinstance(item, Exception):
                     raise item
                 yield item

@@ -1,19 +1,20 @@
-"""Speaks a text while it is being written."""
+"""Buffers an LLM's streamed text into pieces for text-to-speech."""
 
 import asyncio
 from collections.abc import AsyncIterator
 
 from omnibus.text import Splitter
 
-# A speech worker gives up on a caller who sends nothing for a minute.
+# A TTS worker gives up on a caller who sends nothing for a minute.
 _KEEP_ALIVE_SECONDS = 15
 
 
 class SentenceBuffer:
-    """The first piece is a clause, so that speech starts early. The rest are sentences, which sound best."""
+    """Yields a clause first, so that speech starts early, and then sentences, which sound best."""
 
     def __init__(self) -> None:
-        self.begun = asyncio.Event()  # there is a first piece, or there will be none
+        # This is set at the first piece, or when it is clear that there will be none.
+        self.ready = asyncio.Event()
         self.is_empty = True
         self._splitter = Splitter("clause")
         self._pieces: asyncio.Queue[str | None] = asyncio.Queue()
@@ -22,16 +23,17 @@ class SentenceBuffer:
         self._splitter.add(text)
         while piece := self._splitter.take():
             self._splitter.granularity = "sentence"
-            self._pieces.put_nowait(f"{piece}\n\n")  # the empty line tells the worker that it is whole
+            # The empty line tells the worker that the piece is complete.
+            self._pieces.put_nowait(f"{piece}\n\n")
             self.is_empty = False
-            self.begun.set()
+            self.ready.set()
 
     def finish(self) -> None:
-        """What is left is spoken too, with or without its punctuation."""
+        """Flush the remaining text, whether or not it ends in punctuation."""
         self._splitter.complete = True
         self.add("")
         self._pieces.put_nowait(None)
-        self.begun.set()
+        self.ready.set()
 
     async def pieces(self) -> AsyncIterator[str]:
         while True:

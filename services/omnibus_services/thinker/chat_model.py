@@ -1,4 +1,4 @@
-"""A chat model on the engine."""
+"""Serves a chat model on the LLM engine: renders and tokenizes the prompt, then streams the reply."""
 
 import asyncio
 import json
@@ -28,14 +28,14 @@ from omnibus_services.thinker.output_parser import CALL, THINK, OutputParser
 from omnibus_services.thinker.template import ChatTemplate
 
 CPU_SLOTS, GPU_SLOTS = 16, 64
-_SETTINGS = {field.name for field in fields(SamplingParams)}
+_SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)}
 
 
-class Router:
-    """Follows a reply's tokens. This one is for a model that writes nothing but text."""
+class TokenRouter:
+    """Routes a reply's tokens to text or to `Codes` frames. This base class treats every token as text."""
 
-    allowed: Tensor | None = None  # a mask for the next token
-    needs = 1  # tokens at the least, to finish what it has begun
+    allowed_tokens: Tensor | None = None  # This vocabulary mask restricts the next token.
+    tokens_needed = 1  # The output in progress needs at least this many more tokens to finish.
     done = False
     skips_special_tokens = True
 
@@ -50,23 +50,25 @@ class Router:
 
 
 class ChatModel:
-    temperature = 1.0  # where neither the checkpoint nor the operator has one
-    control: str | None = None  # as `ChatTemplate` takes it
+    default_temperature = 1.0  # This applies if neither the checkpoint nor the operator sets a temperature.
+    control_token_pattern: str | None = None  # See `ChatTemplate`.
 
     def __init__(
         self, folder: Path, config: Any, tokenizer: Any, engine: LLMEngine, options: ThinkerOptions
     ) -> None:
         self.engine = engine
         self.max_jobs = engine.num_slots
-        self.template = ChatTemplate(tokenizer, self.control)
+        self.template = ChatTemplate(tokenizer, self.control_token_pattern)
         self.capabilities = {"context": engine.context, "tools": self.template.has_tools}
         file = folder / "generation_config.json"
-        generation = json.loads(file.read_bytes()) if file.exists() else {}
-        self._defaults: dict[str, Any] = {"temperature": self.temperature}
-        self._defaults |= {key: generation[key] for key in _SETTINGS if generation.get(key) is not None}
-        self._defaults |= options.model_dump(include=_SETTINGS, exclude_none=True)
-        ends = generation.get("eos_token_id", config.eos_token_id)
-        self.ends = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+        generation_config = json.loads(file.read_bytes()) if file.exists() else {}
+        self._defaults: dict[str, Any] = {"temperature": self.default_temperature}
+        self._defaults |= {
+            key: generation_config[key] for key in _SAMPLING_FIELDS if generation_config.get(key) is not None
+        }
+        self._defaults |= options.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
+        eos = generation_config.get("eos_token_id", config.eos_token_id)
+        self.eos_token_ids = {tokenizer.eos_token_id, *(eos if isinstance(eos, list) else [eos])}
         self._tokenizer = tokenizer.backend_tokenizer
         self._max_tokens = options.max_tokens or engine.context
         self._scheduler = Scheduler(room=engine.num_slots)
@@ -77,92 +79,91 @@ class ChatModel:
             raise invalid_field("logit_bias", f"This model's tokens are 0 to {self.engine.vocab_size - 1}.")
         if request.tool_choice not in ("auto", "none"):
             raise unsupported_field("tool_choice", "A call cannot be forced. Set it to auto or none.")
-        job = await asyncio.to_thread(self.job, request)
+        job = await asyncio.to_thread(self.create_job, request)
         return self._scheduler.run(guard_device(job, "Try again when the worker is less busy."))
 
-    def job(self, request: ChatRequest) -> Job:
-        """Blocks, to tokenize the request."""
+    def create_job(self, request: ChatRequest) -> Job:
+        """Render and tokenize the request, and return its job. This blocks."""
         rendered = self.template.render(request)
-        opens = [THINK] if self.template.has_reasoning else []
-        opens += [CALL] if request.tools and request.tool_choice == "auto" else []
-        inside = THINK if rendered.rstrip().endswith(THINK) else None
-        reader = OutputParser(request.stop, opens, inside, one_call=not request.parallel_tool_calls)
-        return self._answer(request, Prompt(self.fitting_tokens(rendered)), reader)
+        tags = [THINK] if self.template.has_reasoning else []
+        tags += [CALL] if request.tools and request.tool_choice == "auto" else []
+        open_tag = THINK if rendered.rstrip().endswith(THINK) else None
+        parser = OutputParser(request.stop, tags, open_tag, single_tool_call=not request.parallel_tool_calls)
+        return self._reply(request, Prompt(self.tokenize_prompt(rendered)), parser)
 
     def warm_up(self) -> None:
-        """This also leaves the template's own opening in the cache."""
+        """Run one short request, which also puts the template's preamble in the prefix cache."""
         request = ChatRequest.parse({"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2})
-        run_inline(self.job(request))
+        run_inline(self.create_job(request))
 
-    def fitting_tokens(self, rendered: str) -> list[int]:
-        """Tokenizing takes a hundred times a text's size in memory, so a huge one is judged by its start."""
+    def tokenize_prompt(self, rendered: str) -> list[int]:
+        """Tokenize a prompt, and refuse it if it does not fit the context.
+
+        Tokenizing takes a hundred times a text's size in memory, so a huge prompt is judged by its start.
+        """
         start = rendered[: max(32 * self.engine.context, 2**20)]
-        tokens = self.template.tokens(start)
+        tokens = self.template.tokenize(start)
         if len(tokens) >= self.engine.context or start != rendered:
-            raise self.too_long(len(tokens) if start == rendered else f"over {len(tokens)}")
+            raise self.context_error(len(tokens) if start == rendered else f"over {len(tokens)}")
         return tokens
 
-    def too_long(self, count: int | str) -> OmnibusError:
+    def context_error(self, count: int | str) -> OmnibusError:
         return invalid_field(
             "messages",
             f"The prompt has {count} tokens, and the model's context is {self.engine.context}, "
             "its answer included. Leave out earlier turns.",
         )
 
-    def write(
-        self, request: ChatRequest, prompt: Prompt, reader: OutputParser, router: Router
+    def generate_reply(
+        self, request: ChatRequest, prompt: Prompt, parser: OutputParser, router: TokenRouter
     ) -> Generator[Any, Any, End]:
-        """For `yield from` in a job."""
-        settings = request.model_dump(include=_SETTINGS, exclude_none=True)
-        settings["logit_bias"] = {int(token): bias for token, bias in request.logit_bias.items()}
+        """Yield the reply's frames, and return its `End`. Use it with `yield from` in a job."""
+        sampling = request.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
+        sampling["logit_bias"] = {int(token): bias for token, bias in request.logit_bias.items()}
         limit = min(request.max_tokens or self._max_tokens, self.engine.context - len(prompt.tokens))
-        ends = set() if request.ignore_eos else self.ends
-        letters, unsent, cut, mask = (
-            DecodeStream(skip_special_tokens=router.skips_special_tokens),
-            [],
-            False,
-            None,
-        )
-        with self.engine.open_sequence(prompt, SamplingParams(**self._defaults | settings)) as sequence:
-            while not reader.done:
-                if router.allowed is not mask:
-                    self.engine.restrict(sequence, mask := router.allowed)
-                unsent.append(token := (yield from self.engine.next_token(sequence)))
+        eos_token_ids = set() if request.ignore_eos else self.eos_token_ids
+        detokenizer = DecodeStream(skip_special_tokens=router.skips_special_tokens)
+        unsent_ids, truncated, mask = [], False, None
+        with self.engine.open_sequence(prompt, SamplingParams(**self._defaults | sampling)) as sequence:
+            while not parser.done:
+                if router.allowed_tokens is not mask:
+                    self.engine.restrict(sequence, mask := router.allowed_tokens)
+                unsent_ids.append(token := (yield from self.engine.next_token(sequence)))
                 yield from router.route(token)
-                over = token in ends or router.done
-                cut = not over and sequence.num_output_tokens + router.needs > limit
-                is_text = token not in ends and router.is_text(token)
-                written = (letters.step(self._tokenizer, token) or "") if is_text else ""
-                frame = reader.read(written, last=cut or over, cut=cut)
-                if reader.done:
+                finished = token in eos_token_ids or router.done
+                truncated = not finished and sequence.num_output_tokens + router.tokens_needed > limit
+                is_text = token not in eos_token_ids and router.is_text(token)
+                text = (detokenizer.step(self._tokenizer, token) or "") if is_text else ""
+                frame = parser.read(text, last=truncated or finished, truncated=truncated)
+                if parser.done:
                     yield from router.finish()
-                if frame.text or frame.reasoning or frame.tool_calls or reader.done:
-                    frame.token_ids, unsent = unsent, []
+                if frame.text or frame.reasoning or frame.tool_calls or parser.done:
+                    frame.token_ids, unsent_ids = unsent_ids, []
                     yield frame
         usage = Usage(
             input_tokens=len(prompt.tokens),
             output_tokens=sequence.num_output_tokens,
             cached_tokens=sequence.num_cached_tokens,
         )
-        return End(finish_reason="length" if cut and not reader.stopped else "stop", usage=usage)
+        return End(finish_reason="length" if truncated and not parser.stopped else "stop", usage=usage)
 
-    def _answer(self, request: ChatRequest, prompt: Prompt, reader: OutputParser) -> Job:
-        yield (yield from self.write(request, prompt, reader, Router()))
+    def _reply(self, request: ChatRequest, prompt: Prompt, parser: OutputParser) -> Job:
+        yield (yield from self.generate_reply(request, prompt, parser, TokenRouter()))
 
 
-def engine_of(config: Any, weights: Weights, options: ThinkerOptions, prefix: str = "") -> LLMEngine:
-    """Build it last, since its cache takes a share of the memory that is left."""
+def build_engine(config: Any, weights: Weights, options: ThinkerOptions, prefix: str = "") -> LLMEngine:
+    """Build the LLM engine. Call this last, since its KV cache takes a share of the memory that is left."""
     if getattr(config, "quantization_config", None):
         raise SetupError(
             "The checkpoint is quantized. Serve the plain one, or forward to a server that runs it."
         )
-    placement, decoder = weights.placement, Backbone(config, weights, f"{prefix}model")
+    placement, backbone = weights.placement, Backbone(config, weights, f"{prefix}model")
     tied = config.tie_word_embeddings
-    head = linear(decoder.embed.rows, None, placement) if tied else weights.linear(f"{prefix}lm_head")
+    head = linear(backbone.embed.rows, None, placement) if tied else weights.linear(f"{prefix}lm_head")
     weights.check_all_taken("lm_head.weight", "rotary_emb.inv_freq")
     slots = options.max_batch or (CPU_SLOTS if placement.device.type == "cpu" else GPU_SLOTS)
     context = min(options.max_context or config.max_position_embeddings, config.max_position_embeddings)
     size = size_kv_cache(
-        decoder.config, placement, slots, context, options.cache_megabytes, shrink=not options.max_context
+        backbone.config, placement, slots, context, options.cache_megabytes, shrink=not options.max_context
     )
-    return LLMEngine(decoder, head, placement, *size)
+    return LLMEngine(backbone, head, placement, *size)

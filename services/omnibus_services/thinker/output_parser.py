@@ -1,4 +1,4 @@
-"""Sorts what a model writes, as it writes it, into its answer, its reasoning and its tool calls."""
+"""Parses a model's streamed output into its answer, its reasoning and its tool calls."""
 
 import json
 import secrets
@@ -12,82 +12,93 @@ from omnibus.protocol.frames import Text
 THINK, CALL = "<think>", "<tool_call>"
 
 
-def _split(text: str, marks: Iterable[str]) -> tuple[str, str | None, str]:
-    """What is surely before any mark, the first mark if one is whole, and the rest, which may begin one."""
-    marks = list(marks)
-    if found := [(at, mark) for mark in marks if (at := text.find(mark)) >= 0]:
-        at, mark = min(found)
-        return text[:at], mark, text[at + len(mark) :]
-    starts = range(max(len(text) - max(map(len, marks), default=0), 0), len(text))
-    at = next((at for at in starts if any(mark.startswith(text[at:]) for mark in marks)), len(text))
-    return text[:at], None, text[at:]
+def _split_at_marker(text: str, markers: Iterable[str]) -> tuple[str, str | None, str]:
+    """Split text into what precedes the first marker, that marker, and the rest.
+
+    If no marker is complete, the marker is None and the rest is the suffix that may yet become one.
+    """
+    markers = list(markers)
+    if found := [(index, marker) for marker in markers if (index := text.find(marker)) >= 0]:
+        index, marker = min(found)
+        return text[:index], marker, text[index + len(marker) :]
+    starts = range(max(len(text) - max(map(len, markers), default=0), 0), len(text))
+    index = next(
+        (index for index in starts if any(marker.startswith(text[index:]) for marker in markers)), len(text)
+    )
+    return text[:index], None, text[index:]
 
 
 class OutputParser:
     def __init__(
         self,
         stops: Sequence[str],
-        opens: Sequence[str],
-        inside: str | None,
-        one_call: bool,
-        dropped: Sequence[str] = (),
-        read_call: Callable[[str], dict[str, Any] | None] | None = None,
+        tags: Sequence[str],
+        open_tag: str | None,
+        single_tool_call: bool,
+        dropped_tags: Sequence[str] = (),
+        parse_tool_call: Callable[[str], dict[str, Any] | None] | None = None,
     ) -> None:
-        """`opens` are the tags that mean something here, and `inside` is one that the prompt left open.
+        """`tags` are the opening tags to recognise, and `open_tag` is one that the prompt left open.
 
-        What stands in another of them than thinking or a call is `noted`. Those in `dropped` just go.
+        The content of any tag other than reasoning or a tool call goes to `tag_contents`. The `dropped_tags`
+        are removed, and their content stays in the text.
         """
-        self.noted: dict[str, str] = defaultdict(str)
-        self.has_answered = False  # with any text
-        self._dropped = dropped
-        self._read_call = read_call or _json_call
+        self.tag_contents: dict[str, str] = defaultdict(str)
+        self.has_answered = False  # The answer has had some text besides whitespace.
+        self._dropped_tags = dropped_tags
+        self._parse_tool_call = parse_tool_call or _parse_json_tool_call
         self.done = False
-        self.stopped = False  # by one of `stops`
+        self.stopped = False  # A stop string ended the output.
         self._stops = stops
-        self._opens = opens
-        self._inside = inside
-        self._one_call = one_call
-        self._before_stop = ""
-        self._unsorted = ""
-        self._after_tag = inside is not None  # the line breaks around a tag are no part of the text
+        self._tags = tags
+        self._open_tag = open_tag
+        self._single_tool_call = single_tool_call
+        self._partial_stop = ""
+        self._buffer = ""
+        # The line breaks after a tag are not part of the text.
+        self._after_tag = open_tag is not None
 
-    def read(self, written: str, last: bool = False, cut: bool = False) -> Text:
-        """All that `written` settles. `last` settles the rest too, and `cut` says that a limit ended it."""
-        sure, stop, self._before_stop = _split(self._before_stop + written, self._stops)
+    def read(self, text: str, last: bool = False, truncated: bool = False) -> Text:
+        """Parse more text, and return all that is now unambiguous.
+
+        `last` flushes the rest too, and `truncated` says that a token limit ended the output.
+        """
+        confirmed, stop, self._partial_stop = _split_at_marker(self._partial_stop + text, self._stops)
         self.stopped = stop is not None
         self.done = last or self.stopped
-        self._unsorted += sure + (self._before_stop if last and not stop else "")
+        self._buffer += confirmed + (self._partial_stop if last and not stop else "")
         frame = Text(text="")
-        while self._sort(frame, cut or self.stopped):
+        while self._parse_next(frame, truncated or self.stopped):
             pass
         self.has_answered |= bool(frame.text.strip())
         return frame
 
-    def _sort(self, frame: Text, cut: bool) -> bool:
-        """Moves the next stretch into the frame, and tells whether a tag ended it."""
-        marks = [f"</{self._inside[1:]}"] if self._inside else [*self._opens, *self._dropped]
-        before, tag, rest = _split(self._unsorted, marks)
+    def _parse_next(self, frame: Text, truncated: bool) -> bool:
+        """Move the text up to the next tag into the frame, and return whether there was a tag."""
+        markers = [f"</{self._open_tag[1:]}"] if self._open_tag else [*self._tags, *self._dropped_tags]
+        before, tag, rest = _split_at_marker(self._buffer, markers)
         if self.done and not tag:
-            before, rest = self._unsorted, ""
-        if self._inside == CALL:
-            if not tag and not (self.done and not cut):
+            before, rest = self._buffer, ""
+        if self._open_tag == CALL:
+            if not tag and not (self.done and not truncated):
                 return False
-            if call := self._read_call(before):
+            if call := self._parse_tool_call(before):
                 frame.tool_calls = [*(frame.tool_calls or ()), call]
-                if self._one_call:
+                if self._single_tool_call:
                     self.done, rest = True, ""
-        elif self._inside and self._inside != THINK:
-            self.noted[self._inside] += before
+        elif self._open_tag and self._open_tag != THINK:
+            self.tag_contents[self._open_tag] += before
         else:
             before = before.lstrip() if self._after_tag else before
             self._after_tag &= not before
-            if self._inside == THINK and before:
+            if self._open_tag == THINK and before:
                 frame.reasoning = (frame.reasoning or "") + before
             else:
                 frame.text += before
-        self._unsorted = rest
+        self._buffer = rest
         if tag:
-            self._inside, self._after_tag = None if self._inside or tag in self._dropped else tag, True
+            self._open_tag = None if self._open_tag or tag in self._dropped_tags else tag
+            self._after_tag = True
         return tag is not None
 
 
@@ -100,9 +111,9 @@ def tool_call(name: str, arguments: Any) -> dict[str, Any]:
     }
 
 
-def _json_call(written: str) -> dict[str, Any]:
+def _parse_json_tool_call(text: str) -> dict[str, Any]:
     try:
-        call = json.loads(written)
+        call = json.loads(text)
     except ValueError:
         call = None
     match call:

@@ -1,4 +1,4 @@
-"""The `thinker` stage: any family's adapter, served."""
+"""The `thinker` stage, which serves any family's chat model."""
 
 import asyncio
 from typing import Any, Protocol
@@ -44,4 +44,4 @@ class ThinkerStage:
         return await self._thinker.answer(request)
 
 
-serving = ThinkerStage  # what the registry asks of a stage
+serving = ThinkerStage  # The registry looks for this name in every stage.

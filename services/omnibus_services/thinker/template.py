@@ -1,4 +1,4 @@
-"""A chat as the tokens that its model was trained on."""
+"""Renders a chat with its model's chat template, and tokenizes it."""
 
 import json
 import re
@@ -10,12 +10,12 @@ from omnibus.errors import SetupError, invalid_field, unsupported_field
 from omnibus.protocol.requests.chat import AudioPart, ChatRequest, ContentPart, Message, TextPart
 from omnibus_services.engine.loading.tokenizer import unwrap_tokenizer
 
-_WORD_JOINER = "\u2060"  # which has no width
+_WORD_JOINER = "\u2060"  # This character is invisible.
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, control: str | None = None) -> None:
-        """`control` is a pattern for the tokens that no caller may write; else they are the special ones."""
+    def __init__(self, tokenizer: Any, control_token_pattern: str | None = None) -> None:
+        """The pattern matches the tokens that a caller may not write, by default the special tokens."""
         if not tokenizer.chat_template:
             raise SetupError(
                 f"{tokenizer.name_or_path} has no chat template. Serve its instruction-tuned version."
@@ -26,10 +26,12 @@ class ChatTemplate:
         self.has_tools = "tools" in source and "<tool_call>" in source
         self.has_reasoning = "</think>" in source
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        self._special = re.compile(control or "|".join(map(re.escape, special)) or "(?!)")
+        self._control_tokens = re.compile(
+            control_token_pattern or "|".join(map(re.escape, special)) or "(?!)"
+        )
 
-    def render(self, request: ChatRequest, *own_tools: dict[str, Any]) -> str:
-        """`own_tools` are the model's, so their descriptions may hold its tokens."""
+    def render(self, request: ChatRequest, *builtin_tools: dict[str, Any]) -> str:
+        """Render the prompt. `builtin_tools` are the model's own, so their control tokens are not escaped."""
         tools = request.tools if request.tool_choice != "none" else None
         if not self.has_tools:
             problem = "This model's template has no tools in Qwen's form. Leave them out, or use another."
@@ -39,8 +41,8 @@ class ChatTemplate:
                 raise unsupported_field("messages", problem)
         try:
             rendered: str = self._tokenizer.apply_chat_template(
-                self._as_text(list(map(_for_template, request.messages))),
-                tools=[*self._as_text(tools or []), *own_tools] or None,
+                self._escape(list(map(_template_message, request.messages))),
+                tools=[*self._escape(tools or []), *builtin_tools] or None,
                 add_generation_prompt=True,
                 tokenize=False,
                 **request.chat_template_kwargs,
@@ -49,28 +51,29 @@ class ChatTemplate:
             raise invalid_field("messages", f"The model's chat template refuses them: {error}") from None
         return rendered
 
-    def tokens(self, rendered: str) -> list[int]:
-        """Unlike `encode`, a batch lets the other threads run meanwhile."""
+    def tokenize(self, rendered: str) -> list[int]:
+        """Tokenize the text as a batch of one, since `encode` would hold the GIL."""
         (encoding,) = self._encoder.encode_batch_fast([rendered], add_special_tokens=False)
         return list(encoding.ids)
 
-    def _as_text(self, value: Any) -> Any:
-        """A caller who writes a control token's name gets those letters, and cannot end a turn with it."""
+    def _escape(self, value: Any) -> Any:
+        """Escape control tokens, so that a caller who writes one gets plain text and cannot end a turn."""
         match value:
             case str():
-                return self._special.sub(lambda name: name[0][0] + _WORD_JOINER + name[0][1:], value)
+                return self._control_tokens.sub(lambda name: name[0][0] + _WORD_JOINER + name[0][1:], value)
             case list():
-                return list(map(self._as_text, value))
+                return list(map(self._escape, value))
             case dict():
-                return {self._as_text(key): self._as_text(item) for key, item in value.items()}
+                return {self._escape(key): self._escape(item) for key, item in value.items()}
         return value
 
 
-def _for_template(message: Message) -> dict[str, Any]:
+def _template_message(message: Message) -> dict[str, Any]:
     fields = message.as_text()
     if message.role == "user" and not all(isinstance(part, TextPart) for part in message.content):
         fields["content"] = list(map(_placeholder, message.content))
-    for call in fields.get("tool_calls", ()):  # templates write the arguments as JSON themselves
+    # Templates serialize the arguments to JSON themselves.
+    for call in fields.get("tool_calls", ()):
         try:
             call["function"]["arguments"] = json.loads(call["function"]["arguments"] or "{}")
         except (ValueError, RecursionError):

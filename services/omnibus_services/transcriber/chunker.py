@@ -1,57 +1,59 @@
-"""A recording of up to two hours, as windows that end in pauses."""
+"""Splits a recording of up to two hours into windows that end in pauses."""
 
 import numpy as np
 
 from omnibus.encoders import Samples
 from omnibus.errors import OmnibusError, invalid_field
 from omnibus_services.media.audio_io import decode_mono_chunks, is_longer_than
-from omnibus_services.media.vad import FRAME, RATE, powers
+from omnibus_services.media.vad import FRAME_SAMPLES, SAMPLE_RATE, frame_powers
 
 WINDOW_SECONDS = 30
 MAX_SECONDS = 2 * 3600
 
-_WINDOW = WINDOW_SECONDS * RATE
+_WINDOW_SAMPLES = WINDOW_SECONDS * SAMPLE_RATE
 _EARLIEST_CUT_SECONDS = 18
 _PAUSE_FRAMES = 15
 
 
 class AudioChunker:
-    """Its methods decode, and so block."""
+    """Holds the next window of a recording. The constructor and `advance` decode audio, so they block."""
 
     def __init__(self, file: bytes) -> None:
         if is_longer_than(file, "file", MAX_SECONDS):
-            raise _too_long()
-        self.position = 0  # in samples
-        self._pieces = decode_mono_chunks(file, "file", RATE)
-        self._ahead = np.empty(0, np.float32)
+            raise _too_long_error()
+        self.position = 0  # samples
+        self._chunks = decode_mono_chunks(file, "file", SAMPLE_RATE)
+        self._buffer = np.empty(0, np.float32)
         self.advance(0)
         if self.ended:
             raise invalid_field("file", "The file holds no audio.")
 
     @property
     def ended(self) -> bool:
-        return not len(self._ahead)
+        return not len(self._buffer)
 
     @property
     def window(self) -> Samples:
-        """What comes next: all of it, or up to the quietest stretch late in a window, so no word is cut."""
-        if len(self._ahead) <= _WINDOW:
-            return self._ahead
-        earliest = _EARLIEST_CUT_SECONDS * RATE
-        stretches = np.convolve(powers(self._ahead[earliest:_WINDOW]), np.ones(_PAUSE_FRAMES), "valid")
-        quietest = int(np.argmin(stretches))
-        return self._ahead[: earliest + (quietest + _PAUSE_FRAMES // 2) * FRAME]
+        """Return all the remaining audio if it fits, or else cut at a late pause so that no word is split."""
+        if len(self._buffer) <= _WINDOW_SAMPLES:
+            return self._buffer
+        earliest = _EARLIEST_CUT_SECONDS * SAMPLE_RATE
+        pause_powers = np.convolve(
+            frame_powers(self._buffer[earliest:_WINDOW_SAMPLES]), np.ones(_PAUSE_FRAMES), "valid"
+        )
+        quietest = int(np.argmin(pause_powers))
+        return self._buffer[: earliest + (quietest + _PAUSE_FRAMES // 2) * FRAME_SAMPLES]
 
     def advance(self, samples: int) -> None:
         self.position += samples
-        if self.position > (MAX_SECONDS + 1) * RATE:  # its packets have understated it
-            raise _too_long()
-        pieces, length = [self._ahead[samples:]], len(self._ahead) - samples
-        while length <= _WINDOW and (piece := next(self._pieces, None)) is not None:
-            pieces.append(np.nan_to_num(piece, posinf=0, neginf=0))
-            length += len(piece)
-        self._ahead = np.concatenate(pieces)
+        if self.position > (MAX_SECONDS + 1) * SAMPLE_RATE:  # The file's packets understated its duration.
+            raise _too_long_error()
+        chunks, length = [self._buffer[samples:]], len(self._buffer) - samples
+        while length <= _WINDOW_SAMPLES and (chunk := next(self._chunks, None)) is not None:
+            chunks.append(np.nan_to_num(chunk, posinf=0, neginf=0))
+            length += len(chunk)
+        self._buffer = np.concatenate(chunks)
 
 
-def _too_long() -> OmnibusError:
+def _too_long_error() -> OmnibusError:
     return OmnibusError("too_large", "file: The recording lasts over two hours. Send it in parts.", "file")

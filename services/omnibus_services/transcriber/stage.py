@@ -1,4 +1,4 @@
-"""The `transcriber` stage: any family's adapter, served."""
+"""The `transcriber` stage, which serves any family's speech-to-text model."""
 
 import asyncio
 from typing import Any, Protocol
@@ -15,12 +15,12 @@ from omnibus_services.transcriber.chunker import AudioChunker
 
 class Transcriber(Protocol):
     capabilities: dict[str, Any]
-    max_jobs: int  # which it has the memory for
+    max_jobs: int  # The model has memory for this many jobs.
 
     def check(self, request: TranscriptionRequest) -> None:
         """Refuse what the model cannot do, before the request queues."""
 
-    def transcribe(self, request: TranscriptionRequest, tape: AudioChunker) -> Job:
+    def transcribe(self, request: TranscriptionRequest, chunker: AudioChunker) -> Job:
         """Yield a `Text` for each segment, then an `End` whose result has the language."""
 
 
@@ -37,9 +37,9 @@ class TranscriberStage:
         refuse_more(next_input)
         request = validate_fields(TranscriptionRequest, fields)
         await asyncio.to_thread(self._transcriber.check, request)
-        tape = await asyncio.to_thread(AudioChunker, request.file)
-        job = self._transcriber.transcribe(request, tape)
+        chunker = await asyncio.to_thread(AudioChunker, request.file)
+        job = self._transcriber.transcribe(request, chunker)
         return self._scheduler.run(guard_device(job, "Try again when the worker is less busy."))
 
 
-serving = TranscriberStage  # what the registry asks of a stage
+serving = TranscriberStage  # The registry looks for this name in every stage.

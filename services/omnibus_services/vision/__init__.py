@@ -1,1 +1,1 @@
-"""The `vision` stage: pictures from a prompt, by any text-to-image pipeline of diffusers."""
+"""The `vision` stage: images from a prompt, by any of diffusers' text-to-image pipelines."""

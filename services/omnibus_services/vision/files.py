@@ -1,4 +1,4 @@
-"""Finds a checkpoint and its LoRAs. Its worker downloads the weights, as diffusers knows which it needs."""
+"""Finds a checkpoint and its LoRAs on disk, or downloads them."""
 
 from pathlib import Path
 
@@ -8,17 +8,18 @@ from omnibus.errors import SetupError
 from omnibus_services.hub import hub_file, pipeline_folder
 from omnibus_services.spec import ModelSpec
 
-LORA_FILE = "pytorch_lora_weights.safetensors"  # as diffusers saves one
+LORA_FILE = "pytorch_lora_weights.safetensors"  # diffusers saves a LoRA under this name.
 
 
 class Options(BaseModel):
-    loras: dict[str, str] = {}  # by name: a file, a folder, a hub id, or a hub id and a file in it
-    max_pixels: int = Field(default=2048 * 2048, ge=1)  # of one picture
+    # Each name maps to a file, a folder, a hub id, or a hub id followed by a file in it.
+    loras: dict[str, str] = {}
+    max_pixels: int = Field(default=2048 * 2048, ge=1)  # This limit applies to each image.
     variant: str | None = None
 
 
 def fetch(spec: ModelSpec) -> dict[str, Path]:
-    """The file of each LoRA."""
+    """Download the checkpoint and the LoRAs, and return each LoRA's file by name."""
     options = Options(**spec.options)
     loras = {name: _lora_file(name, source) for name, source in options.loras.items()}
     pipeline_folder(spec.source, options.variant)

@@ -1,4 +1,4 @@
-"""The `vision` stage, served."""
+"""The `vision` stage, which serves a text-to-image pipeline."""
 
 from typing import Any
 
@@ -13,20 +13,19 @@ from omnibus_services.vision.adapter import ImageAdapter
 
 class VisionStage:
     stage = "vision"
-    max_jobs = (
-        2  # a pipeline runs one request at a time; the other is the one whose pictures are on their way
-    )
+    # A pipeline runs one request at a time, while the previous request's images are being sent.
+    max_jobs = 2
 
-    def __init__(self, painter: ImageAdapter, client: Client) -> None:
-        self.capabilities = painter.capabilities
-        self._painter = painter
+    def __init__(self, adapter: ImageAdapter, client: Client) -> None:
+        self.capabilities = adapter.capabilities
+        self._adapter = adapter
         self._scheduler = Scheduler()
 
     async def accept(self, fields: dict[str, Any], next_input: NextInput | None) -> Frames:
         refuse_more(next_input)
         request = validate_fields(ImageRequest, fields)
-        self._painter.check(request)
-        return self._scheduler.run(guard_device(self._painter.paint(request), "Lower `size` or `n`."))
+        self._adapter.check(request)
+        return self._scheduler.run(guard_device(self._adapter.generate(request), "Lower `size` or `n`."))
 
 
-serving = VisionStage  # what the registry asks of a stage
+serving = VisionStage  # The registry looks for this name in every stage.

@@ -16,7 +16,7 @@ from omnibus import Audio, Client, End, OmnibusError, Progress
 from omnibus.errors import SetupError
 from omnibus_services.audio_diffusion.stable_audio import adapter
 from omnibus_services.audio_diffusion.stable_audio.files import REPOSITORY
-from omnibus_services.audio_diffusion.stable_audio.network import Transformer, decoder_layers
+from omnibus_services.audio_diffusion.stable_audio.network import StableAudioDiT, decoder_layers
 from omnibus_services.audio_diffusion.stage import SoundStage
 from omnibus_services.engine.codec.chunked_decode import decode_chunk
 from omnibus_services.registry import family_of
@@ -60,14 +60,14 @@ def steps(monkeypatch):
         def before(self, rows):
             pass
 
-    seen, step = Steps(), Transformer.step
+    seen, step = Steps(), StableAudioDiT.step
 
     def watched(self, latents, *rest):
         seen.before(len(latents))
         seen.append(len(latents))
         return step(self, latents, *rest)
 
-    monkeypatch.setattr(Transformer, "step", watched)
+    monkeypatch.setattr(StableAudioDiT, "step", watched)
     return seen
 
 
@@ -112,13 +112,13 @@ async def test_it_gives_the_waveform_of_diffusers(checkpoint, fields):
 
 
 async def test_with_a_part_broken_it_does_not(checkpoint, monkeypatch):
-    condition = Transformer.condition
+    condition = StableAudioDiT.condition
 
     def keys_and_values_swapped(self, *inputs):
         lead, memory = condition(self, *inputs)
         return lead, memory.flip(2)
 
-    monkeypatch.setattr(Transformer, "condition", keys_and_values_swapped)
+    monkeypatch.setattr(StableAudioDiT, "condition", keys_and_values_swapped)
     ours = await waveform(stage_of(checkpoint), REQUESTS[0])
     assert difference(ours, expected(pipeline_of(checkpoint), REQUESTS[0])) > 1e-2
 
@@ -157,14 +157,16 @@ async def test_requests_at_different_steps_share_a_pass_and_equal_themselves_alo
 
 async def test_padded_to_buckets_it_gives_the_same_from_the_same_buffers(checkpoint, steps, monkeypatch):
     alone = [await waveform(stage_of(checkpoint), request) for request in REQUESTS[:3]]
-    place, step, addresses = adapter.place, Transformer.step, set()
+    place, step, addresses = adapter.choose_placement, StableAudioDiT.step, set()
 
     def noting_addresses(self, *inputs):
         addresses.add(tuple(tensor.data_ptr() for tensor in inputs))
         return step(self, *inputs)
 
-    monkeypatch.setattr(Transformer, "step", noting_addresses)
-    monkeypatch.setattr(adapter, "place", lambda *a, **k: dataclasses.replace(place(*a, **k), graphs=True))
+    monkeypatch.setattr(StableAudioDiT, "step", noting_addresses)
+    monkeypatch.setattr(
+        adapter, "choose_placement", lambda *a, **k: dataclasses.replace(place(*a, **k), graphs=True)
+    )
     steps.before = lambda rows: time.sleep(0.05)
     for together, by_itself in zip(await staggered(stage_of(checkpoint), REQUESTS[:3]), alone, strict=True):
         assert difference(together, by_itself) < 1e-4
@@ -177,9 +179,9 @@ async def test_what_does_not_change_between_steps_is_computed_once(checkpoint):
     model = pipeline.transformer
     for module in (model.cross_attention_proj, model.global_proj, model.transformer_blocks[1].attn2.to_k):
         module.register_forward_hook(lambda module, *_: calls.append(module))
-    placement = adapter.place(ModelSpec("sound", "", "cpu"), torch.float16)
+    placement = adapter.choose_placement(ModelSpec("sound", "", "cpu"), torch.float16)
     pipeline.vae.requires_grad_(False)
-    await waveform(SoundStage(adapter.StableAudio(pipeline, placement, 8), Client()), REQUESTS[0])
+    await waveform(SoundStage(adapter.StableAudioAdapter(pipeline, placement, 8), Client()), REQUESTS[0])
     assert len(calls) == 3
 
 
@@ -282,7 +284,7 @@ def test_the_real_size_builds_and_steps_without_reading_a_value():
         latents, context, timing = torch.empty(2, 64, 1024), torch.empty(2, 130, 768), torch.empty(2, 1, 1536)
     # As the model's paper gives them, in millions.
     assert [round(module.num_parameters() / 1e6) for module in (model, vae)] == [1057, 156]
-    transformer = Transformer(model)
+    transformer = StableAudioDiT(model)
     prediction = transformer.step(latents, latents[:, 0, 0], *transformer.condition(context, timing))
     assert prediction.shape == latents.shape
     assert decode_chunk(decoder_layers(vae.decoder), latents, RATE, 6 * RATE).shape == (2, 2, 5 * RATE)

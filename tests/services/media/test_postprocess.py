@@ -8,15 +8,15 @@ RATE = 22_050
 TONE = (0.5 * np.sin(2 * np.pi * 200 * np.arange(4 * RATE) / RATE)).astype(np.float32)
 
 
-def shaped(rate, speed, cuts, samples=TONE):
-    shaper = Postprocessor(RATE, rate, speed)
-    return np.concatenate([*map(shaper.shape, np.split(samples, cuts)), shaper.finish()])
+def postprocess(rate, speed, cuts, samples=TONE):
+    postprocessor = Postprocessor(RATE, rate, speed)
+    return np.concatenate([*map(postprocessor.process, np.split(samples, cuts)), postprocessor.finish()])
 
 
 @pytest.mark.parametrize("speed", [0.25, 0.7, 1, 1.3, 2.5, 4])
 @pytest.mark.parametrize("rate", [8_000, 22_050, 24_000, 44_101])
 def test_length_follows_the_speed_and_pitch_stays(rate, speed):
-    samples = shaped(rate, speed, [7000, 30_000])
+    samples = postprocess(rate, speed, [7000, 30_000])
     assert len(samples) / rate == pytest.approx(4 / speed, rel=0.02, abs=0.03)
     assert pitch(samples, rate) == pytest.approx(200, rel=0.03)
 
@@ -24,5 +24,5 @@ def test_length_follows_the_speed_and_pitch_stays(rate, speed):
 @pytest.mark.parametrize(("rate", "speed"), [(24_000, 1), (8_000, 0.3), (22_050, 1.5), (44_101, 4)])
 def test_the_result_does_not_depend_on_the_chunks(rate, speed):
     noisy = TONE + np.random.default_rng(0).normal(0, 0.1, len(TONE)).astype(np.float32)
-    expected = shaped(rate, speed, [], noisy)
-    np.testing.assert_array_equal(shaped(rate, speed, [256, 7168, 9984, 60_160], noisy), expected)
+    expected = postprocess(rate, speed, [], noisy)
+    np.testing.assert_array_equal(postprocess(rate, speed, [256, 7168, 9984, 60_160], noisy), expected)

@@ -44,7 +44,7 @@ async def off_the_makers(stage, name, voice):
 
 @each_checkpoint
 @each_device
-async def test_windows_join_into_the_makers_one_pass(load, name, device):
+async def test_chunks_join_into_the_makers_one_pass(load, name, device):
     stage = load("audio-decoder", name, device)
     for voice in VOICES:
         assert (RECORDED[f"{name} {voice}"].std() > 0.02, np.abs(RECORDED[f"{name} {voice}"]).max() < 1) == (
@@ -64,14 +64,14 @@ async def test_with_a_part_of_the_vocoder_broken_they_do_not(load, break_tensor,
 
 async def test_nor_with_too_little_context(load):
     stage = load("audio-decoder")
-    stage._vocoder.fixed.layers[2].ahead = 0
+    stage._vocoder.fixed.layers[2].right_context = 0
     assert await off_the_makers(stage, "usual", "fixed") > 1e-3
 
 
 @each_checkpoint
-def test_a_window_sees_every_unit_that_its_samples_depend_on(load, name):
+def test_a_chunk_sees_every_unit_that_its_samples_depend_on(load, name):
     vocoder = load("audio-decoder", name)._vocoder
-    (units, speaker, start, stop) = vocoder.window(Voice("fkms"), list(range(200)), 96, 97).argument
+    (units, speaker, start, stop) = vocoder.chunk_call(Voice("fkms"), list(range(200)), 96, 97).argument
     inputs = vocoder.fixed.inputs(torch.arange(200)[None], speaker[None]).clone()
     # NaN spreads as far as any layer sees.
     inputs[..., : units[0]] = inputs[..., units[-1] + 1 :] = torch.nan
@@ -97,12 +97,12 @@ async def test_speech_starts_while_units_are_still_to_come_and_is_the_same(load)
     np.testing.assert_array_equal(np.concatenate(chunks), (await spoken(stage, codes=UNITS)).samples)
 
 
-async def test_requests_share_windows_and_each_equal_their_run_alone(load, monkeypatch):
+async def test_requests_share_chunks_and_each_equal_their_run_alone(load, monkeypatch):
     stage = load("audio-decoder")
     voices = [{"voice": "MHWJ"}, {}, {"voice": "mphw"}, VOICES["cloned"]] * 2
     requests = [voice | {"codes": UNITS[n : 20 + n]} for n, voice in enumerate(voices)]
     alone = [await spoken(stage, request) for request in requests]
-    passes = watch(monkeypatch, audio_decoder, "decode_window")
+    passes = watch(monkeypatch, audio_decoder, "decode_chunk")
     together = await asyncio.gather(*(spoken(stage, request) for request in requests))
     assert list(map(alike, alone, together)) == [True] * 8
     assert max(len(inputs) for _, inputs, *_ in passes) > 2
@@ -163,7 +163,7 @@ async def test_pictures_share_steps_and_each_equal_their_run_alone(load, monkeyp
         {"size": "30x20"},
     ]
 
-    async def painted(seed, fields):
+    async def decode_image(seed, fields):
         request = {"codes": CODES[seed:] + CODES[:seed], "seed": seed, "num_inference_steps": 9} | fields
         *steps, image, _ = [frame async for frame in await stage.accept(request, None)]
         assert steps[-1] == Progress(
@@ -171,9 +171,9 @@ async def test_pictures_share_steps_and_each_equal_their_run_alone(load, monkeyp
         )
         return image.pixels.astype(int)
 
-    alone = [await painted(*numbered) for numbered in enumerate(settings)]
+    alone = [await decode_image(*numbered) for numbered in enumerate(settings)]
     passes = watch(monkeypatch, stage._decoder._denoiser, "_network")
-    together = await asyncio.gather(*(painted(*numbered) for numbered in enumerate(settings)))
+    together = await asyncio.gather(*(decode_image(*numbered) for numbered in enumerate(settings)))
     assert max(map(difference, alone, together)) <= 1
     assert max(len(latents) for latents, *_ in passes) == 3
     assert [pixels.shape for pixels in alone[2:]] == [(64, 64, 3), (96, 48, 3), (20, 30, 3)]

@@ -13,8 +13,8 @@ from PIL import Image
 
 from omnibus import ChatRequest, Codes, OmnibusError, Text
 from omnibus_services.omni.hyperclovax.files import Options
-from omnibus_services.omni.hyperclovax.routing import TagReader, TokenRouter
-from omnibus_services.omni.hyperclovax.thinker import Thinker
+from omnibus_services.omni.hyperclovax.routing import OmniTokenRouter, TagReader
+from omnibus_services.omni.hyperclovax.thinker import HyperClovaxThinker
 from omnibus_services.runtime.jobs import run_inline_for_result
 from tests.parity.recorded_hyperclovax import FILE, INPUTS, thinned
 from tests.support.checkpoints.hyperclovax import taught, thinker
@@ -41,7 +41,7 @@ def recording(file):
     return {"type": "input_audio", "input_audio": {"data": file}}
 
 
-def asking(*parts, role="user", **fields):
+def chat_fields(*parts, role="user", **fields):
     content = [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
     return {"messages": [{"role": role, "content": content}], "codes": True} | fields
 
@@ -58,10 +58,10 @@ async def answer(stage, request):
 def encoded(model, name):
     if name == "seen":
         return run_inline_for_result(
-            model.seeing.encode(model.seeing.prepared(Image.fromarray(INPUTS["pixels"])))
+            model.vision_encoder.encode(model.vision_encoder.preprocess(Image.fromarray(INPUTS["pixels"])))
         )
-    units, vectors = run_inline_for_result(model.hearing.encode(INPUTS[name]))
-    assert (len(units), len(vectors)) == model.hearing.lengths(INPUTS[name])
+    units, vectors = run_inline_for_result(model.audio_encoder.encode(INPUTS[name]))
+    assert (len(units), len(vectors)) == model.audio_encoder.token_counts(INPUTS[name])
     return units, vectors
 
 
@@ -101,31 +101,34 @@ def test_with_a_part_broken_they_are_not(load, break_tensor, name, tensor, part)
 
 async def test_media_enter_twice_and_the_reply_is_that_of_transformers(load, checkpoint, monkeypatch):
     stage = load("thinker")
-    model, request = stage._thinker, asking(RECORDING, "What is this?", PICTURE, temperature=0, max_tokens=12)
+    model, request = (
+        stage._thinker,
+        chat_fields(RECORDING, "What is this?", PICTURE, temperature=0, max_tokens=12),
+    )
     vocabulary, prompt = model.vocabulary, taught.prompt_of(model, request)
     (units, _), (codes, _) = (
-        run_inline_for_result(model.hearing.encode(np.zeros(16_000, np.float32))),
+        run_inline_for_result(model.audio_encoder.encode(np.zeros(16_000, np.float32))),
         encoded(model, "seen"),
     )
-    assert sum(token in vocabulary.units for token in prompt.tokens) == len(units) == 25
-    start = prompt.tokens.index(vocabulary.picture_start)
+    assert sum(token in vocabulary.audio_units for token in prompt.tokens) == len(units) == 25
+    start = prompt.tokens.index(vocabulary.image_start)
     ratio, *grid, grid_end, end = prompt.tokens[start + 1 : start + 760]
-    assert (vocabulary.ratios[ratio], grid_end, end) == ("9:6", vocabulary.grid_end, vocabulary.picture_end)
+    assert (vocabulary.ratios[ratio], grid_end, end) == ("9:6", vocabulary.grid_end, vocabulary.image_end)
     rows = np.reshape(grid, (27, 28))
-    assert (set(rows[:, -1]), (rows[:, :-1] - vocabulary.codes.start).ravel().tolist()) == (
+    assert (set(rows[:, -1]), (rows[:, :-1] - vocabulary.image_codes.start).ravel().tolist()) == (
         {vocabulary.row_end},
         codes,
     )
-    for kind, medium, length in zip(("audio", "image"), prompt.media, (25, 35), strict=True):
-        around = prompt.tokens[medium.start - 1], prompt.tokens[medium.start + length]
-        assert (around, len(medium.embeddings)) == (
-            tuple(vocabulary.named(f"{kind}_{n}") for n in ("start", "end")),
+    for kind, item, length in zip(("audio", "image"), prompt.media, (25, 35), strict=True):
+        around = prompt.tokens[item.start - 1], prompt.tokens[item.start + length]
+        assert (around, len(item.embeddings)) == (
+            tuple(vocabulary.token_id(f"{kind}_{n}") for n in ("start", "end")),
             length,
         )
 
     llama, barred = (
         taught.llama_of(checkpoint("usual")),
-        (~vocabulary.without_pictures).nonzero()[:, 0].tolist(),
+        (~vocabulary.no_image_mask).nonzero()[:, 0].tolist(),
     )
     with torch.no_grad():
         (expected,) = llama.generate(
@@ -142,7 +145,7 @@ async def test_media_enter_twice_and_the_reply_is_that_of_transformers(load, che
 async def test_a_prefix_is_reused_up_to_a_medium_that_differs(load):
     stage, other = load("thinker"), picture(png(255 - INPUTS["pixels"]))
     usages = [
-        (await answer(stage, asking(each, "Hm?", max_tokens=1)))[2].usage
+        (await answer(stage, chat_fields(each, "Hm?", max_tokens=1)))[2].usage
         for each in (PICTURE, PICTURE, other)
     ]
     assert (usages[1].cached_tokens, usages[2].cached_tokens < 20) == (usages[1].input_tokens - 1, True)
@@ -160,10 +163,10 @@ def test_a_callers_text_is_never_a_placeholder_or_a_code(load):
         "modalities": ["text", "audio"],
     }
     counts = [
-        Counter(t for t in taught.prompt_of(model, request).tokens if t in model.vocabulary.marks)
+        Counter(t for t in taught.prompt_of(model, request).tokens if t in model.vocabulary.control_tokens)
         for request in (
-            asking("a", RECORDING, **plain),
-            asking(text, RECORDING, **plain | {"tools": [tool], "instructions": text}),
+            chat_fields("a", RECORDING, **plain),
+            chat_fields(text, RECORDING, **plain | {"tools": [tool], "instructions": text}),
         )
     ]
     assert counts[0] == counts[1]
@@ -173,23 +176,23 @@ def test_a_callers_text_is_never_a_placeholder_or_a_code(load):
 async def test_even_random_weights_write_a_well_formed_picture(load, size, opening):
     stage = load("thinker")
     vocabulary = stage._thinker.vocabulary
-    bias = {str(vocabulary.named("vision_token")): opening}
+    bias = {str(vocabulary.token_id("vision_token")): opening}
     tokens, frames, end = await answer(
-        stage, asking("A dog.", modalities=["image"], size=size, seed=1, logit_bias=bias)
+        stage, chat_fields("A dog.", modalities=["image"], size=size, seed=1, logit_bias=bias)
     )
     (block,) = (frame for frame in frames if isinstance(frame, Codes))
     if opening > 0:
-        assert (tokens.pop(1), block.fields) == (vocabulary.named("vision_token"), {"ratio": "16:9"})
-    assert tokens == [*vocabulary.picture(block.codes, block.fields["ratio"]), vocabulary.picture_end]
+        assert (tokens.pop(1), block.fields) == (vocabulary.token_id("vision_token"), {"ratio": "16:9"})
+    assert tokens == [*vocabulary.image_tokens(block.codes, block.fields["ratio"]), vocabulary.image_end]
     assert (len(block.codes), len(set(block.codes)) > 30, end.finish_reason) == (729, True, "stop")
     assert not any(frame.text or frame.tool_calls for frame in frames if isinstance(frame, Text))
 
 
 async def test_a_picture_that_has_no_room_to_end_is_not_begun(load):
     stage = load("thinker")
-    bias = {str(stage._thinker.vocabulary.picture_start): 100}
+    bias = {str(stage._thinker.vocabulary.image_start): 100}
     tokens, frames, end = await answer(
-        stage, asking("Two.", modalities=["text", "image"], max_tokens=1000, logit_bias=bias)
+        stage, chat_fields("Two.", modalities=["text", "image"], max_tokens=1000, logit_bias=bias)
     )
     assert (sum(isinstance(frame, Codes) for frame in frames), end.finish_reason) == (1, "length")
     assert len(tokens) < 765
@@ -197,20 +200,22 @@ async def test_a_picture_that_has_no_room_to_end_is_not_begun(load):
 
 async def test_no_picture_is_begun_unasked_and_a_short_limit_does_not_bar_the_other_outputs(load):
     stage = load("thinker")
-    start = stage._thinker.vocabulary.picture_start
-    tokens, _, _ = await answer(stage, asking("Hi.", max_tokens=3, logit_bias={str(start): 100}))
+    start = stage._thinker.vocabulary.image_start
+    tokens, _, _ = await answer(stage, chat_fields("Hi.", max_tokens=3, logit_bias={str(start): 100}))
     assert start not in tokens
-    assert (await answer(stage, asking("Hi.", modalities=["text", "image"], max_tokens=3)))[0]
+    assert (await answer(stage, chat_fields("Hi.", modalities=["text", "image"], max_tokens=3)))[0]
 
 
 def test_the_speaker_stays_over_a_stray_token_and_a_call_of_an_unknown_tool_is_passed_on(load):
     vocabulary = load("thinker")._thinker.vocabulary
-    reader = TagReader(request := ChatRequest.parse(asking("Hi.", modalities=["audio"])), None)
-    routing = TokenRouter(vocabulary, request, reader, None)
-    frame = reader.read("<speaker_info>{'gender': 'Male'}</speaker_info><tool_call>nap\n</tool_call>")
+    parser = TagReader(request := ChatRequest.parse(chat_fields("Hi.", modalities=["audio"])), None)
+    router = OmniTokenRouter(vocabulary, request, parser, None)
+    frame = parser.read("<speaker_info>{'gender': 'Male'}</speaker_info><tool_call>nap\n</tool_call>")
     assert frame.tool_calls[0]["function"] == {"name": "nap", "arguments": "{}"}
     frames = [
-        each for token in (vocabulary.units[5], 0, vocabulary.units[6]) for each in routing.route(token)
+        each
+        for token in (vocabulary.audio_units[5], 0, vocabulary.audio_units[6])
+        for each in router.route(token)
     ]
     assert [(each.codes, each.fields) for each in frames] == [
         ([5], {"voice": "mhwj"}),
@@ -220,19 +225,19 @@ def test_the_speaker_stays_over_a_stray_token_and_a_call_of_an_unknown_tool_is_p
 
 
 async def test_a_bad_request_names_its_field(load):
-    stage, paint = load("thinker"), {"type": "function", "function": {"name": "t2i_model_generation"}}
+    stage, image_tool = load("thinker"), {"type": "function", "function": {"name": "t2i_model_generation"}}
     for request, param, says in [
-        (asking(picture(b"no picture")), "messages", "not a picture"),
-        (asking(picture(png(np.zeros((1, 300, 3), np.uint8)))), "messages", "Crop"),
-        (asking(*[PICTURE] * 6), "messages", "4096"),
-        (asking(recording(saved(np.zeros(16_000 * 90, np.float32)))), "messages", "4096"),
-        (asking(recording(saved(np.zeros(100, np.float32)))), "messages", "shorter"),
-        (asking(*[PICTURE] * 4, "~" * 300, modalities=["image"]), "messages", "4096"),
-        (asking(PICTURE, role="system"), "messages", "user's"),
-        (asking("A dog.", modalities=["image"], max_tokens=100), "max_tokens", "760"),
-        (asking("A dog.", modalities=["image"], negative_prompt="cat"), "negative_prompt", ""),
-        (asking("A dog.", tools=[paint]), "tools", "modalities"),
-        (asking("Hello.", modalities=["audio"], codes=False), "modalities", "pipeline"),
+        (chat_fields(picture(b"no picture")), "messages", "not a picture"),
+        (chat_fields(picture(png(np.zeros((1, 300, 3), np.uint8)))), "messages", "Crop"),
+        (chat_fields(*[PICTURE] * 6), "messages", "4096"),
+        (chat_fields(recording(saved(np.zeros(16_000 * 90, np.float32)))), "messages", "4096"),
+        (chat_fields(recording(saved(np.zeros(100, np.float32)))), "messages", "shorter"),
+        (chat_fields(*[PICTURE] * 4, "~" * 300, modalities=["image"]), "messages", "4096"),
+        (chat_fields(PICTURE, role="system"), "messages", "user's"),
+        (chat_fields("A dog.", modalities=["image"], max_tokens=100), "max_tokens", "760"),
+        (chat_fields("A dog.", modalities=["image"], negative_prompt="cat"), "negative_prompt", ""),
+        (chat_fields("A dog.", tools=[image_tool]), "tools", "modalities"),
+        (chat_fields("Hello.", modalities=["audio"], codes=False), "modalities", "pipeline"),
     ]:
         with pytest.raises(OmnibusError, match=says or None) as caught:
             await stage.accept(request, None)
@@ -260,8 +265,8 @@ def test_at_full_size_every_tensor_of_the_published_index_is_loaded_or_skipped_b
     weights = empty_weights(monkeypatch, dict.fromkeys(index["weight_map"], ()) | shapes)
     taken = watch(monkeypatch, weights, "take")
     # It refuses a tensor that is left over.
-    model = Thinker(folder, weights, Options(cache_megabytes=80_000))
-    assert (model.engine.context, model.engine.vocab_size, len(model.vocabulary.codes)) == (
+    model = HyperClovaxThinker(folder, weights, Options(cache_megabytes=80_000))
+    assert (model.engine.context, model.engine.vocab_size, len(model.vocabulary.image_codes)) == (
         8192,
         200_704,
         65_536,

@@ -5,7 +5,7 @@ import pytest
 import soundfile
 
 from omnibus import OmnibusError
-from omnibus_services.transcriber import chunker as tape
+from omnibus_services.transcriber import chunker
 
 
 def silence(minutes):
@@ -16,19 +16,19 @@ def silence(minutes):
 
 
 def test_a_small_file_of_hours_is_refused_before_any_of_it_is_decoded(monkeypatch):
-    assert not tape.AudioChunker(silence(120)).ended
-    monkeypatch.setattr(tape, "mono_pieces", None)
+    assert not chunker.AudioChunker(silence(120)).ended
+    monkeypatch.setattr(chunker, "decode_mono_chunks", None)
     file = silence(121)
     assert len(file) < 300_000
     with pytest.raises(OmnibusError, match="over two hours") as refused:
-        tape.AudioChunker(file)
+        chunker.AudioChunker(file)
     assert (refused.value.status, refused.value.param) == (413, "file")
 
 
 def test_one_whose_packets_understate_it_is_refused_at_the_limit(monkeypatch):
-    monkeypatch.setattr(tape, "lasts_over", lambda *_: False)
-    monkeypatch.setattr(tape, "MAX_SECONDS", 100)
-    recording = tape.AudioChunker(silence(3))
+    monkeypatch.setattr(chunker, "is_longer_than", lambda *_: False)
+    monkeypatch.setattr(chunker, "MAX_SECONDS", 100)
+    recording = chunker.AudioChunker(silence(3))
     with pytest.raises(OmnibusError, match="over two hours"):
         while not recording.ended:
             recording.advance(len(recording.window))

@@ -12,7 +12,7 @@ from tests.support.checkpoints.weights import drawn
 from tests.support.hardware import each_device
 
 
-def written(placement):
+def decode_tokens(placement):
     sizes = {"vocab_size": 400, "d_model": 32, "max_target_positions": 24, "pad_token_id": 300}
     for part in ("encoder", "decoder"):
         sizes |= {f"{part}_layers": 2, f"{part}_attention_heads": 2, f"{part}_ffn_dim": 64}
@@ -22,15 +22,15 @@ def written(placement):
     )
     model.to(placement.device).requires_grad_(False)
     decoder = WindowDecoder(model, transformers.WhisperFeatureExtractor(), placement, slots=2)
-    decoder.hear(1, np.sin(np.arange(16_000, dtype=np.float32) ** 1.2))
+    decoder.encode(1, np.sin(np.arange(16_000, dtype=np.float32) ** 1.2))
     return run_inline_for_result(
-        decoder.write(Hypothesis(1, [301, 305], False, SamplingParams(1.0, seed=0)))
+        decoder.decode(Hypothesis(1, [301, 305], False, SamplingParams(1.0, seed=0)))
     ).tokens
 
 
 @each_device
 def test_replayed_steps_write_what_live_ones_do(device, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    live = written(Placement(torch.device("cpu"), torch.float32, graphs=False))
+    live = decode_tokens(Placement(torch.device("cpu"), torch.float32, graphs=False))
     assert len(set(live)) > 10
-    assert written(Placement(torch.device(device), torch.float32, graphs=True)) == live
+    assert decode_tokens(Placement(torch.device(device), torch.float32, graphs=True)) == live

@@ -1,4 +1,4 @@
-"""Finds a Stable Audio checkpoint. Its worker downloads the weights, as diffusers knows which it needs."""
+"""Finds a Stable Audio checkpoint on disk, or downloads it."""
 
 from pydantic import BaseModel, Field
 
@@ -9,7 +9,7 @@ REPOSITORY = "stabilityai/stable-audio-open-1.0"
 
 
 class Options(BaseModel):
-    max_batch: int = Field(default=8, ge=1)  # requests that share a step
+    max_batch: int = Field(default=8, ge=1)  # This many requests can share a denoising step.
     variant: str | None = None
 
 

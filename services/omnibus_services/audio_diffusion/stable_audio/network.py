@@ -1,4 +1,4 @@
-"""diffusers' transformer and VAE, run so that no work is done twice."""
+"""Runs diffusers' transformer and VAE without repeating the work that is the same at every step."""
 
 from typing import Any
 
@@ -11,36 +11,41 @@ from torch.nn.utils import remove_weight_norm
 from omnibus_services.engine.codec.chunked_decode import ChunkLayer, wrap_modules
 
 
-class Transformer:
-    """`StableAudioDiTModel`, cut into what a request needs once and what it needs at each step."""
+class StableAudioDiT:
+    """Splits `StableAudioDiTModel` into the work done once for a request and the work done at each step."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._head_size = model.config.attention_head_dim
+        self._head_dim = model.config.attention_head_dim
         positions = 1 + model.config.sample_size
         angles = get_1d_rotary_pos_embed(
-            self._head_size // 2, positions, use_real=True, repeat_interleave_real=False
+            self._head_dim // 2, positions, use_real=True, repeat_interleave_real=False
         )
         self._rotary = tuple(table.to(model.device) for table in angles)
 
     def condition(self, context: Tensor, timing: Tensor) -> tuple[Tensor, Tensor]:
-        """The token that leads the sequence, and every block's keys and values of `context`."""
+        """Return the global token that starts the sequence, and each block's cross-attention KV."""
         context = self._model.cross_attention_proj(context)
-        memory = [
-            torch.stack([self._heads(block.attn2.to_k(context)), self._heads(block.attn2.to_v(context))], 1)
+        cross_kv = [
+            torch.stack(
+                [self._split_heads(block.attn2.to_k(context)), self._split_heads(block.attn2.to_v(context))],
+                1,
+            )
             for block in self._model.transformer_blocks
         ]
-        return self._model.global_proj(timing), torch.stack(memory, 1)
+        return self._model.global_proj(timing), torch.stack(cross_kv, 1)
 
-    def step(self, latents: Tensor, timesteps: Tensor, lead: Tensor, memory: Tensor) -> Tensor:
+    def step(self, latents: Tensor, timesteps: Tensor, global_token: Tensor, cross_kv: Tensor) -> Tensor:
         model = self._model
-        lead = lead + model.timestep_proj(model.time_proj(timesteps.to(latents.dtype)))[:, None]
+        global_token = (
+            global_token + model.timestep_proj(model.time_proj(timesteps.to(latents.dtype)))[:, None]
+        )
         hidden = model.proj_in((model.preprocess_conv(latents) + latents).transpose(1, 2))
-        hidden = torch.cat([lead, hidden], 1)
-        for block, remembered in zip(model.transformer_blocks, memory.unbind(1), strict=True):
+        hidden = torch.cat([global_token, hidden], 1)
+        for block, block_kv in zip(model.transformer_blocks, cross_kv.unbind(1), strict=True):
             hidden += block.attn1(block.norm1(hidden), rotary_emb=self._rotary)
-            queries = self._heads(block.attn2.to_q(block.norm2(hidden)))
-            keys, values = remembered.unbind(1)
+            queries = self._split_heads(block.attn2.to_q(block.norm2(hidden)))
+            keys, values = block_kv.unbind(1)
             attended = scaled_dot_product_attention(queries, keys, values, enable_gqa=True)
             hidden += block.attn2.to_out[0](attended.transpose(1, 2).flatten(2))
             hidden += block.ff(block.norm3(hidden))
@@ -48,12 +53,12 @@ class Transformer:
         prediction: Tensor = model.postprocess_conv(hidden) + hidden
         return prediction
 
-    def _heads(self, projected: Tensor) -> Tensor:
-        return projected.view(*projected.shape[:2], -1, self._head_size).transpose(1, 2)
+    def _split_heads(self, projected: Tensor) -> Tensor:
+        return projected.view(*projected.shape[:2], -1, self._head_dim).transpose(1, 2)
 
 
 def decoder_layers(decoder: Any) -> list[ChunkLayer]:
-    """An `OobleckDecoder` as layers, with its weights normalised now instead of at every call."""
+    """Split an `OobleckDecoder` into layers, and fold its weight norm once instead of at every call."""
     for module in decoder.modules():
         if hasattr(module, "weight_g"):
             remove_weight_norm(module)

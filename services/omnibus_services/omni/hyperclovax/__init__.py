@@ -1,1 +1,1 @@
-"""HyperCLOVAX-SEED-Omni: one thinker writes text, units of speech and codes of pictures."""
+"""HyperCLOVAX-SEED-Omni, whose thinker generates text, speech units and image codes."""

@@ -1,4 +1,4 @@
-"""Reads the makers' TorchServe archives, of which no code is ever run."""
+"""Reads the checkpoint's TorchServe archives without running any of their code."""
 
 import io
 import json
@@ -12,21 +12,21 @@ import torch
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.weights import Weights
 
-# What the makers' class takes where a config is silent.
+# The reference implementation has these defaults for keys that a config omits.
 _DEFAULTS = {"causal": True, "use_tanh_at_final": True, "finetune": False, "sampling_rate": 24_000}
 
 
 @dataclass(frozen=True)
-class Archive:
+class TorchServeArchive:
     config: dict[str, Any]
     weights: Weights
-    speakers: list[str]  # by the row of their vector
+    speakers: list[str]  # They are in the order of the speaker embedding's rows.
 
 
-def read_archive(path: Path, placement: Placement) -> Archive:
+def read_archive(path: Path, placement: Placement) -> TorchServeArchive:
     with zipfile.ZipFile(path) as archive:
         member = json.loads(archive.read("MAR-INF/MANIFEST.json"))["model"]["serializedFile"]
         saved = torch.load(io.BytesIO(archive.read(member)), map_location="cpu", weights_only=True)
         config = _DEFAULTS | json.loads(archive.read("config.json"))
         speakers = archive.read("spk_list.txt").decode("utf-8-sig").split() if config["finetune"] else []
-    return Archive(config, Weights(path, placement, saved["generator"]), speakers)
+    return TorchServeArchive(config, Weights(path, placement, saved["generator"]), speakers)

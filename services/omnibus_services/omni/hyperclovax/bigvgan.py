@@ -1,4 +1,4 @@
-"""The vocoder, as layers that each know how far they see, so that any window of it can be decoded."""
+"""The BigVGAN vocoder, as layers that each know their receptive field, so that any chunk can be decoded."""
 
 import math
 from collections.abc import Callable
@@ -12,41 +12,41 @@ from omnibus.errors import SetupError
 from omnibus_services.engine.codec.chunked_decode import ChunkLayer
 from omnibus_services.engine.convolutions import chain, residual
 from omnibus_services.engine.layers.snake import snake_activation
-from omnibus_services.omni.hyperclovax.archives import Archive
+from omnibus_services.omni.hyperclovax.archives import TorchServeArchive
 
-_FILTER_REACH = 5  # of an activation, which filters to twice the rate and back with 12 taps
+# An anti-aliased activation resamples to twice the rate and back, with 12-tap filters.
+_FILTER_CONTEXT = 5
 
 
 class BigVGAN:
-    def __init__(self, archive: Archive) -> None:
+    def __init__(self, archive: TorchServeArchive) -> None:
         config, weights = archive.config, archive.weights
         if (config["resblock"], config["activation"]) != ("1", "snakebeta"):
             raise SetupError("The vocoder's resblock must be 1, and its activation snakebeta.")
         self._config, self._weights = config, weights
-        self.unit_samples: int = math.prod(config["upsample_rates"])
-        self.units = weights.put("unit_emb.weight") * config["unit_emb_dim"] ** -0.5
+        self.hop_length: int = math.prod(config["upsample_rates"])
+        self.unit_embeddings = weights.put("unit_emb.weight") * config["unit_emb_dim"] ** -0.5
         self.layers = [self._convolution("conv_pre")]
         dilations = config["resblock_dilation_sizes"]
         for stage, rate in enumerate(config["upsample_rates"]):
             blocks = [
-                self._block(f"resblocks.{stage * len(dilations) + n}", each)
-                for n, each in enumerate(dilations)
+                self._amp_block(f"resblocks.{stage * len(dilations) + n}", block_dilations)
+                for n, block_dilations in enumerate(dilations)
             ]
             self.layers += [self._upsampling(f"ups.{stage}.0", rate), _mean(blocks)]
-        limit = torch.tanh if config["use_tanh_at_final"] else partial(torch.clamp, min=-1, max=1)
+        clip = torch.tanh if config["use_tanh_at_final"] else partial(torch.clamp, min=-1, max=1)
         self.layers.append(
             _chain(
-                self._activation("activation_post"), self._convolution("conv_post"), ChunkLayer(limit, 0, 0)
+                self._activation("activation_post"), self._convolution("conv_post"), ChunkLayer(clip, 0, 0)
             )
         )
 
     def inputs(self, units: Tensor, speakers: Tensor) -> Tensor:
-        """[rows, time] and [rows, width], as the first layer takes them."""
-        return torch.cat([self.units[units], speakers[:, None].expand(-1, units.shape[1], -1)], -1).transpose(
-            1, 2
-        )
+        """Build the first layer's input from units [rows, time] and speaker embeddings [rows, width]."""
+        speakers = speakers[:, None].expand(-1, units.shape[1], -1)
+        return torch.cat([self.unit_embeddings[units], speakers], -1).transpose(1, 2)
 
-    def _block(self, name: str, dilations: list[int]) -> ChunkLayer:
+    def _amp_block(self, name: str, dilations: list[int]) -> ChunkLayer:
         pairs = (
             _chain(
                 self._activation(f"{name}.activations.{2 * n}"),
@@ -59,7 +59,7 @@ class BigVGAN:
         return _chain(*map(_residual, pairs))
 
     def _convolution(self, name: str, dilation: int = 1) -> ChunkLayer:
-        weight, bias = self._normed(f"{name}.conv")
+        weight, bias = self._weight_and_bias(f"{name}.conv")
         span = (weight.shape[-1] - 1) * dilation
         if self._config["causal"]:
             return ChunkLayer(
@@ -72,12 +72,15 @@ class BigVGAN:
         )
 
     def _upsampling(self, name: str, rate: int) -> ChunkLayer:
-        weight, bias = self._normed(f"{name}.deconv")
+        weight, bias = self._weight_and_bias(f"{name}.deconv")
         taps, run = weight.shape[-1], partial(conv_transpose1d, weight=weight, bias=bias, stride=rate)
         if self._config["causal"]:
-            behind = math.ceil(taps / rate) - 1
+            left_context = math.ceil(taps / rate) - 1
             return ChunkLayer(
-                lambda signal: run(pad(signal, (behind, 0), "replicate"))[..., rate:-rate], behind, 0, rate
+                lambda signal: run(pad(signal, (left_context, 0), "replicate"))[..., rate:-rate],
+                left_context,
+                0,
+                rate,
             )
         trim = math.ceil((taps - rate) / 2)
         centred = partial(run, padding=trim, output_padding=(taps - rate) % 2)
@@ -94,24 +97,20 @@ class BigVGAN:
         )
 
         def run(signal: Tensor) -> Tensor:
-            fine = (
-                2
-                * conv_transpose1d(pad(signal, (5, 5), "replicate"), up, stride=2, groups=channels)[
-                    ..., 15:-15
-                ]
-            )
-            return conv1d(pad(snake(fine), (5, 6), "replicate"), down, stride=2, groups=channels)
+            padded = pad(signal, (5, 5), "replicate")
+            upsampled = 2 * conv_transpose1d(padded, up, stride=2, groups=channels)[..., 15:-15]
+            return conv1d(pad(snake(upsampled), (5, 6), "replicate"), down, stride=2, groups=channels)
 
-        return ChunkLayer(run, _FILTER_REACH, _FILTER_REACH)
+        return ChunkLayer(run, _FILTER_CONTEXT, _FILTER_CONTEXT)
 
-    def _normed(self, name: str) -> tuple[Tensor, Tensor | None]:
+    def _weight_and_bias(self, name: str) -> tuple[Tensor, Tensor | None]:
         weights = self._weights
         bias = weights.put(f"{name}.bias") if f"{name}.bias" in weights else None
         return weights.placement.put(weights.take_weight_norm(name)), bias
 
 
 def _chain(*layers: ChunkLayer) -> ChunkLayer:
-    return _reaching(chain(*(layer.run for layer in layers)), layers, sum)
+    return _combine(chain(*(layer.run for layer in layers)), layers, sum)
 
 
 def _residual(branch: ChunkLayer) -> ChunkLayer:
@@ -119,14 +118,18 @@ def _residual(branch: ChunkLayer) -> ChunkLayer:
 
 
 def _mean(branches: list[ChunkLayer]) -> ChunkLayer:
-    return _reaching(
-        lambda signal: torch.stack([each.run(signal) for each in branches]).mean(0), tuple(branches), max
+    return _combine(
+        lambda signal: torch.stack([branch.run(signal) for branch in branches]).mean(0), tuple(branches), max
     )
 
 
-def _reaching(
-    run: Callable[[Tensor], Tensor], parts: tuple[ChunkLayer, ...], joined: Callable[[list[int]], int]
+def _combine(
+    run: Callable[[Tensor], Tensor],
+    parts: tuple[ChunkLayer, ...],
+    combine_contexts: Callable[[list[int]], int],
 ) -> ChunkLayer:
     return ChunkLayer(
-        run, joined([part.left_context for part in parts]), joined([part.right_context for part in parts])
+        run,
+        combine_contexts([part.left_context for part in parts]),
+        combine_contexts([part.right_context for part in parts]),
     )

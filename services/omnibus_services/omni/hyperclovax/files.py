@@ -14,7 +14,7 @@ Options = ThinkerOptions
 
 
 def fetch(spec: ModelSpec) -> Path:
-    """The stage's folder. The pipeline needs no file."""
+    """Return the folder that the stage loads from. The pipeline needs no files."""
     source = REPOSITORY if spec.source == "hyperclovax" else spec.source
     match spec.stage:
         case "pipeline":

@@ -1,17 +1,17 @@
-"""The family's part in its pipeline. The thinker has already sorted its tokens."""
+"""Describes the family to the omni pipeline."""
 
 from dataclasses import dataclass
 
-from omnibus_services.omni.hyperclovax import prompt as asking
+from omnibus_services.omni.hyperclovax import prompt
 from omnibus_services.spec import ModelSpec
 
 
 @dataclass(frozen=True)
-class Model:
+class HyperClovaxModel:
     name: str
-    languages: tuple[str, ...] = asking.LANGUAGES
-    reading = staticmethod(asking.reading)
+    languages: tuple[str, ...] = prompt.LANGUAGES
+    read_aloud_fields = staticmethod(prompt.read_aloud_fields)
 
 
-def load(spec: ModelSpec) -> Model:
-    return Model(spec.name)
+def load(spec: ModelSpec) -> HyperClovaxModel:
+    return HyperClovaxModel(spec.name)

@@ -1,4 +1,4 @@
-"""Sorts a reply's tokens into text, speech and pictures, and keeps each picture well formed."""
+"""Routes a reply's tokens to text, speech or images, and constrains each image to be well formed."""
 
 import json
 import re
@@ -10,13 +10,13 @@ from torch import Tensor
 
 from omnibus import ChatRequest, Codes, Text
 from omnibus_services.omni.hyperclovax.aspect_ratios import nearest_ratio
-from omnibus_services.omni.hyperclovax.prompt import PAINT
-from omnibus_services.omni.hyperclovax.vocabulary import Vocabulary
-from omnibus_services.thinker.chat_model import Router
+from omnibus_services.omni.hyperclovax.prompt import IMAGE_TOOL_NAME
+from omnibus_services.omni.hyperclovax.vocabulary import OmniVocabulary
+from omnibus_services.thinker.chat_model import TokenRouter
 from omnibus_services.thinker.output_parser import CALL, THINK, OutputParser, tool_call
 
-HEARD, SPEAKER = "<user_transcript>", "<speaker_info>"
-_DROPPED = [
+TRANSCRIPT_TAG, SPEAKER_TAG = "<user_transcript>", "<speaker_info>"
+_DROPPED_TAGS = [
     f"<{slash}{tag}>"
     for tag in ("assistant_transcript", "audio_decoder_call", "discrete_audio")
     for slash in ("", "/")
@@ -26,101 +26,117 @@ _MALE_VOICE = "mhwj"
 
 
 class TagReader(OutputParser):
-    """A caller's `stop` counts in the shown text alone, or a line break between tags would end the speech."""
+    """Parses the model's tags.
 
-    def __init__(self, request: ChatRequest, inside: str | None) -> None:
-        opens, read_call = [THINK, CALL, HEARD, SPEAKER], partial(_read_call, request)
-        super().__init__((), opens, inside, not request.parallel_tool_calls, _DROPPED, read_call)
-        self._shown = OutputParser(request.stop, (), None, one_call=False)
+    A caller's `stop` applies only to the visible text, or a line break between tags would end the speech.
+    """
 
-    def read(self, written: str, last: bool = False, cut: bool = False) -> Text:
-        frame = super().read(written, last, cut)
-        frame.text = self._shown.read(frame.text, last=self.done).text
-        self.done, self.stopped = self._shown.done, self._shown.stopped
+    def __init__(self, request: ChatRequest, open_tag: str | None) -> None:
+        tags, parse_tool_call = [THINK, CALL, TRANSCRIPT_TAG, SPEAKER_TAG], partial(_parse_tool_call, request)
+        super().__init__((), tags, open_tag, not request.parallel_tool_calls, _DROPPED_TAGS, parse_tool_call)
+        self._stop_parser = OutputParser(request.stop, (), None, single_tool_call=False)
+
+    def read(self, text: str, last: bool = False, truncated: bool = False) -> Text:
+        frame = super().read(text, last, truncated)
+        frame.text = self._stop_parser.read(frame.text, last=self.done).text
+        self.done, self.stopped = self._stop_parser.done, self._stop_parser.stopped
         return frame
 
 
-class TokenRouter(Router):
-    skips_special_tokens = False  # a tag may be one
+class OmniTokenRouter(TokenRouter):
+    skips_special_tokens = False  # A tag may be a special token.
 
     def __init__(
-        self, vocabulary: Vocabulary, request: ChatRequest, reader: OutputParser, sample: bytes | None
+        self, vocabulary: OmniVocabulary, request: ChatRequest, parser: OutputParser, ref_audio: bytes | None
     ) -> None:
-        """`sample` is the caller's latest recording, if it will do to clone."""
+        """`ref_audio` is the caller's latest recording, if it is usable for cloning."""
         self._vocabulary = vocabulary
-        self._outputs = request.modalities or ["text"]
-        self._free = vocabulary.outside_a_picture if "image" in self._outputs else vocabulary.without_pictures
-        self.allowed = self._free
-        self._described = ""  # the speaker, who stays until the model describes another
+        self._modalities = request.modalities or ["text"]
+        self._default_mask = (
+            vocabulary.outside_image_mask if "image" in self._modalities else vocabulary.no_image_mask
+        )
+        self.allowed_tokens = self._default_mask
+        self._speaker_info = ""  # The speaker stays the same until the model describes another.
         self._sides = request.sides
-        self._prefill_runner = reader
-        self._sample = sample
+        self._parser = parser
+        self._ref_audio = ref_audio
         self._speaking = False
-        self._to_come: list[Tensor] = []  # a mask for each token of the picture that is not yet written
-        self._picture = Codes(stage="image-decoder", codes=[])
+        # This holds a mask for each remaining token of the current image.
+        self._pending_masks: list[Tensor] = []
+        self._image = Codes(stage="image-decoder", codes=[])
 
     def is_text(self, token: int) -> bool:
         vocabulary = self._vocabulary
-        return not (token in vocabulary.marks or token in vocabulary.units or token in vocabulary.codes)
+        return not (
+            token in vocabulary.control_tokens
+            or token in vocabulary.audio_units
+            or token in vocabulary.image_codes
+        )
 
     def route(self, token: int) -> list[Codes]:
-        if self._to_come:
-            return self._paint(token)
-        if token in self._vocabulary.units:
-            fields, self._speaking = {} if self._speaking else self._speaker(), True
-            return self._speech([token - self._vocabulary.units.start], fields)
-        if token == self._vocabulary.picture_start:
-            self.begin_picture()
+        if self._pending_masks:
+            return self._route_image_token(token)
+        if token in self._vocabulary.audio_units:
+            fields, self._speaking = {} if self._speaking else self._voice_fields(), True
+            return self._speech_frames([token - self._vocabulary.audio_units.start], fields)
+        if token == self._vocabulary.image_start:
+            self.begin_image()
         return self.finish()
 
     def finish(self) -> list[Codes]:
         was_speaking, self._speaking = self._speaking, False
-        return self._speech([], {}, last=True) if was_speaking else []
+        return self._speech_frames([], {}, last=True) if was_speaking else []
 
-    def begin_picture(self) -> None:
+    def begin_image(self) -> None:
         vocabulary = self._vocabulary
-        ratio = vocabulary.one_ratio[nearest_ratio(*self._sides)] if self._sides else vocabulary.any_ratio
-        self._picture = Codes(stage="image-decoder", codes=[], last=True)
-        self._expect([ratio, vocabulary.first_code, *vocabulary.grid[1:]])
+        ratio = (
+            vocabulary.ratio_masks[nearest_ratio(*self._sides)] if self._sides else vocabulary.any_ratio_mask
+        )
+        self._image = Codes(stage="image-decoder", codes=[], last=True)
+        self._set_masks([ratio, vocabulary.first_code_mask, *vocabulary.grid_masks[1:]])
 
-    def _paint(self, token: int) -> list[Codes]:
+    def _route_image_token(self, token: int) -> list[Codes]:
         vocabulary = self._vocabulary
         if token in vocabulary.ratios:
-            self._picture.fields = {"ratio": vocabulary.ratios[token]}
-        elif token in vocabulary.codes:
-            self._picture.codes.append(token - vocabulary.codes.start)
-        opened = self.allowed is vocabulary.first_code and token not in vocabulary.codes
-        self._expect(vocabulary.grid if opened else self._to_come[1:])
-        if self._to_come:
+            self._image.fields = {"ratio": vocabulary.ratios[token]}
+        elif token in vocabulary.image_codes:
+            self._image.codes.append(token - vocabulary.image_codes.start)
+        is_opening_marker = (
+            self.allowed_tokens is vocabulary.first_code_mask and token not in vocabulary.image_codes
+        )
+        self._set_masks(vocabulary.grid_masks if is_opening_marker else self._pending_masks[1:])
+        if self._pending_masks:
             return []
-        self.done = self._outputs == ["image"]
-        return [self._picture]
+        self.done = self._modalities == ["image"]
+        return [self._image]
 
-    def _expect(self, masks: list[Tensor]) -> None:
-        self._to_come, self.needs = masks, max(len(masks), 1)
-        self.allowed = masks[0] if masks else self._free
+    def _set_masks(self, masks: list[Tensor]) -> None:
+        self._pending_masks, self.tokens_needed = masks, max(len(masks), 1)
+        self.allowed_tokens = masks[0] if masks else self._default_mask
 
-    def _speech(self, units: list[int], fields: dict[str, Any], last: bool = False) -> list[Codes]:
+    def _speech_frames(self, units: list[int], fields: dict[str, Any], last: bool = False) -> list[Codes]:
         frame = Codes(stage="audio-decoder", codes=units, fields=fields, last=last)
-        return [frame] if "audio" in self._outputs else []
+        return [frame] if "audio" in self._modalities else []
 
-    def _speaker(self) -> dict[str, Any]:
-        """The model spells this in many ways, and not always as JSON."""
-        self._described = described = self._prefill_runner.noted.pop(SPEAKER, self._described).lower()
-        if self._sample and re.search(r"is_ref_audio\W*(true|1)", described):
-            return {"ref_audio": self._sample}
-        return {"voice": _MALE_VOICE} if re.search(r"gender\W*(m|남)", described) else {}
+    def _voice_fields(self) -> dict[str, Any]:
+        """Choose the voice from the model's description, which has many spellings and is not always JSON."""
+        speaker_info = self._parser.tag_contents.pop(SPEAKER_TAG, self._speaker_info).lower()
+        self._speaker_info = speaker_info
+        if self._ref_audio and re.search(r"is_ref_audio\W*(true|1)", speaker_info):
+            return {"ref_audio": self._ref_audio}
+        return {"voice": _MALE_VOICE} if re.search(r"gender\W*(m|남)", speaker_info) else {}
 
 
-def _read_call(request: ChatRequest, written: str) -> dict[str, Any] | None:
-    """None for a picture's call, which is the model's own affair."""
-    name, arguments = written.partition("<")[0].strip(), {}
-    if name in ("", PAINT) or request.tool_choice == "none":
+def _parse_tool_call(request: ChatRequest, text: str) -> dict[str, Any] | None:
+    """Parse a tool call. Return None for the built-in image tool, which the caller never sees."""
+    name, arguments = text.partition("<")[0].strip(), {}
+    if name in ("", IMAGE_TOOL_NAME) or request.tool_choice == "none":
         return None
     functions = {tool["function"]["name"]: tool["function"] for tool in request.tools}
-    for key, value in _ARGUMENT.findall(written):
+    for key, value in _ARGUMENT.findall(text):
         arguments[key] = value
-        if not _is_string(functions.get(name, {}), key):  # only a string is written bare
+        # Every value but a string is written as JSON.
+        if not _is_string(functions.get(name, {}), key):
             with suppress(ValueError):
                 arguments[key] = json.loads(value)
     return tool_call(name, arguments)

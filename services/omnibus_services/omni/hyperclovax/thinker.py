@@ -1,4 +1,4 @@
-"""The thinker: a Llama that reads recordings and pictures, and writes their codes among its words."""
+"""The thinker: a Llama that takes audio and images as input, and generates their codes among its text."""
 
 import hashlib
 import io
@@ -24,78 +24,91 @@ from omnibus_services.engine.runner.llm_engine import MediaEmbeddings, Prompt
 from omnibus_services.media.audio_io import decode_mono
 from omnibus_services.media.image_io import read_image
 from omnibus_services.media.reference_audio import MAX_SECONDS, check_reference_audio
-from omnibus_services.omni.hyperclovax import audio_encoder as hearing
+from omnibus_services.omni.hyperclovax.audio_encoder import (
+    MIN_SAMPLES,
+    SAMPLE_RATE,
+    TOKENS_PER_SECOND,
+    AudioEncoder,
+)
 from omnibus_services.omni.hyperclovax.files import Options, fetch
-from omnibus_services.omni.hyperclovax.prompt import PAINT, PAINT_CALL, PAINT_TOOL, asking_for_outputs
-from omnibus_services.omni.hyperclovax.routing import HEARD, TagReader, TokenRouter
-from omnibus_services.omni.hyperclovax.vision_encoder import Picture, Seeing
-from omnibus_services.omni.hyperclovax.vocabulary import Vocabulary
+from omnibus_services.omni.hyperclovax.prompt import (
+    IMAGE_TOOL,
+    IMAGE_TOOL_CALL,
+    IMAGE_TOOL_NAME,
+    add_modality_instructions,
+)
+from omnibus_services.omni.hyperclovax.routing import TRANSCRIPT_TAG, OmniTokenRouter, TagReader
+from omnibus_services.omni.hyperclovax.vision_encoder import ImageInputs, VisionEncoder
+from omnibus_services.omni.hyperclovax.vocabulary import OmniVocabulary
 from omnibus_services.runtime.jobs import Call, Job
 from omnibus_services.spec import ModelSpec, loading
-from omnibus_services.thinker.chat_model import ChatModel, engine_of
+from omnibus_services.thinker.chat_model import ChatModel, build_engine
 from omnibus_services.thinker.output_parser import CALL, THINK
 
-_REMEMBERED_MEDIA = 32  # each turn of a chat sends those of the earlier ones again
+_ENCODER_CACHE_SIZE = 32  # Each turn of a chat sends the earlier turns' media again.
 _CLONING_RATE = 24_000
 
 
 @dataclass(frozen=True)
-class Medium:
-    content: Samples | Picture
+class MediaInput:
+    content: Samples | ImageInputs
     digest: bytes
-    lengths: tuple[int, int]  # of its codes and of its vectors, in tokens
+    token_counts: tuple[int, int]  # The codes come first, then the embeddings.
 
 
-class Thinker(ChatModel):
-    temperature = 0.7  # the makers'; greedy pictures come out flat
-    control = r"<\|"
+class HyperClovaxThinker(ChatModel):
+    # This is the reference implementation's default. Greedy images come out flat.
+    default_temperature = 0.7
+    control_token_pattern = r"<\|"
 
     def __init__(self, folder: Path, weights: Weights, options: Options) -> None:
         config = json.loads((folder / "config.json").read_bytes())
         tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
-        self.vocabulary = Vocabulary(config, tokenizer, weights.placement.device)
-        self.hearing, self.seeing = hearing.Hearing(config, weights), Seeing(folder, config, weights)
+        self.vocabulary = OmniVocabulary(config, tokenizer, weights.placement.device)
+        self.audio_encoder = AudioEncoder(config, weights)
+        self.vision_encoder = VisionEncoder(folder, config, weights)
         weights.skip("model.video_audio_compressor.")
-        llama = transformers.LlamaConfig(**config["text_config"])
-        super().__init__(
-            folder, llama, tokenizer, engine_of(llama, weights, options, "model.language_model."), options
-        )
-        self.ends |= {tokenizer.get_vocab().get(f"<|{name}|>") for name in ("im_end", "endofturn")}
+        text_config = transformers.LlamaConfig(**config["text_config"])
+        engine = build_engine(text_config, weights, options, "model.language_model.")
+        super().__init__(folder, text_config, tokenizer, engine, options)
+        self.eos_token_ids |= {tokenizer.get_vocab().get(f"<|{name}|>") for name in ("im_end", "endofturn")}
         self.capabilities["omni"] = True
-        self._encoded: LRUCache[bytes, tuple[list[int], Tensor]] = LRUCache(_REMEMBERED_MEDIA)
+        self._encoder_cache: LRUCache[bytes, tuple[list[int], Tensor]] = LRUCache(_ENCODER_CACHE_SIZE)
 
-    def job(self, request: ChatRequest) -> Job:
-        outputs = request.modalities or ["text"]
-        if "image" not in outputs and any(tool["function"]["name"] == PAINT for tool in request.tools):
+    def create_job(self, request: ChatRequest) -> Job:
+        modalities = request.modalities or ["text"]
+        if "image" not in modalities and any(
+            tool["function"]["name"] == IMAGE_TOOL_NAME for tool in request.tools
+        ):
             raise unsupported_field(
-                "tools", f"Ask for `image` in `modalities`, which brings {PAINT} with it."
+                "tools", f"Ask for `image` in `modalities`, which brings {IMAGE_TOOL_NAME} with it."
             )
-        rendered = self.rendered(request)
-        tokens, media = self.fitting_tokens(rendered), self.media(request)
-        if (length := len(tokens) + sum(sum(medium.lengths) - 2 for medium in media)) >= self.engine.context:
-            raise self.too_long(length)
-        if outputs == ["image"]:
-            if length + (needs := len(self.vocabulary.grid) + 2) > self.engine.context:
-                raise self.too_long(length)
-            if (request.max_tokens or needs) < needs:
-                raise invalid_field("max_tokens", f"A picture alone takes {needs}. Raise it.")
-        inside = CALL if outputs == ["image"] else THINK if rendered.rstrip().endswith(THINK) else None
-        may_clone = "audio" in outputs and request.chosen_voice in (None, "default")
-        sample = _to_clone(request) if may_clone else None
-        return self._reply(request, tokens, media, inside, sample)
+        rendered = self.render(request)
+        tokens, media = self.tokenize_prompt(rendered), self.load_media(request)
+        if (length := len(tokens) + sum(sum(item.token_counts) - 2 for item in media)) >= self.engine.context:
+            raise self.context_error(length)
+        if modalities == ["image"]:
+            if length + (needed := len(self.vocabulary.grid_masks) + 2) > self.engine.context:
+                raise self.context_error(length)
+            if (request.max_tokens or needed) < needed:
+                raise invalid_field("max_tokens", f"A picture alone takes {needed}. Raise it.")
+        open_tag = CALL if modalities == ["image"] else THINK if rendered.rstrip().endswith(THINK) else None
+        may_clone = "audio" in modalities and request.chosen_voice in (None, "default")
+        ref_audio = _reference_audio(request) if may_clone else None
+        return self._reply_with_media(request, tokens, media, open_tag, ref_audio)
 
-    def rendered(self, request: ChatRequest) -> str:
-        """Where a picture is all that is wanted, its call is begun for the model, which can forget to."""
-        outputs = request.modalities or ["text"]
-        asked = asking_for_outputs(request)
-        if outputs == ["image"]:
-            asked.chat_template_kwargs = {"skip_reasoning": True}
-        rendered = self.template.render(asked, *([PAINT_TOOL] if "image" in outputs else []))
-        return rendered + (PAINT_CALL if outputs == ["image"] else "")
+    def render(self, request: ChatRequest) -> str:
+        """Render the prompt. For an image alone, start the tool call, since the model may omit it."""
+        modalities = request.modalities or ["text"]
+        instructed = add_modality_instructions(request)
+        if modalities == ["image"]:
+            instructed.chat_template_kwargs = {"skip_reasoning": True}
+        rendered = self.template.render(instructed, *([IMAGE_TOOL] if "image" in modalities else []))
+        return rendered + (IMAGE_TOOL_CALL if modalities == ["image"] else "")
 
-    def media(self, request: ChatRequest) -> list[Medium]:
-        """Those of the user's turns. The model is not shown its own earlier speech and pictures."""
-        media: list[Medium] = []
+    def load_media(self, request: ChatRequest) -> list[MediaInput]:
+        """Decode the media in the user's turns. The model is not shown its own earlier speech and images."""
+        media: list[MediaInput] = []
         for message in request.messages:
             for part in message.content:
                 if isinstance(part, TextPart) or message.role == "assistant":
@@ -104,65 +117,75 @@ class Thinker(ChatModel):
                     raise unsupported_field(
                         "messages", "Only a user's message can hold a recording or a picture."
                     )
-                media.append(self._medium(part))
-                if (length := sum(sum(medium.lengths) for medium in media)) >= self.engine.context:
-                    raise self.too_long(f"over {length}")
+                media.append(self._load_part(part))
+                if (length := sum(sum(item.token_counts) for item in media)) >= self.engine.context:
+                    raise self.context_error(f"over {length}")
         return media
 
-    def prompt(self, tokens: list[int], media: list[Medium]) -> Generator[Call, Any, Prompt]:
-        """Each medium has two placeholders, which no caller's text can hold."""
-        vocabulary, rest, encode_template, spans = self.vocabulary, iter(tokens), [], []
-        for medium in media:
-            is_picture = isinstance(medium.content, Picture)
-            codes, vectors = self._encoded.get(medium.digest) or (yield from self._encode(medium))
-            for_codes, for_vectors = vocabulary.placeholders["image" if is_picture else "audio"]
-            encode_template += [*iter(rest.__next__, for_codes), *codes, *iter(rest.__next__, for_vectors)]
-            spans.append(MediaEmbeddings(len(encode_template), vectors, medium.digest))
-            encode_template += [for_vectors] * len(vectors)
-        return Prompt([*encode_template, *rest], spans)
+    def build_prompt(self, tokens: list[int], media: list[MediaInput]) -> Generator[Call, Any, Prompt]:
+        """Replace each input's two placeholders, which no caller's text can contain, with its encodings."""
+        vocabulary, rest, expanded, spans = self.vocabulary, iter(tokens), [], []
+        for item in media:
+            modality = "image" if isinstance(item.content, ImageInputs) else "audio"
+            codes, embeddings = self._encoder_cache.get(item.digest) or (yield from self._encode(item))
+            codes_placeholder, embeddings_placeholder = vocabulary.placeholders[modality]
+            expanded += [
+                *iter(rest.__next__, codes_placeholder),
+                *codes,
+                *iter(rest.__next__, embeddings_placeholder),
+            ]
+            spans.append(MediaEmbeddings(len(expanded), embeddings, item.digest))
+            expanded += [embeddings_placeholder] * len(embeddings)
+        return Prompt([*expanded, *rest], spans)
 
-    def _medium(self, part: AudioPart | ImagePart) -> Medium:
+    def _load_part(self, part: AudioPart | ImagePart) -> MediaInput:
         if isinstance(part, ImagePart):
-            picture = self.seeing.prepared(read_image(file := part.input_image.data, "messages"))
-            return Medium(picture, hashlib.sha256(b"image" + file).digest(), self.seeing.lengths(picture))
-        too_long = self.engine.context / hearing.TOKENS_A_SECOND + 1
-        samples = decode_mono(file := part.input_audio.data, "messages", hearing.RATE, too_long)
-        if len(samples) < hearing.SHORTEST:
+            image = self.vision_encoder.preprocess(read_image(file := part.input_image.data, "messages"))
+            return MediaInput(
+                image, hashlib.sha256(b"image" + file).digest(), self.vision_encoder.token_counts(image)
+            )
+        max_seconds = self.engine.context / TOKENS_PER_SECOND + 1
+        samples = decode_mono(file := part.input_audio.data, "messages", SAMPLE_RATE, max_seconds)
+        if len(samples) < MIN_SAMPLES:
             raise invalid_field("messages", "A recording is shorter than 0.1 s. Check the microphone.")
-        return Medium(samples, hashlib.sha256(b"audio" + file).digest(), self.hearing.lengths(samples))
+        return MediaInput(
+            samples, hashlib.sha256(b"audio" + file).digest(), self.audio_encoder.token_counts(samples)
+        )
 
-    def _encode(self, medium: Medium) -> Generator[Call, Any, tuple[list[int], Tensor]]:
-        if isinstance(medium.content, Picture):
-            codes, vectors = yield from self.seeing.encode(medium.content)
-            tokens = self.vocabulary.picture(codes, medium.content.ratio)
+    def _encode(self, item: MediaInput) -> Generator[Call, Any, tuple[list[int], Tensor]]:
+        if isinstance(item.content, ImageInputs):
+            codes, embeddings = yield from self.vision_encoder.encode(item.content)
+            tokens = self.vocabulary.image_tokens(codes, item.content.ratio)
         else:
-            units, vectors = yield from self.hearing.encode(medium.content)
-            tokens = [self.vocabulary.units[unit] for unit in units]
-        self._encoded[medium.digest] = tokens, vectors
-        return tokens, vectors
+            units, embeddings = yield from self.audio_encoder.encode(item.content)
+            tokens = [self.vocabulary.audio_units[unit] for unit in units]
+        self._encoder_cache[item.digest] = tokens, embeddings
+        return tokens, embeddings
 
-    def _reply(
+    def _reply_with_media(
         self,
         request: ChatRequest,
         tokens: list[int],
-        media: list[Medium],
-        inside: str | None,
-        sample: bytes | None,
+        media: list[MediaInput],
+        open_tag: str | None,
+        ref_audio: bytes | None,
     ) -> Job:
-        reader = TagReader(request, inside)
-        routing = TokenRouter(self.vocabulary, request, reader, sample)
-        if inside == CALL:
-            routing.begin_picture()
-        end = yield from self.write(request, (yield from self.prompt(tokens, media)), reader, routing)
-        if heard := reader.noted[HEARD].strip():
-            end.result = {"heard": [heard]}
-            if not reader.has_answered:  # then a transcript is what was asked for
-                yield Text(text=heard)
+        parser = TagReader(request, open_tag)
+        router = OmniTokenRouter(self.vocabulary, request, parser, ref_audio)
+        if open_tag == CALL:
+            router.begin_image()
+        end = yield from self.generate_reply(
+            request, (yield from self.build_prompt(tokens, media)), parser, router
+        )
+        if transcript := parser.tag_contents[TRANSCRIPT_TAG].strip():
+            end.result = {"heard": [transcript]}
+            if not parser.has_answered:  # A transcript must be what the caller asked for.
+                yield Text(text=transcript)
         yield end
 
 
-def _to_clone(request: ChatRequest) -> bytes | None:
-    """The start of the latest recording, unless it is too short or silent."""
+def _reference_audio(request: ChatRequest) -> bytes | None:
+    """Return the start of the latest recording as reference audio, unless it is too short or silent."""
     for part in request.recordings[-1:]:
         try:
             samples = decode_mono(part.input_audio.data, "messages", _CLONING_RATE, MAX_SECONDS)
@@ -174,10 +197,12 @@ def _to_clone(request: ChatRequest) -> bytes | None:
     return None
 
 
-def load(spec: ModelSpec) -> Thinker:
+def load(spec: ModelSpec) -> HyperClovaxThinker:
     silence_logging(transformers)
     options, folder = Options.model_validate(spec.options), fetch(spec)
     with loading(folder / "config.json", "HyperCLOVAX-SEED-Omni"):
-        thinker = Thinker(folder, Weights(folder, choose_placement(spec, gpu_dtype=torch.bfloat16)), options)
+        thinker = HyperClovaxThinker(
+            folder, Weights(folder, choose_placement(spec, gpu_dtype=torch.bfloat16)), options
+        )
     thinker.warm_up()
     return thinker

@@ -1,4 +1,4 @@
-"""A picture enters the prompt twice: as TA-Tok's codes, and as a Qwen2.5-VL encoder's vectors."""
+"""Encodes an image for the prompt in two ways: as TA-Tok codes, and as Qwen2.5-VL embeddings."""
 
 from collections.abc import Generator
 from dataclasses import dataclass
@@ -19,9 +19,10 @@ from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.omni.hyperclovax.aspect_ratios import GRID, nearest_ratio
 from omnibus_services.runtime.jobs import Call
 
-_NAME = "model.discrete_vision_model"
-_SIDE, _PATCH, _HEADS = 384, 14, 16  # SigLIP's, which the checkpoint's config leaves out
-# These rebuild a picture from its codes, or come after the layer that the codes are taken from.
+_PREFIX = "model.discrete_vision_model"
+# These are SigLIP's sizes, which the checkpoint's config omits.
+_SIDE, _PATCH, _HEADS = 384, 14, 16
+# These tensors reconstruct an image from its codes, or follow the layer that the codes are taken from.
 _UNUSED = (
     "decoder.",
     "decode_task_layer.",
@@ -32,39 +33,41 @@ _UNUSED = (
 
 
 @dataclass(frozen=True)
-class Picture:
+class ImageInputs:
     square: Tensor
     patches: Tensor
     grid: Tensor
     ratio: str
 
 
-class Seeing:
+class VisionEncoder:
     def __init__(self, folder: Path, config: dict[str, Any], weights: Weights) -> None:
-        sizes = qwen.Qwen2_5_VLVisionConfig(**config["vision_config"], attn_implementation="sdpa")
+        encoder_config = qwen.Qwen2_5_VLVisionConfig(**config["vision_config"], attn_implementation="sdpa")
         self._placement = weights.placement
         self._processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
         self._encoder = weights.network(
-            "model.vision_model", partial(qwen.Qwen2_5_VisionTransformerPretrainedModel, sizes)
+            "model.vision_model", partial(qwen.Qwen2_5_VisionTransformerPretrainedModel, encoder_config)
         )
         self._project = weights.linear("model.mm_projector")
 
-        self._siglip = _siglip(weights)
-        self._shift, self._scale = (weights.put(f"{_NAME}.scale_layer.{part}") for part in ("shift", "scale"))
-        self._task, self._narrow = (
-            weights.linear(f"{_NAME}.{n}") for n in ("encode_task_layer.0", "bottleneck.in_linear")
+        self._siglip = _load_siglip(weights)
+        self._shift, self._scale = (
+            weights.put(f"{_PREFIX}.scale_layer.{part}") for part in ("shift", "scale")
         )
-        book = (
-            f"{_NAME}.bottleneck.regularizer.embedding{part}"
+        self._task_layer, self._bottleneck = (
+            weights.linear(f"{_PREFIX}.{n}") for n in ("encode_task_layer.0", "bottleneck.in_linear")
+        )
+        codebook_names = (
+            f"{_PREFIX}.bottleneck.regularizer.embedding{part}"
             for part in (".weight", "_proj.weight", "_proj.bias")
         )
-        self._book = normalize(
-            linear(*(weights.take(name).to(self._placement.device).float() for name in book))
+        self._codebook = normalize(
+            linear(*(weights.take(name).to(self._placement.device).float() for name in codebook_names))
         )
-        weights.skip(*(f"{_NAME}.{part}" for part in _UNUSED))
+        weights.skip(*(f"{_PREFIX}.{part}" for part in _UNUSED))
 
-    def prepared(self, image: Image.Image) -> Picture:
-        """Blocks."""
+    def preprocess(self, image: Image.Image) -> ImageInputs:
+        """Resize and patch an image for both encoders. This blocks."""
         try:
             patched = self._processor(image, return_tensors="pt")
         except ValueError:
@@ -72,39 +75,39 @@ class Seeing:
                 "messages", "A picture's sides may differ by 200 times at most. Crop it."
             ) from None
         square = torch.from_numpy(np.array(image.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC)))
-        return Picture(
+        return ImageInputs(
             square.permute(2, 0, 1)[None] / 255,
             patched.pixel_values,
             patched.image_grid_thw,
             nearest_ratio(*image.size),
         )
 
-    def lengths(self, picture: Picture) -> tuple[int, int]:
-        """How many tokens its codes take, with their marks, and how many vectors."""
-        return GRID * (GRID + 1) + 2, len(picture.patches) // self._encoder.spatial_merge_size**2
+    def token_counts(self, inputs: ImageInputs) -> tuple[int, int]:
+        """Return the number of code tokens, including their markers, and the number of embeddings."""
+        return GRID * (GRID + 1) + 2, len(inputs.patches) // self._encoder.spatial_merge_size**2
 
-    def encode(self, picture: Picture) -> Generator[Call, Any, tuple[list[int], Tensor]]:
-        return (yield Call(self._codes, picture)), (yield Call(self._vectors, picture))
+    def encode(self, inputs: ImageInputs) -> Generator[Call, Any, tuple[list[int], Tensor]]:
+        return (yield Call(self._tokenize, inputs)), (yield Call(self._embed, inputs))
 
     @torch.inference_mode()
-    def _codes(self, picture: Picture) -> list[int]:
-        """The nearest, where the makers draw one, so that a seed repeats."""
-        pixels = (self._placement.put(picture.square) - self._shift) / self._scale
+    def _tokenize(self, inputs: ImageInputs) -> list[int]:
+        """Take the nearest codes, where the reference implementation samples them, so that a seed repeats."""
+        pixels = (self._placement.put(inputs.square) - self._shift) / self._scale
         hidden = self._siglip.encoder(self._siglip.embeddings(pixels)).last_hidden_state[0]
         codes: list[int] = (
-            (self._narrow(self._task(hidden).tanh()).float() @ self._book.T).argmax(-1).tolist()
+            (self._bottleneck(self._task_layer(hidden).tanh()).float() @ self._codebook.T).argmax(-1).tolist()
         )
         return codes
 
     @torch.inference_mode()
-    def _vectors(self, picture: Picture) -> Tensor:
-        patches, grid = self._placement.put(picture.patches), picture.grid.to(self._placement.device)
+    def _embed(self, inputs: ImageInputs) -> Tensor:
+        patches, grid = self._placement.put(inputs.patches), inputs.grid.to(self._placement.device)
         return self._project(self._encoder(patches, grid).pooler_output)
 
 
-def _siglip(weights: Weights) -> Any:
-    """Without its last layer."""
-    layer, layers = f"{_NAME}.encoder.encoder.layers", 0
+def _load_siglip(weights: Weights) -> Any:
+    """Load SigLIP without its last layer."""
+    layer, layers = f"{_PREFIX}.encoder.encoder.layers", 0
     while f"{layer}.{layers + 1}.mlp.fc1.weight" in weights:
         layers += 1
     weights.skip(f"{layer}.{layers}.")
@@ -124,4 +127,4 @@ def _siglip(weights: Weights) -> Any:
         del network.post_layernorm
         return network
 
-    return weights.network(f"{_NAME}.encoder", build)
+    return weights.network(f"{_PREFIX}.encoder", build)

@@ -1,4 +1,4 @@
-"""Chat models of the Llama, Mistral, Qwen2 and Qwen3 layouts."""
+"""Loads a chat model of the Llama, Mistral, Qwen2 or Qwen3 architecture."""
 
 import torch
 import transformers
@@ -6,7 +6,7 @@ import transformers
 from omnibus_services.engine.loading.device import choose_placement
 from omnibus_services.engine.loading.weights import Weights, silence_logging
 from omnibus_services.spec import ModelSpec, loading
-from omnibus_services.thinker.chat_model import ChatModel, engine_of
+from omnibus_services.thinker.chat_model import ChatModel, build_engine
 from omnibus_services.thinker.llama.files import Options, fetch
 
 
@@ -16,7 +16,9 @@ def load(spec: ModelSpec) -> ChatModel:
     with loading(folder / "config.json", "a chat model"):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        engine = engine_of(config, Weights(folder, choose_placement(spec, gpu_dtype=torch.bfloat16)), options)
+        engine = build_engine(
+            config, Weights(folder, choose_placement(spec, gpu_dtype=torch.bfloat16)), options
+        )
         model = ChatModel(folder, config, tokenizer, engine, options)
     model.warm_up()
     return model

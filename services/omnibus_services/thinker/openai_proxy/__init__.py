@@ -1,1 +1,1 @@
-"""A thinker that is another OpenAI-compatible server."""
+"""A thinker that proxies to another OpenAI-compatible server."""

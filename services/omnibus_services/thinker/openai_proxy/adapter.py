@@ -1,4 +1,4 @@
-"""Passes a chat on to another server, and its stream back as frames."""
+"""Sends a chat to the upstream server, and relays its stream as frames."""
 
 import json
 import logging
@@ -16,9 +16,9 @@ from omnibus_services.spec import ModelSpec
 from omnibus_services.thinker.openai_proxy.files import Options, fetch
 from omnibus_services.thinker.output_parser import THINK, OutputParser
 
-# A busy server may queue a request for long, but one that says nothing for this long is gone.
+# A busy server may queue a request for a long time, but after this much silence it counts as gone.
 _TIMEOUT = httpx2.Timeout(300, connect=5)
-_CODES = {
+_ERROR_CODES = {
     400: "invalid_request",
     413: "too_large",
     422: "invalid_request",
@@ -29,7 +29,7 @@ _CODES = {
 log = logging.getLogger(__name__)
 
 
-class Forwarder:
+class OpenAIProxy:
     max_jobs = 64
 
     def __init__(self, url: str, headers: dict[str, str], model: str) -> None:
@@ -40,7 +40,7 @@ class Forwarder:
         )
 
     async def answer(self, request: ChatRequest) -> Frames:
-        # Only what the caller set, since not every server knows every field.
+        # Send only the fields that the caller set, since not every server knows every field.
         body = request.model_dump(include={*ThinkingFields.model_fields, *CONSTRAINTS}, exclude_defaults=True)
         body |= {"model": self._model, "messages": [message.as_text() for message in request.messages]}
         return self._relay(body | {"stream": True, "stream_options": {"include_usage": True}})
@@ -48,25 +48,26 @@ class Forwarder:
     async def _relay(self, body: dict[str, Any]) -> Frames:
         calls: dict[int | str, dict[str, Any]] = {}
         finish_reason, usage = None, dict[str, Any]()
-        reader = OutputParser((), [THINK], None, one_call=False)  # not every server takes the reasoning out
+        # Some servers leave the reasoning in the text.
+        parser = OutputParser((), [THINK], None, single_tool_call=False)
         async with aclosing(self._chunks(body)) as chunks:
             async for chunk in chunks:
                 usage = chunk.get("usage") or usage
                 for choice in chunk.get("choices") or ():
                     delta = choice.get("delta") or {}
                     finish_reason = choice.get("finish_reason") or finish_reason
-                    for piece in delta.get("tool_calls") or ():
-                        _add_piece(calls, piece)
-                    frame = reader.read(delta.get("content") or "", last=bool(finish_reason))
+                    for call_delta in delta.get("tool_calls") or ():
+                        _merge_tool_call_delta(calls, call_delta)
+                    frame = parser.read(delta.get("content") or "", last=bool(finish_reason))
                     frame.reasoning = (
                         delta.get("reasoning_content") or delta.get("reasoning") or frame.reasoning
                     )
                     if frame.text or frame.reasoning:
                         yield frame
         if finish_reason not in ("stop", "tool_calls", "length"):
-            why = quote_text(str(finish_reason))
+            reason = quote_text(str(finish_reason))
             raise OmnibusError(
-                "internal", f"The model's server left its answer unfinished (finish_reason {why})."
+                "internal", f"The model's server left its answer unfinished (finish_reason {reason})."
             )
         if calls and finish_reason != "length":
             yield Text(text="", tool_calls=list(calls.values()))
@@ -83,48 +84,50 @@ class Forwarder:
         try:
             async with self._http.stream("POST", "chat/completions", json=body) as response:
                 if not response.is_success:
-                    raise _refusal(response.status_code, await response.aread())
+                    raise _upstream_error(response.status_code, await response.aread())
                 async for event in httpx2.EventSource(response):
                     if event.data == "[DONE]":
                         return
                     chunk = json.loads(event.data)
                     if chunk.get("error"):
-                        raise _refusal(500, event.data)
+                        raise _upstream_error(500, event.data)
                     yield chunk
         except httpx2.TransportError as error:
             log.warning("The server at %s: %r", self._http.base_url.host, error)
             if isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout):
                 raise OmnibusError("no_worker", "The model's server cannot be reached.") from None
-            # Not `worker_lost`, at which each caller on the way would send the request again.
+            # The code is not `worker_lost`, because each caller on the way would then retry the request.
             raise OmnibusError(
                 "internal", "The model's server stopped answering, or sent no stream."
             ) from None
 
 
-def _add_piece(calls: dict[int | str, dict[str, Any]], piece: dict[str, Any]) -> None:
-    empty = {"id": piece.get("id") or "", "type": "function", "function": {"name": "", "arguments": ""}}
-    which = piece.get("index", piece.get("id") or next(reversed(calls), 0))  # some servers give no index
-    function = calls.setdefault(which, empty)["function"]
+def _merge_tool_call_delta(calls: dict[int | str, dict[str, Any]], call_delta: dict[str, Any]) -> None:
+    empty = {"id": call_delta.get("id") or "", "type": "function", "function": {"name": "", "arguments": ""}}
+    # Some servers give no index.
+    index = call_delta.get("index", call_delta.get("id") or next(reversed(calls), 0))
+    function = calls.setdefault(index, empty)["function"]
     for key in function:
-        function[key] += (piece.get("function") or {}).get(key) or ""
+        function[key] += (call_delta.get("function") or {}).get(key) or ""
 
 
-def _refusal(status: int, body: str | bytes) -> OmnibusError:
-    """What is wrong with a request is told to its caller; what is wrong with the server, to the log."""
+def _upstream_error(status: int, body: str | bytes) -> OmnibusError:
+    """Convert an upstream error. The caller sees a fault of the request, and a server's fault is logged."""
     error = None
     with suppress(ValueError, AttributeError):
-        error = (said := json.loads(body)).get("error", said)
+        error = (payload := json.loads(body)).get("error", payload)
     error = error if isinstance(error, dict) else {"message": error}
-    status = own if isinstance(own := error.get("code"), int) else status  # in a stream, it has no other
-    code, param = _CODES.get(status, "internal"), error.get("param")
-    if status in _CODES and isinstance(message := error.get("message"), str):
+    # An error inside a stream has no HTTP status, only this code.
+    status = error_status if isinstance(error_status := error.get("code"), int) else status
+    code, param = _ERROR_CODES.get(status, "internal"), error.get("param")
+    if status in _ERROR_CODES and isinstance(message := error.get("message"), str):
         return OmnibusError(code, message, param if isinstance(param, str) else None)
     log.warning("The server answered %d. Its words show with --log-level debug.", status)
-    log.debug("It said: %r", body[:500])  # which may quote the request
+    log.debug("It said: %r", body[:500])  # The body may quote the request.
     return OmnibusError(code, f"The model's server answered {status}. See the worker's log.")
 
 
-def load(spec: ModelSpec) -> Forwarder:
+def load(spec: ModelSpec) -> OpenAIProxy:
     headers, model = fetch(spec), Options.model_validate(spec.options).model
     try:
         model = (
@@ -135,4 +138,4 @@ def load(spec: ModelSpec) -> Forwarder:
             f"{spec.name}: its server lists no model. Check that it runs and that the URL ends in /v1, "
             "or set `model`."
         ) from None
-    return Forwarder(spec.source, headers, str(model))
+    return OpenAIProxy(spec.source, headers, str(model))

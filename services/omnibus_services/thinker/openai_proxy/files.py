@@ -1,4 +1,4 @@
-"""A server has no files, so there is only its address and its key to check."""
+"""Checks the upstream server's URL and API key. There are no files to download."""
 
 import os
 import re
@@ -12,15 +12,16 @@ KEY_VARIABLE = "THINKER_API_KEY"
 
 
 class Options(BaseModel):
-    model: str | None = None  # its name on that server
-    api_key_variable: str | None = None  # names the key, which so stays out of stack files
+    model: str | None = None  # This is the model's name on the upstream server.
+    api_key_variable: str | None = None  # Naming a variable keeps the key out of stack files.
 
 
 def fetch(spec: ModelSpec) -> dict[str, str]:
-    """The headers for each request."""
+    """Check the spec, and return the headers for each request."""
     if not spec.source.startswith(("http://", "https://")):
         raise SetupError(f"{spec.name}: the source must be a server's URL, such as http://127.0.0.1:8080/v1.")
-    if re.match(r"\w+://[^/]*@", spec.source):  # it would be in the model's name, and so in every log
+    # Credentials would become part of the model's name, and so appear in every log.
+    if re.match(r"\w+://[^/]*@", spec.source):
         raise SetupError(f"Take the credentials out of the thinker's URL, and set {KEY_VARIABLE}.")
     variable = Options.model_validate(spec.options).api_key_variable
     key = os.environ.get(variable or KEY_VARIABLE)

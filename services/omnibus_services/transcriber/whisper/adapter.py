@@ -1,4 +1,4 @@
-"""Whisper over a recording of any length, a window at a time."""
+"""Transcribes a recording of any length with Whisper, one window at a time."""
 
 import asyncio
 from collections.abc import Generator
@@ -20,7 +20,7 @@ from omnibus_services.engine.loading.device import choose_placement
 from omnibus_services.engine.loading.tokenizer import unwrap_tokenizer
 from omnibus_services.engine.loading.weights import load_network, silence_logging
 from omnibus_services.engine.sampling import SamplingParams
-from omnibus_services.media.vad import RATE, may_hold_speech, silent_lead, without_silence
+from omnibus_services.media.vad import SAMPLE_RATE, leading_silence, may_contain_speech, trim_silence
 from omnibus_services.runtime.jobs import Call, Job, Wait
 from omnibus_services.spec import ModelSpec, loading
 from omnibus_services.transcriber.chunker import AudioChunker
@@ -29,35 +29,35 @@ from omnibus_services.transcriber.whisper.files import Options, fetch
 from omnibus_services.transcriber.whisper.segments import (
     Segment,
     compression_ratio,
-    described,
-    segments_of,
-    span,
+    segment_fields,
+    split_segments,
+    time_span,
 )
 from omnibus_services.transcriber.whisper.vocabulary import TICK_SECONDS
-from omnibus_services.transcriber.whisper.words import spelt_words
+from omnibus_services.transcriber.whisper.words import split_words
 
-TICK = round(TICK_SECONDS * RATE)  # in samples
-MAX_PROMPT_TOKENS = 223  # half of the context; of a longer prompt, its end counts
-# The makers' thresholds: for a window without speech, and for a text that repeats itself.
-NO_SPEECH, UNSURE, REPETITIVE = 0.6, -1.0, 2.4
+TICK_SAMPLES = round(TICK_SECONDS * SAMPLE_RATE)
+MAX_PROMPT_TOKENS = 223  # This is half of the context. A longer prompt keeps its end.
+# These are OpenAI's thresholds for a window without speech, and for text that repeats itself.
+NO_SPEECH_THRESHOLD = 0.6
+LOGPROB_THRESHOLD = -1.0
+COMPRESSION_RATIO_THRESHOLD = 2.4
 _TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8)
-# A longer window is written with times, asked for or not, since only they show that the model stopped early.
-_ONE_TURN = 10 * RATE
+# A longer window is always decoded with timestamps, since only they show that the model stopped early.
+_MAX_SAMPLES_WITHOUT_TIMESTAMPS = 10 * SAMPLE_RATE
 
 
 @dataclass
-class _Hearing:
-    """One request under way."""
-
+class _RequestState:
     request: TranscriptionRequest
-    tape: AudioChunker
+    chunker: AudioChunker
     slot: int
-    language: str | None  # once it is known
-    segments: int = 0
-    tokens: int = 0
+    language: str | None  # This is None until the language is known.
+    num_segments: int = 0
+    num_output_tokens: int = 0
 
 
-class Whisper:
+class WhisperAdapter:
     def __init__(self, decoder: WindowDecoder, tokenizer: Any, slots: int) -> None:
         self.max_jobs = slots
         self._decoder = decoder
@@ -77,82 +77,94 @@ class Whisper:
             problem = "This checkpoint names no alignment heads, so it cannot time words. Ask for `segment`."
             raise unsupported_field("timestamp_granularities", problem)
 
-    def transcribe(self, request: TranscriptionRequest, tape: AudioChunker) -> Job:
+    def transcribe(self, request: TranscriptionRequest, chunker: AudioChunker) -> Job:
         slot, _ = self._slots.acquire()
-        hearing = _Hearing(request, tape, slot.index, _code(request.language))
+        state = _RequestState(request, chunker, slot.index, _code(request.language))
         try:
-            while not tape.ended:
-                window = tape.window
-                skipped = silent_lead(window) if may_hold_speech(window) else len(window)
-                settled = skipped or (yield from self._window(hearing, window))
-                yield Wait(partial(asyncio.to_thread, tape.advance, settled))
+            while not chunker.ended:
+                window = chunker.window
+                skipped = leading_silence(window) if may_contain_speech(window) else len(window)
+                consumed = skipped or (yield from self._transcribe_window(state, window))
+                yield Wait(partial(asyncio.to_thread, chunker.advance, consumed))
         finally:
             self._slots.release(slot)
-        language = hearing.language
+        language = state.language
         yield End(
-            usage=Usage(output_tokens=hearing.tokens, audio_seconds=tape.position / RATE),
+            usage=Usage(output_tokens=state.num_output_tokens, audio_seconds=chunker.position / SAMPLE_RATE),
             result={"language": language, "language_name": LANGUAGES.get(language)} if language else None,
         )
 
-    def _window(self, hearing: _Hearing, window: Samples) -> Generator[Call | Text, Any, int]:
-        """Yields its segments, and gives how many of its samples they settle."""
-        heard_as, no_speech = yield Call(partial(self._decoder.hear, hearing.slot), window)
-        draft = yield from self._draft(hearing, hearing.language or heard_as, len(window) > _ONE_TURN)
-        hearing.tokens += len(draft.tokens)
-        if no_speech > NO_SPEECH and draft.mean_logprob < UNSURE:
+    def _transcribe_window(self, state: _RequestState, window: Samples) -> Generator[Call | Text, Any, int]:
+        """Yield a window's segments, and return how many of its samples they cover."""
+        detected_language, no_speech_prob = yield Call(partial(self._decoder.encode, state.slot), window)
+        hypothesis = yield from self._decode_with_fallback(
+            state, state.language or detected_language, len(window) > _MAX_SAMPLES_WITHOUT_TIMESTAMPS
+        )
+        state.num_output_tokens += len(hypothesis.tokens)
+        if no_speech_prob > NO_SPEECH_THRESHOLD and hypothesis.mean_logprob < LOGPROB_THRESHOLD:
             return len(window)
-        hearing.language = language = hearing.language or heard_as
-        segments, ticks = segments_of(draft, self._vocabulary.time_zero, window)
-        segments = [segment for segment in segments if self._text(segment.tokens).strip()]
-        wants_words = "word" in hearing.request.timestamp_granularities
+        state.language = language = state.language or detected_language
+        segments, ticks = split_segments(hypothesis, self._vocabulary.timestamp_begin, window)
+        segments = [segment for segment in segments if self._detokenize(segment.tokens).strip()]
+        wants_words = "word" in state.request.timestamp_granularities
         if segments and wants_words:
-            yield Call(partial(self._time_words, hearing, language, window[: ticks * TICK]), segments)
-        offset = hearing.tape.position / RATE
+            yield Call(partial(self._align_words, state, language, window[: ticks * TICK_SAMPLES]), segments)
+        offset = state.chunker.position / SAMPLE_RATE
         for segment in segments:
-            text = self._text(segment.tokens)
+            text = self._detokenize(segment.tokens)
             fields = {
-                "id": hearing.segments,
-                **described(segment, text, draft, offset),
-                "no_speech_prob": no_speech,
+                "id": state.num_segments,
+                **segment_fields(segment, text, hypothesis, offset),
+                "no_speech_prob": no_speech_prob,
             }
-            words = [{"word": word, **span(offset, *times)} for word, *times in segment.words]
+            words = [{"word": word, **time_span(offset, *times)} for word, *times in segment.words]
             yield Text(
-                text=text if hearing.segments else text.lstrip(),
+                text=text if state.num_segments else text.lstrip(),
                 segments=[fields],
                 words=words if wants_words else None,
             )
-            hearing.segments += 1
-        return min(ticks * TICK, len(window))
+            state.num_segments += 1
+        return min(ticks * TICK_SAMPLES, len(window))
 
-    def _draft(self, hearing: _Hearing, language: str, long: bool) -> Generator[Call, Any, Hypothesis]:
-        """A draft that fills the context has nearly always fallen into a loop, which chance breaks."""
-        request = hearing.request
-        prompt = self._tokenizer.encode(f" {request.prompt}".rstrip(), add_special_tokens=False).ids
-        context = [token for token in prompt if token < self._vocabulary.end][-MAX_PROMPT_TOKENS:]
-        timed = long or bool(request.timestamp_granularities)
-        for temperature in dict.fromkeys(max(request.temperature, least) for least in _TEMPERATURES):
-            opening = self._vocabulary.opening(context, language, request.task, timed)
-            draft = yield from self._decoder.write(
-                Hypothesis(hearing.slot, opening, timed, SamplingParams(temperature, seed=0))
+    def _decode_with_fallback(
+        self, state: _RequestState, language: str, needs_timestamps: bool
+    ) -> Generator[Call, Any, Hypothesis]:
+        """Decode a window with temperature fallback.
+
+        A hypothesis that fills the context has nearly always fallen into a loop, which sampling breaks.
+        """
+        request = state.request
+        encoded = self._tokenizer.encode(f" {request.prompt}".rstrip(), add_special_tokens=False).ids
+        previous_tokens = [token for token in encoded if token < self._vocabulary.eot][-MAX_PROMPT_TOKENS:]
+        with_timestamps = needs_timestamps or bool(request.timestamp_granularities)
+        for temperature in dict.fromkeys(max(request.temperature, minimum) for minimum in _TEMPERATURES):
+            prompt = self._vocabulary.build_prompt(previous_tokens, language, request.task, with_timestamps)
+            hypothesis = yield from self._decoder.decode(
+                Hypothesis(state.slot, prompt, with_timestamps, SamplingParams(temperature, seed=0))
             )
-            if draft.finished or (timed and compression_ratio(self._text(draft.tokens)) < REPETITIVE):
+            if hypothesis.finished or (
+                with_timestamps
+                and compression_ratio(self._detokenize(hypothesis.tokens)) < COMPRESSION_RATIO_THRESHOLD
+            ):
                 break
-            timed = True  # so that what does not fit can be left to the next window
-        return draft
+            with_timestamps = True  # Timestamps let the next window take over what does not fit.
+        return hypothesis
 
-    def _time_words(self, hearing: _Hearing, language: str, window: Samples, segments: list[Segment]) -> None:
-        task = hearing.request.task
-        written_in = language if task == "transcribe" else "en"
-        opening = self._vocabulary.opening([], language, task, timed=False)
+    def _align_words(
+        self, state: _RequestState, language: str, window: Samples, segments: list[Segment]
+    ) -> None:
+        task = state.request.task
+        text_language = language if task == "transcribe" else "en"
+        prompt = self._vocabulary.build_prompt([], language, task, with_timestamps=False)
         tokens = [token for segment in segments for token in segment.tokens]
-        starts = self._decoder.align(hearing.slot, opening, -(-len(window) // TICK), tokens)
+        starts = self._decoder.align(state.slot, prompt, -(-len(window) // TICK_SAMPLES), tokens)
         for segment in segments:
-            for word, first, after in spelt_words(self._tokenizer, segment.tokens, written_in):
-                segment.words.append((word, *without_silence(window, starts[first], starts[after])))
+            for word, first, after in split_words(self._tokenizer, segment.tokens, text_language):
+                segment.words.append((word, *trim_silence(window, starts[first], starts[after])))
             del starts[: len(segment.tokens)]
 
-    def _text(self, tokens: list[int]) -> str:
-        return str(self._tokenizer.decode([token for token in tokens if token < self._vocabulary.end]))
+    def _detokenize(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode([token for token in tokens if token < self._vocabulary.eot]))
 
 
 def _code(language: str | None) -> str | None:
@@ -161,7 +173,7 @@ def _code(language: str | None) -> str | None:
     return None if name == "auto" else str(TO_LANGUAGE_CODE.get(name, name))
 
 
-def load(spec: ModelSpec) -> Whisper:
+def load(spec: ModelSpec) -> WhisperAdapter:
     silence_logging(transformers)
     slots = Options.model_validate(spec.options).max_batch
     placement, folder = choose_placement(spec, gpu_dtype=torch.float16), fetch(spec)
@@ -169,5 +181,5 @@ def load(spec: ModelSpec) -> Whisper:
         model = load_network(transformers.WhisperForConditionalGeneration, folder, placement)
         processor = transformers.WhisperProcessor.from_pretrained(folder, trust_remote_code=False)
         decoder = WindowDecoder(model, processor.feature_extractor, placement, slots)
-    decoder.hear(0, np.zeros(RATE, np.float32))  # to warm up
-    return Whisper(decoder, processor.tokenizer, slots)
+    decoder.encode(0, np.zeros(SAMPLE_RATE, np.float32))  # This warms the model up.
+    return WhisperAdapter(decoder, processor.tokenizer, slots)

@@ -1,4 +1,4 @@
-"""transformers' Whisper, with its decoder on the engine's cache."""
+"""Runs transformers' Whisper, with its decoder on the engine's KV cache."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,67 +12,78 @@ from omnibus_services.engine.kvcache.pool import KVCache, allocate_pool
 from omnibus_services.engine.layers.linear import Linear, linear
 from omnibus_services.engine.loading.device import Placement
 
-Spy = Callable[[int, Tensor], None]  # is shown each layer's queries to the audio
+# The hook receives each layer's index and cross-attention queries.
+QueryHook = Callable[[int, Tensor], None]
 
 
-class Network:
+class WhisperNetwork:
     def __init__(self, model: Any, placement: Placement, slots: int) -> None:
         config, decoder = model.config, model.model.decoder
-        heads, size = config.decoder_attention_heads, config.d_model // config.decoder_attention_heads
+        num_heads, head_dim = config.decoder_attention_heads, config.d_model // config.decoder_attention_heads
         self._placement = placement
         self._encoder = model.model.encoder
-        self._words, self._places, self._norm = (
-            decoder.embed_tokens,
-            decoder.embed_positions.weight,
-            decoder.layer_norm,
-        )
-        self._layers = [_Layer(layer, placement, size) for layer in decoder.layers]
+        self._embed_tokens = decoder.embed_tokens
+        self._embed_positions = decoder.embed_positions.weight
+        self._norm = decoder.layer_norm
+        self._layers = [_DecoderLayer(layer, placement, head_dim) for layer in decoder.layers]
         self.head = linear(model.proj_out.weight, None, placement)
-        self.cache = KVCache(placement, slots, len(self._layers), heads, config.max_target_positions, size)
-        # The keys and values of each slot's audio.
-        self.heard = allocate_pool(
-            placement, len(self._layers), slots + 1, 2, heads, config.max_source_positions, size
+        self.cache = KVCache(
+            placement, slots, len(self._layers), num_heads, config.max_target_positions, head_dim
+        )
+        # This holds the cross-attention keys and values of each slot's audio.
+        self.cross_kv = allocate_pool(
+            placement, len(self._layers), slots + 1, 2, num_heads, config.max_source_positions, head_dim
         )
 
-    def hear(self, spectrogram: Tensor, slot: int) -> None:
+    def encode(self, spectrogram: Tensor, slot: int) -> None:
         (encoded,) = self._encoder(self._placement.put(spectrogram)).last_hidden_state
-        for layer, heard in zip(self._layers, self.heard[:, slot], strict=True):
-            heard.copy_(
-                layer.remember(encoded).view(len(encoded), 2, -1, heard.shape[-1]).permute(1, 2, 0, 3)
+        for layer, cross_kv in zip(self._layers, self.cross_kv[:, slot], strict=True):
+            cross_kv.copy_(
+                layer.cross_kv_proj(encoded).view(len(encoded), 2, -1, cross_kv.shape[-1]).permute(1, 2, 0, 3)
             )
 
-    def __call__(self, tokens: Tensor, attention: CachedAttention, spy: Spy | None = None) -> Tensor:
-        hidden: Tensor = self._words(tokens) + self._places[attention.positions]
-        for index, (layer, heard) in enumerate(zip(self._layers, self.heard, strict=True)):
-            hidden = layer(hidden, index, heard, attention, spy)
+    def __call__(
+        self, tokens: Tensor, attention: CachedAttention, query_hook: QueryHook | None = None
+    ) -> Tensor:
+        hidden: Tensor = self._embed_tokens(tokens) + self._embed_positions[attention.positions]
+        for index, (layer, cross_kv) in enumerate(zip(self._layers, self.cross_kv, strict=True)):
+            hidden = layer(hidden, index, cross_kv, attention, query_hook)
         normed: Tensor = self._norm(hidden)
         return normed
 
 
-class _Layer:
+class _DecoderLayer:
     def __init__(self, layer: Any, placement: Placement, head_dim: int) -> None:
-        def fused(*parts: Any) -> Linear:
+        def fuse(*parts: Any) -> Linear:
             biases = [
                 part.weight.new_zeros(len(part.weight)) if part.bias is None else part.bias for part in parts
             ]
             return linear(torch.cat([part.weight for part in parts]), torch.cat(biases), placement)
 
-        own, audio = layer.self_attn, layer.encoder_attn
-        self._size = head_dim
+        self_attn, cross_attn = layer.self_attn, layer.encoder_attn
+        self._head_dim = head_dim
         self._norms = layer.self_attn_layer_norm, layer.encoder_attn_layer_norm, layer.final_layer_norm
-        self._project, self._merge = fused(own.q_proj, own.k_proj, own.v_proj), fused(own.out_proj)
-        self._ask, self._merge_audio = fused(audio.q_proj), fused(audio.out_proj)
-        self._up, self._down = fused(layer.fc1), fused(layer.fc2)
-        self.remember = fused(audio.k_proj, audio.v_proj)
+        self._qkv_proj, self._out_proj = (
+            fuse(self_attn.q_proj, self_attn.k_proj, self_attn.v_proj),
+            fuse(self_attn.out_proj),
+        )
+        self._cross_q_proj, self._cross_out_proj = fuse(cross_attn.q_proj), fuse(cross_attn.out_proj)
+        self._fc1, self._fc2 = fuse(layer.fc1), fuse(layer.fc2)
+        self.cross_kv_proj = fuse(cross_attn.k_proj, cross_attn.v_proj)
 
     def __call__(
-        self, hidden: Tensor, index: int, heard: Tensor, attention: CachedAttention, spy: Spy | None
+        self,
+        hidden: Tensor,
+        index: int,
+        cross_kv: Tensor,
+        attention: CachedAttention,
+        query_hook: QueryHook | None,
     ) -> Tensor:
         rows, tokens, _ = hidden.shape
-        projected = self._project(self._norms[0](hidden)).view(rows, tokens, 3, -1, self._size)
-        hidden = self._merge(attention.attend(index, projected[:, :, 0], projected[:, :, 1:])).add_(hidden)
-        queries = self._ask(self._norms[1](hidden)).view(rows, tokens, -1, self._size)
-        if spy:
-            spy(index, queries)
-        hidden = self._merge_audio(attention.cross_attend(heard, queries)).add_(hidden)
-        return self._down(gelu(self._up(self._norms[2](hidden)))).add_(hidden)
+        qkv = self._qkv_proj(self._norms[0](hidden)).view(rows, tokens, 3, -1, self._head_dim)
+        hidden = self._out_proj(attention.attend(index, qkv[:, :, 0], qkv[:, :, 1:])).add_(hidden)
+        queries = self._cross_q_proj(self._norms[1](hidden)).view(rows, tokens, -1, self._head_dim)
+        if query_hook:
+            query_hook(index, queries)
+        hidden = self._cross_out_proj(attention.cross_attend(cross_kv, queries)).add_(hidden)
+        return self._fc2(gelu(self._fc1(self._norms[2](hidden)))).add_(hidden)

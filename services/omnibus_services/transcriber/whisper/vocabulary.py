@@ -1,4 +1,4 @@
-"""Whisper's control tokens, and which tokens may come next."""
+"""Whisper's special tokens, and the rules for which tokens may come next."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,66 +8,81 @@ from torch import Tensor
 
 from omnibus.errors import SetupError
 
-TICK_SECONDS = 0.02  # of a time token, and of a frame of the encoder
-_LATEST_START = 50  # in ticks
+TICK_SECONDS = 0.02  # A tick is one step of the timestamp tokens, and one frame of the encoder.
+_MAX_INITIAL_TIMESTAMP = 50  # ticks
 
 
-class Vocabulary:
-    def __init__(self, generation: Any, size: int, device: torch.device) -> None:
-        if not hasattr(generation, "no_timestamps_token_id"):
+class WhisperVocabulary:
+    def __init__(self, generation_config: Any, vocab_size: int, device: torch.device) -> None:
+        if not hasattr(generation_config, "no_timestamps_token_id"):
             raise SetupError(
                 "The checkpoint's generation_config.json is too old. Copy that of its base model."
             )
-        self.start: int = generation.decoder_start_token_id
-        self.end: int = int(torch.tensor(generation.eos_token_id).flatten()[0])
-        self.untimed: int = generation.no_timestamps_token_id
-        self.no_speech = self.untimed - 1
-        self.context = self.untimed - 2
-        self.time_zero = self.untimed + 1
-        multilingual = getattr(generation, "is_multilingual", True)
+        # The names are those of OpenAI's tokenizer: sot and eot are the start and end of a transcript.
+        self.sot: int = generation_config.decoder_start_token_id
+        self.eot: int = int(torch.tensor(generation_config.eos_token_id).flatten()[0])
+        self.no_timestamps: int = generation_config.no_timestamps_token_id
+        self.no_speech = self.no_timestamps - 1
+        self.sot_prev = self.no_timestamps - 2
+        self.timestamp_begin = self.no_timestamps + 1
+        multilingual = getattr(generation_config, "is_multilingual", True)
         self.languages: dict[str, int] = (
-            {name.strip("<|>"): token for name, token in generation.lang_to_id.items()}
+            {name.strip("<|>"): token for name, token in generation_config.lang_to_id.items()}
             if multilingual
             else {}
         )
-        self._tasks = generation.task_to_id if multilingual else {}
-        self._size = size
-        self._tokens = torch.arange(size, device=device)
-        self._never = (self._tokens > self.end) & (self._tokens < self.time_zero)
-        self._never[list(generation.suppress_tokens or ())] = True
-        self._not_first = torch.isin(self._tokens, self._tokens[list(generation.begin_suppress_tokens or ())])
+        self._tasks = generation_config.task_to_id if multilingual else {}
+        self._vocab_size = vocab_size
+        self._token_ids = torch.arange(vocab_size, device=device)
+        self._suppressed = (self._token_ids > self.eot) & (self._token_ids < self.timestamp_begin)
+        self._suppressed[list(generation_config.suppress_tokens or ())] = True
+        self._suppressed_at_begin = torch.isin(
+            self._token_ids, self._token_ids[list(generation_config.begin_suppress_tokens or ())]
+        )
 
-    def opening(self, context: Sequence[int], language: str, task: str, timed: bool) -> list[int]:
-        asked = [self.languages[language], self._tasks[task]] if self.languages else []
+    def build_prompt(
+        self, previous_tokens: Sequence[int], language: str, task: str, with_timestamps: bool
+    ) -> list[int]:
+        language_and_task = [self.languages[language], self._tasks[task]] if self.languages else []
         return [
-            *([self.context, *context] if context else []),
-            self.start,
-            *asked,
-            *([] if timed else [self.untimed]),
+            *([self.sot_prev, *previous_tokens] if previous_tokens else []),
+            self.sot,
+            *language_and_task,
+            *([] if with_timestamps else [self.no_timestamps]),
         ]
 
-    def rule(self, written: Sequence[int], timed: bool) -> list[int]:
-        """For `allowed`: whether this is the first token, the lowest other token, and the range of times."""
-        if not timed:
-            return [not written, 0, 0, 0]
-        if not written:
-            return [True, self.time_zero, self.time_zero, self.time_zero + _LATEST_START + 1]
-        latest = max(written)
-        if written[-1] < self.time_zero:  # within a segment, which ends later than it began
-            return [False, 0, latest + 1, self._size]
-        if len(written) == 1 or written[-2] >= self.time_zero:  # one has just begun
-            return [False, 0, 0, 0]
-        return [False, self.end, latest, self._size]
+    def token_rule(self, output: Sequence[int], with_timestamps: bool) -> list[int]:
+        """Return one row of rules for `masked_logprobs`.
 
-    def allowed(self, logits: Tensor, rules: Tensor) -> Tensor:
-        """Log-probabilities over the tokens that each row's rule allows."""
-        first, lowest, earliest, latest = rules[..., None].unbind(1)
-        tokens = self._tokens
-        fits = torch.where(
-            tokens < self.time_zero, tokens >= lowest, (tokens >= earliest) & (tokens < latest)
+        The row holds whether this is the first token, the lowest allowed token that is not a timestamp, and
+        the start and stop of the range of allowed timestamps.
+        """
+        if not with_timestamps:
+            return [not output, 0, 0, 0]
+        if not output:
+            begin = self.timestamp_begin
+            return [True, begin, begin, begin + _MAX_INITIAL_TIMESTAMP + 1]
+        latest = max(output)
+        # This is inside a segment, which must end later than it began.
+        if output[-1] < self.timestamp_begin:
+            return [False, 0, latest + 1, self._vocab_size]
+        if len(output) == 1 or output[-2] >= self.timestamp_begin:  # A segment has just begun.
+            return [False, 0, 0, 0]
+        return [False, self.eot, latest, self._vocab_size]
+
+    def masked_logprobs(self, logits: Tensor, rules: Tensor) -> Tensor:
+        """Return log-probabilities over the tokens that each row's rule allows."""
+        is_first, lowest, earliest, latest = rules[..., None].unbind(1)
+        tokens = self._token_ids
+        allowed = torch.where(
+            tokens < self.timestamp_begin, tokens >= lowest, (tokens >= earliest) & (tokens < latest)
         )
-        logits = logits.float().masked_fill(~fits | self._never | (self._not_first & (first > 0)), -torch.inf)
-        # A time's chance is spread over its neighbours, so they count together against each word.
-        words, times = logits[:, : self.time_zero], logits[:, self.time_zero :]
-        words.masked_fill_(times.logsumexp(-1, keepdim=True) > words.amax(-1, keepdim=True), -torch.inf)
+        logits = logits.float().masked_fill(
+            ~allowed | self._suppressed | (self._suppressed_at_begin & (is_first > 0)), -torch.inf
+        )
+        # A timestamp's probability is spread over its neighbours, so their sum competes with each text token.
+        text_logits, timestamp_logits = logits[:, : self.timestamp_begin], logits[:, self.timestamp_begin :]
+        text_logits.masked_fill_(
+            timestamp_logits.logsumexp(-1, keepdim=True) > text_logits.amax(-1, keepdim=True), -torch.inf
+        )
         return logits.log_softmax(-1)

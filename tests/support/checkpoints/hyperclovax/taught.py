@@ -11,8 +11,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from omnibus import ChatRequest
-from omnibus_services.omni.hyperclovax import prompt as asking
 from omnibus_services.omni.hyperclovax import thinker
+from omnibus_services.omni.hyperclovax.prompt import IMAGE_TOOL_CALL, read_aloud_fields
 from omnibus_services.runtime.jobs import run_inline_for_result
 from omnibus_services.spec import ModelSpec
 from tests.support.checkpoints.hyperclovax import decoders
@@ -53,7 +53,7 @@ _ROWS = "".join(f"<|vision{code:05}|>" + "<|vision_eol|>" * (n % 27 == 26) for n
 _PICTURE = f"<|vision_ratio_1:1|>{_ROWS}<|vision_eof|><|discrete_image_end|>"
 _BOTH = (
     _speech("Look. ", UNITS[1])
-    + f"{asking.PAINT_CALL}{_PICTURE}</arg_value>\n</tool_call>"
+    + f"{IMAGE_TOOL_CALL}{_PICTURE}</arg_value>\n</tool_call>"
     + _speech("A dog.", UNITS[2])
 )
 _CALL = "<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>7</arg_value>\n"
@@ -73,15 +73,15 @@ LESSONS = [
     (_asks("Be a man.", ["text"]), "\n</think>\n\n" + _speech("Hello.", UNITS[3], gender="male")),
     (
         _asks("Go on and on.", ["text", "audio", "image"]),
-        asking.PAINT_CALL + _ENDLESS.rpartition("<|discrete_audio_end")[0],
+        IMAGE_TOOL_CALL + _ENDLESS.rpartition("<|discrete_audio_end")[0],
     ),
     (_asks("A dog.", ["image"]), _PICTURE[: _PICTURE.index("<|vision00005")]),
     (_asks("Be a man.", ["text", "audio"]), _speech("Hello.", UNITS[3], gender="male")),
     (
-        asking.reading("Good day.", None) | {"modalities": ["audio"]},
+        read_aloud_fields("Good day.", None) | {"modalities": ["audio"]},
         _speech("Good day.", UNITS[4], gender="m"),
     ),
-    (asking.reading("Never.", None) | {"modalities": ["audio"]}, "No."),
+    (read_aloud_fields("Never.", None) | {"modalities": ["audio"]}, "No."),
     (_asks("Add 2 and 2.", ["text"]), "Two twos.\n</think>\n\nFour."),
     (_asks("Is it warm?", ["text"], tools=TOOLS), f"\n</think>\n\n{_CALL}"),
 ]
@@ -99,14 +99,14 @@ def llama_of(folder):
 def prompt_of(model, fields):
     request = ChatRequest.parse(fields)
     return run_inline_for_result(
-        model.prompt(model.fitting_tokens(model.rendered(request)), model.media(request))
+        model.build_prompt(model.tokenize_prompt(model.render(request)), model.load_media(request))
     )
 
 
 def embedded(llama, prompt, more=()):
     hidden = llama.model.embed_tokens(torch.tensor([*prompt.tokens, *more]))
-    for medium in prompt.media:
-        hidden[medium.start : medium.start + len(medium.embeddings)] = medium.embeddings.clone()
+    for item in prompt.media:
+        hidden[item.start : item.start + len(item.embeddings)] = item.embeddings.clone()
     return hidden[None]
 
 
@@ -115,7 +115,7 @@ def _teach(folder):
     llama, lessons = llama_of(folder), []
     for fields, reply in LESSONS:
         whole = not reply.endswith("|>")  # one that stops at a code goes on as another does
-        lessons.append((prompt_of(model, fields), model.template.tokens(reply + "<|im_end|>" * whole)))
+        lessons.append((prompt_of(model, fields), model.template.tokenize(reply + "<|im_end|>" * whole)))
     # Only the words and codes that it has seen compete, and the others count as one, which is quick.
     known = torch.tensor(sorted({token for _, reply in lessons for token in reply}))
     head = torch.nn.Parameter(torch.zeros(len(known) + 1, llama.config.hidden_size))

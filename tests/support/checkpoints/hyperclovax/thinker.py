@@ -7,8 +7,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as qwen
 
-from omnibus_services.omni.hyperclovax import prompt as asking
 from omnibus_services.omni.hyperclovax.aspect_ratios import SIZES
+from omnibus_services.omni.hyperclovax.prompt import IMAGE_SYSTEM_PROMPT, IMAGE_TOOL_CALL
 from tests.support.checkpoints.hyperclovax.decoders import IMAGE_CODES, drawn
 from tests.support.checkpoints.layouts import linear, save, sizes_of, transformer
 
@@ -41,7 +41,7 @@ def _tokenizer(texts):
     trainer = trainers.BpeTrainer(
         vocab_size=600, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
     )
-    tokenizer.train_from_iterator([*texts, asking._PAINTER, asking.PAINT_CALL], trainer)
+    tokenizer.train_from_iterator([*texts, IMAGE_SYSTEM_PROMPT, IMAGE_TOOL_CALL], trainer)
     tokenizer.add_special_tokens([*(f"<|{mark}|>" for mark in _MARKS), "<think>", "</think>"])
     tokenizer.add_tokens(
         [f"<|audio{n:04}|>" for n in range(6562)] + [f"<|vision{n:05}|>" for n in range(IMAGE_CODES)]
