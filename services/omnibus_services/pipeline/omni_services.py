@@ -18,7 +18,7 @@ from omnibus import (
 )
 from omnibus.errors import format_list, invalid_field, unsupported_field, validate_fields
 from omnibus_services.pipeline.fan_out import FanOut
-from omnibus_services.pipeline.merging import merge_streams
+from omnibus_services.pipeline.merge import merge_streams
 from omnibus_services.runtime.service import Frames, NextInput, Service, refuse_more
 from omnibus_services.text.languages import language_code
 from omnibus_services.text.stream import SEGMENT_BYTES, TextStream

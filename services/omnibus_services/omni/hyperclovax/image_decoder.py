@@ -24,7 +24,7 @@ from omnibus_services.engine.loading.device import Placement, check_finite, choo
 from omnibus_services.engine.loading.weights import Weights, load_network, silence_logging
 from omnibus_services.omni.hyperclovax.aspect_ratios import GRID, SIZES
 from omnibus_services.omni.hyperclovax.files import fetch
-from omnibus_services.omni.hyperclovax.flow import FluxTransformer
+from omnibus_services.omni.hyperclovax.flux import FluxTransformer
 from omnibus_services.runtime.jobs import Call, run_inline_for_result
 from omnibus_services.spec import ModelSpec, loading
 
