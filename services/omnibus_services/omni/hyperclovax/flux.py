@@ -56,9 +56,8 @@ class FluxTransformer:
         hidden = self._latents_in(latents.flatten(2).mT).add_(codes)
         for block in self._blocks:
             hidden = block(hidden, modulation_input, rotary)
-        return self._out(_modulate(hidden, *self._modulation(modulation_input).chunk(2, -1))).mT.reshape(
-            latents.shape
-        )
+        shift, scale = self._modulation(modulation_input).chunk(2, -1)
+        return self._out(_modulate(hidden, shift, scale)).mT.reshape(latents.shape)
 
     def _rotary(self, latents: Tensor) -> Tensor:
         """Return complex rotary embeddings, [tokens, 1, pairs], on three axes. The first is constant."""

@@ -63,10 +63,8 @@ class _DecoderLayer:
         self_attn, cross_attn = layer.self_attn, layer.encoder_attn
         self._head_dim = head_dim
         self._norms = layer.self_attn_layer_norm, layer.encoder_attn_layer_norm, layer.final_layer_norm
-        self._qkv_proj, self._out_proj = (
-            fuse(self_attn.q_proj, self_attn.k_proj, self_attn.v_proj),
-            fuse(self_attn.out_proj),
-        )
+        self._qkv_proj = fuse(self_attn.q_proj, self_attn.k_proj, self_attn.v_proj)
+        self._out_proj = fuse(self_attn.out_proj)
         self._cross_q_proj, self._cross_out_proj = fuse(cross_attn.q_proj), fuse(cross_attn.out_proj)
         self._fc1, self._fc2 = fuse(layer.fc1), fuse(layer.fc2)
         self.cross_kv_proj = fuse(cross_attn.k_proj, cross_attn.v_proj)
