@@ -12,7 +12,7 @@ import huggingface_hub as hf  # Its names load lazily, and most commands use non
 from tqdm import tqdm
 
 from omnibus.errors import SetupError
-from omnibus_services.spec import loading
+from omnibus_services.spec import explain_load_errors
 
 PIPELINE_INDEX = "model_index.json"  # This file lists the components of a diffusers checkpoint.
 SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model")  # These are configs and tokenizers.
@@ -109,7 +109,7 @@ def pipeline_folder(source: str, variant: str | None) -> Path:
     """
     if Path(source).is_dir():
         return Path(source)
-    with loading(path := hub_file(source, PIPELINE_INDEX), "a diffusers pipeline"):
+    with explain_load_errors(path := hub_file(source, PIPELINE_INDEX), "a diffusers pipeline"):
         parts = [
             part
             for part, entry in json.loads(path.read_bytes()).items()
@@ -164,7 +164,7 @@ def _download_snapshot(
 def weight_files(folder: Path) -> list[Path]:
     if not (index := folder / f"{_WEIGHTS}.index.json").exists() or (folder / _WEIGHTS).exists():
         return [folder / _WEIGHTS]
-    with loading(index, "an index of weights"):
+    with explain_load_errors(index, "an index of weights"):
         return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
 
 

@@ -81,7 +81,7 @@ class Family:
         module = importlib.import_module(f"{self.package}.{stage if spec.stage else 'adapter'}")
         with ThreadPoolExecutor(1) as thread:
             adapter = thread.submit(module.load, spec).result()
-        created = importlib.import_module(f"omnibus_services.{stage}.stage").serving(adapter, client)
+        created = importlib.import_module(f"omnibus_services.{stage}.stage").create_service(adapter, client)
         services: list[Service] = created if isinstance(created, list) else [created]
         for service in services if spec.stage else ():
             # This lets any caller tell when a stage is missing.

@@ -52,7 +52,7 @@ def require_cpu(spec: ModelSpec) -> None:
 
 
 @contextmanager
-def loading(path: Path, kind: str) -> Iterator[None]:
+def explain_load_errors(path: Path, kind: str) -> Iterator[None]:
     """Turn any error that a library raises while it loads `path` into a one-line `SetupError`."""
     try:
         yield

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from tempfile import SpooledTemporaryFile
 from typing import IO, Any, TypeVar
 
-from omnibus.encoders import Encoder, Signal, open_encoder
+from omnibus.encoders import Encoder, SignalSpec, open_encoder
 from omnibus.errors import OmnibusError
-from omnibus.formats import format_named
+from omnibus.formats import get_audio_format
 from omnibus.protocol.frames import Audio, End, Frame
 
 _SPOOL_BYTES = 2 * 1024 * 1024
@@ -25,7 +25,7 @@ class Encoding:
     end: End  # This is set when the iteration ends.
 
     def __init__(self, frames: AsyncIterator[Frame], format_name: str) -> None:
-        self.format = format_named(format_name)
+        self.format = get_audio_format(format_name)
         self.seconds = 0.0  # This counts the audio encoded so far.
         self._frames = frames
 
@@ -71,12 +71,12 @@ class Encoding:
 
 
 @dataclass(frozen=True)
-class Recording:
+class EncodedAudio:
     """A complete audio file, as `record` collects it."""
 
     file: IO[bytes]
     size: int
-    signal: Signal
+    signal: SignalSpec
     seconds: float
     end: End
 
@@ -90,7 +90,7 @@ class Recording:
 
 
 @asynccontextmanager
-async def record(frames: AsyncIterator[Frame], format_name: str) -> AsyncIterator[Recording]:
+async def record(frames: AsyncIterator[Frame], format_name: str) -> AsyncIterator[EncodedAudio]:
     """Collect a whole stream as a file whose header states its true size. A long file spills to disk."""
     encoding = Encoding(frames, format_name)
     await encoding.start()
@@ -102,7 +102,7 @@ async def record(frames: AsyncIterator[Frame], format_name: str) -> AsyncIterato
         file.seek(0)
         file.write(encoding.encoder.header(finished=True))
         file.seek(0)
-        yield Recording(file, size, encoding.encoder.signal, encoding.seconds, encoding.end)
+        yield EncodedAudio(file, size, encoding.encoder.signal, encoding.seconds, encoding.end)
 
 
 class Base64Aligner:
@@ -123,7 +123,7 @@ class Base64Aligner:
         return data[:end]
 
 
-async def unpadded(chunks: AsyncIterator[bytes], channels: int = 1) -> AsyncIterator[bytes]:
+async def align_for_base64(chunks: AsyncIterator[bytes], channels: int = 1) -> AsyncIterator[bytes]:
     """Yield the non-empty pieces into which a `Base64Aligner` cuts `chunks`, and then its remainder."""
     aligner = Base64Aligner(channels)
     async for chunk in chunks:

@@ -25,31 +25,31 @@ def to_int16(samples: NDArray[Any]) -> NDArray[np.int16]:
     return samples.astype(np.int16, copy=False)
 
 
-def layout_of(channels: int) -> str:
+def channel_layout(channels: int) -> str:
     """Return the name of FFmpeg's default layout for a channel count."""
     return av.AudioLayout(f"{channels}c").name
 
 
 @dataclass(frozen=True)
-class Signal:
+class SignalSpec:
     """The sample rate and the channel count of a stream."""
 
     sample_rate: int
     channels: int
 
-    def encoded_as(self, audio_format: AudioFormat) -> "Signal":
+    def encoded_as(self, audio_format: AudioFormat) -> "SignalSpec":
         """Return what a format makes of this signal.
 
         A codec that lacks the sample rate uses the next higher one, so that no bandwidth is lost.
         """
         rates = audio_format.codec and av.Codec(audio_format.codec, "w").audio_rates
-        rates = rates or [audio_format.only_rate or self.sample_rate]
+        rates = rates or [audio_format.fixed_rate or self.sample_rate]
         rate = min((rate for rate in rates if rate >= self.sample_rate), default=max(rates))
-        return Signal(rate, audio_format.fixed_channels or self.channels)
+        return SignalSpec(rate, audio_format.fixed_channels or self.channels)
 
 
 class Encoder(Protocol):
-    signal: Signal
+    signal: SignalSpec
 
     def header(self, finished: bool) -> bytes:
         """Return the bytes that precede the chunks. Once `finished`, they can state the true length."""
@@ -60,7 +60,7 @@ class Encoder(Protocol):
 
 
 def open_encoder(audio_format: AudioFormat, first: Audio) -> Encoder:
-    signal = Signal(first.sample_rate, len(np.atleast_2d(first.samples))).encoded_as(audio_format)
+    signal = SignalSpec(first.sample_rate, len(np.atleast_2d(first.samples))).encoded_as(audio_format)
     encoder_class = _FFmpegEncoder if audio_format.codec else _PcmEncoder
     return encoder_class(audio_format, signal)
 
@@ -68,7 +68,7 @@ def open_encoder(audio_format: AudioFormat, first: Audio) -> Encoder:
 class _PcmEncoder:
     """Writes 16-bit PCM, with a header if the format is WAV."""
 
-    def __init__(self, audio_format: AudioFormat, signal: Signal) -> None:
+    def __init__(self, audio_format: AudioFormat, signal: SignalSpec) -> None:
         self.signal = signal
         self._wav = audio_format.name == "wav"
         self._size = 0
@@ -107,7 +107,7 @@ class _Pipe(io.BytesIO):
 
 
 class _FFmpegEncoder:
-    def __init__(self, audio_format: AudioFormat, signal: Signal) -> None:
+    def __init__(self, audio_format: AudioFormat, signal: SignalSpec) -> None:
         assert audio_format.codec
         self.signal = signal
         self._flac = audio_format.name == "flac"
@@ -120,7 +120,7 @@ class _FFmpegEncoder:
         # the garbage collector.
         weakref.finalize(self, self._container.close)
         stream = self._container.add_stream(
-            audio_format.codec, signal.sample_rate, layout=layout_of(signal.channels)
+            audio_format.codec, signal.sample_rate, layout=channel_layout(signal.channels)
         )
         assert isinstance(stream, av.AudioStream)
         self._stream = stream
@@ -137,7 +137,7 @@ class _FFmpegEncoder:
 
     def encode(self, audio: Audio) -> bytes:
         planes = np.ascontiguousarray(np.atleast_2d(to_int16(audio.samples)))
-        frame = av.AudioFrame.from_ndarray(planes, format="s16p", layout=layout_of(len(planes)))
+        frame = av.AudioFrame.from_ndarray(planes, format="s16p", layout=channel_layout(len(planes)))
         frame.sample_rate = audio.sample_rate
         self._num_samples += frame.samples
         self._container.mux(self._stream.encode(frame))

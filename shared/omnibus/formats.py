@@ -13,7 +13,7 @@ class AudioFormat:
     container: str | None = None
     container_options: dict[str, str] = field(default_factory=dict)
     bit_rate: int | None = None  # bits/s per channel
-    only_rate: int | None = None
+    fixed_rate: int | None = None
     fixed_channels: int | None = None
 
 
@@ -26,12 +26,12 @@ _FORMATS = (
     AudioFormat("opus", "audio/ogg", "libopus", "ogg", {"page_duration": "40000"}, 48_000),
     AudioFormat("aac", "audio/aac", "aac", "adts", bit_rate=64_000),
     AudioFormat("flac", "audio/flac", "flac", "flac", {"metadata_header_padding": "0"}),
-    AudioFormat("mulaw", "audio/basic", "pcm_mulaw", "mulaw", only_rate=8_000, fixed_channels=1),
+    AudioFormat("mulaw", "audio/basic", "pcm_mulaw", "mulaw", fixed_rate=8_000, fixed_channels=1),
 )
 FORMATS = {audio_format.name: audio_format for audio_format in _FORMATS}
 
 
-def format_named(name: str, field: str = "response_format") -> AudioFormat:
+def get_audio_format(name: str, field: str = "response_format") -> AudioFormat:
     if name.lower() not in FORMATS:
         raise unsupported_field(
             field, f"{quote_text(name)} is not served. Set it to one of: {format_list(FORMATS)}."

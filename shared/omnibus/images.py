@@ -11,7 +11,7 @@ from omnibus.errors import format_list, quote_text, unsupported_field
 IMAGE_FORMATS = ("png", "jpeg", "webp")
 
 
-def image_format_named(name: str) -> str:
+def get_image_format(name: str) -> str:
     image_format = name.lower().replace("jpg", "jpeg")
     if image_format not in IMAGE_FORMATS:
         raise unsupported_field(

@@ -7,33 +7,33 @@ class PlaybackClock:
     """Tracks when a player's buffer runs empty. All times must come from the same clock."""
 
     def __init__(self) -> None:
-        self.dry_at: float | None = None  # This is None until the first audio arrives.
+        self.underrun_at: float | None = None  # This is None until the first audio arrives.
 
     def buffered_at(self, now: float) -> float:
         """Return the seconds of audio that are left to play."""
-        return 0.0 if self.dry_at is None else max(self.dry_at - now, 0.0)
+        return 0.0 if self.underrun_at is None else max(self.underrun_at - now, 0.0)
 
     def extend(self, seconds: float, now: float) -> None:
         """Append audio to the buffer. After an underrun, playback resumes at `now`."""
-        self.dry_at = now + self.buffered_at(now) + seconds
+        self.underrun_at = now + self.buffered_at(now) + seconds
 
 
 class Playback:
     """Measures a stream's time to first audio, its length, and its gaps (buffer underruns)."""
 
-    def __init__(self, asked_at: float) -> None:
-        self.asked_at = asked_at
+    def __init__(self, requested_at: float) -> None:
+        self.requested_at = requested_at
         self.first_audio: float | None = None  # This is in seconds since the request.
         self.seconds = 0.0
         self.gaps = 0
         self._clock = PlaybackClock()
 
-    def hear(self, seconds: float, now: float) -> None:
+    def add_audio(self, seconds: float, now: float) -> None:
         """Record that `seconds` of audio have arrived."""
-        if self._clock.dry_at is None:
-            self.first_audio = now - self.asked_at
+        if self._clock.underrun_at is None:
+            self.first_audio = now - self.requested_at
             self._clock.extend(START_DELAY_SECONDS, now)
-        elif now > self._clock.dry_at:
+        elif now > self._clock.underrun_at:
             self.gaps += 1
         self._clock.extend(seconds, now)
         self.seconds += seconds
@@ -43,5 +43,5 @@ class Playback:
 
         That audio cannot have played earlier, so a slow reader's delay does not count as a gap.
         """
-        if self._clock.dry_at is not None:
-            self._clock.dry_at = max(self._clock.dry_at, now + seconds)
+        if self._clock.underrun_at is not None:
+            self._clock.underrun_at = max(self._clock.underrun_at, now + seconds)

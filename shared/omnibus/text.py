@@ -27,7 +27,7 @@ _CLAUSE_MARKS = frozenset(
 )  # The last four marks end a sentence only when a space follows.
 
 
-class Splitter:
+class TextSplitter:
     """Splits streamed text. A piece is returned once the text after it confirms where it ends."""
 
     def __init__(self, granularity: Literal["none", "sentence", "clause"] = "sentence") -> None:
@@ -54,7 +54,7 @@ class Splitter:
             if self.granularity == "clause" and (clause := _CLAUSE_END.search(text, start, end or stop)):
                 return clause.end()
             if end or len(text) > stop:
-                return end or start + best_break(text[start:stop])
+                return end or start + find_break(text[start:stop])
         return len(text) if self.complete else None
 
 
@@ -77,7 +77,7 @@ def _sentence_end(text: str, start: int, stop: int) -> int | None:
     return line.end() if line else None
 
 
-def best_break(symbols: Sequence[str]) -> int:
+def find_break(symbols: Sequence[str]) -> int:
     """Return where to cut an overlong run of letters or phonemes: after a clause, or else a word."""
     second_half = range(len(symbols), max(len(symbols) // 2, 1), -1)
     spaces = [end for end in second_half if symbols[end - 1].isspace()]

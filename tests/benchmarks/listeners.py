@@ -10,7 +10,7 @@ from omnibus.playback import Playback
 
 @dataclass
 class Heard:
-    asked_at: float = field(default_factory=time.perf_counter)
+    requested_at: float = field(default_factory=time.perf_counter)
     pieces: list = field(default_factory=list)  # (arrival, seconds of audio)
 
     def note(self, seconds):
@@ -18,11 +18,11 @@ class Heard:
 
     @property
     def first_audio(self):
-        return self.pieces[0][0] - self.asked_at
+        return self.pieces[0][0] - self.requested_at
 
     @property
     def took(self):
-        return self.pieces[-1][0] - self.asked_at
+        return self.pieces[-1][0] - self.requested_at
 
     @property
     def seconds(self):
@@ -30,9 +30,9 @@ class Heard:
 
     @property
     def gaps(self):
-        playback = Playback(self.asked_at)
+        playback = Playback(self.requested_at)
         for arrival, seconds in self.pieces:
-            playback.hear(seconds, arrival)
+            playback.add_audio(seconds, arrival)
         return playback.gaps
 
 

@@ -68,7 +68,7 @@ def library_speaks(voice, texts, threads):
 
 def audio_per_second(heard):
     return sum(h.seconds for h in heard) / (
-        max(h.pieces[-1][0] for h in heard) - min(h.asked_at for h in heard)
+        max(h.pieces[-1][0] for h in heard) - min(h.requested_at for h in heard)
     )
 
 

@@ -18,7 +18,7 @@ import onnxruntime
 from piper.phonemize_espeak import EspeakPhonemizer
 
 from omnibus import Client
-from omnibus_services.tts.kokoro.phonemes import respelled
+from omnibus_services.tts.kokoro.phonemes import ipa_to_kokoro
 from tests.benchmarks.listeners import Heard, listen
 from tests.benchmarks.report import heading, ms, report
 from tests.support import texts
@@ -37,7 +37,9 @@ async def kokoro(site, gateway):
         heard = Heard()
         for sentence in phonemizer.phonemize("en-us", text):
             ids = [
-                vocabulary[letter] for letter in respelled("".join(sentence), "en-us") if letter in vocabulary
+                vocabulary[letter]
+                for letter in ipa_to_kokoro("".join(sentence), "en-us")
+                if letter in vocabulary
             ]
             inputs = {
                 "input_ids": [[0, *ids, 0]],

@@ -27,16 +27,16 @@ from omnibus_deploy.cli import long_text, voice_backups
 from omnibus_deploy.stack.config import SHIPPED_STACKS_DIR, Stack
 from omnibus_gateway.dispatch.media import MediaFetcher, decode_data_uri
 from omnibus_gateway.policy import Policy
-from omnibus_gateway.responses.chat import transcript_of
+from omnibus_gateway.responses.chat import decode_audio_id
 from omnibus_gateway.routes import chat, transcriptions, voices
 from omnibus_services.media.image_io import read_image
 from omnibus_services.media.reference_audio import check_reference_audio
-from omnibus_services.omni.hyperclovax.routing import TagReader
+from omnibus_services.omni.hyperclovax.routing import OmniOutputParser
 from omnibus_services.runtime.reply_channel import ReplyChannel
 from omnibus_services.text.languages import language_code
 from omnibus_services.text.markdown import strip_markdown
 from omnibus_services.text.normalize_en import normalize_english
-from omnibus_services.thinker.output_parser import CALL, THINK, OutputParser
+from omnibus_services.thinker.output_parser import THINK_TAG, TOOL_CALL_TAG, OutputParser
 from omnibus_services.transcriber.chunker import AudioChunker
 from omnibus_services.tts.kokoro.styles import blend_parts
 from omnibus_services.tts.profiles import MANIFEST, load_profiles
@@ -108,8 +108,8 @@ def backup():
 
 def read_through(reader, text):
     for letter in text:
-        reader.read(letter)
-    reader.read("", last=True)
+        reader.feed(letter)
+    reader.feed("", last=True)
 
 
 def in_a_file(parse, name="file"):
@@ -158,7 +158,7 @@ PARSERS = {
         ).map("".join),
         lambda url: asyncio.run(MediaFetcher(Policy()).fetch([url], "f", 1)),
     ),
-    "audio ids": (made_of("ME======", "7777777Y", "A").map("audio_".__add__), transcript_of),
+    "audio ids": (made_of("ME======", "7777777Y", "A").map("audio_".__add__), decode_audio_id),
     "broker URLs": (
         made_of("nats://", "a", ":", "@", ",", "[", "]", "?", "&", "inbox=", "replicas=", "1", "%"),
         BrokerUrl.parse,
@@ -169,12 +169,13 @@ PARSERS = {
     "blends": (made_of("a", "+", "(", ")", "1", ".", "0", "9" * 400), blend_parts),
     "a thinker's tags": (
         tagged,
-        lambda text: read_through(OutputParser(["STOP"], [THINK, CALL], None, False), text),
+        lambda text: read_through(OutputParser(["STOP"], [THINK_TAG, TOOL_CALL_TAG], None, False), text),
     ),
     "an omni thinker's tags": (
         tagged,
         lambda text: read_through(
-            TagReader(ChatRequest(messages=[{"role": "user", "content": "a"}], tools=TOOLS), None), text
+            OmniOutputParser(ChatRequest(messages=[{"role": "user", "content": "a"}], tools=TOOLS), None),
+            text,
         ),
     ),
     "samples": (recordings, check_reference_audio),

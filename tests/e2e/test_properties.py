@@ -12,7 +12,7 @@ from omnibus import Audio, Client, Image, Text
 from omnibus.protocol import wire
 from omnibus.protocol.frames import REPLIES
 from omnibus.protocol.requests.voices import fold_name
-from omnibus.text import MAX_SENTENCE_CHARACTERS, Splitter
+from omnibus.text import MAX_SENTENCE_CHARACTERS, TextSplitter
 from omnibus.voice_store import VoiceStore
 from omnibus_services.runtime.reply_channel import split_frame
 from tests.e2e.voices.test_store import info
@@ -58,7 +58,7 @@ def test_any_other_frame_arrives_as_it_was_sent(pixels, text, times, limit):
 
 
 def pieces_of(additions, granularity):
-    splitter, pieces = Splitter(granularity), []
+    splitter, pieces = TextSplitter(granularity), []
     for addition in additions:
         splitter.add(addition)
         pieces += iter(splitter.take, None)

@@ -17,7 +17,7 @@ from omnibus.protocol.requests.decoders import ImageDecodingFields
 def test_a_size_is_read_in_any_case(schema, size, stored, parsed):
     request = schema(prompt="A cat.", size=size)
     assert request.size == stored
-    assert request.sides == parsed
+    assert request.dimensions == parsed
 
 
 @pytest.mark.parametrize("size", ["", "8", "0x8", "08x8", "8x8x8", "8x8\n", "1000000000x8"])

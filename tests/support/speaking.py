@@ -97,7 +97,7 @@ def hold_until_all_have_come(monkeypatch, stage, count):
         begun.append(real(slot))
 
     monkeypatch.setattr(model, "begin", begin)
-    monkeypatch.setattr(Listener, "give", lambda self, _: setattr(self, "dry_at", math.inf))
+    monkeypatch.setattr(Listener, "add_audio", lambda self, _: setattr(self, "underrun_at", math.inf))
     monkeypatch.setattr(Listener, "buffered_seconds", 0)
 
 

@@ -84,16 +84,16 @@ async def _measure_request(
     try:
         async with http.stream("POST", target.url, json=target.fields | {"input": text}) as response:
             async for seconds in _chunk_durations(response, target.sample_rate):
-                playback.hear(seconds, time.perf_counter())
+                playback.add_audio(seconds, time.perf_counter())
         if not playback.seconds:
             error = "no audio"
     except _RequestFailedError as failure:
         error = str(failure)
     except (httpx2.HTTPError, httpx2.InvalidURL, ValueError, LookupError, TypeError) as failure:
         error = f"{type(failure).__name__}: {failure}"[:200].rstrip(": ")
-    seconds = time.perf_counter() - playback.asked_at
+    seconds = time.perf_counter() - playback.requested_at
     return RequestResult(
-        playback.asked_at - start, seconds, playback.first_audio, playback.seconds, playback.gaps, error
+        playback.requested_at - start, seconds, playback.first_audio, playback.seconds, playback.gaps, error
     )
 
 

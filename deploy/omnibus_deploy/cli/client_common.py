@@ -33,8 +33,8 @@ async def connect_to_stack(client: Client) -> AsyncIterator[list[Card]]:
 
 def choose_model(cards: list[Card], kind: Kind, model: str | None) -> Card:
     """Return the requested model, or else the first of its kind by name."""
-    if not (matching := kind.among(cards)):
-        raise SetupError(kind.none_running)
+    if not (matching := kind.filter_cards(cards)):
+        raise SetupError(kind.no_worker_message)
     for card in matching:
         if not model or model_token(model) == model_token(card.name):
             return card

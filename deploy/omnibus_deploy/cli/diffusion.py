@@ -8,7 +8,7 @@ import rich.progress
 from rich.console import Console
 
 from omnibus import Frame, Progress, Stream
-from omnibus.transport.stream import watched
+from omnibus.transport.stream import report_progress
 from omnibus_deploy.cli import flags
 
 NegativePrompt = Annotated[str | None, flags.flag("negative-prompt", "What to steer away from.")]
@@ -34,7 +34,7 @@ async def with_progress_bar(stream: Stream) -> AsyncIterator[AsyncIterator[Frame
 
     try:
         async with stream as frames:
-            yield watched(frames, show)
+            yield report_progress(frames, show)
     finally:
         if bar.live.is_started:
             bar.stop()

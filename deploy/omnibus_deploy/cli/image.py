@@ -9,7 +9,7 @@ import typer
 
 from omnibus import Client, End, Frame, Image
 from omnibus.errors import SetupError
-from omnibus.images import IMAGE_FORMATS, encode_image, image_format_named
+from omnibus.images import IMAGE_FORMATS, encode_image, get_image_format
 from omnibus.protocol.kinds import IMAGE
 from omnibus.protocol.subjects import DEFAULT_NAMESPACE
 from omnibus.transport.broker import DEFAULT_URL
@@ -34,7 +34,7 @@ def image(
     namespace: flags.Namespace = DEFAULT_NAMESPACE,
 ) -> None:
     """Make the picture that a text describes, into a file."""
-    image_format = image_format_named(output_format(output, [*IMAGE_FORMATS, "jpg"]))
+    image_format = get_image_format(output_format(output, [*IMAGE_FORMATS, "jpg"]))
     if count > 1 and str(output) == "-":
         raise SetupError("Standard output takes one picture. Give a file's name with -o.")
     client = Client(nats, namespace)

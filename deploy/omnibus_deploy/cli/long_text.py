@@ -9,7 +9,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemaining
 
 from omnibus import End, Frame, Stream, Usage
 from omnibus.errors import SetupError
-from omnibus.text import Splitter
+from omnibus.text import TextSplitter
 
 # Each passage is one request: short enough for the bar to move, and long enough to hide the round trip.
 _PASSAGE_CHARACTERS = 1000
@@ -23,7 +23,7 @@ def read_text_file(path: Path) -> str:
 
 
 def split_passages(text: str) -> Iterator[str]:
-    splitter, passage = Splitter(), ""
+    splitter, passage = TextSplitter(), ""
     splitter.add(text)
     splitter.complete = True
     while sentence := splitter.take():

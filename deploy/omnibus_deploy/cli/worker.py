@@ -17,7 +17,7 @@ from omnibus_deploy.cli import flags
 from omnibus_deploy.cli.server_common import SOURCE_HELP, apply_worker_flags
 from omnibus_deploy.stack.config import VOICES, Stack
 from omnibus_deploy.supervisor.gpus import lock_gpu
-from omnibus_services.pipeline.stage import Pipeline
+from omnibus_services.pipeline.stage import PipelineStage
 from omnibus_services.runtime.worker import Worker
 
 
@@ -52,14 +52,16 @@ def worker(
     logs.set_up(log_format, log_level, serving=True)
     client = Client(nats, namespace)
     if what == VOICES:
-        from omnibus_services.voices.service import Voices
+        from omnibus_services.voices.service import VoiceService
 
-        return uvloop.run(Voices(client).serve(max_jobs, max_queue, health_file))
+        return uvloop.run(VoiceService(client).serve(max_jobs, max_queue, health_file))
     full_stack = Stack.load(stack) if stack else Stack.from_sources([what])
     if chain := full_stack.pipelines.get(what):
         limits = max_jobs or chain.max_jobs, chain.max_queue if max_queue is None else max_queue
         return uvloop.run(
-            Worker(client, [(served_model_name or what, Pipeline(chain, client))], *limits).run(health_file)
+            Worker(client, [(served_model_name or what, PipelineStage(chain, client))], *limits).run(
+                health_file
+            )
         )
     if what not in full_stack.models:
         raise SetupError(

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, create_model
 from omnibus.errors import SetupError, format_list
 from omnibus.protocol.kinds import KINDS
 from omnibus.protocol.subjects import model_token
-from omnibus_services.pipeline.stage import Chain
+from omnibus_services.pipeline.stage import PipelineConfig
 from omnibus_services.registry import Family, family_by_name, family_of
 from omnibus_services.spec import ModelSpec, read_settings
 
@@ -78,7 +78,7 @@ def worker_label(name: str, replica: int, replicas: int) -> str:
     return f"{name} worker" + f" {replica + 1}" * (replicas > 1)
 
 
-class PipelineEntry(Chain):
+class PipelineEntry(PipelineConfig):
     """This is a `[pipelines.NAME]` table."""
 
     replicas: int = Field(default=1, ge=1)

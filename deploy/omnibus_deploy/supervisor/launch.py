@@ -15,7 +15,7 @@ from pathlib import Path
 
 from omnibus import Card, Client, OmnibusError
 from omnibus.errors import SetupError
-from omnibus.protocol.cards import missing
+from omnibus.protocol.cards import missing_workers
 from omnibus.protocol.wire import DRAIN_SECONDS
 from omnibus.transport.ports import listen
 from omnibus_deploy.logs import LogFormat, LogLevel
@@ -259,7 +259,7 @@ async def _cards_if_ready(stack: Stack, config: ServeConfig, client: Client) -> 
             name in stack.workers and count < stack.workers[name].replicas
             for (name, _), count in workers.items()
         )
-        if too_few or missing(stack.workers, cards) or all(card.is_model for card in cards):
+        if too_few or missing_workers(stack.workers, cards) or all(card.is_model for card in cards):
             return []
         reader, writer = await asyncio.open_connection(config.reachable_host, config.port)
         with closing(writer):

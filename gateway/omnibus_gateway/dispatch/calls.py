@@ -8,7 +8,7 @@ from typing import Any, Generic, Literal, TypeVar
 from pydantic import BaseModel
 
 from omnibus import Client, Frame, OmnibusError
-from omnibus.audio import Encoding, Recording, record
+from omnibus.audio import EncodedAudio, Encoding, record
 from omnibus.formats import AudioFormat
 from omnibus.protocol.kinds import Kind
 from omnibus.transport.stream import prepend_frames
@@ -38,7 +38,7 @@ class Workers:
         self._catalog = catalog
 
     @asynccontextmanager
-    async def frames(self, call: WorkerCall[BaseModel]) -> AsyncIterator[AsyncIterator[Frame]]:
+    async def open_stream(self, call: WorkerCall[BaseModel]) -> AsyncIterator[AsyncIterator[Frame]]:
         """Run the call on the first stage of its kind that serves the model, and wait for the first frame."""
         try:
             async with self._open_first_stage(call) as frames:
@@ -66,17 +66,17 @@ class Workers:
                 return
         raise await self._catalog.explain_no_worker(call.kind, call.requested_model, call.model)
 
-    async def whole(
+    async def collect_response(
         self, call: WorkerCall[BaseModel], collect: Callable[[AsyncIterator[Frame]], Awaitable[T]]
     ) -> T:
         """Collect the whole response. Nothing has been sent yet, so retry once if the worker is lost."""
         try:
-            async with self.frames(call) as frames:
+            async with self.open_stream(call) as frames:
                 return await collect(frames)
         except OmnibusError as error:
             if error.code != "worker_lost" or not await self._catalog.has_worker(call.kind, call.model):
                 raise
-        async with self.frames(call) as frames:
+        async with self.open_stream(call) as frames:
             return await collect(frames)
 
     async def call_voices(self, operation: Literal["list", "add", "remove"], **fields: Any) -> dict[str, Any]:
@@ -89,14 +89,14 @@ class Workers:
     @asynccontextmanager
     async def stream_audio(self, call: AudioCall[BaseModel]) -> AsyncIterator[Encoding]:
         """Encode the audio as a stream, and wait for its first chunk."""
-        async with self.frames(call) as frames:
+        async with self.open_stream(call) as frames:
             encoding = Encoding(frames, call.format.name)
             await encoding.start()
             yield encoding
 
     @asynccontextmanager
-    async def record_audio(self, call: AudioCall[BaseModel]) -> AsyncIterator[Recording]:
+    async def record_audio(self, call: AudioCall[BaseModel]) -> AsyncIterator[EncodedAudio]:
         async with AsyncExitStack() as files:
-            yield await self.whole(
+            yield await self.collect_response(
                 call, lambda frames: files.enter_async_context(record(frames, call.format.name))
             )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from omnibus import Card, Client, OmnibusError
 from omnibus.errors import format_list, invalid_field, quote_text
-from omnibus.protocol.cards import missing
+from omnibus.protocol.cards import missing_workers
 from omnibus.protocol.kinds import Kind
 from omnibus.protocol.subjects import model_token
 
@@ -61,7 +61,7 @@ class Catalog:
         default = self.routing.defaults.get(kind.name) or self._first_model(kind, self._cards)
         if default := default or self._first_model(kind, await self.discover()):
             return default
-        raise OmnibusError("no_worker", kind.none_running)
+        raise OmnibusError("no_worker", kind.no_worker_message)
 
     async def explain_no_worker(self, kind: Kind, requested_model: str, model: str) -> OmnibusError:
         """Say why no worker took a request: the model is down, of another kind, or unknown."""
@@ -69,12 +69,12 @@ class Catalog:
         other_stages = {
             model_token(card.name): card.stage for card in cards if not {*card.stages} & {*kind.stages}
         }
-        matching = [card.name for card in kind.among(cards)]
+        matching = [card.name for card in kind.filter_cards(cards)]
         known = [
             *matching,
             *(name for name in self.routing.expected if model_token(name) not in other_stages),
         ]
-        advice = f"Choose from: {format_list(known)}." if matching else kind.none_running
+        advice = f"Choose from: {format_list(known)}." if matching else kind.no_worker_message
         is_known = model_token(model) in map(model_token, known)
         if not is_known and (stage := other_stages.get(model_token(model))):
             return invalid_field(
@@ -92,9 +92,9 @@ class Catalog:
     async def check_health(self) -> None:
         """Raise unless every expected model has a worker. If none is expected, any one model will do."""
         cards = await self.discover()
-        if missing(self.routing.expected, cards) or not cards:
+        if missing_workers(self.routing.expected, cards) or not cards:
             cards = await self._discover_models(_RETRY_DISCOVERY_SECONDS)
-        if absent := missing(self.routing.expected, cards):
+        if absent := missing_workers(self.routing.expected, cards):
             raise OmnibusError("no_worker", f"No worker is serving: {format_list(absent)}.")
         if not cards:
             raise OmnibusError("no_worker", "No model has a worker.")
@@ -103,11 +103,11 @@ class Catalog:
         return [card for card in await self._client.discover(seconds) if card.is_model]
 
     def _first_model(self, kind: Kind, cards: list[Card]) -> str | None:
-        matching = kind.among(cards)
+        matching = kind.filter_cards(cards)
         names = [card.name for card in matching if card.stage == matching[0].stage]
         return next((name for name in (*self.routing.expected, *names) if name in names), None)
 
 
 def _find_card(cards: list[Card], kind: Kind, model: str) -> Card | None:
     token = model_token(model)
-    return next((card for card in kind.among(cards) if model_token(card.name) == token), None)
+    return next((card for card in kind.filter_cards(cards) if model_token(card.name) == token), None)

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from omnibus import Client, SpeechRequest
 from omnibus.errors import invalid_field
-from omnibus.formats import FORMATS, format_named
+from omnibus.formats import FORMATS, get_audio_format
 from omnibus.protocol.kinds import SPEECH
 from omnibus.protocol.requests.base import Request
 from omnibus.protocol.requests.speech import SpeechFields
@@ -56,7 +56,7 @@ class SpeechDispatcher(Workers):
         model = await self._catalog.resolve_model(SPEECH, params.model)
         openai_voice = await self.is_openai_voice(params.voice, model)
         openai_style = openai_voice or SPEECH.is_openai_name(params.model)
-        audio_format = format_named(params.response_format or ("mp3" if openai_style else "wav"))
+        audio_format = get_audio_format(params.response_format or ("mp3" if openai_style else "wav"))
         default_rate = OPENAI_PCM_RATE if openai_style and audio_format.name == "pcm" else None
 
         request = SpeechRequest.model_construct(

@@ -8,7 +8,7 @@ from typing import Any
 from litestar import WebSocket, websocket
 
 from omnibus import OmnibusError
-from omnibus.audio import unpadded
+from omnibus.audio import align_for_base64
 from omnibus.errors import quote_text, validate_fields
 from omnibus_gateway.dispatch.speech_plan import OPENAI_PCM_RATE, SpeechDispatcher, SpeechParams
 from omnibus_gateway.errors import error_detail
@@ -124,7 +124,7 @@ class _Session:
         }
         plan = await self._dispatcher.plan(params)
         async with self._dispatcher.stream_audio(plan) as encoding:
-            async for chunk in unpadded(aiter(encoding)):
+            async for chunk in align_for_base64(aiter(encoding)):
                 await self._send(
                     "response.output_audio.delta", **position, delta=base64.b64encode(chunk).decode()
                 )

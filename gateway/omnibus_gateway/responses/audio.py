@@ -7,12 +7,12 @@ from litestar.openapi import ResponseSpec
 from pydantic import BaseModel
 
 from omnibus import OmnibusError, Progress, Usage
-from omnibus.audio import Encoding, unpadded
-from omnibus.encoders import Signal
+from omnibus.audio import Encoding, align_for_base64
+from omnibus.encoders import SignalSpec
 from omnibus.errors import invalid_field
 from omnibus.formats import AudioFormat
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus.transport.stream import watched
+from omnibus.transport.stream import report_progress
 from omnibus_gateway.dispatch.calls import AudioCall, Workers
 from omnibus_gateway.errors import ERROR_RESPONSES, error_detail
 from omnibus_gateway.responses.reply import EVENT_STREAM, UNBUFFERED, Reply
@@ -26,11 +26,11 @@ AUDIO_RESPONSES = ERROR_RESPONSES | {
 
 def choose_sample_rate(audio_format: AudioFormat, requested: int | None) -> int | None:
     """Return the sample rate to request from the worker. Some formats allow only one."""
-    if audio_format.only_rate and requested not in (None, audio_format.only_rate):
+    if audio_format.fixed_rate and requested not in (None, audio_format.fixed_rate):
         raise invalid_field(
-            "sample_rate", f"{audio_format.name} is always {audio_format.only_rate} Hz. Leave this out."
+            "sample_rate", f"{audio_format.name} is always {audio_format.fixed_rate} Hz. Leave this out."
         )
-    return requested or audio_format.only_rate
+    return requested or audio_format.fixed_rate
 
 
 async def send_whole(workers: Workers, call: AudioCall[BaseModel], reply: Reply) -> None:
@@ -69,11 +69,11 @@ async def send_chunked(workers: Workers, call: AudioCall[BaseModel], reply: Repl
 
 
 async def send_events(
-    workers: Workers, call: AudioCall[BaseModel], reply: Reply, expected: Signal | None = None
+    workers: Workers, call: AudioCall[BaseModel], reply: Reply, expected: SignalSpec | None = None
 ) -> None:
     """Send server-sent events. `expected` fills the headers if a progress event precedes the audio."""
 
-    async def start(signal: Signal | None) -> None:
+    async def start(signal: SignalSpec | None) -> None:
         if not reply.started:
             await reply.start(EVENT_STREAM | (_signal_headers(signal) if signal else {}))
 
@@ -87,14 +87,14 @@ async def send_events(
 
     partial_audio = False
     try:
-        async with workers.frames(call) as frames:
-            encoding = Encoding(watched(frames, send_progress), call.format.name)
+        async with workers.open_stream(call) as frames:
+            encoding = Encoding(report_progress(frames, send_progress), call.format.name)
             await encoding.start()
             await start(encoding.encoder.signal)
             partial_audio = True
             if encoding.header:
                 await send_delta(encoding.header)
-            async for chunk in unpadded(aiter(encoding), encoding.encoder.signal.channels):
+            async for chunk in align_for_base64(aiter(encoding), encoding.encoder.signal.channels):
                 await send_delta(chunk)
     except OmnibusError as error:
         if reply.started:
@@ -108,7 +108,7 @@ async def send_events(
     )
 
 
-def _signal_headers(signal: Signal) -> dict[str, str]:
+def _signal_headers(signal: SignalSpec) -> dict[str, str]:
     return {"X-Sample-Rate": str(signal.sample_rate), "X-Channels": str(signal.channels)}
 
 

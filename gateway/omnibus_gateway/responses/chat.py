@@ -26,7 +26,7 @@ _AUDIO_ID = "audio_"
 _AUDIO_ID_SECONDS = 24 * 3600  # An id never expires, but clients expect an expiry time.
 
 
-def transcript_of(audio_id: str) -> str:
+def decode_audio_id(audio_id: str) -> str:
     """Decode the transcript in an audio id.
 
     A later turn may refer to an answer by this id alone, and the gateway keeps no state.
@@ -87,9 +87,9 @@ class _Answer:
 
 
 async def send_completion(workers: Workers, call: AudioCall[ChatRequest], reply: Reply) -> None:
-    choice, usage = await workers.whole(call, partial(_collect_completion, call.format))
+    choice, usage = await workers.collect_response(call, partial(_collect_completion, call.format))
     body = _common_fields("chat.completion", call.model) | {"choices": [choice], "usage": usage}
-    await reply.whole(
+    await reply.send_body(
         {"Content-Type": "application/json"}, (await asyncio.to_thread(json.dumps, body)).encode()
     )
 
@@ -130,7 +130,7 @@ async def send_chunks(
     sends_transcript = as_openai and call.request.wants("audio")
     aligner = Base64Aligner()
 
-    async with reply.data_stream() as send_data, workers.frames(call) as frames:
+    async with reply.open_data_stream() as send_data, workers.open_stream(call) as frames:
 
         async def send(modality: str, delta: dict[str, Any], **fields: Any) -> None:
             choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": None} | fields

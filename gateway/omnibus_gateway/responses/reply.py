@@ -47,7 +47,7 @@ class Reply:
         await self.write(encode_event(event_type, **fields))
 
     @asynccontextmanager
-    async def data_stream(self) -> AsyncIterator[Callable[[dict[str, Any]], Awaitable[None]]]:
+    async def open_data_stream(self) -> AsyncIterator[Callable[[dict[str, Any]], Awaitable[None]]]:
         """Send unnamed server-sent events. A failure before the first event keeps its HTTP status."""
 
         async def send(data: dict[str, Any]) -> None:
@@ -63,7 +63,7 @@ class Reply:
             raise  # Raising also cuts the connection, for clients that ignore the error event.
         await self.write(b"data: [DONE]\n\n")
 
-    async def whole(self, headers: dict[str, str], body: bytes) -> None:
+    async def send_body(self, headers: dict[str, str], body: bytes) -> None:
         await self.start(headers | {"Content-Length": str(len(body))})
         for start in range(0, len(body), _WRITE_BYTES):  # Each write restarts the stall timeout.
             await self.write(body[start : start + _WRITE_BYTES])

@@ -11,10 +11,10 @@ from litestar.types import ASGIApp
 from pydantic import ConfigDict, Field
 
 from omnibus.errors import invalid_field, unsupported_field
-from omnibus.formats import AudioFormat, format_named
+from omnibus.formats import AudioFormat, get_audio_format
 from omnibus.protocol.kinds import CHAT
 from omnibus.protocol.requests.base import Request
-from omnibus.protocol.requests.chat import ChatRequest, SpeakingFields, ThinkingFields
+from omnibus.protocol.requests.chat import ChatRequest, GenerationFields, SpeechOutputFields
 from omnibus.protocol.requests.decoders import ImageDecodingFields
 from omnibus.transcripts import MAX_FILE_BYTES
 from omnibus_gateway.dispatch.calls import AudioCall
@@ -23,7 +23,7 @@ from omnibus_gateway.dispatch.media import decode_data_uri
 from omnibus_gateway.dispatch.speech_plan import OPENAI_PCM_RATE, OPENAI_VOICES, SpeechDispatcher
 from omnibus_gateway.errors import ERROR_RESPONSES
 from omnibus_gateway.responses.audio import choose_sample_rate
-from omnibus_gateway.responses.chat import send_chunks, send_completion, transcript_of
+from omnibus_gateway.responses.chat import decode_audio_id, send_chunks, send_completion
 from omnibus_gateway.responses.reply import reply_with
 
 MAX_BODY_BYTES = 36 * 1024 * 1024  # This holds 25 MiB of audio in base64.
@@ -36,7 +36,7 @@ class _StreamOptions(Request):
     include_usage: bool = False
 
 
-class ChatBody(ThinkingFields, SpeakingFields, ImageDecodingFields):
+class ChatBody(GenerationFields, SpeechOutputFields, ImageDecodingFields):
     model_config = ConfigDict(extra="allow")
 
     messages: list[dict[str, Any]] = Field(min_length=1, description="OpenAI's, with text, audio and images.")
@@ -105,7 +105,7 @@ def _convert_message(message: dict[str, Any], files: dict[str, bytes]) -> dict[s
         case {"content": list(parts)}:
             return message | {"content": [_convert_part(part, files) for part in parts]}
         case {"audio": {"id": str(audio_id)}} if not message.get("content"):
-            return message | {"content": transcript_of(audio_id)}
+            return message | {"content": decode_audio_id(audio_id)}
     return message
 
 
@@ -148,6 +148,6 @@ def _choose_audio_format(request: ChatRequest, openai_stream: bool) -> AudioForm
         )
     if openai_stream or name == "pcm16":
         name, request.sample_rate = "pcm", request.sample_rate or OPENAI_PCM_RATE
-    audio_format = format_named(name, "audio.format")
+    audio_format = get_audio_format(name, "audio.format")
     request.sample_rate = choose_sample_rate(audio_format, request.sample_rate)
     return audio_format

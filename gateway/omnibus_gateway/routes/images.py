@@ -18,9 +18,9 @@ from pydantic import Field
 
 from omnibus import End, Frame, Image, ImageRequest, OmnibusError
 from omnibus.errors import invalid_field
-from omnibus.images import IMAGE_FORMATS, encode_image, image_format_named
+from omnibus.images import IMAGE_FORMATS, encode_image, get_image_format
 from omnibus.protocol.kinds import IMAGE
-from omnibus.transport.stream import watched
+from omnibus.transport.stream import report_progress
 from omnibus_gateway.dispatch.calls import WorkerCall, Workers
 from omnibus_gateway.dispatch.catalog import Catalog
 from omnibus_gateway.errors import ERROR_RESPONSES, error_detail
@@ -68,7 +68,7 @@ class _ImageResult:
     responses={200: _IMAGES_RESPONSE, **ERROR_RESPONSES},
 )
 async def create_images(data: ImageBody, catalog: Catalog, workers: Workers) -> ASGIApp:
-    image_format = image_format_named(data.output_format)
+    image_format = get_image_format(data.output_format)
     if data.stream and data.response_format == "file":
         raise invalid_field("stream", "A file is not streamed. Leave out this or response_format.")
     if data.progress and not data.stream:
@@ -80,7 +80,7 @@ async def create_images(data: ImageBody, catalog: Catalog, workers: Workers) -> 
         collect = partial(_collect, image_format, data.output_compression)
         if data.progress:
             return await _send_with_progress(workers, call, collect, reply)
-        images = await workers.whole(call, collect)
+        images = await workers.collect_response(call, collect)
         format_body = (
             _format_events
             if data.stream
@@ -88,7 +88,7 @@ async def create_images(data: ImageBody, catalog: Catalog, workers: Workers) -> 
             if data.response_format == "file"
             else _format_json
         )
-        await reply.whole(*await asyncio.to_thread(format_body, images))
+        await reply.send_body(*await asyncio.to_thread(format_body, images))
 
     return reply_with(respond)
 
@@ -105,9 +105,9 @@ async def _send_with_progress(
         await reply.write(events)
 
     try:
-        async with workers.frames(call) as frames:
+        async with workers.open_stream(call) as frames:
             images = await collect(
-                watched(
+                report_progress(
                     frames,
                     lambda progress: send(encode_event("progress", step=progress.step, total=progress.total)),
                 )

@@ -8,8 +8,8 @@ from litestar.types import ASGIApp
 from pydantic import Field
 
 from omnibus import SoundRequest
-from omnibus.encoders import Signal
-from omnibus.formats import FORMATS, format_named
+from omnibus.encoders import SignalSpec
+from omnibus.formats import FORMATS, get_audio_format
 from omnibus.protocol.kinds import SOUND
 from omnibus.protocol.requests.sound import SoundFields
 from omnibus_gateway.dispatch.calls import AudioCall, Workers
@@ -43,7 +43,7 @@ class SoundBody(SoundFields):
     responses=AUDIO_RESPONSES,
 )
 async def create_sound(data: SoundBody, catalog: Catalog, workers: Workers) -> ASGIApp:
-    audio_format = format_named(data.response_format)
+    audio_format = get_audio_format(data.response_format)
     request = SoundRequest(**data.model_dump(), dtype="int16")
     request.sample_rate = choose_sample_rate(audio_format, data.sample_rate)
     call = AudioCall(SOUND, data.model, await catalog.resolve_model(SOUND, data.model), request, audio_format)
@@ -55,5 +55,5 @@ async def create_sound(data: SoundBody, catalog: Catalog, workers: Workers) -> A
     expected = None
     if card := await catalog.find_card(SOUND, call.model):
         rate = request.sample_rate or card.capabilities["sample_rate"]
-        expected = Signal(rate, card.capabilities["channels"]).encoded_as(audio_format)
+        expected = SignalSpec(rate, card.capabilities["channels"]).encoded_as(audio_format)
     return reply_with(partial(send_events, workers, call, expected=expected))

@@ -14,7 +14,7 @@ from litestar.types import ASGIApp
 from pydantic import Field
 
 from omnibus import OmnibusError
-from omnibus.audio import Recording
+from omnibus.audio import EncodedAudio
 from omnibus.errors import validate_fields
 from omnibus_gateway.dispatch.speech_plan import SpeechDispatcher, SpeechParams
 from omnibus_gateway.errors import ERROR_RESPONSES
@@ -39,7 +39,7 @@ class BatchBody(SpeechParams):
 
 @dataclass(frozen=True)
 class _ItemAudio:
-    recording: Recording
+    recording: EncodedAudio
     media_type: str
 
 

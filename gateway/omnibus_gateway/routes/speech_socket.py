@@ -12,7 +12,7 @@ from omnibus import End, OmnibusError
 from omnibus.errors import invalid_field, quote_text, validate_fields
 from omnibus.protocol.requests.base import Request
 from omnibus.protocol.requests.speech import MAX_INPUT_CHARACTERS
-from omnibus.text import Splitter
+from omnibus.text import TextSplitter
 from omnibus.voice_continuity import VoiceContinuity
 from omnibus_gateway.dispatch.speech_plan import SpeechDispatcher, SpeechParams, SpeechPlan
 from omnibus_gateway.responses.sockets import JsonSocket, accept_socket
@@ -125,7 +125,7 @@ class _Session:
         config = validate_fields(_SessionConfig, event)
         self._plan, self._config = await self._dispatcher.plan(config), config
         self._voice_continuity = VoiceContinuity(config.seed)
-        self._splitter = Splitter(config.split_granularity)
+        self._splitter = TextSplitter(config.split_granularity)
 
     async def _handle_event(self, event: dict[str, Any]) -> None:
         if self._queued_characters > _MAX_QUEUED_CHARACTERS:
@@ -154,7 +154,7 @@ class _Session:
                     0,
                     0,
                 )
-                self._splitter = Splitter(self._config.split_granularity)
+                self._splitter = TextSplitter(self._config.split_granularity)
             case other:
                 raise invalid_field(
                     "type", f"{quote_text(other)} is not input.text, input.done or session.close."

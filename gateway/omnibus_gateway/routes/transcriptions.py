@@ -87,9 +87,9 @@ async def _transcribe(
     )
 
     async def send_whole(reply: Reply) -> None:
-        transcript = await workers.whole(call, Transcript.of)
+        transcript = await workers.collect_response(call, Transcript.of)
         body = await asyncio.to_thread(transcript.written_as, form.response_format, request)
-        await reply.whole({"Content-Type": MEDIA_TYPES[form.response_format]}, body.encode())
+        await reply.send_body({"Content-Type": MEDIA_TYPES[form.response_format]}, body.encode())
 
     return reply_with(partial(_send_events, workers, call) if form.stream else send_whole)
 
@@ -123,7 +123,7 @@ async def _send_events(workers: Workers, call: WorkerCall[TranscriptionRequest],
     chunk: dict[str, Any] = {"id": f"transcribe-{secrets.token_hex(12)}", "object": "transcription.chunk"}
     chunk |= {"created": int(time.time()), "model": call.model}
     transcript = Transcript()
-    async with reply.data_stream() as send, workers.frames(call) as frames:
+    async with reply.open_data_stream() as send, workers.open_stream(call) as frames:
         async for frame in frames:
             transcript.add(frame)
             if isinstance(frame, Text):

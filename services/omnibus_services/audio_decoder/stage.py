@@ -101,4 +101,4 @@ class AudioDecoderStage:
         return codes
 
 
-serving = AudioDecoderStage  # The registry looks for this name in every stage.
+create_service = AudioDecoderStage  # The registry looks for this name in every stage.

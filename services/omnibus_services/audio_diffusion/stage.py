@@ -56,4 +56,4 @@ class SoundStage:
         return seconds
 
 
-serving = SoundStage  # The registry looks for this name in every stage.
+create_service = SoundStage  # The registry looks for this name in every stage.

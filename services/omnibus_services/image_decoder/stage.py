@@ -62,12 +62,12 @@ class ImageDecoderStage:
     def _decode(self, request: ImageDecoderRequest) -> Job:
         """Decode at the size that the model was trained on, then resize to the requested size."""
         pixels = yield from self._decoder.decode(request, *self._decoder.sizes[request.ratio])
-        if request.sides:
+        if request.dimensions:
             pixels = np.asarray(
-                ImageOps.fit(PILImage.fromarray(pixels), request.sides, PILImage.Resampling.LANCZOS)
+                ImageOps.fit(PILImage.fromarray(pixels), request.dimensions, PILImage.Resampling.LANCZOS)
             )
         yield Image(index=0, pixels=pixels)
         yield End(usage=Usage(input_tokens=len(request.codes)))
 
 
-serving = ImageDecoderStage  # The registry looks for this name in every stage.
+create_service = ImageDecoderStage  # The registry looks for this name in every stage.

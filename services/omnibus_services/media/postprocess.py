@@ -7,7 +7,7 @@ import av
 import numpy as np
 from av.filter import Graph
 
-from omnibus.encoders import Samples, layout_of, to_int16
+from omnibus.encoders import Samples, channel_layout, to_int16
 from omnibus.protocol.frames import Audio, End
 from omnibus.protocol.requests.decoders import AudioDecoderRequest
 from omnibus.protocol.requests.sound import SoundRequest
@@ -27,7 +27,7 @@ class Postprocessor:
     def __init__(self, model_rate: int, rate: int, speed: float, channels: int = 1) -> None:
         self._model_rate = model_rate
         self._channels = channels
-        self._layout = layout_of(channels)
+        self._layout = channel_layout(channels)
         self._samples_in = 0
         # atempo keeps the pitch. It goes no slower than half, and skips audio beyond double.
         tempos = [] if speed == 1 else [speed] if 0.5 <= speed <= 2 else [speed**0.5] * 2

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 
-from omnibus.text import Splitter
+from omnibus.text import TextSplitter
 
 # A TTS worker gives up on a caller who sends nothing for a minute.
 _KEEP_ALIVE_SECONDS = 15
@@ -16,7 +16,7 @@ class SentenceBuffer:
         # This is set at the first piece, or when it is clear that there will be none.
         self.ready = asyncio.Event()
         self.is_empty = True
-        self._splitter = Splitter("clause")
+        self._splitter = TextSplitter("clause")
         self._pieces: asyncio.Queue[str | None] = asyncio.Queue()
 
     def add(self, text: str) -> None:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 
 from omnibus import Audio, Client, End, Text
 from omnibus.errors import invalid_field, unsupported_field
-from omnibus.protocol.requests.chat import AudioPart, ChatRequest, SpeakingFields, TextPart
+from omnibus.protocol.requests.chat import AudioPart, ChatRequest, SpeechOutputFields, TextPart
 from omnibus_services.pipeline.merge import merge_streams
 from omnibus_services.pipeline.sentence_buffer import SentenceBuffer
 from omnibus_services.pipeline.stage_call import call_stage
@@ -21,7 +21,7 @@ from omnibus_services.runtime.service import Frames, NextInput, Service, refuse_
 _TRANSCRIPT_CACHE_SIZE = 1024
 
 
-class Chain(BaseModel):
+class PipelineConfig(BaseModel):
     """Names the model of each stage, and the defaults for a request."""
 
     transcriber: str | None = None
@@ -40,11 +40,11 @@ class _SpeechTruncated(End):
     """Marks that the TTS model reached its length limit. The thinker's `End` has the usage."""
 
 
-class Pipeline:
+class PipelineStage:
     stage = "pipeline"
     max_jobs = 64  # This stage only relays frames, and the others have their own queues.
 
-    def __init__(self, chain: Chain, client: Client) -> None:
+    def __init__(self, chain: PipelineConfig, client: Client) -> None:
         self.capabilities: dict[str, Any] = chain.models
         self._chain = chain
         self._models = chain.models
@@ -55,7 +55,7 @@ class Pipeline:
         refuse_more(next_input)
         request = await asyncio.to_thread(ChatRequest.parse, fields)
         request.refuse_images()
-        if request.recordings and not self._chain.transcriber:
+        if request.audio_parts and not self._chain.transcriber:
             raise unsupported_field("messages", "This pipeline has no transcriber. Send text.")
         if "audio" in (request.modalities or ()) and not self._chain.tts:
             raise unsupported_field("modalities", "This pipeline has no speech model. Ask for text.")
@@ -71,7 +71,7 @@ class Pipeline:
         async with aclosing(merge_streams(self._transcribe_recordings(request), *voice_check)) as frames:
             transcripts = [frame.text async for frame in frames if isinstance(frame, Text)]
 
-        if ends_with_audio and not request.messages[-1].as_text()["content"].strip():
+        if ends_with_audio and not request.messages[-1].to_text_message()["content"].strip():
             raise invalid_field("messages", "No speech was heard in the recording. Check the microphone.")
 
         sentences, end, seconds, truncated = SentenceBuffer(), End(), 0.0, False
@@ -107,7 +107,7 @@ class Pipeline:
         return text
 
     async def _run_thinker(self, request: ChatRequest, sentences: SentenceBuffer) -> Frames:
-        fields = request.model_dump(exclude=set(SpeakingFields.model_fields))
+        fields = request.model_dump(exclude=set(SpeechOutputFields.model_fields))
         async with aclosing(self._call("thinker", fields)) as frames:
             async for frame in frames:
                 # Reasoning and tool calls are not in `text`, so they are not spoken.
@@ -140,7 +140,7 @@ class Pipeline:
         return call_stage(self._client, stage, self._models[stage], fields, more)
 
 
-def serving(model: Any, client: Client) -> list[Service]:
+def create_service(model: Any, client: Client) -> list[Service]:
     """Build an omni family's services for the registry. A stack file's pipelines need no family."""
     # The import is late because every process imports this module to read stack files.
     from omnibus_services.pipeline.omni_services import omni_services

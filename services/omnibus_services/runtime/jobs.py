@@ -99,6 +99,6 @@ class Listener(PlaybackClock):
     def buffered_seconds(self) -> float:
         return self.buffered_at(time.monotonic())
 
-    def give(self, model_seconds: float) -> None:
+    def add_audio(self, model_seconds: float) -> None:
         """Append audio to the buffer. Its length is measured before `speed` is applied."""
         self.extend(model_seconds / self.speed, time.monotonic())

@@ -83,7 +83,7 @@ class StageMetrics:
     def observe_audio(self, playback: Playback, seconds: float) -> None:
         """Record first audio and playback gaps as they happen, since a stream may last an hour."""
         is_first, gaps = playback.first_audio is None, playback.gaps
-        playback.hear(seconds, time.monotonic())
+        playback.add_audio(seconds, time.monotonic())
         if is_first and playback.first_audio is not None:
             _FIRST_AUDIO.labels(*self._labels).observe(playback.first_audio)
             self._first_audio_times.append(playback.first_audio)
@@ -100,7 +100,7 @@ class StageMetrics:
 
         `outcome` is a finish reason or an error code. It is never a message, which may quote the request.
         """
-        seconds = time.monotonic() - playback.asked_at
+        seconds = time.monotonic() - playback.requested_at
         _REQUESTS.labels(*self._labels).inc()
         _DURATION.labels(*self._labels).observe(seconds)
         self.stats.requests += 1

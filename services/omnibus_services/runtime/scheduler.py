@@ -51,7 +51,7 @@ class _Task:
 
     @property
     def awaits_first_audio(self) -> bool:
-        return self.listener is not None and self.listener.dry_at is None
+        return self.listener is not None and self.listener.underrun_at is None
 
     @property
     def runnable(self) -> bool:
@@ -66,22 +66,24 @@ class _Task:
             return 0.0  # Advancing a generator is quick, and lets the job end or join a batch.
         if self.listener is None:
             return self.due_at
-        if self.listener.dry_at is None:
+        if self.listener.underrun_at is None:
             return min(now + headroom, self.resumed_at + MAX_START_DELAY_SECONDS)
-        return self.listener.dry_at
+        return self.listener.underrun_at
 
     def post(self, item: Frame | Wait | Exception | None) -> None:
         self.loop.call_soon_threadsafe(self.outbox.put_nowait, item)
 
 
 class Scheduler:
-    def __init__(self, threads: int = 1, room: int | None = None, headroom: float = HEADROOM_SECONDS) -> None:
+    def __init__(
+        self, threads: int = 1, max_running: int | None = None, headroom: float = HEADROOM_SECONDS
+    ) -> None:
         """Start the device threads.
 
-        `room` is how many jobs the model has memory for. Further jobs wait in order before they start.
+        `max_running` is how many jobs the model has memory for. Further jobs wait in order before they start.
         """
         self._headroom = headroom
-        self._running_limit = asyncio.Semaphore(room) if room else nullcontext()
+        self._running_limit = asyncio.Semaphore(max_running) if max_running else nullcontext()
         self._tasks: list[_Task] = []  # The order of arrival breaks ties.
         self._changed = threading.Condition()
         for number in range(threads):
@@ -210,7 +212,7 @@ class Scheduler:
                 task.post(item)
             else:
                 if isinstance(item, Audio) and task.listener:
-                    task.listener.give(item.seconds)
+                    task.listener.add_audio(item.seconds)
                 task.pending = partial(task.job.send, None)
                 task.unsent += 1
                 task.post(item)

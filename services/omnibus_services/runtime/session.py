@@ -130,13 +130,13 @@ class Session:
         elif not moved:
             return 0.0
         await self._channel.confirm_caller()
-        return time.monotonic() - self._playback.asked_at
+        return time.monotonic() - self._playback.requested_at
 
     async def _hand_over(self, claim_inbox: str) -> None:
         """Send a waiting request to the replica that claimed it. An empty reply refuses the claim."""
         endpoint, slot, packed = self._endpoint, self._slot, b""
         if endpoint.admission.waiting.get(slot.control) is slot and not self._stop_reason:
-            waited = time.monotonic() - self._playback.asked_at
+            waited = time.monotonic() - self._playback.requested_at
             packed = wire.pack(wire.as_map(self._incoming) | {"waited": waited})
         if not 0 < len(packed) <= endpoint.broker.max_payload:
             return await endpoint.broker.publish(claim_inbox, b"")

@@ -16,7 +16,7 @@ from typing import Any
 
 from piper import PiperConfig, PiperVoice
 
-from omnibus.text import best_break
+from omnibus.text import find_break
 
 # espeak-ng silently drops what a clause has beyond 1,000 phonemes, which numbers soon reach.
 _SAFE_PHONEMES = 700
@@ -64,7 +64,7 @@ def _phonemize_in_parts(voice: PiperVoice, text: str) -> list[list[str]]:
     sentences = voice.phonemize(text + " ")
     if len(text) < 4 or all(len(sentence) < _SAFE_PHONEMES for sentence in sentences):
         return sentences
-    middle = best_break(text[: len(text) * 2 // 3])
+    middle = find_break(text[: len(text) * 2 // 3])
     return _phonemize_in_parts(voice, text[:middle]) + _phonemize_in_parts(voice, text[middle:])
 
 

@@ -6,7 +6,7 @@ import unicodedata
 from omnibus.errors import invalid_field
 from omnibus.protocol.frames import Input
 from omnibus.protocol.requests.speech import MAX_INPUT_CHARACTERS
-from omnibus.text import Splitter
+from omnibus.text import TextSplitter
 from omnibus_services.runtime.service import NextInput
 from omnibus_services.text.markdown import strip_markdown
 from omnibus_services.text.normalize_en import normalize_english
@@ -25,7 +25,7 @@ class TextStream:
         self._language = language
         self._tags = re.compile(rf"(\s*(?:{tags})\s*)")
         self._next_input = next_input
-        self._splitter = Splitter()
+        self._splitter = TextSplitter()
         self._pushed_back: str | None = None
         self._append(Input(text=text, last=next_input is None))
 

@@ -24,7 +24,7 @@ from omnibus_services.runtime.jobs import Job, run_inline
 from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.runtime.service import Frames
 from omnibus_services.thinker.options import ThinkerOptions
-from omnibus_services.thinker.output_parser import CALL, THINK, OutputParser
+from omnibus_services.thinker.output_parser import THINK_TAG, TOOL_CALL_TAG, OutputParser
 from omnibus_services.thinker.template import ChatTemplate
 
 CPU_SLOTS, GPU_SLOTS = 16, 64
@@ -71,7 +71,7 @@ class ChatModel:
         self.eos_token_ids = {tokenizer.eos_token_id, *(eos if isinstance(eos, list) else [eos])}
         self._tokenizer = tokenizer.backend_tokenizer
         self._max_tokens = options.max_tokens or engine.context
-        self._scheduler = Scheduler(room=engine.num_slots)
+        self._scheduler = Scheduler(max_running=engine.num_slots)
 
     async def answer(self, request: ChatRequest) -> Frames:
         request.refuse_constraints()
@@ -85,9 +85,9 @@ class ChatModel:
     def create_job(self, request: ChatRequest) -> Job:
         """Render and tokenize the request, and return its job. This blocks."""
         rendered = self.template.render(request)
-        tags = [THINK] if self.template.has_reasoning else []
-        tags += [CALL] if request.tools and request.tool_choice == "auto" else []
-        open_tag = THINK if rendered.rstrip().endswith(THINK) else None
+        tags = [THINK_TAG] if self.template.has_reasoning else []
+        tags += [TOOL_CALL_TAG] if request.tools and request.tool_choice == "auto" else []
+        open_tag = THINK_TAG if rendered.rstrip().endswith(THINK_TAG) else None
         parser = OutputParser(request.stop, tags, open_tag, single_tool_call=not request.parallel_tool_calls)
         return self._reply(request, Prompt(self.tokenize_prompt(rendered)), parser)
 
@@ -134,7 +134,7 @@ class ChatModel:
                 truncated = not finished and sequence.num_output_tokens + router.tokens_needed > limit
                 is_text = token not in eos_token_ids and router.is_text(token)
                 text = (detokenizer.step(self._tokenizer, token) or "") if is_text else ""
-                frame = parser.read(text, last=truncated or finished, truncated=truncated)
+                frame = parser.feed(text, last=truncated or finished, truncated=truncated)
                 if parser.done:
                     yield from router.finish()
                 if frame.text or frame.reasoning or frame.tool_calls or parser.done:

@@ -9,7 +9,7 @@ from typing import Any
 from omnibus.errors import OmnibusError
 from omnibus.protocol.frames import Text
 
-THINK, CALL = "<think>", "<tool_call>"
+THINK_TAG, TOOL_CALL_TAG = "<think>", "<tool_call>"
 
 
 def _split_at_marker(text: str, markers: Iterable[str]) -> tuple[str, str | None, str]:
@@ -58,7 +58,7 @@ class OutputParser:
         # The line breaks after a tag are not part of the text.
         self._after_tag = open_tag is not None
 
-    def read(self, text: str, last: bool = False, truncated: bool = False) -> Text:
+    def feed(self, text: str, last: bool = False, truncated: bool = False) -> Text:
         """Parse more text, and return all that is now unambiguous.
 
         `last` flushes the rest too, and `truncated` says that a token limit ended the output.
@@ -79,19 +79,19 @@ class OutputParser:
         before, tag, rest = _split_at_marker(self._buffer, markers)
         if self.done and not tag:
             before, rest = self._buffer, ""
-        if self._open_tag == CALL:
+        if self._open_tag == TOOL_CALL_TAG:
             if not tag and not (self.done and not truncated):
                 return False
             if call := self._parse_tool_call(before):
                 frame.tool_calls = [*(frame.tool_calls or ()), call]
                 if self._single_tool_call:
                     self.done, rest = True, ""
-        elif self._open_tag and self._open_tag != THINK:
+        elif self._open_tag and self._open_tag != THINK_TAG:
             self.tag_contents[self._open_tag] += before
         else:
             before = before.lstrip() if self._after_tag else before
             self._after_tag &= not before
-            if self._open_tag == THINK and before:
+            if self._open_tag == THINK_TAG and before:
                 frame.reasoning = (frame.reasoning or "") + before
             else:
                 frame.text += before

@@ -30,7 +30,7 @@ class ThinkerStage:
         request = await asyncio.to_thread(ChatRequest.parse, fields)
         if not self.capabilities.get("omni"):
             request.refuse_images()
-            if request.recordings:
+            if request.audio_parts:
                 raise unsupported_field("messages", "This model takes text alone. Send audio to a pipeline.")
             if "audio" in (request.modalities or ()):
                 raise unsupported_field(
@@ -44,4 +44,4 @@ class ThinkerStage:
         return await self._thinker.answer(request)
 
 
-serving = ThinkerStage  # The registry looks for this name in every stage.
+create_service = ThinkerStage  # The registry looks for this name in every stage.

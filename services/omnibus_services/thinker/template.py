@@ -69,7 +69,7 @@ class ChatTemplate:
 
 
 def _template_message(message: Message) -> dict[str, Any]:
-    fields = message.as_text()
+    fields = message.to_text_message()
     if message.role == "user" and not all(isinstance(part, TextPart) for part in message.content):
         fields["content"] = list(map(_placeholder, message.content))
     # Templates serialize the arguments to JSON themselves.

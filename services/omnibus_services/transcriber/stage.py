@@ -31,7 +31,7 @@ class TranscriberStage:
         self.capabilities = transcriber.capabilities
         self.max_jobs = transcriber.max_jobs
         self._transcriber = transcriber
-        self._scheduler = Scheduler(room=transcriber.max_jobs)
+        self._scheduler = Scheduler(max_running=transcriber.max_jobs)
 
     async def accept(self, fields: dict[str, Any], next_input: NextInput | None) -> Frames:
         refuse_more(next_input)
@@ -42,4 +42,4 @@ class TranscriberStage:
         return self._scheduler.run(guard_device(job, "Try again when the worker is less busy."))
 
 
-serving = TranscriberStage  # The registry looks for this name in every stage.
+create_service = TranscriberStage  # The registry looks for this name in every stage.

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from omnibus_services.engine.loading.device import choose_placement
 from omnibus_services.engine.loading.weights import silence_logging
-from omnibus_services.spec import ModelSpec, loading
+from omnibus_services.spec import ModelSpec, explain_load_errors
 from omnibus_services.tts.frame_adapter import FrameAdapter
 from omnibus_services.tts.frame_options import FrameOptions, ProfileOptions
 from omnibus_services.tts.profiles import Profile, load_profiles
@@ -25,7 +25,7 @@ def load_frame_adapter(
 ) -> Adapter:
     """Build and warm up an adapter, whose constructor takes a name, a folder, a placement and options."""
     silence_logging(transformers)
-    with loading(folder, title):
+    with explain_load_errors(folder, title):
         adapter = kind(
             spec.source,
             folder,

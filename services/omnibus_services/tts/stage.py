@@ -52,4 +52,4 @@ class SpeechStage:
                 yield frame
 
 
-serving = SpeechStage  # The registry looks a stage up by this name.
+create_service = SpeechStage  # The registry looks a stage up by this name.

@@ -70,7 +70,7 @@ class OpeningSegments:
         if self.needs_more and self._request.opening:
             for earlier_input in self._request.opening:
                 yield from self._replay_input(earlier_input, listener)
-            listener.dry_at = None  # None of that audio was sent, so playback has not started.
+            listener.underrun_at = None  # None of that audio was sent, so playback has not started.
 
     def update_voice(self) -> Generator[Call, Any, Voice]:
         """Return the voice for the next segment, cloned from the segments collected so far."""

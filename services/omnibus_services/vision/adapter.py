@@ -16,7 +16,7 @@ from omnibus.protocol.requests.image import ImageRequest
 from omnibus_services.engine.loading.device import check_finite, choose_placement, make_generator
 from omnibus_services.engine.loading.diffusers_loader import load_pipeline
 from omnibus_services.runtime.jobs import Call, Job, Reporting
-from omnibus_services.spec import ModelSpec, loading
+from omnibus_services.spec import ModelSpec, explain_load_errors
 from omnibus_services.vision.files import Options, fetch
 from omnibus_services.vision.limits import Limits
 from omnibus_services.vision.loras import Loras
@@ -66,11 +66,11 @@ class ImageAdapter:
         arguments = request.model_dump(
             include=set(_PIPELINE_FIELDS) & self._defaults.keys(), exclude_none=True
         )
-        if request.sides:
-            arguments["width"], arguments["height"] = request.sides
+        if request.dimensions:
+            arguments["width"], arguments["height"] = request.dimensions
             # The pipeline would otherwise scale the image to its default area.
             if "max_area" in self._defaults:
-                arguments["max_area"] = math.prod(request.sides)
+                arguments["max_area"] = math.prod(request.dimensions)
         steps = request.num_inference_steps or self._defaults["num_inference_steps"]
         output = self._pipeline(
             prompt=request.prompt,
@@ -85,7 +85,7 @@ class ImageAdapter:
                 "prompt", "The model's safety checker withheld a picture. Change this or `seed`."
             )
         images = np.rint(check_finite(output.images) * 255).astype(np.uint8)
-        if request.sides not in (None, actual_size := (images.shape[2], images.shape[1])):
+        if request.dimensions not in (None, actual_size := (images.shape[2], images.shape[1])):
             raise invalid_field(
                 "size", "This model cannot make it. The nearest is {}x{}.".format(*actual_size)
             )
@@ -143,5 +143,5 @@ def load(spec: ModelSpec) -> ImageAdapter:
     placement = choose_placement(spec, gpu_dtype=torch.bfloat16)
     pipeline = load_pipeline(spec.source, placement, options.variant)
     loras = Loras(pipeline, options.loras, fetch(spec))
-    with loading(Path(spec.source), "a text-to-image pipeline"):
+    with explain_load_errors(Path(spec.source), "a text-to-image pipeline"):
         return ImageAdapter(pipeline, loras, options.max_pixels)

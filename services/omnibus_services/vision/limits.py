@@ -42,7 +42,7 @@ class Limits:
         return cls(size, multiple, max(max_pixels, math.prod(size)), max_side, min_steps, max_steps)
 
     def check(self, request: ImageRequest) -> None:
-        width, height = request.sides or self.size
+        width, height = request.dimensions or self.size
         if width * height > self.max_pixels or max(width, height) > self.max_side:
             square = self._round_side(min(math.isqrt(self.max_pixels), self.max_side))
             raise invalid_field(
@@ -50,7 +50,7 @@ class Limits:
                 f"This model makes at most {self.max_pixels:,} pixels, as in {square}x{square}, "
                 f"and at most {self.max_side} a side.",
             )
-        if request.sides and (width % self.side_multiple or height % self.side_multiple):
+        if request.dimensions and (width % self.side_multiple or height % self.side_multiple):
             nearest = f"{self._round_side(width)}x{self._round_side(height)}"
             raise invalid_field(
                 "size", f"This model's sides are multiples of {self.side_multiple}. Try {nearest}."

@@ -7,7 +7,7 @@ from torch import nn
 
 from omnibus.errors import SetupError, format_list, invalid_field
 from omnibus.protocol.requests.image import Lora
-from omnibus_services.spec import loading
+from omnibus_services.spec import explain_load_errors
 
 
 class Loras:
@@ -55,7 +55,7 @@ def _load(pipeline: Any, name: str, file: Path, adapter: str) -> None:
     diffusers silently drops weights that fit no layer, and writes non-LoRA weights into the model itself.
     """
     before = _weight_versions(pipeline)
-    with loading(file, "a LoRA for this model"):
+    with explain_load_errors(file, "a LoRA for this model"):
         pipeline.load_lora_weights(file.parent, weight_name=file.name, adapter_name=adapter)
     if not any(
         adapter in names for part, names in pipeline.get_list_adapters().items() if "text" not in part

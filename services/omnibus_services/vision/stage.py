@@ -28,4 +28,4 @@ class VisionStage:
         return self._scheduler.run(guard_device(self._adapter.generate(request), "Lower `size` or `n`."))
 
 
-serving = VisionStage  # The registry looks for this name in every stage.
+create_service = VisionStage  # The registry looks for this name in every stage.

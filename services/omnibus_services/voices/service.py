@@ -48,7 +48,7 @@ class _Operation:
         yield End(result=await self.run(request))
 
 
-class Voices:
+class VoiceService:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._store = VoiceStore(client.broker, client.namespace)

@@ -68,7 +68,7 @@ class Card(BaseModel):
         return cls.model_validate(metadata | decoded)
 
 
-def missing(names: Iterable[str], cards: list[Card]) -> set[str]:
+def missing_workers(names: Iterable[str], cards: list[Card]) -> set[str]:
     """Return the models that have no worker, and the missing stages of the other models."""
     names, live = set(names), {(card.name, card.stage) for card in cards}
     return (names - {card.name for card in cards}) | {

@@ -13,7 +13,7 @@ class Kind:
     stack: str  # This shipped stack has a model of the kind.
     openai_names: str | None = None  # Names that match this pattern stand for the default model.
 
-    def among(self, cards: list[Card]) -> list[Card]:
+    def filter_cards(self, cards: list[Card]) -> list[Card]:
         """Return the cards of this kind, in the order of `stages`."""
         return [card for stage in self.stages for card in cards if card.stage == stage]
 
@@ -21,7 +21,7 @@ class Kind:
         return bool(self.openai_names and re.fullmatch(self.openai_names, model))
 
     @property
-    def none_running(self) -> str:
+    def no_worker_message(self) -> str:
         stages = " or ".join(self.stages)
         return f"No {self.name} model (stage {stages}) has a worker. To run one: omnibus serve {self.stack}"
 

@@ -127,7 +127,7 @@ class Stream:
             await self._exchange.send_control(message)
 
 
-async def watched(
+async def report_progress(
     frames: AsyncIterator[Frame], on_progress: Callable[[Progress], Awaitable[None]]
 ) -> AsyncGenerator[Frame, None]:
     """Pass each `Progress` frame to `on_progress`, and yield the others."""

@@ -60,7 +60,7 @@ def parts(folder, placement=PLAIN):
 class Writer:
     def __init__(self, folder, placement=PLAIN, slots=6):
         self.engine = LLMEngine(*parts(folder, placement), placement, slots, context=512)
-        self.scheduler = Scheduler(room=slots)
+        self.scheduler = Scheduler(max_running=slots)
         self.reused = []
 
     async def __call__(self, prompt, allowed=None, new=NEW, **sampling):

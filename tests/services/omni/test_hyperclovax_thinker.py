@@ -13,7 +13,7 @@ from PIL import Image
 
 from omnibus import ChatRequest, Codes, OmnibusError, Text
 from omnibus_services.omni.hyperclovax.files import Options
-from omnibus_services.omni.hyperclovax.routing import OmniTokenRouter, TagReader
+from omnibus_services.omni.hyperclovax.routing import OmniOutputParser, OmniTokenRouter
 from omnibus_services.omni.hyperclovax.thinker import HyperClovaxThinker
 from omnibus_services.runtime.jobs import run_inline_for_result
 from tests.parity.recorded_hyperclovax import FILE, INPUTS, thinned
@@ -208,9 +208,9 @@ async def test_no_picture_is_begun_unasked_and_a_short_limit_does_not_bar_the_ot
 
 def test_the_speaker_stays_over_a_stray_token_and_a_call_of_an_unknown_tool_is_passed_on(load):
     vocabulary = load("thinker")._thinker.vocabulary
-    parser = TagReader(request := ChatRequest.parse(chat_fields("Hi.", modalities=["audio"])), None)
+    parser = OmniOutputParser(request := ChatRequest.parse(chat_fields("Hi.", modalities=["audio"])), None)
     router = OmniTokenRouter(vocabulary, request, parser, None)
-    frame = parser.read("<speaker_info>{'gender': 'Male'}</speaker_info><tool_call>nap\n</tool_call>")
+    frame = parser.feed("<speaker_info>{'gender': 'Male'}</speaker_info><tool_call>nap\n</tool_call>")
     assert frame.tool_calls[0]["function"] == {"name": "nap", "arguments": "{}"}
     frames = [
         each

@@ -35,7 +35,7 @@ async def together(jobs, delay=0.05):
 
 def holding(seconds):
     listener = Listener()
-    listener.give(seconds)
+    listener.add_audio(seconds)
     return listener
 
 
@@ -189,7 +189,7 @@ async def test_a_finished_job_ends_while_anothers_call_holds_the_device():
 
 
 async def test_jobs_beyond_the_limit_wait_their_turn():
-    scheduler, inside, most = Scheduler(room=2), set(), []
+    scheduler, inside, most = Scheduler(max_running=2), set(), []
 
     def job(name):
         inside.add(name)

@@ -114,7 +114,7 @@ def test_no_code_outside_a_familys_folder_names_it():
         for path in sources
         if not path.is_relative_to(ROOT / "services" / family.package.replace(".", "/"))
         and re.search(
-            family.name.replace("-", ".?"),
+            family.short_name.replace("-", ".?"),
             re.sub("whisper-1|transformers.Whisper", "", path.read_text()),
             re.IGNORECASE,
         )

@@ -334,7 +334,9 @@ def test_an_opening_that_is_said_again_is_scheduled_as_a_stream_and_not_as_an_ov
     adapter, listener, playing = stage_of(tiny("VoxCPM2"))._adapter, Listener(), []
     real = adapter.engine._decode_runner
     monkeypatch.setattr(
-        adapter.engine, "_decode_runner", lambda *given: playing.append(bool(listener.dry_at)) or real(*given)
+        adapter.engine,
+        "_decode_runner",
+        lambda *given: playing.append(bool(listener.underrun_at)) or real(*given),
     )
     request = SpeechRequest(input="Go.", seed=1, opening=["Good day."])
     *_, end = run_inline(adapter.speak(request, Voice("default"), Script("Go."), listener))

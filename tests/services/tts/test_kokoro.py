@@ -8,7 +8,7 @@ import soundfile
 from safetensors.numpy import save_file
 
 from omnibus import Audio, Client
-from omnibus_services.tts.kokoro.phonemes import respelled
+from omnibus_services.tts.kokoro.phonemes import ipa_to_kokoro
 from omnibus_services.tts.kokoro.styles import blend_parts
 from tests.support.bare import publisher
 from tests.support.checkpoints import kokoro
@@ -113,4 +113,4 @@ async def test_a_hang_up_cuts_a_run_short(served):
 def test_blends_and_spellings():
     assert blend_parts("a(3)+b") == [("a", 0.75), ("b", 0.25)]
     assert [blend_parts(name) for name in ("a(0)", "a+", "a(-1)+b", "a(nan)")] == [[]] * 4
-    assert respelled("tʃˈɔɪs ɡˈoʊ fˈɜːst", "en-us") == "ʧˈYs ɡˈO fˈɜɹst"
+    assert ipa_to_kokoro("tʃˈɔɪs ɡˈoʊ fˈɜːst", "en-us") == "ʧˈYs ɡˈO fˈɜɹst"

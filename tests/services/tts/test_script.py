@@ -4,7 +4,7 @@ import pytest
 
 from omnibus import OmnibusError
 from omnibus.protocol.frames import Input
-from omnibus.text import MAX_SENTENCE_CHARACTERS, Splitter
+from omnibus.text import MAX_SENTENCE_CHARACTERS, TextSplitter
 from omnibus_services.tts.script import Script
 
 
@@ -46,7 +46,7 @@ def test_other_scripts_blank_lines_and_control_characters():
 
 
 def test_an_arabic_comma_ends_a_clause_and_no_number():
-    splitter = Splitter("clause")
+    splitter = TextSplitter("clause")
     splitter.add("1،500 ريال، نعم")
     assert splitter.take() == "1،500 ريال،"
 

@@ -12,14 +12,14 @@ from omnibus.errors import SetupError
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.weights import load_network, silence_logging
 from omnibus_services.hub import PIPELINE_INDEX, has_files, pipeline_folder
-from omnibus_services.spec import loading
+from omnibus_services.spec import explain_load_errors
 
 
 def load_pipeline(source: str, placement: Placement, variant: str | None) -> Any:
     """Load the pipeline class that the index names. `source` is a folder or a hub id."""
     silence_logging(diffusers, transformers)
     folder = pipeline_folder(source, variant)
-    with loading(folder / PIPELINE_INDEX, "a diffusers pipeline"):
+    with explain_load_errors(folder / PIPELINE_INDEX, "a diffusers pipeline"):
         index = json.loads((folder / PIPELINE_INDEX).read_bytes())
         networks = {
             name: load_network(network, folder / name, placement, _variant_in(folder / name, variant))

@@ -1,4 +1,4 @@
-"""Opens onnxruntime sessions on the CPU. It imports no torch, since Piper and Kokoro run without it."""
+"""Opens onnxruntime sessions on the CPU. It imports no torch, since some families run without it."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -132,7 +132,7 @@ class SpeechEngine:
                     if emit_audio:
                         yield Audio(samples=audio, sample_rate=self.sample_rate)
                     else:
-                        listener.give(len(audio) / self.sample_rate)
+                        listener.add_audio(len(audio) / self.sample_rate)
             return SpeechOutput(
                 sequence.frames,
                 not sequence.stopped,

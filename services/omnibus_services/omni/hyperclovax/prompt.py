@@ -43,7 +43,7 @@ def add_modality_instructions(request: ChatRequest) -> ChatRequest:
     messages, modalities = list(request.messages), request.modalities or ["text"]
     last_user = max((index for index, message in enumerate(messages) if message.role == "user"), default=None)
     if "audio" in modalities and last_user is not None:
-        text = messages[last_user].as_text()["content"]
+        text = messages[last_user].to_text_message()["content"]
         if not text.startswith(_READ_ALOUD):
             instruction = TextPart(text=_speech_instruction(_ANSWER_ALOUD, text, request.instructions))
             messages[last_user] = messages[last_user].model_copy(

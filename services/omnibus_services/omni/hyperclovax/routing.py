@@ -13,7 +13,7 @@ from omnibus_services.omni.hyperclovax.aspect_ratios import nearest_ratio
 from omnibus_services.omni.hyperclovax.prompt import IMAGE_TOOL_NAME
 from omnibus_services.omni.hyperclovax.vocabulary import OmniVocabulary
 from omnibus_services.thinker.chat_model import TokenRouter
-from omnibus_services.thinker.output_parser import CALL, THINK, OutputParser, tool_call
+from omnibus_services.thinker.output_parser import THINK_TAG, TOOL_CALL_TAG, OutputParser, tool_call
 
 TRANSCRIPT_TAG, SPEAKER_TAG = "<user_transcript>", "<speaker_info>"
 _DROPPED_TAGS = [
@@ -25,20 +25,23 @@ _ARGUMENT = re.compile("<arg_key>(.*?)</arg_key>\\s*<arg_value>(.*?)</arg_value>
 _MALE_VOICE = "mhwj"
 
 
-class TagReader(OutputParser):
+class OmniOutputParser(OutputParser):
     """Parses the model's tags.
 
     A caller's `stop` applies only to the visible text, or a line break between tags would end the speech.
     """
 
     def __init__(self, request: ChatRequest, open_tag: str | None) -> None:
-        tags, parse_tool_call = [THINK, CALL, TRANSCRIPT_TAG, SPEAKER_TAG], partial(_parse_tool_call, request)
+        tags, parse_tool_call = (
+            [THINK_TAG, TOOL_CALL_TAG, TRANSCRIPT_TAG, SPEAKER_TAG],
+            partial(_parse_tool_call, request),
+        )
         super().__init__((), tags, open_tag, not request.parallel_tool_calls, _DROPPED_TAGS, parse_tool_call)
         self._stop_parser = OutputParser(request.stop, (), None, single_tool_call=False)
 
-    def read(self, text: str, last: bool = False, truncated: bool = False) -> Text:
-        frame = super().read(text, last, truncated)
-        frame.text = self._stop_parser.read(frame.text, last=self.done).text
+    def feed(self, text: str, last: bool = False, truncated: bool = False) -> Text:
+        frame = super().feed(text, last, truncated)
+        frame.text = self._stop_parser.feed(frame.text, last=self.done).text
         self.done, self.stopped = self._stop_parser.done, self._stop_parser.stopped
         return frame
 
@@ -57,7 +60,7 @@ class OmniTokenRouter(TokenRouter):
         )
         self.allowed_tokens = self._default_mask
         self._speaker_info = ""  # The speaker stays the same until the model describes another.
-        self._sides = request.sides
+        self._sides = request.dimensions
         self._parser = parser
         self._ref_audio = ref_audio
         self._speaking = False

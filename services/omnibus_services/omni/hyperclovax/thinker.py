@@ -37,13 +37,13 @@ from omnibus_services.omni.hyperclovax.prompt import (
     IMAGE_TOOL_NAME,
     add_modality_instructions,
 )
-from omnibus_services.omni.hyperclovax.routing import TRANSCRIPT_TAG, OmniTokenRouter, TagReader
+from omnibus_services.omni.hyperclovax.routing import TRANSCRIPT_TAG, OmniOutputParser, OmniTokenRouter
 from omnibus_services.omni.hyperclovax.vision_encoder import ImageInputs, VisionEncoder
 from omnibus_services.omni.hyperclovax.vocabulary import OmniVocabulary
 from omnibus_services.runtime.jobs import Call, Job
-from omnibus_services.spec import ModelSpec, loading
+from omnibus_services.spec import ModelSpec, explain_load_errors
 from omnibus_services.thinker.chat_model import ChatModel, build_engine
-from omnibus_services.thinker.output_parser import CALL, THINK
+from omnibus_services.thinker.output_parser import THINK_TAG, TOOL_CALL_TAG
 
 _ENCODER_CACHE_SIZE = 32  # Each turn of a chat sends the earlier turns' media again.
 _CLONING_RATE = 24_000
@@ -92,7 +92,13 @@ class HyperClovaxThinker(ChatModel):
                 raise self.context_error(length)
             if (request.max_tokens or needed) < needed:
                 raise invalid_field("max_tokens", f"A picture alone takes {needed}. Raise it.")
-        open_tag = CALL if modalities == ["image"] else THINK if rendered.rstrip().endswith(THINK) else None
+        open_tag = (
+            TOOL_CALL_TAG
+            if modalities == ["image"]
+            else THINK_TAG
+            if rendered.rstrip().endswith(THINK_TAG)
+            else None
+        )
         may_clone = "audio" in modalities and request.chosen_voice in (None, "default")
         ref_audio = _reference_audio(request) if may_clone else None
         return self._reply_with_media(request, tokens, media, open_tag, ref_audio)
@@ -170,9 +176,9 @@ class HyperClovaxThinker(ChatModel):
         open_tag: str | None,
         ref_audio: bytes | None,
     ) -> Job:
-        parser = TagReader(request, open_tag)
+        parser = OmniOutputParser(request, open_tag)
         router = OmniTokenRouter(self.vocabulary, request, parser, ref_audio)
-        if open_tag == CALL:
+        if open_tag == TOOL_CALL_TAG:
             router.begin_image()
         end = yield from self.generate_reply(
             request, (yield from self.build_prompt(tokens, media)), parser, router
@@ -186,7 +192,7 @@ class HyperClovaxThinker(ChatModel):
 
 def _reference_audio(request: ChatRequest) -> bytes | None:
     """Return the start of the latest recording as reference audio, unless it is too short or silent."""
-    for part in request.recordings[-1:]:
+    for part in request.audio_parts[-1:]:
         try:
             samples = decode_mono(part.input_audio.data, "messages", _CLONING_RATE, MAX_SECONDS)
             soundfile.write(file := io.BytesIO(), samples, _CLONING_RATE, format="WAV")
@@ -200,7 +206,7 @@ def _reference_audio(request: ChatRequest) -> bytes | None:
 def load(spec: ModelSpec) -> HyperClovaxThinker:
     silence_logging(transformers)
     options, folder = Options.model_validate(spec.options), fetch(spec)
-    with loading(folder / "config.json", "HyperCLOVAX-SEED-Omni"):
+    with explain_load_errors(folder / "config.json", "HyperCLOVAX-SEED-Omni"):
         thinker = HyperClovaxThinker(
             folder, Weights(folder, choose_placement(spec, gpu_dtype=torch.bfloat16)), options
         )

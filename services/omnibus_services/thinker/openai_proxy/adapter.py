@@ -10,11 +10,11 @@ import httpx2
 
 from omnibus.errors import OmnibusError, SetupError, quote_text
 from omnibus.protocol.frames import End, Text, Usage
-from omnibus.protocol.requests.chat import CONSTRAINTS, ChatRequest, ThinkingFields
+from omnibus.protocol.requests.chat import CONSTRAINTS, ChatRequest, GenerationFields
 from omnibus_services.runtime.service import Frames
 from omnibus_services.spec import ModelSpec
 from omnibus_services.thinker.openai_proxy.files import Options, fetch
-from omnibus_services.thinker.output_parser import THINK, OutputParser
+from omnibus_services.thinker.output_parser import THINK_TAG, OutputParser
 
 # A busy server may queue a request for a long time, but after this much silence it counts as gone.
 _TIMEOUT = httpx2.Timeout(300, connect=5)
@@ -41,15 +41,20 @@ class OpenAIProxy:
 
     async def answer(self, request: ChatRequest) -> Frames:
         # Send only the fields that the caller set, since not every server knows every field.
-        body = request.model_dump(include={*ThinkingFields.model_fields, *CONSTRAINTS}, exclude_defaults=True)
-        body |= {"model": self._model, "messages": [message.as_text() for message in request.messages]}
+        body = request.model_dump(
+            include={*GenerationFields.model_fields, *CONSTRAINTS}, exclude_defaults=True
+        )
+        body |= {
+            "model": self._model,
+            "messages": [message.to_text_message() for message in request.messages],
+        }
         return self._relay(body | {"stream": True, "stream_options": {"include_usage": True}})
 
     async def _relay(self, body: dict[str, Any]) -> Frames:
         calls: dict[int | str, dict[str, Any]] = {}
         finish_reason, usage = None, dict[str, Any]()
         # Some servers leave the reasoning in the text.
-        parser = OutputParser((), [THINK], None, single_tool_call=False)
+        parser = OutputParser((), [THINK_TAG], None, single_tool_call=False)
         async with aclosing(self._chunks(body)) as chunks:
             async for chunk in chunks:
                 usage = chunk.get("usage") or usage
@@ -58,7 +63,7 @@ class OpenAIProxy:
                     finish_reason = choice.get("finish_reason") or finish_reason
                     for call_delta in delta.get("tool_calls") or ():
                         _merge_tool_call_delta(calls, call_delta)
-                    frame = parser.read(delta.get("content") or "", last=bool(finish_reason))
+                    frame = parser.feed(delta.get("content") or "", last=bool(finish_reason))
                     frame.reasoning = (
                         delta.get("reasoning_content") or delta.get("reasoning") or frame.reasoning
                     )

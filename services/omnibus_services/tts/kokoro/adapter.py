@@ -13,16 +13,16 @@ from omnibus.encoders import Samples
 from omnibus.errors import invalid_field
 from omnibus.protocol.frames import Audio, End, Usage
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus.text import best_break
+from omnibus.text import find_break
 from omnibus_services.engine.loading.onnx_session import open_session
 from omnibus_services.runtime.jobs import Call, Job, Listener
-from omnibus_services.spec import ModelSpec, loading
+from omnibus_services.spec import ModelSpec, explain_load_errors
 from omnibus_services.text.languages import language_code
 from omnibus_services.text.phonemizer import Phonemizer
 from omnibus_services.tts.adapter import TTSAdapter, usable_cores
 from omnibus_services.tts.kokoro import styles
 from omnibus_services.tts.kokoro.files import ESPEAK_VOICES, Files, Options, fetch
-from omnibus_services.tts.kokoro.phonemes import respelled
+from omnibus_services.tts.kokoro.phonemes import ipa_to_kokoro
 from omnibus_services.tts.profiles import load_profiles
 from omnibus_services.tts.script import Script
 from omnibus_services.voices.voice import TTSCapabilities, Voice
@@ -115,7 +115,7 @@ class KokoroAdapter(TTSAdapter):
 
     def _phonemize(self, espeak_voice: str, text: str) -> list[str]:
         sentences = self._phonemizer.phonemize({"espeak": {"voice": espeak_voice}}, text)
-        converted = [respelled("".join(sentence), espeak_voice) for sentence in sentences]
+        converted = [ipa_to_kokoro("".join(sentence), espeak_voice) for sentence in sentences]
         return ["".join(filter(self._vocabulary.__contains__, sentence)).strip() for sentence in converted]
 
     def _synthesize(
@@ -137,10 +137,10 @@ class KokoroAdapter(TTSAdapter):
 def _next_piece(phonemes: str, limit: int) -> str:
     if len(phonemes) <= limit:
         return phonemes
-    return phonemes[: best_break(phonemes[: min(limit, len(phonemes) - MIN_TAIL)])]
+    return phonemes[: find_break(phonemes[: min(limit, len(phonemes) - MIN_TAIL)])]
 
 
 def load(spec: ModelSpec) -> KokoroAdapter:
     files = fetch(spec)
-    with loading(files.graph, "Kokoro"):
+    with explain_load_errors(files.graph, "Kokoro"):
         return KokoroAdapter(files, Options.model_validate(spec.options))

@@ -22,6 +22,6 @@ _SPELLINGS = {
 _OTHER = _COMMON | {"dz": "ʣ", "ts": "ʦ"}
 
 
-def respelled(ipa: str, espeak_voice: str) -> str:
+def ipa_to_kokoro(ipa: str, espeak_voice: str) -> str:
     spellings = _SPELLINGS.get(espeak_voice, _OTHER)
     return re.sub("|".join(sorted(spellings, key=len, reverse=True)), lambda match: spellings[match[0]], ipa)

@@ -6,7 +6,7 @@ from typing import Any
 
 from omnibus.errors import SetupError
 from omnibus_services.hub import checkpoint_file, checkpoint_files, checkpoint_folder
-from omnibus_services.spec import ModelSpec, loading
+from omnibus_services.spec import ModelSpec, explain_load_errors
 from omnibus_services.tts.frame_options import ProfileOptions
 
 REPOSITORY = "OpenMOSS-Team/MOSS-TTS-v1.5"
@@ -19,7 +19,7 @@ class Options(ProfileOptions):
 
 def fetch(spec: ModelSpec) -> Path:
     source = REPOSITORY if spec.source == "moss-tts" else spec.source
-    with loading(path := checkpoint_file(source, "config.json"), "MOSS-TTS"):
+    with explain_load_errors(path := checkpoint_file(source, "config.json"), "MOSS-TTS"):
         config = json.loads(path.read_bytes())
     if config.get("local_num_layers"):
         raise SetupError(

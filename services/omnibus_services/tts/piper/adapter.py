@@ -9,7 +9,7 @@ from omnibus.errors import unsupported_field
 from omnibus.protocol.frames import Audio, End, Usage
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.runtime.jobs import Call, Job, Listener
-from omnibus_services.spec import ModelSpec, loading
+from omnibus_services.spec import ModelSpec, explain_load_errors
 from omnibus_services.text.languages import language_code
 from omnibus_services.text.phonemizer import Phonemizer
 from omnibus_services.tts.adapter import TTSAdapter, usable_cores
@@ -85,6 +85,6 @@ def _decode_next_chunk(voice: PiperVoice, listener: Listener, sentence: EncodedS
 def load(spec: ModelSpec) -> PiperAdapter:
     phonemizer, voices = Phonemizer(), {}
     for name, files in fetch(spec).items():
-        with loading(files.graph, "a Piper voice"):
+        with explain_load_errors(files.graph, "a Piper voice"):
             voices[name] = PiperVoice(files, phonemizer)
     return PiperAdapter(voices, Options.model_validate(spec.options).threads or usable_cores())

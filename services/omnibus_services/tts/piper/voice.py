@@ -8,7 +8,7 @@ import numpy as np
 from piper import PiperConfig
 from piper import PiperVoice as LibraryVoice
 
-from omnibus.text import best_break
+from omnibus.text import find_break
 from omnibus_services.text.languages import language_code
 from omnibus_services.text.phonemizer import Phonemizer
 from omnibus_services.tts.piper.files import VoiceFiles
@@ -43,7 +43,7 @@ class PiperVoice:
         pieces = []
         for phonemes in self._phonemize(text):
             while phonemes:
-                end = best_break(phonemes[:MAX_PHONEMES]) if len(phonemes) > MAX_PHONEMES else len(phonemes)
+                end = find_break(phonemes[:MAX_PHONEMES]) if len(phonemes) > MAX_PHONEMES else len(phonemes)
                 pieces.append(self._to_ids(phonemes[:end]))
                 phonemes = phonemes[end:]
         return pieces

@@ -88,7 +88,7 @@ class Message(Request):
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
 
-    def as_text(self) -> dict[str, Any]:
+    def to_text_message(self) -> dict[str, Any]:
         """Return the message with plain text content, which every chat template and server accepts."""
         text = "\n".join(part.text for part in self.content if isinstance(part, TextPart))
         role = "system" if self.role == "developer" else self.role
@@ -103,7 +103,7 @@ _Penalty = Annotated[float | None, Field(ge=-2, le=2)]
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 
 
-class ThinkingFields(Request):
+class GenerationFields(Request):
     """The settings of text generation. An absent sampling parameter takes the model's default."""
 
     max_tokens: int | None = Field(
@@ -158,7 +158,7 @@ class AudioSettings(Request):
     )
 
 
-class SpeakingFields(Request):
+class SpeechOutputFields(Request):
     """The settings that decide whether and how the answer is spoken."""
 
     modalities: list[Literal["text", "audio", "image"]] | None = Field(default=None, min_length=1)
@@ -188,7 +188,7 @@ class SpeakingFields(Request):
         return by_default or self.voice is not None or self.sampling_params_list is not None
 
 
-class ChatRequest(ThinkingFields, SpeakingFields, ImageDecodingFields):
+class ChatRequest(GenerationFields, SpeechOutputFields, ImageDecodingFields):
     """A request to the `thinker` or the `pipeline` stage."""
 
     model_config = ConfigDict(extra="allow")  # Extras are kept so that they can be refused.
@@ -235,7 +235,7 @@ class ChatRequest(ThinkingFields, SpeakingFields, ImageDecodingFields):
         return request
 
     @property
-    def recordings(self) -> list[AudioPart]:
+    def audio_parts(self) -> list[AudioPart]:
         return [part for message in self.messages for part in message.content if isinstance(part, AudioPart)]
 
     def refuse_images(self) -> None:

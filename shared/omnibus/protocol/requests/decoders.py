@@ -49,7 +49,7 @@ class ImageDecodingFields(Request):
         return None if size == "auto" else size
 
     @property
-    def sides(self) -> tuple[int, int] | None:
+    def dimensions(self) -> tuple[int, int] | None:
         """Return the width and the height, or None if the model chooses them."""
         return parse_size(self.size)
 

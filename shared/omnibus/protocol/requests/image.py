@@ -59,6 +59,6 @@ class ImageRequest(Request):
         return check_size(size, "Give WIDTHxHEIGHT in pixels, such as 512x512, or auto.")
 
     @property
-    def sides(self) -> tuple[int, int] | None:
+    def dimensions(self) -> tuple[int, int] | None:
         """Return the width and the height, or None if the model chooses them."""
         return parse_size(self.size)
