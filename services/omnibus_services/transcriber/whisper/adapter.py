@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 from omnibus.encoders import Samples
 from omnibus.errors import format_list, quote_text, unsupported_field
@@ -23,6 +23,7 @@ from omnibus_services.engine.sampling import SamplingParams
 from omnibus_services.media.vad import SAMPLE_RATE, leading_silence, may_contain_speech, trim_silence
 from omnibus_services.runtime.jobs import Call, Job, Wait
 from omnibus_services.spec import ModelSpec, explain_load_errors
+from omnibus_services.text.languages import language_code
 from omnibus_services.transcriber.chunker import AudioChunker
 from omnibus_services.transcriber.whisper.decoding import Hypothesis, WindowDecoder
 from omnibus_services.transcriber.whisper.files import Options, fetch
@@ -68,7 +69,7 @@ class WhisperAdapter:
 
     def check(self, request: TranscriptionRequest) -> None:
         languages = self.capabilities["languages"]
-        if _code(request.language) not in (None, *languages):
+        if _whisper_language(request.language) not in (None, *languages):
             problem = (
                 f"This model knows {format_list(languages, 100)}, not {quote_text(request.language or '')}."
             )
@@ -79,7 +80,7 @@ class WhisperAdapter:
 
     def transcribe(self, request: TranscriptionRequest, chunker: AudioChunker) -> Job:
         slot, _ = self._slots.acquire()
-        state = _RequestState(request, chunker, slot.index, _code(request.language))
+        state = _RequestState(request, chunker, slot.index, _whisper_language(request.language))
         try:
             while not chunker.ended:
                 window = chunker.window
@@ -167,10 +168,10 @@ class WhisperAdapter:
         return str(self._tokenizer.decode([token for token in tokens if token < self._vocabulary.eot]))
 
 
-def _code(language: str | None) -> str | None:
-    """For a code, with or without its region, or a name in English."""
-    name = (language or "auto").lower().replace("_", "-").partition("-")[0]
-    return None if name == "auto" else str(TO_LANGUAGE_CODE.get(name, name))
+def _whisper_language(language: str | None) -> str | None:
+    """Return Whisper's code for a language. It is the ISO code, except for Javanese."""
+    code = language_code(language)
+    return "jw" if code == "jv" else code
 
 
 def load(spec: ModelSpec) -> WhisperAdapter:
