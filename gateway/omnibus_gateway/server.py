@@ -28,7 +28,7 @@ _TCP_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25)  # Conda's Python 
 log = logging.getLogger(__name__)
 
 
-async def serve(client: Client, routing: ModelRouting, policy: Policy, host: str, port: int) -> None:
+async def run_gateway(client: Client, routing: ModelRouting, policy: Policy, host: str, port: int) -> None:
     """Serve until SIGTERM or SIGINT, then finish the responses in flight. Without a broker, answer 503."""
     listener = listen(host, port, "--port")
     listener.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)

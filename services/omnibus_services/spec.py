@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from omnibus.errors import Model, SetupError, format_list, quote_text
+from omnibus.errors import SchemaT, SetupError, format_list, quote_text
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class ModelSpec:
     stage: str | None = None  # This is set only for a model that has several stages.
 
 
-def read_settings(schema: type[Model], table: dict[str, Any], where: str) -> Model:
+def read_settings(schema: type[SchemaT], table: dict[str, Any], where: str) -> SchemaT:
     """Validate a table of settings, in which an unknown key is an error that suggests the right one."""
     for key in table.keys() - schema.model_fields.keys():
         similar = difflib.get_close_matches(key, schema.model_fields, n=1)

@@ -15,7 +15,7 @@ from omnibus.protocol.frames import Audio, End, Frame
 _SPOOL_BYTES = 2 * 1024 * 1024
 _READ_BYTES = 3 * 64 * 1024  # A multiple of three lets the chunks be concatenated in base64.
 
-Result = TypeVar("Result")
+ResultT = TypeVar("ResultT")
 
 
 class Encoding:
@@ -65,7 +65,7 @@ class Encoding:
             pass
         return frame
 
-    async def _run(self, function: Callable[..., Result], *arguments: Any) -> Result:
+    async def _run(self, function: Callable[..., ResultT], *arguments: Any) -> ResultT:
         # Without a codec the work is one copy, which is cheaper than switching to a thread.
         return await asyncio.to_thread(function, *arguments) if self.format.codec else function(*arguments)
 

@@ -24,7 +24,7 @@ HTTP_STATUS = {
     "broker_unavailable": 503,
 }
 
-Model = TypeVar("Model", bound=BaseModel)
+SchemaT = TypeVar("SchemaT", bound=BaseModel)
 
 
 class OmnibusError(Exception):
@@ -54,7 +54,7 @@ def unsupported_field(param: str, problem: str) -> OmnibusError:
     return OmnibusError("unsupported", f"{param}: {problem}", param)
 
 
-def validate_fields(schema: type[Model], fields: Any) -> Model:
+def validate_fields(schema: type[SchemaT], fields: Any) -> SchemaT:
     """Build a model, or raise the `invalid_request` that names its first bad field."""
     try:
         return schema.model_validate(fields)

@@ -38,7 +38,7 @@ _WRONG_LAST_SEQUENCE = (10071, 10164)
 # docs/voices.md explains.
 _ROLLUP_HEADER, _PURGE_HEADER = {"Nats-Rollup": "sub"}, {"KV-Operation": "PURGE"}
 
-Result = TypeVar("Result")
+ResultT = TypeVar("ResultT")
 Check = Callable[[], Awaitable[None]]
 
 
@@ -254,7 +254,7 @@ class VoiceStore:
         )
         return created.config
 
-    async def _with_retries(self, operation: Callable[[_Bucket], Awaitable[Result]]) -> Result:
+    async def _with_retries(self, operation: Callable[[_Bucket], Awaitable[ResultT]]) -> ResultT:
         """Run an operation, and retry it during a leader election.
 
         The operation must be safe to repeat, since an attempt that seemed to fail may have been applied.

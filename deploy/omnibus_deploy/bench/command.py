@@ -36,7 +36,7 @@ _PERCENTILES = {"p50": 50, "p90": 90, "p95": 95, "p99": 99, "max": 100}
 def bench(
     url: Annotated[str, flags.flag("url", "The server, with or without /v1.")] = "http://127.0.0.1:8000",
     model: Annotated[str | None, flags.flag("model", "By default, the server's choice.")] = None,
-    voice: flags.Voice = None,
+    voice: flags.VoiceFlag = None,
     requests: Annotated[int, flags.flag("requests", "How many to measure.", "-n", min=1)] = 50,
     concurrency: Annotated[
         int | None, flags.flag("concurrency", "Listeners who each ask in turn; by default, 1.", "-c", min=1)

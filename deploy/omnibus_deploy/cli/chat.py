@@ -33,12 +33,12 @@ def chat(
     ] = None,
     model: flags.ModelName = None,
     system: Annotated[str | None, flags.flag("system", "The system's message.")] = None,
-    voice: flags.Voice = None,
+    voice: flags.VoiceFlag = None,
     max_tokens: Annotated[int | None, flags.flag("max-tokens", "The longest answer.")] = None,
     temperature: Annotated[
         float | None, flags.flag("temperature", "0 always picks the likeliest word.")
     ] = None,
-    seed: flags.Seed = None,
+    seed: flags.SeedFlag = None,
     nats: flags.Nats = DEFAULT_URL,
     namespace: flags.Namespace = DEFAULT_NAMESPACE,
 ) -> None:

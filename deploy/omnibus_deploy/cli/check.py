@@ -49,13 +49,13 @@ def check(
     text: Annotated[
         list[str] | None, flags.flag("text", "A sentence to say in place of four English ones; or several.")
     ] = None,
-    voice: flags.Voice = None,
+    voice: flags.VoiceFlag = None,
     instructions: Annotated[str | None, flags.flag("instructions", "How to speak.")] = None,
     ref_audio: Annotated[
         Path | None, flags.flag("ref-audio", "A recording to clone.", exists=True, dir_okay=False)
     ] = None,
     ref_text: Annotated[str | None, flags.flag("ref-text", "What the recording says.")] = None,
-    seed: flags.Seed = 0,
+    seed: flags.SeedFlag = 0,
     transcriber: Annotated[
         str, flags.flag("transcriber", "Who listens: a model, or a stack with one.", metavar="WHAT")
     ] = "default",

@@ -11,7 +11,7 @@ from omnibus import Frame, Progress, Stream
 from omnibus.transport.stream import report_progress
 from omnibus_deploy.cli import flags
 
-NegativePrompt = Annotated[str | None, flags.flag("negative-prompt", "What to steer away from.")]
+NegativePromptFlag = Annotated[str | None, flags.flag("negative-prompt", "What to steer away from.")]
 Steps = Annotated[int | None, flags.flag("steps", "Denoising steps; by default, the model's number.")]
 GuidanceScale = Annotated[float | None, flags.flag("guidance", "How closely to follow the text.")]
 

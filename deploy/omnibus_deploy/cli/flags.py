@@ -60,12 +60,12 @@ MediaFolder = Annotated[
     Path | None, _access_flag("allowed-local-media-path", "A folder that a request's file: URLs may name.")
 ]
 
-AudioOutput = Annotated[Path, output_flag("wav", ".wav or .mp3")]
+AudioFile = Annotated[Path, output_flag("wav", ".wav or .mp3")]
 ModelName = Annotated[str | None, flag("model", "A running model; by default, the first by name that fits.")]
-Voice = Annotated[str | None, flag("voice", "One of the model's voices.")]
-Seed = Annotated[int | None, flag("seed", "The same seed gives the same result.")]
-Speed = Annotated[float | None, flag("speed", "From 0.25 to 4.")]
-SampleRate = Annotated[int | None, flag("sample-rate", "In Hz; by default, the model's.")]
+VoiceFlag = Annotated[str | None, flag("voice", "One of the model's voices.")]
+SeedFlag = Annotated[int | None, flag("seed", "The same seed gives the same result.")]
+SpeedFlag = Annotated[float | None, flag("speed", "From 0.25 to 4.")]
+SampleRateFlag = Annotated[int | None, flag("sample-rate", "In Hz; by default, the model's.")]
 
 ServedModelName = Annotated[str | None, _worker_flag("served-model-name", "Serve the model under this name.")]
 Device = Annotated[str | None, _worker_flag("device", "Where the model runs, such as cpu or cuda:0.")]

@@ -37,4 +37,4 @@ def gateway(
     routing = ModelRouting(
         tuple(config.workers), config.defaults, config.aliases.models, config.aliases.voices
     )
-    uvloop.run(server.serve(Client(nats, namespace), routing, policy_from_flags(context), host, port))
+    uvloop.run(server.run_gateway(Client(nats, namespace), routing, policy_from_flags(context), host, port))

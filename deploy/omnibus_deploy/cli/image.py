@@ -15,7 +15,7 @@ from omnibus.protocol.subjects import DEFAULT_NAMESPACE
 from omnibus.transport.broker import DEFAULT_URL
 from omnibus_deploy.cli import flags
 from omnibus_deploy.cli.client_common import choose_model, connect_to_stack, output_format, write_output
-from omnibus_deploy.cli.diffusion import GuidanceScale, NegativePrompt, Steps, with_progress_bar
+from omnibus_deploy.cli.diffusion import GuidanceScale, NegativePromptFlag, Steps, with_progress_bar
 
 
 def image(
@@ -24,10 +24,10 @@ def image(
     model: flags.ModelName = None,
     size: Annotated[str | None, flags.flag("size", "WIDTHxHEIGHT; by default, the model's.")] = None,
     count: Annotated[int, flags.flag("count", "How many. Several are numbered: image-1.png.", "-n")] = 1,
-    negative_prompt: NegativePrompt = None,
+    negative_prompt: NegativePromptFlag = None,
     steps: Steps = None,
     guidance: GuidanceScale = None,
-    seed: flags.Seed = None,
+    seed: flags.SeedFlag = None,
     lora: Annotated[str | None, flags.flag("lora", "The name of one of the model's LoRAs.")] = None,
     lora_scale: Annotated[float, flags.flag("lora-scale", "How strongly the LoRA applies.")] = 1.0,
     nats: flags.Nats = DEFAULT_URL,

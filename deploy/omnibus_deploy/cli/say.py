@@ -25,15 +25,15 @@ def say(
     file: Annotated[
         Path | None, flags.flag("file", "A text or Markdown file of any length.", exists=True, dir_okay=False)
     ] = None,
-    output: flags.AudioOutput = Path("speech.wav"),
+    output: flags.AudioFile = Path("speech.wav"),
     model: flags.ModelName = None,
-    voice: flags.Voice = None,
+    voice: flags.VoiceFlag = None,
     instructions: Annotated[
         str | None, flags.flag("instructions", "How to speak, or what voice to design.")
     ] = None,
-    speed: flags.Speed = None,
-    seed: flags.Seed = None,
-    sample_rate: flags.SampleRate = None,
+    speed: flags.SpeedFlag = None,
+    seed: flags.SeedFlag = None,
+    sample_rate: flags.SampleRateFlag = None,
     as_written: Annotated[bool, flags.flag("as-written", "Leave Markdown and numbers as they are.")] = False,
     nats: flags.Nats = DEFAULT_URL,
     namespace: flags.Namespace = DEFAULT_NAMESPACE,

@@ -14,12 +14,12 @@ from omnibus.protocol.subjects import DEFAULT_NAMESPACE
 from omnibus.transport.broker import DEFAULT_URL
 from omnibus_deploy.cli import flags
 from omnibus_deploy.cli.client_common import choose_model, connect_to_stack, output_format, write_output
-from omnibus_deploy.cli.diffusion import GuidanceScale, NegativePrompt, Steps, with_progress_bar
+from omnibus_deploy.cli.diffusion import GuidanceScale, NegativePromptFlag, Steps, with_progress_bar
 
 
 def sound(
     text: Annotated[str, typer.Argument(help="What the sound is to be.")],
-    output: flags.AudioOutput = Path("sound.wav"),
+    output: flags.AudioFile = Path("sound.wav"),
     model: flags.ModelName = None,
     length: Annotated[
         float | None, flags.flag("length", "In seconds; by default, all that the model can.")
@@ -27,12 +27,12 @@ def sound(
     start: Annotated[
         float | None, flags.flag("start", "Seconds of the piece to leave out at its start.")
     ] = None,
-    negative_prompt: NegativePrompt = None,
+    negative_prompt: NegativePromptFlag = None,
     steps: Steps = None,
     guidance: GuidanceScale = None,
-    seed: flags.Seed = None,
-    speed: flags.Speed = None,
-    sample_rate: flags.SampleRate = None,
+    seed: flags.SeedFlag = None,
+    speed: flags.SpeedFlag = None,
+    sample_rate: flags.SampleRateFlag = None,
     nats: flags.Nats = DEFAULT_URL,
     namespace: flags.Namespace = DEFAULT_NAMESPACE,
 ) -> None:

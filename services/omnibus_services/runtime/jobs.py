@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 from omnibus.playback import PlaybackClock
 from omnibus.protocol.frames import Frame
 
-Result = TypeVar("Result")
+ResultT = TypeVar("ResultT")
 
 
 @dataclass(frozen=True)
@@ -63,15 +63,15 @@ def run_inline(job: Job) -> list[Frame]:
 
 
 def run_inline_for_result(
-    generator: Generator[Any, Any, Result], report: Callable[[Frame], None] = lambda _: None
-) -> Result:
+    generator: Generator[Any, Any, ResultT], report: Callable[[Frame], None] = lambda _: None
+) -> ResultT:
     """Run a part of a job on this thread, and return the generator's return value."""
     result = None
     while True:
         try:
             item, result = generator.send(result), None
         except StopIteration as end:
-            return cast("Result", end.value)
+            return cast("ResultT", end.value)
         if isinstance(item, Call):
             (result,) = run_calls([item], report)
         elif isinstance(item, Frame):

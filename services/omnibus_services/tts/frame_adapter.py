@@ -95,7 +95,7 @@ class FrameAdapter(TTSAdapter):
                 opening.needs_more and self.resumes_codec,
             )
             tokens, frames = tokens + len(utterance.keys) + 1, frames + len(output.frames)
-            truncated |= output.cut  # The rest of the text is still spoken.
+            truncated |= output.truncated  # The rest of the text is still spoken.
             opening.record(text, output)
         usage = Usage(input_tokens=tokens, output_tokens=frames)
         yield End(finish_reason="length" if truncated else "stop", usage=usage)

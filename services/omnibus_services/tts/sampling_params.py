@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, ValidationError
 
-from omnibus.errors import Model, format_list, invalid_field, quote_text
+from omnibus.errors import SchemaT, format_list, invalid_field, quote_text
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.sampling import SamplingParams
 
@@ -33,7 +33,7 @@ class SamplingOptions(BaseModel, allow_inf_nan=False):
         return np.stack([self.param_rows(count, generator), retry.param_rows(count, generator)])
 
 
-def apply_extra_params(defaults: Model, request: SpeechRequest) -> Model:
+def apply_extra_params(defaults: SchemaT, request: SpeechRequest) -> SchemaT:
     """Return a family's default parameters, overridden by the request's `extra_params`."""
     schema, overrides = type(defaults), {k: v for k, v in request.extra_params.items() if v is not None}
     for key in overrides.keys() - schema.model_fields.keys():

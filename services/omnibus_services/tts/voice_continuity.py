@@ -107,6 +107,6 @@ class OpeningSegments:
         return self._text, text, repr(self._request.model_dump(exclude={"input", "opening"}))
 
     def _append(self, text: str, output: SpeechOutput) -> None:
-        if not output.cut:  # The audio of a truncated segment does not match its text.
+        if not output.truncated:  # The audio of a truncated segment does not match its text.
             self._text, self._codec_state = join_sentences(self._text, text), output.codec_state
             self._frames = self._frames + output.frames

@@ -65,7 +65,7 @@ class Utterance:
 @dataclass(frozen=True)
 class SpeechOutput:
     frames: list[CodecFrame]
-    cut: bool
+    truncated: bool  # A limit ended it, rather than the model.
     codec_state: CodecState  # This is empty unless `keep_state` was set.
 
 
