@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from omnibus import Client, Frame, OmnibusError
 from omnibus.audio import EncodedAudio, Encoding, record
+from omnibus.errors import invalid_field
 from omnibus.formats import AudioFormat
 from omnibus.protocol.kinds import Kind
 from omnibus.transport.stream import prepend_frames
@@ -100,3 +101,12 @@ class Workers:
             yield await self.collect_response(
                 call, lambda frames: files.enter_async_context(record(frames, call.format.name))
             )
+
+
+def choose_sample_rate(audio_format: AudioFormat, requested: int | None) -> int | None:
+    """Return the sample rate to request from the worker. Some formats allow only one."""
+    if audio_format.fixed_rate and requested not in (None, audio_format.fixed_rate):
+        raise invalid_field(
+            "sample_rate", f"{audio_format.name} is always {audio_format.fixed_rate} Hz. Leave this out."
+        )
+    return requested or audio_format.fixed_rate

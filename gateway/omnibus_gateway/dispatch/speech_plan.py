@@ -14,10 +14,9 @@ from omnibus.protocol.requests.base import Request
 from omnibus.protocol.requests.speech import SpeechFields
 from omnibus.protocol.requests.voices import MAX_SAMPLE_BYTES, fold_name
 from omnibus.voice_store import StoreUnavailableError, VoiceStore
-from omnibus_gateway.dispatch.calls import AudioCall, Workers
+from omnibus_gateway.dispatch.calls import AudioCall, Workers, choose_sample_rate
 from omnibus_gateway.dispatch.catalog import Catalog
 from omnibus_gateway.dispatch.media import MediaFetcher, decode_data_uri
-from omnibus_gateway.responses.audio import choose_sample_rate
 
 OPENAI_PCM_RATE = 24_000
 OPENAI_VOICES = {"alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"}

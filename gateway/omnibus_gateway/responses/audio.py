@@ -9,8 +9,6 @@ from pydantic import BaseModel
 from omnibus import OmnibusError, Progress, Usage
 from omnibus.audio import Encoding, align_for_base64
 from omnibus.encoders import SignalSpec
-from omnibus.errors import invalid_field
-from omnibus.formats import AudioFormat
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus.transport.stream import report_progress
 from omnibus_gateway.dispatch.calls import AudioCall, Workers
@@ -22,15 +20,6 @@ AUDIO_RESPONSES = ERROR_RESPONSES | {
         bytes, media_type="audio/*", description="The audio, or server-sent events", generate_examples=False
     )
 }
-
-
-def choose_sample_rate(audio_format: AudioFormat, requested: int | None) -> int | None:
-    """Return the sample rate to request from the worker. Some formats allow only one."""
-    if audio_format.fixed_rate and requested not in (None, audio_format.fixed_rate):
-        raise invalid_field(
-            "sample_rate", f"{audio_format.name} is always {audio_format.fixed_rate} Hz. Leave this out."
-        )
-    return requested or audio_format.fixed_rate
 
 
 async def send_whole(workers: Workers, call: AudioCall[BaseModel], reply: Reply) -> None:

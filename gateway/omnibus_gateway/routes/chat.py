@@ -17,12 +17,11 @@ from omnibus.protocol.requests.base import Request
 from omnibus.protocol.requests.chat import ChatRequest, GenerationFields, SpeechOutputFields
 from omnibus.protocol.requests.decoders import ImageDecodingFields
 from omnibus.transcripts import MAX_FILE_BYTES
-from omnibus_gateway.dispatch.calls import AudioCall
+from omnibus_gateway.dispatch.calls import AudioCall, choose_sample_rate
 from omnibus_gateway.dispatch.catalog import Catalog
 from omnibus_gateway.dispatch.media import decode_data_uri
 from omnibus_gateway.dispatch.speech_plan import OPENAI_PCM_RATE, OPENAI_VOICES, SpeechDispatcher
 from omnibus_gateway.errors import ERROR_RESPONSES
-from omnibus_gateway.responses.audio import choose_sample_rate
 from omnibus_gateway.responses.chat import decode_audio_id, send_chunks, send_completion
 from omnibus_gateway.responses.reply import reply_with
 

@@ -12,15 +12,9 @@ from omnibus.encoders import SignalSpec
 from omnibus.formats import FORMATS, get_audio_format
 from omnibus.protocol.kinds import SOUND
 from omnibus.protocol.requests.sound import SoundFields
-from omnibus_gateway.dispatch.calls import AudioCall, Workers
+from omnibus_gateway.dispatch.calls import AudioCall, Workers, choose_sample_rate
 from omnibus_gateway.dispatch.catalog import Catalog
-from omnibus_gateway.responses.audio import (
-    AUDIO_RESPONSES,
-    choose_sample_rate,
-    send_chunked,
-    send_events,
-    send_whole,
-)
+from omnibus_gateway.responses.audio import AUDIO_RESPONSES, send_chunked, send_events, send_whole
 from omnibus_gateway.responses.reply import reply_with
 
 

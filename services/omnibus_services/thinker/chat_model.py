@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from tokenizers.decoders import DecodeStream
-from torch import Tensor
 
 from omnibus.errors import OmnibusError, SetupError, invalid_field, unsupported_field
-from omnibus.protocol.frames import Codes, End, Usage
+from omnibus.protocol.frames import End, Usage
 from omnibus.protocol.requests.chat import ChatRequest
 from omnibus_services.engine.kvcache.sizing import size_kv_cache
 from omnibus_services.engine.layers.backbone import Backbone
@@ -26,27 +25,10 @@ from omnibus_services.runtime.service import Frames
 from omnibus_services.thinker.options import ThinkerOptions
 from omnibus_services.thinker.output_parser import THINK_TAG, TOOL_CALL_TAG, OutputParser
 from omnibus_services.thinker.template import ChatTemplate
+from omnibus_services.thinker.token_router import TokenRouter
 
 CPU_SLOTS, GPU_SLOTS = 16, 64
 _SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)}
-
-
-class TokenRouter:
-    """Routes a reply's tokens to text or to `Codes` frames. This base class treats every token as text."""
-
-    allowed_tokens: Tensor | None = None  # This vocabulary mask restricts the next token.
-    tokens_needed = 1  # The output in progress needs at least this many more tokens to finish.
-    done = False
-    skips_special_tokens = True
-
-    def is_text(self, token: int) -> bool:
-        return True
-
-    def route(self, token: int) -> list[Codes]:
-        return []
-
-    def finish(self) -> list[Codes]:
-        return []
 
 
 class ChatModel:

@@ -12,8 +12,8 @@ from omnibus import ChatRequest, Codes, Text
 from omnibus_services.omni.hyperclovax.aspect_ratios import nearest_ratio
 from omnibus_services.omni.hyperclovax.prompt import IMAGE_TOOL_NAME
 from omnibus_services.omni.hyperclovax.vocabulary import OmniVocabulary
-from omnibus_services.thinker.chat_model import TokenRouter
 from omnibus_services.thinker.output_parser import THINK_TAG, TOOL_CALL_TAG, OutputParser, tool_call
+from omnibus_services.thinker.token_router import TokenRouter
 
 TRANSCRIPT_TAG, SPEAKER_TAG = "<user_transcript>", "<speaker_info>"
 _DROPPED_TAGS = [

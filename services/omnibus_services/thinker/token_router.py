@@ -1,0 +1,23 @@
+"""Decides which generated tokens are text, and which are codes for another stage."""
+
+from torch import Tensor
+
+from omnibus.protocol.frames import Codes
+
+
+class TokenRouter:
+    """Routes a reply's tokens to text or to `Codes` frames. This base class treats every token as text."""
+
+    allowed_tokens: Tensor | None = None  # This vocabulary mask restricts the next token.
+    tokens_needed = 1  # The output in progress needs at least this many more tokens to finish.
+    done = False
+    skips_special_tokens = True
+
+    def is_text(self, token: int) -> bool:
+        return True
+
+    def route(self, token: int) -> list[Codes]:
+        return []
+
+    def finish(self) -> list[Codes]:
+        return []
