@@ -1,4 +1,4 @@
-"""Uploaded voices in a NATS KV bucket. docs/voices.md describes the stored format.
+"""Uploaded voices in a NATS KV bucket. docs/voice-store.md describes the stored format.
 
 A write stores a voice's chunks under a new generation, and then a manifest that points at them. Swapping the
 manifest is the only step that changes what readers see.
@@ -35,7 +35,7 @@ _ELECTION_SECONDS = 15
 _NO_LEADER, _NO_JETSTREAM = (10005, 10008, 10009), (None, 10039, 10076)
 _WRONG_LAST_SEQUENCE = (10071, 10164)
 # Old values are removed only by rollup, as `KeyValue.purge` does. The other ways lose voices under faults, as
-# docs/voices.md explains.
+# docs/voice-store.md explains.
 _ROLLUP_HEADER, _PURGE_HEADER = {"Nats-Rollup": "sub"}, {"KV-Operation": "PURGE"}
 
 ResultT = TypeVar("ResultT")
