@@ -14,8 +14,8 @@ from playwright.async_api import expect
 
 from omnibus import Audio, Client, Text
 from omnibus_deploy.stack.config import Stack
-from tests.e2e.test_docs import examples
 from tests.support.browser import panel_of, playground, screenshot, tabs_of
+from tests.support.manual import examples
 from tests.support.processes import OMNIBUS, Site, clean_environment, free_port
 from tests.support.recordings import said, saved
 from tests.support.sound import read_wav, transcribe, word_error_rate, words_of

@@ -2,8 +2,8 @@ import base64
 
 import pytest
 
-from tests.e2e.test_speech import PCM
 from tests.support.sound import read_wav
+from tests.support.stand_ins import PCM
 
 
 @pytest.fixture

@@ -10,10 +10,10 @@ import websockets
 
 from omnibus import Audio, Client
 from omnibus_deploy.cli.long_text import split_passages
-from tests.e2e.test_sockets import Line
 from tests.parity.recorded import CASES, CHECKPOINTS, FILE, STRIDE, sample
 from tests.support.hub import hub
 from tests.support.processes import Site, run_omnibus
+from tests.support.responses import SocketClient
 from tests.support.sound import read_wav
 from tests.support.speaking import difference
 
@@ -127,7 +127,7 @@ async def invented(stack, text, **fields):
 
 async def test_the_sentences_of_a_socket_keep_the_voice_of_the_first(stack):
     async with websockets.connect(f"ws{stack.url[4:]}/v1/audio/speech/stream", max_size=None) as socket:
-        line = Line(socket)
+        line = SocketClient(socket)
         await line.send("session.config", model=MODELS["VoxCPM2"], seed=1, split_granularity="sentence")
         await line.send("input.text", text="Good day. Go on.")
         await line.send("input.done")

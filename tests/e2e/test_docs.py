@@ -14,14 +14,11 @@ from omnibus.protocol.frames import CONTROLS, REPLIES
 from omnibus.schemas import schemas
 from omnibus_deploy.stack.config import Stack
 from tests.support.bare import publisher
+from tests.support.manual import examples
 from tests.support.processes import ROOT, clean_environment
 from tests.support.sound import pitch, read_wav
 
 DOCS = ROOT / "docs"
-
-
-def examples(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
 
 
 @pytest.mark.real_weights

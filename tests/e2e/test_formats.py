@@ -6,18 +6,9 @@ import openai
 import pytest
 import soundfile
 
-from tests.e2e.test_speech import events
+from tests.support.responses import MEDIA_TYPES, events
 from tests.support.sound import decode, pitch, transcribe
 from tests.support.texts import SHORT
-
-TYPES = {
-    "wav": "audio/wav",
-    "mp3": "audio/mpeg",
-    "opus": "audio/ogg",
-    "aac": "audio/aac",
-    "flac": "audio/flac",
-    "mulaw": "audio/basic",
-}
 
 
 @pytest.fixture
@@ -33,7 +24,7 @@ def joined(response):
 
 
 @pytest.mark.real_weights
-@pytest.mark.parametrize("name", TYPES)
+@pytest.mark.parametrize("name", MEDIA_TYPES)
 async def test_each_format_and_delivery_is_one_clip_with_its_last_word(post, name):
     request = {"input": f"Good evening. {SHORT}", "seed": 1}
     seconds = len((await post(**request, response_format="pcm")).content) / 2 / 22_050
@@ -41,7 +32,7 @@ async def test_each_format_and_delivery_is_one_clip_with_its_last_word(post, nam
         await post(**request, response_format=name, **delivery)
         for delivery in ({"stream": False}, {"stream_format": "audio"}, {"stream_format": "sse"})
     ]
-    assert whole.headers["content-type"] == chunked.headers["content-type"] == TYPES[name]
+    assert whole.headers["content-type"] == chunked.headers["content-type"] == MEDIA_TYPES[name]
     assert joined(sse) == chunked.content
     assert whole.content[44:] == chunked.content[44:]
     for data in (whole.content, chunked.content):

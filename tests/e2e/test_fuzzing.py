@@ -21,7 +21,7 @@ from omnibus import ChatRequest, OmnibusError
 from omnibus.errors import SetupError, validate_fields
 from omnibus.protocol import wire
 from omnibus.transport.broker_url import BrokerUrl
-from omnibus.transport.exchange import _known_frame
+from omnibus.transport.exchange import _parse_frame
 from omnibus_deploy.bench import loadgen
 from omnibus_deploy.cli import long_text, voice_backups
 from omnibus_deploy.stack.config import SHIPPED_STACKS_DIR, Stack
@@ -40,10 +40,10 @@ from omnibus_services.thinker.output_parser import THINK_TAG, TOOL_CALL_TAG, Out
 from omnibus_services.transcriber.chunker import AudioChunker
 from omnibus_services.tts.kokoro.styles import blend_parts
 from omnibus_services.tts.profiles import MANIFEST, load_profiles
-from tests.e2e.test_observability import DELTA, WAV
 from tests.support.fuzzing import made_of, mutated, prose, shaped_like
 from tests.support.processes import Site
 from tests.support.recordings import hum, saved
+from tests.support.responses import DELTA, WAV
 
 FORM = httpx.Request(
     "POST",
@@ -136,7 +136,7 @@ async def another_servers_reply(body):
 
 
 PARSERS = {
-    "replies": (packed_frames, lambda data: _known_frame(wire.unpack(data))),
+    "replies": (packed_frames, lambda data: _parse_frame(wire.unpack(data))),
     "control messages": (
         packed_frames,
         lambda data: ReplyChannel(None, "", "", None, None)._obey(wire.unpack(data), 1),

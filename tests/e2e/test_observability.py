@@ -18,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from omnibus import Client
 from omnibus_deploy.bench import loadgen
 from tests.support.processes import OMNIBUS, Site, clean_environment, run_omnibus, wait_until
+from tests.support.responses import DELTA, WAV
 from tests.support.sound import samples_of
 
 KEY = {"Authorization": "Bearer secret-key"}
@@ -205,10 +206,6 @@ def test_bench_reports_gaps_and_errors_as_a_table_json_and_a_plot(stack, tmp_pat
     assert json.loads(result.stdout)["results"][-1]["started"] > 0.5
     assert "401" in run_omnibus(*common[:-2], OMNIBUS_API_KEY="secret-key").stderr
     assert run_omnibus("bench", "--url", "http://127.0.0.1:80x").stderr.endswith("Invalid port: '80x'\n")
-
-
-WAV = b"RIFF\xff\xff\xff\xffWAVEfmt \x10\0\0\0\1\0\1\0\x40\x1f\0\0\x80\x3e\0\0\2\0\x10\0data\xff\xff\xff\xff"
-DELTA = b'data: {"type": "speech.audio.delta", "audio": "AAAAAAAA"}\n\n'
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,7 @@ from omnibus.protocol.requests.voices import fold_name
 from omnibus.text import MAX_SENTENCE_CHARACTERS, TextSplitter
 from omnibus.voice_store import VoiceStore
 from omnibus_services.runtime.reply_channel import split_frame
-from tests.e2e.voices.test_store import info
-from tests.support.bucket import values
+from tests.support.bucket import info, values
 from tests.support.fuzzing import prose
 from tests.support.processes import Site
 

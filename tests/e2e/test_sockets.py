@@ -6,25 +6,10 @@ import openai
 import pytest
 import websockets
 
-from tests.e2e.test_speech import PCM
+from tests.support.responses import SocketClient
 from tests.support.sound import read_wav
+from tests.support.stand_ins import PCM
 from tests.support.texts import SHORT
-
-
-class Line:
-    def __init__(self, socket):
-        self.socket = socket
-
-    async def send(self, kind, **fields):
-        await self.socket.send(json.dumps({"type": kind, **fields}))
-
-    async def until(self, kind):
-        got = []
-        async with asyncio.timeout(20):
-            while not got or isinstance(got[-1], bytes) or got[-1]["type"] != kind:
-                message = await self.socket.recv()
-                got.append(message if isinstance(message, bytes) else json.loads(message))
-        return got
 
 
 def connect(site, path):
@@ -34,14 +19,14 @@ def connect(site, path):
 @pytest.fixture
 async def stream(shared_site):
     async with connect(shared_site, "/v1/audio/speech/stream") as socket:
-        yield Line(socket)
+        yield SocketClient(socket)
 
 
 @pytest.fixture
 async def realtime(shared_site):
     async with connect(shared_site, "/v1/realtime?model=tone") as socket:
-        await Line(socket).until("session.created")
-        yield Line(socket)
+        await SocketClient(socket).until("session.created")
+        yield SocketClient(socket)
 
 
 def kinds(messages):

@@ -9,8 +9,6 @@ import pytest
 from playwright.async_api import expect
 
 from omnibus import Client
-from tests.e2e.test_formats import TYPES
-from tests.e2e.test_speech import events
 from tests.support.bare import publisher
 from tests.support.browser import panel_of, playground, screenshot, tabs_of
 from tests.support.checkpoints import tiny_diffusion
@@ -18,6 +16,7 @@ from tests.support.checkpoints.tiny_diffusion import RATE
 from tests.support.hub import hub
 from tests.support.processes import Site, free_port, run_omnibus
 from tests.support.recordings import hum, saved
+from tests.support.responses import MEDIA_TYPES, events
 from tests.support.sound import decode, read_wav, samples_of
 
 MODEL = "stabilityai/stable-audio-open-1.0"
@@ -108,12 +107,12 @@ def test_a_gated_model_without_a_token_says_how_to_get_access(checkpoint, tmp_pa
             assert f"Accept its terms at https://huggingface.co/{name}, then set HF_TOKEN" in line
 
 
-@pytest.mark.parametrize("name", TYPES)
+@pytest.mark.parametrize("name", MEDIA_TYPES)
 async def test_each_format_and_delivery_is_the_same_clip(post, name):
     whole, chunked, sse = await asyncio.gather(
         *(post(response_format=name, stream_format=delivery) for delivery in (None, "audio", "sse"))
     )
-    assert whole.headers["content-type"] == chunked.headers["content-type"] == TYPES[name]
+    assert whole.headers["content-type"] == chunked.headers["content-type"] == MEDIA_TYPES[name]
     assert "content-length" in whole.headers
     assert "content-length" not in chunked.headers
     streamed = b"".join(base64.b64decode(event["audio"]) for event in events(sse.text) if "audio" in event)

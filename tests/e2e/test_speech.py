@@ -1,6 +1,5 @@
 import base64
 import io
-import json
 import wave
 
 import httpx
@@ -8,10 +7,9 @@ import numpy as np
 import openai
 import pytest
 
+from tests.support.responses import events
 from tests.support.sound import pitch, read_wav
-from tests.support.stand_ins import WORD
-
-PCM = np.rint(WORD * 32767).astype("<i2").tobytes()
+from tests.support.stand_ins import PCM
 
 
 @pytest.fixture
@@ -25,13 +23,6 @@ def speak(shared_site, http):
 def sdk(shared_site):
     with openai.OpenAI(base_url=f"{shared_site.front.url}/v1", api_key="unused", max_retries=0) as sdk:
         yield sdk
-
-
-def events(text):
-    blocks = [block.split("\n") for block in text.split("\n\n") if block]
-    parsed = [json.loads(data.removeprefix("data: ")) for _, data in blocks]
-    assert [name for name, _ in blocks] == [f"event: {event['type']}" for event in parsed]
-    return parsed
 
 
 async def test_the_default_is_a_whole_wav_with_true_sizes(speak):

@@ -4,6 +4,14 @@ from contextlib import suppress
 
 from nats.js.errors import NotFoundError
 
+from omnibus.protocol.requests.voices import VoiceInfo
+
+
+def info(name):
+    return VoiceInfo(
+        name=name, consent="y", created_at=1, embedding_source="audio", mime_type="audio/wav", file_size=1
+    )
+
 
 async def values(broker, pattern=">", namespace="omnibus"):
     """How many its stream holds under some keys, replaced ones too. A marker is none."""

@@ -22,6 +22,7 @@ from omnibus_services.voices.voice import TTSCapabilities
 
 RATE = 16_000
 WORD = (0.5 * np.sin(2 * np.pi * 400 * np.arange(RATE // 4) / RATE)).astype(np.float32)
+PCM = np.rint(WORD * 32767).astype("<i2").tobytes()
 
 
 class Tone(TTSAdapter):

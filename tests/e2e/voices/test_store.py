@@ -7,16 +7,9 @@ import signal
 import pytest
 
 from omnibus import Client, OmnibusError, voice_store
-from omnibus.protocol.requests.voices import VoiceInfo
 from omnibus.voice_store import VoiceStore
-from tests.support.bucket import values
+from tests.support.bucket import info, values
 from tests.support.processes import wait_until
-
-
-def info(name):
-    return VoiceInfo(
-        name=name, consent="y", created_at=1, embedding_source="audio", mime_type="audio/wav", file_size=1
-    )
 
 
 @pytest.fixture
