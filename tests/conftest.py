@@ -1,4 +1,5 @@
 import os
+import signal
 
 import httpx
 import pytest
@@ -6,10 +7,13 @@ import pytest
 from omnibus import Client
 from tests.support.processes import Site
 
-if (
-    "PYTEST_XDIST_WORKER" in os.environ
-):  # the cores are taken, so torch's threads would only wait on each other
+# Parallel tests take every core, so torch's threads would only wait for each other.
+if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# A shell's background job ignores SIGINT, and the commands that the tests interrupt would inherit that.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
