@@ -5,7 +5,7 @@ import httpx
 import pytest
 
 from omnibus import Client
-from tests.support.processes import Site
+from tests.support.processes import Site, in_parallel
 
 # Parallel tests take every core, so torch's threads would only wait for each other.
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -27,10 +27,12 @@ def site(tmp_path):
 def shared_site(tmp_path_factory):
     """Real Piper (the default model), the stand-ins `tone` and `echo`, and a gateway."""
     with Site(tmp_path_factory.mktemp("site")) as site:
-        site.piper = site.worker("piper")
-        site.tone = site.stand_in("tone")
-        site.stand_in("echo")
-        site.front = site.gateway("--stack", "speech")
+        site.piper, site.tone, _, site.front = in_parallel(
+            lambda: site.worker("piper"),
+            lambda: site.stand_in("tone"),
+            lambda: site.stand_in("echo"),
+            lambda: site.gateway("--stack", "speech"),
+        )
         yield site
 
 
@@ -42,5 +44,8 @@ async def client(shared_site):
 
 @pytest.fixture
 async def http():
-    async with httpx.AsyncClient(timeout=120, limits=httpx.Limits(max_connections=None)) as http:
+    # No test speaks HTTPS, and loading the certificate store would cost more than most of them do.
+    async with httpx.AsyncClient(
+        verify=False, timeout=120, limits=httpx.Limits(max_connections=None)
+    ) as http:
         yield http

@@ -106,7 +106,7 @@ def test_gateway_and_worker_may_start_before_their_broker(site):
     site.broker.kill()
     worker.kill()
     worker.start()
-    gateway = site.gateway()
+    gateway = site.gateway(connected=False)
     wait_until(lambda: "Trying until" in worker.output)
     assert httpx.post(gateway.speech, json={"input": "a"}).status_code == 503
     site.broker.start()

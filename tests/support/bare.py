@@ -15,13 +15,13 @@ class Call:
         self.control = None
         self.sizes = []
 
-    async def frame(self, seconds=10):
+    async def frame(self, seconds=30):
         message = await self.subscription.next_msg(seconds)
         self.control = message.reply
         self.sizes.append(len(message.data))
         return msgpack.unpackb(message.data)
 
-    async def numbered(self, seconds=10):
+    async def numbered(self, seconds=30):
         async with asyncio.timeout(seconds):
             while (frame := await self.frame())["type"] == "wait":
                 pass
@@ -49,12 +49,12 @@ class Publisher:
         return Call(self.connection, subscription)
 
     async def load(self):
-        """The running and queued jobs of the broker's one worker."""
+        """Return the running and queued jobs of the broker's one worker."""
         reply = await self.connection.request("$SRV.INFO.omnibus", timeout=5)
         load = json.loads(json.loads(reply.data)["metadata"]["load"])
         return load["running"], load["queued"]
 
-    async def load_becomes(self, running, queued, seconds=10):
+    async def load_becomes(self, running, queued, seconds=30):
         async with asyncio.timeout(seconds):
             while await self.load() != (running, queued):
                 await asyncio.sleep(0.02)

@@ -1,4 +1,4 @@
-"""A look into the voices' bucket."""
+"""Inspects the JetStream bucket that stores the voices."""
 
 from contextlib import suppress
 
@@ -14,7 +14,7 @@ def info(name):
 
 
 async def values(broker, pattern=">", namespace="omnibus"):
-    """How many its stream holds under some keys, replaced ones too. A marker is none."""
+    """Count the values under the keys, including replaced ones but not deletion markers."""
     stream, subjects, count, seq = f"KV_{namespace}-voices", f"$KV.{namespace}-voices.{pattern}", 0, 0
     with suppress(NotFoundError):
         while True:

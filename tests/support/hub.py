@@ -1,4 +1,4 @@
-"""Stands for the Hugging Face hub: it serves folders as repositories, and can ask for a token."""
+"""A stand-in for the Hugging Face hub: it serves folders as repositories, and can ask for a token."""
 
 import hashlib
 import json
@@ -59,7 +59,7 @@ def _digest(content):
 
 @contextmanager
 def hub(repositories, cache, token=None):
-    """Its `environment` points a process at it, with a cache of its own and no token."""
+    """Yield a server, whose `environment` points a process at it with an empty cache and no token."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.repositories, server.token, server.asked = repositories, token, set()
         server.listed_commit = COMMIT
@@ -70,7 +70,7 @@ def hub(repositories, cache, token=None):
             "HF_HUB_CACHE": str(cache),
             "HF_TOKEN": "",
         }
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         try:
             yield server
         finally:

@@ -6,6 +6,7 @@ import gc
 import hashlib
 import logging
 import time
+from pathlib import Path
 
 import numpy as np
 import uvloop
@@ -26,13 +27,17 @@ PCM = np.rint(WORD * 32767).astype("<i2").tobytes()
 
 
 class Tone(TTSAdapter):
-    """A quarter of a second of 400 Hz for each word. `slow` takes 0.2 s, `fail` raises, `runaway` is cut."""
+    """Speaks each word as a quarter of a second of 400 Hz.
+
+    The word `slow` takes 0.2 s, `hold` blocks while `hold_file` exists, `fail` raises, and `runaway` is cut.
+    """
 
     capabilities = TTSCapabilities(("plain", "Nova"), ("en",), codec_frame_rate=4)
     max_jobs = 64
+    hold_file = None
 
     def language(self, request, voice):
-        return "xx"  # so that a number stays one word
+        return "xx"  # In an unknown language, a number stays one word.
 
     def sample_rate(self, voice):
         return RATE
@@ -44,6 +49,10 @@ class Tone(TTSAdapter):
             if word == "slow":
                 logging.warning("slow word")
                 time.sleep(0.2)
+            if word == "hold" and self.hold_file:
+                logging.warning("held word")
+                while self.hold_file.exists():
+                    time.sleep(0.01)
             return WORD if voice.name == "plain" else WORD / 2
 
         alone, cut = Batched(lambda words: [sound(words[0])], max_batch=1, stateless=True), False
@@ -109,7 +118,7 @@ class Parrot:
 
 
 class Metronome:
-    """Sends silence at 24 kHz in real time, and never ahead. Its input: a frame's seconds, and all."""
+    """Sends silence at 24 kHz in real time, and never ahead. Its input is `FRAME_SECONDS SECONDS`."""
 
     stage = "tts"
     max_jobs = 10_000
@@ -157,7 +166,7 @@ def noise(shape, dtype):
 
 
 def faulty_piper():
-    """Real Piper, whose phonemizer raises on the word `fail`."""
+    """Load real Piper, with a phonemizer that raises on the word `fail`."""
     from omnibus_services.text.phonemizer import Phonemizer
     from omnibus_services.tts.piper import adapter
 
@@ -186,6 +195,7 @@ if __name__ == "__main__":
     parser.add_argument("kind", choices=models)
     parser.add_argument("--nats", required=True)
     parser.add_argument("--name")
+    parser.add_argument("--hold-file", type=Path)
     parser.add_argument("--namespace", default="omnibus")
     parser.add_argument("--max-jobs", type=int)
     parser.add_argument("--max-queue", type=int)
@@ -194,6 +204,7 @@ if __name__ == "__main__":
     flags = parser.parse_args()
     logs.set_up(flags.log_format)
     wire.STALL_SECONDS = flags.stall_seconds
+    Tone.hold_file = flags.hold_file
     client = Client(flags.nats, flags.namespace)
     made = models[flags.kind]()
     services = [
