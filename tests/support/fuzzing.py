@@ -14,15 +14,16 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("omnibus")
+SETTINGS = settings.get_profile("omnibus")
 
 
 def made_of(*words):
-    """Text that is dense in what a parser looks for."""
+    """Draw text that is dense in what a parser looks for."""
     return st.lists(st.sampled_from(words) | st.text(max_size=3), max_size=25).map("".join)
 
 
 def mutated(*samples):
-    """A good file, with some bytes changed, added or cut."""
+    """Draw a valid file with some bytes changed, added or cut."""
 
     def apply(sample, edits):
         data = bytearray(sample)
@@ -49,7 +50,7 @@ values = st.recursive(
 
 
 def shaped_like(example):
-    """The example, with any of its parts missing or of another kind."""
+    """Draw the example with any of its parts missing or of another kind."""
     if isinstance(example, dict):
         usual = st.fixed_dictionaries({key: shaped_like(value) for key, value in example.items()})
         usual = st.builds(

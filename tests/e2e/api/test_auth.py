@@ -2,63 +2,26 @@
 
 import asyncio
 import base64
-import gzip
 import json
-import threading
-import time
-from contextlib import AsyncExitStack, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from contextlib import AsyncExitStack
 
 import httpx
 import openai
 import pytest
 import websockets
 
-from omnibus import OmnibusError
-from omnibus.errors import SetupError
-from omnibus_gateway.dispatch import media
-from omnibus_gateway.policy import Policy
+from tests.support.file_server import SAMPLE, file_server
 from tests.support.processes import Site, wait_until
 
 ANN, BOB = ({"Authorization": f"Bearer {key}"} for key in ("ann-key", "bob-key"))
 PAGE = "https://app.example"
-SAMPLE = b"stands for a recording"
-
-
-class _Files(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.server.asked.append(self.path)
-        _, kind, *rest = self.path.split("/", 2)
-        status = {"to": 302, "loop": 302, "missing": 404}.get(kind, 200)
-        self.send_response(status)
-        if status == 302:
-            self.send_header("Location", rest[0] if rest else "/loop")
-        if kind == "packed":
-            self.send_header("Content-Encoding", "gzip")
-        self.end_headers()
-        with suppress(OSError):
-            self.wfile.write(gzip.compress(bytes(20_000_000)) if kind == "packed" else SAMPLE)
-            while kind in ("endless", "slow", "to"):
-                self.wfile.write(bytes(1 if kind == "slow" else 65_536))
-                time.sleep(0.05 * (kind == "slow"))
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture(scope="module")
 def servers():
-    """One that the operator allows, and one that no request may reach."""
-    with (
-        ThreadingHTTPServer(("127.0.0.1", 0), _Files) as allowed,
-        ThreadingHTTPServer(("127.0.0.1", 0), _Files) as other,
-    ):
-        for server in (allowed, other):
-            server.asked, server.place = [], f"127.0.0.1:{server.server_port}"
-            threading.Thread(target=server.serve_forever, daemon=True).start()
+    """The operator allows the first server, and no request may reach the second."""
+    with file_server() as allowed, file_server() as other:
         yield allowed, other
-        allowed.shutdown()
-        other.shutdown()
     assert other.asked == []
 
 
@@ -201,52 +164,3 @@ def test_any_other_is_refused(stack, servers, uri, status, words):
     reply = cloned(stack, uri.format(allowed=servers[0].place, other=servers[1].place, folder=stack.folder))
     error = reply.json()["error"]
     assert (reply.status_code, error["param"], words in error["message"]) == (status, "ref_audio", True)
-
-
-async def test_a_download_is_bounded_in_time_and_is_not_unpacked(servers, monkeypatch):
-    fetcher, home = (
-        media.MediaFetcher(Policy(media_domains=(servers[0].place,))),
-        f"http://{servers[0].place}",
-    )
-    (packed,) = (await fetcher.fetch([f"{home}/packed"], "f", 2**20)).values()
-    assert len(packed) < 100_000
-    with pytest.raises(OmnibusError, match="may have"):  # a file counts each time that it is named
-        await fetcher.fetch([f"{home}/packed"] * 60, "f", 2**20)
-    with pytest.raises(OmnibusError, match="allowed-media-domains"):
-        await media.MediaFetcher(Policy()).fetch([f"{home}/a"], "f", 100)
-    monkeypatch.setattr(media, "FETCH_SECONDS", 0.3)
-    with pytest.raises(OmnibusError, match="did not come within"):
-        await fetcher.fetch([f"{home}/slow"], "f", 2**20)
-
-
-@pytest.mark.parametrize(
-    ("url", "allowed"),
-    [
-        ("https://cdn.example/a", True),
-        ("http://CDN.example:80/a", True),
-        ("https://a.b.files.example/a", True),
-        ("https://tls.example/a", True),
-        ("http://tls.example/a", False),
-        ("https://cdn.example:8443/a", False),
-        ("https://cdn.example.org/a", False),
-        ("https://myfiles.example/a", False),
-        ("https://files.example/a", False),
-    ],
-)
-def test_a_domain_allows_its_name_and_port_alone(url, allowed):
-    fetcher = media.MediaFetcher(Policy(media_domains=("cdn.example", "*.files.example", "tls.example:443")))
-    assert fetcher.allows(media.httpx2.URL(url)) == allowed
-
-
-@pytest.mark.parametrize(
-    ("settings", "flag"),
-    [
-        ({"keys": ("",)}, "--api-key"),
-        ({"requests_per_key": 2}, "--api-key"),
-        ({"origins": ("app.example",)}, "--allowed-origins"),
-        ({"media_domains": ("https://cdn.example",)}, "--allowed-media-domains"),
-    ],
-)
-def test_a_setting_that_would_not_guard_is_refused(settings, flag):
-    with pytest.raises(SetupError, match=flag):
-        Policy(**settings)

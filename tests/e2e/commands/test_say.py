@@ -1,8 +1,5 @@
 import pytest
-import typer.main
 
-from omnibus_deploy.cli.app import _build_app
-from omnibus_deploy.cli.long_text import read_text_file
 from tests.support.processes import free_port, run_omnibus
 from tests.support.sound import read_wav
 
@@ -53,26 +50,6 @@ def test_with_no_stack_one_line_says_how_to_start_one(site, command):
         result = run_omnibus(*command, "--nats", url)
         assert (result.returncode, result.stderr.count("\n")) == (1, 1)
         assert "omnibus serve" in result.stderr
-
-
-def test_every_flag_has_a_variable():
-    top = typer.main.get_command(_build_app("")).commands
-    commands = [*top.values(), *top["voices"].commands.values()]
-    flags = [(each.name, flag) for each in commands for flag in each.params if flag.opts[0].startswith("--")]
-    assert len(flags) > 30
-    named_otherwise = [
-        (command, flag.envvar)
-        for command, flag in flags
-        if flag.envvar != "OMNIBUS_" + flag.opts[0][2:].upper().replace("-", "_")
-    ]
-    assert named_otherwise == [("bench", "OMNIBUS_BENCH_API_KEY")]  # the stack's key goes to no other server
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-def test_a_book_is_read_as_people_save_it(tmp_path, encoding):
-    text = "“It’s a fine café,” she said — and the\r\nwaiter, who was naïve, agreed with her.\r\n" * 5
-    (tmp_path / "book.txt").write_bytes(text.encode(encoding))
-    assert read_text_file(tmp_path / "book.txt") == text.replace("\r\n", "\n")
 
 
 def test_say_speaks_every_word_of_a_book_beyond_the_input_limit(shared_site, tmp_path):

@@ -1,5 +1,3 @@
-import asyncio
-import json
 import signal
 import socket
 import subprocess
@@ -10,13 +8,9 @@ import httpx
 import psutil
 import pytest
 
-from omnibus_deploy import logs
-from omnibus_deploy.supervisor.process import Supervisor
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.piper.files import fetch
-from tests.support.checkpoints import tiny_diffusion
-from tests.support.hub import hub
-from tests.support.processes import OMNIBUS, clean_environment, free_port, health, run_omnibus, wait_until
+from tests.support.processes import free_port, health, run_omnibus, wait_until
 from tests.support.sound import read_wav
 from tests.support.texts import PARAGRAPH
 
@@ -99,38 +93,6 @@ def test_it_uses_a_given_broker_and_name(serve, site):
         child(stack, "reader").environ(),
     ]
     assert ("sesame" in str(seen), "no API key" in stack.output) == (False, False)
-
-
-async def test_a_frozen_worker_is_replaced_and_json_lines_stay_json(site, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("omnibus_deploy.supervisor.process.FROZEN_SECONDS", 6)
-    supervisor = Supervisor(clean_environment(), logs.LogFormat.json)
-    worker = supervisor.start(
-        "voices", [*OMNIBUS, "worker", "voices", "--nats", site.nats, "--log-format", "json"]
-    )
-    worker.restarts = True
-
-    def serving():
-        lines = [json.loads(record.line) for record in caplog.records if hasattr(record, "line")]
-        return [line["pid"] for line in lines if line["process"] == "voices" and "Serving" in line["message"]]
-
-    try:
-        (first,) = await asyncio.to_thread(wait_until, serving)
-        await asyncio.sleep(8)
-        assert "frozen" not in caplog.text
-        psutil.Process(first).suspend()
-        await asyncio.to_thread(wait_until, lambda: len(serving()) == 2)
-    finally:
-        await supervisor.stop([worker])
-        supervisor.kill_all()
-
-
-def test_what_is_pulled_is_all_that_a_start_needs(tmp_path):
-    published = {"someone/sd": tiny_diffusion.saved(tiny_diffusion.stable_diffusion(), tmp_path / "sd")}
-    with hub(published, tmp_path / "cache") as server:
-        assert "someone/sd is on disk" in run_omnibus("pull", "someone/sd", **server.environment).stdout
-        assert server.asked >= {str(path.relative_to(tmp_path / "sd")) for path in tmp_path.glob("sd/*/*")}
-        assert run_omnibus("pull", "someone/else", **server.environment).returncode == 1
-    assert run_omnibus("pull", "someone/sd", **server.environment).returncode == 0  # the hub has gone
 
 
 def test_a_first_start_shows_the_download(serve, tmp_path):

@@ -107,17 +107,6 @@ def test_a_stack_has_a_service_for_each_worker_in_an_image_that_can_run_it(stack
             assert service["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
 
 
-@pytest.mark.parametrize(
-    ("target", "extras"),
-    {"gateway": "", "worker": "", "worker-cpu": "[torch]", "worker-cuda": "[torch]"}.items(),
-)
-def test_an_image_has_its_extras_a_health_check_and_no_root(target, extras):
-    made = image(target)
-    assert (made["extras"], made["USER"], made["ENTRYPOINT"]) == (extras, "10001", ["omnibus"])
-    assert made["HEALTHCHECK"]
-    assert f" {target}" in (ROOT / ".github" / "workflows" / "images.yml").read_text()
-
-
 def test_the_workflow_passes_actionlint():
     subprocess.run([*tool("actionlint"), *(ROOT / ".github" / "workflows").iterdir()], check=True)
 

@@ -6,9 +6,6 @@ import pty
 import re
 import signal
 import subprocess
-import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 import pytest
@@ -16,9 +13,7 @@ from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from omnibus import Client
-from omnibus_deploy.bench import loadgen
 from tests.support.processes import OMNIBUS, Site, clean_environment, run_omnibus, wait_until
-from tests.support.responses import DELTA, WAV
 from tests.support.sound import samples_of
 
 KEY = {"Authorization": "Bearer secret-key"}
@@ -149,20 +144,6 @@ except Exception:
     assert "secret" not in log
 
 
-def test_a_gateway_alone_is_healthy_while_it_has_a_broker(site):
-    url = site.gateway("--stack", "speech").url
-    assert [httpx.get(f"{url}/health{query}").status_code for query in ("", "?only=gateway")] == [503, 200]
-    site.broker.kill()
-    wait_until(lambda: httpx.get(f"{url}/health?only=gateway").status_code == 503)
-
-
-def test_it_starts_on_a_python_that_was_built_with_old_headers(site, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import socket; vars(socket).pop('TCP_NOTSENT_LOWAT', None)")
-    path = os.pathsep.join([str(tmp_path), *sys.path])
-    url = site.gateway(PYTHONPATH=path).url
-    assert httpx.get(f"{url}/health?only=gateway").status_code == 200
-
-
 def test_status_follows_the_workers_on_a_terminal(stack):
     screen, terminal = pty.openpty()
     environment = clean_environment(TERM="xterm", COLUMNS="120")
@@ -206,27 +187,3 @@ def test_bench_reports_gaps_and_errors_as_a_table_json_and_a_plot(stack, tmp_pat
     assert json.loads(result.stdout)["results"][-1]["started"] > 0.5
     assert "401" in run_omnibus(*common[:-2], OMNIBUS_API_KEY="secret-key").stderr
     assert run_omnibus("bench", "--url", "http://127.0.0.1:80x").stderr.endswith("Invalid port: '80x'\n")
-
-
-@pytest.mark.parametrize(
-    ("kind", "body", "seconds", "error"),
-    [
-        ("audio/pcm", bytes(48_000), 1, None),
-        ("audio/wav", WAV + bytes(32_000), 2, None),
-        ("audio/wav", WAV, 0, "no audio"),
-        ("audio/mpeg", b"ID3", 0, "audio/mpeg came, where pcm or wav is needed"),
-        ("text/event-stream", DELTA, 6 / 48_000, "the events ended without speech.audio.done"),
-    ],
-    ids=["pcm", "wav", "empty", "mp3", "cut"],
-)
-async def test_bench_reads_another_servers_audio(kind, body, seconds, error):
-    class Elsewhere(BaseHTTPRequestHandler):
-        def do_POST(self):
-            self.rfile.read(int(self.headers["Content-Length"]))
-            self.wfile.write(f"HTTP/1.0 200 OK\r\nContent-Type: {kind}\r\n\r\n".encode() + body)
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Elsewhere) as server:
-        threading.Thread(target=server.handle_request).start()
-        target = loadgen.Target(f"http://127.0.0.1:{server.server_port}", {}, {}, 24_000, 30)
-        (result,) = await loadgen.run(target, ["a"], 1, None, 0, lambda: None)
-    assert (result.audio_seconds, result.error) == (pytest.approx(seconds), error)

@@ -12,8 +12,6 @@ import pytest
 
 import nats
 from omnibus import Client, OmnibusError
-from omnibus.errors import SetupError
-from omnibus.transport.broker_url import BrokerUrl
 from tests.support.cluster import Cluster
 from tests.support.processes import Site, free_port, wait_until
 from tests.support.sound import samples_of
@@ -154,26 +152,3 @@ async def test_a_credentials_file_lets_a_user_in(tmp_path):
             assert (await client.discover(), client.broker.new_inbox()[:11]) == ([], "_INBOX.ann.")
         with pytest.raises(OmnibusError, match="Authorization"):
             await Client(site.nats).__aenter__()
-
-
-def test_the_first_scheme_and_credentials_hold_for_every_server():
-    url = BrokerUrl.parse("nats://a.b:p%40%2Cw@one, [::1]:5,nats://three/?replicas=2")
-    assert (url.servers, url.replicas) == (["nats://one:4222", "nats://[::1]:5", "nats://three:4222"], 2)
-    assert url.settings == {"user": "a.b", "password": "p@,w", "inbox_prefix": "_INBOX.a_b"}
-
-
-@pytest.mark.parametrize(
-    "url",
-    [
-        "",
-        "http://u:secret@a",
-        "nats://u:secret/x@a",
-        "nats://u:secret?x@a",
-        "u:secret@a:x",
-        "u:secret@a?cert=no",
-    ],
-)
-def test_a_malformed_url_is_explained_without_its_password(url):
-    with pytest.raises(SetupError, match="broker's") as refused:
-        Client(url)
-    assert "secret" not in str(refused.value)

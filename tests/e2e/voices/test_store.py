@@ -2,14 +2,19 @@ import asyncio
 import json
 import random
 import re
+import secrets
 import signal
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from omnibus import Client, OmnibusError, voice_store
+from omnibus.protocol.requests.voices import fold_name
 from omnibus.voice_store import VoiceStore
 from tests.support.bucket import info, values
-from tests.support.processes import wait_until
+from tests.support.fuzzing import SETTINGS
+from tests.support.processes import Site, wait_until
 
 
 @pytest.fixture
@@ -122,3 +127,40 @@ async def test_many_overwrites_survive_a_killed_broker_and_leave_no_old_value(si
         )
         assert [name for name, data in expected.items() if (await store.read(name) or "  ")[1] != data] == []
     assert await values(store.broker) == 3 * len(expected)
+
+
+names = st.sampled_from(["Ann", " ann", "Zoë", "ZOE\u0308", "a.b", "*", ">", "声", "x" * 100])
+changes = st.lists(st.tuples(names, st.none() | st.integers(1, 9000)), min_size=1, max_size=8)
+
+
+def test_the_voice_store_is_a_dictionary_and_keeps_nothing_else(tmp_path):
+    async def check(url, changes):
+        async with Client(url, namespace := secrets.token_hex(8)) as client:
+            writer, reader, expected = (
+                VoiceStore(client.broker, namespace),
+                VoiceStore(client.broker, namespace),
+                {},
+            )
+            await writer.prepare()
+            for number, (name, size) in enumerate(changes):
+                if size:
+                    expected[fold_name(name)] = (name, data := bytes([number]) * size)
+                    await writer.put(info(name), data)
+                else:
+                    assert await writer.remove(name) == bool(expected.pop(fold_name(name), None))
+                found = [await reader.read(manifest.name) for manifest in await reader.manifests()]
+                assert {
+                    fold_name(manifest.name): (manifest.name, data) for manifest, data in found
+                } == expected
+            assert await values(reader._broker, "chunk.>", reader._name.removesuffix("-voices")) == sum(
+                manifest.chunks for manifest, _ in found
+            )
+
+    with Site(tmp_path, "max_payload: 4096") as site:  # so that a voice has several chunks
+
+        @settings(SETTINGS, max_examples=25)
+        @given(changes)
+        def run(changes):
+            asyncio.run(check(site.nats, changes))
+
+        run()
