@@ -14,8 +14,9 @@ from pathlib import Path
 
 from tests.benchmarks.listeners import listen
 from tests.benchmarks.report import heading, ms, report
-from tests.parity.recorded import CHECKPOINTS, by_the_makers, sample
+from tests.parity.recorded import CHECKPOINTS, run_reference_library
 from tests.support.processes import Site
+from tests.support.reference_audio import make_reference_audio
 from tests.support.texts import EIGHT
 
 # Frames a second, and whether a flow does most of its work.
@@ -36,7 +37,7 @@ def requests(kind, seconds, count, mark):
     """No text comes twice. These tokenizers have a token a letter, and real ones about four a second."""
     fields = {"max_new_tokens": round(seconds * KINDS[kind][0]), "seed": 1}
     if kind == "CosyVoice3":
-        clip = base64.b64encode(sample(24_000, 1.3)).decode()
+        clip = base64.b64encode(make_reference_audio(24_000, 1.3)).decode()
         fields |= {"ref_audio": f"data:audio/wav;base64,{clip}", "ref_text": "Ah."}
     return [{"input": f"{mark}{n} {EIGHT[n]}"[: round(4 * seconds)]} | fields for n in range(count)]
 
@@ -83,7 +84,7 @@ async def bench(site, kind, flags):
 
     if kind == "Higgs v2" and flags.peer:
         batches = [requests(kind, seconds, 1, "A") for seconds in (1, LONG_SECONDS)]
-        (_, made), (_, theirs), _ = by_the_makers(flags.peer, "higgs_v2", checkpoint, batches)
+        (_, made), (_, theirs), _ = run_reference_library(flags.peer, "higgs_v2", checkpoint, batches)
         assert len(made) == LONG_SECONDS * 24_000
         ratio = theirs / whole
         report(

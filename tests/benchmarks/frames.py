@@ -14,7 +14,7 @@ from statistics import median
 
 from tests.benchmarks.listeners import listen
 from tests.benchmarks.report import heading, ms, report
-from tests.parity.recorded import by_the_makers
+from tests.parity.recorded import run_reference_library
 from tests.support.checkpoints import qwen3_tts, voxcpm2
 from tests.support.processes import Site
 from tests.support.texts import EIGHT
@@ -43,7 +43,7 @@ class Bench:
     def theirs(self, frames, rate, *counts):
         batches = [self.requests(frames, count, number) for number, count in enumerate(counts)]
         warm_up = self.requests(2, 1, 0)
-        sounds, seconds, library = by_the_makers(
+        sounds, seconds, library = run_reference_library(
             self.flags.python, self.family, self.checkpoint, [warm_up, *batches]
         )
         assert {round(len(sound) / rate, 3) for sound in sounds[1:]} == {round(self.seconds, 3)}

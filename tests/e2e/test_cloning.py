@@ -10,9 +10,10 @@ import websockets
 
 from omnibus import Audio, Client
 from omnibus_deploy.cli.long_text import split_passages
-from tests.parity.recorded import CASES, CHECKPOINTS, FILE, STRIDE, sample
+from tests.parity.recorded import CASES, CHECKPOINTS, FILE, STRIDE
 from tests.support.hub import hub
 from tests.support.processes import Site, run_omnibus
+from tests.support.reference_audio import make_reference_audio
 from tests.support.responses import SocketClient
 from tests.support.sound import read_wav
 from tests.support.speaking import difference
@@ -72,7 +73,7 @@ def test_so_does_a_stored_voice_until_it_is_replaced(stack, case):
         off_the_makers(post(stack, body(case, voice="ann", ref_audio=None, ref_text=" ")).content, case)
         < 1e-4
     )
-    upload(sample(16_000, 2, pitch=220))
+    upload(make_reference_audio(16_000, 2, pitch=220))
     assert off_the_makers(speak(), case) > 1e-2
 
 

@@ -5,7 +5,6 @@
 records those kinds again, with the Python of an environment that has theirs (docs/adding-a-model.md).
 """
 
-import io
 import json
 import subprocess
 import sys
@@ -14,7 +13,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import soundfile
 
 from tests.support.checkpoints import (
     cosyvoice3,
@@ -26,6 +24,7 @@ from tests.support.checkpoints import (
     voxcpm2,
     voxtral_tts,
 )
+from tests.support.reference_audio import make_reference_audio
 
 FILE = Path(__file__).with_name("recorded.npz")
 STRIDE = 37  # of the samples that are kept; it shares no factor with any rate of a codec
@@ -48,31 +47,21 @@ _LIBRARIES = dict.fromkeys(("CustomVoice", "VoiceDesign", "Base"), "qwen3_tts")
 _LIBRARIES |= dict.fromkeys(("MOSS delay", "MOSS local"), "moss_tts")
 
 
-def sample(rate, seconds=1.3, pitch=140, hiss=0):
-    """A WAV file of something like a vowel that glides."""
-    time = np.arange(int(rate * seconds)) / rate
-    phase = 2 * np.pi * pitch * (time + 0.2 * time**2)
-    sound = sum(np.sin(n * phase) / n for n in range(1, 20)) * (0.2 + 0.1 * np.sin(17 * time))
-    sound += np.random.default_rng(0).uniform(-hiss, hiss, len(sound))
-    soundfile.write(file := io.BytesIO(), sound, rate, format="WAV")
-    return file.getvalue()
-
-
 _GREEDY = {
     "input": "Good day to you.",
     "max_new_tokens": 24,
     "extra_params": {"do_sample": False, "subtalker_dosample": False},
 }
-_CLONE = _GREEDY | {"ref_audio": sample(24_000), "ref_text": "Ah."}
+_CLONE = _GREEDY | {"ref_audio": make_reference_audio(24_000), "ref_text": "Ah."}
 _SEEDED = {"input": "Good day to you.", "max_new_tokens": 8, "seed": 5}
-_SAMPLED = _SEEDED | {"ref_audio": sample(16_000, 2.9)}
+_SAMPLED = _SEEDED | {"ref_audio": make_reference_audio(16_000, 2.9)}
 _COLD = {"input": "Good day to you.", "max_new_tokens": 16, "extra_params": {"temperature": 0}}
 _WHOLE = {"max_new_tokens": 150}  # more than it says
 _DRAWN = _SEEDED | {"max_new_tokens": 16}
 
 
 def _clip(rate, seconds=1.3, hiss=0):
-    return {"ref_audio": sample(rate, seconds, hiss=hiss), "ref_text": "Ah."}
+    return {"ref_audio": make_reference_audio(rate, seconds, hiss=hiss), "ref_text": "Ah."}
 
 
 CASES = {
@@ -85,7 +74,7 @@ CASES = {
     "a clone": ("Base", _CLONE),
     "a clone with more text than frames": ("Base", _CLONE | {"ref_text": "It is a rather long transcript."}),
     "a clone with all text first": ("Base", _CLONE | {"non_streaming_mode": True}),
-    "a clone of a long sample": ("Base", _CLONE | {"ref_audio": sample(24_000, 12.1)}),
+    "a clone of a long sample": ("Base", _CLONE | {"ref_audio": make_reference_audio(24_000, 12.1)}),
     "plain": ("VoxCPM2", _SEEDED),
     "Chinese": ("VoxCPM2", _SEEDED | {"input": "你好，世界。", "seed": 6}),
     "a description": (
@@ -99,7 +88,7 @@ CASES = {
     "Higgs v2, a clone": ("Higgs v2", _COLD | _clip(24_000)),
     "Higgs v3, a tag": ("Higgs v3", _COLD | {"input": "<|emotion:anger|>Good day.", "max_new_tokens": 12}),
     "Higgs v3, a clone": ("Higgs v3", _COLD | _clip(24_000)),
-    "Higgs v3, a sample alone": ("Higgs v3", _COLD | {"ref_audio": sample(24_000, 1.71)}),
+    "Higgs v3, a sample alone": ("Higgs v3", _COLD | {"ref_audio": make_reference_audio(24_000, 1.71)}),
     "Voxtral, to its end": ("Voxtral TTS", _SEEDED | _WHOLE | {"voice": "casual_female"}),
     "Voxtral, guided": ("Voxtral TTS", _DRAWN | {"voice": "FR_male", "extra_params": {"cfg_alpha": 2}}),
     "Ming, to its end": ("Ming TTS", _SEEDED | _WHOLE),
@@ -108,7 +97,7 @@ CASES = {
         _DRAWN | {"instructions": "An old man.", "extra_params": {"cfg": 1.5}},
     ),
     "Ming, a vector": ("Ming TTS", _DRAWN | {"speaker_embedding": np.sin(np.arange(192)).tolist()}),
-    "Ming, a sample alone": ("Ming TTS", _DRAWN | {"ref_audio": sample(44_100)}),
+    "Ming, a sample alone": ("Ming TTS", _DRAWN | {"ref_audio": make_reference_audio(44_100)}),
     "Ming, a clone": ("Ming TTS", _DRAWN | _clip(44_100, 3.1)),
     "Fish, to its end": ("Fish Speech", _COLD | _WHOLE),
     "Fish, a clone": ("Fish Speech", _COLD | _clip(44_100, 6.3)),
@@ -142,7 +131,7 @@ CASES = {
 }
 
 
-def by_the_makers(python, family, checkpoint, batches):
+def run_reference_library(python, family, checkpoint, batches):
     """The sound of each request, the seconds that each batch took, and the library's name."""
     with tempfile.TemporaryDirectory() as folder:
 
@@ -169,7 +158,7 @@ def record(python, *kinds):
         with tempfile.TemporaryDirectory() as folder:
             family = _LIBRARIES.get(kind, kind.lower().replace(" ", "_"))
             batches = [[request] for request in cases.values()]
-            sounds, _, recorded[family] = by_the_makers(
+            sounds, _, recorded[family] = run_reference_library(
                 python, family, CHECKPOINTS[kind](Path(folder)), batches
             )
         recorded |= {name: sound[::STRIDE] for name, sound in zip(cases, sounds, strict=True)}

@@ -14,12 +14,13 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from tests.parity.recorded import STRIDE, sample
+from tests.parity.recorded import STRIDE
 from tests.support.checkpoints.hyperclovax import decoders
 from tests.support.checkpoints.hyperclovax.thinker import thinker
+from tests.support.reference_audio import make_reference_audio
 
 FILE = Path(__file__).with_name("recorded_hyperclovax.npz")
-SAMPLE = sample(24_000)
+SAMPLE = make_reference_audio(24_000)
 
 
 def _recording(seconds):

@@ -19,7 +19,7 @@ from tests.parity.recorded import CASES, FILE, STRIDE
 from tests.support.processes import wait_until
 
 
-def stage_of(source, device="cpu", dtype="float32", **options):
+def load_stage(source, device="cpu", dtype="float32", **options):
     spec = ModelSpec("model", str(source), device, dtype, options=options)
     return family_of(spec.source).load(spec, Client())
 
@@ -48,15 +48,15 @@ class Speech:
         return self.end.usage.output_tokens
 
 
-async def spoken(stage, request=(), **fields):
+async def synthesize(stage, request=(), **fields):
     *audio, end = [frame async for frame in await stage.accept(dict(request, **fields), None)]
     return Speech([frame.samples for frame in audio], end)
 
 
-async def refusal(stage, request=(), **fields):
+async def expect_refusal(stage, request=(), **fields):
     """The field that a 400 names, and its message."""
     try:
-        await spoken(stage, request, **fields)
+        await synthesize(stage, request, **fields)
     except OmnibusError as error:
         assert error.status == 400, error.message
         return error.param, error.message
@@ -102,7 +102,7 @@ def hold_until_all_have_come(monkeypatch, stage, count):
 
 
 async def off_the_recording(stage, case):
-    return difference((await spoken(stage, CASES[case][1])).samples[::STRIDE], np.load(FILE)[case])
+    return difference((await synthesize(stage, CASES[case][1])).samples[::STRIDE], np.load(FILE)[case])
 
 
 def prompt_of(stage, request=(), **fields):

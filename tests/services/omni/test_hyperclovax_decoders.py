@@ -23,7 +23,7 @@ from tests.parity.recorded import STRIDE
 from tests.parity.recorded_hyperclovax import FILE, INPUTS, SAMPLE
 from tests.support.checkpoints.hyperclovax import decoders
 from tests.support.hardware import each_device
-from tests.support.speaking import alike, difference, refusal, spoken, watch
+from tests.support.speaking import alike, difference, expect_refusal, synthesize, watch
 
 RECORDED = np.load(FILE)
 UNITS, CODES = INPUTS["units"].tolist(), INPUTS["codes"].tolist()
@@ -37,7 +37,7 @@ def exact_convolutions(monkeypatch):
 
 
 async def off_the_makers(stage, name, voice):
-    speech = await spoken(stage, VOICES[voice], codes=UNITS)
+    speech = await synthesize(stage, VOICES[voice], codes=UNITS)
     assert (len(speech.samples), len(speech.chunks)) == (960 * len(UNITS), 6)
     return difference(speech.samples[::STRIDE], RECORDED[f"{name} {voice}"])
 
@@ -94,19 +94,19 @@ async def test_speech_starts_while_units_are_still_to_come_and_is_the_same(load)
             chunks.append(frame.samples)
             first_at = first_at or sent
     assert 16 + 29 <= first_at < 100
-    np.testing.assert_array_equal(np.concatenate(chunks), (await spoken(stage, codes=UNITS)).samples)
+    np.testing.assert_array_equal(np.concatenate(chunks), (await synthesize(stage, codes=UNITS)).samples)
 
 
 async def test_requests_share_chunks_and_each_equal_their_run_alone(load, monkeypatch):
     stage = load("audio-decoder")
     voices = [{"voice": "MHWJ"}, {}, {"voice": "mphw"}, VOICES["cloned"]] * 2
     requests = [voice | {"codes": UNITS[n : 20 + n]} for n, voice in enumerate(voices)]
-    alone = [await spoken(stage, request) for request in requests]
+    alone = [await synthesize(stage, request) for request in requests]
     passes = watch(monkeypatch, audio_decoder, "decode_chunk")
-    together = await asyncio.gather(*(spoken(stage, request) for request in requests))
+    together = await asyncio.gather(*(synthesize(stage, request) for request in requests))
     assert list(map(alike, alone, together)) == [True] * 8
     assert max(len(inputs) for _, inputs, *_ in passes) > 2
-    assert not alike(alone[0], await spoken(stage, codes=requests[0]["codes"]))
+    assert not alike(alone[0], await synthesize(stage, codes=requests[0]["codes"]))
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ async def test_requests_share_chunks_and_each_equal_their_run_alone(load, monkey
     [({"codes": [6561]}, "codes"), ({"codes": [-1]}, "codes"), ({"ref_audio": b"x"}, "ref_audio")],
 )
 async def test_a_bad_request_for_speech_names_its_field(load, fields, param):
-    assert (await refusal(load("audio-decoder"), fields))[0] == param
+    assert (await expect_refusal(load("audio-decoder"), fields))[0] == param
 
 
 def test_an_archive_whose_pickle_would_run_code_is_refused(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 
 from tests.parity.recorded import CASES, CHECKPOINTS
 from tests.support.checkpoints.layouts import hollow
-from tests.support.speaking import off_the_recording, on_meta, stage_of
+from tests.support.speaking import load_stage, off_the_recording, on_meta
 
 
 @pytest.fixture(scope="session")
@@ -16,7 +16,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def loaded(tiny):
     """Its stage, for tests that change nothing in it."""
-    return cache(lambda kind: stage_of(tiny(kind)))
+    return cache(lambda kind: load_stage(tiny(kind)))
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def broken(tiny, break_tensor):
 
     async def measure(case, tensor):
         break_tensor(tensor)
-        return await off_the_recording(stage_of(tiny(CASES[case][0])), case)
+        return await off_the_recording(load_stage(tiny(CASES[case][0])), case)
 
     return measure
 

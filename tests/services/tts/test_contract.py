@@ -12,7 +12,6 @@ from omnibus_services.registry import FAMILIES, family_of
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.frame_adapter import FrameAdapter
 from omnibus_services.voices.voice import TTSCapabilities
-from tests.parity.recorded import sample
 from tests.support.checkpoints import (
     cosyvoice3,
     fish_speech,
@@ -25,6 +24,7 @@ from tests.support.checkpoints import (
     voxtral_tts,
 )
 from tests.support.processes import ROOT
+from tests.support.reference_audio import make_reference_audio
 
 SOURCES = {
     "piper": lambda folder: "piper",
@@ -52,7 +52,7 @@ def stage(request, tmp_path_factory):
 async def speak(stage, **fields):
     cap = {"max_new_tokens": 24} if isinstance(stage._adapter, FrameAdapter) else {}  # random weights ramble
     if not stage.capabilities["supported_speakers"] and "speaker_embedding" not in fields:
-        fields |= {"ref_audio": sample(24_000), "ref_text": "Ah."}
+        fields |= {"ref_audio": make_reference_audio(24_000), "ref_text": "Ah."}
     *audio, end = [
         frame async for frame in await stage.accept({"input": "Good day.", "seed": 1} | cap | fields, None)
     ]

@@ -5,11 +5,11 @@ import torch
 
 from omnibus_services.runtime.jobs import Listener
 from omnibus_services.tts.cosyvoice3.adapter import _drop_long_silence
-from tests.parity.recorded import sample
-from tests.support.speaking import difference, refusal, spoken, stage_of, watch
+from tests.support.reference_audio import make_reference_audio
+from tests.support.speaking import difference, expect_refusal, load_stage, synthesize, watch
 
 HELLO = {"input": "Good day.", "seed": 1, "max_new_tokens": 8}
-SAMPLE = {"ref_audio": sample(24_000), "ref_text": "Ah."}
+SAMPLE = {"ref_audio": make_reference_audio(24_000), "ref_text": "Ah."}
 
 
 @pytest.mark.parametrize(
@@ -34,19 +34,19 @@ async def test_with_a_part_broken_its_waveform_is_not_the_recorded_one(broken, c
     ],
 )
 async def test_a_bad_request_names_its_field(loaded, fields, param):
-    assert (await refusal(loaded("CosyVoice3"), HELLO | fields))[0] == param
+    assert (await expect_refusal(loaded("CosyVoice3"), HELLO | fields))[0] == param
 
 
 async def test_a_speech_has_2_to_20_tokens_for_each_of_its_text(tiny, monkeypatch):
     stage, request = (
-        stage_of(tiny("CosyVoice3", ends=False)),
+        load_stage(tiny("CosyVoice3", ends=False)),
         HELLO | SAMPLE | {"input": "Hi.", "max_new_tokens": None},
     )
-    endless = await spoken(stage, request)
+    endless = await synthesize(stage, request)
     network = stage._adapter.network
     head, eager_to_end = network._head, 99.0 * (torch.arange(500) >= network.first_control_token)
     monkeypatch.setattr(network, "_head", lambda hidden: head(hidden) + eager_to_end)
-    brief = await spoken(stage, request)
+    brief = await synthesize(stage, request)
     assert [(each.frames, each.end.finish_reason) for each in (endless, brief)] == [
         (60, "length"),
         (6, "stop"),
@@ -54,12 +54,12 @@ async def test_a_speech_has_2_to_20_tokens_for_each_of_its_text(tiny, monkeypatc
 
 
 async def test_chunks_join_without_a_seam_though_each_pass_of_the_flow_rounds_otherwise(tiny, monkeypatch):
-    stage = stage_of(tiny("CosyVoice3", ends=False))
+    stage = load_stage(tiny("CosyVoice3", ends=False))
     codec, flow = stage._adapter.codec, stage._adapter.codec._flow
     monkeypatch.setattr(codec, "_flow", lambda *inputs: flow(*inputs) * (1 + inputs[0].shape[1] / 4096))
     monkeypatch.setattr(Listener, "buffered_seconds", 0.3)  # however slow this machine is
     passes = watch(monkeypatch, codec, "_vocoder")
-    speech = await spoken(stage, HELLO | SAMPLE | {"max_new_tokens": 80})
+    speech = await synthesize(stage, HELLO | SAMPLE | {"max_new_tokens": 80})
     mels = passes[-1][0]
     whole = codec._vocoder(mels, torch.arange(mels.shape[2])[None])[0, : len(speech.samples)].numpy()
     assert (len(speech.chunks) > 2, difference(speech.samples, whole) < 1e-4) == (True, True)

@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.parity.recorded import sample
-from tests.support.speaking import alike, prompt_of, refusal, spoken
+from tests.support.reference_audio import make_reference_audio
+from tests.support.speaking import alike, expect_refusal, prompt_of, synthesize
 
 HELLO = {"input": "Good day.", "seed": 1, "max_new_tokens": 8}
-SAMPLE = {"ref_audio": sample(24_000), "ref_text": "Ah."}
+SAMPLE = {"ref_audio": make_reference_audio(24_000), "ref_text": "Ah."}
 
 
 @pytest.mark.parametrize(
@@ -32,15 +32,18 @@ async def test_with_a_part_broken_its_waveform_is_not_the_recorded_one(broken, c
     ],
 )
 async def test_a_bad_request_names_its_field(loaded, fields, param):
-    assert (await refusal(loaded("Fish Speech"), HELLO | fields))[0] == param
+    assert (await expect_refusal(loaded("Fish Speech"), HELLO | fields))[0] == param
 
 
 async def test_speaker_and_phoneme_tags_are_taken_and_a_transcript_has_a_speaker(loaded):
     stage = loaded("Fish Speech")
     assert len(prompt_of(stage, input="<|phoneme_start|>a")) == len(prompt_of(stage, input="a")) + 1
     usual, tagged = HELLO | SAMPLE, ("<|speaker:0|>Ah.", "<|speaker:1|>Ah.")
-    expected = await spoken(stage, usual)
-    assert [alike(await spoken(stage, usual, ref_text=text), expected) for text in tagged] == [True, False]
+    expected = await synthesize(stage, usual)
+    assert [alike(await synthesize(stage, usual, ref_text=text), expected) for text in tagged] == [
+        True,
+        False,
+    ]
 
 
 def test_it_builds_at_the_published_size(at_full_size):

@@ -16,18 +16,19 @@ from omnibus_services.runtime.jobs import Listener, run_inline
 from omnibus_services.tts.cosyvoice3.codec import NO_REFERENCE
 from omnibus_services.tts.script import Script
 from omnibus_services.voices.voice import Voice
-from tests.parity.recorded import CASES, FILE, sample
+from tests.parity.recorded import CASES, FILE
 from tests.support.checkpoints.layouts import profiles
 from tests.support.hardware import each_device
+from tests.support.reference_audio import make_reference_audio
 from tests.support.speaking import (
     alike,
     difference,
+    expect_refusal,
     hold_until_all_have_come,
+    load_stage,
     off_the_recording,
     on_meta,
-    refusal,
-    spoken,
-    stage_of,
+    synthesize,
     watch,
     with_graphs,
 )
@@ -49,7 +50,10 @@ def clone(kind, voice=0, **fields):
     """Or one of its own voices, where it cannot."""
     reference = {"voice": ("casual_female", "fr_male")[voice]}
     if kind in CLONERS:
-        reference = {"ref_audio": sample(CLONERS[kind], 1.3 + voice, 140 + 60 * voice), "ref_text": "Ah."}
+        reference = {
+            "ref_audio": make_reference_audio(CLONERS[kind], 1.3 + voice, 140 + 60 * voice),
+            "ref_text": "Ah.",
+        }
     return {"input": EIGHT[0], "seed": 1, "max_new_tokens": 12} | reference | fields
 
 
@@ -71,7 +75,7 @@ async def test_it_gives_the_waveform_of_an_independent_implementation(loaded, ca
     assert RECORDED[case].std() > 0.01
     assert await off_the_recording(stage := loaded(CASES[case][0]), case) < 1e-4
     if case.endswith("to its end"):
-        assert (await spoken(stage, CASES[case][1])).end.finish_reason == "stop"
+        assert (await synthesize(stage, CASES[case][1])).end.finish_reason == "stop"
 
 
 @pytest.mark.parametrize(
@@ -98,16 +102,16 @@ async def test_with_a_part_broken_it_does_not(broken, case, tensor):
 async def test_eight_requests_with_two_voices_share_steps_and_each_equal_their_run_alone(
     tiny, monkeypatch, kind, dtype
 ):
-    stage, requests = stage_of(tiny(kind, ends=False), dtype=dtype), eight(kind)
-    alone = [await spoken(stage, request) for request in requests]
-    stage = stage_of(tiny(kind, ends=False), dtype=dtype)
-    await asyncio.gather(*(spoken(stage, request, input="Hi.") for request in requests[:2]))
+    stage, requests = load_stage(tiny(kind, ends=False), dtype=dtype), eight(kind)
+    alone = [await synthesize(stage, request) for request in requests]
+    stage = load_stage(tiny(kind, ends=False), dtype=dtype)
+    await asyncio.gather(*(synthesize(stage, request, input="Hi.") for request in requests[:2]))
     steps, decodings = (
         watch(monkeypatch, stage._adapter.engine, "_decode_runner"),
         watch(monkeypatch, stage._adapter.codec, "decode"),
     )
     hold_until_all_have_come(monkeypatch, stage, len(requests))
-    together = await asyncio.gather(*(spoken(stage, request) for request in requests))
+    together = await asyncio.gather(*(synthesize(stage, request) for request in requests))
     assert list(map(alike, alone, together)) == [True] * 8
     assert max(len(slots) for slots, *_ in steps) >= 5
     assert max(len(rows) for rows, *_ in decodings) >= 2
@@ -115,11 +119,11 @@ async def test_eight_requests_with_two_voices_share_steps_and_each_equal_their_r
 
 @each_primed
 async def test_the_first_chunk_is_one_frame_and_the_chunks_join_into_one_pass(tiny, monkeypatch, kind):
-    stage = stage_of(tiny(kind, ends=False))
+    stage = load_stage(tiny(kind, ends=False))
     adapter, request = stage._adapter, clone(kind, max_new_tokens=30, x_vector_only_mode=True)
     decodings = watch(monkeypatch, adapter.codec, "decode")
     monkeypatch.setattr(Listener, "buffered_seconds", 1.0)  # however slow this machine is
-    speech = await spoken(stage, request)
+    speech = await synthesize(stage, request)
     sizes = [len(chunk) // adapter.codec.frame_samples for chunk in speech.chunks]
     assert (sizes[0], sum(sizes), max(sizes) > 1) == (1, 30, True)
     frames = torch.cat([frames for *_, frames in decodings], 1)
@@ -127,18 +131,18 @@ async def test_the_first_chunk_is_one_frame_and_the_chunks_join_into_one_pass(ti
     whole = adapter.codec.decode(torch.tensor([0]), torch.tensor([0]), frames)[0].numpy()
     assert difference(speech.samples, whole) < 1e-4
 
-    later = await spoken(stage, request, initial_codec_chunk_frames=5)
+    later = await synthesize(stage, request, initial_codec_chunk_frames=5)
     assert (len(later.chunks[0]), alike(later, speech)) == (5 * adapter.codec.frame_samples, True)
 
 
 @pytest.mark.parametrize("kind", KINDS[2:])
 async def test_it_streams_and_the_chunks_join_into_the_sound_of_one(tiny, monkeypatch, kind):
-    stage, request = stage_of(tiny(kind, ends=False)), clone(kind, max_new_tokens=56)
+    stage, request = load_stage(tiny(kind, ends=False)), clone(kind, max_new_tokens=56)
     monkeypatch.setattr(Listener, "buffered_seconds", 0.3)  # however slow this machine is
-    streamed = await spoken(stage, request)
+    streamed = await synthesize(stage, request)
     decoding, frame = stage._adapter.engine._decoder, stage._adapter.codec.frame_samples
     decoding.chunk_sizes, decoding._max_frames = [2**n for n in range(8)], 512
-    whole = await spoken(stage, request, initial_codec_chunk_frames=99)
+    whole = await synthesize(stage, request, initial_codec_chunk_frames=99)
     # A patch or a block, less what the codec looks ahead.
     first = {"Ming TTS": 3, "CosyVoice3": 15}.get(kind, 1)
     assert (len(streamed.chunks[0]), len(streamed.samples), len(whole.chunks)) == (
@@ -151,10 +155,10 @@ async def test_it_streams_and_the_chunks_join_into_the_sound_of_one(tiny, monkey
 
 @each_primed
 async def test_a_clone_holds_its_own_frames_and_none_of_the_reference(tiny, monkeypatch, kind):
-    stage = stage_of(tiny(kind, ends=False))
+    stage = load_stage(tiny(kind, ends=False))
     codec = stage._adapter.codec
     primings, decodings = watch(monkeypatch, codec, "codec_state"), watch(monkeypatch, codec, "decode")
-    speech = await spoken(stage, clone(kind))
+    speech = await synthesize(stage, clone(kind))
     made = torch.cat([frames for slots, _, frames in decodings if slots != codec.conv_state.padding_slot], 1)
     context = 3 if kind == "VoxCPM2" else 99  # as much of the reference as the makers' library decodes
     reference = primings[0][0][-context:].flatten(1).float()[None]
@@ -168,14 +172,14 @@ async def test_a_clone_holds_its_own_frames_and_none_of_the_reference(tiny, monk
 async def test_padded_and_replayed_passes_give_the_same(tiny, monkeypatch, kind, device):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     folder, requests = tiny(kind, ends=False), eight(kind)[:5]
-    plain = stage_of(folder)
-    live = [await spoken(plain, request) for request in requests]
+    plain = load_stage(folder)
+    live = [await synthesize(plain, request) for request in requests]
     with_graphs(monkeypatch)
-    stage = stage_of(folder, device, max_batch=8, max_context=512)
+    stage = load_stage(folder, device, max_batch=8, max_context=512)
     engine = stage._adapter.engine
     assert all(part._graphs for part in (engine._prefill_runner, engine._decode_runner))
     assert kind == "CosyVoice3" or engine._decoder._graphs
-    padded = await asyncio.gather(*(spoken(stage, request) for request in requests))
+    padded = await asyncio.gather(*(synthesize(stage, request) for request in requests))
     assert max(difference(one.samples, other.samples) for one, other in zip(live, padded, strict=True)) < 1e-3
 
 
@@ -200,18 +204,18 @@ async def test_in_bfloat16_its_prompt_and_its_codec_stay_near_float32(tiny, monk
         )
         return hidden.float().cpu(), adapter.codec.decode(slot, slot, frames.to(there)).float().cpu()
 
-    narrow = stage_of(tiny(kind), device, "bfloat16", max_batch=8, max_context=512)
-    assert (await spoken(narrow, short(kind))).samples.std() > 0.01
+    narrow = load_stage(tiny(kind), device, "bfloat16", max_batch=8, max_context=512)
+    assert (await synthesize(narrow, short(kind))).samples.std() > 0.01
     with torch.inference_mode():
-        for ours, exact in zip(parts(narrow), parts(stage_of(tiny(kind))), strict=True):
+        for ours, exact in zip(parts(narrow), parts(load_stage(tiny(kind))), strict=True):
             assert (ours - exact).norm() < 0.15 * exact.norm()
 
 
 @pytest.mark.parametrize("kind", WITH_A_VOICE)
 async def test_an_overflow_fails_its_own_request_and_leaves_nothing_in_its_slot(tiny, monkeypatch, kind):
     with_graphs(monkeypatch)
-    stage, brief = stage_of(tiny(kind, ends=False), max_batch=2, max_context=512), short(kind)
-    expected, engine = await spoken(stage, brief), stage._adapter.engine
+    stage, brief = load_stage(tiny(kind, ends=False), max_batch=2, max_context=512), short(kind)
+    expected, engine = await synthesize(stage, brief), stage._adapter.engine
     real, beyond = engine._prefill_chunk, expected.end.usage.input_tokens + 12
 
     def prefill_and_spoil(sequence):
@@ -221,10 +225,10 @@ async def test_an_overflow_fails_its_own_request_and_leaves_nothing_in_its_slot(
 
     monkeypatch.setattr(engine, "_prefill_chunk", prefill_and_spoil)
     spoilt, beside = await asyncio.gather(
-        spoken(stage, brief, input=EIGHT[0]), spoken(stage, brief), return_exceptions=True
+        synthesize(stage, brief, input=EIGHT[0]), synthesize(stage, brief), return_exceptions=True
     )
     assert "overflowed" in spoilt.message
-    for speech in (beside, *await asyncio.gather(spoken(stage, brief), spoken(stage, brief))):
+    for speech in (beside, *await asyncio.gather(synthesize(stage, brief), synthesize(stage, brief))):
         assert alike(speech, expected)
 
 
@@ -252,19 +256,21 @@ def test_no_pass_reads_anything_back_from_its_device(tiny, kind):
     ("kind", "limits"), [("CustomVoice", [192, 12 * 19]), ("VoxCPM2", [34, 6 * 20 + 10])]
 )
 def test_the_limit_of_a_segment_follows_from_its_text(tiny, kind, limits):
-    adapter = stage_of(tiny(kind))._adapter
+    adapter = load_stage(tiny(kind))._adapter
     request, voice = SpeechRequest(input=""), Voice(adapter.capabilities.supported_speakers[0])
     texts = "Hi.", "Hi, and so on, sir."
     assert [adapter.utterance(request, voice, text, torch.Generator()).limit for text in texts] == limits
 
 
 async def test_a_runaway_is_cut_at_that_limit_or_the_callers_and_says_so(tiny):
-    endless = stage_of(tiny("VoxCPM2", ends=False))
+    endless = load_stage(tiny("VoxCPM2", ends=False))
     for cap, frames in ((None, 34), (35, 35)):
-        speech = await spoken(endless, input="Hi.", max_new_tokens=cap)
+        speech = await synthesize(endless, input="Hi.", max_new_tokens=cap)
         assert (speech.end.finish_reason, speech.frames) == ("length", frames)
     for kind in ("CustomVoice", "VoxCPM2"):
-        assert (await spoken(stage_of(tiny(kind)), input="Good day.", seed=1)).end.finish_reason == "stop"
+        assert (
+            await synthesize(load_stage(tiny(kind)), input="Good day.", seed=1)
+        ).end.finish_reason == "stop"
 
 
 def end_after(monkeypatch, seconds):
@@ -282,7 +288,7 @@ def end_after(monkeypatch, seconds):
 
 @each_inventor
 def test_a_long_text_in_an_invented_voice_is_cloned_from_its_own_start(tiny, monkeypatch, kind):
-    adapter = stage_of(tiny(kind, ends=False))._adapter
+    adapter = load_stage(tiny(kind, ends=False))._adapter
     prompts = end_after(monkeypatch, 6)
     segments, text = watch(monkeypatch, adapter, "utterance"), " ".join([*EIGHT, *EIGHT[:3]])
     request = SpeechRequest(input=text, instructions="An old man.", seed=1)
@@ -303,35 +309,37 @@ def test_a_long_text_in_an_invented_voice_is_cloned_from_its_own_start(tiny, mon
 
 @each_inventor
 async def test_so_is_a_text_in_several_requests_whichever_worker_they_reach(tiny, monkeypatch, kind):
-    same, other = stage_of(tiny(kind, ends=False)), stage_of(tiny(kind, ends=False))
+    same, other = load_stage(tiny(kind, ends=False)), load_stage(tiny(kind, ends=False))
     prompts, narration = end_after(monkeypatch, 1), VoiceContinuity(None)
     *earlier, last = (
         {"input": text, "instructions": "Old."} | narration.fields_for(text)
         for text in ("<br>", "It is **2**.", "So.", "Go.")
     )
     for request in earlier[1:]:
-        await spoken(same, request)
+        await synthesize(same, request)
     segments = watch(monkeypatch, same._adapter, "utterance")
-    kept, remade = await spoken(same, last), await spoken(other, last)
+    kept, remade = await synthesize(same, last), await synthesize(other, last)
     assert [(voice.ref_text, text) for _, voice, text, _ in segments] == [("It is 2. So.", "Go.")]
     assert (len(prompts), prompts[3], prompts[4] == prompts[0]) == (6, prompts[0], False)
     assert difference(kept.samples, remade.samples) < 1e-3
-    assert not alike(kept, await spoken(same, last, opening=None))
-    assert (await refusal(same, last, seed=None))[0] == "seed"
+    assert not alike(kept, await synthesize(same, last, opening=None))
+    assert (await expect_refusal(same, last, seed=None))[0] == "seed"
 
 
 async def test_a_piece_that_was_refused_or_cut_is_left_out_of_the_voice(tiny, monkeypatch):
-    stage = stage_of(tiny("VoxCPM2"))
+    stage = load_stage(tiny("VoxCPM2"))
     request = {"input": "Good day.", "seed": 1}
-    assert alike(await spoken(stage, request, opening=["𠮷" * 399 + "。"]), await spoken(stage, request))
+    assert alike(
+        await synthesize(stage, request, opening=["𠮷" * 399 + "。"]), await synthesize(stage, request)
+    )
     request["max_new_tokens"] = 2
-    assert alike(await spoken(stage, request, opening=["Go on."]), await spoken(stage, request))
+    assert alike(await synthesize(stage, request, opening=["Go on."]), await synthesize(stage, request))
 
 
 def test_an_opening_that_is_said_again_is_scheduled_as_a_stream_and_not_as_an_overdue_start(
     tiny, monkeypatch
 ):
-    adapter, listener, playing = stage_of(tiny("VoxCPM2"))._adapter, Listener(), []
+    adapter, listener, playing = load_stage(tiny("VoxCPM2"))._adapter, Listener(), []
     real = adapter.engine._decode_runner
     monkeypatch.setattr(
         adapter.engine,
@@ -346,26 +354,26 @@ def test_an_opening_that_is_said_again_is_scheduled_as_a_stream_and_not_as_an_ov
 
 @each_cloner
 async def test_a_voices_prompt_is_reused_by_that_voice_alone(tiny, monkeypatch, kind):
-    stage = stage_of(tiny(kind, ends=False))
+    stage = load_stage(tiny(kind, ends=False))
     reads = watch(monkeypatch, stage._adapter.engine._prefill_runner, "_run")
     requests, starts, speeches = [clone(kind), clone(kind, input="No."), clone(kind, 1), clone(kind)], [], []
     for request in requests:
         reads.clear()
-        speeches.append(await spoken(stage, request))
+        speeches.append(await synthesize(stage, request))
         starts.append(int(reads[0][0].positions[0, 0]) if reads else None)
     assert (starts[0], starts[1] > 3, starts[2], starts[3] != 0) == (0, True, 0, True)
     assert alike(speeches[0], speeches[3])
-    assert alike(speeches[1], await spoken(stage_of(tiny(kind, ends=False)), requests[1]))
+    assert alike(speeches[1], await synthesize(load_stage(tiny(kind, ends=False)), requests[1]))
 
 
 @pytest.mark.parametrize("kind", ["Base", "VoxCPM2", "Higgs v2", "Ming TTS"])  # each kind of state by slot
 async def test_a_hang_up_frees_its_slot_and_leaves_nothing_in_it(tiny, kind):
-    stage = stage_of(tiny(kind, ends=False), max_batch=1)
-    before = await spoken(stage, clone(kind))
+    stage = load_stage(tiny(kind, ends=False), max_batch=1)
+    before = await synthesize(stage, clone(kind))
     frames = await stage.accept(clone(kind, 1, max_new_tokens=400), None)
     await anext(frames)
     await frames.aclose()
-    assert alike(await spoken(stage, clone(kind)), before)
+    assert alike(await synthesize(stage, clone(kind)), before)
 
 
 @pytest.mark.parametrize("kind", ["Higgs v2", "Higgs v3", "Fish Speech", "MOSS delay"])
@@ -383,11 +391,11 @@ async def test_a_precomputed_voice_equals_the_sample_that_it_was_made_of(
         "Ann": {"ref_code": codes, "ref_text": "Ah."},
         "wild": {"ref_code": codes + 4096, "ref_text": "Ah."},
     }
-    profiled = stage_of(tiny(kind), custom_voice_dir=profiles(tmp_path, model_type, **voices))
+    profiled = load_stage(tiny(kind), custom_voice_dir=profiles(tmp_path, model_type, **voices))
     assert (profiled.capabilities["precomputed_speakers"], "'wild'" in caplog.text) == (("Ann",), True)
     assert alike(
-        await spoken(profiled, request, voice="ann", ref_audio=None, ref_text=None),
-        await spoken(stage, request),
+        await synthesize(profiled, request, voice="ann", ref_audio=None, ref_text=None),
+        await synthesize(stage, request),
     )
 
 
@@ -397,7 +405,7 @@ async def test_a_precomputed_voice_equals_the_sample_that_it_was_made_of(
     [
         ({"extra_params": {"temprature": 1}}, "extra_params", "The keys:"),
         ({"ref_audio": b"not a sound"}, "ref_audio", ""),
-        ({"ref_audio": sample(8_000, 31)}, "ref_audio", "30"),
+        ({"ref_audio": make_reference_audio(8_000, 31)}, "ref_audio", "30"),
         ({"ref_text": "Zq. " * 1000, "non_streaming_mode": True}, "ref_text", "max_context"),
         ({"language": "Klingon"}, "language", "en"),
     ],
@@ -406,7 +414,7 @@ async def test_a_precomputed_voice_equals_the_sample_that_it_was_made_of(
 async def test_a_bad_request_names_its_field(loaded, kind, fields, param, says):
     if kind.startswith("MOSS") and param == "ref_text":  # it reads no transcript
         fields, param = {"instructions": fields["ref_text"]}, "instructions"
-    named, message = await refusal(loaded(kind), clone(kind, **fields))
+    named, message = await expect_refusal(loaded(kind), clone(kind, **fields))
     assert (named, says in message) == (param, True), message
 
 
@@ -417,7 +425,7 @@ async def segments_of(loaded, monkeypatch, kind, text):
         SpeechEngine, "speak", lambda engine, one, *rest: real(engine, replace(one, limit=1), *rest)
     )
     utterances = watch(monkeypatch, stage._adapter, "utterance")
-    await spoken(stage, short(kind, input=text, language="en", max_new_tokens=None))
+    await synthesize(stage, short(kind, input=text, language="en", max_new_tokens=None))
     return [segment for _, _, segment, _ in utterances]
 
 
@@ -457,4 +465,4 @@ async def test_a_lasting_tag_holds_over_segments_until_the_next(loaded, monkeypa
 
 @pytest.mark.parametrize("kind", ["Higgs v3", "Fish Speech"])
 async def test_a_model_of_every_language_takes_a_rare_ones_code(loaded, kind):
-    assert (await spoken(loaded(kind), short(kind, language="uk"))).frames == 3
+    assert (await synthesize(loaded(kind), short(kind, language="uk"))).frames == 3

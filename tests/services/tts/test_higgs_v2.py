@@ -4,11 +4,11 @@ import shutil
 
 import pytest
 
-from tests.parity.recorded import sample
-from tests.support.speaking import alike, off_the_recording, prompt_of, refusal, spoken, stage_of
+from tests.support.reference_audio import make_reference_audio
+from tests.support.speaking import alike, expect_refusal, load_stage, off_the_recording, prompt_of, synthesize
 
 HELLO = {"input": "Good day.", "seed": 1, "max_new_tokens": 8}
-SAMPLE = {"ref_audio": sample(24_000), "ref_text": "Ah."}
+SAMPLE = {"ref_audio": make_reference_audio(24_000), "ref_text": "Ah."}
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ async def test_with_a_part_broken_its_waveform_is_not_the_recorded_one(broken, c
     ],
 )
 async def test_a_bad_request_names_its_field(loaded, fields, param):
-    assert (await refusal(loaded("Higgs v2"), HELLO | fields))[0] == param
+    assert (await expect_refusal(loaded("Higgs v2"), HELLO | fields))[0] == param
 
 
 async def test_a_worn_code_is_drawn_again_unless_that_is_turned_off(loaded):
@@ -44,15 +44,15 @@ async def test_a_worn_code_is_drawn_again_unless_that_is_turned_off(loaded):
     for repeats, same in ((0, True), (1, False)):
         settings = {"top_k": 1, "ras_win_max_num_repeat": repeats}
         speeches = [
-            await spoken(stage, request | SAMPLE, seed=seed, extra_params=settings) for seed in (1, 2)
+            await synthesize(stage, request | SAMPLE, seed=seed, extra_params=settings) for seed in (1, 2)
         ]
         assert alike(*speeches) == same
 
 
 async def test_speed_is_applied_and_instructions_are_dropped(loaded):
-    usual = await spoken(stage := loaded("Higgs v2"), HELLO)
-    assert alike(await spoken(stage, HELLO, instructions="Sadly."), usual)
-    assert len((await spoken(stage, HELLO, speed=2)).samples) == pytest.approx(
+    usual = await synthesize(stage := loaded("Higgs v2"), HELLO)
+    assert alike(await synthesize(stage, HELLO, instructions="Sadly."), usual)
+    assert len((await synthesize(stage, HELLO, speed=2)).samples) == pytest.approx(
         len(usual.samples) / 2, rel=0.1
     )
 
@@ -67,7 +67,7 @@ async def test_its_codec_may_be_named_by_its_own_folder_or_by_the_one_above(tiny
     folder = shutil.copytree(tiny("Higgs v2"), tmp_path / "copy")
     codec = (folder / "audio_tokenizer").rename(tmp_path / "audio_tokenizer")
     for named in (codec, codec.parent):
-        assert await off_the_recording(stage_of(folder, codec=str(named)), "Higgs v2, a clone") < 1e-4
+        assert await off_the_recording(load_stage(folder, codec=str(named)), "Higgs v2, a clone") < 1e-4
 
 
 def test_it_builds_at_the_published_size(at_full_size):

@@ -7,7 +7,7 @@ import pytest
 
 from omnibus.errors import SetupError
 from tests.support.checkpoints.layouts import save_tokenizer
-from tests.support.speaking import off_the_recording, prompt_of, refusal, stage_of
+from tests.support.speaking import expect_refusal, load_stage, off_the_recording, prompt_of
 
 HELLO = {"input": "Good day.", "seed": 1, "max_new_tokens": 8}
 
@@ -33,7 +33,7 @@ async def test_with_a_part_broken_its_waveform_is_not_the_recorded_one(broken, c
     ],
 )
 async def test_a_bad_request_names_its_field(loaded, fields, param):
-    assert (await refusal(loaded("Higgs v3"), HELLO | fields))[0] == param
+    assert (await expect_refusal(loaded("Higgs v3"), HELLO | fields))[0] == param
 
 
 def test_a_steering_tag_is_one_token_and_any_other_is_text(loaded):
@@ -48,10 +48,10 @@ async def test_a_null_theta_is_a_million_and_a_missing_marker_is_named(tiny, tmp
     config = json.loads((folder / "config.json").read_text())
     config["text_config"]["rope_theta"] = None
     (folder / "config.json").write_text(json.dumps(config))
-    assert await off_the_recording(stage_of(folder), "Higgs v3, a tag") < 1e-4
+    assert await off_the_recording(load_stage(folder), "Higgs v3, a tag") < 1e-4
     save_tokenizer(folder, ["<|tts|>", "<|text|>"])
     with pytest.raises(SetupError, match=r"lacks <\|audio\|>"):
-        stage_of(folder)
+        load_stage(folder)
 
 
 def test_it_builds_at_the_published_size(at_full_size):

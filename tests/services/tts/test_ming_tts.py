@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from omnibus.errors import SetupError
-from tests.support.speaking import prompt_of, refusal, spoken, stage_of
+from tests.support.speaking import expect_refusal, load_stage, prompt_of, synthesize
 
 HELLO = {"input": "Good day.", "seed": 1, "max_new_tokens": 8}
 
@@ -38,7 +38,7 @@ async def test_with_a_part_broken_its_waveform_is_not_the_recorded_one(broken, c
     ],
 )
 async def test_a_bad_request_names_its_field(loaded, fields, param):
-    assert (await refusal(loaded("Ming TTS"), HELLO | fields))[0] == param
+    assert (await expect_refusal(loaded("Ming TTS"), HELLO | fields))[0] == param
 
 
 def test_a_json_object_fills_the_makers_caption(loaded):
@@ -57,7 +57,7 @@ async def test_its_frames_are_latents_whose_rate_follows_from_its_configuration(
     config = json.loads((folder / "config.json").read_text())
     config["audio_tokenizer_config"]["sample_rate"] = 22_050
     (folder / "config.json").write_text(json.dumps(config))
-    speech = await spoken(stage := stage_of(folder), HELLO, max_new_tokens=6)
+    speech = await synthesize(stage := load_stage(folder), HELLO, max_new_tokens=6)
     assert (stage.capabilities["codec_frame_rate"], speech.frames, len(speech.samples)) == (
         6.25,
         6,
@@ -66,7 +66,7 @@ async def test_its_frames_are_latents_whose_rate_follows_from_its_configuration(
 
     (folder / "config.json").write_text(json.dumps(config | {"model_type": "bailingmm"}))
     with pytest.raises(SetupError, match="not served"):
-        stage_of(folder)
+        load_stage(folder)
 
 
 def test_it_builds_at_the_published_size(at_full_size):

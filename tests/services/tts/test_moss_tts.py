@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from omnibus.errors import SetupError
-from tests.support.speaking import off_the_recording, prompt_of, refusal, stage_of
+from tests.support.speaking import expect_refusal, load_stage, off_the_recording, prompt_of
 
 HELLO = {"input": "Good day.", "seed": 1, "max_new_tokens": 8}
 
@@ -33,7 +33,7 @@ async def test_with_a_part_broken_its_waveform_is_not_the_recorded_one(broken, c
     ],
 )
 async def test_a_bad_request_names_its_field(loaded, fields, param):
-    assert (await refusal(loaded("MOSS local"), HELLO | fields))[0] == param
+    assert (await expect_refusal(loaded("MOSS local"), HELLO | fields))[0] == param
 
 
 def test_a_language_is_named_in_english_however_it_was_given(loaded):
@@ -46,15 +46,15 @@ def test_a_language_is_named_in_english_however_it_was_given(loaded):
 async def test_its_codec_may_lie_elsewhere_and_the_first_local_transformer_is_refused(tiny, tmp_path):
     folder = shutil.copytree(tiny("MOSS local"), tmp_path / "copy")
     codec = (folder / "audio_tokenizer").rename(tmp_path / "codec")
-    assert await off_the_recording(stage_of(folder, codec=str(codec)), "MOSS local, a clone") < 1e-4
+    assert await off_the_recording(load_stage(folder, codec=str(codec)), "MOSS local, a clone") < 1e-4
     (folder / "config.json").write_text(json.dumps({"model_type": "moss_tts_delay", "local_num_layers": 4}))
     with pytest.raises(SetupError, match=r"Local-Transformer-v1\.5"):
-        stage_of(folder)
+        load_stage(folder)
 
 
 def test_want_of_memory_at_the_start_is_not_blamed_on_the_files(tiny):
     with pytest.raises(SetupError, match=r"does not fit its device.*Lower max_batch"):
-        stage_of(tiny("MOSS local"), max_batch=2**40)
+        load_stage(tiny("MOSS local"), max_batch=2**40)
 
 
 @pytest.mark.parametrize(

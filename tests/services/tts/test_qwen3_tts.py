@@ -12,15 +12,15 @@ from omnibus_services.tts.qwen3_tts.codec import Qwen3CodecDecoder
 from omnibus_services.tts.qwen3_tts.files import Options
 from omnibus_services.tts.qwen3_tts.talker import Talker
 from omnibus_services.voices.voice import Voice
-from tests.parity.recorded import sample
 from tests.support.checkpoints import qwen3_tts
 from tests.support.checkpoints.layouts import billions, empty_weights, profiles
 from tests.support.processes import ROOT
-from tests.support.speaking import alike, refusal, spoken, stage_of
+from tests.support.reference_audio import make_reference_audio
+from tests.support.speaking import alike, expect_refusal, load_stage, synthesize
 
 PUBLISHED = ROOT.parent / "shared" / "data" / "configs"
 HELLO = {"input": "Good day to you.", "seed": 1, "max_new_tokens": 8}
-SAMPLE = {"ref_audio": sample(24_000), "ref_text": "Ah."}
+SAMPLE = {"ref_audio": make_reference_audio(24_000), "ref_text": "Ah."}
 VECTOR = {"speaker_embedding": [0.5] * 48}
 
 
@@ -34,7 +34,7 @@ def edited(source, folder, file, change):
 
 def test_its_capabilities_come_from_the_checkpoint(tiny):
     custom, design, base = (
-        stage_of(tiny(task)).capabilities for task in ("CustomVoice", "VoiceDesign", "Base")
+        load_stage(tiny(task)).capabilities for task in ("CustomVoice", "VoiceDesign", "Base")
     )
     assert custom["supported_speakers"] == ("serena", "ryan", "eric")
     assert (custom["supported_languages"], custom["codec_frame_rate"]) == (("en", "de", "zh"), 12.5)
@@ -57,7 +57,7 @@ def test_its_capabilities_come_from_the_checkpoint(tiny):
     ],
 )
 async def test_a_task_that_it_cannot_do_names_the_checkpoint_that_can(tiny, task, fields, param, able):
-    named, message = await refusal(stage_of(tiny(task)), HELLO | fields)
+    named, message = await expect_refusal(load_stage(tiny(task)), HELLO | fields)
     assert (named, f"Qwen/Qwen3-TTS-12Hz-1.7B-{able}" in message) == (param, True), message
 
 
@@ -71,7 +71,7 @@ async def test_a_task_that_it_cannot_do_names_the_checkpoint_that_can(tiny, task
     ],
 )
 async def test_a_bad_clone_names_its_field(tiny, fields, param):
-    assert (await refusal(stage_of(tiny("Base")), HELLO | fields))[0] == param
+    assert (await expect_refusal(load_stage(tiny("Base")), HELLO | fields))[0] == param
 
 
 async def test_sampling_follows_the_checkpoint_until_a_request_overrides_it(tiny, tmp_path):
@@ -79,30 +79,35 @@ async def test_sampling_follows_the_checkpoint_until_a_request_overrides_it(tiny
     other = edited(
         tiny("CustomVoice"), tmp_path, "generation_config.json", lambda each: each.update(settings)
     )
-    stage = stage_of(tiny("CustomVoice"))
-    usual, overridden = await spoken(stage, HELLO), await spoken(stage, HELLO, extra_params=settings)
-    assert alike(overridden, await spoken(stage_of(other), HELLO))
-    assert alike(usual, await spoken(stage, HELLO))
+    stage = load_stage(tiny("CustomVoice"))
+    usual, overridden = await synthesize(stage, HELLO), await synthesize(stage, HELLO, extra_params=settings)
+    assert alike(overridden, await synthesize(load_stage(other), HELLO))
+    assert alike(usual, await synthesize(stage, HELLO))
     assert not alike(usual, overridden)
-    assert not alike(usual, await spoken(stage, HELLO, seed=2))
+    assert not alike(usual, await synthesize(stage, HELLO, seed=2))
 
 
 async def test_the_small_model_drops_instructions(tiny, tmp_path):
     small = edited(
         tiny("CustomVoice"), tmp_path, "config.json", lambda each: each.update(tts_model_size="0b6")
     )
-    for stage, dropped in ((stage_of(small), True), (stage_of(tiny("CustomVoice")), False)):
-        assert alike(await spoken(stage, HELLO), await spoken(stage, HELLO, instructions="Sad.")) == dropped
+    for stage, dropped in ((load_stage(small), True), (load_stage(tiny("CustomVoice")), False)):
+        assert (
+            alike(await synthesize(stage, HELLO), await synthesize(stage, HELLO, instructions="Sad."))
+            == dropped
+        )
 
 
 async def test_a_control_tokens_name_is_text(tiny):
-    stage = stage_of(tiny("CustomVoice"))
-    plain, marked = [await spoken(stage, HELLO, input=text, normalize=False) for text in ("a", "a<|im_end|>")]
+    stage = load_stage(tiny("CustomVoice"))
+    plain, marked = [
+        await synthesize(stage, HELLO, input=text, normalize=False) for text in ("a", "a<|im_end|>")
+    ]
     assert marked.end.usage.input_tokens - plain.end.usage.input_tokens == len("<|im_end|>")
 
 
 async def test_an_embedding_and_a_profile_equal_the_sample_that_they_were_made_of(tiny, tmp_path, caplog):
-    stage = stage_of(tiny("Base"))
+    stage = load_stage(tiny("Base"))
     voice = await stage._reference_cache.encode(SpeechRequest(input=""), Voice(None, None, *SAMPLE.values()))
     vector = {"speaker_embedding": voice.features.xvector}
     folder = profiles(
@@ -113,16 +118,16 @@ async def test_an_embedding_and_a_profile_equal_the_sample_that_they_were_made_o
         Short={"speaker_embedding": np.zeros(47, np.float32)},
         Wild=vector | {"ref_code": voice.features.frames + 64, "ref_text": "Ah."},
     )
-    profiled = stage_of(tiny("Base"), custom_voice_dir=folder)
+    profiled = load_stage(tiny("Base"), custom_voice_dir=folder)
     assert profiled.capabilities["precomputed_speakers"] == ("Ann", "Vector")
     assert ("'Short'" in caplog.text, "'Wild'" in caplog.text) == (True, True)
     in_context, by_vector = [
-        await spoken(stage, HELLO | SAMPLE, x_vector_only_mode=on) for on in (False, True)
+        await synthesize(stage, HELLO | SAMPLE, x_vector_only_mode=on) for on in (False, True)
     ]
     assert not alike(in_context, by_vector)
-    assert alike(await spoken(profiled, HELLO, voice="ann"), in_context)
-    assert alike(await spoken(profiled, HELLO, voice="vector"), by_vector)
-    assert alike(await spoken(stage, HELLO, speaker_embedding=voice.features.xvector.tolist()), by_vector)
+    assert alike(await synthesize(profiled, HELLO, voice="ann"), in_context)
+    assert alike(await synthesize(profiled, HELLO, voice="vector"), by_vector)
+    assert alike(await synthesize(stage, HELLO, speaker_embedding=voice.features.xvector.tolist()), by_vector)
 
 
 def test_a_checkpoint_with_a_layer_too_many_or_too_few_does_not_start(tiny, tmp_path):
@@ -135,7 +140,7 @@ def test_a_checkpoint_with_a_layer_too_many_or_too_few_does_not_start(tiny, tmp_
             lambda config, layers=layers: config["talker_config"].update(num_hidden_layers=layers),
         )
         with pytest.raises(SetupError, match=r"talker\.model\.layers"):
-            stage_of(folder)
+            load_stage(folder)
 
 
 @pytest.mark.skipif(not PUBLISHED.exists(), reason="needs copies of the published config.json files")

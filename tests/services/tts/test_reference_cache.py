@@ -9,9 +9,9 @@ from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.voices import reference_cache
 from omnibus_services.voices.reference_cache import ReferenceCache
 from omnibus_services.voices.voice import ReferenceEncoder, Voice
-from tests.parity.recorded import sample
+from tests.support.reference_audio import make_reference_audio
 
-ANN, BOB, CAT = (sample(8_000, seconds) for seconds in (1, 2, 3))
+ANN, BOB, CAT = (make_reference_audio(8_000, seconds) for seconds in (1, 2, 3))
 
 
 class Counter(ReferenceEncoder):

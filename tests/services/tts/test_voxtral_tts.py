@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.parity.recorded import sample
-from tests.support.speaking import alike, refusal, spoken
+from tests.support.reference_audio import make_reference_audio
+from tests.support.speaking import alike, expect_refusal, synthesize
 
 HELLO = {"input": "Good day.", "seed": 1, "max_new_tokens": 8}
-SAMPLE = {"ref_audio": sample(24_000), "ref_text": "Ah."}
+SAMPLE = {"ref_audio": make_reference_audio(24_000), "ref_text": "Ah."}
 
 
 @pytest.mark.parametrize(
@@ -31,15 +31,15 @@ async def test_with_a_part_broken_its_waveform_is_not_the_recorded_one(broken, c
     ],
 )
 async def test_a_bad_request_names_its_field(loaded, fields, param):
-    assert (await refusal(loaded("Voxtral TTS"), HELLO | fields))[0] == param
+    assert (await expect_refusal(loaded("Voxtral TTS"), HELLO | fields))[0] == param
 
 
 async def test_its_speakers_are_those_of_its_configuration_and_the_first_is_the_default(loaded):
     stage = loaded("Voxtral TTS")
     assert stage.capabilities["supported_speakers"] == ("casual_female", "fr_male")
-    usual = await spoken(stage, HELLO)
+    usual = await synthesize(stage, HELLO)
     assert [
-        alike(await spoken(stage, HELLO, voice=name), usual) for name in ("Casual_Female", "fr_male")
+        alike(await synthesize(stage, HELLO, voice=name), usual) for name in ("Casual_Female", "fr_male")
     ] == [True, False]
 
 
