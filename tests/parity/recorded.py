@@ -141,7 +141,7 @@ def run_reference_library(python, family, checkpoint, batches):
 
         requests, results = Path(folder, "requests.json"), Path(folder, "results.npz")
         requests.write_text(json.dumps(batches, default=as_path))
-        command = [python, "-m", "tests.parity.makers", family, checkpoint, requests, results]
+        command = [python, "-m", "tests.parity.run_library", family, checkpoint, requests, results]
         if (
             run := subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
         ).returncode:

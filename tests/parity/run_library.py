@@ -1,6 +1,6 @@
 """Runs requests through another's implementation. It is started with the Python of that one's environment.
 
-    python -m tests.parity.makers FAMILY CHECKPOINT REQUESTS.json RESULTS.npz
+    python -m tests.parity.run_library FAMILY CHECKPOINT REQUESTS.json RESULTS.npz
 
 Each item of the JSON is a batch: a list of our requests, with a path for `ref_audio`.
 """
