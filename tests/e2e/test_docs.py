@@ -19,6 +19,7 @@ from tests.support.processes import ROOT, clean_environment
 from tests.support.sound import pitch, read_wav
 
 DOCS = ROOT / "docs"
+PAGES = [*ROOT.glob("*.md"), *DOCS.rglob("*.md")]
 
 
 @pytest.mark.real_weights
@@ -74,10 +75,31 @@ def test_the_protocol_page_names_every_message_and_error():
     assert [name for name in (*REPLIES, *CONTROLS, *HTTP_STATUS) if f"`{name}`" not in page] == []
 
 
-def test_links_lead_somewhere():
-    for page in (ROOT / "README.md", *DOCS.rglob("*.md")):
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), (page.name, target)
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_file_and_its_heading():
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            assert not anchor or anchor in anchors(target), (page.name, file, anchor)
+
+
+def test_every_source_file_that_the_manual_names_exists():
+    tops = ("shared", "gateway", "services", "deploy", "tests")
+    paths = [
+        f"{path}/" if path.is_dir() else str(path)
+        for top in tops
+        for path in (ROOT / top, *(ROOT / top).rglob("*"))
+    ]
+    for page in (DOCS / f"{name}.md" for name in ("architecture", "engine", "adding-a-model", "testing")):
+        for name in re.findall(r"`([\w/…]+(?:\.py|/))`", page.read_text()):
+            ending = "/" + name.split("…/")[-1]
+            is_elsewhere = name.startswith(("beeper/", "docs/"))
+            assert is_elsewhere or any(path.endswith(ending) for path in paths), (page.name, name)
 
 
 def test_a_family_added_as_the_page_says_speaks(site, tmp_path):
