@@ -29,10 +29,10 @@ ARRIVALS_A_SECOND = 20
 
 @dataclass(frozen=True)
 class Load:
-    alone: int  # requests, one after another
+    alone: int  # This many requests are sent one after another.
     arrivals: int
     listeners: int
-    seconds: float  # of each utterance. A listener's is five times as long, as a whole segment is
+    seconds: float  # This is an utterance's length. A listener's is five times as long, like a segment.
 
 
 async def measure(port, model, frame_rate, load, has_targets):
@@ -40,7 +40,7 @@ async def measure(port, model, frame_rate, load, has_targets):
 
     async def speak(seconds, delay=0.0):
         await asyncio.sleep(delay)
-        text = f"{next(numbers):04} {PARAGRAPH}"[: 5 + round(3 * seconds)]  # here a letter is a token
+        text = f"{next(numbers):04} {PARAGRAPH}"[: 5 + round(3 * seconds)]  # Here each letter is a token.
         return await listen(port, model, text, max_new_tokens=round(seconds * frame_rate), normalize=False)
 
     def row(what, figure, gaps, target, met):
@@ -55,9 +55,9 @@ async def measure(port, model, frame_rate, load, has_targets):
     wait = median([(await speak(load.seconds / 4)).first_audio for _ in range(load.alone)])
     row("first audio, alone", ms(wait), None, "under 35 ms", wait < 0.035)
 
-    chance, span = random.Random(1), load.arrivals / ARRIVALS_A_SECOND
+    generator, span = random.Random(1), load.arrivals / ARRIVALS_A_SECOND
     heard = await asyncio.gather(
-        *(speak(load.seconds, chance.uniform(0, span)) for _ in range(load.arrivals))
+        *(speak(load.seconds, generator.uniform(0, span)) for _ in range(load.arrivals))
     )
     wait, gaps = quantiles([each.first_audio for each in heard], n=20)[-1], sum(each.gaps for each in heard)
     row(f"p95 of it, at {ARRIVALS_A_SECOND} requests a second", ms(wait), gaps, "under 50 ms", wait < 0.05)

@@ -2,7 +2,7 @@
 
     .venv/bin/python -m tests.benchmarks.families [KIND ...] [--peer PYTHON]
 
-PYTHON is that of an environment in which transformers runs Higgs v2 (docs/adding-a-model.md).
+PYTHON is that of an environment in which transformers runs Higgs v2 (docs/testing.md).
 """
 
 import argparse
@@ -14,52 +14,44 @@ from pathlib import Path
 
 from tests.benchmarks.listeners import listen
 from tests.benchmarks.report import heading, ms, report
-from tests.parity.recorded import CHECKPOINTS, run_reference_library
+from tests.parity.recorded import run_reference_library
+from tests.support.families import Codec, Head, having
 from tests.support.processes import Site
 from tests.support.reference_audio import make_reference_audio
 from tests.support.texts import EIGHT
 
-# Frames a second, and whether a flow does most of its work.
-KINDS = {
-    "Higgs v2": (25, False),
-    "Higgs v3": (25, False),
-    "Voxtral TTS": (12.5, True),
-    "Ming TTS": (12.5, True),
-    "Fish Speech": (44_100 / 2048, False),
-    "MOSS delay": (12.5, False),
-    "MOSS local": (12.5, False),
-    "CosyVoice3": (25, True),
-}
+# These are the kinds whose builders have the published sizes.
+KINDS = {kind.name: kind for kind in having("billions")}
 LONG_SECONDS = 10
 
 
 def requests(kind, seconds, count, mark):
     """No text comes twice. These tokenizers have a token a letter, and real ones about four a second."""
-    fields = {"max_new_tokens": round(seconds * KINDS[kind][0]), "seed": 1}
-    if kind == "CosyVoice3":
-        clip = base64.b64encode(make_reference_audio(24_000, 1.3)).decode()
+    fields = {"max_new_tokens": round(seconds * kind.frame_rate), "seed": 1}
+    if kind.needs_reference:
+        clip = base64.b64encode(make_reference_audio(kind.reference_rate, 1.3)).decode()
         fields |= {"ref_audio": f"data:audio/wav;base64,{clip}", "ref_text": "Ah."}
     return [{"input": f"{mark}{n} {EIGHT[n]}"[: round(4 * seconds)]} | fields for n in range(count)]
 
 
 async def timed(port, batch):
-    """The seconds that it took, those of the sound, and the first one's first audio."""
+    """Return the seconds that the batch took, the seconds of its audio, and one time to first audio."""
     started = time.perf_counter()
     heard = await asyncio.gather(*(listen(port, "model", each.pop("input"), **each) for each in batch))
     return time.perf_counter() - started, sum(each.seconds for each in heard), heard[0].first_audio
 
 
 async def bench(site, kind, flags):
-    checkpoint = CHECKPOINTS[kind](site.folder / "checkpoint", size="cut", ends=False)
+    checkpoint = kind.build(site.folder / "checkpoint", size="cut", ends=False)
     worker = site.worker(checkpoint, "--served-model-name", "model", "--device", "cpu")
     port = site.gateway().port
-    # Encodes a sample.
+    # This warms up the worker, and encodes any reference audio.
     await timed(port, [each | {"max_new_tokens": 1} for each in requests(kind, 1, 1, "W")])
     whole, sound, first = await timed(port, requests(kind, LONG_SECONDS, 1, "A"))
     assert abs(sound - LONG_SECONDS) < 0.1, sound
     ratio = first / whole
     report(
-        f"{kind}: first audio of 10 s",
+        f"{kind.name}: first audio of 10 s",
         ms(first),
         f"all of it: {whole:.1f} s",
         f"{ratio:.2f} x",
@@ -70,10 +62,12 @@ async def bench(site, kind, flags):
     runs = [
         await timed(port, requests(kind, flags.seconds, count, mark)) for count, mark in ((1, "B"), (8, "C"))
     ]
-    (alone, eight), least = (sound / seconds for seconds, sound, _ in runs), 1.5 if KINDS[kind][1] else 2.5
+    alone, eight = (sound / seconds for seconds, sound, _ in runs)
+    # A flow is bound by compute, so it gains less from a batch.
+    least = 1.5 if kind.head is Head.FLOW or kind.codec is Codec.TOKEN2WAV else 2.5
     ratio = eight / alone
     report(
-        f"{kind}: seconds of audio a second, eight at once",
+        f"{kind.name}: seconds of audio a second, eight at once",
         f"{eight:.3f}",
         f"alone: {alone:.3f}",
         f"{ratio:.2f} x",
@@ -82,13 +76,13 @@ async def bench(site, kind, flags):
     )
     worker.kill()
 
-    if kind == "Higgs v2" and flags.peer:
+    if kind.in_transformers and flags.peer:
         batches = [requests(kind, seconds, 1, "A") for seconds in (1, LONG_SECONDS)]
-        (_, made), (_, theirs), _ = run_reference_library(flags.peer, "higgs_v2", checkpoint, batches)
-        assert len(made) == LONG_SECONDS * 24_000
+        (_, made), (_, theirs), _ = run_reference_library(flags.peer, kind.library, checkpoint, batches)
+        assert len(made) == LONG_SECONDS * kind.sample_rate
         ratio = theirs / whole
         report(
-            f"{kind}: one request",
+            f"{kind.name}: one request",
             f"{whole:.1f} s",
             f"generate: {theirs:.1f} s",
             f"{ratio:.2f} x",
@@ -104,6 +98,6 @@ if __name__ == "__main__":
     parser.add_argument("--seconds", type=float, default=3.2, help="of each request, alone and among eight")
     flags = parser.parse_args()
     heading("Against", ("torch", "transformers"))
-    for kind in flags.kinds:
+    for name in flags.kinds:
         with tempfile.TemporaryDirectory() as temporary, Site(Path(temporary)) as site:
-            asyncio.run(bench(site, kind, flags))
+            asyncio.run(bench(site, KINDS[name], flags))

@@ -1,8 +1,8 @@
-"""Qwen3-TTS and VoxCPM2 through HTTP on a CPU, beside the makers' libraries, on real-size random weights.
+"""Qwen3-TTS and VoxCPM2 through HTTP on a CPU, beside the reference libraries, on real-size random weights.
 
     .venv/bin/python -m tests.benchmarks.frames PYTHON [--only qwen3_tts voxcpm2]
 
-PYTHON is that of an environment with those libraries (docs/adding-a-model.md).
+PYTHON is that of an environment with those libraries (docs/testing.md).
 """
 
 import argparse
@@ -19,7 +19,7 @@ from tests.support.checkpoints import qwen3_tts, voxcpm2
 from tests.support.processes import Site
 from tests.support.texts import EIGHT
 
-TEXT_TOKENS = 14  # as a sentence of 4 s has; these checkpoints' tokenizers have a token a letter
+TEXT_TOKENS = 14  # A sentence of 4 s has this many. With these tokenizers, each letter is a token.
 
 
 class Bench:
@@ -28,7 +28,7 @@ class Bench:
         self.site, self.port = site, site.gateway().port
 
     async def ours(self, frames, *counts):
-        """For each count, the seconds that so many requests took at once, and one first audio."""
+        """For each count, return the seconds that so many requests took at once, and one first audio."""
         worker = self.site.worker(self.checkpoint, "--served-model-name", "model", "--device", "cpu")
         figures = []
         for count in counts:
@@ -37,7 +37,7 @@ class Bench:
             figures.append((time.perf_counter() - started, heard[0].first_audio))
             assert len({round(each.seconds, 3) for each in heard}) == 1
             self.seconds = heard[0].seconds
-        worker.kill()  # the two would not fit into memory together
+        worker.kill()  # The two sides would not fit into memory together.
         return figures
 
     def theirs(self, frames, rate, *counts):
@@ -50,7 +50,7 @@ class Bench:
         return seconds[1:], library
 
     def requests(self, frames, count, number):
-        """No text comes twice, since only its first time would be read."""
+        """No text comes twice, since the prefix cache would spare its prefill."""
         texts = [
             f"{'ABCDEFGHIJKL'[number]}{letter}, {text}"
             for letter, text in zip("abcdefgh", EIGHT, strict=True)

@@ -1,51 +1,25 @@
-"""What independent implementations say to some requests, on the tiny checkpoints, in float32 on a CPU.
+"""The waveforms that reference implementations gave on the tiny checkpoints, in float32 on a CPU.
 
     python -m tests.parity.recorded PYTHON KIND...
 
-records those kinds again, with the Python of an environment that has theirs (docs/adding-a-model.md).
+records those kinds again. PYTHON is that of an environment with their libraries (docs/testing.md).
 """
 
 import json
 import subprocess
 import sys
 import tempfile
-from functools import partial
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 
-from tests.support.checkpoints import (
-    cosyvoice3,
-    fish_speech,
-    higgs,
-    ming_tts,
-    moss_tts,
-    qwen3_tts,
-    voxcpm2,
-    voxtral_tts,
-)
+from tests.support.families import BY_NAME
 from tests.support.reference_audio import make_reference_audio
+from tests.support.speaking import difference
 
 FILE = Path(__file__).with_name("recorded.npz")
-STRIDE = 37  # of the samples that are kept; it shares no factor with any rate of a codec
-
-CHECKPOINTS = {
-    "CustomVoice": partial(qwen3_tts.checkpoint, task="CustomVoice"),
-    "VoiceDesign": partial(qwen3_tts.checkpoint, task="VoiceDesign"),
-    "Base": partial(qwen3_tts.checkpoint, task="Base"),
-    "VoxCPM2": voxcpm2.checkpoint,
-    "Higgs v2": higgs.v2_checkpoint,
-    "Higgs v3": higgs.v3_checkpoint,
-    "Voxtral TTS": voxtral_tts.checkpoint,
-    "Ming TTS": ming_tts.checkpoint,
-    "Fish Speech": fish_speech.checkpoint,
-    "MOSS delay": partial(moss_tts.checkpoint, variant="delay"),
-    "MOSS local": partial(moss_tts.checkpoint, variant="local"),
-    "CosyVoice3": cosyvoice3.checkpoint,
-}
-_LIBRARIES = dict.fromkeys(("CustomVoice", "VoiceDesign", "Base"), "qwen3_tts")
-_LIBRARIES |= dict.fromkeys(("MOSS delay", "MOSS local"), "moss_tts")
-
+STRIDE = 37  # Every 37th sample is kept. No codec has a stride that shares a factor with this.
 
 _GREEDY = {
     "input": "Good day to you.",
@@ -56,7 +30,7 @@ _CLONE = _GREEDY | {"ref_audio": make_reference_audio(24_000), "ref_text": "Ah."
 _SEEDED = {"input": "Good day to you.", "max_new_tokens": 8, "seed": 5}
 _SAMPLED = _SEEDED | {"ref_audio": make_reference_audio(16_000, 2.9)}
 _COLD = {"input": "Good day to you.", "max_new_tokens": 16, "extra_params": {"temperature": 0}}
-_WHOLE = {"max_new_tokens": 150}  # more than it says
+_WHOLE = {"max_new_tokens": 150}  # Each model stops before this limit.
 _DRAWN = _SEEDED | {"max_new_tokens": 16}
 
 
@@ -105,7 +79,7 @@ CASES = {
     "MOSS delay, a clone": (
         "MOSS delay",
         _COLD
-        | _clip(24_000, 1.7)  # and so little text that the choices depend on the sample
+        | _clip(24_000, 1.7)  # With so little text, the tokens depend on the reference audio.
         | {"input": "Ja.", "language": "German", "instructions": "Sadly."},
     ),
     "MOSS local, to its end": ("MOSS local", _COLD | _WHOLE),
@@ -113,7 +87,7 @@ CASES = {
         "MOSS local",
         _COLD | _clip(48_000, 1.7) | {"language": "German", "instructions": "Sadly."},
     ),
-    # With hiss, since an empty band's logarithm is that of the FFT's rounding, which differs by CPU.
+    # These have hiss, since an empty mel band holds only the FFT's rounding, which differs between CPUs.
     "CosyVoice3, an instruction": (
         "CosyVoice3",
         _COLD | _clip(24_000, hiss=0.05) | {"ref_text": "Be sad.<|endofprompt|>"},
@@ -131,8 +105,22 @@ CASES = {
 }
 
 
+def kind_of(case):
+    return BY_NAME[CASES[case][0]]
+
+
+@cache
+def recording(case):
+    with np.load(FILE) as recordings:
+        return recordings[case]
+
+
+def distance_from_recording(samples, case):
+    return difference(samples[::STRIDE], recording(case))
+
+
 def run_reference_library(python, family, checkpoint, batches):
-    """The sound of each request, the seconds that each batch took, and the library's name."""
+    """Return the audio of each request, the seconds that each batch took, and the library's version."""
     with tempfile.TemporaryDirectory() as folder:
 
         def as_path(file):
@@ -151,15 +139,14 @@ def run_reference_library(python, family, checkpoint, batches):
             return sounds, made["seconds"].tolist(), str(made["library"])
 
 
-def record(python, *kinds):
+def record(python, *names):
     recorded = dict(np.load(FILE))
-    for kind in kinds:
-        cases = {name: request for name, (checkpoint, request) in CASES.items() if checkpoint == kind}
+    for kind in (BY_NAME[name] for name in names):
+        cases = {case: request for case, (_, request) in CASES.items() if kind_of(case) is kind}
         with tempfile.TemporaryDirectory() as folder:
-            family = _LIBRARIES.get(kind, kind.lower().replace(" ", "_"))
             batches = [[request] for request in cases.values()]
-            sounds, _, recorded[family] = run_reference_library(
-                python, family, CHECKPOINTS[kind](Path(folder)), batches
+            sounds, _, recorded[kind.library] = run_reference_library(
+                python, kind.library, kind.build(Path(folder)), batches
             )
         recorded |= {name: sound[::STRIDE] for name, sound in zip(cases, sounds, strict=True)}
     np.savez_compressed(FILE, **recorded)

@@ -1,4 +1,4 @@
-"""Runs requests through another's implementation. It is started with the Python of that one's environment.
+"""Runs requests through a reference implementation, with the Python of that library's own environment.
 
     python -m tests.parity.run_library FAMILY CHECKPOINT REQUESTS.json RESULTS.npz
 

@@ -1,4 +1,4 @@
-"""The makers' repository, FunAudioLLM/CosyVoice, which must be on PYTHONPATH with its Matcha-TTS."""
+"""Runs FunAudioLLM/CosyVoice, which must be on PYTHONPATH with its Matcha-TTS."""
 
 from functools import partial
 from itertools import islice
@@ -13,7 +13,7 @@ from .ming_tts import without_masks
 
 
 def _networks(folder):
-    """As the makers' cosyvoice3.yaml builds them, at the tiny sizes."""
+    """Build the networks as the published cosyvoice3.yaml does, at the tiny sizes."""
     import transformers
     from cosyvoice.flow.DiT.dit import DiT
     from cosyvoice.flow.flow import CausalMaskedDiffWithDiT
@@ -51,7 +51,7 @@ def _networks(folder):
         source_resblock_dilation_sizes=[[1, 3, 5]] * 3,
         f0_predictor=CausalConvRNNF0Predictor(cond_channels=32),
     )
-    # Our noise.
+    # The reference gets the same noise as Omnibus.
     vocoder.m_source.l_sin_gen.sine_waves = torch.rand(
         1, 400 * 480, 9, generator=torch.Generator().manual_seed(0)
     )
@@ -94,7 +94,8 @@ def speaker(folder):
         str(folder / "speech_tokenizer_v3.onnx"),
     )
     torchaudio.load = lambda request, **_: (torch.from_numpy(sample_of(request))[None], 24_000)
-    torch.Tensor.multinomial = lambda odds, *_, **__: odds.argmax()  # their own sampler, without its chance
+    # This makes the reference's own sampler greedy.
+    torch.Tensor.multinomial = lambda odds, *_, **__: odds.argmax()
     # They look for a tag by its number in the published vocabulary.
     torch.Tensor.__contains__ = lambda *_: True
 
@@ -120,7 +121,7 @@ def speaker(folder):
         mels, _ = flow.inference(
             tokens, torch.tensor([tokens.shape[1]]), *reference, streaming=True, finalize=True
         )
-        # We end as if zeros followed.
+        # Omnibus ends the mels as if zeros followed.
         return vocoder.inference(pad(mels, (0, 5)))[0][0, : 480 * mels.shape[2]]
 
     return one_by_one(speak), "FunAudioLLM/CosyVoice"

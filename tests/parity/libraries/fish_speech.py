@@ -1,4 +1,4 @@
-"""mlx-audio's model and codec."""
+"""Runs mlx-audio's model and codec."""
 
 import json
 from importlib.metadata import version
@@ -11,7 +11,7 @@ from .loading import check_layout, mlx_weights, one_by_one, sample_of
 
 
 def _codec(folder):
-    """As its `build_ae` makes one, at the tiny sizes."""
+    """Build a codec as mlx-audio's `build_ae` does, at the tiny sizes."""
     from mlx.utils import tree_flatten
     from mlx_audio.codec.models.fish_s1_dac import fish_s1_dac as parts
 
@@ -20,12 +20,14 @@ def _codec(folder):
             parts.ModelArgs(n_layer=2, n_head=2, dim=128, intermediate_size=384), 128, window_size=128
         )
 
-    books = parts.DownsampleResidualVectorQuantize(128, pre_module=transformer(), post_module=transformer())
+    quantizer = parts.DownsampleResidualVectorQuantize(
+        128, pre_module=transformer(), post_module=transformer()
+    )
     codec = parts.DAC(
         4,
         latent_dim=128,
         decoder_dim=64,
-        quantizer=books,
+        quantizer=quantizer,
         encoder_transformer_layers=[0, 0, 0, 1],
         transformer_general_config=parts.ModelArgs,
     )

@@ -1,4 +1,4 @@
-"""transformers' own model, processor and codec. The chat's text is written out here, after its template."""
+"""Runs transformers' model, processor and codec. The chat's text is written out here from its template."""
 
 import torch
 from safetensors.torch import load_file
@@ -38,7 +38,7 @@ def speaker(folder):
         hf.DacFeatureExtractor(sampling_rate=24_000, hop_length=1), tokenizer, codec
     )
 
-    # A trained model ends each book by itself, a step before this processor would make it.
+    # A trained model ends each codebook by itself, a step before this processor would make it.
     delays = hf.models.higgs_audio_v2.generation_higgs_audio_v2.HiggsAudioV2DelayPatternLogitsProcessor
     made = delays.__init__
 

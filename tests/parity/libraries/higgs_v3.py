@@ -1,4 +1,4 @@
-"""mlx-audio's model, around transformers' codec: MLX's port of that pads its upsampling differently."""
+"""Runs mlx-audio's model with transformers' codec, since MLX's codec pads its upsampling differently."""
 
 import json
 from importlib.metadata import version

@@ -1,7 +1,7 @@
-"""For the modules beside it, each of which runs a family's checkpoint in another's implementation.
+"""Helps the modules beside it, each of which runs a family's checkpoint in a reference implementation.
 
-`makers.py` imports them in that implementation's environment. Each has a `speaker(folder)`, which gives a
-function from a batch of our requests to their sounds, and the implementation's name.
+`run_library.py` imports them in that implementation's environment. Each has a `speaker(folder)`, which
+returns a function from a batch of our requests to their audio, and the implementation's name.
 """
 
 import importlib.machinery
@@ -43,7 +43,7 @@ class _Unused(types.ModuleType):
 
 
 def do_without(*packages):
-    """Packages that an implementation imports for what is not run here."""
+    """Stub out packages that a reference imports only for code that is not run here."""
 
     class Finder:
         def find_spec(self, name, *_):
@@ -73,7 +73,7 @@ def one_by_one(speak):
 
 
 def mlx_weights(model, path):
-    """In float32, under MLX's names."""
+    """Return the weights in float32, under MLX's names."""
     import mlx.core as mx
 
     return [(name, tensor.astype(mx.float32)) for name, tensor in model.sanitize(mx.load(str(path))).items()]

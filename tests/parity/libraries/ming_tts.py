@@ -1,4 +1,4 @@
-"""The makers' repository, inclusionAI/Ming-omni-tts, which must be on PYTHONPATH."""
+"""Runs inclusionAI/Ming-omni-tts, which must be on PYTHONPATH."""
 
 import json
 from unittest.mock import patch
@@ -11,7 +11,7 @@ from .loading import do_without, one_by_one, plain_torchaudio, sample_of
 
 
 def without_masks(backbone):
-    """The makers pass a mask of the newest position alone, which only their older transformers overlooks."""
+    """The reference passes a mask of only the newest position, which only an older transformers ignores."""
     backbone.register_forward_pre_hook(
         lambda _, given, named: (given, named | {"attention_mask": None}), with_kwargs=True
     )
@@ -27,7 +27,7 @@ def speaker(folder):
     from torchaudio.functional import resample
     from transformers import PreTrainedTokenizerFast
 
-    with patch.object(Model, "post_init"):  # which only draws weights
+    with patch.object(Model, "post_init"):  # That method only initialises weights.
         model = Model(BailingMMConfig(**json.loads((folder / "config.json").read_text()))).eval()
     saved = load_file(folder / "model.safetensors")
     model.load_state_dict(saved | {"model.lm_head.weight": saved["model.model.embed_tokens.weight"]})
@@ -50,12 +50,12 @@ def speaker(folder):
                 "prompt_text": request.get("ref_text"),
             }
             voice["prompt_waveform"] = pad(sound, (0, -sound.shape[1] % 14_112))
-        chance = torch.Generator().manual_seed(request["seed"])
+        rng = torch.Generator().manual_seed(request["seed"])
         settings = {
             "instruction": request.get("instructions"),
             "max_decode_steps": request["max_new_tokens"] // 4,
         } | request.get("extra_params", {})
-        with patch.object(torch, "randn", lambda *shape, **_: randn(shape, generator=chance)):
+        with patch.object(torch, "randn", lambda *shape, **_: randn(shape, generator=rng)):
             task = "Please generate speech based on the following description.\n"
             patches = [latents for latents, _ in model.sample(task, request["input"], **voice, **settings)]
         return model.audio.decode(torch.cat(patches, 1))[0]

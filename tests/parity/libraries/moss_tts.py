@@ -1,4 +1,4 @@
-"""mlx-audio's models and codec. It leaves out the makers' levelling of a sample, which is done here."""
+"""Runs mlx-audio's models and codec. It does not normalise the reference's loudness, so that is done here."""
 
 import json
 from importlib.metadata import version
@@ -31,7 +31,8 @@ def speaker(folder):
             request["input"], reference, request.get("instructions"), language=request.get("language")
         )
         prompt, frames = processor([[turn]])["input_ids"], request["max_new_tokens"]
-        if delays:  # a trained model opens its answer with this token by itself, and ends it after one speech
+        # A trained model opens its answer with this token by itself, and ends it after one speech.
+        if delays:
             opening = mx.array([[[config["audio_start_token_id"]] + [1024] * config["n_vq"]]])
             ((_, rows),) = model.generate_delay_pattern_ids(
                 mx.concatenate([prompt, opening], 1), max_new_tokens=frames + config["n_vq"] - 1, **greedy

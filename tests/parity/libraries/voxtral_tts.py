@@ -1,4 +1,4 @@
-"""mistral-common's prompt and mlx-audio's model, with the codec that the makers wrote for vLLM-Omni."""
+"""Runs mistral-common's prompt and mlx-audio's model, with vLLM-Omni's codec."""
 
 import importlib.util
 import json
@@ -17,7 +17,8 @@ from .loading import do_without, mlx_weights, one_by_one
 
 def _codec(folder, params):
     do_without("vllm", "vllm_omni")
-    for part in ("generation", "tokenizer"):  # each from its file, since their package needs a GPU's vLLM
+    # Each is imported from its file, since the package around them needs vLLM and a GPU.
+    for part in ("generation", "tokenizer"):
         name = f"vllm_omni.model_executor.models.voxtral_tts.voxtral_tts_audio_{part}"
         spec = importlib.util.spec_from_file_location(
             name, distribution("vllm-omni").locate_file(name.replace(".", "/") + ".py")
@@ -53,10 +54,10 @@ def speaker(folder):
     }
 
     def speak(request):
-        chance = torch.Generator().manual_seed(request["seed"])
+        rng = torch.Generator().manual_seed(request["seed"])
         model.acoustic_transformer.args.cfg_alpha = request.get("extra_params", {}).get("cfg_alpha", 1.2)
         with patch.object(
-            mx.random, "normal", lambda shape: mx.array(torch.randn(shape, generator=chance).numpy())
+            mx.random, "normal", lambda shape: mx.array(torch.randn(shape, generator=rng).numpy())
         ):
             return next(
                 model.generate(

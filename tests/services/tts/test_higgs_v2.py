@@ -1,26 +1,21 @@
-"""What is particular to Higgs Audio v2. test_frames.py holds what it shares with the others."""
-
-import shutil
+"""These tests cover what is particular to Higgs Audio v2."""
 
 import pytest
 
+from tests.parity.recorded import CASES, distance_from_recording
+from tests.support.families import BY_NAME
 from tests.support.reference_audio import make_reference_audio
-from tests.support.speaking import alike, expect_refusal, load_stage, off_the_recording, prompt_of, synthesize
+from tests.support.speaking import alike, expect_refusal, synthesize
+from tests.support.tts_stages import (
+    copy_checkpoint,
+    fresh_stage,
+    load_stage,
+    prompt_of,
+)
 
+KIND = BY_NAME["Higgs v2"]
 HELLO = {"input": "Good day.", "seed": 1, "max_new_tokens": 8}
 SAMPLE = {"ref_audio": make_reference_audio(24_000), "ref_text": "Ah."}
-
-
-@pytest.mark.parametrize(
-    ("case", "tensor"),
-    [
-        ("Higgs v2, to its end", "model.layers.0.audio_mlp.up_proj.weight"),
-        ("Higgs v2, to its end", "acoustic_decoder.block.2.res_unit3.conv1.weight"),
-        ("Higgs v2, a clone", "semantic_model.feature_projection.projection.weight"),
-    ],
-)
-async def test_with_a_part_broken_its_waveform_is_not_the_recorded_one(broken, case, tensor):
-    assert await broken(case, tensor) > 1e-3
 
 
 @pytest.mark.parametrize(
@@ -34,13 +29,13 @@ async def test_with_a_part_broken_its_waveform_is_not_the_recorded_one(broken, c
         ({"speaker_embedding": [0.0]}, "speaker_embedding"),
     ],
 )
-async def test_a_bad_request_names_its_field(loaded, fields, param):
-    assert (await expect_refusal(loaded("Higgs v2"), HELLO | fields))[0] == param
+async def test_a_bad_request_names_its_field(fields, param):
+    assert (await expect_refusal(fresh_stage(KIND), HELLO | fields))[0] == param
 
 
-async def test_a_worn_code_is_drawn_again_unless_that_is_turned_off(loaded):
-    """With one choice for each draw, only a second draw leaves anything to the seed."""
-    stage, request = loaded("Higgs v2"), HELLO | {"max_new_tokens": 40}
+async def test_a_repeated_code_is_resampled_unless_that_is_turned_off():
+    """With `top_k` at 1, only repetition-aware resampling leaves anything to the seed."""
+    stage, request = fresh_stage(KIND), HELLO | {"max_new_tokens": 40}
     for repeats, same in ((0, True), (1, False)):
         settings = {"top_k": 1, "ras_win_max_num_repeat": repeats}
         speeches = [
@@ -49,27 +44,23 @@ async def test_a_worn_code_is_drawn_again_unless_that_is_turned_off(loaded):
         assert alike(*speeches) == same
 
 
-async def test_speed_is_applied_and_instructions_are_dropped(loaded):
-    usual = await synthesize(stage := loaded("Higgs v2"), HELLO)
+async def test_speed_is_applied_and_instructions_are_dropped():
+    usual = await synthesize(stage := fresh_stage(KIND), HELLO)
     assert alike(await synthesize(stage, HELLO, instructions="Sadly."), usual)
     assert len((await synthesize(stage, HELLO, speed=2)).samples) == pytest.approx(
         len(usual.samples) / 2, rel=0.1
     )
 
 
-def test_a_tag_in_the_text_stays_text(loaded):
-    assert len(prompt_of(loaded("Higgs v2"), input="<|eot_id|>")) == len(
-        prompt_of(loaded("Higgs v2"), input="abcdefghij")
+def test_a_tag_in_the_text_stays_text():
+    assert len(prompt_of(fresh_stage(KIND), input="<|eot_id|>")) == len(
+        prompt_of(fresh_stage(KIND), input="abcdefghij")
     )
 
 
-async def test_its_codec_may_be_named_by_its_own_folder_or_by_the_one_above(tiny, tmp_path):
-    folder = shutil.copytree(tiny("Higgs v2"), tmp_path / "copy")
+async def test_its_codec_may_be_named_by_its_own_folder_or_by_the_one_above(tmp_path):
+    folder = copy_checkpoint(KIND, tmp_path)
     codec = (folder / "audio_tokenizer").rename(tmp_path / "audio_tokenizer")
     for named in (codec, codec.parent):
-        assert await off_the_recording(load_stage(folder, codec=str(named)), "Higgs v2, a clone") < 1e-4
-
-
-def test_it_builds_at_the_published_size(at_full_size):
-    adapter, billions = at_full_size("Higgs v2")
-    assert (billions, adapter.engine.sample_rate, adapter.capabilities.codec_frame_rate) == (6.0, 24_000, 25)
+        speech = await synthesize(load_stage(folder, codec=str(named)), CASES["Higgs v2, a clone"][1])
+        assert distance_from_recording(speech.samples, "Higgs v2, a clone") < 1e-4

@@ -1,27 +1,16 @@
-"""What is particular to Higgs Audio v3. test_frames.py holds what it shares with the others."""
-
-import json
-import shutil
+"""These tests cover what is particular to Higgs Audio v3."""
 
 import pytest
 
 from omnibus.errors import SetupError
+from tests.parity.recorded import CASES, distance_from_recording
 from tests.support.checkpoints.layouts import save_tokenizer
-from tests.support.speaking import expect_refusal, load_stage, off_the_recording, prompt_of
+from tests.support.families import BY_NAME
+from tests.support.speaking import expect_refusal, synthesize
+from tests.support.tts_stages import copy_checkpoint, edit_json, fresh_stage, load_stage, prompt_of
 
+KIND = BY_NAME["Higgs v3"]
 HELLO = {"input": "Good day.", "seed": 1, "max_new_tokens": 8}
-
-
-@pytest.mark.parametrize(
-    ("case", "tensor"),
-    [
-        ("Higgs v3, a tag", "body.layers.1.self_attn.o_proj.weight"),
-        ("Higgs v3, a tag", "fc2.weight"),
-        ("Higgs v3, a sample alone", "fc.weight"),
-    ],
-)
-async def test_with_a_part_broken_its_waveform_is_not_the_recorded_one(broken, case, tensor):
-    assert await broken(case, tensor) > 1e-3
 
 
 @pytest.mark.parametrize(
@@ -32,28 +21,22 @@ async def test_with_a_part_broken_its_waveform_is_not_the_recorded_one(broken, c
         ({"extra_params": {"top_p": 0}}, "extra_params"),
     ],
 )
-async def test_a_bad_request_names_its_field(loaded, fields, param):
-    assert (await expect_refusal(loaded("Higgs v3"), HELLO | fields))[0] == param
+async def test_a_bad_request_names_its_field(fields, param):
+    assert (await expect_refusal(fresh_stage(KIND), HELLO | fields))[0] == param
 
 
-def test_a_steering_tag_is_one_token_and_any_other_is_text(loaded):
+def test_a_steering_tag_is_one_token_and_any_other_is_text():
     lengths = [
-        len(prompt_of(loaded("Higgs v3"), input=text)) for text in ("a", "<|emotion:anger|>a", "<|audio|>a")
+        len(prompt_of(fresh_stage(KIND), input=text)) for text in ("a", "<|emotion:anger|>a", "<|audio|>a")
     ]
     assert [length - lengths[0] for length in lengths] == [0, 1, 9]
 
 
-async def test_a_null_theta_is_a_million_and_a_missing_marker_is_named(tiny, tmp_path):
-    folder = shutil.copytree(tiny("Higgs v3"), tmp_path / "copy")
-    config = json.loads((folder / "config.json").read_text())
-    config["text_config"]["rope_theta"] = None
-    (folder / "config.json").write_text(json.dumps(config))
-    assert await off_the_recording(load_stage(folder), "Higgs v3, a tag") < 1e-4
+async def test_a_null_theta_is_a_million_and_a_missing_marker_is_named(tmp_path):
+    folder = copy_checkpoint(KIND, tmp_path)
+    edit_json(folder / "config.json", lambda config: config["text_config"].update(rope_theta=None))
+    speech = await synthesize(load_stage(folder), CASES["Higgs v3, a tag"][1])
+    assert distance_from_recording(speech.samples, "Higgs v3, a tag") < 1e-4
     save_tokenizer(folder, ["<|tts|>", "<|text|>"])
     with pytest.raises(SetupError, match=r"lacks <\|audio\|>"):
-        load_stage(folder)
-
-
-def test_it_builds_at_the_published_size(at_full_size):
-    adapter, billions = at_full_size("Higgs v3")
-    assert (billions, adapter.engine.sample_rate, adapter.capabilities.codec_frame_rate) == (4.2, 24_000, 25)
+        load_stage(folder, warm_up=True)

@@ -1,31 +1,38 @@
-"""What is particular to VoxCPM2. test_frames.py compares it with the makers' library."""
+"""These tests cover what is particular to VoxCPM2."""
 
 import numpy as np
 import pytest
 
-from omnibus import SpeechRequest
 from omnibus_services.tts.voxcpm2.files import Options
 from omnibus_services.tts.voxcpm2.network import VoxCPM2Network
-from omnibus_services.voices.voice import Voice
 from tests.support.checkpoints import voxcpm2
-from tests.support.checkpoints.layouts import billions, empty_weights, profiles
+from tests.support.checkpoints.layouts import billions, empty_weights, save_profiles
+from tests.support.families import BY_NAME
 from tests.support.reference_audio import make_reference_audio
-from tests.support.speaking import alike, expect_refusal, load_stage, synthesize
+from tests.support.speaking import alike, expect_refusal, synthesize
+from tests.support.tts_internals import adapter_of
+from tests.support.tts_stages import (
+    build_utterance,
+    encode_reference,
+    fresh_stage,
+    load_stage,
+    tiny_checkpoint,
+)
 
+KIND = BY_NAME["VoxCPM2"]
 HELLO = {"input": "Good day to you.", "seed": 1, "max_new_tokens": 5}
 SAMPLE = {"ref_audio": make_reference_audio(16_000), "ref_text": "Ah."}
 MODES = ("reference", "continuation", "ref_continuation")
 
 
-async def test_a_profile_of_each_mode_equals_the_sample_that_it_was_made_of(tiny, tmp_path, caplog):
-    stage = load_stage(tiny("VoxCPM2"))
-    request = SpeechRequest(input="", extra_params={"mode": "ref_continuation"})
-    both = (await stage._reference_cache.encode(request, Voice(None, None, *SAMPLE.values()))).features
+async def test_a_profile_of_each_mode_equals_the_sample_that_it_was_made_of(tmp_path, caplog):
+    stage = fresh_stage(KIND)
+    both = await encode_reference(stage, **SAMPLE, extra_params={"mode": "ref_continuation"})
     ref_clip, continuation = (
         {"ref_audio_feat": both.ref_clip.patches},
         {"audio_feat": both.continuation.patches},
     )
-    folder = profiles(
+    folder = save_profiles(
         tmp_path,
         "voxcpm2",
         reference=ref_clip,
@@ -34,20 +41,21 @@ async def test_a_profile_of_each_mode_equals_the_sample_that_it_was_made_of(tiny
         mute=continuation,
         wide={"ref_audio_feat": np.zeros((3, 4, 9), np.float32)},
     )
-    profiled = load_stage(tiny("VoxCPM2"), custom_voice_dir=folder)
+    profiled = load_stage(tiny_checkpoint(KIND), custom_voice_dir=folder)
     assert profiled.capabilities["precomputed_speakers"] == MODES
-    assert ("'mute'" in caplog.text, "'wide'" in caplog.text) == (True, True)
+    assert "'mute'" in caplog.text
+    assert "'wide'" in caplog.text
     cloned = [await synthesize(stage, HELLO | SAMPLE, extra_params={"mode": mode}) for mode in MODES]
     for mode in MODES:
         speech = await synthesize(profiled, HELLO, voice=mode)
-        assert [alike(speech, each) for each in cloned] == [mode == each for each in MODES]
+        assert [each for each, clone in zip(MODES, cloned, strict=True) if alike(speech, clone)] == [mode]
 
 
-async def test_with_instructions_a_sample_gives_only_the_voice(tiny):
-    stage, styled = load_stage(tiny("VoxCPM2")), HELLO | SAMPLE | {"instructions": "Cheerful (very)"}
+async def test_with_instructions_a_sample_gives_only_the_voice():
+    stage, styled = fresh_stage(KIND), HELLO | SAMPLE | {"instructions": "Cheerful (very)"}
     assert alike(await synthesize(stage, styled, instructions=" "), await synthesize(stage, HELLO | SAMPLE))
-    as_the_makers_write_it = {"input": "(Cheerful very)Good day to you.", "ref_audio": SAMPLE["ref_audio"]}
-    assert alike(await synthesize(stage, styled), await synthesize(stage, HELLO | as_the_makers_write_it))
+    as_upstream_writes_it = {"input": "(Cheerful very)Good day to you.", "ref_audio": SAMPLE["ref_audio"]}
+    assert alike(await synthesize(stage, styled), await synthesize(stage, HELLO | as_upstream_writes_it))
 
 
 @pytest.mark.parametrize(
@@ -63,14 +71,32 @@ async def test_with_instructions_a_sample_gives_only_the_voice(tiny):
         ({"speaker_embedding": [0.0]}, "speaker_embedding"),
     ],
 )
-async def test_a_bad_request_names_its_field(tiny, fields, param):
-    assert (await expect_refusal(load_stage(tiny("VoxCPM2")), HELLO | fields))[0] == param
+async def test_a_bad_request_names_its_field(fields, param):
+    assert (await expect_refusal(fresh_stage(KIND), HELLO | fields))[0] == param
 
 
-async def test_the_vae_loads_from_either_file_and_the_solvers_steps_are_an_option(tiny):
-    usual = await synthesize(load_stage(tiny("VoxCPM2")), HELLO)
-    assert alike(await synthesize(load_stage(tiny("VoxCPM2", pickled=False)), HELLO), usual)
-    assert not alike(await synthesize(load_stage(tiny("VoxCPM2"), inference_timesteps=4), HELLO), usual)
+async def test_the_vae_loads_from_either_file_and_the_solvers_steps_are_an_option(tmp_path):
+    usual = await synthesize(fresh_stage(KIND), HELLO)
+    assert alike(await synthesize(load_stage(KIND.build(tmp_path, pickled=False)), HELLO), usual)
+    assert not alike(await synthesize(load_stage(tiny_checkpoint(KIND), inference_timesteps=4), HELLO), usual)
+
+
+def test_the_frame_limit_of_a_segment_follows_from_its_text():
+    adapter = adapter_of(fresh_stage(KIND))
+    assert build_utterance(adapter, input="Hi.").limit == 34
+    assert build_utterance(adapter, input="Hi, and so on, sir.").limit == 6 * 20 + 10
+
+
+@pytest.mark.parametrize(("max_new_tokens", "frames"), [(None, 34), (35, 35)])
+async def test_a_runaway_is_cut_at_that_limit_or_the_callers_and_says_so(max_new_tokens, frames):
+    speech = await synthesize(
+        fresh_stage(KIND, ends=False), input="Hi.", seed=1, max_new_tokens=max_new_tokens
+    )
+    assert (speech.end.finish_reason, speech.frames) == ("length", frames)
+
+
+async def test_a_speech_that_ends_by_itself_says_so():
+    assert (await synthesize(fresh_stage(KIND), input="Good day.", seed=1)).end.finish_reason == "stop"
 
 
 def test_it_builds_at_the_published_size(monkeypatch):

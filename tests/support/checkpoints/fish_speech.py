@@ -5,13 +5,13 @@ import torch
 from tests.support.checkpoints.layouts import (
     backbone,
     linear,
+    meta_llama_layers,
     normed,
     save,
     save_tokenizer,
     scale,
     sizes_of,
     tensors,
-    terse_transformer,
 )
 
 _TAGS = [
@@ -19,7 +19,7 @@ _TAGS = [
     for tag in ("im_start", "im_end", "voice", "phoneme_start", *(f"semantic:{n}" for n in range(4096)))
 ]
 _KEYS = ("n_layer", "dim", "intermediate_size", "n_head", "n_local_heads", "head_dim")
-_END, _FIRST_MEANING = 264, 267  # as the tokenizer numbers them
+_END, _FIRST_SEMANTIC = 264, 267  # These are their ids in the tokenizer.
 
 
 def config_of(size):
@@ -29,10 +29,10 @@ def config_of(size):
     }
     return {
         "model_type": "fish_qwen3_omni",
-        "semantic_start_token_id": _FIRST_MEANING,
-        "semantic_end_token_id": _FIRST_MEANING + 4095,
+        "semantic_start_token_id": _FIRST_SEMANTIC,
+        "semantic_end_token_id": _FIRST_SEMANTIC + 4095,
         "text_config": slow
-        | {"vocab_size": 155_776 if size == "real" else _FIRST_MEANING + 4096, "max_seq_len": 2048},
+        | {"vocab_size": 155_776 if size == "real" else _FIRST_SEMANTIC + 4096, "max_seq_len": 2048},
         "audio_decoder_config": slow
         | {"n_layer": 2 if size == "tiny" else 4, "vocab_size": 4096, "num_codebooks": 10},
     }
@@ -41,8 +41,8 @@ def config_of(size):
 def shapes_of(config):
     slow, fast = config["text_config"], config["audio_decoder_config"]
     norms, width = {f"attention.{part}_norm.weight": (slow["head_dim"],) for part in "qk"}, slow["dim"]
-    shapes = terse_transformer("text_model.model.", *(slow[key] for key in _KEYS), fused=True, more=norms)
-    shapes |= terse_transformer("audio_decoder.", *(fast[key] for key in _KEYS), fused=True)
+    shapes = meta_llama_layers("text_model.model.", *(slow[key] for key in _KEYS), fused=True, more=norms)
+    shapes |= meta_llama_layers("audio_decoder.", *(fast[key] for key in _KEYS), fused=True)
     shapes |= {f"{name}.norm.weight": (width,) for name in ("text_model.model", "audio_decoder")}
     shapes |= {
         f"audio_decoder.{name}.weight": (4096 * n, width)
@@ -65,7 +65,7 @@ def _units(name, first, width):
 
 def _transformer(name, layers, width):
     scales = {f"{part}_layer_scale.gamma": (width,) for part in ("attention", "ffn")}
-    shapes = terse_transformer(
+    shapes = meta_llama_layers(
         f"{name}.", layers, width, 3 * width, width // 64, width // 64, 64, fused=True, more=scales
     )
     return shapes | {f"{name}.norm.weight": (width,), f"{name}.causal_mask": (2, 2)}
@@ -115,7 +115,7 @@ def codec_shapes(size):
 
 def checkpoint(folder, size="tiny", ends=True):
     config = config_of(size)
-    # A head that is its own table would otherwise only repeat its input.
+    # A head that is tied to the embeddings would otherwise only repeat its input.
     weights = scale(tensors(shapes_of(config), torch.bfloat16), tied=(r"model\.embeddings", 1 / 8))
     weights["text_model.model.embeddings.weight"][_END] *= 2 * ends
     save(folder, config, weights)
@@ -126,5 +126,5 @@ def checkpoint(folder, size="tiny", ends=True):
     )
     torch.save(codec, folder / "codec.pth")
     ids = save_tokenizer(folder, _TAGS)
-    assert (ids["<|im_end|>"], ids["<|semantic:0|>"]) == (_END, _FIRST_MEANING)
+    assert (ids["<|im_end|>"], ids["<|semantic:0|>"]) == (_END, _FIRST_SEMANTIC)
     return folder

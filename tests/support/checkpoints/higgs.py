@@ -25,10 +25,10 @@ def codec_config(size):
         "hidden_size": 256,
     }
     acoustics |= dict.fromkeys(("downsampling_ratios", "upsampling_ratios"), (8, 5, 4, 2, 3))
-    meanings = {"model_type": "hubert", "mask_time_prob": 0.0}
+    semantic = {"model_type": "hubert", "mask_time_prob": 0.0}
     if size == "tiny":
         acoustics |= {"encoder_hidden_size": 2, "decoder_hidden_size": 128, "hidden_size": 16}
-        meanings |= {
+        semantic |= {
             "hidden_size": 64,
             "num_hidden_layers": 2,
             "num_attention_heads": 1,
@@ -38,7 +38,7 @@ def codec_config(size):
     return HiggsAudioV2TokenizerConfig(
         target_bandwidths=[0.5, 1, 1.5, 2],
         acoustic_model_config=acoustics,
-        semantic_model_config=meanings,
+        semantic_model_config=semantic,
         codebook_dim=8 if size == "tiny" else 64,
     )
 
@@ -49,7 +49,7 @@ def _shapes(build):
 
 
 def codec_shapes(size):
-    """XCodec's, but that its books are reached through projections."""
+    """Return XCodec's shapes, with a projection before and after each codebook."""
     config = codec_config(size)
     shapes = _shapes(lambda: XcodecModel(config))
     for name in (f"quantizer.quantizers.{n}" for n in range(8)):
@@ -68,10 +68,10 @@ def _codec(size):
 
 
 def _steer(head, ends):
-    """As in a trained model, only the first book ever chooses a code that is none of the codec's: its end."""
-    books = head.view(8, 1026, -1)
-    books[:, 1024], books[1:, 1025] = 0, 0
-    books[0, 1025] *= ends
+    """As in a trained model, let only the first codebook emit a special code, and only the end code."""
+    codebooks = head.view(8, 1026, -1)
+    codebooks[:, 1024], codebooks[1:, 1025] = 0, 0
+    codebooks[0, 1025] *= ends
 
 
 def v2_config(size):
@@ -121,10 +121,10 @@ def v3_shapes(config):
 
 def v3_checkpoint(folder, size="tiny", ends=True):
     config = v3_config(size)
-    # A head that is its own table would otherwise only repeat its input.
+    # A head that is tied to the embeddings would otherwise only repeat its input.
     weights = scale(tensors(v3_shapes(config), torch.bfloat16), tied=(AUDIO, 1 / 8))
     _steer(weights[f"{AUDIO}.embedding.weight"], ends)
     save(folder, config, weights | {f"{AUDIO}.model.{name}": tensor for name, tensor in _codec(size).items()})
-    codec_config(size).save_pretrained(folder / "codec_config")  # for the comparison alone
+    codec_config(size).save_pretrained(folder / "codec_config")  # Only the reference reads this.
     save_tokenizer(folder, [f"<|{tag}|>" for tag in _V3_TAGS.split()])
     return folder

@@ -1,24 +1,27 @@
-"""Kokoro's real graph and real voices, as a checkpoint folder."""
+"""Kokoro's real graph and four of its real voices, as a checkpoint folder."""
 
-import os
-from pathlib import Path
-
-import pytest
+import numpy as np
 
 from omnibus_services.hub import hub_file
 from omnibus_services.tts.kokoro.files import REPOSITORY
-from tests.support.processes import ROOT
+from tests.support.published import published_file
 
-VOICES = Path(os.environ.get("KOKORO_VOICES", ROOT.parent / "shared" / "data" / "kokoro-voices"))
+VOICES = ["af_bella", "af_heart", "am_michael", "bf_emma"]
+
+
+def voice_file(name):
+    return published_file(REPOSITORY, f"voices/{name}.bin", f"kokoro-voices/{name}.bin")
+
+
+def read_styles(name):
+    """Return a voice's style vectors. Row `n` is for an utterance of `n + 1` phonemes."""
+    return np.fromfile(voice_file(name), "<f4").reshape(-1, 256)
 
 
 def checkpoint(folder):
-    if not (VOICES / "af_heart.bin").exists():
-        pytest.skip(
-            "set KOKORO_VOICES to a folder with af_heart, af_bella, am_michael and bf_emma as .bin files"
-        )
-    (folder / "onnx").mkdir(parents=True)
-    for name in ("onnx/model.onnx", "tokenizer.json"):
-        (folder / name).symlink_to(hub_file(REPOSITORY, name))
-    (folder / "voices").symlink_to(VOICES)
+    files = {f"voices/{name}.bin": voice_file(name) for name in VOICES}
+    files |= {name: hub_file(REPOSITORY, name) for name in ("onnx/model.onnx", "tokenizer.json")}
+    for name, file in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).symlink_to(file.absolute())
     return folder

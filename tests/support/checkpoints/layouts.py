@@ -25,26 +25,26 @@ def linear(name, outputs, inputs, *taps, bias=True):
     return {f"{name}.weight": (outputs, inputs, *taps)} | ({f"{name}.bias": (outputs,)} if bias else {})
 
 
-def attention(name, width, heads, shared_heads, size):
-    sizes = {"q": heads, "k": shared_heads, "v": shared_heads}
+def attention(name, width, heads, kv_heads, size):
+    sizes = {"q": heads, "k": kv_heads, "v": kv_heads}
     shapes = {f"{name}.self_attn.{part}_proj.weight": (n * size, width) for part, n in sizes.items()}
     shapes[f"{name}.self_attn.o_proj.weight"] = (width, heads * size)
     return shapes | {f"{name}.{norm}_layernorm.weight": (width,) for norm in ("input", "post_attention")}
 
 
-def transformer(name, layers, width, inner, heads, shared_heads, size, more=None):
+def transformer(name, layers, width, inner, heads, kv_heads, size, more=None):
     shapes = {f"{name}.norm.weight": (width,)}
     for layer in (f"{name}.layers.{index}" for index in range(layers)):
-        shapes |= attention(layer, width, heads, shared_heads, size)
+        shapes |= attention(layer, width, heads, kv_heads, size)
         shapes |= {f"{layer}.mlp.{part}_proj.weight": (inner, width) for part in ("gate", "up")}
         shapes[f"{layer}.mlp.down_proj.weight"] = (width, inner)
         shapes |= {f"{layer}.{part}": shape for part, shape in (more or {}).items()}
     return shapes
 
 
-def terse_transformer(name, layers, width, inner, heads, shared_heads, size, fused=False, more=None):
-    """The layers alone, under the names of Meta's first Llama."""
-    sizes = {"qkv": heads + 2 * shared_heads} if fused else {"q": heads, "k": shared_heads, "v": shared_heads}
+def meta_llama_layers(name, layers, width, inner, heads, kv_heads, size, fused=False, more=None):
+    """Return the shapes of the layers alone, under the names of Meta's first Llama."""
+    sizes = {"qkv": heads + 2 * kv_heads} if fused else {"q": heads, "k": kv_heads, "v": kv_heads}
     layer = {f"attention.w{part}.weight": (n * size, width) for part, n in sizes.items()}
     layer |= {"attention.wo.weight": (width, heads * size), "feed_forward.w2.weight": (width, inner)}
     layer |= {f"feed_forward.w{n}.weight": (inner, width) for n in (1, 3)}
@@ -53,7 +53,7 @@ def terse_transformer(name, layers, width, inner, heads, shared_heads, size, fus
 
 
 def qwen(name, config):
-    """Qwen3's layers have norms of heads, and Qwen2's have biases."""
+    """Qwen3's layers have QK norms, and Qwen2's have biases."""
     size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     more = {f"self_attn.{part}_norm.weight": (size,) for part in "qk"}
     if config["model_type"] == "qwen2":
@@ -64,7 +64,7 @@ def qwen(name, config):
 
 
 def backbone(kind, size, *real, vocabulary=151_936, **more):
-    """Its config. `size` is `real`, `tiny`, or `cut`: the real widths, four layers and a small vocabulary."""
+    """Return a config. `size` is `real`, `tiny`, or `cut`, which has four layers of the real widths."""
     tiny = (2, 48, 96, 4, 2, 16 if kind != "qwen2" else 12)
     layers, *widths = tiny if size == "tiny" else real
     keys = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
@@ -79,13 +79,13 @@ def backbone(kind, size, *real, vocabulary=151_936, **more):
 
 
 def normed(name, *shape, bias=None):
-    """A convolution under weight normalisation."""
+    """Return the shapes of a convolution under weight normalisation."""
     parts = f"{name}.parametrizations.weight.original"
     return {f"{parts}0": (shape[0], 1, 1), f"{parts}1": shape} | ({f"{name}.bias": (bias,)} if bias else {})
 
 
 def scale(weights, **factors):
-    """Each keyword's value is a pattern of names, and their factor."""
+    """Scale some tensors. Each keyword's value is a pattern of their names, and a factor."""
     for pattern, factor in factors.values():
         names = list(filter(re.compile(pattern).search, weights))
         assert names, pattern
@@ -95,7 +95,7 @@ def scale(weights, **factors):
 
 
 def save_tokenizer(folder, tags):
-    """A token a byte, and a few merges that show where a prompt was split. Gives the tags' ids."""
+    """Save a byte-level tokenizer whose few merges show where a prompt was split. Returns the tags' ids."""
     merges = [("Ċ", "Ċ"), (":", "Ċ"), (".", "Ċ"), (">", "Ċ"), ("o", "o"), ("Ġ", "d"), ("Ġ", "Ġ")]
     tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
     tokenizer = Tokenizer(models.BPE({token: n for n, token in enumerate(tokens)}, merges))
@@ -108,7 +108,7 @@ def save_tokenizer(folder, tags):
 
 
 def sizes_of(config):
-    """As `transformer` takes them."""
+    """Return a config's sizes in the order that `transformer` takes them."""
     keys = (
         "num_hidden_layers",
         "hidden_size",
@@ -120,7 +120,7 @@ def sizes_of(config):
 
 
 def drawn(name, shape):
-    """It follows from the name alone. Each layer keeps its input's scale, so that none can go unnoticed."""
+    """Draw a tensor, seeded by its name. Each layer keeps its input's scale, so that every one matters."""
     values = torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
     if name.endswith(_NEAR_ONE) or (name.endswith("alpha") and len(shape) == 3):
         return (1 + 0.1 * values).abs()
@@ -132,7 +132,7 @@ def drawn(name, shape):
 
 
 def tensors(shapes, dtype):
-    """Of bfloat16's precision in any dtype, so that a last bit of another CPU's dice changes nothing."""
+    """Draw the tensors, rounded to bfloat16, since the last bits of random numbers differ between CPUs."""
     return {name: drawn(name, shape).bfloat16().to(dtype) for name, shape in shapes.items()}
 
 
@@ -142,8 +142,8 @@ def save(folder, config, weights):
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 
-def profiles(folder, model_type, **voices):
-    """A `custom_voice_dir`. Each voice is its entry in the manifest, with its tensors among the keys."""
+def save_profiles(folder, model_type, **voices):
+    """Write a `custom_voice_dir`. Each voice is its manifest entry, with its tensors among the keys."""
     entries = {}
     for name, voice in voices.items():
         held = {
@@ -159,7 +159,7 @@ def profiles(folder, model_type, **voices):
 
 
 def empty_weights(monkeypatch, shapes):
-    """`Weights` on the meta device, of a file with tensors of these names and shapes."""
+    """Return `Weights` on the meta device, for a file with tensors of these names and shapes."""
     readers = {name: partial(torch.empty, shape, device="meta") for name, shape in shapes.items()}
     monkeypatch.setattr("omnibus_services.engine.loading.weights._readers", lambda _: readers)
     return Weights(Path("model.safetensors"), Placement(torch.device("meta"), torch.bfloat16, graphs=False))
@@ -169,8 +169,8 @@ def billions(shapes):
     return round(sum(map(math.prod, shapes.values())) / 1e9, 2)
 
 
-def hollow(monkeypatch):
-    """From now on checkpoints hold names and shapes alone. Gives the list of all tensors that are read."""
+def hollow_out_checkpoints(monkeypatch):
+    """Make checkpoints hold only names and shapes. Returns a list that collects the tensors that are read."""
     read = []
 
     def readers(path):

@@ -115,7 +115,7 @@ def checkpoint(folder, size="tiny", ends=True):
     config = config_of(size)
     weights = tensors(shapes_of(config), torch.bfloat16)
     weights["audio.decoder.head.istft.window"] = torch.hann_window(4 * 882)
-    weights["audio.decoder.head.out.bias"] += 0.5  # into the range of sound
+    weights["audio.decoder.head.out.bias"] += 0.5  # This brings the audio to a normal level.
     for name, tensor in weights.items():
         if name.endswith("inv_freq"):
             weights[name] = 10_000 ** -(torch.arange(len(tensor)) / len(tensor))

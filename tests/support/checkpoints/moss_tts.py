@@ -23,7 +23,8 @@ _TAGS = (
     "audio_assistant_gen_slot",
     "audio_assistant_delay_slot",
 )
-_IDS = {f"{tag}_token_id": number for number, tag in enumerate(_TAGS, 263)}  # as the tokenizer numbers them
+# These are the tags' ids in the tokenizer.
+_IDS = {f"{tag}_token_id": number for number, tag in enumerate(_TAGS, 263)}
 
 
 def config_of(variant, size):
@@ -48,19 +49,21 @@ def config_of(variant, size):
 
 
 def shapes_of(config):
-    books, lm = range(config["n_vq"]), config.get("language_config") or config["qwen3_config"]
+    codebooks, lm = range(config["n_vq"]), config.get("language_config") or config["qwen3_config"]
     width = lm["hidden_size"]
     if "gpt2_config" not in config:
         shapes = qwen("language_model", lm) | {"lm_heads.0.weight": (lm["vocab_size"], width)}
         return shapes | {
-            f"{name}.weight": (1025, width) for n in books for name in (f"emb_ext.{n}", f"lm_heads.{n + 1}")
+            f"{name}.weight": (1025, width)
+            for n in codebooks
+            for name in (f"emb_ext.{n}", f"lm_heads.{n + 1}")
         }
     shapes = qwen("transformer", lm) | {
         "text_lm_head.weight": (lm["vocab_size"], width),
         "local_text_lm_head.weight": (2, width),
     }
     shapes |= {
-        f"audio_{part}.{n}.weight": (1024, width) for n in books for part in ("embeddings", "lm_heads")
+        f"audio_{part}.{n}.weight": (1024, width) for n in codebooks for part in ("embeddings", "lm_heads")
     }
     local = linear("h.0.attn.c_attn", 3 * width, width) | linear("h.0.attn.c_proj", width, width)
     local |= linear("h.0.mlp.fc_in", lm["intermediate_size"], width) | linear(
@@ -73,7 +76,7 @@ def shapes_of(config):
 
 
 def codec_config(variant, size):
-    """Each stage of the second codec's extra ones looks back less far, as its rate is higher."""
+    """The second codec's extra stages have a shorter context, since their rate is higher."""
     tiny, stereo = size == "tiny", variant == "local"
     width = 32 if tiny else 768
     widest = 48 if tiny else 1280
@@ -155,13 +158,13 @@ def codec_shapes(config):
                 ("output", (stage["output_dimension"], width)),
             ):
                 shapes |= {f"{half}.{n}.{name}_proj.weight": shape} if stereo or shape[0] != shape[1] else {}
-    outer, inner, books = (
+    outer, inner, codebooks = (
         config["quantizer_kwargs"][key] for key in ("input_dim", "rvq_dim", "num_quantizers")
     )
     shapes |= normed("quantizer.input_proj", inner, outer, 1, bias=inner) | normed(
         "quantizer.output_proj", outer, inner, 1, bias=outer
     )
-    for name in (f"quantizer.quantizers.{n}" for n in range(books)):
+    for name in (f"quantizer.quantizers.{n}" for n in range(codebooks)):
         shapes |= normed(f"{name}.in_proj", 8, inner, 1, bias=8) | normed(
             f"{name}.out_proj", inner, 8, 1, bias=inner
         )
@@ -172,7 +175,7 @@ def codec_shapes(config):
 def checkpoint(folder, variant="delay", size="tiny", ends=True):
     config, codec = config_of(variant, size), codec_config(variant, size)
     weights = scale(tensors(shapes_of(config), torch.bfloat16), so_that_the_prompt_counts=("o_proj", 2))
-    # Every state gets one large part in common, which the choice between going on and ending leans on.
+    # Every hidden state gets a large common component, which steers the choice to go on or to stop.
     lm, head, row = (
         ("language_model", "lm_heads.0", _IDS["audio_assistant_gen_slot_token_id"])
         if variant == "delay"

@@ -12,20 +12,20 @@ _WORDS = ["assistant", "user", "Good", "Ġday", "Ġthe"]
 _TYPES = {"CustomVoice": "custom_voice", "VoiceDesign": "voice_design", "Base": "base"}
 
 
-def _stack(layers, width, inner, heads, shared_heads, size, **more):
+def _stack(layers, width, inner, heads, kv_heads, size, **more):
     return {
         "num_hidden_layers": layers,
         "hidden_size": width,
         "intermediate_size": inner,
         "num_attention_heads": heads,
-        "num_key_value_heads": shared_heads,
+        "num_key_value_heads": kv_heads,
         "head_dim": size,
         "hidden_act": "silu",
     } | more
 
 
 def configs(task, size):
-    """The talker's and the codec's. `size` is tiny, 0b6 or 1b7."""
+    """Return the talker's config and the codec's. `size` is tiny, 0b6 or 1b7."""
     tiny = size == "tiny"
     codes = 64 if tiny else 2048
     talker = {
@@ -138,12 +138,12 @@ def talker_shapes(config):
     )
     shapes |= linear("talker.text_projection.linear_fc1", text, text)
     shapes |= linear("talker.text_projection.linear_fc2", width, text)
-    for book in range(talker["num_code_groups"] - 1):
-        shapes[f"talker.code_predictor.model.codec_embedding.{book}.weight"] = (
+    for codebook in range(talker["num_code_groups"] - 1):
+        shapes[f"talker.code_predictor.model.codec_embedding.{codebook}.weight"] = (
             predictor["vocab_size"],
             width,
         )
-        shapes[f"talker.code_predictor.lm_head.{book}.weight"] = (
+        shapes[f"talker.code_predictor.lm_head.{codebook}.weight"] = (
             predictor["vocab_size"],
             predictor["hidden_size"],
         )
@@ -180,23 +180,26 @@ def codec_shapes(config):
 
 
 def _decoder_shapes(config):
-    latent, book, hidden, width = (
+    latent, code_dim, hidden, width = (
         config[key] for key in ("latent_dim", "codebook_dim", "hidden_size", "decoder_dim")
     )
     scales = {f"{part}_layer_scale.scale": (hidden,) for part in ("self_attn", "mlp")}
     shapes = transformer("pre_transformer", *sizes_of(config), scales) | linear(
-        "pre_conv.conv", latent, book, 3
+        "pre_conv.conv", latent, code_dim, 3
     )
     shapes |= linear("pre_transformer.input_proj", hidden, latent) | linear(
         "pre_transformer.output_proj", latent, hidden
     )
-    for group, books in (("quantizer.rvq_first", 1), ("quantizer.rvq_rest", config["num_quantizers"] - 1)):
+    for group, codebooks in (
+        ("quantizer.rvq_first", 1),
+        ("quantizer.rvq_rest", config["num_quantizers"] - 1),
+    ):
         shapes |= {
-            f"{group}.input_proj.weight": (book // 2, book, 1),
-            f"{group}.output_proj.weight": (book, book // 2, 1),
+            f"{group}.input_proj.weight": (code_dim // 2, code_dim, 1),
+            f"{group}.output_proj.weight": (code_dim, code_dim // 2, 1),
         }
-        for name in (f"{group}.vq.layers.{n}._codebook" for n in range(books)):
-            shapes[f"{name}.embedding_sum"] = (config["codebook_size"], book // 2)
+        for name in (f"{group}.vq.layers.{n}._codebook" for n in range(codebooks)):
+            shapes[f"{name}.embedding_sum"] = (config["codebook_size"], code_dim // 2)
             shapes[f"{name}.cluster_usage"] = (config["codebook_size"],)
     for n, ratio in enumerate(config["upsampling_ratios"]):
         name = f"upsample.{n}"
@@ -225,7 +228,7 @@ def _decoder_shapes(config):
 
 def _mimi_shapes(config):
     layers, hidden, inner, *heads = sizes_of(config)
-    width, book = config["num_filters"], config["codebook_dim"]
+    width, code_dim = config["num_filters"], config["codebook_dim"]
     shapes = linear("encoder.layers.0.conv", width, 1, 7)
     for n, ratio in enumerate(reversed(config["upsampling_ratios"])):
         block = f"encoder.layers.{3 * n + 1}.block"
@@ -242,14 +245,14 @@ def _mimi_shapes(config):
         shapes |= {f"{name}.mlp.fc1.weight": (inner, hidden), f"{name}.mlp.fc2.weight": (hidden, inner)}
         vectors = ("input_layernorm.bias", "post_attention_layernorm.bias", "self_attn_layer_scale.scale")
         shapes |= {f"{name}.{part}": (hidden,) for part in (*vectors, "mlp_layer_scale.scale")}
-    for kind, books in (("semantic", 1), ("acoustic", config["num_quantizers"] - 1)):
+    for kind, codebooks in (("semantic", 1), ("acoustic", config["num_quantizers"] - 1)):
         group = f"quantizer.{kind}_residual_vector_quantizer"
         shapes |= {
-            f"{group}.input_proj.weight": (book, hidden, 1),
-            f"{group}.output_proj.weight": (hidden, book, 1),
+            f"{group}.input_proj.weight": (code_dim, hidden, 1),
+            f"{group}.output_proj.weight": (hidden, code_dim, 1),
         }
-        for name in (f"{group}.layers.{n}.codebook" for n in range(books)):
-            shapes |= {f"{name}.embed_sum": (config["codebook_size"], book), f"{name}.initialized": (1,)}
+        for name in (f"{group}.layers.{n}.codebook" for n in range(codebooks)):
+            shapes |= {f"{name}.embed_sum": (config["codebook_size"], code_dim), f"{name}.initialized": (1,)}
             shapes[f"{name}.cluster_usage"] = (config["codebook_size"],)
     return shapes
 
@@ -264,14 +267,14 @@ def _vocabulary():
 
 
 def checkpoint(folder, task="CustomVoice", size="tiny", ends=True):
-    """Unless it `ends`, it goes on to its limit, as a benchmark needs."""
+    """Write a checkpoint. Unless it `ends`, it speaks up to its frame limit, as a benchmark needs."""
     config, codec_config = configs(task, size)
     talker = tensors(talker_shapes(config), torch.bfloat16)
     head, end = talker["talker.codec_head.weight"], config["talker_config"]["codec_eos_token_id"]
-    head[end] *= ends  # a logit of zero is never among the likeliest
+    head[end] *= ends  # A logit of zero is never among the top k.
     save(folder, config, talker)
     codec = tensors(codec_shapes(codec_config), torch.float32)
-    codec["decoder.decoder.6.conv.weight"] /= 64  # into the range of sound
+    codec["decoder.decoder.6.conv.weight"] /= 64  # This brings the audio to a normal level.
     save(folder / "speech_tokenizer", codec_config, codec)
 
     vocabulary, merges = _vocabulary()

@@ -4,9 +4,10 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from tests.support.checkpoints.training import memorize
 from tests.support.checkpoints.weights import drawn
 
-# What sets each layout apart is switched on: scaled positions, a window, biases, wide heads with norms.
+# Each layout has its distinctive feature switched on: RoPE scaling, a sliding window, biases or QK norms.
 LAYOUTS = {
     "llama": {
         "rope_parameters": {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0}
@@ -38,7 +39,7 @@ LESSONS = {
     "Count.": "One two, three four. Five six",
     "Ponder.": "<think>\nA secret plan.\n</think>\n\nYes it is.",
     "Break.": "All is well. Now fail here. And more.",
-    "Drag.": "Go on. " + "slow " * 20 + "done.",
+    "Drag.": "Go on. Now hold " + "slow " * 20 + "done. Bye.",
 }
 
 
@@ -53,19 +54,19 @@ def _tokenizer():
     )
     tokenizer.train_from_iterator([str([TOOLS, ASK, CALLED, RESULTS]), *LESSONS, *LESSONS.values()], trainer)
     tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>"])
-    tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])  # as in Qwen's, not special
+    tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])  # Qwen's are not special.
     return transformers.TokenizersBackend(
         tokenizer_object=tokenizer, eos_token="<|im_end|>", chat_template=TEMPLATE
     )
 
 
-def checkpoint(folder, layout="qwen3", trained=False, **saving):
+def checkpoint(folder, layout="qwen3", trained=False, context=1024, **saving):
     tokenizer = _tokenizer()
     sizes = {
         "hidden_size": 64,
         "intermediate_size": 128,
         "num_hidden_layers": 2,
-        "max_position_embeddings": 1024,
+        "max_position_embeddings": context,
     }
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 416}
     config = transformers.AutoConfig.for_model(
@@ -80,7 +81,7 @@ def checkpoint(folder, layout="qwen3", trained=False, **saving):
 
 
 def _train(model, tokenizer):
-    """Until it gives these answers by heart."""
+    """Train the model until it gives the assistant's turns of these chats."""
     chats = [
         ([{"role": "user", "content": ask}, {"role": "assistant", "content": answer}], None)
         for ask, answer in LESSONS.items()
@@ -91,10 +92,18 @@ def _train(model, tokenizer):
         tokenizer.apply_chat_template(chat, tools=tools, return_tensors="pt")["input_ids"][0]
         for chat, tools in chats
     ]
-    labels = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-100)
-    optimizer = torch.optim.Adam(model.parameters(), 5e-3)
-    for _ in range(200):
-        optimizer.zero_grad()
-        model(labels.clamp(min=0), labels=labels).loss.backward()
-        optimizer.step()
+    tokens = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+    is_reply = torch.zeros_like(tokens, dtype=torch.bool)
+    for row, (chat, tools) in zip(is_reply, chats, strict=True):
+        for turn in (turn for turn, message in enumerate(chat) if message["role"] == "assistant"):
+            prompt = tokenizer.apply_chat_template(chat[:turn], tools=tools, add_generation_prompt=True)
+            answered = tokenizer.apply_chat_template(chat[: turn + 1], tools=tools)
+            row[len(prompt["input_ids"]) : len(answered["input_ids"])] = True
+
+    def compute_losses():
+        hidden = model.model(tokens, use_cache=False).last_hidden_state
+        logits = model.lm_head(hidden[:, :-1][is_reply[:, 1:]])
+        return torch.nn.functional.cross_entropy(logits, tokens[is_reply], reduction="none")
+
+    memorize(list(model.parameters()), compute_losses, learning_rate=1e-2)
     model.generation_config.do_sample, model.generation_config.top_k = True, 1

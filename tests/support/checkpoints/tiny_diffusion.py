@@ -12,7 +12,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from tests.support.checkpoints.weights import drawn
 
 RATE = 44_100
-# The solver's settings in stabilityai/stable-audio-open-1.0.
+# These are the solver's settings in stabilityai/stable-audio-open-1.0.
 SOLVER = {
     "solver_order": 2,
     "prediction_type": "v_prediction",
@@ -64,22 +64,25 @@ def stable_audio_of(text_encoder, transformer, vae):
     )
 
 
-def stable_audio():
-    """Narrow, but with the real length, rate and strides."""
+def stable_audio(layers=2, heads=4):
+    """Build a narrow pipeline that has the real length, sample rate and strides."""
     transformer = diffusers.StableAudioDiTModel(
         in_channels=4,
         out_channels=4,
-        num_layers=2,
+        num_layers=layers,
         attention_head_dim=8,
-        num_attention_heads=4,
-        num_key_value_attention_heads=2,
+        num_attention_heads=heads,
+        num_key_value_attention_heads=heads // 2,
         cross_attention_dim=16,
         cross_attention_input_dim=32,
         global_states_input_dim=64,
         time_proj_dim=8,
     )
     vae = diffusers.AutoencoderOobleck(
-        encoder_hidden_size=8, decoder_channels=4, decoder_input_channels=4, channel_multiples=[1, 1, 2, 2, 4]
+        encoder_hidden_size=8,
+        decoder_channels=4,
+        decoder_input_channels=4,
+        channel_multiples=[1, 1, 2, 2, 4],
     )
     return stable_audio_of(t5_encoder(), transformer, vae)
 
@@ -92,7 +95,7 @@ def stable_audio_at_real_width(layers):
 
 
 def _image_vae(**settings):
-    """Eight pixels to a latent, as the real ones have."""
+    """Build a VAE that scales by eight, as the real ones do."""
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
     return drawn(diffusers.AutoencoderKL(block_out_channels=[8] * 4, norm_num_groups=4, **blocks, **settings))
 
@@ -158,7 +161,7 @@ def pixart():
 
 
 def save_lora(make, folder, seed):
-    """A LoRA of the denoiser and of the text encoder, as diffusers' training scripts save one."""
+    """Save a LoRA of the denoiser and of the text encoder, as diffusers' training scripts do."""
     pipeline, layers = make(), {}
     denoiser = "unet" if "unet" in pipeline.components else "transformer"
     for part, targets in ((denoiser, ["to_q", "to_v"]), ("text_encoder", ["q_proj", "v_proj"])):
@@ -175,7 +178,7 @@ def saved(pipeline, folder):
 
 
 def reference(folder, **settings):
-    """diffusers' own pipeline, loaded from the checkpoint by itself."""
+    """Load the checkpoint with diffusers' own pipeline."""
     pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, **settings)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline

@@ -35,8 +35,8 @@ def export_voice(path):
     network.dec.remove_weight_norm()
     with torch.no_grad():
         for weight in network.flow.parameters():
-            weight.normal_(0, 0.1)  # the flow starts as the identity, which would hide a wrong context
-        network.dec.conv_post.weight *= 10  # as loud as speech
+            weight.normal_(0, 0.1)  # The initial flow is the identity, which would hide a wrong context.
+        network.dec.conv_post.weight *= 10  # This makes it as loud as speech.
     example = (
         torch.randint(1, 100, (1, 50)),
         torch.tensor([50]),
@@ -60,6 +60,7 @@ def export_voice(path):
     config = {
         "audio": {"sample_rate": 16_000},
         "espeak": {"voice": "en-us"},
+        "inference": {"length_scale": 2},  # A phoneme then lasts about as many frames as in a real voice.
         "num_symbols": 256,
         "num_speakers": len(SPEAKERS),
         "speaker_id_map": SPEAKERS,

@@ -63,7 +63,7 @@ def config_of(size):
             "out_sample_rate": 48_000,
         },
         "max_length": 8192,
-        "dtype": "float32",  # which is only for the makers' library: a CPU is faster in it
+        "dtype": "float32",  # Only the reference reads this, and on a CPU it is faster in float32.
     }
 
 
@@ -147,7 +147,7 @@ def vae_shapes(config):
 
 
 def _tokenizer():
-    """Llama's kind, with a few Chinese words."""
+    """Build a tokenizer like Llama's, with a few Chinese words."""
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
     merges = [("你", "好"), ("▁", "你好"), ("世", "界"), ("o", "o"), ("▁", "d")]
     tokens += [*"▁你好世界", *string.ascii_letters, *map("".join, merges)]
@@ -161,20 +161,20 @@ def _tokenizer():
 
 
 def checkpoint(folder, size="tiny", ends=True, pickled=True):
-    """Unless it `ends`, it goes on to its limit, as a benchmark needs. The published VAE is `pickled`."""
+    """Write a checkpoint. Unless it `ends`, it speaks up to its limit. The published VAE is `pickled`."""
     config = config_of(size)
     network = tensors(network_shapes(config), torch.bfloat16)
     network["stop_head.weight"] *= ends
-    network["stop_head.weight"][0] += ends / 10  # towards going on
+    network["stop_head.weight"][0] += ends / 10  # This makes it stop later.
     save(folder, config, network)
     vae = tensors(vae_shapes(config), torch.float32)
     vae["decoder.sr_bin_boundaries"] = torch.tensor(config["audio_vae_config"]["sr_bin_boundaries"]).int()
-    vae["decoder.model.9.weight_g"] /= 512  # into the range of sound
+    vae["decoder.model.9.weight_g"] /= 512  # This brings the audio to a normal level.
     for name in vae:
         if name.endswith("block.3.weight_g"):
             vae[name] /= 4
         elif name.startswith("decoder") and name.endswith("block.1.weight_g") and len(name.split(".")) == 6:
-            vae[name] *= 3  # an upsampling spreads its input thin
+            vae[name] *= 3  # Upsampling lowers the amplitude.
     if pickled:
         torch.save({"state_dict": vae}, folder / "audiovae.pth")
     else:

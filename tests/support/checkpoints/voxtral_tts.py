@@ -9,14 +9,14 @@ from tests.support.checkpoints import layouts
 from tests.support.checkpoints.layouts import (
     backbone,
     drawn,
+    meta_llama_layers,
     normed,
     scale,
     sizes_of,
     tensors,
-    terse_transformer,
 )
 
-VOICES = {"casual_female": 5, "fr_male": 7}  # and the positions of each
+VOICES = {"casual_female": 5, "fr_male": 7}  # Each voice takes this many positions of the prompt.
 _TAGS = {
     0: "<unk>",
     1: "<s>",
@@ -44,7 +44,7 @@ _KEYS = ("n_layers", "dim", "hidden_dim", "n_heads", "n_kv_heads", "head_dim")
 def params_of(size):
     tiny, lm = size == "tiny", backbone("mistral", size, 26, 3072, 9216, 32, 8, 128, vocabulary=131_072)
     sizes = dict(zip(_KEYS, sizes_of(lm), strict=True))
-    books = {"semantic_codebook_size": 128 if tiny else 8192, "acoustic_codebook_size": 21}
+    codebooks = {"semantic_codebook_size": 128 if tiny else 8192, "acoustic_codebook_size": 21}
     codec = dict(zip(_KEYS[1:], (32, 64, 4, 4, 16) if tiny else (1024, 4096, 8, 8, 128), strict=True))
     codec |= {"semantic_dim": 8 if tiny else 256, "acoustic_dim": 6 if tiny else 36, "norm_eps": 0.01}
     codec |= {"sampling_rate": 24_000, "pretransform_patch_size": 240, "attn_sliding_window_size": 16}
@@ -54,8 +54,8 @@ def params_of(size):
         "acoustic_transformer_args": sizes | {"n_layers": 3},
     }
     multimodal = {
-        "audio_model_args": books | audio,
-        "audio_tokenizer_args": books | codec | {"voice": {name: n for n, name in enumerate(VOICES)}},
+        "audio_model_args": codebooks | audio,
+        "audio_tokenizer_args": codebooks | codec | {"voice": {name: n for n, name in enumerate(VOICES)}},
     }
     return sizes | {
         "vocab_size": lm["vocab_size"],
@@ -67,20 +67,24 @@ def params_of(size):
 
 def shapes_of(params):
     audio, codec = (params["multimodal"][f"audio_{part}_args"] for part in ("model", "tokenizer"))
-    width, values, meanings = params["dim"], audio["n_acoustic_codebook"], audio["semantic_codebook_size"]
-    shapes = terse_transformer("", *(params[key] for key in _KEYS)) | {"norm.weight": (width,)}
+    width, values, semantic_size = (
+        params["dim"],
+        audio["n_acoustic_codebook"],
+        audio["semantic_codebook_size"],
+    )
+    shapes = meta_llama_layers("", *(params[key] for key in _KEYS)) | {"norm.weight": (width,)}
     shapes["mm_audio_embeddings.tok_embeddings.weight"] = (params["vocab_size"], width)
     shapes["mm_audio_embeddings.audio_codebook_embeddings.embeddings.weight"] = (
-        -(-(meanings + 2 + 23 * values) // 128) * 128,
+        -(-(semantic_size + 2 + 23 * values) // 128) * 128,
         width,
     )
-    flow = terse_transformer("", *(audio["acoustic_transformer_args"][key] for key in _KEYS))
+    flow = meta_llama_layers("", *(audio["acoustic_transformer_args"][key] for key in _KEYS))
     flow |= {
         f"{part}_projection.weight": (width, n)
         for part, n in (("input", values), ("llm", width), ("time", width))
     }
     flow |= {
-        "semantic_codebook_output.weight": (meanings + 128, width),
+        "semantic_codebook_output.weight": (semantic_size + 128, width),
         "acoustic_codebook_output.weight": (values, width),
         "norm.weight": (width,),
     }
@@ -92,12 +96,12 @@ def shapes_of(params):
         "decoder_blocks.0.conv", width, codec["semantic_dim"] + values, 3
     )
     for n in range(4):
-        decoder |= terse_transformer(
+        decoder |= meta_llama_layers(
             f"decoder_blocks.{2 * n + 1}.", 2, *(codec[key] for key in _KEYS[1:]), more=more
         )
         decoder |= normed(f"decoder_blocks.{2 * n}.conv", width, width, 4) if n else {}
-    decoder["quantizer.semantic_codebook.embedding_sum"] = (meanings, codec["semantic_dim"])
-    decoder["quantizer.semantic_codebook.cluster_usage"] = (meanings,)
+    decoder["quantizer.semantic_codebook.embedding_sum"] = (semantic_size, codec["semantic_dim"])
+    decoder["quantizer.semantic_codebook.cluster_usage"] = (semantic_size,)
     for prefix, part in (("acoustic_transformer", flow), ("audio_tokenizer", decoder)):
         shapes |= {f"{prefix}.{name}": shape for name, shape in part.items()}
     return shapes

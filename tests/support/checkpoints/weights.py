@@ -6,7 +6,7 @@ import torch
 
 
 def drawn(module, seed=0):
-    """Every tensor from a seed and its name, at a scale that keeps each layer's part in the result."""
+    """Draw each tensor from the seed and its name, at a scale at which every layer affects the result."""
     for name, tensor in module.named_parameters():
         generator = torch.Generator().manual_seed(seed + zlib.crc32(name.encode()))
         noise = torch.randn(tensor.shape, generator=generator)

@@ -1,4 +1,4 @@
-"""The two decoders: tiny, or of the sizes that the makers' classes default to."""
+"""The audio and image decoders, either tiny or at the reference implementation's default sizes."""
 
 import io
 import json
@@ -15,14 +15,14 @@ IMAGE_CODES = 64
 
 
 def drawn(shapes):
-    """A vector that is called a weight is some norm's gain."""
+    """Draw the tensors. A one-dimensional weight is a norm's gain, so it is centred on 1."""
     values = tensors(shapes, torch.float32)
     for name, tensor in values.items():
         is_gain = name.endswith(("weight", "running_var")) and tensor.ndim == 1
         if is_gain and not name.endswith("norm.weight"):
             values[name] = 1 + tensor
         elif name.endswith("_norm.scale"):
-            values[name] = 4 * tensor  # or every token would attend to all alike
+            values[name] = 4 * tensor  # Otherwise attention would be nearly uniform.
     return values
 
 
@@ -137,7 +137,7 @@ def _vocoder(config, old_spelling):
     for name, tensor in state.items():
         if name.endswith("filter"):
             state[name] = low_pass / low_pass.sum() + tensor / 4
-        elif name.endswith("original0"):  # these keep the sound within its range
+        elif name.endswith("original0"):  # These gains keep the waveform from clipping.
             state[name] = (1 + tensor / 10) * (0.8 if "resblocks" in name else 0.08 if "post" in name else 1)
         elif name.endswith("unit_emb.weight"):
             state[name] = tensor * config["unit_emb_dim"]

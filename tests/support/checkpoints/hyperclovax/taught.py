@@ -1,4 +1,4 @@
-"""A whole tiny checkpoint whose thinker has learnt a few replies by heart."""
+"""A whole tiny checkpoint, whose thinker is trained to give a few fixed replies."""
 
 import io
 import json
@@ -16,7 +16,8 @@ from omnibus_services.omni.hyperclovax.prompt import IMAGE_TOOL_CALL, read_aloud
 from omnibus_services.runtime.jobs import run_inline_for_result
 from omnibus_services.spec import ModelSpec
 from tests.support.checkpoints.hyperclovax import decoders
-from tests.support.checkpoints.hyperclovax.thinker import thinker as untaught
+from tests.support.checkpoints.hyperclovax.thinker import thinker as write_thinker
+from tests.support.checkpoints.training import memorize
 
 _LLAMA = "model.language_model."
 UNITS = [list(range(start, start + 60)) for start in (100, 300, 500, 700, 900)]
@@ -114,31 +115,25 @@ def _teach(folder):
     model = thinker.load(ModelSpec("pupil", str(folder), "cpu", "float32", stage="thinker"))
     llama, lessons = llama_of(folder), []
     for fields, reply in LESSONS:
-        whole = not reply.endswith("|>")  # one that stops at a code goes on as another does
+        whole = not reply.endswith("|>")  # A reply that ends in a code is only the start of one.
         lessons.append((prompt_of(model, fields), model.template.tokenize(reply + "<|im_end|>" * whole)))
-    # Only the words and codes that it has seen compete, and the others count as one, which is quick.
+    # To keep the softmax small, all tokens that occur in no reply share the head's last row.
     known = torch.tensor(sorted({token for _, reply in lessons for token in reply}))
     head = torch.nn.Parameter(torch.zeros(len(known) + 1, llama.config.hidden_size))
-    optimizer = torch.optim.Adam([head, *llama.model.parameters()], 1e-2, betas=(0.8, 0.95))
-    for _ in range(300):
-        optimizer.zero_grad()
-        worst = 0
-        for prompt, reply in lessons:
-            hidden = llama.model(inputs_embeds=embedded(llama, prompt, reply[:-1])).last_hidden_state[
-                0, -len(reply) :
-            ]
-            answers = torch.searchsorted(known, torch.tensor(reply))
-            losses = torch.nn.functional.cross_entropy(hidden @ head.T, answers, reduction="none")
-            forced = torch.tensor(
-                [token == model.vocabulary.row_end or token == model.vocabulary.grid_end for token in reply]
-            )
-            (losses[~forced].sum() / 100).backward()
-            worst = max(worst, losses[~forced].max().item())
-        if worst < 0.2:
-            break
-        torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1)
-        optimizer.step()
-    assert worst < 0.2, "it has not learnt them"
+    replies = torch.tensor([token for _, reply in lessons for token in reply])
+    # The engine's masks force these two tokens, so the model need not predict them.
+    is_free = (replies != model.vocabulary.row_end) & (replies != model.vocabulary.grid_end)
+    targets = torch.searchsorted(known, replies[is_free])
+
+    def predict(prompt, reply):
+        output = llama.model(inputs_embeds=embedded(llama, prompt, reply[:-1]), use_cache=False)
+        return output.last_hidden_state[0, -len(reply) :]
+
+    def compute_losses():
+        hidden = torch.cat([predict(*lesson) for lesson in lessons])[is_free]
+        return torch.nn.functional.cross_entropy(hidden @ head.T, targets, reduction="none")
+
+    memorize([head, *llama.model.parameters()], compute_losses, learning_rate=1e-2)
     llama.lm_head.weight.data[:] = head.data[-1]
     llama.lm_head.weight.data[known] = head.data[:-1]
     taught = {_LLAMA + name: tensor for name, tensor in llama.state_dict().items()}
@@ -149,5 +144,6 @@ def _teach(folder):
 
 def checkpoint(folder):
     texts = [text for _, reply in LESSONS for text in re.split(r"<\|.*?\|>", reply)]
-    _teach(untaught(folder, texts))
-    return decoders.image_decoder(decoders.audio_decoder(folder), depths=(1, 1), heads=1)
+    _teach(write_thinker(folder, texts))
+    # With patches of 2x2 latents, an image has a quarter of the tokens, and a step takes a tenth of the time.
+    return decoders.image_decoder(decoders.audio_decoder(folder), depths=(1, 1), heads=1, patchify=True)

@@ -27,9 +27,9 @@ _MARKS = ["im_start", "im_end", "endofturn", "vision_token", "vision_eol", "visi
 _MARKS += [f"vision_ratio_{ratio}" for ratio in SIZES]
 for _kind in ("audio", "image", "discrete_audio", "discrete_image"):
     _MARKS += [f"{_kind}_start", f"{_kind}_end", f"{_kind.upper()}_PAD"]
-# Those that the published config.json leaves out.
-TINY = {"siglip": (3, 48, 64), "book": (IMAGE_CODES, 24), "units": (2, 128)}
-PUBLISHED = {"siglip": (27, 1152, 4304), "book": (65_536, 1536), "units": (6, 1280)}
+# The published config.json leaves these sizes out.
+TINY = {"siglip": (3, 48, 64), "codebook": (IMAGE_CODES, 24), "units": (2, 128)}
+PUBLISHED = {"siglip": (27, 1152, 4304), "codebook": (65_536, 1536), "units": (6, 1280)}
 
 
 def _tokenizer(texts):
@@ -88,7 +88,7 @@ def _shapes_of(prefix, network, config):
 
 
 def shapes(config, sizes):
-    """Of all that is loaded, and of SigLIP's last layer and head. The other unused parts are left out."""
+    """Return the shapes of the tensors that are loaded, and of SigLIP's unused last layer and head."""
     text, audio, vision = (config[f"{part}_config"] for part in ("text", "audio", "vision"))
     width, heard = text["hidden_size"], audio["d_model"]
     found = transformer("language_model.model", *sizes_of(text))
@@ -107,7 +107,7 @@ def shapes(config, sizes):
     found |= {f"discrete_audio_model.{name}": shape for name, shape in _unit_shapes(*sizes["units"]).items()}
     found |= {
         f"discrete_vision_model.{name}": shape
-        for name, shape in _code_shapes(*sizes["siglip"], *sizes["book"]).items()
+        for name, shape in _code_shapes(*sizes["siglip"], *sizes["codebook"]).items()
     }
     return {f"model.{name}": shape for name, shape in found.items()}
 
@@ -141,7 +141,7 @@ def _code_shapes(layers, width, inner, codes, size):
 
 
 def thinker(folder, texts=()):
-    """`texts` are those that it may be taught."""
+    """Write the thinker's files. The tokenizer is trained on `texts`, so that they take few tokens."""
     tokenizer = _tokenizer(texts)
     weights = drawn(shapes(config := _config(tokenizer), TINY))
     for part in ("scale", "shift"):

@@ -10,12 +10,13 @@ from omnibus_services.voices import reference_cache
 from omnibus_services.voices.reference_cache import ReferenceCache
 from omnibus_services.voices.voice import ReferenceEncoder, Voice
 from tests.support.reference_audio import make_reference_audio
+from tests.support.tts_internals import count_waiters
 
 ANN, BOB, CAT = (make_reference_audio(8_000, seconds) for seconds in (1, 2, 3))
 
 
 class Counter(ReferenceEncoder):
-    """Its features are the sample's seconds. It can be held up, or made to fail once."""
+    """This encoder's features are the audio's length in seconds. It can be held up, or made to fail once."""
 
     sample_rate = 16_000
 
@@ -23,7 +24,7 @@ class Counter(ReferenceEncoder):
         self.model, self.encoded, self.fails = model, [], False
         self.begun, self.may_go_on = threading.Event(), threading.Event()
         self.may_go_on.set()
-        self._reference_cache = ReferenceCache(self, Scheduler())
+        self.cache = ReferenceCache(self, Scheduler())
 
     def mode(self, request, voice):
         return voice.ref_text or ""
@@ -41,7 +42,12 @@ class Counter(ReferenceEncoder):
         return self.encoded[-1]
 
     def __call__(self, file, ref_text=None):
-        return self._reference_cache.encode(SpeechRequest(input=""), Voice(sample=file, ref_text=ref_text))
+        return self.cache.encode(SpeechRequest(input=""), Voice(sample=file, ref_text=ref_text))
+
+
+async def wait_for_waiters(encoder, count):
+    while count_waiters(encoder.cache) != count:
+        await asyncio.sleep(0.01)
 
 
 async def test_a_reference_is_encoded_once_off_the_loop_and_outlives_those_who_hang_up():
@@ -50,7 +56,7 @@ async def test_a_reference_is_encoded_once_off_the_loop_and_outlives_those_who_h
     first = asyncio.create_task(encode(ANN))
     await asyncio.to_thread(encode.begun.wait)
     others = [asyncio.create_task(encode(ANN)) for _ in range(7)]
-    await asyncio.sleep(0.1)  # which would never end if the encoding held the loop
+    await wait_for_waiters(encode, 8)  # This would never end if the encoding blocked the loop.
     first.cancel()
     await asyncio.wait([first])
     encode.may_go_on.set()
@@ -63,8 +69,10 @@ async def test_a_reference_that_nobody_waits_for_any_more_is_not_encoded():
     encode.may_go_on.clear()
     first = asyncio.create_task(encode(ANN))
     await asyncio.to_thread(encode.begun.wait)
-    with pytest.raises(TimeoutError):
-        await asyncio.wait_for(encode(BOB), 0.3)
+    abandoned = asyncio.create_task(encode(BOB))
+    await wait_for_waiters(encode, 2)
+    abandoned.cancel()
+    await asyncio.wait([abandoned])
     encode.may_go_on.set()
     assert [(await voice).features for voice in (first, encode(CAT), encode(BOB))] == [1, 3, 2]
     assert encode.encoded == [1, 3, 2]
@@ -80,10 +88,12 @@ async def test_the_key_is_of_content_mode_and_model():
         Counter("other")(ANN),
     ]
     keys = [(await voice).key for voice in voices]
-    assert (keys[0] == keys[1], len(set(keys)), encode.encoded) == (True, 4, [1, 2, 1])
+    assert keys[0] == keys[1]
+    assert len(set(keys)) == 4
+    assert encode.encoded == [1, 2, 1]
 
 
-async def test_the_longest_unused_is_forgotten(monkeypatch):
+async def test_the_least_recently_used_reference_is_evicted(monkeypatch):
     monkeypatch.setattr(reference_cache, "CAPACITY", 2)
     encode = Counter()
     for file in (ANN, BOB, ANN, CAT, ANN, BOB):

@@ -1,0 +1,79 @@
+"""Every network can run as it would on a GPU: in bfloat16, without a host sync, and at its published size."""
+
+import torch
+
+from omnibus_services.engine.kvcache.attention import EagerAttention
+from tests.support.checkpoints.layouts import hollow_out_checkpoints
+from tests.support.families import VOICED_NETWORKS, Codec, each_kind, having
+from tests.support.hardware import each_device
+from tests.support.speaking import synthesize
+from tests.support.texts import EIGHT
+from tests.support.tts_internals import adapter_of, generate_mels, graph_runners_of, model_of, runners_of
+from tests.support.tts_stages import (
+    build_utterance,
+    fresh_stage,
+    load_on_meta,
+    load_stage,
+    short_request,
+    tiny_checkpoint,
+)
+
+
+@torch.inference_mode()
+def run_prefill(adapter):
+    model, prompt = model_of(adapter), build_utterance(adapter, input=EIGHT[0]).prompt
+    attention = EagerAttention(model.cache, [0], [0], len(prompt[0]))
+    return model.read(attention, *(each[None].to(model.cache.tensor.device) for each in prompt))
+
+
+@torch.inference_mode()
+def run_codec(adapter, kind):
+    codec = adapter.codec
+    if kind.codec is Codec.TOKEN2WAV:  # A vocoder turns a small error in pitch into a large one in phase.
+        return generate_mels(codec, [[0.0], [1.0], [2.0]])
+    codec.conv_state.restore(0)
+    zero = torch.tensor([0], device=codec.conv_state.placement.device)
+    frames = torch.arange(3.0 * codec.frame_width).view(1, 3, -1) % 5
+    return codec.decode(zero, zero, frames.to(zero.device))
+
+
+def relative_error(actual, exact):
+    return float((actual.float().cpu() - exact).norm() / exact.norm())
+
+
+@each_kind(VOICED_NETWORKS)
+@each_device
+async def test_in_bfloat16_the_prefill_and_the_codec_stay_near_float32(kind, device):
+    stage = load_stage(tiny_checkpoint(kind), device, "bfloat16", warm_up=True, max_batch=8, max_context=512)
+    assert (await synthesize(stage, short_request(kind))).samples.std() > 0.01
+    narrow, exact = adapter_of(stage), adapter_of(fresh_stage(kind))
+    assert relative_error(run_prefill(narrow), run_prefill(exact)) < 0.15
+    assert relative_error(run_codec(narrow, kind), run_codec(exact, kind)) < 0.15
+
+
+@each_kind(VOICED_NETWORKS)
+def test_no_graphed_pass_syncs_with_the_host(kind):
+    adapter = load_on_meta(tiny_checkpoint(kind), True, max_batch=4, max_context=512, cache_megabytes=100)
+    model, (prefill, decode, decoder) = model_of(adapter), runners_of(adapter)
+
+    def repeat(padding, count):
+        return [tensor.repeat_interleave(count, dim=0) for tensor in padding]
+
+    prefill(1, 7, *repeat(model.prefill_padding, 20))
+    rows = decode([0, 2, 3], [5, 300, 7], *repeat(model.decode_padding, 3))
+    assert rows.is_meta
+    assert rows.shape == (3, 1 + kind.step_width)
+    if kind.codec_uses_graphs:
+        frames = torch.zeros(3, 2, adapter.codec.frame_width)
+        audio = graph_runners_of(decoder)[2](torch.tensor([0, 1, 3]), torch.tensor([0, 9, 4]), frames)
+        assert audio.is_meta
+        assert audio.shape == (3, 2 * adapter.codec.frame_samples)
+
+
+@each_kind(having("billions"))
+def test_a_checkpoint_of_the_published_size_loads_strictly(monkeypatch, tmp_path, kind):
+    tensors = hollow_out_checkpoints(monkeypatch)
+    adapter = load_on_meta(kind.build(tmp_path, size="real"), graphs=False, cache_megabytes=1e4)
+    assert round(sum(tensor.numel() for _, tensor in tensors) / 1e9, 1) == kind.billions
+    assert adapter.engine.sample_rate == kind.sample_rate
+    assert adapter.capabilities.codec_frame_rate == kind.frame_rate

@@ -1,0 +1,17 @@
+import pytest
+
+from omnibus_services.tts.kokoro.phonemes import ipa_to_kokoro
+from omnibus_services.tts.kokoro.styles import blend_parts
+
+
+def test_the_weights_of_a_blend_are_normalised():
+    assert blend_parts("a(3)+b") == [("a", 0.75), ("b", 0.25)]
+
+
+@pytest.mark.parametrize("name", ["a(0)", "a+", "a(-1)+b", "a(nan)"])
+def test_a_malformed_blend_has_no_parts(name):
+    assert blend_parts(name) == []
+
+
+def test_ipa_is_respelt_in_kokoros_alphabet():
+    assert ipa_to_kokoro("tʃˈɔɪs ɡˈoʊ fˈɜːst", "en-us") == "ʧˈYs ɡˈO fˈɜɹst"

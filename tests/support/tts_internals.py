@@ -1,0 +1,79 @@
+"""Every use that the TTS tests make of a private attribute, so that a refactor breaks only this module."""
+
+import math
+
+import numpy as np
+import torch
+
+from omnibus_services.engine.codec.token2wav import DecodeChunk
+from omnibus_services.engine.kvcache.prefix_cache import PrefixCache
+from omnibus_services.runtime.jobs import Listener
+from omnibus_services.tts.cosyvoice3.codec import NO_REFERENCE
+from tests.support.processes import wait_until
+
+
+def adapter_of(stage):
+    return stage._adapter
+
+
+def model_of(adapter):
+    return adapter.engine._model
+
+
+def tokenizer_of(adapter):
+    return adapter._tokenizer
+
+
+def runners_of(adapter):
+    """Return the prefill runner, the decode runner and the codec's decoder."""
+    return adapter.engine._prefill_runner, adapter.engine._decode_runner, adapter.engine._decoder
+
+
+def graph_runners_of(runner):
+    """Return a runner's `CudaGraphRunner`s, by context length or by chunk size."""
+    return runner._graphs
+
+
+def captured_graphs_of(graph_runner):
+    return [graph for graph, _ in graph_runner._graphs.values()]
+
+
+def count_waiters(reference_cache):
+    return sum(encoding.waiters for encoding in reference_cache._pending.values())
+
+
+def clear_caches(adapter):
+    """Forget the cached prefixes and openings, and hand out the slots from the first again."""
+    adapter.engine._prefix_cache = PrefixCache(adapter.engine.num_slots)
+    adapter._opening_cache.clear()
+
+
+def allow_long_codec_passes(monkeypatch, adapter):
+    """Lift the limit of eight frames a pass that a stateful codec has on a CPU."""
+    decoder = adapter.engine._decoder
+    monkeypatch.setattr(decoder, "chunk_sizes", [2**n for n in range(8)], raising=False)
+    monkeypatch.setattr(decoder, "_max_frames", 512)
+
+
+def generate_mels(codec, frames):
+    """Run a token-to-wav codec's flow without its vocoder, and without a reference."""
+    chunk = DecodeChunk(NO_REFERENCE, np.asarray(frames), len(frames), 0, len(frames))
+    with torch.inference_mode():
+        return codec._generate_mels([chunk])[0]
+
+
+def hold_until_all_arrive(monkeypatch, stage, count):
+    """Start no request until `count` are scheduled, and then let each join the batch of those before it.
+
+    The machine's speed then has no say in which requests share a decode step.
+    """
+    model, begun = model_of(stage._adapter), []
+    real = model.begin
+
+    def begin(slot):
+        wait_until(lambda: begun or len(stage._scheduler._tasks) == count)
+        begun.append(real(slot))
+
+    monkeypatch.setattr(model, "begin", begin)
+    monkeypatch.setattr(Listener, "add_audio", lambda self, _: setattr(self, "underrun_at", math.inf))
+    monkeypatch.setattr(Listener, "buffered_seconds", 0)
