@@ -1,4 +1,6 @@
-"""Runs the modules of HyperCLOVAX's makers on tiny checkpoints. Start it with their Python.
+"""Runs OmniServe, the reference implementation of HyperCLOVAX, on tiny checkpoints.
+
+Start it with the Python of its reference environment (docs/testing.md).
 
     python omniserve.py CHECKOUT_OF_OMNISERVE FOLDER [time]
 
@@ -24,25 +26,25 @@ from safetensors.torch import load_file
 from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as qwen
 
 
-def module(folder, name):
-    """By itself, since the packages around it need servers."""
+def import_reference(folder, name):
+    """Import one module by itself, since the packages around it need servers."""
     sys.path.insert(0, str(CHECKOUT / folder))
     return import_module(name)
 
 
-def vocoder(checkpoint, name):
-    """It, and the row of its default speaker."""
-    theirs = module("decoder/audio/codec/src/audiollm/decoder/unit_bigvgan", "modules.bigvgan")
+def load_vocoder(checkpoint, name):
+    """Return the vocoder, and the row of its default speaker."""
+    reference = import_reference("decoder/audio/codec/src/audiollm/decoder/unit_bigvgan", "modules.bigvgan")
     with zipfile.ZipFile(checkpoint / "decoder/audio" / name) as archive:
-        model = theirs.BigVGAN(theirs.AttrDict(json.loads(archive.read("config.json")))).eval()
+        model = reference.BigVGAN(reference.AttrDict(json.loads(archive.read("config.json")))).eval()
         model.load_state_dict(torch.load(io.BytesIO(archive.read("g_01")))["generator"])
         return model, archive.read("spk_list.txt").decode().split().index("fkms") if model.finetune else 0
 
 
-def speech(checkpoint, units, sample):
-    sounds = module("decoder/audio/codec/src/audiollm/utils", "audio_utils")
+def decode_speech(checkpoint, units, sample):
+    sounds = import_reference("decoder/audio/codec/src/audiollm/utils", "audio_utils")
     for name in ("NCCosybigvganDecoder.mar", "NCZSCosybigvganDecoder.mar"):
-        model, row = vocoder(checkpoint, name)
+        model, row = load_vocoder(checkpoint, name)
         h, speaker = model.h, torch.tensor([[row]])
         if not h.finetune:
             sound = torch.from_numpy(sounds.hpf_normalize(sample, h.sampling_rate, sounds.VOLUME_LEVEL))[None]
@@ -51,24 +53,26 @@ def speech(checkpoint, units, sample):
         yield model.forward_with_spk_emb(torch.from_numpy(units)[None], speaker)[0][0, 0].numpy()
 
 
-def image_pipeline(checkpoint):
-    theirs, folder = module("decoder/vision/track_b", "pipeline"), checkpoint / "decoder/vision"
+def load_image_pipeline(checkpoint):
+    reference, folder = import_reference("decoder/vision/track_b", "pipeline"), checkpoint / "decoder/vision"
 
-    def part(kind, name):
+    def load_part(kind, name):
         network = kind(**json.loads((folder / name / "config.json").read_text())).eval()
         network.load_state_dict(load_file(folder / name / "diffusion_pytorch_model.safetensors"))
         return network
 
-    return theirs.VisionTokenToImagePipeline(
-        part(theirs.VisionTransformer, "transformer"),
-        part(diffusers.AutoencoderKL, "vae"),
+    return reference.VisionTokenToImagePipeline(
+        load_part(reference.VisionTransformer, "transformer"),
+        load_part(diffusers.AutoencoderKL, "vae"),
         diffusers.FlowMatchEulerDiscreteScheduler.from_pretrained(folder / "scheduler"),
-        part(theirs.VisionTokenEmbedder, "token_embedder"),
-        part(theirs.VisionTransformer, "transformer2") if (folder / "transformer2").exists() else None,
+        load_part(reference.VisionTokenEmbedder, "token_embedder"),
+        load_part(reference.VisionTransformer, "transformer2")
+        if (folder / "transformer2").exists()
+        else None,
     )
 
 
-def loaded(network, saved, prefix, unused=()):
+def load_weights(network, saved, prefix, unused=()):
     state = {name.removeprefix(prefix): tensor for name, tensor in saved.items() if name.startswith(prefix)}
     missing, spare = network.load_state_dict(state, strict=False)
     assert not spare + [name for name in missing if not name.startswith(unused)]
@@ -79,17 +83,17 @@ def project(saved, name, hidden):
     return torch.nn.functional.linear(hidden, saved[f"model.{name}.weight"], saved[f"model.{name}.bias"])
 
 
-def heard(config, saved, recording):
-    theirs = module("encoder/audio/track_b/app/model", "cosyvoice")
-    tokenizer = theirs.CosyvoiceEncoder(
-        theirs.ModelConfig(n_audio_state=128, n_audio_head=2, n_audio_layer=2)
+def encode_audio(config, saved, recording):
+    reference = import_reference("encoder/audio/track_b/app/model", "cosyvoice")
+    tokenizer = reference.CosyvoiceEncoder(
+        reference.ModelConfig(n_audio_state=128, n_audio_head=2, n_audio_layer=2)
     )
-    tokenizer = loaded(tokenizer, saved, "model.discrete_audio_model.")
+    tokenizer = load_weights(tokenizer, saved, "model.discrete_audio_model.")
     units = torch.cat([tokenizer(piece[None])[0] for piece in torch.from_numpy(recording).split(80 * 16_000)])
 
-    # Their server wraps transformers' encoder, whose own mask for Qwen2-Audio is made like this.
+    # OmniServe wraps transformers' encoder, whose own mask for Qwen2-Audio is made like this.
     encoder = transformers.Qwen2AudioEncoder(transformers.Qwen2AudioEncoderConfig(**config["audio_config"]))
-    encoder, vectors = loaded(encoder, saved, "model.audio_model."), []
+    encoder, vectors = load_weights(encoder, saved, "model.audio_model."), []
     for start in range(0, len(recording), 30 * 16_000):
         piece = recording[start : start + 30 * 16_000]
         mel = transformers.WhisperFeatureExtractor(128)(
@@ -102,19 +106,24 @@ def heard(config, saved, recording):
     return units.numpy(), project(saved, "audio_projector.fc2", inner).numpy()
 
 
-def seen(checkpoint, config, saved, pixels):
-    # For a resize that is not needed.
+def encode_image(checkpoint, config, saved, pixels):
+    # OmniServe imports torchvision only for a resize that is not needed here.
     sys.modules["torchvision"] = sys.modules["torchvision.transforms"] = MagicMock()
-    theirs, picture = module("encoder/vision/track_b/app/model", "ta_tok"), Image.fromarray(pixels)
+    reference, picture = (
+        import_reference("encoder/vision/track_b/app/model", "ta_tok"),
+        Image.fromarray(pixels),
+    )
     siglip = {"hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 3, "num_attention_heads": 16}
     transformers.SiglipConfig(vision_config=siglip | {"image_size": 384, "patch_size": 14}).save_pretrained(
         FOLDER / "siglip"
     )
     quantizer = {"name": "simvq", "args": {"codebook_size": 64, "l2_normalized": True, "stochastic": True}}
     bottleneck = {"name": "bottleneck", "args": {"bottleneck_dim": 24, "regularizer": quantizer}}
-    tokenizer = theirs.TextAlignedTokenizer(bottleneck, teacher=str(FOLDER / "siglip"))
-    tokenizer = loaded(tokenizer, saved, "model.discrete_vision_model.", ("decode", "bottleneck.out_linear"))
-    # Since the transformers that they pin, only this outer class gives the hidden states.
+    tokenizer = reference.TextAlignedTokenizer(bottleneck, teacher=str(FOLDER / "siglip"))
+    tokenizer = load_weights(
+        tokenizer, saved, "model.discrete_vision_model.", ("decode", "bottleneck.out_linear")
+    )
+    # Since the transformers that OmniServe pins, only this outer class gives the hidden states.
     outer = transformers.SiglipVisionModel(tokenizer.encoder.config).eval()
     outer.vision_model, tokenizer.encoder = tokenizer.encoder, outer
     tokenizer.set_vq_eval_deterministic()
@@ -126,7 +135,9 @@ def seen(checkpoint, config, saved, pixels):
         qwen.Qwen2_5_VLVisionConfig(**config["vision_config"])
     )
     patched = transformers.Qwen2VLImageProcessor.from_pretrained(checkpoint)(picture, return_tensors="pt")
-    vectors = loaded(encoder, saved, "model.vision_model.")(patched.pixel_values, patched.image_grid_thw)
+    vectors = load_weights(encoder, saved, "model.vision_model.")(
+        patched.pixel_values, patched.image_grid_thw
+    )
     return tokenizer.encode(square)["bottleneck_rep"][0].numpy(), project(
         saved, "mm_projector", vectors
     ).numpy()
@@ -136,11 +147,11 @@ def seen(checkpoint, config, saved, pixels):
 def main():
     inputs, results = np.load(FOLDER / "inputs.npz"), {}
     for name in ("usual", "other"):
-        results[f"{name} fixed"], results[f"{name} cloned"] = speech(
+        results[f"{name} fixed"], results[f"{name} cloned"] = decode_speech(
             FOLDER / name, inputs["units"], inputs["sample"]
         )
         for guidance in (0, 0.75):
-            pipeline = image_pipeline(FOLDER / name)
+            pipeline = load_image_pipeline(FOLDER / name)
             (picture,) = pipeline(
                 inputs["codes"], 48, 80, 7, guidance, torch.Generator().manual_seed(3)
             ).images
@@ -151,24 +162,24 @@ def main():
         load_file(checkpoint / "model.safetensors"),
     )
     for name in ("short", "long"):
-        results[f"{name} units"], results[f"{name} vectors"] = heard(config, saved, inputs[name])
-    results["seen codes"], results["seen vectors"] = seen(checkpoint, config, saved, inputs["pixels"])
+        results[f"{name} units"], results[f"{name} vectors"] = encode_audio(config, saved, inputs[name])
+    results["seen codes"], results["seen vectors"] = encode_image(checkpoint, config, saved, inputs["pixels"])
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "diffusers"))
     np.savez(FOLDER / "results.npz", **results, library=libraries)
 
 
 @torch.no_grad()
-def timed():
+def measure():
     def seconds(work, *inputs):
         started = time.perf_counter(), time.process_time()
         work(*inputs)
         return time.perf_counter() - started[0], time.process_time() - started[1]
 
-    model, _ = vocoder(FOLDER, "NCCosybigvganDecoder.mar")
+    model, _ = load_vocoder(FOLDER, "NCCosybigvganDecoder.mar")
     passes = [
         seconds(model.forward_with_spk_emb, torch.arange(n)[None], torch.tensor([[0]])) for n in (4, 300)
     ]
-    pipeline, steps = image_pipeline(FOLDER), []
+    pipeline, steps = load_image_pipeline(FOLDER), []
     for side in (8, 96):
         places = pipeline._prepare_img_ids(1, side, side, "cpu", torch.float32)
         inputs = torch.randn(1, side**2, 16 + 1536), places, torch.ones(1), torch.randn(1, 1536)
@@ -178,4 +189,4 @@ def timed():
 
 if __name__ == "__main__":
     CHECKOUT, FOLDER = map(Path, sys.argv[1:3])
-    timed() if sys.argv[3:] else main()
+    measure() if sys.argv[3:] else main()

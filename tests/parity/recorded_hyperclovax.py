@@ -1,8 +1,8 @@
-"""What the modules of HyperCLOVAX's makers give on the tiny checkpoints, in float32 on a CPU.
+"""Records OmniServe, HyperCLOVAX's reference implementation, on the tiny checkpoints in float32 on a CPU.
 
     python -m tests.parity.recorded_hyperclovax PYTHON CHECKOUT_OF_OMNISERVE
 
-records it again (docs/models/hyperclovax.md).
+docs/testing.md describes the reference environment.
 """
 
 import io

@@ -1,4 +1,4 @@
-"""The engine beside transformers, on the same checkpoints."""
+"""Compares the LLM engine with transformers, alone, in batches and with prefix reuse."""
 
 import asyncio
 import random
@@ -14,7 +14,7 @@ from omnibus.errors import SetupError
 from omnibus_services.engine.kvcache.attention import CudaGraphAttention, EagerAttention
 from omnibus_services.engine.kvcache.pool import KVCache
 from omnibus_services.engine.kvcache.sizing import size_kv_cache
-from omnibus_services.engine.layers import backbone as decoding
+from omnibus_services.engine.layers import backbone
 from omnibus_services.engine.layers.backbone import Backbone
 from omnibus_services.engine.layers.linear import linear
 from omnibus_services.engine.loading.device import Placement
@@ -23,19 +23,21 @@ from omnibus_services.engine.runner.llm_engine import LLMEngine, MediaEmbeddings
 from omnibus_services.engine.sampling import SamplingParams
 from omnibus_services.runtime.scheduler import Scheduler
 from tests.support.checkpoints import tiny_chat
+from tests.support.cuda_graphs import emulate_cuda_graphs
 from tests.support.hardware import needs_gpu
+from tests.support.pacing import wait_for_event_loop
 
-PLAIN = Placement(torch.device("cpu"), torch.float32, graphs=False)
-PADDED = replace(PLAIN, graphs=True)
-NEW = 20
+EAGER = Placement(torch.device("cpu"), torch.float32, graphs=False)
+PADDED = replace(EAGER, graphs=True)
+NEW_TOKENS = 20
 each_layout = pytest.mark.parametrize("layout", tiny_chat.LAYOUTS)
 
 
-def tokens(length, seed=0):
+def random_tokens(length, seed=0):
     return random.Random(seed).choices(range(400), k=length)
 
 
-PROMPTS = [tokens(length, length) for length in (1, 30, 34, 250, 5, 300)]
+PROMPTS = [random_tokens(length, length) for length in (1, 30, 34, 250, 5, 300)]
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +47,7 @@ def checkpoint(tmp_path_factory):
     )
 
 
-def parts(folder, placement=PLAIN):
+def load_parts(folder, placement=EAGER):
     weights = Weights(folder, placement)
     decoder = Backbone(transformers.AutoConfig.from_pretrained(folder), weights)
     head = (
@@ -57,13 +59,13 @@ def parts(folder, placement=PLAIN):
     return decoder, head
 
 
-class Writer:
-    def __init__(self, folder, placement=PLAIN, slots=6):
-        self.engine = LLMEngine(*parts(folder, placement), placement, slots, context=512)
+class Generator:
+    def __init__(self, folder, placement=EAGER, slots=6):
+        self.engine = LLMEngine(*load_parts(folder, placement), placement, slots, context=512)
         self.scheduler = Scheduler(max_running=slots)
         self.reused = []
 
-    async def __call__(self, prompt, allowed=None, new=NEW, **sampling):
+    async def __call__(self, prompt, allowed=None, new=NEW_TOKENS, **sampling):
         def job():
             with self.engine.open_sequence(
                 prompt if isinstance(prompt, Prompt) else Prompt(prompt), SamplingParams(**sampling)
@@ -77,17 +79,33 @@ class Writer:
         return [frame.token_ids[0] async for frame in self.scheduler.run(job())]
 
     def watch_passes(self):
-        """The rows and the tokens of each pass through the decoder."""
-        shapes, layers = [], self.engine._backbone.layers
-        layers.append(lambda hidden, *_: shapes.append(tuple(hidden.shape[:2])) or hidden)
+        """Return a list that receives the rows and the tokens of each pass through the backbone."""
+        shapes, loop = [], asyncio.get_running_loop()
+
+        def note_shape(hidden, *_):
+            shapes.append(tuple(hidden.shape[:2]))
+            wait_for_event_loop(loop)
+            return hidden
+
+        self.engine._backbone.layers.append(note_shape)
         return shapes
 
 
-def greedy(folder, prompt=None, **inputs):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+load_reference = cache(transformers.AutoModelForCausalLM.from_pretrained)
+
+
+@cache
+def expected_tokens(folder):
+    return [run_reference(folder, prompt) for prompt in PROMPTS]
+
+
+def run_reference(folder, prompt=None, **inputs):
+    model = load_reference(folder)
     if prompt:
         inputs["input_ids"] = torch.tensor([prompt])
-    return model.generate(**inputs, do_sample=False, max_new_tokens=NEW, eos_token_id=None)[0, -NEW:].tolist()
+    return model.generate(**inputs, do_sample=False, max_new_tokens=NEW_TOKENS, eos_token_id=None)[
+        0, -NEW_TOKENS:
+    ].tolist()
 
 
 @each_layout
@@ -102,48 +120,55 @@ def test_embeddings_give_the_hidden_states_of_transformers_unless_a_part_is_brok
 
     @torch.inference_mode()
     def error():
-        decoder, _ = parts(checkpoint(layout))
-        kept = KVCache(PLAIN, 1, 2, decoder.config.num_kv_heads, 128, decoder.config.head_dim)
+        decoder, _ = load_parts(checkpoint(layout))
+        kv_cache = KVCache(EAGER, 1, 2, decoder.config.num_kv_heads, 128, decoder.config.head_dim)
         chunks = [
-            decoder(embeddings[:, a:b], EagerAttention(kept, [0], [a], b - a))
+            decoder(embeddings[:, a:b], EagerAttention(kv_cache, [0], [a], b - a))
             for a, b in ((0, 60), (60, 99), (99, 100))
         ]
         return (torch.cat(chunks, 1) - expected).abs().max()
 
     assert error() < 1e-4
-    real = decoding._frequencies
-    monkeypatch.setattr(decoding, "_frequencies", lambda *given: (real(*given)[0] * 1.01, 1.0))
+    real = backbone._frequencies
+    monkeypatch.setattr(backbone, "_frequencies", lambda *given: (real(*given)[0] * 1.01, 1.0))
     assert error() > 1e-2
 
 
 @each_layout
-@pytest.mark.parametrize("placement", [PLAIN, PADDED], ids=["live", "padded"])
+@pytest.mark.parametrize("placement", [EAGER, PADDED], ids=["eager", "padded"])
 async def test_greedy_tokens_are_those_of_transformers_alone_and_in_a_batch(checkpoint, layout, placement):
-    expected = [greedy(checkpoint(layout), prompt) for prompt in PROMPTS]
+    expected = expected_tokens(checkpoint(layout))
     assert len({token for row in expected for token in row}) > 15
-    assert await Writer(checkpoint(layout), placement)(PROMPTS[3]) == expected[3]
-    write = Writer(checkpoint(layout), placement)
-    shapes = write.watch_passes()
-    lengths = [20, 3, 11, 20, 7, 20]  # so that rows leave the batch, and padding takes their place
-    written = await asyncio.gather(
-        *(write(prompt, new=new) for prompt, new in zip(PROMPTS, lengths, strict=True))
+    assert await Generator(checkpoint(layout), placement)(PROMPTS[3]) == expected[3]
+    generate = Generator(checkpoint(layout), placement)
+    shapes = generate.watch_passes()
+    lengths = [20, 3, 11, 20, 7, 20]  # Rows then leave the batch, and padding takes their place.
+    generated = await asyncio.gather(
+        *(generate(prompt, new=new) for prompt, new in zip(PROMPTS, lengths, strict=True))
     )
-    assert written == [row[:new] for row, new in zip(expected, lengths, strict=True)]
+    assert generated == [row[:new] for row, new in zip(expected, lengths, strict=True)]
     assert max(rows for rows, _ in shapes) > 2
+
+
+async def test_emulated_graphs_give_the_tokens_of_transformers(checkpoint, monkeypatch):
+    with emulate_cuda_graphs(monkeypatch) as graphs:
+        generate = Generator(checkpoint("qwen2"), PADDED)
+    assert await asyncio.gather(*map(generate, PROMPTS)) == expected_tokens(checkpoint("qwen2"))
+    assert sum(graph.replays for graph in graphs) > NEW_TOKENS
 
 
 async def test_padded_steps_read_buffers_whose_addresses_never_change(checkpoint, monkeypatch):
     seen, real = set(), CudaGraphAttention.__init__
 
     def note(self, cache, slots, positions, length):
-        if positions.shape[1] == 1:  # a step, and not a prompt
+        if positions.shape[1] == 1:  # This is decode, and not prefill.
             seen.add((length, slots.data_ptr(), positions.data_ptr(), cache.tensor.data_ptr()))
         real(self, cache, slots, positions, length)
 
     monkeypatch.setattr(CudaGraphAttention, "__init__", note)
-    write = Writer(checkpoint("llama"), PADDED)
-    await write(PROMPTS[1])
-    await asyncio.gather(*map(write, PROMPTS))
+    generate = Generator(checkpoint("llama"), PADDED)
+    await generate(PROMPTS[1])
+    await asyncio.gather(*map(generate, PROMPTS))
     assert sorted(length for length, *_ in seen) == [256, 512]
 
 
@@ -151,47 +176,48 @@ async def test_padded_steps_read_buffers_whose_addresses_never_change(checkpoint
 def test_a_step_reads_nothing_back_from_its_device(checkpoint, layout):
     """On the meta device, any look at a value raises."""
     meta = replace(PADDED, device=torch.device("meta"))
-    engine = LLMEngine(*parts(checkpoint(layout), meta), meta, slots=4, context=512)
+    engine = LLMEngine(*load_parts(checkpoint(layout), meta), meta, num_slots=4, context=512)
     chosen = engine._decode_runner([0, 2, 3], [5, 300, 7], torch.ones(3, 1, dtype=int), torch.ones(3, 8))
-    assert (chosen.shape, chosen.is_meta) == ((3,), True)
+    assert chosen.shape == (3,)
+    assert chosen.is_meta
 
 
 async def test_a_seed_gives_the_same_tokens_alone_and_in_a_batch(checkpoint):
-    write = Writer(checkpoint("llama"), replace(PLAIN, packed=True))
+    generate = Generator(checkpoint("llama"), replace(EAGER, packed=True))
     settings = [{"temperature": 0.8, "seed": seed} for seed in range(6)]
     settings[1] |= {"top_k": 5, "presence_penalty": 1.0}
     settings[2] |= {"top_p": 0.5, "logit_bias": {7: 3.0}}
-    alone = [await write(PROMPTS[1], **each) for each in settings]
+    alone = [await generate(PROMPTS[1], **each) for each in settings]
     assert len(set(map(tuple, alone))) == 6
-    assert await asyncio.gather(*(write(PROMPTS[1], **each) for each in settings)) == alone
+    assert await asyncio.gather(*(generate(PROMPTS[1], **each) for each in settings)) == alone
 
 
 async def test_an_overflow_fails_its_request_and_leaves_nothing_in_its_slot(checkpoint):
-    write = Writer(checkpoint("llama"), PADDED, slots=1)
-    expected = await write(PROMPTS[1])
-    write.engine._cache.tensor[0, 0, :, :, 200] = torch.nan
+    generate = Generator(checkpoint("llama"), PADDED, slots=1)
+    expected = await generate(PROMPTS[1])
+    generate.engine._cache.tensor[0, 0, :, :, 200] = torch.nan
     with pytest.raises(OmnibusError, match="overflowed"):
-        await write(PROMPTS[1])
-    assert await write(PROMPTS[1]) == expected
+        await generate(PROMPTS[1])
+    assert await generate(PROMPTS[1]) == expected
 
 
 async def test_a_mask_holds_for_its_own_request_alone(checkpoint):
-    write = Writer(checkpoint("llama"), slots=2)
-    free = await write(PROMPTS[1])
+    generate = Generator(checkpoint("llama"), slots=2)
+    free = await generate(PROMPTS[1])
     masked, beside = await asyncio.gather(
-        write(PROMPTS[1], torch.arange(416) < 3, temperature=2), write(PROMPTS[1])
+        generate(PROMPTS[1], torch.arange(416) < 3, temperature=2), generate(PROMPTS[1])
     )
     assert set(masked) <= {0, 1, 2}
-    assert [beside, *await asyncio.gather(write(PROMPTS[1]), write(PROMPTS[1]))] == [free] * 3
+    assert [beside, *await asyncio.gather(generate(PROMPTS[1]), generate(PROMPTS[1]))] == [free] * 3
 
 
-async def test_a_long_prompt_is_read_in_chunks_between_the_steps_of_others(checkpoint):
-    write = Writer(checkpoint("llama"))
-    shapes = write.watch_passes()
-    running = asyncio.create_task(write(PROMPTS[0], new=300))
+async def test_a_long_prompt_is_prefilled_in_chunks_between_the_decode_steps_of_others(checkpoint):
+    generate = Generator(checkpoint("llama"))
+    shapes = generate.watch_passes()
+    running = asyncio.create_task(generate(PROMPTS[0], new=100))
     while len(shapes) < 3:
         await asyncio.sleep(0.001)
-    await write(tokens(400))
+    await generate(random_tokens(400))
     await running
     chunks = [at for at, (_, length) in enumerate(shapes) if length > 1]
     assert [shapes[at][1] for at in chunks] == [128, 128, 128, 15]
@@ -199,44 +225,40 @@ async def test_a_long_prompt_is_read_in_chunks_between_the_steps_of_others(check
 
 
 async def test_more_requests_than_slots_wait_and_come_out_right(checkpoint):
-    write = Writer(checkpoint("qwen2"), slots=2)
-    assert await asyncio.gather(*map(write, PROMPTS)) == [
-        greedy(checkpoint("qwen2"), prompt) for prompt in PROMPTS
-    ]
+    generate = Generator(checkpoint("qwen2"), slots=2)
+    assert await asyncio.gather(*map(generate, PROMPTS)) == expected_tokens(checkpoint("qwen2"))
 
 
 async def test_a_prefix_is_reused_from_an_earlier_turn_and_from_another_chat(checkpoint):
-    write, first = Writer(checkpoint("qwen2")), tokens(100)
-    second = [*first, *await write(first), *tokens(9, seed=1)]
-    other = first[:30] + tokens(20, seed=2)
+    generate, first = Generator(checkpoint("qwen2")), random_tokens(100)
+    second = [*first, *await generate(first), *random_tokens(9, seed=1)]
+    other = first[:30] + random_tokens(20, seed=2)
     for prompt in (other, second):
-        assert await write(prompt) == greedy(checkpoint("qwen2"), prompt)
-    assert write.reused == [0, 30, 100 + NEW - 1]
+        assert await generate(prompt) == run_reference(checkpoint("qwen2"), prompt)
+    assert generate.reused == [0, 30, 100 + NEW_TOKENS - 1]
 
 
-async def test_media_are_part_of_what_a_prefix_is_known_by(checkpoint):
-    write, text = Writer(checkpoint("llama")), tokens(200)
+async def test_media_are_part_of_a_prefixs_cache_key(checkpoint):
+    generate, text = Generator(checkpoint("llama")), random_tokens(200)
     table = transformers.AutoModel.from_pretrained(checkpoint("llama")).embed_tokens.weight.detach()
     for seed in (1, 2, 1):
         sound = torch.randn(70, 64, generator=torch.Generator().manual_seed(seed))
         embeddings = torch.cat([table[text[:100]], sound, table[text[170:]]])
-        written = await write(Prompt(text, [MediaEmbeddings(100, sound, digest=bytes([seed]))]))
-        assert written == greedy(checkpoint("llama"), inputs_embeds=embeddings[None])
-    assert write.reused == [0, 100, 199]
+        generated = await generate(Prompt(text, [MediaEmbeddings(100, sound, digest=bytes([seed]))]))
+        assert generated == run_reference(checkpoint("llama"), inputs_embeds=embeddings[None])
+    assert generate.reused == [0, 100, 199]
 
 
 def test_the_cache_is_sized_to_the_memory(checkpoint):
-    decoder, _ = parts(checkpoint("llama"))  # 512 bytes a token
-    assert size_kv_cache(decoder.config, PLAIN, 16, 1000, megabytes=2.6, shrink=False) == (4, 1000)
-    assert size_kv_cache(decoder.config, PLAIN, 16, 32_768, megabytes=40, shrink=True) == (8, 8192)
+    decoder, _ = load_parts(checkpoint("llama"))  # A token takes 512 bytes.
+    assert size_kv_cache(decoder.config, EAGER, 16, 1000, megabytes=2.6, shrink=False) == (4, 1000)
+    assert size_kv_cache(decoder.config, EAGER, 16, 32_768, megabytes=40, shrink=True) == (8, 8192)
     with pytest.raises(SetupError, match=r"holds 488 tokens\. Set max_context"):
-        size_kv_cache(decoder.config, PLAIN, 16, 1000, megabytes=0.5, shrink=False)
+        size_kv_cache(decoder.config, EAGER, 16, 1000, megabytes=0.5, shrink=False)
 
 
 @needs_gpu
 @each_layout
 async def test_graphs_give_the_tokens_of_transformers(checkpoint, layout):
-    write = Writer(checkpoint(layout), replace(PADDED, device=torch.device("cuda", 0)))
-    assert await asyncio.gather(*map(write, PROMPTS)) == [
-        greedy(checkpoint(layout), prompt) for prompt in PROMPTS
-    ]
+    generate = Generator(checkpoint(layout), replace(PADDED, device=torch.device("cuda", 0)))
+    assert await asyncio.gather(*map(generate, PROMPTS)) == expected_tokens(checkpoint(layout))

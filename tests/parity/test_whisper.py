@@ -1,22 +1,22 @@
-"""The transcriber stage beside transformers, on whisper-tiny."""
+"""Compares the transcriber stage with transformers and with known speech, on whisper-tiny."""
 
 import asyncio
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 import pytest
-import transformers
 
 from omnibus import Client
 from omnibus.transcripts import Transcript
+from omnibus_services.engine.runner.model_runner import DecodeRunner
 from omnibus_services.registry import family_of
+from omnibus_services.runtime import scheduler
 from omnibus_services.spec import ModelSpec
 from omnibus_services.transcriber.whisper import adapter
-from omnibus_services.transcriber.whisper.decoding import WindowDecoder
 from tests.support.hardware import each_device
+from tests.support.pacing import wait_for_event_loop
 from tests.support.recordings import hum, said, saved
-from tests.support.sound import word_error_rate, words_of
+from tests.support.sound import load_whisper_pipeline, word_error_rate, words_of
 from tests.support.texts import EIGHT, PARAGRAPH
 
 pytestmark = pytest.mark.real_weights
@@ -32,54 +32,58 @@ def stage():
     return load()
 
 
-@cache
-def peer():
-    return transformers.pipeline(
-        "automatic-speech-recognition", MODEL, device="cpu", generate_kwargs={"num_beams": 1}
-    )
-
-
-def theirs(samples, **settings):
-    return peer()(samples, generate_kwargs={"num_beams": 1}, **settings)
+def run_reference(samples, **settings):
+    return load_whisper_pipeline()(samples, generate_kwargs={"num_beams": 1}, **settings)
 
 
 async def transcribe(stage, samples, **fields):
     return await Transcript.of(await stage.accept({"file": saved(samples, subtype="FLOAT"), **fields}, None))
 
 
-async def test_clips_share_steps_and_give_the_text_of_transformers(stage, monkeypatch):
-    clips, rows, real = [said(text) for text in EIGHT[:4]], [], WindowDecoder._decode_step
-    expected = [theirs(clip)["text"].strip() for clip in clips]
-    monkeypatch.setattr(
-        stage._transcriber._decoder._decode_runner,
-        "_run",
-        lambda batch, *inputs: (
-            rows.append(len(batch.slots)) or real(stage._transcriber._decoder, batch, *inputs)
-        ),
-    )
-    assert (await transcribe(stage, clips[0])).text == expected[0]
-    assert [
-        result.text for result in await asyncio.gather(*(transcribe(stage, clip) for clip in clips))
-    ] == expected
+@pytest.fixture(scope="module")
+def clips():
+    """Three clips leave one row of padding in a bucket of four."""
+    return [said(text) for text in EIGHT[:3]]
+
+
+@pytest.fixture(scope="module")
+def expected_texts(clips):
+    return [run_reference(clip)["text"].strip() for clip in clips]
+
+
+async def transcribe_together(stage, clips, **fields):
+    """Return each clip's text. All are accepted first, so that none has finished before the last arrives."""
+    streams = [await stage.accept({"file": saved(clip, subtype="FLOAT"), **fields}, None) for clip in clips]
+    return [transcript.text for transcript in await asyncio.gather(*map(Transcript.of, streams))]
+
+
+async def test_the_text_equals_transformers_alone_and_in_a_batch(stage, clips, expected_texts, monkeypatch):
+    rows, decode, loop = [], DecodeRunner.__call__, asyncio.get_running_loop()
+
+    def count_rows(self, slots, *inputs):
+        rows.append(len(slots))
+        wait_for_event_loop(loop)
+        return decode(self, slots, *inputs)
+
+    monkeypatch.setattr(DecodeRunner, "__call__", count_rows)
+    monkeypatch.setattr(scheduler, "OFFLINE_DEADLINE_SECONDS", 60)  # Jobs then take turns at any speed.
+    assert (await transcribe(stage, clips[0])).text == expected_texts[0]
+    assert await transcribe_together(stage, clips) == expected_texts
     assert max(rows) > 1
 
 
 @each_device
-async def test_padded_steps_give_the_same(stage, monkeypatch, device):
+async def test_padded_decode_steps_give_the_same_text(clips, expected_texts, monkeypatch, device):
     real = adapter.choose_placement
     monkeypatch.setattr(
         adapter, "choose_placement", lambda *given, **more: replace(real(*given, **more), graphs=True)
     )
-    padded, clips = load(device, "float32"), [said(text) for text in EIGHT[:3]]
-    results = [
-        await asyncio.gather(*(transcribe(each, clip, timestamp_granularities=["word"]) for clip in clips))
-        for each in (stage, padded)
-    ]
-    assert [result.text for result in results[0]] == [result.text for result in results[1]]
+    texts = await transcribe_together(load(device, "float32"), clips, timestamp_granularities=["word"])
+    assert texts == expected_texts
 
 
 async def test_segments_have_the_times_of_transformers(stage):
-    expected = theirs(said(PARAGRAPH), return_timestamps=True)["chunks"]
+    expected = run_reference(said(PARAGRAPH), return_timestamps=True)["chunks"]
     segments = (await transcribe(stage, said(PARAGRAPH), timestamp_granularities=["segment"])).segments
     assert len(segments) > 1
     assert [segment["text"] for segment in segments] == [chunk["text"] for chunk in expected]

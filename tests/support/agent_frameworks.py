@@ -77,7 +77,7 @@ async def with_pipecat():
 async def with_livekit(model):
     settings = {"base_url": f"{URL}/v1", "api_key": KEY}
     speaker = livekit.TTS(model=model, **settings)
-    async with speaker.synthesize(LONG) as stream:  # an agent is interrupted by closing it
+    async with speaker.synthesize(LONG) as stream:  # An agent interrupts it by closing it.
         await anext(stream)
         before = await asyncio.to_thread(running)
     await asyncio.sleep(1)
@@ -90,7 +90,7 @@ async def with_livekit(model):
 
 async def main():
     results = {"pipecat": await with_pipecat()}
-    for model in ("gpt-4o-mini-tts", "tts-1"):  # the first as events, the second as bytes
+    for model in ("gpt-4o-mini-tts", "tts-1"):  # The first streams events, and the second bytes.
         results[f"livekit-{model}"] = await with_livekit(model)
     (FOLDER / "results.json").write_text(json.dumps(results))
 

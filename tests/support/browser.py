@@ -1,20 +1,20 @@
 """The playground in headless Chromium, with a microphone that plays a file."""
 
 import os
-import shutil
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-import pytest
 from playwright.async_api import async_playwright, expect
+
+from tests.support.tools import require_tool
 
 _FLAGS = [
     "--disable-background-networking",
     "--use-fake-ui-for-media-stream",
     "--use-fake-device-for-media-stream",
 ]
-# Notes the seconds of each piece that the page plays.
-_EAVESDROP = """
+# This script records the duration of each chunk that the page plays.
+_RECORD_PLAYBACK = """
 window.played = [];
 const start = AudioBufferSourceNode.prototype.start;
 AudioBufferSourceNode.prototype.start = function (at) {
@@ -27,10 +27,8 @@ expect.set_options(timeout=90_000)
 
 @asynccontextmanager
 async def playground(url, microphone=None, **settings):
-    """It fails at an error in the page, and at a request to anywhere else."""
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        assert not os.environ.get("CI"), ".ci/run installs Chromium"
-        pytest.skip("Chromium is not installed")
+    """Open the page. Fail on an error in it, or on a request to any other address."""
+    (chromium,) = require_tool("Chromium")
     flags = [*_FLAGS, *([f"--use-file-for-fake-audio-capture={microphone}%noloop"] if microphone else [])]
     faults = []
     async with async_playwright() as playwright:
@@ -40,7 +38,7 @@ async def playground(url, microphone=None, **settings):
         page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
         page.on("request", lambda to: to.url.startswith((url, "blob:", "data:")) or faults.append(to.url))
-        await page.add_init_script(_EAVESDROP)
+        await page.add_init_script(_RECORD_PLAYBACK)
         await page.goto(url)
         yield page
         await browser.close()
@@ -57,7 +55,17 @@ async def panel_of(page, name):
     return page.get_by_role("tabpanel", name=name)
 
 
+async def seed_requests(page, *routes):
+    """Add a seed to the page's JSON requests to these routes, since the page has no field for one."""
+
+    async def add_seed(route):
+        await route.continue_(post_data=route.request.post_data_json | {"seed": 1})
+
+    for path in routes:
+        await page.route(f"**{path}", add_seed)
+
+
 async def screenshot(page, name):
-    """Into the folder that SCREENSHOTS names, if it is set."""
+    """Save a screenshot into the folder that SCREENSHOTS names, if it is set."""
     if folder := os.environ.get("SCREENSHOTS"):
         await page.screenshot(path=Path(folder, f"{name}.png"), full_page=True)

@@ -4,6 +4,7 @@ Imports are nine tenths of a short process's CPU time. A fork is still a real pr
 signals, output and exit status, but it has read the environment too late for a library that is preloaded.
 """
 
+import logging
 import multiprocessing
 import os
 import runpy
@@ -27,7 +28,10 @@ def _run_module(module, arguments, cwd, environment, stdout, stderr):
     os.environ.update(environment)
     sys.argv = [module, *arguments]
     sys.modules.pop(module, None)  # Otherwise runpy warns that a preloaded module runs twice.
-    runpy.run_module(module, run_name="__main__")
+    try:
+        runpy.run_module(module, run_name="__main__")
+    finally:
+        logging.shutdown()  # A fork skips the exit handlers, and this one flushes the log.
 
 
 class Fork:

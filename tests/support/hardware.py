@@ -1,4 +1,4 @@
-"""What a test may need that not every machine has."""
+"""Marks for tests that need a GPU or a checkpoint that not every machine has."""
 
 from functools import reduce
 
@@ -17,7 +17,7 @@ def needs_gpu(test):
 
 
 def cached(repository, file):
-    """The marks for a checkpoint that is gated, or too large for a test to download."""
+    """Return the marks for a checkpoint that is gated, or too large for a test to download."""
     present = isinstance(try_to_load_from_cache(repository, file), str)
     skip = pytest.mark.skipif(not present, reason=f"needs {repository} in the cache: serve it once")
     return [pytest.mark.real_weights, pytest.mark.timeout(3600), skip]

@@ -1,4 +1,4 @@
-"""Recordings as people's tools save them."""
+"""Makes test audio, in the containers that recording tools write."""
 
 import asyncio
 import io
@@ -43,11 +43,11 @@ def _piper():
 
 @cache
 def said(text, rate=16_000):
-    """The text in Piper's voice, the same each time."""
+    """Return the text in Piper's voice, with the same samples each time."""
 
     async def speak():
         frames = await _piper().accept({"input": text, "seed": 1, "sample_rate": rate}, None)
         return np.concatenate([frame.samples async for frame in frames if isinstance(frame, Audio)])
 
-    with ThreadPoolExecutor(1) as thread:  # the test may have a loop of its own
+    with ThreadPoolExecutor(1) as thread:  # The test may have an event loop of its own.
         return thread.submit(asyncio.run, speak()).result()

@@ -1,4 +1,4 @@
-"""Listening to results: words, length and pitch."""
+"""Measures the words, length and pitch of audio."""
 
 import io
 import re
@@ -22,31 +22,34 @@ def read_wav(data):
 
 
 def pitch(samples, rate):
-    """The median fundamental of the voiced 40 ms stretches, by autocorrelation."""
+    """Return the median fundamental of the voiced 40 ms stretches, by autocorrelation."""
     size, found = rate // 25, []
     for start in range(0, len(samples) - size, size):
         piece = samples[start : start + size]
-        likeness = np.correlate(piece, piece, "full")[size - 1 :]
-        lag = rate // 500 + np.argmax(likeness[rate // 500 : rate // 70])
-        if likeness[0] > 1e-3 * size and likeness[lag] > 0.6 * likeness[0]:
-            before, peak, after = likeness[lag - 1 : lag + 2]  # the true peak lies between samples
+        correlation = np.correlate(piece, piece, "full")[size - 1 :]
+        lag = rate // 500 + np.argmax(correlation[rate // 500 : rate // 70])
+        if correlation[0] > 1e-3 * size and correlation[lag] > 0.6 * correlation[0]:
+            before, peak, after = correlation[lag - 1 : lag + 2]  # The true peak lies between samples.
             found.append(rate / (lag + (before - after) / (2 * (before - 2 * peak + after))))
     return np.median(found)
 
 
 @cache
-def _whisper():
+def load_whisper_pipeline():
+    """Load transformers' own Whisper, which shares no code with the product's transcriber."""
     from transformers import pipeline
 
     return pipeline("automatic-speech-recognition", "openai/whisper-tiny", device="cpu")
 
 
+@cache
 def transcribe(data, audio_format="wav"):
+    """Return the words in a file. Any length up to 30 s costs about the same, so join short clips."""
     resampler = av.AudioResampler("flt", "mono", 16_000)
     with _open(data, audio_format) as container:
         frames = [out for frame in [*container.decode(audio=0), None] for out in resampler.resample(frame)]
     samples = np.concatenate([frame.to_ndarray()[0] for frame in frames])
-    return _whisper()(samples, generate_kwargs={"language": "en", "num_beams": 1})["text"]
+    return load_whisper_pipeline()(samples, generate_kwargs={"language": "en", "num_beams": 1})["text"]
 
 
 def words_of(text):
@@ -58,7 +61,7 @@ def word_error_rate(said, heard):
 
 
 def decode(data, audio_format):
-    """A file as FFmpeg's decoders read it: samples of [channels, n], and their rate."""
+    """Decode a file with FFmpeg, and return its samples as [channels, n] and their rate."""
     resampler = av.AudioResampler("fltp")
     with _open(data, audio_format) as container:
         frames = [out for frame in container.decode(audio=0) for out in resampler.resample(frame)]

@@ -10,17 +10,17 @@ def test_streams_in_any_chunks_attend_as_in_one_pass_however_often_their_rings_w
     chunks, generator = [1, 3, 9, 1, 7, 2], torch.Generator().manual_seed(0)
     queries = torch.randn(2, sum(chunks), 4, 8, generator=generator)
     new, slopes = torch.randn(2, sum(chunks), 2, 2, 8, generator=generator), torch.arange(4) / 10
-    places = torch.arange(sum(chunks))
-    ago = places[:, None] - places
+    positions = torch.arange(sum(chunks))
+    ago = positions[:, None] - positions
     mask = torch.where((ago >= 0) & (ago < window), -slopes[:, None, None] * ago, -torch.inf)
     whole = torch.nn.functional.scaled_dot_product_attention(
         queries.transpose(1, 2), *new.permute(2, 0, 3, 1, 4), mask, enable_gqa=True
     )
-    tails, slots = [torch.zeros(3, window, 2, 2, 8)], torch.tensor([2, 0])
+    ring_buffers, slots = [torch.zeros(3, window, 2, 2, 8)], torch.tensor([2, 0])
     parts = [
-        SlidingWindowAttention(tails, slots, span.expand(2, -1), slopes, can_sync).attend(
+        SlidingWindowAttention(ring_buffers, slots, span.expand(2, -1), slopes, can_sync).attend(
             0, queries[:, span], new[:, span], window
         )
-        for span in places.split(chunks)
+        for span in positions.split(chunks)
     ]
     torch.testing.assert_close(torch.cat(parts, 1), whole.transpose(1, 2).flatten(2))

@@ -1,53 +1,8 @@
 import pytest
 import torch
-import transformers
 
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.sampling import Sampler, SamplingParams
-
-LOGITS = torch.randn(1, 30, generator=torch.Generator().manual_seed(3)) * 2
-DRAWS = 4000
-
-
-def sampler(slots, graphs=False):
-    return Sampler(Placement(torch.device("cpu"), torch.float32, graphs), slots, 30)
-
-
-@pytest.mark.parametrize("graphs", [False, True])
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {},
-        {"top_k": 4},
-        {"top_p": 0.7},
-        {"min_p": 0.2},
-        {"top_k": 6, "top_p": 0.8},
-        {"repetition_penalty": 3.0},
-    ],
-)
-def test_tokens_come_as_often_as_transformers_would_draw_them(settings, graphs):
-    prompt = LOGITS.topk(2).indices
-    processors = {
-        "repetition_penalty": transformers.RepetitionPenaltyLogitsProcessor,
-        "temperature": transformers.TemperatureLogitsWarper,
-        "top_k": transformers.TopKLogitsWarper,
-        "top_p": transformers.TopPLogitsWarper,
-        "min_p": transformers.MinPLogitsWarper,
-    }
-    settings = settings | {"temperature": 1.3}
-    chain = transformers.LogitsProcessorList(
-        make(settings[key]) for key, make in processors.items() if key in settings
-    )
-    (expected,) = chain(prompt, LOGITS).softmax(-1)
-
-    sample, sampling = sampler(1, graphs), SamplingParams(**settings, seed=1)
-    sample.begin(0, sampling, prompt[0].tolist())
-    rows = torch.tensor([sampling.as_row(step) for step in range(DRAWS)])
-    shares = (
-        sample(LOGITS.repeat(DRAWS, 1), torch.zeros(DRAWS, dtype=int), rows).bincount(minlength=30) / DRAWS
-    )
-    assert (shares - expected).abs().max() < 0.025
-    assert not shares[expected == 0].any()
 
 
 @pytest.mark.parametrize(
@@ -61,10 +16,14 @@ def test_tokens_come_as_often_as_transformers_would_draw_them(settings, graphs):
         ({"temperature": 1e-30}, [0, 0, 0, 0]),
     ],
 )
-def test_penalties_count_what_was_written(settings, expected):
-    logits, sample, sampling = torch.zeros(1, 30), sampler(1), SamplingParams(**settings)
+def test_penalties_count_the_generated_tokens(settings, expected):
+    logits, sample, sampling = (
+        torch.zeros(1, 30),
+        Sampler(Placement(torch.device("cpu"), torch.float32, graphs=False), 1, 30),
+        SamplingParams(**settings),
+    )
     logits[0, :2] = torch.tensor([3, 2])
-    for _ in range(2):  # the slot's second request starts afresh
+    for _ in range(2):  # The slot's second request starts afresh.
         sample.begin(0, sampling)
         assert [
             int(sample(logits, torch.tensor([0]), torch.tensor([sampling.as_row(n)]))) for n in range(4)

@@ -17,58 +17,62 @@ def once(operation, argument, key=None):
     yield Text(text=str((yield Call(operation, argument, key))))
 
 
-async def texts(scheduler, job, listener=None):
+async def collect_texts(scheduler, job, listener=None):
     return [frame.text async for frame in scheduler.run(job, listener)]
 
 
-async def together(jobs, delay=0.05):
+async def run_together(jobs, **settings):
     """Run jobs that all arrive while the device is busy, so that the scheduler has the choice."""
-    scheduler, busy, free = Scheduler(), threading.Event(), threading.Event()
-    blocker = asyncio.create_task(texts(scheduler, once(lambda _: (busy.set(), free.wait()), None)))
+    scheduler, busy, free = Scheduler(**settings), threading.Event(), threading.Event()
+    blocker = asyncio.create_task(collect_texts(scheduler, once(lambda _: (busy.set(), free.wait()), None)))
     await asyncio.to_thread(busy.wait)
-    tasks = [asyncio.create_task(texts(scheduler, *job)) for job in jobs]
-    await asyncio.sleep(delay)
+    tasks = [asyncio.create_task(collect_texts(scheduler, *job)) for job in jobs]
+    await asyncio.sleep(0.05)
     free.set()
     await blocker
     return await asyncio.gather(*tasks, return_exceptions=True)
 
 
-def holding(seconds):
+def make_listener(seconds):
     listener = Listener()
     listener.add_audio(seconds)
     return listener
 
 
-async def order_of(listeners):
+async def record_order(listeners, **settings):
     order = []
-    await together([(once(order.append, name), listener) for name, listener in listeners.items()])
+    await run_together(
+        [(once(order.append, name), listener) for name, listener in listeners.items()], **settings
+    )
     return order
 
 
 async def test_a_new_stream_goes_after_those_running_dry_and_before_those_with_plenty():
     listeners = {
-        "plenty": holding(60),
+        "plenty": make_listener(60),
         "new": Listener(),
         "newer": Listener(),
-        "low": holding(0.4),
-        "dry": holding(0),
+        "low": make_listener(0.4),
+        "dry": make_listener(0),
     }
-    assert await order_of(listeners) == ["dry", "low", "new", "newer", "plenty"]
+    assert await record_order(listeners) == ["dry", "low", "new", "newer", "plenty"]
 
 
 async def test_a_new_stream_does_not_wait_for_ever(monkeypatch):
     monkeypatch.setattr(scheduling, "MAX_START_DELAY_SECONDS", 0.01)
-    assert await order_of({"low": holding(0.4), "new": Listener()}) == ["new", "low"]
+    assert await record_order({"low": make_listener(60), "new": Listener()}, headroom=120) == ["new", "low"]
 
 
-async def test_jobs_without_a_listener_take_turns():
+async def test_jobs_without_a_listener_take_turns(monkeypatch):
+    # No call overruns this on a busy machine.
+    monkeypatch.setattr(scheduling, "OFFLINE_DEADLINE_SECONDS", 60)
     order = []
 
     def steps(name):
         for _ in range(3):
             yield Call(order.append, name)
 
-    await together([(steps("a"),), (steps("b"),)])
+    await run_together([(steps("a"),), (steps("b"),)])
     assert "".join(order) == "ababab"
 
 
@@ -84,16 +88,16 @@ async def test_audio_fills_the_listeners_buffer_at_the_requests_speed():
 async def test_calls_are_batched_by_operation_and_key_up_to_the_limit():
     batches = []
     double = Batched(lambda numbers: batches.append(numbers) or [2 * n for n in numbers], 3, stateless=True)
-    results = await together([(once(double, n, key=n == 1),) for n in range(6)])
+    results = await run_together([(once(double, n, key=n == 1),) for n in range(6)])
     assert results == [[str(2 * n)] for n in range(6)]
     assert batches == [[0, 2, 3], [1], [4, 5]]
 
 
-@pytest.mark.parametrize(("stateless", "failed"), [(True, [False, True, False]), (False, [True] * 3)])
+@pytest.mark.parametrize(("stateless", "failed"), [(True, [1]), (False, [0, 1, 2])])
 async def test_one_bad_member_fails_alone_unless_the_operation_has_state(stateless, failed):
     invert = Batched(lambda numbers: [1 / n for n in numbers], 8, stateless)
-    results = await together([(once(invert, n),) for n in (1, 0, 2)])
-    assert [isinstance(result, ZeroDivisionError) for result in results] == failed
+    results = await run_together([(once(invert, n),) for n in (1, 0, 2)])
+    assert [n for n, result in enumerate(results) if isinstance(result, ZeroDivisionError)] == failed
 
 
 async def test_a_job_pauses_while_its_frames_are_not_taken_and_is_closed_on_the_device_thread():
@@ -108,7 +112,9 @@ async def test_a_job_pauses_while_its_frames_are_not_taken_and_is_closed_on_the_
 
     async with aclosing(Scheduler().run(endless())) as frames:
         await anext(frames)
-        await asyncio.sleep(0.2)
+        while len(steps) < scheduling.MAX_UNSENT:
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(0.2)  # The job would run on during this if it could.
         assert steps == ["device-0"] * scheduling.MAX_UNSENT
     assert closed_on == ["device-0"]
 
@@ -119,37 +125,39 @@ async def test_a_waiting_job_leaves_the_device_to_others():
     def waiting():
         yield Text(text=(yield Wait(answer.get)))
 
-    waiter = asyncio.create_task(texts(scheduler, waiting()))
-    assert await texts(scheduler, once(len, "abc")) == ["3"]
+    waiter = asyncio.create_task(collect_texts(scheduler, waiting()))
+    assert await collect_texts(scheduler, once(len, "abc")) == ["3"]
     answer.put_nowait("at last")
     assert await waiter == ["at last"]
 
 
 async def test_threads_run_jobs_side_by_side():
     scheduler, meeting = Scheduler(threads=2), threading.Barrier(2)
-    results = await asyncio.gather(*(texts(scheduler, once(meeting.wait, 5)) for _ in range(2)))
+    results = await asyncio.gather(*(collect_texts(scheduler, once(meeting.wait, 60)) for _ in range(2)))
     assert sorted(results) == [["0"], ["1"]]
 
 
 async def test_every_job_is_closed_wherever_a_cancellation_finds_it():
     scheduler, rng, opened, closed = Scheduler(threads=2), np.random.default_rng(0), [], []
+    loop = asyncio.get_running_loop()
 
-    def job():
+    def job(number, cancel_at):
         opened.append(1)
         try:
-            for _ in range(20):
-                yield Call(time.sleep, 0.0002)
-                yield Wait(lambda: asyncio.sleep(0))
-                yield Text(text="")
+            cycle = [Call(time.sleep, 0.0002), Wait(lambda: asyncio.sleep(0)), Text(text="")]
+            for position, item in enumerate(cycle * 4):
+                if position == cancel_at:
+                    loop.call_soon_threadsafe(tasks[number].cancel)
+                yield item
         finally:
             closed.append(1)
 
-    tasks = [asyncio.create_task(texts(scheduler, job())) for _ in range(200)]
-    for task in tasks:
-        asyncio.get_running_loop().call_later(rng.uniform(0, 0.3), task.cancel)
+    tasks = [asyncio.create_task(collect_texts(scheduler, job(n, rng.integers(14)))) for n in range(200)]
+    for task in tasks[::10]:  # These are cancelled as soon as they are queued.
+        loop.call_soon(task.cancel)
     await asyncio.wait(tasks)
     assert len(closed) == len(opened) > 100
-    assert await texts(scheduler, once(len, "ab")) == ["2"]
+    assert await collect_texts(scheduler, once(len, "ab")) == ["2"]
 
 
 async def test_a_failed_batch_frees_what_it_held_before_its_members_are_tried():
@@ -163,7 +171,7 @@ async def test_a_failed_batch_frees_what_it_held_before_its_members_are_tried():
         raise MemoryError
 
     operation = Batched(greedy, 8, stateless=True)
-    assert await together([(once(operation, n),) for n in range(2)]) == [["True"], ["True"]]
+    assert await run_together([(once(operation, n),) for n in range(2)]) == [["True"], ["True"]]
 
 
 async def test_a_finished_job_ends_while_anothers_call_holds_the_device():
@@ -181,7 +189,7 @@ async def test_a_finished_job_ends_while_anothers_call_holds_the_device():
     async with aclosing(scheduler.run(job())) as frames:
         await anext(frames)
         await asyncio.to_thread(reported.wait)
-        blocker = asyncio.create_task(texts(scheduler, once(free.wait, 10)))
+        blocker = asyncio.create_task(collect_texts(scheduler, once(free.wait, 60)))
         await asyncio.sleep(0.05)
         assert [frame.type async for frame in frames] == ["text"] * 4 + ["end"]
     free.set()
@@ -193,12 +201,13 @@ async def test_jobs_beyond_the_limit_wait_their_turn():
 
     def job(name):
         inside.add(name)
+        yield Wait(lambda: asyncio.sleep(0))  # The other jobs arrive during this.
         yield Call(time.sleep, 0.02)
         most.append(len(inside))
         inside.remove(name)
         yield Text(text=name)
 
-    assert await asyncio.gather(*(texts(scheduler, job(name)) for name in "abcde")) == [
+    assert await asyncio.gather(*(collect_texts(scheduler, job(name)) for name in "abcde")) == [
         [name] for name in "abcde"
     ]
     assert max(most) == 2
@@ -212,5 +221,5 @@ async def test_quick_calls_do_not_each_wait_for_a_slow_one(monkeypatch):
         for _ in range(calls):
             yield Call(lambda _: (order.append(name), time.sleep(seconds)), None)
 
-    await together([(job("slow", 0.5, 2),), (job("quick", 0, 5),)])
+    await run_together([(job("slow", 0.5, 2),), (job("quick", 0, 5),)])
     assert order == ["slow", *["quick"] * 5, "slow"]

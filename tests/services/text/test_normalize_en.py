@@ -62,5 +62,5 @@ READINGS = {
 
 
 @pytest.mark.parametrize("written", READINGS)
-def test_it_is_read_as_a_person_would(written):
+def test_written_english_is_normalised_to_its_spoken_form(written):
     assert normalize_english(written) == READINGS[written]

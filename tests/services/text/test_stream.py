@@ -8,7 +8,7 @@ from omnibus.text import MAX_SENTENCE_CHARACTERS, TextSplitter
 from omnibus_services.tts.script import Script
 
 
-def sentences(text, pieces=None, language=None):
+def split_sentences(text, pieces=None, language=None):
     script, found = Script(text, next_input=object() if pieces is not None else None, language=language), []
     inputs = iter([*(Input(text=piece) for piece in pieces or ()), Input(last=True)])
     while True:
@@ -37,12 +37,15 @@ def sentences(text, pieces=None, language=None):
 )
 def test_sentences_end_where_a_reader_would_end_them(expected):
     text = " ".join(expected)
-    assert sentences(text) == sentences("", pieces=text) == expected
+    assert split_sentences(text) == split_sentences("", pieces=text) == expected
 
 
 def test_other_scripts_blank_lines_and_control_characters():
-    assert sentences("你好。再见！") == ["你好。", "再见！"]
-    assert sentences("Title\r\n\r\nA wrapped\r\nline with\x00a NUL") == ["Title", "A wrapped line with a NUL"]
+    assert split_sentences("你好。再见！") == ["你好。", "再见！"]
+    assert split_sentences("Title\r\n\r\nA wrapped\r\nline with\x00a NUL") == [
+        "Title",
+        "A wrapped line with a NUL",
+    ]
 
 
 def test_an_arabic_comma_ends_a_clause_and_no_number():
@@ -53,16 +56,16 @@ def test_an_arabic_comma_ends_a_clause_and_no_number():
 
 def test_code_and_titles_stay_whole():
     text = "Gen. Lee wrote `<b>` and `a_*` in Vol. 2 of it."
-    assert sentences(text, language="en") == ["General Lee wrote <b> and a_* in volume two of it."]
+    assert split_sentences(text, language="en") == ["General Lee wrote <b> and a_* in volume two of it."]
 
 
 def test_a_terminals_colours_are_not_read():
-    assert sentences("\x1b[32mIt is 7℃\x1b[0m", language="en") == ["It is seven degrees Celsius"]
+    assert split_sentences("\x1b[32mIt is 7℃\x1b[0m", language="en") == ["It is seven degrees Celsius"]
 
 
 def test_a_long_sentence_is_cut_at_a_clause():
     clause = "word " * 59 + "end,"
-    assert sentences(f"{clause} {clause}") == [clause, clause]
+    assert split_sentences(f"{clause} {clause}") == [clause, clause]
 
 
 def test_no_letter_is_lost_however_the_text_arrives():
@@ -93,15 +96,15 @@ def test_no_letter_is_lost_however_the_text_arrives():
     for _ in range(300):
         text = "".join(generator.choices(tokens, k=generator.randrange(30)))
         size = generator.randrange(1, 40)
-        whole = sentences(text)
+        whole = split_sentences(text)
         assert list(filter(str.isalnum, "".join(whole))) == list(filter(str.isalnum, text))
         assert all(len(sentence) <= MAX_SENTENCE_CHARACTERS for sentence in whole)
-        assert sentences("", [text[at : at + size] for at in range(0, len(text), size)]) == whole
+        assert split_sentences("", [text[at : at + size] for at in range(0, len(text), size)]) == whole
 
 
 def test_the_limit_holds_for_text_that_comes_in_pieces():
     with pytest.raises(OmnibusError, match="100000"):
-        sentences("", ["word " * 1000] * 21)
+        split_sentences("", ["word " * 1000] * 21)
 
 
 MARKDOWN = """# Trip plan
@@ -141,12 +144,12 @@ def test_markdown_loses_its_signs_and_none_of_its_words(line_end):
         "print(done)",
         "[note]: last words",
     ]
-    assert sentences(text, language="en") == sentences("", pieces=text, language="en") == expected
+    assert split_sentences(text, language="en") == split_sentences("", pieces=text, language="en") == expected
 
 
 def test_only_english_has_its_numbers_spelt_out_and_normalising_can_be_off():
-    assert sentences("**3** Äpfel", language="de") == ["3 Äpfel"]
-    assert sentences("**3** apples") == ["**3** apples"]
+    assert split_sentences("**3** Äpfel", language="de") == ["3 Äpfel"]
+    assert split_sentences("**3** apples") == ["**3** apples"]
 
 
 def test_no_text_breaks_the_normaliser_or_loses_its_words():
@@ -168,4 +171,4 @@ def test_no_text_breaks_the_normaliser_or_loses_its_words():
     ]
     for _ in range(2000):
         text = "".join(generator.choices(signs, k=generator.randrange(12)))
-        assert "zebra" in " ".join(sentences(f"A {text} zebra", language="en")), text
+        assert "zebra" in " ".join(split_sentences(f"A {text} zebra", language="en")), text

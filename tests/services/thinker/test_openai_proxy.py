@@ -1,4 +1,4 @@
-"""What other servers send that a second Omnibus does not."""
+"""The proxy against responses that other servers send, and that a second Omnibus would not."""
 
 import json
 import threading
@@ -23,17 +23,17 @@ class Upstream(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def relayed():
-    async def relayed(*chunks):
+def relay():
+    async def relay(*chunks):
         server.chunks = chunks
         thinker = load(ModelSpec("far", f"http://127.0.0.1:{server.server_port}/v1", options={"model": "m"}))
         request = ChatRequest.parse({"messages": [{"role": "user", "content": "Hi"}]})
         return [frame async for frame in await thinker.answer(request)][:-1]
 
     with HTTPServer(("127.0.0.1", 0), Upstream) as server:
-        relayed.server = server
+        relay.server = server
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield relayed
+        yield relay
         server.shutdown()
 
 
@@ -41,10 +41,10 @@ def chunk(finish_reason=None, **delta):
     return {"choices": [{"delta": delta, "finish_reason": finish_reason}]}
 
 
-async def test_reasoning_in_the_text_and_calls_without_an_index_are_sorted_out(relayed):
+async def test_reasoning_in_the_text_and_calls_without_an_index_are_sorted_out(relay):
     pieces = [{"id": "a", "function": {"name": "f"}}, {"function": {"arguments": "{}"}}]
     pieces += [{"id": "b", "function": {"name": "g", "arguments": "{}"}}]
-    *texts, calls = await relayed(
+    *texts, calls = await relay(
         chunk(content="<thi"), chunk(content="nk>Hm</think> Yes <"), chunk("tool_calls", tool_calls=pieces)
     )
     assert [(frame.text, frame.reasoning) for frame in texts] == [("Yes ", "Hm"), ("<", None)]
@@ -62,15 +62,15 @@ async def test_reasoning_in_the_text_and_calls_without_an_index_are_sorted_out(r
         ({"error": "secret"}, 500, "See the worker's log"),
     ],
 )
-async def test_a_failure_is_no_answer(relayed, last, status, says):
+async def test_an_upstream_failure_is_an_error(relay, last, status, says):
     with pytest.raises(OmnibusError, match=says) as caught:
-        await relayed(chunk(content="Well"), last)
+        await relay(chunk(content="Well"), last)
     assert caught.value.status == status
 
 
-async def test_the_key_comes_from_the_environment_and_never_from_the_url(relayed, monkeypatch):
+async def test_the_key_comes_from_the_environment_and_never_from_the_url(relay, monkeypatch):
     monkeypatch.setenv("THINKER_API_KEY", "mine")
-    await relayed(chunk("stop"))
-    assert relayed.server.key == "Bearer mine"
+    await relay(chunk("stop"))
+    assert relay.server.key == "Bearer mine"
     with pytest.raises(SetupError, match="Take the credentials out"):
-        load(ModelSpec("far", f"http://me:secret@127.0.0.1:{relayed.server.server_port}/v1"))
+        load(ModelSpec("far", f"http://me:secret@127.0.0.1:{relay.server.server_port}/v1"))

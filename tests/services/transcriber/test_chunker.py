@@ -25,7 +25,7 @@ def test_a_small_file_of_hours_is_refused_before_any_of_it_is_decoded(monkeypatc
     assert (refused.value.status, refused.value.param) == (413, "file")
 
 
-def test_one_whose_packets_understate_it_is_refused_at_the_limit(monkeypatch):
+def test_a_file_whose_packets_understate_its_length_is_refused_at_the_limit(monkeypatch):
     monkeypatch.setattr(chunker, "is_longer_than", lambda *_: False)
     monkeypatch.setattr(chunker, "MAX_SECONDS", 100)
     recording = chunker.AudioChunker(silence(3))

@@ -29,8 +29,8 @@ def decode_tokens(placement):
 
 
 @each_device
-def test_replayed_steps_write_what_live_ones_do(device, monkeypatch):
+def test_padded_steps_give_the_tokens_of_eager_ones(device, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    live = decode_tokens(Placement(torch.device("cpu"), torch.float32, graphs=False))
-    assert len(set(live)) > 10
-    assert decode_tokens(Placement(torch.device(device), torch.float32, graphs=True)) == live
+    eager = decode_tokens(Placement(torch.device("cpu"), torch.float32, graphs=False))
+    assert len(set(eager)) > 10
+    assert decode_tokens(Placement(torch.device(device), torch.float32, graphs=True)) == eager

@@ -18,7 +18,7 @@ class CudaGraphRunner:
     def __init__(
         self, run: Callable[..., Tensor], padding: Sequence[Tensor], buckets: Sequence[int], pool: Any = None
     ) -> None:
-        """`padding_row` has one row of each input. Graphs that never run at once can share a `pool`."""
+        """`padding` has one row of each input. Graphs that never run at once can share a `pool`."""
         self._run = run
         self._padding = padding
         self.pool = pool

@@ -1,0 +1,126 @@
+"""Piper's default voice, served by a worker behind a gateway."""
+
+import asyncio
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from omnibus import Audio
+from tests.support.piper_library import load_library_voice
+from tests.support.processes import sync_http
+from tests.support.recordings import saved
+from tests.support.sound import pitch, read_wav, samples_of, transcribe, word_error_rate
+from tests.support.texts import EIGHT, SENTENCE, SHORT
+
+pytestmark = pytest.mark.real_weights
+
+RATE = 22_050
+
+
+def request_for(text, **fields):
+    return {"input": text, "seed": 3, **fields}
+
+
+async def speak(http, site, text, **fields):
+    return (await http.post(site.front.speech, json=request_for(text, **fields))).raise_for_status().content
+
+
+@pytest.fixture(scope="module")
+def alone(shared_site):
+    """Return a WAV file of each of the eight texts, spoken one at a time."""
+    return [
+        sync_http.post(shared_site.front.speech, json=request_for(text)).raise_for_status().content
+        for text in EIGHT
+    ]
+
+
+def join_samples(wavs):
+    return np.concatenate([read_wav(wav)[0] for wav in wavs])
+
+
+async def test_chunks_grow_from_a_short_first_one(client):
+    async with client.speak("piper", SENTENCE) as frames:
+        lengths = [frame.seconds async for frame in frames if isinstance(frame, Audio)]
+    assert lengths[0] < 0.35
+    assert max(lengths) > 3 * lengths[0]
+
+
+async def test_a_seed_fixes_the_audio_and_none_varies_it(client):
+    heard = [await samples_of(client.speak("piper", "Hello.", seed=seed)) for seed in (-7, -7, 0, None, None)]
+    assert np.array_equal(heard[0], heard[1])
+    assert len({samples.tobytes() for samples in heard}) == 4
+
+
+async def test_eight_texts_at_once_give_the_same_bytes_as_alone(shared_site, http, alone):
+    assert await asyncio.gather(*(speak(http, shared_site, text) for text in EIGHT)) == alone
+
+
+def test_the_speech_is_intelligible(alone):
+    # Whisper costs the same for anything that fits its 30 s window.
+    heard = " ".join(transcribe(saved(join_samples(half), RATE)) for half in (alone[:4], alone[4:]))
+    assert word_error_rate(" ".join(EIGHT), heard) <= 0.15
+    assert word_error_rate(" ".join(reversed(EIGHT)), heard) > 0.5
+
+
+def test_the_speech_has_the_length_and_pitch_of_piper_tts(alone):
+    chunks = load_library_voice("piper").synthesize(" ".join(EIGHT))
+    ours, expected = join_samples(alone), np.concatenate([chunk.audio_float_array for chunk in chunks])
+    assert {read_wav(wav)[1] for wav in alone} == {RATE}
+    assert len(ours) == pytest.approx(len(expected), rel=0.05)
+    assert pitch(ours, RATE) == pytest.approx(pitch(expected, RATE), rel=0.05)
+
+
+each_conversion = pytest.mark.parametrize(("speed", "rate"), [(1.5, 16_000), (0.75, 48_000)])
+
+
+@pytest.fixture(scope="module")
+def plain(shared_site):
+    return read_wav(sync_http.post(shared_site.front.speech, json=request_for(SENTENCE)).content)[0]
+
+
+@each_conversion
+async def test_speed_and_sample_rate_keep_the_words_and_the_pitch(shared_site, http, plain, speed, rate):
+    """A shorter sentence has too few voiced stretches for a steady median pitch."""
+    wav = await speak(http, shared_site, SENTENCE, speed=speed, sample_rate=rate)
+    samples, actual_rate = read_wav(wav)
+    assert actual_rate == rate
+    assert len(samples) / rate == pytest.approx(len(plain) / RATE / speed, rel=0.01)
+    assert pitch(samples, rate) == pytest.approx(pitch(plain, RATE), rel=0.05)
+    assert word_error_rate(SENTENCE, transcribe(wav)) <= 0.15
+
+
+@each_conversion
+async def test_concurrent_conversions_give_the_same_bytes(shared_site, http, speed, rate):
+    wav, *again = await asyncio.gather(
+        *(speak(http, shared_site, SHORT, speed=speed, sample_rate=rate) for _ in range(3))
+    )
+    assert again == [wav, wav]
+
+
+@pytest.mark.parametrize("text", ["a\x00b", "你好", "٣", "ª", "<speak>&amp;</speak>", "\x01 5S [[a"])
+async def test_odd_text_is_spoken_without_a_fault(shared_site, http, text):
+    assert len(read_wav(await speak(http, shared_site, text))[0]) > 2000
+
+
+ARENA_PROGRAM = """
+import numpy, psutil
+from omnibus_services.tts.piper import sessions
+
+arena, process, peaks = sessions._shared_arena(), psutil.Process(), []
+before = process.memory_info().rss
+for blocks in (2, 3, 2, 3):
+    with arena.in_use():
+        held = [arena._zeros.run(None, {"count": numpy.array([15 << 20])}) for _ in range(blocks)]
+        peaks.append(process.memory_info().rss - before)
+        del held
+print(min(peaks), process.memory_info().rss - before)
+"""
+
+
+def test_the_arena_keeps_only_its_first_block():
+    """It runs in a new process, since this one's heap has free pages that would hide the blocks."""
+    peak, after = map(int, subprocess.check_output([sys.executable, "-c", ARENA_PROGRAM]).split())
+    assert peak > 40e6
+    assert after < 30e6
