@@ -38,7 +38,7 @@ class Outcome:
     kind: str
     started: float
     ended: float
-    result: str  # whole, failed, hung or wrong
+    result: str  # This is whole, failed, hung or wrong.
 
 
 class Run:
@@ -55,17 +55,17 @@ class Run:
         }
         self.gateways = self.parts["gateway"]
         self.http = httpx.AsyncClient(timeout=None, limits=httpx.Limits(max_keepalive_connections=0))
-        self.chance = random.Random(0)
+        self.rng = random.Random(0)
         self.outcomes = []
-        self.expected = {}  # the digest of each request's whole reply
-        # For each voice: its acknowledged sample, and later tries that failed.
+        self.expected = {}  # This maps each request to the digest of its whole reply.
+        # A voice may hold its acknowledged sample, or one from a later upload that failed.
         self.possible = defaultdict(set)
         self.acknowledged = set()
         self.recoveries = defaultdict(list)
-        self.rolling = []  # (start, end)
-        self._sample, self._takes = saved(hum(7, 48_000), 48_000), count()  # of two chunks
+        self.rolling = []  # Each rolling restart adds its start and its end.
+        self._sample, self._upload_numbers = saved(hum(7, 48_000), 48_000), count()
 
-    async def noted(self, kind, work):
+    async def record(self, kind, work):
         started = time.monotonic()
         try:
             result = "whole" if await asyncio.wait_for(work, HANG_SECONDS) else "wrong"
@@ -81,14 +81,14 @@ class Run:
             delivery
         ]
         audio = (await self.http.post(gateway.speech, json=body)).raise_for_status().content
-        if body.get("stream_format") == "sse":  # the pieces' sizes follow the load
+        if body.get("stream_format") == "sse":  # The chunks' sizes depend on the load.
             pieces = [part.partition(b'"')[0] for part in audio.split(b'"audio": "')[1:]]
             audio = b"".join(pieces) + bytes([b"speech.audio.done" in audio])
         digest = hashlib.sha256(audio).digest()
         return self.expected.setdefault((text, delivery), digest) == digest
 
     async def upload(self, gateway, name):
-        sample = self._sample[:-4] + next(self._takes).to_bytes(4)
+        sample = self._sample[:-4] + next(self._upload_numbers).to_bytes(4)
         self.possible[name].add(digest := hashlib.sha256(sample).digest())
         form = {"data": {"name": name, "consent": "given"}, "files": {"audio_sample": sample}}
         (await self.http.post(f"{gateway.url}/v1/audio/voices", **form)).raise_for_status()
@@ -112,20 +112,20 @@ class Run:
         async def listener():
             while not stop.is_set():
                 request = (
-                    self.chance.choice(self.gateways),
-                    self.chance.choice(texts),
-                    self.chance.randrange(3),
+                    self.rng.choice(self.gateways),
+                    self.rng.choice(texts),
+                    self.rng.randrange(3),
                 )
-                await self.noted("speech", self.speak(*request))
-                await asyncio.sleep(self.chance.uniform(0.2, 1.5))
+                await self.record("speech", self.speak(*request))
+                await asyncio.sleep(self.rng.uniform(0.2, 1.5))
 
         async def uploader(names):
             async with Client(self.cluster.url("editor")) as client:
                 while not stop.is_set():
-                    name = self.chance.choice(names)
+                    name = self.rng.choice(names)
                     if name in self.acknowledged:
-                        await self.noted("voice", self.check(client, name))
-                    await self.noted("upload", self.upload(self.chance.choice(self.gateways), name))
+                        await self.record("voice", self.check(client, name))
+                    await self.record("upload", self.upload(self.rng.choice(self.gateways), name))
                     await asyncio.sleep(0.5)
 
         await asyncio.gather(
@@ -133,13 +133,13 @@ class Run:
         )
 
     async def full_service(self, text):
-        """Until speech and an upload have worked through each gateway, in one round."""
+        """Wait until speech and an upload have worked through each gateway, in one round."""
         async with asyncio.timeout(120):
             while not all(
                 await asyncio.gather(
-                    *(self.noted("speech", self.speak(gateway, text, 1)) for gateway in self.gateways * 2),
+                    *(self.record("speech", self.speak(gateway, text, 1)) for gateway in self.gateways * 2),
                     *(
-                        self.noted("upload", self.upload(gateway, f"probe{gateway.port}"))
+                        self.record("upload", self.upload(gateway, f"probe{gateway.port}"))
                         for gateway in self.gateways
                     ),
                 )
@@ -172,7 +172,7 @@ class Run:
             self.rolling.append((began, time.monotonic()))
 
     async def caught_up(self):
-        """One part at a time: the next fault waits until the bucket has its three copies again."""
+        """Wait until the bucket has its three copies again."""
         async with asyncio.timeout(120):
             while True:
                 await asyncio.sleep(1)
@@ -185,7 +185,7 @@ class Run:
                         return
 
     async def faults(self, plan, seconds, down_seconds):
-        """Each of `plan` once, and then on until the time is up. Gives the counts that must be 0."""
+        """Cycle through `plan`, at least once, until the time is up. Return the counts that must be 0."""
         texts = EIGHT[:3] if self.model == "piper" else ["a b", "a slow b slow", "slow " * 5]
         await self.full_service(texts[0])
         for text, delivery in product(texts, range(3)):
@@ -249,7 +249,7 @@ async def moving(cluster, _):
     for node in (0, 1):
         cluster.stand_in("tone", "--max-jobs", 1, nats=cluster.url("stack", node))
     gateway, waits = cluster.gateway(), {False: [], True: []}
-    await asyncio.sleep(5)  # for the queue to elect its leaders
+    await asyncio.sleep(5)  # The queue has to elect its leaders.
     async with Client(cluster.nats) as client:
         for one_full in (False, True) * 5:
             async with AsyncExitStack() as blocking:
@@ -269,26 +269,26 @@ async def moving(cluster, _):
 
 async def memory(cluster, _):
     run, words = Run(cluster, "piper"), " ".join(EIGHT).split()
-    chance = run.chance
+    rng = run.rng
 
     async def one():
-        gateway, roll = chance.choice(run.gateways), chance.random()
+        gateway, roll = rng.choice(run.gateways), rng.random()
         body = {
             "model": "piper",
-            "input": " ".join(chance.choices(words, k=chance.choice([1, 2, 3, 5, 12]))),
-            "response_format": chance.choice([name for name in FORMATS if name != "mulaw"]),
-            "speed": chance.choice([1, 1, 0.8, 1.5]),
-            "sample_rate": chance.choice([None, 16_000, 48_000]),
-        } | chance.choice(DELIVERIES)
+            "input": " ".join(rng.choices(words, k=rng.choice([1, 2, 3, 5, 12]))),
+            "response_format": rng.choice([name for name in FORMATS if name != "mulaw"]),
+            "speed": rng.choice([1, 1, 0.8, 1.5]),
+            "sample_rate": rng.choice([None, 16_000, 48_000]),
+        } | rng.choice(DELIVERIES)
         if roll < 0.05:
-            await run.upload(gateway, f"v{chance.randrange(10)}")
+            await run.upload(gateway, f"v{rng.randrange(10)}")
         elif roll < 0.1:
-            await run.http.get(gateway.url + chance.choice(["/v1/audio/voices", "/metrics", "/v1/models"]))
+            await run.http.get(gateway.url + rng.choice(["/v1/audio/voices", "/metrics", "/v1/models"]))
         elif roll < 0.2:
-            wrong = {chance.choice(["voice", "model", "speed"]): f"wrong{roll}"}
+            wrong = {rng.choice(["voice", "model", "speed"]): f"wrong{roll}"}
             assert (await run.http.post(gateway.speech, json=body | wrong)).is_client_error
         elif roll < 0.3:
-            with suppress(httpx.TimeoutException):  # a hang-up
+            with suppress(httpx.TimeoutException):  # The timeout is a hang-up.
                 await run.http.post(gateway.speech, json=body, timeout=0.03)
         else:
             (await run.http.post(gateway.speech, json=body)).raise_for_status()

@@ -43,7 +43,7 @@ def user(content):
 
 
 async def timed(work):
-    await asyncio.sleep(0.3)  # the other side's threads spin for a while after a run
+    await asyncio.sleep(0.3)  # The other side's threads spin for a while after a run.
     started = time.perf_counter()
     result = await work if asyncio.iscoroutine(work) else work()
     return time.perf_counter() - started, result
@@ -77,7 +77,7 @@ class Bench:
                 if line.startswith("data: {"):
                     yield json.loads(line.removeprefix("data: "))["choices"][0]["delta"]
 
-    async def said(self, text, seed=1):
+    async def speak(self, text, seed=1):
         return (
             await self.post("audio/speech", json={"input": text, "sample_rate": 16_000, "seed": seed})
         ).content
@@ -89,7 +89,7 @@ class Bench:
         written = self.model.generate(**inputs.to(DEVICE), do_sample=False, **limits)
         return written[:, inputs["input_ids"].shape[1] :].tolist()
 
-    def hear(self, wav):
+    def transcribe(self, wav):
         return self.listener(read_wav(wav)[0], generate_kwargs={"num_beams": 1})["text"].strip()
 
     async def idle(self):
@@ -163,7 +163,7 @@ class Bench:
         )
 
     async def whisper(self):
-        clips = [await self.said(text) for text in EIGHT]
+        clips = [await self.speak(text) for text in EIGHT]
 
         async def ours(clip):
             return (await self.post("audio/transcriptions", files={"file": clip})).json()["text"]
@@ -171,11 +171,11 @@ class Bench:
         async def in_turn():
             return [await ours(clip) for clip in clips]
 
-        self.hear(clips[0])
+        self.transcribe(clips[0])
         rounds = [
             [
                 await timed(side)
-                for side in (lambda: list(map(self.hear, clips)), in_turn(), together(map(ours, clips)))
+                for side in (lambda: list(map(self.transcribe, clips)), in_turn(), together(map(ours, clips)))
             ]
             for _ in range(self.flags.rounds)
         ]
@@ -196,11 +196,11 @@ class Bench:
     async def spoken(self):
         voice, rounds, gaps = library(), [], 0
         for seed in range(self.flags.rounds + 1):
-            wav = await self.said(QUESTION, seed)  # a recording that the pipeline does not remember
-            length = self.three_sentences([user(self.hear(wav))])
+            wav = await self.speak(QUESTION, seed)  # The pipeline has no cached transcript of a new seed.
+            length = self.three_sentences([user(self.transcribe(wav))])
 
             def in_turn(wav=wav, length=length):
-                (tokens,) = self.generate([[user(self.hear(wav))]], max_new_tokens=length)
+                (tokens,) = self.generate([[user(self.transcribe(wav))]], max_new_tokens=length)
                 next(iter(voice.synthesize(self.tokenizer.decode(tokens, skip_special_tokens=True))))
 
             _, heard = await timed(self.answer_aloud(wav, length))

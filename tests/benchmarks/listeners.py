@@ -11,7 +11,7 @@ from omnibus.playback import Playback
 @dataclass
 class Heard:
     requested_at: float = field(default_factory=time.perf_counter)
-    pieces: list = field(default_factory=list)  # (arrival, seconds of audio)
+    pieces: list = field(default_factory=list)  # Each piece has its arrival time and its seconds of audio.
 
     def note(self, seconds):
         self.pieces.append((time.perf_counter(), seconds))
@@ -37,7 +37,7 @@ class Heard:
 
 
 async def listen(port, model, text, **fields):
-    """One request over a new connection. A bare socket, to leave the cores to the server."""
+    """Make one request over a new connection. It uses a bare socket, to leave the cores to the server."""
     heard = Heard()
     body = json.dumps({"model": model, "input": text, "response_format": "pcm", **fields}).encode()
     reader, writer = await asyncio.open_connection("127.0.0.1", port)

@@ -1,6 +1,8 @@
-"""HyperCLOVAX's decoders on a CPU, beside their makers' modules, on random weights of the default sizes.
+"""Measures HyperCLOVAX's decoders on a CPU against OmniServe's, on random weights of the default sizes.
 
 .venv/bin/python -m tests.benchmarks.omni PYTHON CHECKOUT_OF_OMNISERVE [--blocks 2]
+
+docs/testing.md describes the reference environment.
 """
 
 import argparse
@@ -29,7 +31,7 @@ async def arriving():
 
 
 async def speech(client, worker):
-    """Its first audio, and the worker's processor time."""
+    """Return the time to first audio, and the worker's processor time."""
     heard, before = Heard(), worker.cpu_seconds
     async with client.run("audio-decoder", "model", {}, more=arriving()) as frames:
         async for frame in frames:
@@ -40,7 +42,7 @@ async def speech(client, worker):
 
 
 async def vision_step(client):
-    """The first step, which also pays for what is done once."""
+    """Time the first step, which also pays for what is done once."""
     started = time.perf_counter()
     async with client.run("image-decoder", "model", {"codes": [0] * 729, "guidance_scale": 0}) as frames:
         assert isinstance(await anext(frames), Progress)

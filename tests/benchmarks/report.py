@@ -1,4 +1,4 @@
-"""The benchmarks' table."""
+"""Prints a benchmark's results as a Markdown table."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Stable Audio beside diffusers' own pipeline, on random weights: python -m tests.benchmarks.sound
+"""Measures Stable Audio against diffusers' pipeline, on random weights: python -m tests.benchmarks.sound
 
 On a CPU: the real widths with four transformer layers, in float32. On a GPU: the real size, in float16.
 With --small: a narrow model, and every measure.
@@ -93,12 +93,12 @@ class Bench:
             Client(self.site.nats) as client,
             client.sound("sound", TEXT, num_inference_steps=100) as long,
         ):
-            await anext(long)  # a step has just begun, which is the worst time to arrive
+            await anext(long)  # A step has just begun, which is the worst time to arrive.
             reading = asyncio.create_task(drain(long))
             beside, _ = await self.ours(**short)
             assert not reading.done(), "the long sound ended first"
             reading.cancel()
-        await self.ours(num_inference_steps=1, audio_length=0.1)  # by when the long one has stopped
+        await self.ours(num_inference_steps=1, audio_length=0.1)  # After this, the long one has stopped.
         after, _ = await self.ours(**short)
         compare("10 steps during 100, to the same alone", beside, (before + after) / 2, "s", 2.5)
 
@@ -112,7 +112,7 @@ class Bench:
         def decode_whole():
             return self.peer.vae.decode(latents).sample[..., :clip].float().cpu()
 
-        if ON_GPU:  # cuDNN sets itself up for each shape
+        if ON_GPU:  # cuDNN sets itself up for each shape.
             decode_whole(), run_inline(model.decode(latents, 0, clip))
         ours, theirs = cost(lambda: run_inline(model.decode(latents, 0, clip))), cost(decode_whole)
         compare("Decoding 5 s: time", ours[0], theirs[0], "s", 0.25)
@@ -126,7 +126,7 @@ async def drain(frames):
 
 
 def cost(work):
-    """Its seconds, and the megabytes that it adds at its peak."""
+    """Return the work's seconds, and the megabytes that it adds at its peak."""
 
     def resident(kind):
         return int(re.search(rf"{kind}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
@@ -134,7 +134,7 @@ def cost(work):
     if ON_GPU:
         torch.cuda.reset_peak_memory_stats()
     else:
-        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
     before, started = torch.cuda.memory_allocated() if ON_GPU else resident("VmRSS"), time.perf_counter()
     work()
     seconds, peak = (

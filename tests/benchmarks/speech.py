@@ -1,4 +1,4 @@
-"""Omnibus through HTTP, beside the piper-tts library on the same voice and the same cores.
+"""Measures Omnibus through HTTP against the piper-tts library, on the same voice and the same cores.
 
 .venv/bin/python -m tests.benchmarks.speech [--streams N] [MEASURE ...]
 """
@@ -62,7 +62,7 @@ def library_speaks(voice, texts, threads):
 
     with ThreadPoolExecutor(threads) as pool:
         results = list(pool.map(speak, texts))
-    time.sleep(0.3)  # its threads spin for a while after a run
+    time.sleep(0.3)  # Its threads spin for a while after a run.
     return results
 
 
@@ -135,16 +135,16 @@ class Benchmark:
         )
 
     def random_arrivals(self):
-        chance = random.Random(0)
+        rng = random.Random(0)
         kinds = [SENTENCE, PARAGRAPH, SHORT, *EIGHT[:3], f"{SHORT} {SENTENCE}"]
         mean_seconds = sum(heard.seconds for heard in self.ours(kinds)) / len(kinds)
         capacity = self.capacity or audio_per_second(self.ours([PARAGRAPH] * 12, 6))
 
-        # A Poisson process, given its count: so the load is 60% in every run, not only on average.
+        # This is a Poisson process given its count, so the load is 60% in every run, not only on average.
         duration = self.streams * mean_seconds / (0.6 * capacity)
 
         async def arrive(text):
-            await asyncio.sleep(chance.uniform(0, duration))
+            await asyncio.sleep(rng.uniform(0, duration))
             return await listen(self.gateway.port, "piper", text)
 
         async def run():
@@ -182,7 +182,7 @@ class Benchmark:
                     with suppress(av.FFmpegError, ValueError):
                         if name == "pcm" or decode(data, name)[0].size:
                             break
-            time.sleep(0.3)  # for the cancelled job's last window
+            time.sleep(0.3)  # This lets the cancelled job finish its last chunk.
             return took
 
         names = ("pcm", "mp3", "opus", "aac")
@@ -196,7 +196,7 @@ class Benchmark:
         report("First decodable audio, after pcm's", ours, "", ms(worst), "40 ms", worst <= 0.04)
 
     def relay(self):
-        """A model that costs nothing, through HTTP and then called in this process."""
+        """Time a model that costs nothing, through HTTP and then in this process."""
 
         async def pair(stage):
             served = (await listen(self.gateway.port, "tone", "word")).first_audio

@@ -21,7 +21,7 @@ RAMP_SECONDS = 5
 
 
 async def one_round(site, streams, frame_seconds, seconds):
-    """Gives the share with no gap, and while all play, each part's cores and megabytes."""
+    """Return the share of streams with no gap, and each process's cores and megabytes while all play."""
 
     async def listener(number):
         await asyncio.sleep(RAMP_SECONDS * number / streams)
@@ -43,7 +43,7 @@ async def one_round(site, streams, frame_seconds, seconds):
 
 async def main(rounds, seconds):
     heading("Cost of a stream", ["nats-py", "uvicorn"])
-    gc.disable()  # or the listeners' own pauses would count as gaps
+    gc.disable()  # Otherwise the listeners' own pauses would count as gaps.
     for streams, frame_seconds in ((500, 0.5), (250, 0.08)):
         with tempfile.TemporaryDirectory() as folder, Site(Path(folder)) as site:
             site.source, site.front = site.stand_in("metronome"), site.gateway()

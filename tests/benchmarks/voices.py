@@ -1,4 +1,4 @@
-"""Kokoro beside plain onnxruntime, many stored voices, and long texts.
+"""Measures Kokoro against plain onnxruntime, many stored voices, and long texts.
 
 .venv/bin/python -m tests.benchmarks.voices [kokoro] [stored_voices] [long_text]
 """
@@ -31,7 +31,7 @@ async def kokoro(site, gateway):
     site.worker(folder, "--served-model-name", "kokoro")
     session, phonemizer = onnxruntime.InferenceSession(folder / "onnx/model.onnx"), EspeakPhonemizer()
     vocabulary = json.loads((folder / "tokenizer.json").read_bytes())["model"]["vocab"]
-    styles = np.fromfile(folder / "voices/af_heart.bin", "<f4").reshape(-1, 1, 256)
+    styles = kokoro_files.read_styles("af_heart")[:, None]
 
     def by_sentences(text):
         heard = Heard()
@@ -47,7 +47,7 @@ async def kokoro(site, gateway):
                 "speed": np.ones(1, np.float32),
             }
             heard.note(session.run(None, inputs)[0].size / 24_000)
-        time.sleep(1)  # its threads spin for a while after a run
+        time.sleep(1)  # Its threads spin for a while after a run.
         return heard
 
     by_sentences("Hello.")
@@ -99,7 +99,7 @@ async def long_text(site, gateway):
 
     async def measure(paragraphs):
         for process in (worker, gateway):
-            Path(f"/proc/{process.popen.pid}/clear_refs").write_text("5")  # resets the peak
+            Path(f"/proc/{process.popen.pid}/clear_refs").write_text("5")  # This resets the peak.
         took = (await listen(gateway.port, "piper", " ".join([texts.PARAGRAPH] * paragraphs))).took
         statuses = [Path(f"/proc/{process.popen.pid}/status").read_text() for process in (worker, gateway)]
         return took, sum(int(re.search(r"VmHWM:\s*(\d+)", status)[1]) for status in statuses) * 1024 / 1e6

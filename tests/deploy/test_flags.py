@@ -13,4 +13,5 @@ def test_every_flag_has_a_variable():
         for command, flag in flags
         if flag.envvar != "OMNIBUS_" + flag.opts[0][2:].upper().replace("-", "_")
     ]
-    assert named_otherwise == [("bench", "OMNIBUS_BENCH_API_KEY")]  # the stack's key goes to no other server
+    # The stack's key must reach no other server.
+    assert named_otherwise == [("bench", "OMNIBUS_BENCH_API_KEY")]

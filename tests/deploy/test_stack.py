@@ -5,7 +5,7 @@ from omnibus.protocol.kinds import KINDS
 from omnibus_deploy.stack.config import Stack
 
 
-def resolved(path):
+def resolve_models(path):
     stack = Stack.from_sources([str(path)])
     stack.check_names()
     return [entry.resolve(name)[1] for name, entry in stack.models.items()]
@@ -39,7 +39,7 @@ def resolved(path):
 def test_a_mistake_is_named(tmp_path, text, says):
     (tmp_path / "stack.toml").write_text(text)
     with pytest.raises(SetupError, match=says):
-        resolved(tmp_path / "stack.toml")
+        resolve_models(tmp_path / "stack.toml")
 
 
 def test_a_file_from_notepad_with_a_folder_beside_it(tmp_path):
@@ -47,7 +47,7 @@ def test_a_file_from_notepad_with_a_folder_beside_it(tmp_path):
     (tmp_path / "my voices" / "a.onnx.json").touch()
     text = '[models."Zoë"]\r\nsource = "my voices"\r\nvoices = ["a"]\r\n'
     (tmp_path / "stack.toml").write_bytes(text.encode("utf-8-sig"))
-    (spec,) = resolved(tmp_path / "stack.toml")
+    (spec,) = resolve_models(tmp_path / "stack.toml")
     assert (spec.name, spec.source, spec.options) == ("Zoë", str(tmp_path / "my voices"), {"voices": ["a"]})
 
 

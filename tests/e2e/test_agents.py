@@ -12,7 +12,7 @@ SAID = "The train leaves at seven in the morning."
 
 @pytest.mark.real_weights
 @pytest.mark.skipif(
-    "AGENTS_PYTHON" not in os.environ, reason="needs Pipecat and LiveKit: see docs/clients.md"
+    "AGENTS_PYTHON" not in os.environ, reason="needs Pipecat and LiveKit: see docs/testing.md"
 )
 def test_pipecat_and_livekit_speak_and_an_interruption_stops_the_work(site, tmp_path):
     stack = site.serve("piper", "openai/whisper-tiny", "--api-key", "sesame")

@@ -1,10 +1,10 @@
-"""Chat's shapes, tools and faults: a small Qwen3 that knows its answers by heart, and a tone a word."""
+"""Chat's formats, tools and faults, on a tiny Qwen3 with trained replies and a model that speaks in tones."""
 
 import asyncio
 import base64
 import json
+from functools import partial
 
-import httpx
 import openai
 import pytest
 
@@ -12,7 +12,7 @@ from omnibus import Client, OmnibusError
 from tests.support.checkpoints import tiny_chat
 from tests.support.checkpoints.tiny_chat import ASK, LESSONS, TOOLS
 from tests.support.hub import hub
-from tests.support.processes import OMNIBUS, Site, free_port, run_omnibus
+from tests.support.processes import Site, fork_omnibus, free_port, health, in_parallel, sync_http, wait_until
 from tests.support.sound import decode, read_wav
 
 SPOKEN = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "pcm16"}}
@@ -41,7 +41,8 @@ each_thinker = pytest.mark.parametrize("model", ["talker", "relay"])
 def stack(tmp_path_factory):
     """`far` forwards to a second Omnibus, on a broker of its own, whose thinker came from a hub."""
     folder, other_folder = tmp_path_factory.mktemp("chat"), tmp_path_factory.mktemp("other")
-    checkpoint = tiny_chat.checkpoint(folder / "qwen", trained=True, max_shard_size="200KB")
+    # With this context, a reply that ignores its end token runs for longer than any test waits.
+    checkpoint = tiny_chat.checkpoint(folder / "qwen", trained=True, context=32_768, max_shard_size="200KB")
     (checkpoint / "pytorch_model.bin").write_text("a second copy")
     (folder / "stack.toml").write_text(STACK)
     with (
@@ -49,42 +50,43 @@ def stack(tmp_path_factory):
         Site(other_folder) as other,
         hub({"some/qwen": checkpoint}, folder / "cache") as source,
     ):
-        starting = site.spawn(
-            [*OMNIBUS, "worker", checkpoint, "--served-model-name", "qwen", "--nats", site.nats], "Serving"
+
+        def start_forwarding():
+            site.other = other.serve("some/qwen", **source.environment)
+            site.worker(f"{site.other.url}/v1", "--served-model-name", "far", fork=True)
+
+        stack_flag = "--stack", folder / "stack.toml"
+        gateway, site.tone, *_ = in_parallel(
+            partial(site.gateway, *stack_flag, fork=True),
+            partial(site.stand_in, "tone"),
+            start_forwarding,
+            partial(site.worker, checkpoint, "--served-model-name", "qwen"),
+            *(partial(site.worker, name, *stack_flag, fork=True) for name in ("talker", "relay", "deaf")),
         )
-        site.other = other.serve("some/qwen", **source.environment)
-        assert "pytorch_model.bin" not in source.asked
-        starting.ready()
-        site.worker(f"{site.other.url}/v1", "--served-model-name", "far")
-        site.tone = site.stand_in("tone")
-        for name in ("talker", "relay", "deaf"):
-            site.worker(name, "--stack", folder / "stack.toml")
-        site.url = f"{site.gateway('--stack', folder / 'stack.toml').url}/v1"
+        site.url, site.hub = f"{gateway.url}/v1", source
         yield site
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def chat(stack):
     return openai.OpenAI(base_url=stack.url, api_key="unused", max_retries=0).chat.completions
 
 
-def asking(content):
+def user_turn(content):
     return [{"role": "user", "content": content}]
 
 
 def post(stack, content="Count.", **fields):
-    return httpx.post(
-        f"{stack.url}/chat/completions", json={"messages": asking(content)} | fields, timeout=60
-    )
+    return sync_http.post(f"{stack.url}/chat/completions", json={"messages": user_turn(content)} | fields)
 
 
-def chunks_of(response):
+def parse_chunks(response):
     *events, done = (line.removeprefix("data: ") for line in response.text.split("\n\n")[:-1])
     assert done == "[DONE]"
     return list(map(json.loads, events))
 
 
-def streamed(chat, **request):
+def stream(chat, **request):
     with chat.stream(**request) as events:
         events.until_done()
         return events.current_completion_snapshot
@@ -94,9 +96,14 @@ def spoken_words(message):
     return len(base64.b64decode(message.audio.data, validate=True)) / WORD_BYTES
 
 
+def test_a_second_copy_of_the_weights_is_not_downloaded(stack):
+    assert "config.json" in stack.hub.asked
+    assert "pytorch_model.bin" not in stack.hub.asked
+
+
 @each_thinker
 @pytest.mark.parametrize(
-    "ask", [lambda chat, **request: chat.create(**request), streamed], ids=["whole", "streamed"]
+    "ask", [lambda chat, **request: chat.create(**request), stream], ids=["whole", "streamed"]
 )
 def test_an_agent_calls_tools_speaks_no_call_and_answers_from_the_results(chat, model, ask):
     (choice,) = ask(chat, model=model, messages=[ASK], tools=TOOLS, **SPOKEN).choices
@@ -105,11 +112,8 @@ def test_an_agent_calls_tools_speaks_no_call_and_answers_from_the_results(chat, 
         ("weather", "Zürich"),
         ("weather", "Oslo"),
     ]
-    assert (choice.finish_reason, choice.message.content.strip(), spoken_words(choice.message)) == (
-        "tool_calls",
-        "Let me look.",
-        3,
-    )
+    assert (choice.finish_reason, choice.message.content.strip()) == ("tool_calls", "Let me look.")
+    assert spoken_words(choice.message) == 3
     assert calls[0].id != calls[1].id
 
     results = [
@@ -117,11 +121,8 @@ def test_an_agent_calls_tools_speaks_no_call_and_answers_from_the_results(chat, 
     ]
     called = choice.message.model_dump(include={"role", "tool_calls"}) | {"content": "Let me look.\n"}
     (choice,) = ask(chat, model=model, messages=[ASK, called, *results], tools=TOOLS, **SPOKEN).choices
-    assert (choice.message.content, choice.finish_reason, spoken_words(choice.message)) == (
-        "Only in Zürich.",
-        "stop",
-        3,
-    )
+    assert (choice.finish_reason, choice.message.content) == ("stop", "Only in Zürich.")
+    assert spoken_words(choice.message) == 3
 
 
 def test_tools_can_be_switched_off_or_held_to_one_call(chat):
@@ -132,31 +133,26 @@ def test_tools_can_be_switched_off_or_held_to_one_call(chat):
 
 @each_thinker
 def test_reasoning_is_kept_apart_and_not_spoken(chat, model):
-    message = chat.create(model=model, messages=asking("Ponder."), **SPOKEN).choices[0].message
-    assert (message.reasoning_content.strip(), message.content, spoken_words(message)) == (
-        "A secret plan.",
-        "Yes it is.",
-        3,
-    )
+    message = chat.create(model=model, messages=user_turn("Ponder."), **SPOKEN).choices[0].message
+    assert (message.reasoning_content.strip(), message.content) == ("A secret plan.", "Yes it is.")
+    assert spoken_words(message) == 3
 
 
 @each_thinker
 def test_the_last_sentence_is_spoken_without_its_full_stop_or_when_it_is_cut(chat, model):
     for limit, reason in ((100, "stop"), (4, "length")):
-        whole = streamed(
+        whole = stream(
             chat,
             model=model,
-            messages=asking("Count."),
+            messages=user_turn("Count."),
             max_completion_tokens=limit,
             stream_options={"include_usage": True},
             **SPOKEN,
         )
         (choice,) = whole.choices
         assert LESSONS["Count."].startswith(choice.message.content)
-        assert (choice.finish_reason, spoken_words(choice.message)) == (
-            reason,
-            len(choice.message.content.split()),
-        )
+        assert choice.finish_reason == reason
+        assert spoken_words(choice.message) == len(choice.message.content.split())
     assert (whole.usage.completion_tokens, whole.usage.total_tokens) == (4, whole.usage.prompt_tokens + 4)
 
 
@@ -180,7 +176,7 @@ def test_whole_audio_comes_in_the_format_asked_for(stack, name):
         ({"modalities": ["audio"], "audio": {"voice": {"id": "Nova"}}}, 0.25),
     ],
 )
-def test_whether_it_speaks_and_in_which_voice(stack, fields, loudness):
+def test_the_request_and_the_pipeline_decide_on_speech_and_its_voice(stack, fields, loudness):
     message = post(stack, **fields).json()["choices"][0]["message"]
     assert message["content"] == LESSONS["Count."]
     heard = "audio" in message and read_wav(base64.b64decode(message["audio"]["data"]))[0].max()
@@ -188,7 +184,7 @@ def test_whether_it_speaks_and_in_which_voice(stack, fields, loudness):
 
 
 def test_without_audio_voice_a_stream_has_vllm_omnis_shape(stack):
-    chunks = chunks_of(post(stack, modalities=["text", "audio"], stream=True))
+    chunks = parse_chunks(post(stack, modalities=["text", "audio"], stream=True))
 
     def contents(modality):
         return [
@@ -208,9 +204,9 @@ def test_without_audio_voice_a_stream_has_vllm_omnis_shape(stack):
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "wizard", "content": "a"}]}, "messages.role"),
         ({"messages": [{"role": "user"}]}, "messages"),
-        ({"messages": asking([{"type": "image_url", "image_url": {"url": "data:,"}}])}, "messages"),
-        ({"messages": asking([{"type": "audio_url", "audio_url": {"url": "file:///a.wav"}}])}, "messages"),
-        ({"messages": asking([{"type": "input_audio", "input_audio": {"data": "AAAA"}}])}, "messages"),
+        ({"messages": user_turn([{"type": "image_url", "image_url": {"url": "data:,"}}])}, "messages"),
+        ({"messages": user_turn([{"type": "audio_url", "audio_url": {"url": "file:///a.wav"}}])}, "messages"),
+        ({"messages": user_turn([{"type": "input_audio", "input_audio": {"data": "AAAA"}}])}, "messages"),
         ({"messages": [{"role": "assistant", "audio": {"id": "audio_abc123"}}]}, "messages"),
         ({"n": 2}, "n"),
         ({"logprobs": True}, "logprobs"),
@@ -228,46 +224,41 @@ def test_without_audio_voice_a_stream_has_vllm_omnis_shape(stack):
         (SPOKEN | {"audio": {"voice": "alloy", "format": "mp3"}}, "audio.format"),
     ],
 )
-def test_what_is_wrong_or_not_served_is_a_400_also_for_a_stream(stack, fields, param):
+def test_an_invalid_or_unsupported_field_is_a_400_also_for_a_stream(stack, fields, param):
     response = post(stack, **fields, stream=True)
     assert (response.status_code, response.json()["error"]["param"]) == (400, param), response.text
 
 
-def test_speech_that_was_cut_makes_the_answer_cut(chat):
+def test_truncated_speech_sets_the_finish_reason_to_length(chat):
     whole = chat.create(
-        model="talker", messages=asking("Count."), extra_body={"instructions": "runaway"}, **SPOKEN
+        model="talker", messages=user_turn("Count."), extra_body={"instructions": "runaway"}, **SPOKEN
     )
-    assert (whole.choices[0].finish_reason, whole.usage.completion_tokens > 4) == ("length", True)
+    assert whole.choices[0].finish_reason == "length"
+    assert whole.usage.completion_tokens > 4
 
 
-def test_the_newer_name_of_the_limit_wins(stack):
+def test_max_completion_tokens_overrides_max_tokens(stack):
     assert post(stack, max_completion_tokens=2, max_tokens=5).json()["usage"]["completion_tokens"] == 2
 
 
 def test_a_voice_alone_gives_a_transcript_only_with_its_audio(chat):
-    request = {"messages": asking("Count."), "audio": SPOKEN["audio"]}
-    assert streamed(chat, model="talker", **request).choices[0].message.audio is None
-    message = streamed(chat, model="relay", **request).choices[0].message
+    request = {"messages": user_turn("Count."), "audio": SPOKEN["audio"]}
+    assert stream(chat, model="talker", **request).choices[0].message.audio is None
+    message = stream(chat, model="relay", **request).choices[0].message
     assert (message.audio.transcript, spoken_words(message)) == (LESSONS["Count."], 6)
 
 
-def test_fields_that_change_nothing_are_taken(stack):
-    harmless = {
-        "n": 1,
-        "logprobs": None,
-        "response_format": {"type": "text"},
-        "user": "a",
-        "store": True,
-        "stop": "",
-    }
+def test_fields_that_change_nothing_are_accepted(stack):
+    harmless = {"n": 1, "logprobs": None, "user": "a", "store": True, "stop": ""}
+    harmless["response_format"] = {"type": "text"}
     assert post(stack, **harmless, tools=[]).json()["choices"][0]["message"]["content"] == LESSONS["Count."]
 
 
 async def test_a_failure_names_its_stage(stack, chat):
     with pytest.raises(openai.APIError, match="In the tts stage, 'tone'"):
-        streamed(chat, model="talker", messages=asking("Break."), **SPOKEN)
+        stream(chat, model="talker", messages=user_turn("Break."), **SPOKEN)
     assert post(stack, "Break.", **SPOKEN).status_code == 500
-    recording = asking([{"type": "input_audio", "input_audio": {"data": b"a"}}])
+    recording = user_turn([{"type": "input_audio", "input_audio": {"data": b"a"}}])
     async with Client(stack.nats) as client, client.chat("deaf", recording) as frames:
         with pytest.raises(OmnibusError) as caught:
             await anext(frames)
@@ -276,37 +267,53 @@ async def test_a_failure_names_its_stage(stack, chat):
 
 @each_thinker
 async def test_one_hang_up_stops_every_stage(stack, http, model):
-    """The thinker would write on for a thousand tokens, and the speech for four seconds."""
-    request = {"model": model, "messages": asking("Drag."), "stream": True, "ignore_eos": True} | SPOKEN
+    """The thinker would write until its context is full, and 20 slow words follow the held one."""
+    request = {"model": model, "messages": user_turn("Drag."), "stream": True, "ignore_eos": True} | SPOKEN
     async with Client(stack.nats) as near, Client(stack.other.nats) as far:
 
         async def busy():
             rounds = await asyncio.gather(near.discover(), far.discover())
             return {card.name for cards in rounds for card in cards if card.load.running}
 
+        async def wait_until_idle(*exceptions):
+            async with asyncio.timeout(20):
+                while await busy() - {*exceptions}:
+                    pass
+
         before = stack.tone.output.count("slow word")
-        async with http.stream("POST", f"{stack.url}/chat/completions", json=request) as response:
-            lines = response.aiter_lines()
-            while '"modality": "audio"' not in await anext(lines):
-                pass
-            assert await busy() == {model, "tone"} | ({"qwen"} if model == "talker" else {"far", "some/qwen"})
-        await asyncio.sleep(0.8)
-        assert await busy() == set()
+        with stack.tone.holding():
+            async with http.stream("POST", f"{stack.url}/chat/completions", json=request) as response:
+                lines = response.aiter_lines()
+                while '"modality": "audio"' not in await anext(lines):
+                    pass
+                thinkers = {"qwen"} if model == "talker" else {"far", "some/qwen"}
+                assert await busy() == {model, "tone", *thinkers}
+            await wait_until_idle("tone")
+        await wait_until_idle()
     assert stack.tone.output.count("slow word") - before < 10
 
 
 def test_a_server_that_is_not_there_fails_the_start_in_one_line():
-    result = run_omnibus("worker", f"http://127.0.0.1:{free_port()}/v1")
-    assert (result.returncode, result.stderr.count("\n"), "lists no model" in result.stderr) == (1, 1, True)
+    result = fork_omnibus("worker", f"http://127.0.0.1:{free_port()}/v1")
+    assert result.returncode == 1
+    (line,) = result.stderr.splitlines()
+    assert "lists no model" in line
 
 
 def test_a_forwarded_server_that_dies_is_a_failure_and_then_a_503(stack, chat):
-    """Last, since the second Omnibus stays dead."""
-    chunks = chat.create(model="far", messages=asking("Drag."), stream=True, extra_body={"ignore_eos": True})
+    (gateway,) = (child for child in stack.other.system.children() if "gateway" in child.cmdline())
+    chunks = chat.create(
+        model="far", messages=user_turn("Drag."), stream=True, extra_body={"ignore_eos": True}
+    )
     next(chunks)
-    for process in [stack.other.system, *stack.other.system.children()]:
-        process.kill()
-    with pytest.raises(openai.APIError, match="stopped answering"):
-        list(chunks)
-    response = post(stack, model="relay")
-    assert (response.status_code, "thinker stage" in response.text) == (503, True)
+    stack.other.system.suspend()  # Otherwise its supervisor would restart the gateway at once.
+    try:
+        gateway.kill()
+        with pytest.raises(openai.APIError, match="stopped answering"):
+            list(chunks)
+        response = post(stack, model="relay")
+    finally:
+        stack.other.system.resume()
+        wait_until(lambda: health(stack.other.url) == 200)
+    assert response.status_code == 503
+    assert "thinker stage" in response.text

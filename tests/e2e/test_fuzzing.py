@@ -41,9 +41,11 @@ from omnibus_services.transcriber.chunker import AudioChunker
 from omnibus_services.tts.kokoro.styles import blend_parts
 from omnibus_services.tts.profiles import MANIFEST, load_profiles
 from tests.support.fuzzing import made_of, mutated, prose, shaped_like
-from tests.support.processes import Site
+from tests.support.processes import Site, in_parallel
 from tests.support.recordings import hum, saved
 from tests.support.responses import DELTA, WAV
+
+pytestmark = pytest.mark.slow
 
 FORM = httpx.Request(
     "POST",
@@ -95,12 +97,12 @@ tagged = made_of(
 )
 
 
-def picture(kind):
+def encode_picture(kind):
     Image.linear_gradient("L").resize((8, 8)).save(file := io.BytesIO(), kind)
     return file.getvalue()
 
 
-def backup():
+def make_backup():
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
         archive.writestr(zipfile.ZipInfo("0.json"), "{}")
     return file.getvalue()
@@ -120,13 +122,13 @@ def in_a_file(parse, name="file"):
     return parse_file
 
 
-def chat_body(fields):
+def parse_chat(fields):
     body = validate_fields(chat.ChatBody, fields)
     chat._media_uris(body.messages)
     chat._build_request(body, {})
 
 
-async def another_servers_reply(body):
+async def measure_reply(body):
     kind = "text/event-stream" if b"data:" in body else "audio/wav"
     transport = loadgen.httpx2.MockTransport(
         lambda _: loadgen.httpx2.Response(200, content=body, headers={"content-type": kind})
@@ -141,7 +143,7 @@ PARSERS = {
         packed_frames,
         lambda data: ReplyChannel(None, "", "", None, None)._obey(wire.unpack(data), 1),
     ),
-    "chats": (shaped_like(CHAT), chat_body),
+    "chats": (shaped_like(CHAT), parse_chat),
     "voice forms": (
         mutated(FORM.read()),
         lambda body: voices._parse_upload(FORM.headers["content-type"], body),
@@ -178,15 +180,15 @@ PARSERS = {
             text,
         ),
     ),
-    "samples": (recordings, check_reference_audio),
+    "reference audio": (recordings, check_reference_audio),
     "recordings": (recordings, AudioChunker),
     "pictures": (
-        mutated(*map(picture, ("png", "jpeg", "gif", "webp", "tiff", "bmp"))),
+        mutated(*map(encode_picture, ("png", "jpeg", "gif", "webp", "tiff", "bmp"))),
         lambda file: read_image(file, "f"),
     ),
     "other servers' audio": (
         mutated(WAV + bytes(8), DELTA),
-        lambda body: asyncio.run(another_servers_reply(body)),
+        lambda body: asyncio.run(measure_reply(body)),
     ),
 }
 FILE_PARSERS = {
@@ -194,11 +196,11 @@ FILE_PARSERS = {
         mutated(*(path.read_bytes() for path in sorted(SHIPPED_STACKS_DIR.iterdir()))),
         in_a_file(Stack.read),
     ),
-    "books": (
+    "text files": (
         st.binary() | mutated("Zoë said so. ".encode("utf-16") * 9),
         in_a_file(long_text.read_text_file),
     ),
-    "backups": (mutated(backup()), in_a_file(voice_backups.find_voices)),
+    "backups": (mutated(make_backup()), in_a_file(voice_backups.find_voices)),
     "profiles": (
         shaped_like({"schema_version": 1, "model_type": "m", "voices": {"a": {"file": "a"}}}).map(
             lambda m: json.dumps(m).encode()
@@ -209,7 +211,7 @@ FILE_PARSERS = {
 
 
 @pytest.mark.parametrize("name", [*PARSERS, *FILE_PARSERS])
-def test_a_parser_fails_only_in_its_own_words(name, tmp_path):
+def test_a_parser_raises_only_our_own_errors(name, tmp_path):
     inputs, parse = (PARSERS | FILE_PARSERS)[name]
 
     @given(inputs)
@@ -224,10 +226,11 @@ def test_a_parser_fails_only_in_its_own_words(name, tmp_path):
 def front(tmp_path_factory):
     """A worker of every kind, so that a request that passes the gateway's checks is answered."""
     with Site(tmp_path_factory.mktemp("fuzzing")) as site:
-        site.worker("voices")
-        site.stand_in("everything")
-        yield site.gateway()
-    assert "Traceback" not in site._processes[-1].output
+        gateway, *_ = in_parallel(
+            site.gateway, lambda: site.worker("voices"), lambda: site.stand_in("everything")
+        )
+        yield gateway
+    assert "Traceback" not in gateway.output
 
 
 @pytest.mark.parametrize("mode", schemathesis.GenerationMode)
@@ -241,7 +244,7 @@ def test_nothing_that_the_openapi_schema_suggests_or_forbids_gets_a_5xx(front, m
         def run(case):
             statuses.add(case.call_and_validate(checks=[not_a_server_error]).status_code)
 
-        with suppress(Unsatisfiable):  # nothing is forbidden where a route takes any text
+        with suppress(Unsatisfiable):  # Nothing is forbidden where a route takes any text.
             run()
     assert {200, 400} <= statuses
 

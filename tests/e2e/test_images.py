@@ -1,11 +1,11 @@
 """/v1/images/generations, on a stack with a worker for each of two architectures."""
 
+import asyncio
 import base64
 import io
 import resource
 import zipfile
 
-import httpx
 import numpy as np
 import openai
 import psutil
@@ -13,12 +13,13 @@ import pytest
 from PIL import Image
 from playwright.async_api import expect
 
+from omnibus import Client
 from tests.support.bare import publisher
 from tests.support.browser import panel_of, playground, screenshot, tabs_of
 from tests.support.checkpoints import tiny_diffusion
 from tests.support.checkpoints.tiny_diffusion import flux, stable_diffusion
 from tests.support.hub import hub
-from tests.support.processes import Site, run_omnibus
+from tests.support.processes import Site, fork_omnibus, sync_http, wait_until
 
 QUICK = {"prompt": "A red bus", "size": "96x64", "num_inference_steps": 3, "seed": 7}
 STACK = """
@@ -49,7 +50,7 @@ def stack(tmp_path_factory):
 
 @pytest.fixture
 def post(stack):
-    return lambda **fields: httpx.post(f"{stack.url}/v1/images/generations", json=QUICK | fields, timeout=120)
+    return lambda **fields: sync_http.post(f"{stack.url}/v1/images/generations", json=QUICK | fields)
 
 
 @pytest.fixture
@@ -57,12 +58,12 @@ def sdk(stack):
     return openai.OpenAI(base_url=f"{stack.url}/v1", api_key="unused", max_retries=0)
 
 
-def opened(data):
+def open_image(data):
     return Image.open(io.BytesIO(base64.b64decode(data) if isinstance(data, str) else data))
 
 
-def pictures(response):
-    return np.stack([opened(item["b64_json"]) for item in response.raise_for_status().json()["data"]])
+def read_pixels(response):
+    return np.stack([open_image(item["b64_json"]) for item in response.raise_for_status().json()["data"]])
 
 
 @pytest.mark.parametrize("model", ["sd", "flux"])
@@ -78,7 +79,7 @@ def test_each_architecture_gives_the_pixels_of_diffusers(stack, post, model):
         output_type="np",
     ).images
     assert np.std(expected) > 10 / 255
-    tiny_diffusion.assert_rounded(pictures(post(model=model, n=2, guidance_scale=4)), expected)
+    tiny_diffusion.assert_rounded(read_pixels(post(model=model, n=2, guidance_scale=4)), expected)
 
 
 def test_the_openai_client_gets_the_default_model_at_its_own_size(sdk):
@@ -88,25 +89,24 @@ def test_the_openai_client_gets_the_default_model_at_its_own_size(sdk):
     )
     (item,) = reply.data
     assert (reply.size, reply.output_format, item.url, item.revised_prompt) == ("64x64", "png", None, None)
-    assert opened(item.b64_json).size == (64, 64)
+    assert open_image(item.b64_json).size == (64, 64)
 
 
-def test_a_stream_is_the_completed_events(sdk):
+def test_a_stream_has_one_completed_event_for_each_image(sdk):
     stream = sdk.images.generate(
         model="gpt-image-1", prompt="A bus", n=2, stream=True, extra_body={"num_inference_steps": 2}
     )
-    assert [(event.type, opened(event.b64_json).size) for event in stream] == [
-        ("image_generation.completed", (64, 64))
-    ] * 2
+    events = [(event.type, open_image(event.b64_json).size) for event in stream]
+    assert events == [("image_generation.completed", (64, 64))] * 2
 
 
 @pytest.mark.parametrize("name", ["jpeg", "webp"])
 def test_lossy_formats_show_the_same_picture_and_follow_the_compression(post, name):
     best, small = (post(output_format=name, output_compression=quality) for quality in (100, 10))
-    assert opened(best.json()["data"][0]["b64_json"]).format == name.upper()
+    assert open_image(best.json()["data"][0]["b64_json"]).format == name.upper()
     assert len(small.content) < len(best.content) / 2
     greys = [
-        np.asarray(Image.fromarray(pictures(response)[0]).convert("L"), int) for response in (best, post())
+        np.asarray(Image.fromarray(read_pixels(response)[0]).convert("L"), int) for response in (best, post())
     ]
     assert np.abs(greys[0] - greys[1]).mean() < 4
 
@@ -117,21 +117,22 @@ def test_a_file_is_an_attachment_and_several_are_a_zip(post):
         "image/png",
         'attachment; filename="image.png"',
     )
-    np.testing.assert_array_equal(opened(one.content), pictures(post())[0])
+    np.testing.assert_array_equal(open_image(one.content), read_pixels(post())[0])
     with zipfile.ZipFile(io.BytesIO(two.content)) as archive:
         np.testing.assert_array_equal(
-            [opened(archive.read(name)) for name in archive.namelist()], pictures(post(n=2))
+            [open_image(archive.read(name)) for name in archive.namelist()], read_pixels(post(n=2))
         )
 
 
 def test_a_lora_is_chosen_from_the_list_and_never_left_on(stack, post):
-    plain, ink, oil = (pictures(post(lora=lora)) for lora in (None, {"name": "ink"}, {"name": "oil"}))
+    plain, ink, oil = (read_pixels(post(lora=lora)) for lora in (None, {"name": "ink"}, {"name": "oil"}))
     assert len({picture.tobytes() for picture in (plain, ink, oil)}) == 3
-    np.testing.assert_array_equal(pictures(post(lora={"name": "label", "path": "styles/ink"})), ink)
-    np.testing.assert_array_equal(pictures(post()), plain)
+    np.testing.assert_array_equal(read_pixels(post(lora={"name": "label", "path": "styles/ink"})), ink)
+    np.testing.assert_array_equal(read_pixels(post()), plain)
     for lora in ({"name": "other"}, {"name": "ink", "local_path": str(stack.folder / "oil")}, {}):
         error = post(lora=lora).json()["error"]
-        assert (error["param"], error["message"].endswith("one of: ink, oil.")) == ("lora", True)
+        assert error["param"] == "lora"
+        assert error["message"].endswith("one of: ink, oil.")
 
 
 async def test_pixels_cross_nats_in_parts_after_the_progress(stack):
@@ -140,26 +141,31 @@ async def test_pixels_cross_nats_in_parts_after_the_progress(stack):
     assert [frame["type"] for frame in frames] == ["progress"] * 3 + ["part"] * 2 + ["end"]
 
 
-def test_a_picture_over_one_message_arrives_whole(post):
-    assert pictures(post(model="flux", size="768x512")).shape == (1, 512, 768, 3)
+def test_an_image_larger_than_one_message_arrives_whole(post):
+    assert read_pixels(post(model="flux", size="768x512")).shape == (1, 512, 768, 3)
 
 
-def test_a_hang_up_frees_the_worker(stack, post):
-    slow = QUICK | {"num_inference_steps": 200, "size": "512x512", "n": 10}  # many minutes of work
-    with pytest.raises(httpx.ReadTimeout):
-        httpx.post(f"{stack.url}/v1/images/generations", json=slow, timeout=1)
+async def test_a_hang_up_frees_the_worker(stack, post, http):
+    endless = QUICK | {"num_inference_steps": 200, "size": "256x256", "n": 10}
+    logged = len(stack.output)
+    request = asyncio.create_task(http.post(f"{stack.url}/v1/images/generations", json=endless))
+    async with Client(stack.nats) as client, asyncio.timeout(60):
+        while not any(card.load.running for card in await client.discover() if card.name == "sd"):
+            assert not request.done()
+    request.cancel()
+    await asyncio.to_thread(wait_until, lambda: "stage=vision outcome=cancelled" in stack.output[logged:])
     assert post().status_code == 200
 
 
 def test_running_out_of_memory_fails_that_request_alone(stack, post):
-    before = pictures(post())
+    before = read_pixels(post())
     (worker,) = [child for child in stack.system.children() if "sd" in child.cmdline()]
     worker.rlimit(psutil.RLIMIT_AS, (worker.memory_info().vms + 100 * 2**20, resource.RLIM_INFINITY))
     try:
         response = post(size="2048x2048", n=4)
         assert response.status_code == 500
         assert "ran out of memory. Lower `size` or `n`." in response.json()["error"]["message"]
-        np.testing.assert_array_equal(pictures(post()), before)
+        np.testing.assert_array_equal(read_pixels(post()), before)
     finally:
         worker.rlimit(psutil.RLIMIT_AS, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
     assert worker.is_running()
@@ -191,17 +197,23 @@ def test_a_bad_field_is_a_400_with_its_limit(post, field, value, says):
 def test_the_command_shows_progress_and_writes_the_files(stack, post, tmp_path):
     def image(*flags):
         settings = ["--model", "sd", "--size", "96x64", "--steps", 3, "--seed", 7, "--nats", stack.nats]
-        return run_omnibus("image", "A red bus", *settings, *flags, cwd=tmp_path)
+        return fork_omnibus("image", "A red bus", *settings, *flags, cwd=tmp_path)
 
     assert "3/3" in image("-o", "bus.png", "--lora", "ink").stderr
-    np.testing.assert_array_equal(Image.open(tmp_path / "bus.png"), pictures(post(lora={"name": "ink"}))[0])
+    np.testing.assert_array_equal(
+        Image.open(tmp_path / "bus.png"), read_pixels(post(lora={"name": "ink"}))[0]
+    )
     image("-o", "bus.JPG", "-n", 2)
     assert [Image.open(tmp_path / f"bus-{n}.JPG").format for n in (1, 2)] == ["JPEG"] * 2
     assert "jpeg, jpg, png, webp" in image("-o", "bus.gif").stderr
 
 
-async def test_the_playground_makes_a_picture_with_progress(stack, post):
+def test_progress_without_a_stream_is_refused(post):
     assert post(progress=True).json()["error"]["param"] == "progress"
+
+
+@pytest.mark.slow
+async def test_the_playground_makes_a_picture_with_progress(stack):
     async with playground(stack.url) as page:
         assert await tabs_of(page) == ["Voices", "Picture", "Workers"]
         panel = await panel_of(page, "Picture")

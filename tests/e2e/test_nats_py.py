@@ -37,7 +37,7 @@ async def test_reading_goes_on_after_a_message_that_cannot_be_decoded(site, brok
     """This needs `_process_msg`."""
     messages = asyncio.Queue()
     await broker.subscribe("topic.*", messages.put)
-    await broker._nats.flush()
+    await until(lambda: "topic.*" in site.subscriptions())
     _, writer = await asyncio.open_connection("127.0.0.1", site.nats_port)
     writer.write(b"CONNECT {}\r\nPUB topic.\xff 3\r\nbad\r\nPUB topic.a 4\r\ngood\r\n")
     try:

@@ -1,23 +1,30 @@
-"""With models that cost nothing. The tests of each real model's stack use its panel too."""
+"""The playground in a browser. Its sound and image panels are tested with those models' stacks."""
 
 import asyncio
+import re
 
 import pytest
 from playwright.async_api import expect
 
-from tests.support.browser import panel_of, playground, screenshot, tabs_of
-from tests.support.processes import Site
-from tests.support.recordings import hum, saved
+from tests.support.browser import panel_of, playground, screenshot, seed_requests, tabs_of
+from tests.support.default_stack import serve_default_stack
+from tests.support.processes import Site, in_parallel
+from tests.support.recordings import hum, said, saved
+from tests.support.sound import read_wav
 
+pytestmark = pytest.mark.slow
 NAME = "<img src=x onerror=alert(1)> & Zoë?"
 
 
-@pytest.fixture(scope="module")
-def stack(tmp_path_factory):
-    with Site(tmp_path_factory.mktemp("playground")) as site:
-        site.worker("voices")
-        site.stand_in("tone")
-        site.front = site.gateway("--api-key", "sesame")
+@pytest.fixture
+def stack(tmp_path):
+    """Each test has its own stack, since one of them adds a model."""
+    with Site(tmp_path) as site:
+        site.front, *_ = in_parallel(
+            lambda: site.gateway("--api-key", "sesame"),
+            lambda: site.worker("voices"),
+            lambda: site.stand_in("tone"),
+        )
         yield site
 
 
@@ -26,7 +33,7 @@ async def unlock(page):
     await page.keyboard.press("Enter")
 
 
-async def test_by_keyboard_on_a_dark_phone_it_asks_for_a_key_and_plays_speech_as_it_comes(stack):
+async def test_the_page_asks_for_a_key_and_streams_speech_by_keyboard_on_a_phone_in_dark_mode(stack):
     phone = {"viewport": {"width": 360, "height": 740}, "color_scheme": "dark", "is_mobile": True}
     async with playground(stack.front.url, **phone) as page:
         await page.get_by_label("API key").fill("wrong")
@@ -76,14 +83,14 @@ async def test_a_failure_shows_and_voices_are_uploaded_recorded_used_and_deleted
             if name == "Recorded":
                 await voices.get_by_role("button", name="Record", exact=True).click()
                 await expect(voices.get_by_text("Recording…")).to_be_visible()
-                await asyncio.sleep(3)
+                await asyncio.sleep(3)  # This is the length of the recording.
                 await voices.get_by_role("button", name="Finish").click()
                 await expect(voices.locator("output")).to_have_text("Recorded.")
             await voices.get_by_role("button", name="Add the voice").click()
             await expect(voices.locator("output")).to_have_text(f"Added {name}.")
         await screenshot(page, "voices")
 
-        await asyncio.to_thread(stack.stand_in, "mimic")  # the page follows the stack
+        await asyncio.to_thread(stack.stand_in, "mimic")  # The page must notice the new worker.
         await expect(voices.get_by_text("No running model clones")).to_be_hidden()
         await panel_of(page, "Speak")
         await speak.get_by_label("Model").select_option("mimic")
@@ -95,3 +102,35 @@ async def test_a_failure_shows_and_voices_are_uploaded_recorded_used_and_deleted
         page.on("dialog", lambda dialog: dialog.accept())
         await voices.get_by_role("button", name=f"Delete {NAME}").click()
         await expect(voices.locator("bdi")).to_have_text(["Recorded"])
+
+
+@pytest.mark.real_weights
+async def test_the_page_speaks_transcribes_and_chats_on_the_default_stack(site, tmp_path):
+    stack = serve_default_stack(site)
+    (question := tmp_path / "question.wav").write_bytes(saved(said("What is the capital of France?")))
+    async with playground(stack.url, microphone=question, device_scale_factor=1.5) as page:
+        await seed_requests(page, "/v1/audio/speech", "/v1/chat/completions")
+        assert await tabs_of(page) == ["Speak", "Voices", "Transcribe", "Chat", "Workers"]
+        speak = await panel_of(page, "Speak")
+        await speak.get_by_role("button", name="Speak").click()
+        async with page.expect_download() as saving:
+            await speak.get_by_text("Save").click()
+        samples, rate = read_wav((await (await saving.value).path()).read_bytes())
+        assert len(samples) / rate == pytest.approx(sum(await page.evaluate("played")))
+        assert samples.max() > 0.1
+        await screenshot(page, "playground")
+
+        transcribe = await panel_of(page, "Transcribe")
+        await transcribe.get_by_label("A recording").set_input_files(question)
+        await transcribe.get_by_role("button", name="Transcribe").click()
+        await expect(transcribe.locator(".result")).to_contain_text("France")
+
+        chat = await panel_of(page, "Chat")
+        await chat.get_by_role("button", name="Talk").click()
+        await expect(chat.get_by_text("Recording…")).to_be_visible()
+        await asyncio.sleep(4)  # This is the length of the recording.
+        await page.evaluate("played.length = 0")
+        await chat.get_by_role("button", name="Finish").click()
+        await expect(chat.locator(".assistant")).to_have_text(re.compile(r"\w+ \w+"))
+        await page.wait_for_function("() => played.length")
+        await screenshot(page, "chat")

@@ -14,28 +14,23 @@ from tests.support.browser import panel_of, playground, screenshot, tabs_of
 from tests.support.checkpoints import tiny_diffusion
 from tests.support.checkpoints.tiny_diffusion import RATE
 from tests.support.hub import hub
-from tests.support.processes import Site, free_port, run_omnibus
+from tests.support.processes import Site, fork_omnibus, free_port, run_omnibus
 from tests.support.recordings import hum, saved
 from tests.support.responses import MEDIA_TYPES, events
 from tests.support.sound import decode, read_wav, samples_of
 
 MODEL = "stabilityai/stable-audio-open-1.0"
-FLAGS = [
-    "--host",
-    "0.0.0.0",
-    "--gpu-memory-utilization",
-    "0.9",
-    "--trust-remote-code",
-    "--enforce-eager",
-    "--omni",
-]
+FLAGS = ["--host", "0.0.0.0", "--gpu-memory-utilization", "0.9"]
+FLAGS += ["--trust-remote-code", "--enforce-eager", "--omni"]
 QUICK = {"input": "Rain", "audio_length": 2, "num_inference_steps": 3, "seed": 1}
 
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
-    folder = tiny_diffusion.saved(tiny_diffusion.stable_audio(), tmp_path_factory.mktemp("sound"))
-    for name in ("model.ckpt", "model.safetensors"):  # the published one has these too, of 5 GB each
+    # Two tests run 100 steps. The network's depth is checked in the adapter's own tests.
+    pipeline = tiny_diffusion.stable_audio(layers=1, heads=2)
+    folder = tiny_diffusion.saved(pipeline, tmp_path_factory.mktemp("sound"))
+    for name in ("model.ckpt", "model.safetensors"):  # The published repository has these, at 5 GB each.
         (folder / name).write_bytes(b"for another library")
     return folder
 
@@ -45,7 +40,7 @@ def stack(checkpoint, tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
     with hub({MODEL: checkpoint}, folder / "cache", token="hf_granted") as gated, Site(folder) as site:
         stack = site.serve(MODEL, *FLAGS, "--device", "cpu", **gated.environment | {"HF_TOKEN": "hf_granted"})
-        stack.hub, stack.site = gated, site
+        stack.hub = gated
         yield stack
 
 
@@ -68,26 +63,24 @@ async def test_the_request_of_vllm_omnis_example_gives_the_waveform_of_diffusers
             **settings,
         ),
     )
-    assert [response.headers[name] for name in ("content-type", "x-sample-rate", "x-channels")] == [
-        "audio/wav",
-        "44100",
-        "2",
-    ]
+    assert response.headers["content-type"] == "audio/wav"
+    assert (response.headers["x-sample-rate"], response.headers["x-channels"]) == ("44100", "2")
     samples, rate = read_wav(response.content)
     assert (samples.shape, rate) == ((15 * RATE, 2), RATE)
     assert samples.std() > 0.01
-    assert np.abs(samples.T - expected.audios[0].numpy()).max() < 1e-3
+    assert np.abs(samples.T - expected.audios[0].clamp(-1, 1).numpy()).max() < 1e-3  # 16-bit audio clips.
 
 
-def test_only_the_files_of_the_pipeline_are_downloaded_and_the_start_is_quiet(stack):
+def test_only_the_files_of_the_pipeline_are_downloaded_and_the_only_warning_is_of_the_open_port(stack):
     assert "vae/diffusion_pytorch_model.safetensors" in stack.hub.asked
     assert not stack.hub.asked & {"model.ckpt", "model.safetensors"}
-    (warning,) = (line for line in stack.output.splitlines() if "Warning" in line)
-    assert "open to the network with no API key" in warning  # as --host 0.0.0.0 leaves it
+    start = stack.output.partition("Omnibus is ready")[0]
+    (warning,) = (line for line in start.splitlines() if "Warning" in line)
+    assert "open to the network with no API key" in warning  # That is the effect of --host 0.0.0.0.
     assert "torchvision" not in stack.output
 
 
-def test_a_download_that_broke_off_is_finished_and_a_whole_one_is_quiet(checkpoint, tmp_path):
+def test_an_interrupted_download_is_resumed_and_a_complete_one_is_quiet(checkpoint, tmp_path):
     with hub({MODEL: checkpoint}, tmp_path) as server:
         assert "Fetching" in run_omnibus("pull", MODEL, **server.environment).stderr
         assert "Fetching" not in run_omnibus("pull", MODEL, **server.environment).stderr
@@ -119,10 +112,8 @@ async def test_each_format_and_delivery_is_the_same_clip(post, name):
     for response, data in ((whole, whole.content), (chunked, chunked.content), (sse, streamed)):
         samples, rate = decode(data, name)
         assert len(samples) == (1 if name == "mulaw" else 2)
-        assert (response.headers["x-sample-rate"], response.headers["x-channels"]) == (
-            str(rate),
-            str(len(samples)),
-        )
+        assert response.headers["x-sample-rate"] == str(rate)
+        assert response.headers["x-channels"] == str(len(samples))
         assert samples.shape[1] / rate == pytest.approx(2, abs=0.06 if name in ("mp3", "aac") else 0.001)
         assert samples.std() > 0.005
 
@@ -218,7 +209,7 @@ async def test_a_route_with_no_model_says_which_kind_is_missing(stack, http, rou
 
 def test_the_command_shows_progress_and_writes_the_file(stack, tmp_path):
     def sound(*flags):
-        return run_omnibus("sound", "Rain", "--nats", stack.nats, "--steps", 4, *flags, cwd=tmp_path)
+        return fork_omnibus("sound", "Rain", "--nats", stack.nats, "--steps", 4, *flags, cwd=tmp_path)
 
     result = sound("-o", "rain.flac", "--length", 1.5)
     assert "4/4" in result.stderr
@@ -226,15 +217,16 @@ def test_the_command_shows_progress_and_writes_the_file(stack, tmp_path):
     (line,) = sound("-o", "rain.flac", "--length", 99).stderr.splitlines()
     assert "at most 47.554 s" in line
     assert decode((tmp_path / "rain.flac").read_bytes(), "flac")[0].shape == (2, 66_150)
-    assert "No image model" in run_omnibus("image", "A bus", "--nats", stack.nats, cwd=tmp_path).stderr
+    assert "No image model" in fork_omnibus("image", "A bus", "--nats", stack.nats, cwd=tmp_path).stderr
 
 
-def test_the_line_that_the_start_suggests_works(stack, tmp_path):
+def test_the_curl_command_printed_at_the_start_works(stack, tmp_path):
     (line,) = [line for line in stack.output.splitlines() if line.startswith("curl ")]
     subprocess.run(line, shell=True, cwd=tmp_path, check=True)
     assert read_wav((tmp_path / "dog.wav").read_bytes())[0].shape == (5 * RATE, 2)
 
 
+@pytest.mark.slow
 async def test_the_playground_makes_a_sound_with_progress(stack):
     async with playground(stack.url) as page:
         assert await tabs_of(page) == ["Voices", "Sound", "Workers"]
@@ -245,7 +237,3 @@ async def test_the_playground_makes_a_sound_with_progress(stack):
         await expect(panel.locator("audio")).to_have_js_property("duration", 2)
         await expect(panel.locator("progress")).to_have_js_property("value", 7)
         await screenshot(page, "sound")
-
-
-def test_a_stack_that_is_open_to_the_network_without_a_key_says_so(stack):
-    assert "open to the network with no API key" in stack.output

@@ -1,15 +1,16 @@
 import pytest
 
 from tests.support.bare import publisher
-from tests.support.processes import Site
+from tests.support.processes import Site, in_parallel
 
 
 @pytest.fixture(scope="package")
 def piper_site(tmp_path_factory):
     """One real Piper worker with two slots and a queue of four, which raises on the word `fail`."""
     with Site(tmp_path_factory.mktemp("faults")) as site:
-        site.piper = site.stand_in("piper", "--max-jobs", 2, "--max-queue", 4)
-        site.front = site.gateway()
+        site.piper, site.front = in_parallel(
+            lambda: site.stand_in("piper", "--max-jobs", 2, "--max-queue", 4), site.gateway
+        )
         yield site
 
 

@@ -1,3 +1,5 @@
+import pytest
+
 from tests.benchmarks.chaos import Run
 from tests.support.cluster import Cluster
 
@@ -12,6 +14,7 @@ PLAN = [
 ]
 
 
+@pytest.mark.slow
 async def test_the_chaos_run_in_its_short_form(tmp_path):
     with Cluster(tmp_path) as cluster:
         run = Run(cluster, "tone")

@@ -8,42 +8,49 @@ import pytest
 
 from omnibus import Client, OmnibusError
 from tests.support.bare import publisher
-from tests.support.processes import health, wait_until
+from tests.support.processes import health, sync_http, wait_until
 from tests.support.sound import samples_of
-from tests.support.texts import SHORT, long_text
+from tests.support.stand_ins import PCM
 
 
-@pytest.mark.real_weights
+async def read_all(frames):
+    return [frame async for frame in frames]
+
+
 async def test_a_killed_workers_streams_fail_and_its_unstarted_requests_move(site, http):
-    doomed, gateway = site.worker("piper", "--max-jobs", 2), site.gateway()
-    book = {"model": "piper", "input": long_text(20_000), "stream_format": "audio"}
-    async with publisher(site.nats) as bare, Client(site.nats) as client:
-        chunked = asyncio.create_task(http.post(gateway.speech, json=book))
-        direct = asyncio.create_task(samples_of(client.speak("piper", book["input"])))
-        await bare.load_becomes(2, 0)
-        queued = asyncio.create_task(http.post(gateway.speech, json=book | {"input": SHORT}))
+    doomed, gateway = site.stand_in("tone", "--max-jobs", 2), site.gateway()
+    endless = {"model": "tone", "input": "slow " * 2000, "response_format": "pcm"}
+    async with (
+        publisher(site.nats) as bare,
+        Client(site.nats) as client,
+        http.stream("POST", gateway.speech, json=endless) as response,
+        client.speak("tone", endless["input"]) as frames,
+    ):
+        await anext(frames)
+        queued = asyncio.create_task(http.post(gateway.speech, json=endless | {"input": "a b c"}))
         await bare.load_becomes(2, 1)
-        await asyncio.to_thread(site.worker, "piper")
+        await asyncio.to_thread(site.stand_in, "tone")
 
         doomed.kill()
         async with asyncio.timeout(5):
-            chunked, direct = await asyncio.gather(chunked, direct, return_exceptions=True)
+            chunked, direct = await asyncio.gather(response.aread(), read_all(frames), return_exceptions=True)
     assert isinstance(chunked, httpx.RemoteProtocolError)
     assert direct.code == "worker_lost"
-    assert len((await queued).raise_for_status().content) > 22_050
+    assert (await queued).raise_for_status().content == 3 * PCM
 
 
 @pytest.mark.parametrize("replica", [True, False])
 async def test_a_whole_reply_starts_again_on_a_replica_or_else_is_a_502(site, http, replica):
     doomed, gateway = site.stand_in("tone"), site.gateway()
-    whole = asyncio.create_task(http.post(gateway.speech, json={"input": "slow " * 30}))
-    await asyncio.to_thread(wait_until, lambda: doomed.output.count("slow word") > 2)
+    with doomed.holding():
+        whole = asyncio.create_task(http.post(gateway.speech, json={"input": "a b slow hold c"}))
+        await asyncio.to_thread(wait_until, lambda: "held word" in doomed.output)
+        if replica:
+            await asyncio.to_thread(site.stand_in, "tone")
+        assert not whole.done()
+        doomed.kill()
     if replica:
-        await asyncio.to_thread(site.stand_in, "tone")
-    assert not whole.done()
-    doomed.kill()
-    if replica:
-        assert len((await whole).content) == 44 + 30 * 8000
+        assert len((await whole).content) == 44 + 5 * 8000
     else:
         response = await asyncio.wait_for(whole, 5)
         assert (response.status_code, response.json()["error"]["code"]) == (502, "worker_lost")
@@ -53,13 +60,13 @@ async def test_a_frozen_workers_request_moves_with_the_input_that_it_was_given(s
     frozen = site.stand_in("tone")
     moved = asyncio.Event()
 
-    async def writing():
+    async def write():
         yield "one two"
         await moved.wait()
         yield " three"
 
     async with publisher(site.nats) as bare, Client(site.nats) as client:
-        speech = asyncio.create_task(samples_of(client.speak("tone", "", more=writing())))
+        speech = asyncio.create_task(samples_of(client.speak("tone", "", more=write())))
         await bare.load_becomes(1, 0)
         await asyncio.to_thread(site.stand_in, "tone")
         frozen.signal(signal.SIGSTOP)
@@ -77,7 +84,7 @@ async def test_a_frozen_worker_with_no_replica_is_an_error_not_a_hang(site):
     assert caught.value.code == "worker_lost"
 
 
-async def test_the_broker_restarts(site, http):
+async def test_requests_fail_at_once_without_a_broker_and_succeed_after_its_restart(site, http):
     site.stand_in("tone")
     gateway = site.gateway()
     async with http.stream(
@@ -108,27 +115,29 @@ def test_gateway_and_worker_may_start_before_their_broker(site):
     worker.start()
     gateway = site.gateway(connected=False)
     wait_until(lambda: "Trying until" in worker.output)
-    assert httpx.post(gateway.speech, json={"input": "a"}).status_code == 503
+    assert sync_http.post(gateway.speech, json={"input": "a"}).status_code == 503
     site.broker.start()
     wait_until(lambda: health(gateway.url) == 200, 10)
 
 
 async def test_sigterm_finishes_running_and_held_requests_and_takes_no_more(site, http):
     worker, gateway = site.stand_in("tone", "--max-jobs", 1), site.gateway()
-    request = {"model": "tone", "input": "slow " * 6, "response_format": "pcm"}
-    async with publisher(site.nats) as bare:
-        accepted = [asyncio.create_task(http.post(gateway.speech, json=request)) for _ in range(2)]
-        await bare.load_becomes(1, 1)
-    worker.signal(signal.SIGTERM)
-    wait_until(lambda: "Finishing 2 requests" in worker.output)
-    assert (await http.post(gateway.speech, json=request)).status_code == 503
-    gateway.signal(signal.SIGTERM)
+    request = {"model": "tone", "input": "a hold b c d e", "response_format": "pcm"}
+    with worker.holding():
+        async with publisher(site.nats) as bare:
+            accepted = [asyncio.create_task(http.post(gateway.speech, json=request)) for _ in range(2)]
+            await bare.load_becomes(1, 1)
+        worker.signal(signal.SIGTERM)
+        wait_until(lambda: "Finishing 2 requests" in worker.output)
+        assert (await http.post(gateway.speech, json=request)).status_code == 503
+        gateway.signal(signal.SIGTERM)
+        wait_until(lambda: health(gateway.url) is None)
     assert [len(response.content) for response in await asyncio.gather(*accepted)] == [6 * 8000] * 2
     assert worker.popen.wait(5) == 0
     assert gateway.popen.wait(5) in (0, -signal.SIGTERM)
 
 
-async def test_a_second_signal_fails_what_is_left_visibly(site):
+async def test_a_second_signal_fails_the_remaining_requests(site):
     worker = site.stand_in("tone")
     async with Client(site.nats) as client, client.speak("tone", "slow " * 100) as frames:
         await anext(frames)

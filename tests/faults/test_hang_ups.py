@@ -7,17 +7,17 @@ import pytest
 
 from omnibus import Client
 from tests.support.bare import publisher
-from tests.support.texts import long_text
+from tests.support.texts import EIGHT, long_text
 
 pytestmark = pytest.mark.real_weights
 
-BOOK = long_text(20_000)
+LONG_TEXT = long_text(20_000)
 
 
 def over_http(**fields):
     @asynccontextmanager
     async def calling(site, text):
-        body = json.dumps({"input": text, "model": "piper", **fields}).encode()
+        body = json.dumps({"input": text, "seed": 1, "model": "piper", **fields}).encode()
         _, writer = await asyncio.open_connection("127.0.0.1", site.front.port)
         writer.write(
             b"POST /v1/audio/speech HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % len(body) + body
@@ -30,14 +30,14 @@ def over_http(**fields):
 
 @asynccontextmanager
 async def with_the_client(site, text):
-    async with Client(site.nats) as client, client.speak("piper", text):
+    async with Client(site.nats) as client, client.speak("piper", text, seed=1):
         yield
 
 
 @asynccontextmanager
 async def by_vanishing(site, text):
     async with publisher(site.nats) as other:
-        await other.call("tts.piper", {"input": text})
+        await other.call("tts.piper", {"input": text, "seed": 1})
         yield
 
 
@@ -59,7 +59,7 @@ async def fill_the_slots(bare):
 @pytest.mark.parametrize("after", [0, 0.6], ids=["before audio", "mid-stream"])
 @pytest.mark.parametrize("caller", CALLERS)
 async def test_running_work_stops_within_a_second(piper_site, bare, caller, after):
-    async with CALLERS[caller](piper_site, BOOK):
+    async with CALLERS[caller](piper_site, LONG_TEXT):
         await bare.load_becomes(1, 0)
         await asyncio.sleep(after)
     await bare.load_becomes(0, 0, seconds=1)
@@ -71,33 +71,44 @@ async def test_running_work_stops_within_a_second(piper_site, bare, caller, afte
 @pytest.mark.parametrize("caller", CALLERS)
 async def test_a_queued_request_leaves_within_a_second(piper_site, bare, caller):
     await fill_the_slots(bare)
-    async with CALLERS[caller](piper_site, BOOK):
+    async with CALLERS[caller](piper_site, LONG_TEXT):
         await bare.load_becomes(2, 1)
     await bare.load_becomes(2, 0, seconds=1)
 
 
+async def settled_subscriptions(site):
+    """Return the broker's subscriptions once they have stopped changing."""
+    before = None
+    while (now := site.subscriptions()) != before:
+        before = now
+        await asyncio.sleep(0.3)
+    return now
+
+
 async def test_200_hang_ups_leave_nothing_behind(piper_site, bare, http):
+    # A sentence of this length starts to sound within the longest pause below, so that callers hang up at
+    # each step of its synthesis.
+    text = " ".join(EIGHT * 40)
     callers = cycle(CALLERS.values())
 
     async def hang_up(count):
         for round_ in range(count // 5):
             async with AsyncExitStack() as calls:
                 for caller in islice(callers, round_ % 2, 5 + round_ % 2):
-                    await calls.enter_async_context(caller(piper_site, BOOK))
+                    await calls.enter_async_context(caller(piper_site, text))
                 await bare.load_becomes(2, 3)
-                await asyncio.sleep(0.1 * (round_ % 4))
+                await asyncio.sleep(0.04 * (round_ % 4))
             await bare.load_becomes(0, 0)
-        await asyncio.sleep(0.3)
-        return piper_site.subscriptions(), piper_site.piper.megabytes, piper_site.front.megabytes
+        return await settled_subscriptions(piper_site), piper_site.piper.megabytes, piper_site.front.megabytes
 
     # The allocators first grow to the size that this text needs.
-    warm = {"input": BOOK[:600]}
+    warm = {"input": text[:600], "seed": 1}
     await asyncio.gather(*(http.post(piper_site.front.speech, json=warm) for _ in range(2)))
-    idle = piper_site.subscriptions()
+    idle = await settled_subscriptions(piper_site)
     _, worker_before, gateway_before = await hang_up(20)
     subscriptions, worker, gateway = await hang_up(200)
     assert subscriptions == idle
     assert not [subject for subject in subscriptions if subject.startswith("omnibus.job.")]
-    assert worker - worker_before < 15  # 200 sentences left behind would be 400 MB
+    assert worker - worker_before < 15  # 200 sentences left behind would be about 150 MB.
     assert gateway - gateway_before < 3
     assert "Traceback" not in piper_site.front.output

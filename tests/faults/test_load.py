@@ -1,7 +1,8 @@
-"""One caller's trouble stays its own."""
+"""A request that fails, stalls or overloads a worker does not affect the others."""
 
 import asyncio
 import hashlib
+import time
 
 import httpx
 import pytest
@@ -55,7 +56,7 @@ async def test_more_requests_than_the_queue_holds_get_a_429(speak, bare):
     assert [response.status_code for response in await asyncio.gather(*held)] == [200] * 4
 
 
-async def test_a_reader_that_stalls_for_20_s_loses_nothing_and_harms_no_one(piper_site, http, speak, bare):
+async def test_a_reader_that_stalls_for_20_s_loses_nothing_and_blocks_no_other(piper_site, http, speak, bare):
     # At this rate and pace it is 70 MB, far more than any socket's buffers hold.
     request = {"response_format": "pcm", "sample_rate": 192_000, "speed": 0.5}
     text, worker, gateway = long_text(1500), piper_site.piper, piper_site.front
@@ -66,7 +67,8 @@ async def test_a_reader_that_stalls_for_20_s_loses_nothing_and_harms_no_one(pipe
     async with http.stream("POST", gateway.speech, json={"input": text, "seed": 1, **request}) as response:
         chunks = response.aiter_bytes()
         digest = hashlib.sha256(await anext(chunks))
-        for _ in range(16):
+        deadline = time.monotonic() + 16
+        while time.monotonic() < deadline:
             await asyncio.sleep(1)
             # If this waited for the stalled stream, that would expire first, and its digest would be wrong.
             assert (await speak(SHORT)).status_code == 200

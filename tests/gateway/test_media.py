@@ -17,7 +17,7 @@ async def test_a_download_is_bounded_in_time_and_is_not_unpacked(server, monkeyp
     home = f"http://{server.place}"
     (packed,) = (await fetcher.fetch([f"{home}/packed"], "f", 2**20)).values()
     assert len(packed) < 100_000
-    with pytest.raises(OmnibusError, match="may have"):  # a file counts each time that it is named
+    with pytest.raises(OmnibusError, match="may have"):  # A file counts each time that it is named.
         await fetcher.fetch([f"{home}/packed"] * 60, "f", 2**20)
     with pytest.raises(OmnibusError, match="allowed-media-domains"):
         await media.MediaFetcher(Policy()).fetch([f"{home}/a"], "f", 100)

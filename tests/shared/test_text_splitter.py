@@ -7,7 +7,7 @@ from omnibus.text import MAX_SENTENCE_CHARACTERS, TextSplitter
 from tests.support.fuzzing import prose
 
 
-def pieces_of(additions, granularity):
+def split_text(additions, granularity):
     splitter, pieces = TextSplitter(granularity), []
     for addition in additions:
         splitter.add(addition)
@@ -21,6 +21,6 @@ def pieces_of(additions, granularity):
 def test_the_splitter_keeps_every_letter_in_order_in_pieces_of_bounded_size(text, times, step, granularity):
     text *= times
     for additions in ([text], [text[at : at + step] for at in range(0, len(text), step)]):
-        pieces = pieces_of(additions, granularity)
+        pieces = split_text(additions, granularity)
         assert "".join("".join(pieces).split()) == "".join(text.split())
         assert all(0 < len(piece) <= MAX_SENTENCE_CHARACTERS for piece in pieces)

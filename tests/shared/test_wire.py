@@ -55,11 +55,15 @@ def test_a_name_cannot_leave_its_token_of_the_subject():
         run_subject("omnibus", "tts", "x" * 5000)
 
 
-def test_what_counts_as_an_inbox():
-    assert all(map(is_inbox, ["_INBOX.a.b", "_INBOX_app.a", "_R_.x.y"]))
-    assert not any(
-        map(
-            is_inbox,
-            ["", "a._INBOX", "_R_x.y", "_INBOX.>", "_INBOX.*.a", "_INBOX..a", "_INBOX." + "a" * 2000],
-        )
-    )
+@pytest.mark.parametrize("subject", ["_INBOX.a.b", "_INBOX_app.a", "_R_.x.y"])
+def test_a_reply_subject_is_an_inbox(subject):
+    assert is_inbox(subject)
+
+
+@pytest.mark.parametrize(
+    "subject",
+    ["", "a._INBOX", "_R_x.y", "_INBOX.>", "_INBOX.*.a", "_INBOX..a", "_INBOX." + "a" * 2000],
+    ids=lambda subject: subject[:12],
+)
+def test_any_other_subject_is_no_inbox(subject):
+    assert not is_inbox(subject)

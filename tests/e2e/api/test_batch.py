@@ -23,10 +23,8 @@ async def test_items_keep_their_order_override_defaults_and_fail_alone(batch):
     first, failed, third, too_fast, empty = body["results"]
     assert (body["total"], body["succeeded"], body["failed"], body["id"][:13]) == (5, 2, 3, "speech-batch-")
     assert [result["index"] for result in body["results"]] == [0, 1, 2, 3, 4]
-    assert (first["media_type"], base64.b64decode(first["audio_data"], validate=True)) == (
-        "audio/pcm",
-        100 * PCM,
-    )
+    assert first["media_type"] == "audio/pcm"
+    assert base64.b64decode(first["audio_data"], validate=True) == 100 * PCM
     assert read_wav(base64.b64decode(third["audio_data"]))[0].max() == pytest.approx(0.25, abs=0.001)
     assert (failed["status"], set(failed)) == ("error", {"index", "status", "error"})
     assert (too_fast["error"][:6], empty["error"][:6]) == ("speed:", "input:")
@@ -52,6 +50,6 @@ async def test_a_shared_seed_gives_what_a_single_request_gives(batch, shared_sit
         ({"items": [{"input": "a"}], "model": "nothing"}, 404, "model"),
     ],
 )
-async def test_what_is_wrong_with_the_whole_call_has_a_status(batch, fields, status, param):
+async def test_an_invalid_batch_is_refused_as_a_whole(batch, fields, status, param):
     response = await batch(**fields)
     assert (response.status_code, response.json()["error"]["param"]) == (status, param)

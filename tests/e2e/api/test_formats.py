@@ -2,43 +2,84 @@ import base64
 import io
 import wave
 
+import numpy as np
 import openai
 import pytest
 import soundfile
+from scipy.signal import resample_poly
 
+from tests.support.processes import sync_http
+from tests.support.recordings import saved
 from tests.support.responses import MEDIA_TYPES, events
-from tests.support.sound import decode, pitch, transcribe
+from tests.support.sound import decode, pitch, transcribe, words_of
 from tests.support.texts import SHORT
+
+# Each text has two sentences, so that it comes in several chunks, and a last word that no other has.
+SENTENCES = {
+    "wav": "Good evening. Your table is ready.",
+    "mp3": "Come in. The door is open.",
+    "opus": "Thank you. I need some water.",
+    "aac": "Look there. It is a garden.",
+    "flac": "Sleep well. See you tomorrow.",
+    "mulaw": "Hello. This is my family.",
+}
 
 
 @pytest.fixture
 def post(shared_site, http):
     async def post(**fields):
-        return (await http.post(shared_site.front.speech, json=fields)).raise_for_status()
+        return (await http.post(shared_site.front.speech, json={"seed": 1} | fields)).raise_for_status()
 
     return post
 
 
-def joined(response):
+def join_events(response):
     return b"".join(base64.b64decode(event["audio"]) for event in events(response.text) if "audio" in event)
+
+
+@pytest.fixture(scope="module")
+def clips(shared_site):
+    """Each format's sentence as raw PCM, and then whole, chunked and in events."""
+
+    def speak(name, **fields):
+        request = {"input": SENTENCES[name], "seed": 1, "response_format": name} | fields
+        return sync_http.post(shared_site.front.speech, json=request).raise_for_status()
+
+    deliveries = (
+        {"response_format": "pcm"},
+        {"stream": False},
+        {"stream_format": "audio"},
+        {"stream_format": "sse"},
+    )
+    return {name: [speak(name, **fields) for fields in deliveries] for name in MEDIA_TYPES}
+
+
+@pytest.fixture(scope="module")
+def transcript(clips):
+    """Whisper pads any input to 30 s, so the chunked clips are joined before they are transcribed."""
+    pieces = []
+    for name, (_, _, chunked, _) in clips.items():
+        (samples,), rate = decode(chunked.content, name)
+        pieces += [resample_poly(samples, 16_000, rate), np.zeros(8000)]
+    # Whisper drops the end of a recording in which the bandwidth changes, so μ-law's 8 kHz goes by itself.
+    return [
+        word
+        for group in (pieces[:-2], pieces[-2:])
+        for word in words_of(transcribe(saved(np.concatenate(group))))
+    ]
 
 
 @pytest.mark.real_weights
 @pytest.mark.parametrize("name", MEDIA_TYPES)
-async def test_each_format_and_delivery_is_one_clip_with_its_last_word(post, name):
-    request = {"input": f"Good evening. {SHORT}", "seed": 1}
-    seconds = len((await post(**request, response_format="pcm")).content) / 2 / 22_050
-    whole, chunked, sse = [
-        await post(**request, response_format=name, **delivery)
-        for delivery in ({"stream": False}, {"stream_format": "audio"}, {"stream_format": "sse"})
-    ]
+def test_each_format_and_delivery_is_one_clip_with_its_last_word(clips, transcript, name):
+    pcm, whole, chunked, sse = clips[name]
     assert whole.headers["content-type"] == chunked.headers["content-type"] == MEDIA_TYPES[name]
-    assert joined(sse) == chunked.content
+    assert join_events(sse) == chunked.content
     assert whole.content[44:] == chunked.content[44:]
     for data in (whole.content, chunked.content):
         (samples,), rate = decode(data, name)
-        assert len(samples) / rate == pytest.approx(seconds, abs=0.1)
-    assert "ready" in transcribe(chunked.content, name).lower()
+        assert len(samples) / rate == pytest.approx(len(pcm.content) / 2 / 22_050, abs=0.1)
+    assert words_of(SENTENCES[name])[-1] in transcript, " ".join(transcript)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +100,7 @@ async def test_any_rate_and_speed_keep_the_pitch(post, name, asked, given):
     response = await post(model="tone", input="a " * 16, speed=2, response_format=name, sample_rate=asked)
     (samples,), rate = decode(response.content, name)
     assert (int(response.headers["x-sample-rate"]), rate) == (given, 48_000 if name == "opus" else given)
-    assert 1.95 < len(samples) / rate < 2.25  # mp3 and aac pad to two frames, which are long at low rates
+    assert 1.95 < len(samples) / rate < 2.25  # MP3 and AAC pad by two frames, which are long at low rates.
     assert pitch(samples, rate) == pytest.approx(400, rel=0.02)
 
 
@@ -80,16 +121,17 @@ async def test_mulaw_has_one_rate(shared_site, http):
 async def test_the_first_chunk_can_be_played_before_the_rest_is_made(shared_site, http, name):
     request = {
         "model": "tone",
-        "input": "a slow slow slow",
+        "input": "a hold",
         "response_format": name,
         "stream_format": "audio",
     }
-    async with http.stream("POST", shared_site.front.speech, json=request) as response:
-        (samples,), rate = decode(await anext(response.aiter_raw()), name)
+    with shared_site.tone.holding():
+        async with http.stream("POST", shared_site.front.speech, json=request) as response:
+            (samples,), rate = decode(await anext(response.aiter_raw()), name)
     assert 0.05 < len(samples) / rate <= 0.26
 
 
-# What real clients send, and what each needs back.
+# Each test below sends what a real client sends, and checks what that client needs.
 
 
 def test_openais_sdk_gets_mp3_by_default(shared_site):
@@ -109,7 +151,7 @@ async def test_livekit_gets_mp3_in_events(post):
     request = {"model": "gpt-4o-mini-tts", "voice": "ash", "response_format": "mp3", "speed": 1.0}
     response = await post(**request, input=SHORT, stream_format="sse")
     assert response.headers["content-type"] == "text/event-stream"
-    assert soundfile.info(io.BytesIO(joined(response))).format == "MP3"
+    assert soundfile.info(io.BytesIO(join_events(response))).format == "MP3"
 
 
 @pytest.mark.parametrize("fields", [{"input": "!"}, {"input": SHORT, "response_format": "mp3", "speed": 1.1}])

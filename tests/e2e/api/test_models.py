@@ -2,6 +2,7 @@ import time
 
 import httpx
 
+from tests.support.processes import sync_http
 from tests.support.sound import read_wav
 
 STACK = """
@@ -21,10 +22,10 @@ def test_health_and_errors_follow_the_models_that_the_gateway_expects(site, tmp_
     gateway = site.gateway("--stack", tmp_path / "stack.toml")
 
     def speak(**fields):
-        return httpx.post(gateway.speech, json={"input": "a", "response_format": "wav", **fields})
+        return sync_http.post(gateway.speech, json={"input": "a", "response_format": "wav", **fields})
 
     site.stand_in("tone", "--name", "first")
-    health = httpx.get(f"{gateway.url}/health")
+    health = sync_http.get(f"{gateway.url}/health")
     assert (health.status_code, health.json()["reason"]) == (503, "No worker is serving: second.")
     statuses = [
         speak(model=name).status_code for name in ("first", "tts-1-hd", "second", "tts-1", "", "third")
@@ -32,8 +33,8 @@ def test_health_and_errors_follow_the_models_that_the_gateway_expects(site, tmp_
     assert statuses == [200, 200, 503, 503, 503, 404]
 
     site.stand_in("tone", "--name", "second")
-    assert httpx.get(f"{gateway.url}/health").json() == {"status": "healthy"}
-    assert httpx.head(f"{gateway.url}/health").status_code == 200
+    assert sync_http.get(f"{gateway.url}/health").json() == {"status": "healthy"}
+    assert sync_http.head(f"{gateway.url}/health").status_code == 200
     loudness = [round(float(read_wav(speak(voice=voice).content)[0].max()), 2) for voice in ("alloy", "echo")]
     assert loudness == [0.25, 0.5]
 

@@ -40,10 +40,11 @@ async def test_a_long_whole_file_is_complete(speak):
 
 
 async def test_a_whole_reply_tells_its_usage(speak):
-    response = await speak(model="piper", input="Hello.")
+    response = await speak(model="piper", input="Hello.", seed=1)
     tokens = [int(response.headers[f"x-vllm-omni-{kind}-tokens"]) for kind in ("input", "output", "total")]
     assert tokens[1:] == [(len(response.content) - 44) / 2 / 256, tokens[0] + tokens[1]]
-    assert (tokens[0] > 10, response.headers["x-finish-reason"]) == (True, "stop")
+    assert tokens[0] > 10
+    assert response.headers["x-finish-reason"] == "stop"
 
 
 async def test_a_streamed_wav_has_one_header_of_unknown_size(speak):
@@ -63,22 +64,20 @@ async def test_a_streamed_wav_has_one_header_of_unknown_size(speak):
         ({"response_format": "pcm", "voice": "alloy"}, True, 24_000),
         ({"response_format": "pcm", "voice": "alloy", "sample_rate": 8_000}, True, 8_000),
         ({"response_format": "wav", "voice": "alloy"}, True, 16_000),
-        ({"response_format": "wav", "voice": "nova"}, False, 16_000),  # this model's own voice
+        ({"response_format": "wav", "voice": "nova"}, False, 16_000),  # This is the model's own voice.
     ],
 )
 async def test_the_clients_style_sets_chunking_and_the_pcm_rate(speak, fields, chunked, rate):
     response = await speak(**fields)
-    assert ("content-length" not in response.headers, int(response.headers["x-sample-rate"])) == (
-        chunked,
-        rate,
-    )
+    assert ("content-length" not in response.headers) is chunked
+    assert int(response.headers["x-sample-rate"]) == rate
     samples = np.frombuffer(response.content[44 if fields["response_format"] == "wav" else 0 :], "<i2")
     assert len(samples) == 0.75 * rate
     assert pitch(samples / 32768, rate) == pytest.approx(400, rel=0.01)
 
 
 @pytest.mark.parametrize("fields", [{"stream": True}, {"stream_format": "sse"}])
-async def test_server_sent_events(speak, fields):
+async def test_server_sent_events_carry_a_header_the_audio_and_an_end(speak, fields):
     response = await speak(input="a b", **fields)
     header, *deltas, done = events(response.text)
     assert response.headers["content-type"] == "text/event-stream"
@@ -87,7 +86,7 @@ async def test_server_sent_events(speak, fields):
     assert (done["type"], done["finish_reason"]) == ("speech.audio.done", "stop")
 
 
-async def test_input_is_lenient(speak):
+async def test_null_unknown_and_reserved_fields_are_ignored(speak):
     fields = {
         "speed": None,
         "voice": "Default",
@@ -107,14 +106,15 @@ async def test_a_body_saved_on_windows_is_read(shared_site, http, encoding):
 
 
 @pytest.mark.parametrize("fields", [{"voice": "NOVA"}, {"voice": {"id": "nova"}}, {"speaker": "Nova"}])
-async def test_ways_to_name_a_voice(speak, fields):
+async def test_a_voice_is_named_in_any_case_by_id_or_as_speaker(speak, fields):
     assert read_wav((await speak(**fields)).content)[0].max() == pytest.approx(0.25, abs=0.001)
 
 
 @pytest.mark.parametrize("text", ["...", "?!", "🙂"])
 async def test_nothing_to_pronounce_is_a_short_silence(speak, text):
     samples, rate = read_wav((await speak(model="piper", input=text, speed=2)).content)
-    assert (len(samples), samples.any()) == (rate / 10, False)
+    assert len(samples) == rate / 10
+    assert not samples.any()
 
 
 @pytest.mark.parametrize(
@@ -171,10 +171,8 @@ async def test_a_bad_field_is_a_400_that_names_it(speak, fields, code, says):
 )
 async def test_every_refusal_has_openais_body_and_a_request_id(shared_site, http, method, path, body, status):
     response = await http.request(method, shared_site.front.url + path, content=body)
-    assert (response.status_code, set(response.json()["error"])) == (
-        status,
-        {"message", "type", "param", "code"},
-    )
+    assert response.status_code == status
+    assert set(response.json()["error"]) == {"message", "type", "param", "code"}
     assert response.headers["x-request-id"].startswith("req_")
 
 

@@ -1,10 +1,8 @@
-"""The compose files, the images and their workflow, without a Docker engine."""
+"""The Compose files and the images' workflow, without a Docker engine."""
 
 import os
 import re
-import shutil
 import subprocess
-from functools import cache
 
 import httpx
 import pytest
@@ -15,30 +13,19 @@ from omnibus_deploy.stack.config import SHIPPED_STACKS_DIR, Stack
 from omnibus_deploy.supervisor.nats_server import find_nats_server, read_version
 from omnibus_services.registry import FAMILIES, family_by_name
 from tests.support.dockerfile import image
-from tests.support.processes import OMNIBUS, ROOT, clean_environment, free_port, health, wait_until
+from tests.support.processes import OMNIBUS, ROOT, clean_environment, free_port, health, sync_http, wait_until
 from tests.support.sound import read_wav
+from tests.support.tools import require_tool
 
 SECRETS = {"STACK_PASSWORD": "1stack", "APP_PASSWORD": "2app", "EDITOR_PASSWORD": "3editor"}
 GPU_STACKS = sorted({path.stem for path in SHIPPED_STACKS_DIR.iterdir()} - {"default", "speech"})
 
 
-@cache
-def tool(*choices):
-    for command in map(str.split, choices):
-        if (
-            shutil.which(command[0])
-            and not subprocess.run([*command, "--help"], capture_output=True).returncode
-        ):
-            return command
-    assert not os.environ.get("CI"), f".ci/run installs {choices[-1]}"
-    pytest.skip(f"{choices[-1]} is not installed")
-
-
-def composed(overlay=None, profile="", **variables):
-    """The services, as Compose makes them of the files."""
+def compose(overlay=None, profile="", **variables):
+    """Return the services as Compose resolves them, or its error."""
     files = ["-f", "docker-compose.yml", *(["-f", f"deploy/compose/{overlay}.yml"] if overlay else [])]
     command = [
-        *tool("docker-compose", "docker compose"),
+        *require_tool("Compose"),
         "--env-file",
         os.devnull,
         *files,
@@ -52,30 +39,30 @@ def composed(overlay=None, profile="", **variables):
     return yaml.safe_load(result.stdout)["services"] if result.stdout else result.stderr
 
 
-def published(services):
+def published_hosts(services):
     return {name: each["ports"][0]["host_ip"] for name, each in services.items() if "ports" in each}
 
 
 def test_the_broker_is_published_only_by_an_overlay_and_to_the_network_only_with_passwords():
-    services = composed()
+    services = compose()
     assert set(services) == {"nats", "gateway", "voices", *Stack.load("default").workers}
-    assert published(services) == {"gateway": "127.0.0.1"}
-    assert published(composed("local-broker")) == {"gateway": "127.0.0.1", "nats": "127.0.0.1"}
-    assert published(composed("head", **SECRETS)) == {"gateway": "127.0.0.1", "nats": "0.0.0.0"}
-    assert "_PASSWORD" in composed("head")
-    assert "OMNIBUS_HEAD" in composed("join", **SECRETS)
-    assert set(composed("join", OMNIBUS_HEAD="head", **SECRETS)) == set(Stack.load("default").workers)
+    assert published_hosts(services) == {"gateway": "127.0.0.1"}
+    assert published_hosts(compose("local-broker")) == {"gateway": "127.0.0.1", "nats": "127.0.0.1"}
+    assert published_hosts(compose("head", **SECRETS)) == {"gateway": "127.0.0.1", "nats": "0.0.0.0"}
+    assert "_PASSWORD" in compose("head")
+    assert "OMNIBUS_HEAD" in compose("join", **SECRETS)
+    assert set(compose("join", OMNIBUS_HEAD="head", **SECRETS)) == set(Stack.load("default").workers)
 
 
 def test_a_models_page_makes_that_model_the_gateways_default():
     for page in (ROOT / "docs/models").glob("*.md"):
         assert re.findall(r"(\S+) docker compose", page.read_text()) == [f"OMNIBUS_STACK={page.stem}"]
-    assert composed(OMNIBUS_STACK="voxcpm2")["gateway"]["environment"]["OMNIBUS_STACK"] == "voxcpm2"
+    assert compose(OMNIBUS_STACK="voxcpm2")["gateway"]["environment"]["OMNIBUS_STACK"] == "voxcpm2"
 
 
 @pytest.mark.parametrize("stack", ["default", *GPU_STACKS])
 def test_a_stack_has_a_service_for_each_worker_in_an_image_that_can_run_it(stack):
-    services, config = composed(profile=stack, HF_TOKEN="hf_mine"), Stack.load(stack)
+    services, config = compose(profile=stack, HF_TOKEN="hf_mine"), Stack.load(stack)
     workers = []
     for name, entry in config.models.items():
         # Only the hub can tell the family of an image model.
@@ -94,7 +81,7 @@ def test_a_stack_has_a_service_for_each_worker_in_an_image_that_can_run_it(stack
             else "worker-cuda"
         )
         assert service["build"]["target"] == build
-        assert not {"ports", "container_name"} & set(service)  # either would stop --scale
+        assert not {"ports", "container_name"} & set(service)  # Either would prevent --scale.
         volumes = {volume["source"]: volume["target"] for volume in service["volumes"]}
         assert all(
             target.removeprefix("/home/omnibus/") in image(build)["folders"] for target in volumes.values()
@@ -108,7 +95,7 @@ def test_a_stack_has_a_service_for_each_worker_in_an_image_that_can_run_it(stack
 
 
 def test_the_workflow_passes_actionlint():
-    subprocess.run([*tool("actionlint"), *(ROOT / ".github" / "workflows").iterdir()], check=True)
+    subprocess.run([*require_tool("actionlint"), *(ROOT / ".github" / "workflows").iterdir()], check=True)
 
 
 @pytest.mark.real_weights
@@ -118,22 +105,22 @@ async def test_the_services_own_commands_speak_across_a_head_and_a_machine_that_
     local = {"nats:4222": f"127.0.0.1:{nats_port}", "4222": nats_port, "0.0.0.0": "127.0.0.1", "8000": port}
     local |= {"/data": str(tmp_path / "data"), "/etc/nats/omnibus": str(tmp_path)}
 
-    def localised(text):
+    def localise(text):
         return re.sub("|".join(map(re.escape, local)), lambda match: local[match[0]], text)
 
-    head = composed("head", **SECRETS, OMNIBUS_API_KEY="sesame")
-    joined = composed("join", "kokoro", **SECRETS, OMNIBUS_HEAD=local["nats:4222"])
+    head = compose("head", **SECRETS, OMNIBUS_API_KEY="sesame")
+    joined = compose("join", "kokoro", **SECRETS, OMNIBUS_HEAD=local["nats:4222"])
     assert {"source": "nats", "target": "/data"}.items() <= head["nats"]["volumes"][0].items()
     assert head["nats"]["volumes"][1]["source"] == str(ROOT / "deploy" / "nats")
     for config in (ROOT / "deploy" / "nats").iterdir():
-        text = localised(config.read_text())
-        too_old = read_version(find_nats_server()) < (2, 10)  # the image is newer
+        text = localise(config.read_text())
+        too_old = read_version(find_nats_server()) < (2, 10)  # The image's broker is newer.
         (tmp_path / config.name).write_text(re.sub("sync_interval.*", "", text) if too_old else text)
 
     checks = []
     for name, service in reversed((head | {"piper": joined["piper"]}).items()):
         environment = {
-            key: value if name == "piper" else localised(value)
+            key: value if name == "piper" else localise(value)
             for key, value in service["environment"].items()
         }
         program = [find_nats_server(), "--addr", "127.0.0.1"]
@@ -142,28 +129,31 @@ async def test_the_services_own_commands_speak_across_a_head_and_a_machine_that_
             environment |= {key: str(tmp_path / name) for key in made["ENV"] if key == "OMNIBUS_HEALTH_FILE"}
             checks.append(
                 (
-                    [OMNIBUS[0] if word == "python" else localised(word) for word in made["HEALTHCHECK"]],
+                    [OMNIBUS[0] if word == "python" else localise(word) for word in made["HEALTHCHECK"]],
                     environment,
                 )
             )
             assert subprocess.run(checks[-1][0], env=os.environ | environment, capture_output=True).returncode
-        site.spawn([*program, *map(localised, service["command"])], "", cwd=tmp_path, **environment)
+        site.spawn([*program, *map(localise, service["command"])], "", cwd=tmp_path, **environment)
 
     url = f"http://127.0.0.1:{port}"
     wait_until(lambda: health(url) == 200, 200)
     for check, environment in checks:
-        subprocess.run(check, env=os.environ | environment, check=True)
+        wait_until(lambda: subprocess.run(check, env=os.environ | environment).returncode == 0)  # noqa: B023
     with pytest.raises(OmnibusError, match="Authorization"):
         await Client(local["nats:4222"]).__aenter__()
-    assert httpx.get(f"{url}/v1/models").status_code == 401
+    assert sync_http.get(f"{url}/v1/models").status_code == 401
     with httpx.Client(base_url=f"{url}/v1", headers={"Authorization": "Bearer sesame"}, timeout=60) as http:
-        samples, rate = read_wav(http.post("audio/speech", json={"input": "Hello from compose."}).content)
+        samples, rate = read_wav(
+            http.post("audio/speech", json={"input": "Hello from compose.", "seed": 1}).content
+        )
         assert 0.7 < len(samples) / rate < 3
         assert samples.max() > 0.1
         chat = {
             "messages": [{"role": "user", "content": "Hi"}],
             "modalities": ["text", "audio"],
             "max_tokens": 5,
+            "temperature": 0,
         }
         assert http.post("chat/completions", json=chat).json()["choices"][0]["message"]["audio"]["data"]
         assert "en_us-ljspeech-medium" in http.get("audio/voices").json()["voices"]

@@ -2,11 +2,10 @@ import shutil
 import subprocess
 import sys
 
-import httpx
 import pytest
 
 from tests.support.dockerfile import image
-from tests.support.processes import ROOT, free_port, health
+from tests.support.processes import ROOT, free_port, health, sync_http
 from tests.support.sound import read_wav
 
 IMPORT_EVERYTHING = """
@@ -17,7 +16,7 @@ for module in pkgutil.walk_packages(omnibus_services.__path__, "omnibus_services
 
 
 def install(requirement, environment, constraints):
-    """By uv, which takes a fifth of pip's time, from where pip would take it. Torch is the CPU's build."""
+    """Install from pip's index with uv, which takes a fifth of pip's time. Torch is the CPU build."""
     pip = subprocess.check_output([sys.executable, "-m", "pip", "config", "list"], text=True)
     settings = {
         key.rpartition(".")[2]: value.strip("'")
@@ -40,6 +39,7 @@ def install(requirement, environment, constraints):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.real_weights
 def test_what_each_image_installs_works_in_a_new_environment_from_any_folder(site, tmp_path):
     source, environment = tmp_path / "src", tmp_path / "venv"
@@ -54,7 +54,7 @@ def test_what_each_image_installs_works_in_a_new_environment_from_any_folder(sit
     stack = site.spawn([omnibus, "serve", *flags], "curl ", cwd=tmp_path).ready()
     assert "Leaving out assistant, smollm2, whisper, which need the extra `torch`" in stack.output
     assert health(f"http://127.0.0.1:{port}") == 200
-    assert "javascript" in httpx.get(f"http://127.0.0.1:{port}/page/main.js").headers["content-type"]
+    assert "javascript" in sync_http.get(f"http://127.0.0.1:{port}/page/main.js").headers["content-type"]
     subprocess.run(
         [omnibus, "say", "Installed.", "-o", "a.wav", "--nats", site.nats], cwd=tmp_path, check=True
     )
@@ -66,13 +66,4 @@ def test_what_each_image_installs_works_in_a_new_environment_from_any_folder(sit
     (extras,) = {image(target)["extras"] for target in ("worker-cpu", "worker-cuda")}
     install(f"{source}{extras}", environment, source / "constraints.txt")
     subprocess.run([environment / "bin" / "python", "-c", IMPORT_EVERYTHING], cwd=tmp_path, check=True)
-    shutil.rmtree(environment)  # a gigabyte, which pytest would keep
-
-
-def test_run_without_python_says_how_to_install_it(tmp_path):
-    shutil.copy(ROOT / "run", tmp_path)
-    for tool in ("dirname", "uname"):
-        (tmp_path / tool).symlink_to(shutil.which(tool))
-    result = subprocess.run([tmp_path / "run"], env={"PATH": str(tmp_path)}, capture_output=True, text=True)
-    assert result.returncode == 1
-    assert "apt install python3" in result.stderr or "brew install python" in result.stderr
+    shutil.rmtree(environment)  # pytest would otherwise keep this gigabyte.

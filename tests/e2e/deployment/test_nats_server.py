@@ -8,11 +8,12 @@ import pytest
 
 from omnibus.errors import SetupError
 from omnibus_deploy.supervisor import nats_server
+from tests.support.tools import require_tool
 
 
 @pytest.fixture
 def release(tmp_path):
-    """Stands for the makers' download page, with a real nats-server in it."""
+    """This folder stands in for the NATS release page, and holds a real nats-server."""
     folder, name = tmp_path / "release", nats_server.release_name()
     folder.mkdir()
     with tarfile.open(folder / f"{name}.tar.gz", "w:gz", compresslevel=1) as tar:
@@ -31,27 +32,30 @@ def bare_machine(release, tmp_path, monkeypatch):
     monkeypatch.setattr(nats_server, "RELEASE", release.as_uri())
 
 
-def runs(binary):
+def is_nats_server(binary):
     return b"nats-server" in subprocess.check_output([binary, "--version"])
 
 
-@pytest.mark.skipif(not shutil.which("apt-get"), reason="needs apt")
-def test_it_comes_from_apt_with_empty_lists_and_is_kept(bare_machine, release, tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_the_broker_is_installed_from_apt_with_empty_lists_and_cached(
+    bare_machine, release, tmp_path, monkeypatch
+):
+    require_tool("apt-get", in_ci=False)
     shutil.rmtree(release)
     (tmp_path / "lists" / "partial").mkdir(parents=True)
     (tmp_path / "apt.conf").write_text(f'Dir::State::Lists "{tmp_path}/lists"; Dir::Cache "{tmp_path}";')
     monkeypatch.setenv("APT_CONFIG", str(tmp_path / "apt.conf"))
     binary = nats_server.find_nats_server()
-    assert runs(binary)
+    assert is_nats_server(binary)
     assert list(binary.parent.iterdir()) == [tmp_path / "cache" / "omnibus" / "nats-server"]
     assert os.listdir(tmp_path / "lists") == ["partial"]  # noqa: PTH208
     monkeypatch.setenv("PATH", str(tmp_path))
     assert nats_server.find_nats_server() == binary
 
 
-def test_without_apt_it_comes_from_the_release(bare_machine, tmp_path, monkeypatch):
+def test_without_apt_the_broker_comes_from_the_release(bare_machine, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert runs(nats_server.find_nats_server())
+    assert is_nats_server(nats_server.find_nats_server())
 
 
 def test_a_download_that_fails_its_checksum_is_not_kept(bare_machine, release, tmp_path, monkeypatch):

@@ -1,40 +1,34 @@
-"""Metrics, logs, the status table and `omnibus bench`."""
+"""The metrics and the logs."""
 
 import json
-import os
-import pty
 import re
-import signal
 import subprocess
 
-import httpx
 import pytest
-from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from omnibus import Client
-from tests.support.processes import OMNIBUS, Site, clean_environment, run_omnibus, wait_until
+from tests.support.processes import OMNIBUS, in_parallel, sync_http, wait_until
 from tests.support.sound import samples_of
 
 KEY = {"Authorization": "Bearer secret-key"}
 
 
-@pytest.fixture(scope="module")
-def stack(tmp_path_factory):
-    with Site(tmp_path_factory.mktemp("observing")) as site:
-        (site.folder / "stack.toml").write_text('[pipelines.talker]\nthinker = "parrot"\ntts = "tone"\n')
-        site.parts = [
-            site.stand_in("tone", "--log-format", "json"),
-            site.stand_in("parrot", "--log-format", "json"),
-            site.worker("talker", "--stack", site.folder / "stack.toml", "--log-format", "json"),
-            site.gateway("--api-key", "secret-key", "--log-format", "json"),
-        ]
-        site.front = site.parts[-1]
-        yield site
+@pytest.fixture
+def stack(site):
+    (site.folder / "stack.toml").write_text('[pipelines.talker]\nthinker = "parrot"\ntts = "tone"\n')
+    site.parts = in_parallel(
+        lambda: site.stand_in("tone", "--log-format", "json"),
+        lambda: site.stand_in("parrot", "--log-format", "json"),
+        lambda: site.worker("talker", "--stack", site.folder / "stack.toml", "--log-format", "json"),
+        lambda: site.gateway("--api-key", "secret-key", "--log-format", "json"),
+    )
+    site.front = site.parts[-1]
+    return site
 
 
-def scraped(stack, query=""):
-    text = httpx.get(f"{stack.front.url}/metrics{query}", headers=KEY).text
+def scrape(stack, query=""):
+    text = sync_http.get(f"{stack.front.url}/metrics{query}", headers=KEY).text
     samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
     assert len({(sample.name, str(sample.labels)) for sample in samples}) == len(samples)
     return lambda name, **labels: sum(
@@ -51,19 +45,19 @@ async def test_metrics_count_by_model_and_stage_also_for_a_direct_publisher(stac
         async with client.run("tts", of["model"], {"input": "a b c"}, window=1) as first:
             await anext(first)
             async with client.speak(of["model"], "a") as second:
-                wait_until(lambda: scraped(stack)("running_requests", **of))
+                wait_until(lambda: scrape(stack)("running_requests", **of))
                 await client.discover()
-                wait_until(lambda: scraped(stack)("queue_depth", **of) == 1)
+                wait_until(lambda: scrape(stack)("queue_depth", **of) == 1)
                 await first.cancel()
                 assert len([frame async for frame in second]) == 2
-        # Made slower than it plays.
+        # This is synthesised more slowly than it plays.
         await samples_of(client.speak(of["model"], "a slow slow slow slow", speed=4))
     for body in ({"model": of["model"], "input": "fail"}, {"model": "made-up", "input": "a"}):
-        httpx.get(f"{stack.front.url}/v1/models", headers=KEY)
-        httpx.post(stack.front.speech, json=body, headers=KEY)
-    httpx.get(f"{stack.front.url}/v1/audio/voices", headers=KEY)
+        sync_http.get(f"{stack.front.url}/v1/models", headers=KEY)
+        sync_http.post(stack.front.speech, json=body, headers=KEY)
+    sync_http.get(f"{stack.front.url}/v1/audio/voices", headers=KEY)
 
-    value = wait_until(lambda: (seen := scraped(stack))("requests_total", **of) == 4 and seen)
+    value = wait_until(lambda: (seen := scrape(stack))("requests_total", **of) == 4 and seen)
     assert [value(f"{name}_count", **of) for name in ("first_audio_seconds", "real_time_factor")] == [3, 2]
     assert [value("errors_total", **of, code=code) for code in ("internal", "cancelled")] == [1, 1]
     assert value("real_time_factor_sum", **of) > 2
@@ -75,23 +69,21 @@ async def test_metrics_count_by_model_and_stage_also_for_a_direct_publisher(stac
     assert value("gateway_errors_total", model="unknown", code="model_not_found") == 1
     assert value("gateway_errors_total", stage="voices", code="no_worker") == 1
     assert value("http_requests_total", route="/v1/audio/speech", status="404") == 1
-    assert (
-        scraped(stack, "?only=gateway")("requests_total"),
-        scraped(stack, "?only=workers")("broker_connected"),
-    ) == (0, 0)
+    assert scrape(stack, "?only=gateway")("requests_total") == 0
+    assert scrape(stack, "?only=workers")("broker_connected") == 0
 
 
-def test_one_id_runs_through_every_stages_log_and_nothing_of_the_request_does(stack):
+def test_every_stage_logs_the_request_id_and_none_logs_the_content(stack):
     chat = {
         "model": "talker",
         "modalities": ["text", "audio"],
         "messages": [{"role": "user", "content": "secret"}],
     }
     url = f"{stack.front.url}/v1/chat/completions"
-    named = httpx.post(url, json=chat | {"request_id": "secret"}, headers=KEY).headers["x-request-id"]
+    named = sync_http.post(url, json=chat | {"request_id": "secret"}, headers=KEY).headers["x-request-id"]
     wait_until(lambda: all(named in part.output for part in stack.parts))
     for given, kept in (("mine-1", True), ("my secret", False)):
-        reply = httpx.post(url, json=chat, headers=KEY | {"X-Request-Id": given})
+        reply = sync_http.post(url, json=chat, headers=KEY | {"X-Request-Id": given})
         assert (reply.headers["x-request-id"] == given) == kept
 
     for body in (
@@ -99,14 +91,14 @@ def test_one_id_runs_through_every_stages_log_and_nothing_of_the_request_does(st
         {"input": "a", "voice": "secret"},
         {"input": "a", "model": "secret"},
     ):
-        with httpx.stream(
+        with sync_http.stream(
             "POST", stack.front.speech, json={"model": "tone", "stream": True} | body, headers=KEY
         ):
             pass
-    httpx.delete(
+    sync_http.delete(
         f"{stack.front.url}/v1/audio/voices/secret?secret", headers={"Authorization": "Bearer secret"}
     )
-    failed = httpx.post(stack.front.speech, json={"model": "tone", "input": "secret-fail"}, headers=KEY)
+    failed = sync_http.post(stack.front.speech, json={"model": "tone", "input": "secret-fail"}, headers=KEY)
     wait_until(
         lambda: all(failed.headers["x-request-id"] in part.output for part in (stack.parts[0], stack.front))
     )
@@ -125,7 +117,7 @@ def test_one_id_runs_through_every_stages_log_and_nothing_of_the_request_does(st
     assert [line for line in lines if "secret" in str(line)] == []
 
 
-def test_a_trace_shows_what_a_group_of_failures_holds_and_none_of_their_words():
+def test_a_trace_shows_what_a_group_of_failures_holds_and_none_of_their_messages():
     program = """
 import logging
 from omnibus_deploy import logs
@@ -142,48 +134,3 @@ except Exception:
     log = subprocess.run([OMNIBUS[0], "-c", program], capture_output=True, text=True).stderr
     assert re.findall(r"^(\w+) \(its", log, re.M) == ["KeyError", "OverflowError", "ExceptionGroup"]
     assert "secret" not in log
-
-
-def test_status_follows_the_workers_on_a_terminal(stack):
-    screen, terminal = pty.openpty()
-    environment = clean_environment(TERM="xterm", COLUMNS="120")
-    status = subprocess.Popen([*OMNIBUS, "status", "--nats", stack.nats], stdout=terminal, env=environment)
-    os.close(terminal)
-    with open(screen, errors="replace") as lines:  # noqa: PTH123
-        assert next(line for line in lines if "talker" in line)
-        stack.stand_in("tone", "--name", "latecomer")
-        assert "0/64" in next(line for line in lines if "latecomer" in line)
-        status.send_signal(signal.SIGINT)
-        assert status.wait(20) == 0
-
-
-def test_bench_reports_gaps_and_errors_as_a_table_json_and_a_plot(stack, tmp_path):
-    common = ["bench", "--url", stack.front.url, "--model", "tone", "--api-key", "secret-key"]
-    texts = [
-        "--text",
-        "a b",
-        "--text",
-        "a slow slow slow slow",
-        "--text",
-        "a slow fail",
-        "--extra-body",
-        '{"speed": 4}',
-    ]
-    result = run_omnibus(
-        *common, *texts, "-n", 6, "-c", 2, "--json", "a.json", "--plot", "a.png", cwd=tmp_path
-    )
-    report = json.loads((tmp_path / "a.json").read_text())
-    assert (result.returncode, report["requests"], report["errors"]) == (1, 6, 2)
-    assert 2 <= report["requests_with_gaps"] <= 4
-    assert report["results"][0]["audio_seconds"] == pytest.approx(0.125, abs=0.03)
-    assert 0 < report["first_audio"]["p50"] <= report["first_audio"]["max"]
-    assert all(words in result.stdout for words in ("First audio", "Real-time factor", "Errors: 2"))
-    assert Image.open(tmp_path / "a.png").size == (1200, 480)
-
-    result = run_omnibus(
-        *common, "--rate", 20, "-n", 20, "--json", "-", "--extra-body", '{"stream_format": "sse"}'
-    )
-    assert (result.returncode, json.loads(result.stdout)["errors"]) == (0, 0)
-    assert json.loads(result.stdout)["results"][-1]["started"] > 0.5
-    assert "401" in run_omnibus(*common[:-2], OMNIBUS_API_KEY="secret-key").stderr
-    assert run_omnibus("bench", "--url", "http://127.0.0.1:80x").stderr.endswith("Invalid port: '80x'\n")

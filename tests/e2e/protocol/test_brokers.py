@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import subprocess
+from contextlib import contextmanager
 
 import nkeys
 import pytest
@@ -13,17 +14,31 @@ import pytest
 import nats
 from omnibus import Client, OmnibusError
 from tests.support.cluster import Cluster
-from tests.support.processes import Site, free_port, wait_until
+from tests.support.processes import Site, free_port, in_parallel, wait_until
 from tests.support.sound import samples_of
+from tests.support.tools import require_tool
 
 VOICE = {"name": "ann", "consent": "given", "speaker_embedding": [1, 2, 3, 4]}
 
 
+@contextmanager
+def start_cluster(folder):
+    with Cluster(folder) as cluster:
+        in_parallel(
+            lambda: cluster.worker("voices"), lambda: cluster.stand_in("mimic", nats=cluster.url("stack", 0))
+        )
+        yield cluster
+
+
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    with Cluster(tmp_path_factory.mktemp("cluster")) as cluster:
-        cluster.worker("voices")
-        cluster.stand_in("mimic", nats=cluster.url("stack", 0))
+    with start_cluster(tmp_path_factory.mktemp("cluster")) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def own_cluster(tmp_path):
+    with start_cluster(tmp_path) as cluster:
         yield cluster
 
 
@@ -42,7 +57,7 @@ async def test_an_editor_changes_voices_and_an_app_only_uses_them(cluster):
 
 
 @pytest.mark.parametrize("user", ["app", "editor"])
-async def test_neither_reads_what_others_send_and_get_or_reaches_the_store(cluster, user):
+async def test_a_user_reaches_neither_the_messages_of_others_nor_the_store(cluster, user):
     refusals, overheard = [], []
 
     async def note(what):
@@ -78,13 +93,14 @@ async def test_neither_reads_what_others_send_and_get_or_reaches_the_store(clust
     assert overheard == []
 
 
-async def test_a_wrong_password_is_told_and_not_repeated(cluster):
+async def test_a_wrong_password_is_reported_but_not_quoted(cluster):
     with pytest.raises(OmnibusError, match="Authorization Violation") as refused:
         await Client(cluster.nats.replace("1stack", "guess")).__aenter__()
     assert "guess" not in refused.value.message
 
 
-async def test_voices_are_on_every_node_and_a_client_gets_past_a_frozen_and_a_missing_one(cluster):
+async def test_voices_are_on_every_node_and_a_client_gets_past_a_frozen_and_a_missing_one(own_cluster):
+    cluster = own_cluster
     async with Client(cluster.nats) as client:
         await client.voices("add", **VOICE | {"name": "kept"})
         assert (await client.broker.jetstream().stream_info("KV_omnibus-voices")).config.num_replicas == 3
@@ -100,7 +116,9 @@ async def test_tls_checks_the_broker_and_shows_it_a_certificate(tmp_path):
         subject = ["-subj", f"/CN={name}", "-addext", "subjectAltName=IP:127.0.0.1"]
         key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", f"{name}.key"]
         subprocess.run(
-            ["openssl", "req", "-x509", *key, *subject, "-out", f"{name}.pem"], cwd=tmp_path, check=True
+            [*require_tool("openssl"), "req", "-x509", *key, *subject, "-out", f"{name}.pem"],
+            cwd=tmp_path,
+            check=True,
         )
     files = {"cert_file": "broker.pem", "key_file": "broker.key", "ca_file": "client.pem"}
     config = "tls: " + json.dumps(
@@ -116,8 +134,8 @@ async def test_tls_checks_the_broker_and_shows_it_a_certificate(tmp_path):
                 await Client(bad).__aenter__()
 
 
-def signed(issuer, subject, claims):
-    def encoded(data):
+def sign_jwt(issuer, subject, claims):
+    def encode(data):
         return base64.urlsafe_b64encode(data).rstrip(b"=")
 
     body = {
@@ -127,9 +145,9 @@ def signed(issuer, subject, claims):
         "nats": claims | {"version": 2},
     }
     text = b".".join(
-        encoded(json.dumps(part).encode()) for part in ({"typ": "JWT", "alg": "ed25519-nkey"}, body)
+        encode(json.dumps(part).encode()) for part in ({"typ": "JWT", "alg": "ed25519-nkey"}, body)
     )
-    return (text + b"." + encoded(issuer.sign(text))).decode()
+    return (text + b"." + encode(issuer.sign(text))).decode()
 
 
 async def test_a_credentials_file_lets_a_user_in(tmp_path):
@@ -137,13 +155,13 @@ async def test_a_credentials_file_lets_a_user_in(tmp_path):
     operator, account, user = (nkeys.from_seed(nkeys.encode_seed(os.urandom(32), kind)) for kind in kinds)
     unlimited = {"subs": -1, "data": -1, "payload": -1}
     accounts = {
-        account.public_key.decode(): signed(
+        account.public_key.decode(): sign_jwt(
             operator, account, {"type": "account", "limits": unlimited | {"conn": -1}}
         )
     }
-    config = f"operator: {signed(operator, operator, {'type': 'operator'})}\nresolver: MEMORY\n"
+    config = f"operator: {sign_jwt(operator, operator, {'type': 'operator'})}\nresolver: MEMORY\n"
     (tmp_path / "user.creds").write_text(
-        f"-----BEGIN NATS USER JWT-----\n{signed(account, user, {'type': 'user'} | unlimited)}\n"
+        f"-----BEGIN NATS USER JWT-----\n{sign_jwt(account, user, {'type': 'user'} | unlimited)}\n"
         "------END NATS USER JWT------\n"
         f"-----BEGIN USER NKEY SEED-----\n{user.seed.decode()}\n------END USER NKEY SEED------\n"
     )

@@ -9,7 +9,7 @@ import pytest
 from omnibus import Audio, Client, End, OmnibusError, Text
 from omnibus.protocol import wire
 from tests.support.bare import publisher
-from tests.support.processes import Site, free_port
+from tests.support.processes import Site, free_port, wait_until
 from tests.support.sound import samples_of
 from tests.support.stand_ins import WORD, noise
 
@@ -87,13 +87,13 @@ async def test_a_cancelled_stream_does_not_end_like_a_whole_one(client):
 async def test_speech_starts_while_its_text_is_still_being_written(client):
     heard = asyncio.Event()
 
-    async def writing():
+    async def write():
         yield "One two. Thr"
         await heard.wait()
         yield "ee four five"
 
     words = 0
-    async with client.speak("tone", "", more=writing()) as stream:
+    async with client.speak("tone", "", more=write()) as stream:
         async for frame in stream:
             words += isinstance(frame, Audio)
             heard.set()
@@ -101,12 +101,12 @@ async def test_speech_starts_while_its_text_is_still_being_written(client):
 
 
 async def test_a_failure_of_the_input_fails_the_stream(client):
-    async def writing():
+    async def write():
         yield "One. Two"
         raise KeyError("the writer's own")
 
     with pytest.raises(KeyError, match="the writer's own"):
-        await samples_of(client.speak("tone", "", more=writing()))
+        await samples_of(client.speak("tone", "", more=write()))
 
 
 async def test_no_broker_is_a_quick_error_without_the_password():
@@ -116,8 +116,8 @@ async def test_no_broker_is_a_quick_error_without_the_password():
     assert "secret" not in caught.value.message
 
 
-async def replies_as(site, frames):
-    """What the client makes of a worker elsewhere that sends these frames."""
+async def receive(site, frames):
+    """Return what the client yields when a foreign worker sends these frames."""
     async with publisher(site.nats) as other, Client(site.nats) as client:
 
         async def answer(message):
@@ -125,7 +125,7 @@ async def replies_as(site, frames):
                 await other.connection.publish(message.reply, msgpack.packb(frame))
 
         await other.connection.subscribe("omnibus.run.echo.echo", cb=answer)
-        await asyncio.sleep(0.1)
+        await asyncio.to_thread(wait_until, lambda: "omnibus.run.echo.echo" in site.subscriptions())
         return await echo(client)
 
 
@@ -135,14 +135,14 @@ async def test_unknown_types_and_keys_are_skipped(site):
         {"type": "text", "seq": 1, "text": "a", "new": 1},
         {"type": "end", "seq": 2},
     ]
-    assert await replies_as(site, frames) == [Text(seq=1, text="a"), End(seq=2)]
+    assert await receive(site, frames) == [Text(seq=1, text="a"), End(seq=2)]
 
 
 async def test_a_lost_frame_is_an_error_though_the_end_arrives(site):
     with pytest.raises(OmnibusError, match="lost"):
-        await replies_as(site, [{"type": "text", "seq": 0, "text": "a"}, {"type": "end", "seq": 2}])
+        await receive(site, [{"type": "text", "seq": 0, "text": "a"}, {"type": "end", "seq": 2}])
 
 
 async def test_a_malformed_frame_is_our_error(site):
     with pytest.raises(OmnibusError, match="malformed `audio`"):
-        await replies_as(site, [{"type": "audio", "seq": 0}])
+        await receive(site, [{"type": "audio", "seq": 0}])

@@ -2,9 +2,11 @@
 
 import asyncio
 import signal
+from contextlib import suppress
 
 import msgpack
 import pytest
+from nats.js.errors import NotFoundError
 
 from omnibus import Client
 from tests.support.bare import publisher
@@ -12,13 +14,13 @@ from tests.support.processes import Site, wait_until
 
 
 async def occupy(bare, **more):
-    """Takes a slot until it is cancelled."""
+    """Start a request that keeps its slot until it is cancelled."""
     call = await bare.call("tts.tone", {"input": "a b c", "window": 1, **more})
     assert (await call.numbered())["type"] == "audio"
     return call
 
 
-async def held(bare, **more):
+async def enqueue(bare, **more):
     call = await bare.call("tts.tone", {"input": "a", **more})
     assert (await call.frame())["type"] == "wait"
     return call
@@ -26,7 +28,10 @@ async def held(bare, **more):
 
 async def tickets_become(site, count):
     async with Client(site.nats) as client, asyncio.timeout(20):
-        while (await client.broker.jetstream().stream_info("omnibus-queue")).state.messages != count:
+        while True:
+            with suppress(NotFoundError):  # No worker has created the queue yet.
+                if (await client.broker.jetstream().stream_info("omnibus-queue")).state.messages == count:
+                    return
             await asyncio.sleep(0.02)
 
 
@@ -34,8 +39,8 @@ async def test_held_requests_go_to_a_worker_that_joins_in_their_order_and_run_on
     full = site.stand_in("tone", "--max-jobs", 1)
     async with publisher(site.nats) as bare:
         await occupy(bare)
-        calls = [await held(bare, request_id=f"held{number}") for number in range(6)]
-        with_input = await held(bare, more=True)
+        calls = [await enqueue(bare, request_id=f"held{number}") for number in range(6)]
+        with_input = await enqueue(bare, more=True)
         await tickets_become(site, 7)
         await calls.pop(2).subscription.unsubscribe()
         await calls.pop(3).tell(type="cancel")
@@ -64,13 +69,12 @@ async def test_the_queue_is_made_anew_after_a_restart_and_a_frozen_holder_blocks
     wait_until(lambda: "omnibus.run.tts.tone" in site.subscriptions())
     async with publisher(site.nats) as bare:
         await occupy(bare)
-        calls = [await held(bare) for _ in range(3)]
-        await asyncio.sleep(2)
+        calls = [await enqueue(bare) for _ in range(3)]
         await tickets_become(site, 3)
         workers[0].signal(signal.SIGSTOP)
         workers.append(await asyncio.to_thread(site.stand_in, "tone", "--max-jobs", 1))
         await tickets_become(site, 0)
-        workers[0].signal(signal.SIGCONT)  # it answers the claims late
+        workers[0].signal(signal.SIGCONT)  # It now answers the claims, late.
         for call in calls:
             assert [frame["type"] for frame in await call.rest()] == ["audio", "end"]
 
@@ -80,7 +84,7 @@ async def test_a_request_as_large_as_the_broker_takes_stays_with_its_worker(site
     async with publisher(site.nats) as bare:
         blocker = await occupy(bare)
         padding = 2**20 - len(msgpack.packb({"input": "a", "x": bytes(70_000)})) + 70_000
-        call = await held(bare, x=bytes(padding))
+        call = await enqueue(bare, x=bytes(padding))
         await tickets_become(site, 1)
         await asyncio.to_thread(site.stand_in, "tone")
         await tickets_become(site, 0)
@@ -94,7 +98,7 @@ async def test_one_worker_serves_in_order_with_or_without_jetstream(tmp_path, je
         worker = site.stand_in("tone", "--max-jobs", 1)
         async with publisher(site.nats) as bare:
             blocker = await occupy(bare)
-            calls = [await held(bare, request_id=f"held{number}") for number in range(8)]
+            calls = [await enqueue(bare, request_id=f"held{number}") for number in range(8)]
             await blocker.tell(type="cancel")
             assert [(await call.rest())[-1]["type"] for call in calls] == ["end"] * 8
         wait_until(lambda: "held7" in worker.output)

@@ -52,12 +52,10 @@ async def test_input_alone_is_a_whole_request(bare):
 )
 async def test_junk_gets_an_error_frame(bare, junk, param):
     (error,) = await (await bare.call("tts.tone", junk)).rest()
-    assert (error["type"], error["seq"], error["code"], error["stage"]) == (
-        "error",
-        0,
-        "invalid_request",
-        "tts",
-    )
+    assert error["type"] == "error"
+    assert error["seq"] == 0
+    assert error["code"] == "invalid_request"
+    assert error["stage"] == "tts"
     assert error.get("param") == param
 
 
@@ -67,7 +65,7 @@ async def test_a_reply_subject_that_is_no_inbox_gets_nothing(bare, reply):
     for subject in ("omnibus.run.tts.tone", "$SRV.INFO.omnibus", "$SRV.PING"):
         await bare.connection.publish(subject, msgpack.packb({"input": "a"}), reply)
     with pytest.raises(nats.errors.TimeoutError):
-        while (await watched.next_msg(0.7)).subject != reply:  # the workers have inboxes of their own
+        while (await watched.next_msg(0.7)).subject != reply:  # The workers have inboxes of their own.
             pass
     await watched.unsubscribe()
     assert (await (await bare.call("tts.tone", {"input": "a"})).rest())[-1]["type"] == "end"
@@ -81,7 +79,7 @@ async def test_a_reply_subject_that_is_no_inbox_gets_nothing(bare, reply):
         b"HPUB omnibus.run.tts.tone _INBOX.a 15 16\r\nNATS/1.0 \xff\xff\r\n\r\n\x80",
     ],
 )
-async def test_a_malformed_subject_or_header_harms_no_one(shared_site, client, message):
+async def test_a_malformed_subject_or_header_affects_no_other_request(shared_site, client, message):
     async with client.speak("tone", "slow slow slow") as stream:
         await anext(stream)
         _, writer = await asyncio.open_connection("127.0.0.1", shared_site.nats_port)
@@ -136,7 +134,7 @@ async def test_parts_beyond_the_limit_are_refused(bare):
     assert (await call.numbered())["code"] == "too_large"
 
 
-async def test_the_window_holds_frames_back_until_credit_and_beats_go_on(bare):
+async def test_the_window_holds_frames_back_until_credit_and_heartbeats_go_on(bare):
     call = await bare.call("tts.tone", {"input": "word " * 9, "window": 2})
     assert [(await call.numbered())["seq"] for _ in range(2)] == [0, 1]
     assert [await call.frame(1.0) for _ in range(2)] == [{"type": "wait"}] * 2
@@ -165,7 +163,7 @@ async def test_a_frozen_caller_loses_its_slot(site, request_):
         assert await bare.load() == (0, 0)
 
 
-async def test_held_requests_hear_wait_and_run_in_order_but_not_if_abandoned(site):
+async def test_queued_requests_get_heartbeats_and_run_in_order_but_not_if_abandoned(site):
     worker = site.stand_in("tone", "--max-jobs", 1)
     async with publisher(site.nats) as bare:
         running = await bare.call("tts.tone", {"input": "a b c", "window": 1})
@@ -186,17 +184,13 @@ async def test_held_requests_hear_wait_and_run_in_order_but_not_if_abandoned(sit
 async def test_discovery_gives_each_workers_card(bare, client):
     cards = {card.name: card for card in await client.discover(0.5)}
     piper = cards["piper"]
-    assert (sorted(cards), piper.stage, piper.subject) == (
-        ["echo", "piper", "tone"],
-        "tts",
-        "omnibus.run.tts.piper",
-    )
+    assert sorted(cards) == ["echo", "piper", "tone"]
+    assert piper.stage == "tts"
+    assert piper.subject == "omnibus.run.tts.piper"
     assert piper.capabilities["supported_speakers"] == ["en_US-ljspeech-medium"]
     info = json.loads((await bare.connection.request(f"$SRV.INFO.omnibus.{piper.id}")).data)
-    assert (info["type"], info["endpoints"][0]["subject"]) == (
-        "io.nats.micro.v1.info_response",
-        piper.subject,
-    )
+    assert info["type"] == "io.nats.micro.v1.info_response"
+    assert info["endpoints"][0]["subject"] == piper.subject
     assert all(isinstance(value, str) for value in info["metadata"].values())
 
 
@@ -212,7 +206,7 @@ async def test_namespaces_keep_stacks_apart(site):
 
 def test_a_worker_refuses_a_subject_that_is_served_under_another_name(site):
     site.stand_in("tone", "--name", "my.voice")
-    clash = site.spawn([*STAND_INS, "tone", "--nats", site.nats, "--name", "my/voice"], "")
+    clash = site.spawn([*STAND_INS, "tone", "--nats", site.nats, "--name", "my/voice"], "", fork=True)
     assert clash.popen.wait(30) == 1
     assert "'my.voice' is already served on omnibus.run.tts.my_voice" in clash.output
 

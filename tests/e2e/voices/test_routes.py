@@ -4,14 +4,13 @@ import hashlib
 import json
 from urllib.parse import quote
 
-import httpx
 import numpy as np
 import openai
 import pytest
 
 from omnibus import Client, OmnibusError
 from tests.support.bucket import values
-from tests.support.processes import Site
+from tests.support.processes import Site, sync_http
 from tests.support.recordings import hum, muxed, saved
 from tests.support.sound import samples_of
 
@@ -34,8 +33,8 @@ async def caller(voice_site):
         yield client
 
 
-async def heard(client, voice, **fields):
-    """What `mimic` was given: an embedding, or a sample's digest."""
+async def play_back(client, voice, **fields):
+    """Return what `mimic` was given: an embedding, or the digest of the reference audio."""
     return (await samples_of(client.speak("mimic", "a", voice=voice, **fields))).tolist()
 
 
@@ -43,14 +42,14 @@ def digest(sample):
     return list(hashlib.sha256(sample).digest())
 
 
-async def test_a_voices_life_through_two_gateways(voice_site, http, upload, caller):
+async def test_a_voice_is_added_listed_replaced_and_deleted_through_two_gateways(
+    voice_site, http, upload, caller
+):
     body = (await upload("Ann", WAV, ref_text="Hum.", speaker_description="low")).json()
-    assert (body["success"], body["id"], body["object"], body["type"]) == (
-        True,
-        "Ann",
-        "audio.voice",
-        "audio_sample",
-    )
+    assert body["success"] is True
+    assert body["id"] == "Ann"
+    assert body["object"] == "audio.voice"
+    assert body["type"] == "audio_sample"
     facts = {
         "name": "Ann",
         "consent": "yes",
@@ -66,14 +65,14 @@ async def test_a_voices_life_through_two_gateways(voice_site, http, upload, call
     assert body["voice"] in listing["uploaded_voices"]
     assert "plain" not in (await http.get(other, params={"model": "mimic"})).json()["voices"]
     assert (await http.get(other, params={"model": "none"})).status_code == 404
-    assert await heard(caller, "ANN") == digest(WAV)
+    assert await play_back(caller, "ANN") == digest(WAV)
 
     await upload("ann", speaker_embedding="[1, 2, 3, 4]")
-    assert await heard(caller, "Ann") == [1, 2, 3, 4]
+    assert await play_back(caller, "Ann") == [1, 2, 3, 4]
 
     assert (await http.delete(f"{other}/ANN")).json()["deleted"] is True
     with pytest.raises(OmnibusError, match=r"Choose from: .*builtin"):
-        await heard(caller, "Ann")
+        await play_back(caller, "Ann")
     assert [(await http.delete(f"{other}/{name}")).status_code for name in ("Ann", "builtin")] == [404, 404]
 
 
@@ -104,9 +103,9 @@ async def test_samples_are_known_by_their_bytes_and_kept_as_given(upload, caller
 
 
 @pytest.mark.parametrize("name", ["Dr. A. B..c.", "李 小龙", "Zoe\u0308", "a*>b?#%20+", "🙂" * 100])
-async def test_any_script_names_a_voice(voice_site, http, upload, caller, name):
+async def test_a_voice_may_be_named_in_any_script(voice_site, http, upload, caller, name):
     assert (await upload(name, speaker_embedding="[4, 3, 2, 1]")).json()["id"] == name
-    assert await heard(caller, name.upper().replace("E\u0308", "Ë")) == [4, 3, 2, 1]
+    assert await play_back(caller, name.upper().replace("E\u0308", "Ë")) == [4, 3, 2, 1]
     assert (await http.delete(f"{voice_site.voices}/{quote(name, safe='')}")).status_code == 200
 
 
@@ -137,14 +136,16 @@ async def test_a_refusal_names_its_cause_and_leaves_the_old_voice(upload, caller
     await caller.voices("add", name="old", consent="yes", audio_sample=WAV, created_at=1)
     response = await upload(**{"name": "old"} | fields)
     error = response.json()["error"]
-    assert (response.status_code, error["param"], says in error["message"]) == (400, param, True), error
-    assert await heard(caller, "old") == digest(WAV)
+    assert response.status_code == 400, error
+    assert error["param"] == param, error
+    assert says in error["message"]
+    assert await play_back(caller, "old") == digest(WAV)
 
 
 async def test_a_plain_form_takes_any_script_and_a_wrapped_embedding(voice_site, http, caller):
     form = {"name": "Åsa", "consent": "it’s mine", "speaker_embedding": "[[1, 2, 3, 5]]"}
     assert (await http.post(voice_site.voices, data=form)).json()["voice"]["consent"] == "it’s mine"
-    assert await heard(caller, "åsa") == [1, 2, 3, 5]
+    assert await play_back(caller, "åsa") == [1, 2, 3, 5]
     assert "builtin" in (await http.get(voice_site.voices, params={"model": "tts-1"})).json()["voices"]
 
 
@@ -164,18 +165,19 @@ async def test_a_model_that_cannot_use_a_voice_says_so(voice_site, http, upload)
         response = await http.post(
             voice_site.front.speech, json={"model": model, "input": "a", "voice": voice}
         )
-        assert (response.status_code, says in response.json()["error"]["message"]) == (400, True)
+        assert response.status_code == 400
+        assert says in response.json()["error"]["message"]
 
 
 async def test_an_inline_sample_never_changes_the_stored_one(voice_site, http, upload, caller):
     other = saved(hum(hertz=330))
     await upload("stored", WAV)
-    assert await heard(caller, "stored", ref_audio=other) == digest(other)
+    assert await play_back(caller, "stored", ref_audio=other) == digest(other)
     uri = f"data:audio/wav;base64,{base64.b64encode(other).decode()}"
     for fields in ({"ref_audio": uri}, {"references": [{"audio_path": uri, "text": "Hum."}]}):
         request = {"model": "mimic", "input": "a", "voice": "stored", **fields}
         assert (await http.post(voice_site.front.speech, json=request)).status_code == 200
-    assert await heard(caller, "stored") == digest(WAV)
+    assert await play_back(caller, "stored") == digest(WAV)
 
 
 async def test_concurrent_overwrites_leave_one_whole_and_readers_never_see_a_mix(upload, caller):
@@ -183,15 +185,15 @@ async def test_concurrent_overwrites_leave_one_whole_and_readers_never_see_a_mix
     await upload("contested", samples[0])
     writes = asyncio.gather(*(upload("contested", sample) for sample in samples * 2))
     while not writes.done():
-        assert await heard(caller, "contested") in map(digest, samples)
+        assert await play_back(caller, "contested") in map(digest, samples)
     assert [response.status_code for response in await writes] == [200] * 12
     token = base64.urlsafe_b64encode(b"contested").decode()
     assert await values(caller.broker, f"chunk.{token}.>") == 3
 
 
-async def test_a_later_built_in_wins_for_its_model_and_outlives_the_upload(caller):
+async def test_a_built_in_voice_wins_over_an_upload_of_its_name_and_outlives_it(caller):
     await caller.voices("add", name="builtin", consent="yes", speaker_embedding=[1, 1, 1, 1], created_at=1)
-    assert await heard(caller, "builtin") == digest(b"")
+    assert await play_back(caller, "builtin") == digest(b"")
     await caller.voices("remove", name="builtin")
     assert "builtin" in (await caller.voices("list"))["voices"]
 
@@ -199,7 +201,7 @@ async def test_a_later_built_in_wins_for_its_model_and_outlives_the_upload(calle
 async def test_an_embeddings_length_is_checked_on_use(caller):
     await caller.voices("add", name="short", consent="yes", speaker_embedding=[1], created_at=1)
     with pytest.raises(OmnibusError, match="has 1 values, and this model takes 4"):
-        await heard(caller, "short")
+        await play_back(caller, "short")
 
 
 def test_openais_names_reach_stored_voices(voice_site, tmp_path):
@@ -208,24 +210,26 @@ def test_openais_names_reach_stored_voices(voice_site, tmp_path):
     with openai.OpenAI(base_url=f"{gateway.url}/v1", api_key="unused") as sdk:
         assert sdk.audio.voices.create(name="From SDK", consent="cons_1", audio_sample=WAV).id == "From SDK"
         for name, value, asked in (("Mine", 0.5, "onyx"), ("sage", -0.5, "sage")):
-            httpx.post(
+            sync_http.post(
                 voice_site.voices,
                 data={"name": name, "consent": "y", "speaker_embedding": json.dumps([value] * 4)},
             )
             speech = sdk.audio.speech.create(model="tts-1", voice=asked, input="a", response_format="wav")
             assert np.frombuffer(speech.content[44:], "<i2").tolist() == [value * 32768] * 4
-    assert httpx.get(f"{gateway.url}/v1/audio/models").json() == {"models": [{"id": "mimic"}, {"id": "tone"}]}
+    assert sync_http.get(f"{gateway.url}/v1/audio/models").json() == {
+        "models": [{"id": "mimic"}, {"id": "tone"}]
+    }
 
 
 def test_a_broker_without_jetstream_speaks_and_says_why_it_keeps_no_voices(tmp_path):
     with Site(tmp_path, jetstream=False) as site:
         site.stand_in("tone")
         gateway = site.gateway()
-        assert "omnibus worker voices" in httpx.get(f"{gateway.url}/v1/audio/voices").text
+        assert "omnibus worker voices" in sync_http.get(f"{gateway.url}/v1/audio/voices").text
         site.worker("voices")
-        assert "--jetstream" in httpx.get(f"{gateway.url}/v1/audio/voices").text
+        assert "--jetstream" in sync_http.get(f"{gateway.url}/v1/audio/voices").text
         statuses = [
-            httpx.post(gateway.speech, json={"input": "a", "voice": voice}).status_code
+            sync_http.post(gateway.speech, json={"input": "a", "voice": voice}).status_code
             for voice in ("alloy", "x")
         ]
         assert statuses == [200, 400]

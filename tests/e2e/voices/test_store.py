@@ -26,7 +26,7 @@ async def store(site):
 
 
 async def test_format_version_1_opens(store):
-    """Written out by hand, as every later release must be able to read it."""
+    """The keys and values are literals, since every later release must be able to read them."""
     bucket = await store.jetstream.create_key_value(bucket="omnibus-voices")
     manifest = info("Zoë").model_dump(exclude_none=True) | {"version": 1, "generation": "1-ab", "chunks": 2}
     manifest["sha256"] = "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad"
@@ -58,7 +58,8 @@ async def test_an_interrupted_overwrite_leaves_the_old_voice_and_its_chunks_are_
         patch.setattr(VoiceStore, "_swap", die)
         await store.put(info("a"), bytes(2_000_000))
     await store.sweep()
-    assert await values(store.broker) == 2 + 4  # too young to be told from a write under way
+    # The orphans are too young to be told from a write in progress.
+    assert await values(store.broker) == 2 + 4
     monkeypatch.setattr(voice_store, "ORPHAN_SECONDS", -5)
     await store.sweep()
     assert (await values(store.broker), (await store.read("a"))[1]) == (2, b"old")
@@ -73,10 +74,11 @@ async def test_voices_and_deletions_survive_a_killed_broker(site, store):
     await asyncio.to_thread(wait_until, lambda: store.broker.outages and store.broker.connected)
     assert [manifest.name for manifest in await store.manifests()] == ["kept", "replaced"]
     assert (await store.read("replaced"))[1] == data
-    assert [await store.holds_at_least(count) for count in (2, 3)] == [True, False]
+    assert await store.holds_at_least(2)
+    assert not await store.holds_at_least(3)
 
 
-async def test_nothing_is_purged_deleted_or_watched_and_a_bucket_of_others_making_is_emptied_too(store):
+async def test_nothing_is_purged_deleted_or_watched_and_an_existing_bucket_keeps_no_old_values(store):
     """Under faults a cluster loses voices to the first two, and a watch can end before its first entry."""
     asked = []
 
@@ -106,7 +108,7 @@ async def test_a_service_that_thaws_does_not_undo_a_later_upload(site, store):
     frozen.signal(signal.SIGSTOP)
     async with Client(site.nats) as client:
         async with client.run("voices", "add", upload(1)):
-            await asyncio.sleep(0.1)
+            await client.broker.jetstream().account_info()  # The round trip shows that the request has left.
         await store.put(info("a"), b"later")
         frozen.signal(signal.SIGCONT)
         await asyncio.to_thread(wait_until, lambda: "outcome=" in frozen.output)
@@ -114,11 +116,11 @@ async def test_a_service_that_thaws_does_not_undo_a_later_upload(site, store):
 
 
 async def test_many_overwrites_survive_a_killed_broker_and_leave_no_old_value(site, store):
-    """Enough for over ten of its blocks on disk, which nats-server 2.9 reads back in the wrong order."""
-    chance, expected = random.Random(0), {}
+    """This fills over ten blocks on disk, which nats-server 2.9 reads back in the wrong order."""
+    rng, expected = random.Random(0), {}
     for outages in (1, 2, 3):
-        for name in chance.choices(["often"] * 20 + list("abcdefghijklmnopqrst"), k=70):
-            expected[name] = chance.randbytes(8) + bytes(670_000)
+        for name in rng.choices(["often"] * 20 + list("abcdefghijklmnopqrst"), k=70):
+            expected[name] = rng.randbytes(8) + bytes(670_000)
             await store.put(info(name), expected[name])
         site.broker.kill()
         site.broker.start()
@@ -152,11 +154,11 @@ def test_the_voice_store_is_a_dictionary_and_keeps_nothing_else(tmp_path):
                 assert {
                     fold_name(manifest.name): (manifest.name, data) for manifest, data in found
                 } == expected
-            assert await values(reader._broker, "chunk.>", reader._name.removesuffix("-voices")) == sum(
+            assert await values(client.broker, "chunk.>", namespace) == sum(
                 manifest.chunks for manifest, _ in found
             )
 
-    with Site(tmp_path, "max_payload: 4096") as site:  # so that a voice has several chunks
+    with Site(tmp_path, "max_payload: 4096") as site:  # A voice then has several chunks.
 
         @settings(SETTINGS, max_examples=25)
         @given(changes)

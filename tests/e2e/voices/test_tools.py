@@ -9,18 +9,19 @@ import pytest
 from safetensors.numpy import save_file
 
 from omnibus import Client
-from tests.support.processes import ROOT, clean_environment, run_omnibus
+from tests.support.processes import ROOT, clean_environment, fork_omnibus
 from tests.support.recordings import hum, saved
 from tests.support.sound import read_wav
+from tests.support.tools import require_tool
 
 
 @pytest.fixture
 def voices(site, tmp_path):
     site.worker("voices")
-    return lambda *arguments: run_omnibus("voices", *arguments, cwd=tmp_path, OMNIBUS_NATS=site.nats)
+    return lambda *arguments: fork_omnibus("voices", *arguments, cwd=tmp_path, OMNIBUS_NATS=site.nats)
 
 
-async def everything(site):
+async def read_uploads(site):
     async with Client(site.nats) as client:
         uploads = (await client.voices("list"))["uploaded_voices"]
         return [await client.voices("get", name=upload["name"]) for upload in uploads]
@@ -35,14 +36,14 @@ async def test_a_backup_restores_whole(site, voices, tmp_path):
     ):
         assert voices("add", *upload, "--consent", "signed").stderr == f"Added {upload[0]}.\n"
     assert voices("list").stdout == "builtin\tuploaded embedding\ndefault\nZoë: 1?\tuploaded sample\n"
-    before = await everything(site)
+    before = await read_uploads(site)
     assert before[0]["speaker_embedding"] == [0.1, 1e-9, 3]
     assert voices("export", "backup.zip").returncode == 0
     assert [voices("remove", name).returncode for name in ("builtin", "zoë: 1?", "builtin")] == [0, 0, 1]
 
-    site.stand_in("mimic")  # which would refuse both that name and that length in a new upload
+    site.stand_in("mimic")  # It would refuse both that name and that length in a new upload.
     assert voices("import", "backup.zip").returncode == 0
-    assert await everything(site) == before
+    assert await read_uploads(site) == before
     assert "is no backup" in voices("import", "me.wav").stderr
 
     async with Client(site.nats) as client:
@@ -50,11 +51,9 @@ async def test_a_backup_restores_whole(site, voices, tmp_path):
             "KV_omnibus-voices", subject="$KV.omnibus-voices.chunk.YnVpbHRpbg.>"
         )
     damaged = voices("export", "rest.zip")
-    assert (damaged.returncode, "Skipped builtin" in damaged.stderr, "1 of 2" in damaged.stderr) == (
-        1,
-        True,
-        True,
-    )
+    assert damaged.returncode == 1
+    assert "Skipped builtin" in damaged.stderr
+    assert "1 of 2" in damaged.stderr
 
 
 async def test_vllm_omnis_uploads_are_imported_and_a_bad_one_is_reported(site, voices, tmp_path):
@@ -74,19 +73,19 @@ async def test_vllm_omnis_uploads_are_imported_and_a_bad_one_is_reported(site, v
     save_file(long, folder / "cy.safetensors", header | {"name": "Cy", "sample_rate": "96000"})
     (folder / "cut.safetensors").write_bytes(b"junk")
     result = voices("import", folder)
-    assert (result.returncode, "Skipped cut.safetensors" in result.stderr, "3 of 4" in result.stderr) == (
-        1,
-        True,
-        True,
-    )
-    ann, bob, _ = await everything(site)
+    assert result.returncode == 1
+    assert "Skipped cut.safetensors" in result.stderr
+    assert "3 of 4" in result.stderr
+    ann, bob, _ = await read_uploads(site)
     assert (ann["created_at"], ann["ref_text"], bob["speaker_embedding"]) == (1_700_000_000, "Hum.", [1] * 8)
     np.testing.assert_array_equal(read_wav(ann["audio_sample"])[0], hum().ravel())
 
 
 @pytest.mark.real_weights
-@pytest.mark.skipif(not shutil.which("npm"), reason="needs Node")
+@pytest.mark.slow
 async def test_the_node_example_uploads_5_mb_and_streams_speech(site, voices, tmp_path):
+    require_tool("npm", in_ci=False)
+    require_tool("node", in_ci=False)
     site.worker("piper")
     sample = saved(hum(27, 48_000, channels=2), 48_000)
     (tmp_path / "sample.wav").write_bytes(sample)
@@ -103,5 +102,5 @@ async def test_the_node_example_uploads_5_mb_and_streams_speech(site, voices, tm
     )
     subprocess.run(["node", "voice.mjs", "sample.wav", "hello.pcm"], **settings)
     assert len(sample) > 5_000_000
-    assert [voice["audio_sample"] for voice in await everything(site)] == [sample]
+    assert [voice["audio_sample"] for voice in await read_uploads(site)] == [sample]
     assert np.fromfile(tmp_path / "hello.pcm", "<i2").max() > 3000

@@ -1,3 +1,5 @@
+"""The playback clock, through the listener with which the benchmarks count gaps."""
+
 from tests.benchmarks.listeners import Heard
 
 
