@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -14,6 +15,42 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 # A shell's background job ignores SIGINT, and the commands that the tests interrupt would inherit that.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+Site.forks = True
+
+# The tests that share one of these fixtures, or the stages that a folder caches, run in the same process.
+SHARED_FIXTURES = {"shared_site", "piper_site", "voice_site"}
+SHARED_STAGES = {
+    "tts": ("tests/services/tts/", "tests/parity/test_tts.py"),
+    "omni": ("tests/services/omni/", "tests/parity/test_hyperclovax.py"),
+}
+# These start first, so that no process is left to finish alone.
+LONGEST_GROUPS = {"tts", "shared_site", "test_default_stack", "test_omni", "test_whisper", "test_piper"}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector away from the libraries' millions of objects, which it would only rescan."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Group whole files for `--dist loadgroup`, so that nothing expensive is built in two processes."""
+    groups = {}
+    for item in items:
+        shared = [name for name, paths in SHARED_STAGES.items() if item.nodeid.startswith(paths)]
+        for name in [*shared, *SHARED_FIXTURES.intersection(item.fixturenames)]:
+            groups[item.path] = name
+    names = {item: groups.get(item.path, item.path.stem) for item in items}
+    for item, name in names.items():
+        item.add_marker(pytest.mark.xdist_group(name))
+    items.sort(key=lambda item: names[item] not in LONGEST_GROUPS)
 
 
 @pytest.fixture

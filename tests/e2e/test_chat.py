@@ -53,15 +53,15 @@ def stack(tmp_path_factory):
 
         def start_forwarding():
             site.other = other.serve("some/qwen", **source.environment)
-            site.worker(f"{site.other.url}/v1", "--served-model-name", "far", fork=True)
+            site.worker(f"{site.other.url}/v1", "--served-model-name", "far")
 
         stack_flag = "--stack", folder / "stack.toml"
         gateway, site.tone, *_ = in_parallel(
-            partial(site.gateway, *stack_flag, fork=True),
+            partial(site.gateway, *stack_flag),
             partial(site.stand_in, "tone"),
             start_forwarding,
             partial(site.worker, checkpoint, "--served-model-name", "qwen"),
-            *(partial(site.worker, name, *stack_flag, fork=True) for name in ("talker", "relay", "deaf")),
+            *(partial(site.worker, name, *stack_flag) for name in ("talker", "relay", "deaf")),
         )
         site.url, site.hub = f"{gateway.url}/v1", source
         yield site

@@ -276,11 +276,12 @@ def test_a_real_voice_is_not_lost_after_another(stack, pause):
 
 
 def test_another_language_is_detected_and_translated(stack, sdk, site, tmp_path):
-    checkpoint = kokoro.checkpoint(tmp_path / "kokoro")
+    kokoro.checkpoint(tmp_path / "checkpoint")
+    (tmp_path / "stack.toml").write_text('[models.reader]\nsource = "checkpoint"\nthreads = 1\n')
     # Kokoro has a broker of its own, so that the shared stack's models stay the same.
     _, gateway = in_parallel(
-        lambda: site.worker(checkpoint, "--served-model-name", "reader", fork=True),
-        lambda: site.gateway(fork=True),
+        lambda: site.worker("reader", "--stack", tmp_path / "stack.toml"),
+        lambda: site.gateway(),
     )
     spanish = {"input": "Muchas gracias por todo, amigo. Mi casa es muy grande.", "language": "es"}
     file = sync_http.post(gateway.speech, json=spanish).raise_for_status().content

@@ -85,6 +85,7 @@ async def settled_subscriptions(site):
     return now
 
 
+@pytest.mark.slow
 async def test_200_hang_ups_leave_nothing_behind(piper_site, bare, http):
     # A sentence of this length starts to sound within the longest pause below, so that callers hang up at
     # each step of its synthesis.

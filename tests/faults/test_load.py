@@ -56,6 +56,7 @@ async def test_more_requests_than_the_queue_holds_get_a_429(speak, bare):
     assert [response.status_code for response in await asyncio.gather(*held)] == [200] * 4
 
 
+@pytest.mark.slow
 async def test_a_reader_that_stalls_for_20_s_loses_nothing_and_blocks_no_other(piper_site, http, speak, bare):
     # At this rate and pace it is 70 MB, far more than any socket's buffers hold.
     request = {"response_format": "pcm", "sample_rate": 192_000, "speed": 0.5}

@@ -239,7 +239,7 @@ async def test_a_pipeline_that_diffusers_does_not_list_as_text_to_image_works(tm
     }
     network = diffusers.BriaTransformer2DModel(in_channels=16, num_layers=1, num_single_layers=1, **sizes)
     pipeline = diffusers.BriaPipeline(
-        network, parts.scheduler, copy_without_attention(parts.vae), parts.text_encoder_2, parts.tokenizer_2
+        network, parts.scheduler, parts.vae, parts.text_encoder_2, parts.tokenizer_2
     )
     assert (await generate_pixels(load_stage(tiny_diffusion.saved(pipeline, tmp_path)))).shape == (
         1,

@@ -288,13 +288,20 @@ def one_of_each(*traits, among):
     return list(chosen.values())
 
 
-def each_kind(kinds):
+def each_kind(kinds, slow=()):
     """Parametrize a test's `kind`. An empty selection is a mistake, which pytest would only skip."""
     assert kinds
-    marks = {True: [pytest.mark.real_weights], False: []}
-    return pytest.mark.parametrize(
-        "kind", [pytest.param(kind, id=kind.name, marks=marks[kind.real_weights]) for kind in kinds]
-    )
+
+    def param(kind):
+        marks = {"real_weights": kind.real_weights, "slow": kind in slow}
+        return pytest.param(kind, id=kind.name, marks=[getattr(pytest.mark, n) for n in marks if marks[n]])
+
+    return pytest.mark.parametrize("kind", list(map(param, kinds)))
+
+
+def each_head_and_codec(kinds):
+    """Parametrize a property of the engine. Only the first kind with each head and codec is not `slow`."""
+    return each_kind(kinds, slow=set(kinds) - set(one_of_each("head", "codec", among=kinds)))
 
 
 FRAME_KINDS = having("head")
@@ -303,5 +310,5 @@ CLONERS = having("reference_rate")
 NETWORKS = one_of_each("family", "head", among=FRAME_KINDS)
 # These are the same networks, in a variant with a voice of its own where there is one.
 VOICED_NETWORKS = one_of_each("family", "head", among=sorted(FRAME_KINDS, key=lambda k: k.needs_reference))
-# A property of the engine is tested on each of these.
+# These have each combination of head and codec.
 REPRESENTATIVES = one_of_each("head", "codec", among=FRAME_KINDS)

@@ -15,7 +15,7 @@ from contextlib import suppress
 from multiprocessing.connection import wait
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.support.stand_ins", "rich.console", "typer", "uvloop"])
+_CONTEXT.set_forkserver_preload(["tests.support.preload"])
 # Starting a process polls all the others, and an exit status can be read only once.
 _POLLING = threading.Lock()
 

@@ -133,6 +133,8 @@ class Process:
 
     def signal(self, number):
         self.popen.send_signal(number)
+        if number == signal.SIGSTOP:  # On a busy machine, its other threads could still serve a request.
+            wait_until(lambda: self.system.status() == psutil.STATUS_STOPPED)
 
     def kill(self):
         self.signal(signal.SIGKILL)
@@ -141,6 +143,9 @@ class Process:
 
 class Site:
     """A broker, and whatever a test starts on it."""
+
+    # The tests turn this on. Benchmarks leave it off, since a fork holds libraries that it does not use.
+    forks = False
 
     def __init__(self, folder, broker_config="", jetstream=True):
         self.folder = folder
@@ -172,19 +177,19 @@ class Site:
         self._processes.append(process)
         return process
 
-    def worker(self, *arguments, **environment):
-        return self._worker([*OMNIBUS, "worker", *arguments, "--nats", self.nats], **environment)
+    def worker(self, *arguments, **settings):
+        return self._worker([*OMNIBUS, "worker", *arguments, "--nats", self.nats], **settings)
 
     def stand_in(self, kind, *arguments, nats=None):
         """Start a worker from `stand_ins`. Within its `holding()`, the word `hold` blocks its model."""
         hold_file = self.folder / f"hold-{next(self._numbers)}"
         command = [*STAND_INS, kind, "--nats", nats or self.nats, "--hold-file", hold_file, *arguments]
-        worker = self._worker(command, fork=True)
+        worker = self._worker(command)
         worker.holding = lambda: _existing(hold_file)
         return worker
 
-    def _worker(self, command, **environment):
-        worker = self.spawn(command, "Serving", **environment).ready()
+    def _worker(self, command, **settings):
+        worker = self.spawn(command, "Serving", **{"fork": self.forks} | settings).ready()
         wait_until(lambda: self._has_subscribed(worker))
         return worker
 
@@ -197,11 +202,10 @@ class Site:
             for entry in self._connections()
         )
 
-    def gateway(self, *arguments, connected=True, **environment):
+    def gateway(self, *arguments, connected=True, **settings):
         port = free_port()
-        gateway = self.spawn(
-            [*OMNIBUS, "gateway", "--nats", self.nats, "--port", port, *arguments], "Listening", **environment
-        )
+        command = [*OMNIBUS, "gateway", "--nats", self.nats, "--port", port, *arguments]
+        gateway = self.spawn(command, "Listening", **{"fork": self.forks} | settings)
         gateway.port, gateway.url = port, f"http://127.0.0.1:{port}"
         gateway.speech = f"{gateway.url}/v1/audio/speech"
         gateway.ready()

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from omnibus_services.engine.runner.model_runner import DecodeRunner, PrefillRunner
-from tests.support.families import NETWORKS, REPRESENTATIVES, VOICED_NETWORKS, each_kind
+from tests.support.families import NETWORKS, REPRESENTATIVES, VOICED_NETWORKS, each_head_and_codec, each_kind
 from tests.support.hardware import each_device
 from tests.support.speaking import alike, difference, synthesize, watch
 from tests.support.texts import EIGHT
@@ -46,13 +46,7 @@ async def synthesize_together(monkeypatch, stage, requests):
     return speeches, [len(slots) for _, slots, *_ in steps]
 
 
-# With `auto`, a CPU packs the linear layers. That choice is the engine's, so two networks show the other one.
-@pytest.mark.parametrize(
-    ("kind", "dtype"),
-    [*((kind, "auto") for kind in NETWORKS), *((kind, "float32") for kind in REPRESENTATIVES[:2])],
-    ids=lambda value: getattr(value, "name", None),
-)
-async def test_eight_requests_in_one_batch_each_equal_their_run_alone(monkeypatch, kind, dtype):
+async def assert_batching_changes_nothing(monkeypatch, kind, dtype):
     stage, requests = fresh_stage(kind, ends=False, dtype=dtype), make_requests(kind, 8)
     alone = await synthesize_alone(stage, requests)
     codec_calls = watch(monkeypatch, adapter_of(stage).codec, "decode")
@@ -63,7 +57,18 @@ async def test_eight_requests_in_one_batch_each_equal_their_run_alone(monkeypatc
     assert max(len(rows) for rows, *_ in codec_calls) >= 2
 
 
-@each_kind(NETWORKS)
+@each_head_and_codec(NETWORKS)
+async def test_eight_requests_in_one_batch_each_equal_their_run_alone(monkeypatch, kind):
+    await assert_batching_changes_nothing(monkeypatch, kind, "auto")
+
+
+@each_kind(REPRESENTATIVES[:2])
+async def test_batching_changes_nothing_with_unpacked_linear_layers_either(monkeypatch, kind):
+    """With `auto` a CPU packs the linear layers, and with `float32` it does not."""
+    await assert_batching_changes_nothing(monkeypatch, kind, "float32")
+
+
+@each_head_and_codec(NETWORKS)
 @each_device
 async def test_batches_padded_to_a_graphs_size_equal_eager_runs(monkeypatch, kind, device):
     """A CPU runs the padded buffers directly. Only a GPU captures graphs and replays them."""
@@ -86,7 +91,7 @@ async def test_batches_padded_to_a_graphs_size_equal_eager_runs(monkeypatch, kin
             assert any(graph in graphs for (graph,) in replays for graphs in captured)
 
 
-@each_kind(VOICED_NETWORKS)
+@each_head_and_codec(VOICED_NETWORKS)
 async def test_an_overflow_fails_only_its_own_request_and_leaves_its_slot_clean(monkeypatch, kind):
     """Padded attention reads a slot past the sequence's end, so it would meet a NaN that was left there."""
     stage = load_stage(tiny_checkpoint(kind, ends=False), graphs=True, max_batch=2, max_context=512)

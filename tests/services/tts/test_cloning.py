@@ -4,7 +4,7 @@ import pytest
 
 from omnibus_services.engine.runner.model_runner import PrefillRunner
 from tests.support.checkpoints.layouts import save_profiles
-from tests.support.families import CLONERS, each_kind, having, one_of_each
+from tests.support.families import CLONERS, each_head_and_codec, each_kind, having, one_of_each
 from tests.support.reference_audio import make_reference_audio
 from tests.support.speaking import alike, expect_refusal, synthesize, watch
 from tests.support.tts_internals import adapter_of, clear_caches
@@ -17,7 +17,7 @@ from tests.support.tts_stages import (
 )
 
 
-@each_kind(CLONERS)
+@each_head_and_codec(CLONERS)
 async def test_a_voices_cached_prefix_is_reused_by_that_voice_alone(monkeypatch, kind):
     stage, prefills = fresh_stage(kind, ends=False), watch(monkeypatch, PrefillRunner, "__call__")
 

@@ -29,7 +29,8 @@ def stage(stages, kind, tmp_path_factory):
         source = kind.build(tmp_path_factory.mktemp("model")) if kind.real_weights else tiny_checkpoint(kind)
         family = family_of(str(source))
         assert family.name == kind.family
-        stages[kind] = family.load(ModelSpec("model", str(source)), Client())
+        options = {"threads": 1} if kind.real_weights else {}  # More would spin beside the other tests.
+        stages[kind] = family.load(ModelSpec("model", str(source), options=options), Client())
     return stages[kind]
 
 

@@ -3,7 +3,7 @@
 import torch
 
 from omnibus_services.runtime.jobs import Listener
-from tests.support.families import NETWORKS, each_kind, having
+from tests.support.families import NETWORKS, each_head_and_codec, each_kind, having
 from tests.support.speaking import alike, difference, synthesize, watch
 from tests.support.tts_internals import adapter_of, allow_long_codec_passes
 from tests.support.tts_stages import fresh_stage, voiced_request
@@ -17,7 +17,7 @@ def decode_from_silence(codec, frames):
     return codec.decode(torch.tensor([0]), torch.tensor([0]), frames)[0].numpy()
 
 
-@each_kind([kind for kind in NETWORKS if kind not in PRIMED])
+@each_head_and_codec([kind for kind in NETWORKS if kind not in PRIMED])
 async def test_the_chunks_of_a_stream_join_into_the_audio_of_a_single_chunk(monkeypatch, kind):
     stage, request = fresh_stage(kind, ends=False), voiced_request(kind, max_new_tokens=56)
     monkeypatch.setattr(Listener, "buffered_seconds", 0.3)  # The chunk sizes then ignore the machine's speed.

@@ -134,7 +134,8 @@ def flux():
         axes_dims_rope=(4, 6, 6),
     )
     return diffusers.FluxPipeline(
-        vae=_image_vae(shift_factor=0.1, scaling_factor=0.4),
+        # FLUX warms up at 1024x1024, where the VAE's attention would be most of the cost.
+        vae=_image_vae(shift_factor=0.1, scaling_factor=0.4, mid_block_add_attention=False),
         transformer=drawn(transformer),
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
         tokenizer_2=t5_tokenizer(512),
