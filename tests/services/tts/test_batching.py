@@ -2,7 +2,6 @@
 
 import asyncio
 
-import pytest
 import torch
 
 from omnibus_services.engine.runner.model_runner import DecodeRunner, PrefillRunner
