@@ -23,14 +23,15 @@ from tests.support.processes import (
     Site,
     clean_environment,
     fork_omnibus,
-    in_parallel,
     sync_http,
     wait_until,
 )
 from tests.support.published import COPIES
 from tests.support.recordings import muxed, said, saved
 from tests.support.sound import read_wav, transcribe, word_error_rate, words_of
+from tests.support.speaking import synthesize
 from tests.support.texts import EIGHT, PARAGRAPH
+from tests.support.tts_stages import load_stage
 
 pytestmark = pytest.mark.real_weights
 SPOKEN = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "pcm16"}}
@@ -275,16 +276,10 @@ def test_a_real_voice_is_not_lost_after_another(stack, pause):
     )
 
 
-def test_another_language_is_detected_and_translated(stack, sdk, site, tmp_path):
+async def test_another_language_is_detected_and_translated(stack, sdk, tmp_path):
     kokoro.checkpoint(tmp_path / "checkpoint")
-    (tmp_path / "stack.toml").write_text('[models.reader]\nsource = "checkpoint"\nthreads = 1\n')
-    # Kokoro has a broker of its own, so that the shared stack's models stay the same.
-    _, gateway = in_parallel(
-        lambda: site.worker("reader", "--stack", tmp_path / "stack.toml"),
-        lambda: site.gateway(),
-    )
     spanish = {"input": "Muchas gracias por todo, amigo. Mi casa es muy grande.", "language": "es"}
-    file = sync_http.post(gateway.speech, json=spanish).raise_for_status().content
+    file = saved((await synthesize(load_stage(tmp_path / "checkpoint"), spanish, seed=1)).samples, 24_000)
     assert post_recording(stack, file, response_format="verbose_json").json()["language"] == "spanish"
     assert "gracias" in words_of(post_recording(stack, file, language="Spanish").json()["text"])
     assert "thank" in words_of(sdk.audio.translations.create(model="whisper-1", file=file).text)
