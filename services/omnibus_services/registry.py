@@ -38,9 +38,8 @@ class Family:
     marker: str = ""  # This glob matches a file that identifies the family's checkpoints.
     marker_says: str = ""  # If this pattern is set, the marker file's content must match it too.
     torch: bool = False  # The family needs the `torch` extra, and uses a GPU if there is one.
-    default_model: str = (
-        ""  # A family that is named after an architecture sets its default model's name here.
-    )
+    # A family that is named after an architecture sets its default model's name here.
+    default_model: str = ""
 
     @property
     def short_name(self) -> str:

@@ -26,7 +26,7 @@ def tokenizer_of(adapter):
 
 def runners_of(adapter):
     """Return the prefill runner, the decode runner and the codec's decoder."""
-    return adapter.engine._prefill_runner, adapter.engine._decode_runner, adapter.engine._decoder
+    return adapter.engine._prefill_runner, adapter.engine._decode_runner, adapter.engine._codec_decoder
 
 
 def graph_runners_of(runner):
@@ -50,7 +50,7 @@ def clear_caches(adapter):
 
 def allow_long_codec_passes(monkeypatch, adapter):
     """Lift the limit of eight frames a pass that a stateful codec has on a CPU."""
-    decoder = adapter.engine._decoder
+    decoder = adapter.engine._codec_decoder
     monkeypatch.setattr(decoder, "chunk_sizes", [2**n for n in range(8)], raising=False)
     monkeypatch.setattr(decoder, "_max_frames", 512)
 

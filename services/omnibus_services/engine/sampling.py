@@ -1,6 +1,7 @@
 """Samples the next token of many sequences at once, each with its own sampling parameters and seed.
 
-A new option is a field of `SamplingParams`, a column of its `as_row`, and a step in `Sampler`.
+A new option is a field of `SamplingParams`, a column of its `as_row`, and a step in `Sampler`. Its column
+goes just before the random number, which callers expect to be last.
 """
 
 import hashlib
@@ -45,7 +46,7 @@ class SamplingParams:
 class Sampler:
     """Keeps the token counts, logit bias and token mask of each sequence by slot."""
 
-    NUM_PARAMS = 8  # This is the length of `SamplingParams.as_row`.
+    NUM_PARAMS = len(SamplingParams().as_row(0))
 
     def __init__(self, placement: Placement, num_slots: int = 0, vocab_size: int = 1) -> None:
         """A sampler that is used without penalties, biases or masks needs no slots."""

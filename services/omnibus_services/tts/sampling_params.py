@@ -1,5 +1,7 @@
 """A family's sampling parameters, and the `extra_params` that override them."""
 
+from dataclasses import fields
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -9,9 +11,11 @@ from omnibus.errors import SchemaT, format_list, invalid_field, quote_text
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.sampling import SamplingParams
 
+_SAMPLER_FIELDS = {field.name for field in fields(SamplingParams)}
 
-class SamplingOptions(BaseModel, allow_inf_nan=False):
-    """These are the usual `extra_params` of a model that samples its codes."""
+
+class SpeechSamplingParams(BaseModel, allow_inf_nan=False):
+    """Validates the usual `extra_params`. A field that `SamplingParams` also has is passed on by name."""
 
     temperature: float = Field(ge=0, le=2)
     top_k: int = Field(ge=-1, le=2**20)
@@ -19,9 +23,8 @@ class SamplingOptions(BaseModel, allow_inf_nan=False):
 
     def param_rows(self, count: int, generator: torch.Generator) -> NDArray[np.float32]:
         """Return `count` rows of parameters for `Sampler`, each with its own random number."""
-        rows = np.array(
-            [SamplingParams(self.temperature, self.top_k, self.top_p, seed=0).as_row(0)] * count, np.float32
-        )
+        shared = {name: value for name, value in self if name in _SAMPLER_FIELDS}
+        rows = np.array([SamplingParams(**shared, seed=0).as_row(0)] * count, np.float32)
         rows[:, -1] = torch.rand(count, generator=generator).numpy()
         return rows
 
@@ -29,7 +32,7 @@ class SamplingOptions(BaseModel, allow_inf_nan=False):
         self, count: int, generator: torch.Generator, top_k: int = 0, top_p: float = 1
     ) -> NDArray[np.float32]:
         """Return rows for both attempts of RAS. The second has temperature 1, unless the first is greedy."""
-        retry = SamplingOptions(temperature=1 if self.temperature else 0, top_k=top_k, top_p=top_p)
+        retry = SpeechSamplingParams(temperature=1 if self.temperature else 0, top_k=top_k, top_p=top_p)
         return np.stack([self.param_rows(count, generator), retry.param_rows(count, generator)])
 
 

@@ -102,7 +102,7 @@ class SpeechEngine:
         self._prefix_cache = PrefixCache(self.num_slots)
         self._prefill_runner = PrefillRunner(model.read, model.cache, placement, model.prefill_padding)
         self._decode_runner = DecodeRunner(model.step, model.cache, placement, model.decode_padding)
-        self._decoder = decoder
+        self._codec_decoder = decoder
         # The codec runs within the step, so that all streams wait for the same call and stay in one batch.
         self._decode = Batched(self._decode_batch, max_batch=self.num_slots, stateless=False)
 
@@ -117,7 +117,7 @@ class SpeechEngine:
         """Use this with `yield from` in a job. Without `emit_audio`, it is still scheduled as a stream."""
         with self._prefix_cache.claim(utterance.keys, self._model.cache.copy) as slot:
             self._model.begin(slot.index)
-            stream: Any = self._decoder.begin(slot.index, utterance.codec_state)
+            stream: Any = self._codec_decoder.begin(slot.index, utterance.codec_state)
             sequence = _SpeechSequence(
                 utterance, slot, stream, listener, first_chunk, self.context - len(utterance.keys)
             )
@@ -136,7 +136,7 @@ class SpeechEngine:
             return SpeechOutput(
                 sequence.frames,
                 not sequence.stopped,
-                self._decoder.state(stream) if keep_state else CodecState(),
+                self._codec_decoder.state(stream) if keep_state else CodecState(),
             )
 
     def _prefill_chunk(self, sequence: _SpeechSequence) -> None:
@@ -167,9 +167,9 @@ class SpeechEngine:
                 sequence.stream.pending += frames[:remaining]
                 sequence.stopped &= len(frames) <= remaining
             if sequence.finished and sequence.frames:
-                self._decoder.end(sequence.stream)
-        should_decode = self._decoder.should_decode
-        self._decoder.flush(
+                self._codec_decoder.end(sequence.stream)
+        should_decode = self._codec_decoder.should_decode
+        self._codec_decoder.flush(
             [s.stream for s in sequences if s.finished or should_decode(s.stream, s.first_chunk, s.listener)]
         )
         return are_finite

@@ -30,7 +30,7 @@ from omnibus_services.tts.cosyvoice3.network import RAS_WINDOW, CosyVoiceNetwork
 from omnibus_services.tts.cosyvoice3.tags import TAGS
 from omnibus_services.tts.frame_inputs import recent_semantic_tokens, to_columns
 from omnibus_services.tts.frame_loader import load_frame_adapter
-from omnibus_services.tts.sampling_params import SamplingOptions, apply_extra_params
+from omnibus_services.tts.sampling_params import SpeechSamplingParams, apply_extra_params
 from omnibus_services.voices.voice import Voice
 
 _LANGUAGES = ("zh", "en", "ja", "ko", "de", "es", "fr", "it", "ru", "yue")
@@ -42,7 +42,7 @@ _MIN_TOKEN_RATIO, _MAX_TOKEN_RATIO = 2, 20  # These bound the speech tokens per 
 
 
 class CosyVoice3(CloningAdapter):
-    default_params: SamplingOptions = SamplingOptions(temperature=1, top_k=25, top_p=0.8)
+    default_params: SpeechSamplingParams = SpeechSamplingParams(temperature=1, top_k=25, top_p=0.8)
     tags = "|".join(re.escape(tag) for tag in TAGS if re.fullmatch(_USER_TAGS, tag))
 
     def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:

@@ -24,7 +24,7 @@ from omnibus_services.tts.fish_speech.files import CODEC, Options, fetch
 from omnibus_services.tts.fish_speech.network import AUDIO_TOKEN, RAS_WINDOW, FishSpeechNetwork
 from omnibus_services.tts.frame_inputs import Position, recent_semantic_tokens, to_columns
 from omnibus_services.tts.frame_loader import load_frame_adapter
-from omnibus_services.tts.sampling_params import SamplingOptions, apply_extra_params
+from omnibus_services.tts.sampling_params import SpeechSamplingParams, apply_extra_params
 from omnibus_services.voices.voice import Voice
 
 _TASK = "convert the provided text to speech"
@@ -34,7 +34,7 @@ _ANY_TAG = re.compile(r"<\|[^|<>]+\|>")
 
 
 class FishSpeech(CloningAdapter):
-    default_params: SamplingOptions = SamplingOptions(temperature=0.8, top_k=30, top_p=0.9)
+    default_params: SpeechSamplingParams = SpeechSamplingParams(temperature=0.8, top_k=30, top_p=0.9)
     tags = r"<\|phoneme_start\|>.*?<\|phoneme_end\|>|" + _SPEAKER_TAG
     lasting_tags = (_SPEAKER_TAG,)
 

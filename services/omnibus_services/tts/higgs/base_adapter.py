@@ -20,10 +20,10 @@ from omnibus_services.tts.frame_inputs import Position, to_columns
 from omnibus_services.tts.higgs.codec import HiggsCodecDecoder
 from omnibus_services.tts.higgs.network import AUDIO_TOKEN, RAS_WINDOW, HiggsNetwork
 from omnibus_services.tts.higgs.reference_encoder import HiggsReferenceEncoder
-from omnibus_services.tts.sampling_params import SamplingOptions, apply_extra_params
+from omnibus_services.tts.sampling_params import SpeechSamplingParams, apply_extra_params
 
 
-class ExtraParams(SamplingOptions):
+class ExtraParams(SpeechSamplingParams):
     # A code that occurs this often in the last `RAS_WINDOW` steps is sampled again, from all codes. 0 turns
     # RAS off.
     ras_win_max_num_repeat: int = Field(ge=0, le=RAS_WINDOW)

@@ -23,7 +23,7 @@ from omnibus_services.tts.frame_loader import load_frame_adapter
 from omnibus_services.tts.moss_tts.codec import MossCodecDecoder, MossReferenceEncoder, load_quantizer
 from omnibus_services.tts.moss_tts.files import Options, codec_folder, fetch, is_local
 from omnibus_services.tts.moss_tts.network import MossDelayNetwork, MossLocalNetwork
-from omnibus_services.tts.sampling_params import SamplingOptions, apply_extra_params
+from omnibus_services.tts.sampling_params import SpeechSamplingParams, apply_extra_params
 from omnibus_services.voices.voice import Voice
 
 _LANGUAGES = "ar cs da de el en es fa fi fr he hi hu it ja ko mk ms nl pl pt ro ru sv sw th tl tr vi yue zh"
@@ -35,7 +35,7 @@ _TEMPLATE = (
 
 
 class MossTTS(CloningAdapter):
-    default_params: SamplingOptions = SamplingOptions(temperature=1.7, top_k=25, top_p=0.8)
+    default_params: SpeechSamplingParams = SpeechSamplingParams(temperature=1.7, top_k=25, top_p=0.8)
     needs_transcript = False
     tags = r"\[pause [\d.]+s\]"
 
@@ -84,7 +84,7 @@ class MossTTS(CloningAdapter):
             self._tokenizer.encode_template("<|im_end|>\n<|im_start|>assistant\n")
         )
         params = apply_extra_params(self.default_params, request)
-        stop_params = SamplingOptions(
+        stop_params = SpeechSamplingParams(
             temperature=network.stop_temperature if params.temperature else 0, top_k=0, top_p=1
         )
 

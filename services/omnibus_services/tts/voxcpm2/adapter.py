@@ -25,11 +25,8 @@ from omnibus_services.tts.frame_loader import load_frame_adapter, load_precomput
 from omnibus_services.tts.sampling_params import apply_extra_params
 from omnibus_services.tts.voxcpm2.files import VAE_FILES, Options, fetch
 from omnibus_services.tts.voxcpm2.network import AUDIO_TOKEN, VoxCPM2Network
-from omnibus_services.tts.voxcpm2.reference_encoder import (
-    ExtraParams,
-    VoxCPM2Reference,
-    VoxCPM2ReferenceEncoder,
-)
+from omnibus_services.tts.voxcpm2.params import ExtraParams
+from omnibus_services.tts.voxcpm2.reference_encoder import VoxCPM2Reference, VoxCPM2ReferenceEncoder
 from omnibus_services.tts.voxcpm2.vae import VoxCPM2VAEDecoder, VoxCPM2VAEEncoder
 from omnibus_services.voices.voice import TTSCapabilities, Voice
 

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pydantic import BaseModel, Field
 from torch import Tensor
 
 from omnibus.encoders import Samples
@@ -17,6 +16,7 @@ from omnibus_services.runtime.jobs import Call, run_inline_for_result
 from omnibus_services.tts.profiles import Profile, validate_tensor
 from omnibus_services.tts.sampling_params import apply_extra_params
 from omnibus_services.tts.voxcpm2.network import VoxCPM2Network
+from omnibus_services.tts.voxcpm2.params import ExtraParams
 from omnibus_services.tts.voxcpm2.vae import VoxCPM2VAEDecoder, VoxCPM2VAEEncoder
 from omnibus_services.voices.voice import ReferenceEncoder, Voice
 
@@ -26,12 +26,6 @@ _PROFILE_TENSORS = {
     "continuation": ("audio_feat",),
     "ref_continuation": ("ref_audio_feat", "audio_feat"),
 }
-
-
-class ExtraParams(BaseModel, allow_inf_nan=False):
-    cfg_value: float = Field(default=2.0, ge=0, le=10)
-    # This chooses how reference audio is cloned.
-    mode: Literal["reference", "continuation", "ref_continuation"] | None = None
 
 
 @dataclass(frozen=True)
