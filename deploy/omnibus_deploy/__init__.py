@@ -1,1 +1,1 @@
-"""The command line, the supervisor and stack files."""
+"""Holds the command line, the supervisor and stack files."""

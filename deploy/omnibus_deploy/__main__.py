@@ -1,4 +1,4 @@
-"""The entry point, kept apart from the CLI so that Ctrl-C during its imports prints no traceback."""
+"""Starts the CLI. It is kept apart so that Ctrl-C during the CLI's imports prints no traceback."""
 
 import gc
 import sys

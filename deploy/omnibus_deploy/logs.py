@@ -1,4 +1,4 @@
-"""Logging as text or JSON lines, with the request's id and without what callers sent."""
+"""Logs as text or JSON lines, with the request's id and without what callers sent."""
 
 import json
 import logging

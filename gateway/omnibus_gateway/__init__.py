@@ -1,1 +1,1 @@
-"""The OpenAI-compatible gateway: it turns HTTP into requests on NATS, and frames into responses."""
+"""The OpenAI-compatible gateway turns HTTP into requests on NATS, and frames into responses."""

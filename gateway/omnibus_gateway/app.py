@@ -1,4 +1,4 @@
-"""The Litestar app."""
+"""Builds the Litestar app."""
 
 import json
 from importlib.metadata import version

@@ -1,4 +1,4 @@
-"""The gateway's own Prometheus metrics."""
+"""Defines the gateway's own Prometheus metrics."""
 
 from prometheus_client import (
     CollectorRegistry,

@@ -1,4 +1,4 @@
-"""The access policy: API keys, CORS origins and allowed media sources."""
+"""Defines the access policy: API keys, CORS origins and allowed media sources."""
 
 import re
 from dataclasses import dataclass, field

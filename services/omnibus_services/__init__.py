@@ -1,1 +1,1 @@
-"""The stage workers: one runtime, and a folder for each model family."""
+"""Holds the stage workers: one runtime, and a folder for each model family."""

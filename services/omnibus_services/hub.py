@@ -1,4 +1,4 @@
-"""Model files from the Hugging Face hub."""
+"""Fetches model files from the Hugging Face hub."""
 
 import json
 import logging

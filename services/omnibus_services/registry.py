@@ -1,4 +1,4 @@
-"""The model families: how to recognise the checkpoints of each, and which package serves them.
+"""Lists the model families: how to recognise the checkpoints of each, and which package serves them.
 
 A family's package has a light module, `files`, with `Options` and `fetch(spec)`, and a heavy module,
 `adapter`, with `load(spec)`. Only the family's own worker imports `adapter`. A family with several stages has

@@ -1,4 +1,4 @@
-"""The description of a model to load, and the checks and errors of loading it."""
+"""Defines the description of a model to load, and the checks and errors of loading it."""
 
 import difflib
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""The Omnibus wire protocol and its asyncio client."""
+"""Implements the Omnibus wire protocol and its asyncio client."""
 
 from omnibus.client import Client
 from omnibus.errors import OmnibusError

@@ -72,7 +72,7 @@ class Encoding:
 
 @dataclass(frozen=True)
 class EncodedAudio:
-    """A complete audio file, as `record` collects it."""
+    """Holds a complete audio file, as `record` collects it."""
 
     file: IO[bytes]
     size: int

@@ -1,4 +1,4 @@
-"""The asyncio client, which the gateway uses like any other caller."""
+"""Implements the asyncio client, which the gateway uses like any other caller."""
 
 import asyncio
 import json

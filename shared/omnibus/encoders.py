@@ -1,4 +1,4 @@
-"""Incremental encoders from samples to the bytes of an audio format. Each encodes one stream."""
+"""Implements incremental encoders from samples to the bytes of an audio format. Each encodes one stream."""
 
 import io
 import struct
@@ -32,7 +32,7 @@ def channel_layout(channels: int) -> str:
 
 @dataclass(frozen=True)
 class SignalSpec:
-    """The sample rate and the channel count of a stream."""
+    """Holds the sample rate and the channel count of a stream."""
 
     sample_rate: int
     channels: int
@@ -94,7 +94,7 @@ class _PcmEncoder:
 
 
 class _Pipe(io.BytesIO):
-    """An unseekable file, which makes FFmpeg write the streamable form of a container."""
+    """An unseekable file makes FFmpeg write the streamable form of a container."""
 
     def seekable(self) -> bool:
         return False

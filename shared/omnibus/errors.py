@@ -1,4 +1,4 @@
-"""The errors that the wire protocol and the HTTP API share."""
+"""Defines the errors that the wire protocol and the HTTP API share."""
 
 from collections.abc import Iterable
 from typing import Any, TypeVar

@@ -1,4 +1,4 @@
-"""The audio formats that callers can ask for."""
+"""Defines the audio formats that callers can ask for."""
 
 from dataclasses import dataclass, field
 

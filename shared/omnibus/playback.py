@@ -1,4 +1,4 @@
-"""Simulated playback of streamed audio, which the scheduler, the metrics and the benchmarks share."""
+"""Simulates the playback of streamed audio, for the scheduler, the metrics and the benchmarks."""
 
 START_DELAY_SECONDS = 0.1  # Playback starts this long after the first audio arrives.
 

@@ -1,4 +1,4 @@
-"""JSON Schemas of the wire's messages. `python -m omnibus.schemas docs/schemas` writes them."""
+"""Makes JSON Schemas of the wire's messages. `python -m omnibus.schemas docs/schemas` writes them."""
 
 import json
 import sys

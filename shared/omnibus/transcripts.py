@@ -1,4 +1,4 @@
-"""The request schema of the `transcriber` stage, and the formats of a transcript."""
+"""Defines the request schema of the `transcriber` stage, and the formats of a transcript."""
 
 import html
 import json
@@ -51,7 +51,7 @@ class TranscriptionRequest(TranscriptionFields):
 
 @dataclass
 class Transcript:
-    """The collected frames of a transcription."""
+    """Holds the collected frames of a transcription."""
 
     text: str = ""
     segments: list[dict[str, Any]] = field(default_factory=list)

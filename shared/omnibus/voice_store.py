@@ -1,4 +1,4 @@
-"""Uploaded voices in a NATS KV bucket. docs/voice-store.md describes the stored format.
+"""Stores uploaded voices in a NATS KV bucket. docs/voice-store.md describes the stored format.
 
 A write stores a voice's chunks under a new generation, and then a manifest that points at them. Swapping the
 manifest is the only step that changes what readers see.
@@ -62,7 +62,7 @@ class Manifest(VoiceInfo):
 
 @dataclass
 class _ManifestCache:
-    """The manifests in the bucket's stream, up to the sequence number `seq`."""
+    """Holds the manifests in the bucket's stream, up to the sequence number `seq`."""
 
     created: object = None
     seq: int = 0

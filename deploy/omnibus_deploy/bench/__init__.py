@@ -1,1 +1,1 @@
-"""`omnibus bench`: a load generator and its report."""
+"""`omnibus bench` generates load and reports on it."""

@@ -1,4 +1,4 @@
-"""`omnibus bench`: its flags, and its report as a table, JSON and a plot."""
+"""Parses the flags of `omnibus bench`, and reports as a table, JSON and a plot."""
 
 import io
 import json

@@ -1,4 +1,4 @@
-"""The `omnibus` command."""
+"""Defines the `omnibus` command."""
 
 import gc
 import logging

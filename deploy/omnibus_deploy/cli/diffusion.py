@@ -1,4 +1,4 @@
-"""The flags and the progress bar that `omnibus sound` and `omnibus image` share."""
+"""Defines the flags and the progress bar that `omnibus sound` and `omnibus image` share."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager

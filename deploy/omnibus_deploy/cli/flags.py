@@ -1,4 +1,4 @@
-"""The flags that several commands share. Each has an OMNIBUS_* variable."""
+"""Defines the flags that several commands share. Each has an OMNIBUS_* variable."""
 
 import re
 from pathlib import Path

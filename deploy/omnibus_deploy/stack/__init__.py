@@ -1,1 +1,1 @@
-"""Stack files, and the ones that ship with Omnibus."""
+"""Reads stack files, and holds the ones that ship with Omnibus."""

@@ -1,4 +1,4 @@
-"""Stack files: which models to run, and what the gateway calls them."""
+"""Reads stack files, which say which models to run and what the gateway calls them."""
 
 import tomllib
 from collections.abc import Sequence

@@ -1,1 +1,1 @@
-"""The ASGI middleware that runs around every route."""
+"""Holds the ASGI middleware that runs around every route."""

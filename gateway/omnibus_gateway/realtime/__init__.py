@@ -1,1 +1,1 @@
-"""OpenAI's Realtime API, at /v1/realtime."""
+"""Serves OpenAI's Realtime API, at /v1/realtime."""

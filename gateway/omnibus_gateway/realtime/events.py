@@ -1,4 +1,4 @@
-"""The schemas of the events that a client sends."""
+"""Defines the schemas of the events that a client sends."""
 
 from typing import Any, Literal
 

@@ -1,4 +1,4 @@
-"""WebSocket /v1/realtime, for TTS clients: each response reads one text aloud."""
+"""Serves the WebSocket /v1/realtime, for TTS clients: each response reads one text aloud."""
 
 import asyncio
 import base64

@@ -1,4 +1,4 @@
-"""The three ways to send audio: as a whole file, as a chunked stream, or as server-sent events."""
+"""Sends audio as a whole file, as a chunked stream, or as server-sent events."""
 
 import base64
 from typing import Any

@@ -41,7 +41,7 @@ def decode_audio_id(audio_id: str) -> str:
 
 @dataclass
 class _Answer:
-    """The output of a chat so far."""
+    """Collects a chat's output as it arrives."""
 
     text: str = ""
     reasoning: str = ""

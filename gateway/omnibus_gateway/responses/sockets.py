@@ -1,4 +1,4 @@
-"""A WebSocket that carries JSON events, shared by the WebSocket routes."""
+"""Implements a WebSocket that carries JSON events, shared by the WebSocket routes."""
 
 import asyncio
 import json

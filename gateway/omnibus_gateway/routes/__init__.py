@@ -1,1 +1,1 @@
-"""The HTTP and WebSocket routes, one module for each route family."""
+"""Holds the HTTP and WebSocket routes, one module for each route family."""

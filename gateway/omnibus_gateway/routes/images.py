@@ -1,4 +1,4 @@
-"""POST /v1/images/generations. The reply has both OpenAI's fields and vLLM-Omni's."""
+"""Serves POST /v1/images/generations. The reply has both OpenAI's fields and vLLM-Omni's."""
 
 import asyncio
 import base64

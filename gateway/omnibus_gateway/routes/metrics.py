@@ -1,4 +1,4 @@
-"""GET /metrics, which merges the gateway's metrics with every worker's."""
+"""Serves GET /metrics, which merges the gateway's metrics with every worker's."""
 
 import asyncio
 from collections.abc import Iterable

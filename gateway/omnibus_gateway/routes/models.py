@@ -1,4 +1,4 @@
-"""The routes that list models and workers, and GET /health."""
+"""Serves the routes that list models and workers, and GET /health."""
 
 from typing import Literal
 

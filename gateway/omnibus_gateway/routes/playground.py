@@ -1,4 +1,4 @@
-"""The playground: a page at /, and its files."""
+"""Serves the playground: a page at /, and its files."""
 
 from pathlib import Path
 

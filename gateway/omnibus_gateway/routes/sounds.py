@@ -1,4 +1,4 @@
-"""POST /v1/audio/generate."""
+"""Serves POST /v1/audio/generate."""
 
 from functools import partial
 from typing import Literal

@@ -1,4 +1,4 @@
-"""POST /v1/audio/speech."""
+"""Serves POST /v1/audio/speech."""
 
 from functools import partial
 from typing import Literal

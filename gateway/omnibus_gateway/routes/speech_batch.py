@@ -1,4 +1,4 @@
-"""POST /v1/audio/speech/batch: several texts in one call, each of which may fail alone."""
+"""Serves POST /v1/audio/speech/batch: several texts in one call, each of which may fail alone."""
 
 import asyncio
 import base64

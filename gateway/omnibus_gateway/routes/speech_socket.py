@@ -1,4 +1,4 @@
-"""WebSocket /v1/audio/speech/stream: vLLM-Omni's messages, for text that is still being written."""
+"""Serves /v1/audio/speech/stream: vLLM-Omni's messages, for text that is still being written."""
 
 import asyncio
 from collections.abc import Awaitable, Callable

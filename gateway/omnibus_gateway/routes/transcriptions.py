@@ -1,4 +1,4 @@
-"""POST /v1/audio/transcriptions and /v1/audio/translations."""
+"""Serves POST /v1/audio/transcriptions and /v1/audio/translations."""
 
 import asyncio
 import secrets

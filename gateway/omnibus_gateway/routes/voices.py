@@ -1,4 +1,4 @@
-"""The /v1/audio/voices routes. Each reply has both OpenAI's fields and vLLM-Omni's."""
+"""Serves the /v1/audio/voices routes. Each reply has both OpenAI's fields and vLLM-Omni's."""
 
 import asyncio
 import json

@@ -1,1 +1,1 @@
-"""The `audio-decoder` stage: speech from the discrete units that a thinker generates."""
+"""Implements the `audio-decoder` stage: speech from the discrete units that a thinker generates."""

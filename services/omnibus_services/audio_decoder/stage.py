@@ -1,4 +1,4 @@
-"""The `audio-decoder` stage, which serves any family's vocoder and decodes in chunks as units arrive."""
+"""The `audio-decoder` stage serves any family's vocoder and decodes in chunks as units arrive."""
 
 from abc import ABC, abstractmethod
 from contextlib import aclosing

@@ -1,1 +1,1 @@
-"""The `audio-diffusion` stage: sound effects and music from a text prompt."""
+"""Implements the `audio-diffusion` stage: sound effects and music from a text prompt."""

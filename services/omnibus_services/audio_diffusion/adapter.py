@@ -1,4 +1,4 @@
-"""The protocol that a text-to-audio family implements."""
+"""Defines the protocol that a text-to-audio family implements."""
 
 from dataclasses import dataclass
 from typing import Protocol

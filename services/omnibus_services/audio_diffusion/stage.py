@@ -1,4 +1,4 @@
-"""The `audio-diffusion` stage, which serves any family's text-to-audio model."""
+"""The `audio-diffusion` stage serves any family's text-to-audio model."""
 
 import asyncio
 import math

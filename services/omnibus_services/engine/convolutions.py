@@ -1,4 +1,6 @@
-"""Streaming layers for causal codecs. Each takes a signal, [rows, time, channels], and the slot of each row.
+"""Implements streaming layers for causal codecs.
+
+Each takes a signal, [rows, time, channels], and the slot of each row.
 
 Convolutions run as matrix products, so their weights are packed on a CPU and a single frame is cheap.
 """

@@ -1,4 +1,4 @@
-"""A stack of pre-norm transformer layers, which nearly every family uses."""
+"""Implements a stack of pre-norm transformer layers, which nearly every family uses."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,1 +1,1 @@
-"""The `image-decoder` stage: images from the discrete codes that a thinker generates."""
+"""Implements the `image-decoder` stage: images from the discrete codes that a thinker generates."""

@@ -1,4 +1,4 @@
-"""The `image-decoder` stage, which serves any family's image decoder."""
+"""The `image-decoder` stage serves any family's image decoder."""
 
 from collections.abc import Generator, Mapping
 from typing import Any, Protocol

@@ -1,4 +1,4 @@
-"""Voice activity detection (VAD) from the signal's energy and spectrum, without a model."""
+"""Does voice activity detection (VAD) from the signal's energy and spectrum, without a model."""
 
 import numpy as np
 from numpy.typing import NDArray

@@ -1,1 +1,1 @@
-"""The `pipeline` stage: other stages, chained as one chat model."""
+"""Implements the `pipeline` stage: other stages, chained as one chat model."""

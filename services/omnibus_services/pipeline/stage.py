@@ -1,4 +1,6 @@
-"""The `pipeline` stage, which chains a transcriber, a thinker and a TTS model through the public client."""
+"""Implements the `pipeline` stage, which chains a transcriber, a thinker and a TTS model through the public
+client.
+"""
 
 import asyncio
 import hashlib

@@ -1,1 +1,1 @@
-"""What every worker shares: its NATS side, its queue and its job scheduler."""
+"""Holds what every worker shares: its NATS side, its queue and its job scheduler."""

@@ -1,4 +1,4 @@
-"""Admission control, which limits a worker's running jobs and orders its waiting requests."""
+"""Admission control limits a worker's running jobs and orders its waiting requests."""
 
 import asyncio
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ _TICKET_WAIT_SECONDS = 0.05
 
 @dataclass(eq=False)
 class AdmissionSlot:
-    """A request's right to run, which it either holds or is waiting for."""
+    """Represents a request's right to run, which it either holds or is waiting for."""
 
     control: str
     admitted: asyncio.Event = field(default_factory=asyncio.Event)

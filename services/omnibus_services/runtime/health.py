@@ -1,4 +1,4 @@
-"""The liveness check of a worker, which has no port and so touches a file periodically."""
+"""Implements the liveness check of a worker, which has no port and so touches a file periodically."""
 
 import asyncio
 from collections.abc import AsyncIterator

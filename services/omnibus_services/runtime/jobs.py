@@ -1,4 +1,4 @@
-"""The types with which a model's code for one request is written.
+"""Defines the types with which a model's code for one request is written.
 
 A job is a plain generator. It yields a `Call` to run work on a device thread, a `Wait` to await something on
 the event loop, and frames for its caller, the last of which is an `End`.
@@ -17,7 +17,7 @@ ResultT = TypeVar("ResultT")
 
 @dataclass(frozen=True)
 class Batched:
-    """An operation that runs once over the arguments of several jobs, and gives a result for each."""
+    """A batched operation runs once over the arguments of several jobs, and gives a result for each."""
 
     run: Callable[[list[Any]], Sequence[Any]]
     max_batch: int
@@ -26,7 +26,7 @@ class Batched:
 
 @dataclass(frozen=True)
 class Reporting:
-    """An operation that cannot pause, such as a library's own loop, and sends frames while it runs.
+    """Wraps an operation that cannot pause, such as a library's own loop, and sends frames while it runs.
 
     `run` receives its argument and a function that sends a frame, which raises once the job is cancelled.
     """
@@ -89,7 +89,7 @@ def run_calls(calls: list[Call], report: Callable[[Frame], None]) -> Sequence[An
 
 
 class Listener(PlaybackClock):
-    """The buffer of a client that plays a job's audio as it arrives, at `speed` times the model's tempo."""
+    """Tracks the buffer of a client that plays a job's audio live, at `speed` times the model's tempo."""
 
     def __init__(self, speed: float = 1.0) -> None:
         super().__init__()

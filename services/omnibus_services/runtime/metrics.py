@@ -1,4 +1,4 @@
-"""A worker's Prometheus metrics. Gateways collect them over NATS for their /metrics."""
+"""Defines a worker's Prometheus metrics. Gateways collect them over NATS for their /metrics."""
 
 import logging
 import time
@@ -61,7 +61,7 @@ log = logging.getLogger(__name__)
 
 
 class StageMetrics:
-    """The metrics of one model in one stage."""
+    """Holds the metrics of one model in one stage."""
 
     def __init__(self, model: str, stage: str) -> None:
         self.stats = Record()

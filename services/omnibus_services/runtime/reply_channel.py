@@ -1,4 +1,7 @@
-"""A worker's channel to the caller of one job. It sends numbered frames and receives control messages."""
+"""Implements a worker's channel to the caller of one job.
+
+It sends numbered frames and receives control messages.
+"""
 
 import asyncio
 import time

@@ -32,7 +32,7 @@ Step = Callable[[], Call | Wait | Frame]
 
 @dataclass(eq=False)
 class _Task:
-    """The scheduler's state for one job."""
+    """Holds the scheduler's state for one job."""
 
     job: Job
     listener: Listener | None

@@ -1,4 +1,4 @@
-"""The interface between the runtime and a stage."""
+"""Defines the interface between the runtime and a stage."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextvars import ContextVar

@@ -1,4 +1,4 @@
-"""One request, from its arrival at a worker until it ends, fails or moves to another replica."""
+"""Follows one request from its arrival at a worker until it ends, fails or moves to another replica."""
 
 import asyncio
 import logging
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Endpoint:
-    """The objects that all requests on one of a worker's subjects share."""
+    """Holds the objects that all requests on one of a worker's subjects share."""
 
     broker: Broker
     service: Service

@@ -1,4 +1,4 @@
-"""The JetStream queue that orders the waiting requests of all replicas on a subject.
+"""Implements the JetStream queue that orders the waiting requests of all replicas on a subject.
 
 A full worker keeps a request, and queues only a ticket, which holds the request's control subject. A worker
 with capacity pulls the oldest ticket and claims the request on that subject. The worker that has the request
@@ -36,7 +36,7 @@ CLAIM = wire.pack({"type": "claim"})
 
 
 class IncomingRequest(BaseModel):
-    """A request as it reaches a worker, from its caller or from the replica where it waited."""
+    """Holds a request as it reaches a worker, from its caller or from the replica where it waited."""
 
     request: bytes
     inbox: str

@@ -1,4 +1,4 @@
-"""A worker, which joins the broker, serves requests, and drains them before it stops."""
+"""A worker joins the broker, serves requests, and drains them before it stops."""
 
 import asyncio
 import logging

@@ -1,4 +1,4 @@
-"""Language codes and their English names. vLLM-Omni's clients send names, and other clients send codes."""
+"""Maps language codes to English names. vLLM-Omni's clients send names, and other clients send codes."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""The spoken forms of English symbols, units and abbreviations."""
+"""Defines the spoken forms of English symbols, units and abbreviations."""
 
 MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905
 SCALES = {

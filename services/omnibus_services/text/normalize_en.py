@@ -1,4 +1,4 @@
-"""English text normalisation: spells out money, dates, times, units, numbers and abbreviations."""
+"""Normalises English text: spells out money, dates, times, units, numbers and abbreviations."""
 
 import calendar
 import re

@@ -1,1 +1,1 @@
-"""The `thinker` stage, which serves a chat model (an LLM) that answers in text."""
+"""The `thinker` stage serves a chat model (an LLM) that answers in text."""

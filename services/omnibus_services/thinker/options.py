@@ -1,4 +1,4 @@
-"""The options of every thinker that runs on the engine."""
+"""Defines the options of every thinker that runs on the engine."""
 
 from pydantic import BaseModel, Field
 

@@ -1,4 +1,4 @@
-"""The `thinker` stage, which serves any family's chat model."""
+"""The `thinker` stage serves any family's chat model."""
 
 import asyncio
 from typing import Any, Protocol

@@ -1,1 +1,1 @@
-"""The `transcriber` stage: speech to text."""
+"""Implements the `transcriber` stage: speech to text."""

@@ -1,4 +1,4 @@
-"""The `transcriber` stage, which serves any family's speech-to-text model."""
+"""The `transcriber` stage serves any family's speech-to-text model."""
 
 import asyncio
 from typing import Any, Protocol

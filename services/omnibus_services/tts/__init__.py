@@ -1,1 +1,1 @@
-"""The `tts` stage, and a folder for each of its families."""
+"""Holds the `tts` stage, and a folder for each of its families."""

@@ -1,4 +1,4 @@
-"""The interface that every TTS family implements."""
+"""Defines the interface that every TTS family implements."""
 
 import os
 from abc import ABC, abstractmethod

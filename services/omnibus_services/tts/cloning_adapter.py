@@ -1,4 +1,4 @@
-"""The base adapter of a family with no built-in voices, which samples a voice or clones one."""
+"""Implements the base adapter of a family with no built-in voices, which samples a voice or clones one."""
 
 from collections.abc import Iterable
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The base adapter of the autoregressive families, which speaks a text segment by segment."""
+"""Implements the base adapter of the autoregressive families, which speaks a text segment by segment."""
 
 import re
 import time

@@ -1,4 +1,4 @@
-"""The options of every family that speaks frame by frame."""
+"""Defines the options of every family that speaks frame by frame."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Precomputed voices: a folder of safetensors files and vLLM-Omni's `custom_voice_manifest.json`."""
+"""Loads precomputed voices: a folder of safetensors files and vLLM-Omni's `custom_voice_manifest.json`."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""A family's sampling parameters, and the `extra_params` that override them."""
+"""Validates a family's sampling parameters, and the `extra_params` that override them."""
 
 from dataclasses import fields
 

@@ -1,4 +1,4 @@
-"""A request's text as a job reads it: the job yields a `Wait` while more text is on its way."""
+"""Gives a job its request's text. The job yields a `Wait` while more text is on its way."""
 
 from collections.abc import Generator
 

@@ -1,4 +1,4 @@
-"""The `tts` stage, which serves any family's adapter."""
+"""The `tts` stage serves any family's adapter."""
 
 from contextlib import aclosing
 from dataclasses import asdict

@@ -1,1 +1,1 @@
-"""The `vision` stage: images from a prompt, by any of diffusers' text-to-image pipelines."""
+"""Implements the `vision` stage: images from a prompt, by any of diffusers' text-to-image pipelines."""

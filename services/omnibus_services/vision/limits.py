@@ -1,4 +1,4 @@
-"""The image sizes, counts and steps that a pipeline supports, read from its configuration."""
+"""Defines the image sizes, counts and steps that a pipeline supports, read from its configuration."""
 
 import math
 from dataclasses import dataclass

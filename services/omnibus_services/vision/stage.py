@@ -1,4 +1,4 @@
-"""The `vision` stage, which serves a text-to-image pipeline."""
+"""The `vision` stage serves a text-to-image pipeline."""
 
 from typing import Any
 

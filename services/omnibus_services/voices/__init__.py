@@ -1,1 +1,1 @@
-"""Voices: the service that stores uploads, voice lookup, and the cache of encoded reference audio."""
+"""Holds the service that stores uploads, voice lookup, and the cache of encoded reference audio."""

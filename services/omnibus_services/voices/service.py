@@ -1,4 +1,4 @@
-"""The `voices` service, the only writer of the voice store: `list`, `get`, `add` and `remove`."""
+"""Implements the `voices` service, the only writer of the voice store: `list`, `get`, `add` and `remove`."""
 
 import asyncio
 import logging

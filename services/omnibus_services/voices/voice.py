@@ -1,4 +1,4 @@
-"""A voice, and the interfaces of a model that has voices or clones them."""
+"""Defines a voice, and the interfaces of a model that has voices or clones them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator

@@ -1,1 +1,1 @@
-"""The messages on the wire, and the subjects that carry them."""
+"""Holds the messages on the wire, and the subjects that carry them."""

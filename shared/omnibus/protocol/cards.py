@@ -1,4 +1,4 @@
-"""A worker's card, which tells NATS's service discovery what the worker serves."""
+"""A worker's card tells NATS's service discovery what the worker serves."""
 
 import json
 from collections.abc import Iterable

@@ -1,4 +1,6 @@
-"""The frames that a worker sends to its caller, and the control messages that the caller sends back."""
+"""Defines the frames that a worker sends to its caller, and the control messages that the caller sends
+back.
+"""
 
 from typing import Any, Literal
 

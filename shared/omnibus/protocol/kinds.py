@@ -1,4 +1,4 @@
-"""The kinds of model that a caller can ask for without naming one."""
+"""Defines the kinds of model that a caller can ask for without naming one."""
 
 import re
 from dataclasses import dataclass

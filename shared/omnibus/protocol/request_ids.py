@@ -1,4 +1,4 @@
-"""The id that names a request in the log of every process that works on it."""
+"""A request id names a request in the log of every process that works on it."""
 
 import secrets
 from contextvars import ContextVar

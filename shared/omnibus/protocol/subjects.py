@@ -1,4 +1,4 @@
-"""The names that Omnibus uses on a broker."""
+"""Defines the names that Omnibus uses on a broker."""
 
 import re
 import secrets

@@ -1,4 +1,4 @@
-"""Message serialization, and the size and time limits that both ends of the wire observe."""
+"""Defines message serialization, and the size and time limits that both ends of the wire observe."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator

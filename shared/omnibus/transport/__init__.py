@@ -1,1 +1,1 @@
-"""The connection to NATS, and the requests in flight on it."""
+"""Holds the connection to NATS, and the requests in flight on it."""

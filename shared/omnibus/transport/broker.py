@@ -1,4 +1,4 @@
-"""The connection to NATS, which callers and workers both use."""
+"""Implements the connection to NATS, which callers and workers both use."""
 
 import asyncio
 import logging
@@ -68,7 +68,7 @@ class _Connection(NatsClient):
 
 
 class Broker:
-    """A connection that reconnects for ever. Its calls fail at once while it is disconnected."""
+    """The connection reconnects for ever. Its calls fail at once while it is disconnected."""
 
     def __init__(self, url: str) -> None:
         self._url = BrokerUrl.parse(url)

@@ -1,4 +1,4 @@
-"""One attempt at a request, with its own inbox and the ordered replies that arrive there."""
+"""An exchange is one attempt at a request, with its own inbox and the ordered replies that arrive there."""
 
 import asyncio
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""A request in flight, as its caller sees it."""
+"""Represents a request in flight, as its caller sees it."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable
@@ -16,7 +16,7 @@ _ATTEMPTS = 4
 
 
 class Stream:
-    """A job's frames, of which `End` is the last. A failure raises `OmnibusError`.
+    """Yields a job's frames, of which `End` is the last. A failure raises `OmnibusError`.
 
     Use it with `async with`: leaving the block cancels the job. The worker runs at most
     `window` frames ahead of the reader. Until the first frame, a lost worker is replaced.

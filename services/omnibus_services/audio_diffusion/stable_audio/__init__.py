@@ -1,1 +1,1 @@
-"""Stable Audio Open."""
+"""Runs Stable Audio Open."""

@@ -1,1 +1,1 @@
-"""The ways to decode a codec or a vocoder while its frames still arrive."""
+"""Decodes a codec or a vocoder while its frames still arrive."""

@@ -1,4 +1,4 @@
-"""Sliding-window attention for the transformers inside codecs."""
+"""Implements sliding-window attention for the transformers inside codecs."""
 
 from collections.abc import Sequence
 

@@ -1,1 +1,1 @@
-"""Denoising and flow matching."""
+"""Implements denoising and flow matching."""

@@ -1,4 +1,4 @@
-"""The Euler solver of the flow-matching speech models."""
+"""Implements the Euler solver of the flow-matching speech models."""
 
 from collections.abc import Callable, Sequence
 

@@ -1,4 +1,4 @@
-"""Classifier-free guidance (CFG)."""
+"""Implements classifier-free guidance (CFG)."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""The sinusoidal embedding of a diffusion or flow timestep."""
+"""Implements the sinusoidal embedding of a diffusion or flow timestep."""
 
 import math
 

@@ -1,1 +1,1 @@
-"""The KV cache: its memory, its size and its prefix cache."""
+"""Holds the KV cache: its memory, its size and its prefix cache."""

@@ -1,4 +1,4 @@
-"""The attention backends that read and write the KV cache: one eager, and one for CUDA graphs."""
+"""Implements the attention backends that read and write the KV cache: one eager, and one for CUDA graphs."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache as memoize

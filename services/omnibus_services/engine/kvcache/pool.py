@@ -1,4 +1,4 @@
-"""The KV cache: the keys and values of every sequence, in one preallocated tensor."""
+"""Implements the KV cache: the keys and values of every sequence, in one preallocated tensor."""
 
 import math
 import mmap

@@ -1,1 +1,1 @@
-"""Network layers that several model families use."""
+"""Holds network layers that several model families use."""

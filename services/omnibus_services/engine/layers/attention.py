@@ -1,4 +1,4 @@
-"""The attention backend interface, and the backends that need no KV cache."""
+"""Implements the attention backend interface, and the backends that need no KV cache."""
 
 from typing import Protocol
 

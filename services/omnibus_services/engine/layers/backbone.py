@@ -1,4 +1,4 @@
-"""The LLM backbone of Llama, Mistral, Qwen2 and Qwen3, built from transformers' configs."""
+"""Implements the LLM backbone of Llama, Mistral, Qwen2 and Qwen3, built from transformers' configs."""
 
 from dataclasses import replace
 from typing import Any

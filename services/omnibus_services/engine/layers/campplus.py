@@ -1,4 +1,7 @@
-"""The CAM++ speaker encoder, which several checkpoints bring as an ONNX file. It runs on the CPU."""
+"""Implements the CAM++ speaker encoder, which several checkpoints bring as an ONNX file.
+
+It runs on the CPU.
+"""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Codebook embeddings and residual vector quantisation (RVQ)."""
+"""Implements codebook embeddings and residual vector quantisation (RVQ)."""
 
 from collections.abc import Sequence
 from typing import Self

@@ -1,4 +1,4 @@
-"""The delay pattern, in which codebook k lags k steps behind the first."""
+"""Implements the delay pattern, in which codebook k lags k steps behind the first."""
 
 from collections.abc import Sequence
 from typing import Any

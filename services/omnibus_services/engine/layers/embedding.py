@@ -1,4 +1,4 @@
-"""Token embeddings."""
+"""Implements token embeddings."""
 
 from torch import Tensor
 from torch.nn.functional import embedding

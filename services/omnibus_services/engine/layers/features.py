@@ -1,4 +1,4 @@
-"""Resampling and mel spectrograms that match the libraries with which the encoders were trained."""
+"""Resamples and makes mel spectrograms as the libraries that trained the encoders do."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Linear layers. Decoding is memory-bound, so on a CPU their weights are packed as float16."""
+"""Implements linear layers. Decoding is memory-bound, so on a CPU their weights are packed as float16."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,4 @@
-"""The Snake activation, which DAC, HiFT and BigVGAN use."""
+"""Implements the Snake activation, which DAC, HiFT and BigVGAN use."""
 
 from collections.abc import Callable
 

@@ -1,1 +1,1 @@
-"""The autoregressive loops: prefill, decode and CUDA graphs."""
+"""Holds the autoregressive loops: prefill, decode and CUDA graphs."""

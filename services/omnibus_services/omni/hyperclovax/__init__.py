@@ -1,1 +1,1 @@
-"""HyperCLOVAX-SEED-Omni, whose thinker generates text, speech units and image codes."""
+"""Runs HyperCLOVAX-SEED-Omni, whose thinker generates text, speech units and image codes."""

@@ -1,4 +1,4 @@
-"""The aspect ratios that an image can have. Its codes form the same square grid in all of them."""
+"""Defines the aspect ratios that an image can have. Its codes form the same square grid in all of them."""
 
 import math
 

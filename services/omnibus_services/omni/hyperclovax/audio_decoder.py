@@ -1,4 +1,4 @@
-"""The audio decoder, which has one vocoder for the built-in voices and another for cloning."""
+"""Implements the audio decoder, which has one vocoder for the built-in voices and another for cloning."""
 
 from functools import partial
 

@@ -1,4 +1,6 @@
-"""The BigVGAN vocoder, as layers that each know their receptive field, so that any chunk can be decoded."""
+"""Implements the BigVGAN vocoder, as layers that each know their receptive field, so that any chunk can be
+decoded.
+"""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The image decoder's transformer: FLUX's single-stream blocks, conditioned on an image's codes."""
+"""The image decoder's transformer has FLUX's single-stream blocks, conditioned on an image's codes."""
 
 from typing import Any
 

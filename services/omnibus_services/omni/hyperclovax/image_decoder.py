@@ -1,4 +1,6 @@
-"""The image decoder: flow matching in a VAE's latent space, with autoguidance by a weaker transformer."""
+"""Implements the image decoder: flow matching in a VAE's latent space, with autoguidance by a weaker
+transformer.
+"""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""The ECAPA-TDNN that turns reference audio into the cloning vocoder's speaker embedding."""
+"""Implements the ECAPA-TDNN that turns reference audio into the cloning vocoder's speaker embedding."""
 
 from collections.abc import Callable, Generator
 from functools import partial

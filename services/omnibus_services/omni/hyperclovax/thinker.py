@@ -1,4 +1,6 @@
-"""The thinker: a Llama that takes audio and images as input, and generates their codes among its text."""
+"""Implements the thinker: a Llama that takes audio and images as input, and generates their codes among its
+text.
+"""
 
 import hashlib
 import io

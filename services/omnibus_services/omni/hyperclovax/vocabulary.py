@@ -1,4 +1,4 @@
-"""The tokens that are not text: speech units, image codes, and the control tokens around them."""
+"""Defines the tokens that are not text: speech units, image codes, and the control tokens around them."""
 
 import re
 from collections.abc import Iterable

@@ -1,1 +1,1 @@
-"""Chat models of the Llama, Mistral, Qwen2 and Qwen3 architectures."""
+"""Runs chat models of the Llama, Mistral, Qwen2 and Qwen3 architectures."""

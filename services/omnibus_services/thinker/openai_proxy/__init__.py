@@ -1,1 +1,1 @@
-"""A thinker that proxies to another OpenAI-compatible server."""
+"""Implements a thinker that proxies to another OpenAI-compatible server."""

@@ -1,1 +1,1 @@
-"""Whisper."""
+"""Runs Whisper."""

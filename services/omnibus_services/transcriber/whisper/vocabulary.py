@@ -1,4 +1,4 @@
-"""Whisper's special tokens, and the rules for which tokens may come next."""
+"""Defines Whisper's special tokens, and the rules for which tokens may come next."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,1 +1,1 @@
-"""CosyVoice3."""
+"""Runs CosyVoice3."""

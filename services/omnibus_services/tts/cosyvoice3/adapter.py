@@ -1,4 +1,4 @@
-"""CosyVoice3's adapter. The model only clones, by continuing the reference audio."""
+"""Implements CosyVoice3's adapter. The model only clones, by continuing the reference audio."""
 
 import re
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""CosyVoice3's token-to-wav decoder (a flow and a vocoder), and its reference encoder."""
+"""Implements CosyVoice3's token-to-wav decoder (a flow and a vocoder), and its reference encoder."""
 
 from collections.abc import Generator, Sequence
 from pathlib import Path

@@ -1,4 +1,6 @@
-"""A flow-matching DiT with block-causal attention, which turns each speech token into two mel frames."""
+"""Implements a flow-matching DiT with block-causal attention, which turns each speech token into two mel
+frames.
+"""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""CosyVoice3's language model: a Qwen2 that generates one speech token in each decode step."""
+"""Implements CosyVoice3's language model: a Qwen2 that generates one speech token in each decode step."""
 
 from typing import Any
 

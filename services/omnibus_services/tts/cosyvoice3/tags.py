@@ -1,4 +1,6 @@
-"""The special tokens that the model knows and its tokenizer's files lack, in the order of their ids."""
+"""Defines the special tokens that the model knows and its tokenizer's files lack, in the order of their
+ids.
+"""
 
 _SOUNDS = """
 <|im_start|> <|im_end|> <|endofprompt|> [breath] <strong> </strong> [noise] [laughter] [cough] [clucking]

@@ -1,4 +1,7 @@
-"""The HiFT vocoder, which filters the harmonics of a predicted pitch. Signals are [rows, channels, time]."""
+"""Implements the HiFT vocoder, which filters the harmonics of a predicted pitch.
+
+Signals are [rows, channels, time].
+"""
 
 import math
 from collections.abc import Callable

@@ -1,1 +1,1 @@
-"""Fish Speech S2."""
+"""Runs Fish Speech S2."""

@@ -1,4 +1,4 @@
-"""Fish Speech S2's adapter. The prompt is a chat whose system turn holds the voice to clone."""
+"""Implements Fish Speech S2's adapter. The prompt is a chat whose system turn holds the voice to clone."""
 
 import json
 import re

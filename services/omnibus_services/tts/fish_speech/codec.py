@@ -1,4 +1,7 @@
-"""A causal DAC with sliding-window transformers around its quantiser. Its sizes come from its tensors."""
+"""Implements a causal DAC with sliding-window transformers around its quantiser.
+
+Its sizes come from its tensors.
+"""
 
 from collections.abc import Generator
 from typing import Any

@@ -1,4 +1,6 @@
-"""A dual-AR model: a slow transformer samples each frame's semantic code, and a fast one its other codes."""
+"""Implements a dual-AR model: a slow transformer samples each frame's semantic code, and a fast one its
+other codes.
+"""
 
 import math
 from typing import Any

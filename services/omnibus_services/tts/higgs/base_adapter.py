@@ -1,4 +1,4 @@
-"""The base adapter of both versions, which loads the codec and drives the delay pattern."""
+"""Implements the base adapter of both versions, which loads the codec and drives the delay pattern."""
 
 from collections.abc import Iterable
 from functools import partial

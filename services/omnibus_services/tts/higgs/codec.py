@@ -1,4 +1,4 @@
-"""The codec's decoder: eight codebooks, and a DAC that looks ten frames ahead."""
+"""Implements the codec's decoder: eight codebooks, and a DAC that looks ten frames ahead."""
 
 from functools import partial
 

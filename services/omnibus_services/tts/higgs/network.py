@@ -1,4 +1,6 @@
-"""A backbone with a delay pattern: each decode step samples every codebook, and codebook k lags k steps."""
+"""Implements a backbone with a delay pattern: each decode step samples every codebook, and codebook k lags
+k steps.
+"""
 
 import torch
 from torch import Tensor

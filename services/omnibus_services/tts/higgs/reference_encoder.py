@@ -1,4 +1,6 @@
-"""The codec's encoder, built from XCodec's modules, since transformers' own class needs torchaudio."""
+"""Implements the codec's encoder, built from XCodec's modules, since transformers' own class needs
+torchaudio.
+"""
 
 from collections.abc import Generator
 from typing import Any

@@ -1,1 +1,1 @@
-"""Kokoro-82M in ONNX, on the CPU."""
+"""Runs Kokoro-82M in ONNX, on the CPU."""

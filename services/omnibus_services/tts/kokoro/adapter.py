@@ -1,4 +1,4 @@
-"""Kokoro's adapter, which synthesises a short first piece, then longer ones as the listener's buffer fills.
+"""Kokoro's adapter synthesises a short first piece, then longer ones as the listener's buffer fills.
 
 The decoder normalises over time, so chunks of one forward pass would not join up.
 """

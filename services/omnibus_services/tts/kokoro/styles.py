@@ -1,4 +1,4 @@
-"""Kokoro's voices. Each is a table with a style vector of 256 values for every length of utterance."""
+"""Loads Kokoro's voices. Each is a table with a style vector of 256 values for every length of utterance."""
 
 import re
 from pathlib import Path

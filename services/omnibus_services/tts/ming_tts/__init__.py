@@ -1,1 +1,1 @@
-"""Ming-TTS, in its dense variant."""
+"""Runs Ming-TTS, in its dense variant."""

@@ -1,4 +1,7 @@
-"""Ming-TTS's adapter. It samples a voice, follows a caption, or clones reference audio or an x-vector."""
+"""Implements Ming-TTS's adapter.
+
+It samples a voice, follows a caption, or clones reference audio or an x-vector.
+"""
 
 import json
 from collections.abc import Generator, Hashable

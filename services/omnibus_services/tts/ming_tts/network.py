@@ -1,4 +1,7 @@
-"""A Qwen2 over text and latent patches. A flow makes each patch from its hidden state and recent latents."""
+"""Implements a Qwen2 over text and latent patches.
+
+A flow makes each patch from its hidden state and recent latents.
+"""
 
 import math
 from functools import partial

@@ -1,4 +1,4 @@
-"""The VAE: sliding-window Qwen2 layers over 20 ms hops of audio, and an inverse STFT."""
+"""Implements the VAE: sliding-window Qwen2 layers over 20 ms hops of audio, and an inverse STFT."""
 
 from typing import Any
 

@@ -1,1 +1,1 @@
-"""MOSS-TTS, with a delay pattern or a local transformer."""
+"""Runs MOSS-TTS, with a delay pattern or a local transformer."""

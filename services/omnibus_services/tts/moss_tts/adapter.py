@@ -1,4 +1,4 @@
-"""MOSS-TTS's adapter. The prompt is a user turn that fills in a template."""
+"""Implements MOSS-TTS's adapter. The prompt is a user turn that fills in a template."""
 
 import json
 from pathlib import Path

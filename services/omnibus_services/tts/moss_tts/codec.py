@@ -1,4 +1,6 @@
-"""The codec: sliding-window transformers, between which neighbouring positions are merged or split."""
+"""Implements the codec: sliding-window transformers, between which neighbouring positions are merged or
+split.
+"""
 
 from collections.abc import Generator
 from typing import Any

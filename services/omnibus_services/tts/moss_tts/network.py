@@ -1,4 +1,6 @@
-"""A Qwen3 whose positions are a token and one code for each codebook, with either of its two heads."""
+"""Implements a Qwen3 whose positions are a token and one code for each codebook, with either of its two
+heads.
+"""
 
 from abc import abstractmethod
 from typing import Any

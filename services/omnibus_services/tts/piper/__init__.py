@@ -1,1 +1,1 @@
-"""Piper voices: VITS models in ONNX, on the CPU."""
+"""Runs Piper voices: VITS models in ONNX, on the CPU."""

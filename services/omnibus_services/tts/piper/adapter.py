@@ -1,4 +1,7 @@
-"""Piper's adapter. It encodes a sentence, then decodes chunks that grow with the listener's buffer."""
+"""Implements Piper's adapter.
+
+It encodes a sentence, then decodes chunks that grow with the listener's buffer.
+"""
 
 from functools import partial
 

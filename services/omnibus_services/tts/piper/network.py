@@ -1,4 +1,4 @@
-"""One voice's network, which encodes a whole sentence and then decodes it chunk by chunk."""
+"""Implements one voice's network, which encodes a whole sentence and then decodes it chunk by chunk."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Piper's onnxruntime sessions, and the arena of scratch memory that all voices share."""
+"""Implements Piper's onnxruntime sessions, and the arena of scratch memory that all voices share."""
 
 import threading
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""One Piper voice: its settings, its speakers and its network."""
+"""Loads one Piper voice: its settings, its speakers and its network."""
 
 import json
 import time

@@ -1,1 +1,1 @@
-"""Qwen3-TTS: a talker, a code predictor and a 12 Hz codec."""
+"""Runs Qwen3-TTS: a talker, a code predictor and a 12 Hz codec."""

@@ -1,4 +1,4 @@
-"""Qwen3-TTS's adapter. A checkpoint does one task: built-in speakers, voice design or cloning."""
+"""Implements Qwen3-TTS's adapter. A checkpoint does one task: built-in speakers, voice design or cloning."""
 
 import json
 from collections.abc import Generator

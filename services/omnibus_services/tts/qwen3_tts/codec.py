@@ -1,4 +1,6 @@
-"""The decoder of the 12 Hz codec: codebooks, a sliding-window transformer, and causal upsampling."""
+"""Implements the decoder of the 12 Hz codec: codebooks, a sliding-window transformer, and causal
+upsampling.
+"""
 
 import math
 from typing import Any

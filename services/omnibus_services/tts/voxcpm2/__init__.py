@@ -1,1 +1,1 @@
-"""VoxCPM2: two language models, a flow head and a VAE."""
+"""Runs VoxCPM2: two language models, a flow head and a VAE."""

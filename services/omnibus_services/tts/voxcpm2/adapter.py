@@ -1,4 +1,4 @@
-"""VoxCPM2's adapter. It samples a voice, follows a description, or clones reference audio."""
+"""Implements VoxCPM2's adapter. It samples a voice, follows a description, or clones reference audio."""
 
 import json
 import re

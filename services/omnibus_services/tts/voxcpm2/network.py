@@ -1,4 +1,4 @@
-"""VoxCPM2's two language models. A position is a text token, or a patch of the VAE's latents."""
+"""Implements VoxCPM2's two language models. A position is a text token, or a patch of the VAE's latents."""
 
 import math
 from dataclasses import replace

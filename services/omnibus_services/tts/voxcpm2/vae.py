@@ -1,4 +1,4 @@
-"""The causal VAE, which encodes 16 kHz audio and decodes 48 kHz audio."""
+"""Implements the causal VAE, which encodes 16 kHz audio and decodes 48 kHz audio."""
 
 import math
 from typing import Any

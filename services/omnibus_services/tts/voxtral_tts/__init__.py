@@ -1,1 +1,1 @@
-"""Voxtral TTS."""
+"""Runs Voxtral TTS."""

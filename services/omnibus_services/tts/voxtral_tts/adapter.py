@@ -1,4 +1,7 @@
-"""Voxtral TTS's adapter, for its built-in speakers. The open weights lack the encoder that cloning needs."""
+"""Implements Voxtral TTS's adapter, for its built-in speakers.
+
+The open weights lack the encoder that cloning needs.
+"""
 
 import base64
 import json

@@ -1,4 +1,4 @@
-"""The codec's decoder: causal upsampling, with a sliding-window transformer at each rate."""
+"""Implements the codec's decoder: causal upsampling, with a sliding-window transformer at each rate."""
 
 import math
 from dataclasses import replace

@@ -1,1 +1,1 @@
-"""The request schemas, one module for each kind of stage."""
+"""Holds the request schemas, one module for each kind of stage."""

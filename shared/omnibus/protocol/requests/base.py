@@ -1,4 +1,4 @@
-"""The fields and rules that all requests share."""
+"""Defines the fields and rules that all requests share."""
 
 from typing import Annotated, Any, Literal
 

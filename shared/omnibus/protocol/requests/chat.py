@@ -1,4 +1,4 @@
-"""The request schema of the `thinker` and `pipeline` stages."""
+"""Defines the request schema of the `thinker` and `pipeline` stages."""
 
 from typing import Annotated, Any, Literal, Self
 

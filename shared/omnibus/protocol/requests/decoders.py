@@ -1,4 +1,4 @@
-"""The request schemas of the `audio-decoder` and `image-decoder` stages."""
+"""Defines the request schemas of the `audio-decoder` and `image-decoder` stages."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""The request schema of the `vision` stage."""
+"""Defines the request schema of the `vision` stage."""
 
 from typing import Any, Literal
 

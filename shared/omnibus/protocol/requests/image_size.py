@@ -1,4 +1,4 @@
-"""The `size` field of the requests that make an image."""
+"""Defines the `size` field of the requests that make an image."""
 
 import re
 

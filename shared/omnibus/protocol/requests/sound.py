@@ -1,4 +1,4 @@
-"""The request schema of the `audio-diffusion` stage."""
+"""Defines the request schema of the `audio-diffusion` stage."""
 
 from pydantic import Field
 

@@ -1,4 +1,4 @@
-"""The request schema of the `tts` stage."""
+"""Defines the request schema of the `tts` stage."""
 
 from typing import Annotated, Any, Literal
 

@@ -1,4 +1,4 @@
-"""The names and metadata of uploaded voices, and the request schemas of the `voices` service."""
+"""Defines the names and metadata of uploaded voices, and the request schemas of the `voices` service."""
 
 import unicodedata
 from typing import Annotated, Literal
