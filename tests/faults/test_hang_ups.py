@@ -102,9 +102,10 @@ async def test_200_hang_ups_leave_nothing_behind(piper_site, bare, http):
             await bare.load_becomes(0, 0)
         return await settled_subscriptions(piper_site), piper_site.piper.megabytes, piper_site.front.megabytes
 
-    # The allocators first grow to the size that this text needs.
-    warm = {"input": text[:600], "seed": 1}
-    await asyncio.gather(*(http.post(piper_site.front.speech, json=warm) for _ in range(2)))
+    # The allocators first grow to the size that this text needs, and the first Opus stream loads its encoder.
+    warm = {"input": text[:600], "seed": 1, "stream": True, "response_format": "opus"}
+    for response in await asyncio.gather(*(http.post(piper_site.front.speech, json=warm) for _ in range(2))):
+        response.raise_for_status()
     idle = await settled_subscriptions(piper_site)
     _, worker_before, gateway_before = await hang_up(20)
     subscriptions, worker, gateway = await hang_up(200)
