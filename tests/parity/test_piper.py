@@ -32,6 +32,8 @@ from tests.support.texts import SENTENCE
 pytestmark = [pytest.mark.real_weights, pytest.mark.filterwarnings("ignore")]
 
 DEFAULT = "en_US-ljspeech-medium"
+# This voice has the same architecture as the default one.
+SECOND_MEDIUM = pytest.param("en_US-john-medium", marks=pytest.mark.slow)
 # This is long enough that the first chunk's context ends before the sentence does, and the last one's starts
 # after the sentence's start.
 TEXT = "Hello there, my friend."
@@ -51,7 +53,7 @@ def load_voice():
     return cache(lambda source: PiperVoice(fetch_voice_files(source), phonemizer))
 
 
-@pytest.fixture(scope="module", params=[DEFAULT, "en_US-john-medium", "en_GB-cori-high", "tiny"])
+@pytest.fixture(scope="module", params=[DEFAULT, SECOND_MEDIUM, "en_GB-cori-high", "tiny"])
 def source(request, tiny):
     return tiny if request.param == "tiny" else request.param
 

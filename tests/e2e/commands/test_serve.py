@@ -34,6 +34,7 @@ def is_alive(process):
     return False
 
 
+@pytest.mark.slow
 def test_serve_starts_offline_restarts_each_part_and_leaves_none_when_killed(serve):
     fetch(ModelSpec("piper", "piper"))
     stack = serve("speech", "--omni", "--trust-remote-code", HF_ENDPOINT=f"http://127.0.0.1:{free_port()}")
