@@ -277,9 +277,9 @@ def test_a_real_voice_is_not_lost_after_another(stack, pause):
 
 
 async def test_another_language_is_detected_and_translated(stack, sdk, tmp_path):
-    kokoro.checkpoint(tmp_path / "checkpoint")
+    reader = load_stage(kokoro.checkpoint(tmp_path / "checkpoint"), threads=1)
     spanish = {"input": "Muchas gracias por todo, amigo. Mi casa es muy grande.", "language": "es"}
-    file = saved((await synthesize(load_stage(tmp_path / "checkpoint"), spanish, seed=1)).samples, 24_000)
+    file = saved((await synthesize(reader, spanish, seed=1)).samples, 24_000)
     assert post_recording(stack, file, response_format="verbose_json").json()["language"] == "spanish"
     assert "gracias" in words_of(post_recording(stack, file, language="Spanish").json()["text"])
     assert "thank" in words_of(sdk.audio.translations.create(model="whisper-1", file=file).text)

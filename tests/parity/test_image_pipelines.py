@@ -50,12 +50,6 @@ def references(checkpoints):
     return cache(lambda make: tiny_diffusion.reference(checkpoints[make]))
 
 
-def copy_without_attention(vae):
-    """A VAE's attention is most of the cost of a warm-up at 1024x1024."""
-    torch.manual_seed(0)
-    return diffusers.AutoencoderKL.from_config(vae.config, mid_block_add_attention=False)
-
-
 async def generate_frames(stage, **fields):
     return [frame async for frame in await stage.accept(REQUEST | fields, None)]
 
@@ -218,7 +212,7 @@ async def test_a_table_of_positions_and_a_stretched_schedule_set_limits(tmp_path
     pipeline = diffusers.AuraFlowPipeline(
         parts.tokenizer_2,
         parts.text_encoder_2,
-        copy_without_attention(stable_diffusion().vae),
+        tiny_diffusion.image_vae(mid_block_add_attention=False),  # Attention is slow at 1024x1024.
         network,
         schedule,
     )

@@ -293,8 +293,10 @@ def each_kind(kinds, slow=()):
     assert kinds
 
     def param(kind):
-        marks = {"real_weights": kind.real_weights, "slow": kind in slow}
-        return pytest.param(kind, id=kind.name, marks=[getattr(pytest.mark, n) for n in marks if marks[n]])
+        marks = [pytest.mark.real_weights] if kind.real_weights else []
+        if kind in slow:
+            marks.append(pytest.mark.slow)
+        return pytest.param(kind, id=kind.name, marks=marks)
 
     return pytest.mark.parametrize("kind", list(map(param, kinds)))
 

@@ -94,7 +94,7 @@ def stable_audio_at_real_width(layers):
     return stable_audio_of(text_encoder, transformer, diffusers.AutoencoderOobleck())
 
 
-def _image_vae(**settings):
+def image_vae(**settings):
     """Build a VAE that scales by eight, as the real ones do."""
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
     return drawn(diffusers.AutoencoderKL(block_out_channels=[8] * 4, norm_num_groups=4, **blocks, **settings))
@@ -111,7 +111,7 @@ def stable_diffusion():
         norm_num_groups=8,
     )
     return diffusers.StableDiffusionPipeline(
-        vae=_image_vae(),
+        vae=image_vae(),
         unet=drawn(unet),
         scheduler=diffusers.PNDMScheduler(skip_prk_steps=True, steps_offset=1),
         safety_checker=None,
@@ -135,7 +135,7 @@ def flux():
     )
     return diffusers.FluxPipeline(
         # FLUX warms up at 1024x1024, where the VAE's attention would be most of the cost.
-        vae=_image_vae(shift_factor=0.1, scaling_factor=0.4, mid_block_add_attention=False),
+        vae=image_vae(shift_factor=0.1, scaling_factor=0.4, mid_block_add_attention=False),
         transformer=drawn(transformer),
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
         tokenizer_2=t5_tokenizer(512),
@@ -157,7 +157,7 @@ def pixart():
     )
     scheduler = diffusers.DPMSolverMultistepScheduler()
     return diffusers.PixArtSigmaPipeline(
-        t5_tokenizer(512), t5_encoder(), _image_vae(), drawn(transformer), scheduler
+        t5_tokenizer(512), t5_encoder(), image_vae(), drawn(transformer), scheduler
     )
 
 
