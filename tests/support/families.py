@@ -23,9 +23,9 @@ from tests.support.checkpoints import (
 class Head(Enum):
     """The ways in which a decode step turns the backbone's hidden state into a frame."""
 
-    ONE_CODEBOOK = auto()
+    SINGLE_TOKEN = auto()
     DELAY_PATTERN = auto()
-    LOCAL_TRANSFORMER = auto()
+    DEPTH_TRANSFORMER = auto()
     FLOW = auto()
 
 
@@ -88,7 +88,7 @@ def _qwen3_tts(task, sizes, **traits):
         family="qwen3-tts",
         build=partial(qwen3_tts.checkpoint, task=task),
         sample_rate=24_000,
-        head=Head.LOCAL_TRANSFORMER,
+        head=Head.DEPTH_TRANSFORMER,
         codec=Codec.CAUSAL,
         frame_rate=12.5,
         step_width=16,
@@ -223,7 +223,7 @@ KINDS = (
         family="fish-speech",
         build=fish_speech.checkpoint,
         sample_rate=44_100,
-        head=Head.LOCAL_TRANSFORMER,
+        head=Head.DEPTH_TRANSFORMER,
         codec=Codec.CAUSAL,
         frame_rate=44_100 / 2048,
         step_width=10,
@@ -243,7 +243,7 @@ KINDS = (
         name="MOSS local",
         build=partial(moss_tts.checkpoint, variant="local"),
         sample_rate=48_000,
-        head=Head.LOCAL_TRANSFORMER,
+        head=Head.DEPTH_TRANSFORMER,
         step_width=4,
         reference_rate=48_000,
         tagged_text="[pause 3.2s]",
@@ -257,7 +257,7 @@ KINDS = (
         family="cosyvoice3",
         build=cosyvoice3.checkpoint,
         sample_rate=24_000,
-        head=Head.ONE_CODEBOOK,
+        head=Head.SINGLE_TOKEN,
         codec=Codec.TOKEN2WAV,
         frame_rate=25,
         step_width=1,

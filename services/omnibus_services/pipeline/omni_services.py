@@ -76,13 +76,13 @@ class _SpeechService(_OmniService):
         return self._stream_speech(request, TextStream(request.input, next_input, language))
 
     async def _stream_speech(self, request: SpeechRequest, stream: TextStream) -> Frames:
-        # The speaker is always named, or the thinker would choose anew for each passage.
+        # The speaker is always named, or the thinker would choose anew for each segment.
         voice = request.model_dump(include={"ref_audio", *_AUDIO_FORMAT_FIELDS}) | {
             "voice": request.voice or "default"
         }
         silence = await self._fan_out.check_voice(voice)
-        ends: list[End] = []  # Each passage has one.
-        while text := await stream.read_passage(SEGMENT_BYTES):
+        ends: list[End] = []  # Each segment has one.
+        while text := await stream.read_segment(SEGMENT_BYTES):
             fields = self._model.read_aloud_fields(text, request.instructions) | {
                 "modalities": ["audio"],
                 "seed": request.seed,

@@ -29,19 +29,19 @@ class TextStream:
         self._pushed_back: str | None = None
         self._append(Input(text=text, last=next_input is None))
 
-    async def read_passage(self, size: int) -> str | None:
+    async def read_segment(self, size: int) -> str | None:
         """Wait for a sentence, and add those after it that fit in `size` bytes. None marks the end."""
         while not (sentence := self._ready_sentence()) and self._next_input:
             self._append(await self._next_input())
-        return self._extend_to_passage(sentence, size)
+        return self._extend_to_segment(sentence, size)
 
-    def _extend_to_passage(self, passage: str | None, size: int) -> str | None:
-        while passage and (sentence := self._ready_sentence()):
-            if len((longer := join_sentences(passage, sentence)).encode()) > size:
+    def _extend_to_segment(self, segment: str | None, size: int) -> str | None:
+        while segment and (sentence := self._ready_sentence()):
+            if len((longer := join_sentences(segment, sentence)).encode()) > size:
                 self._pushed_back = sentence
                 break
-            passage = longer
-        return passage
+            segment = longer
+        return segment
 
     def _ready_sentence(self) -> str | None:
         """Take the next complete sentence that has something to pronounce, if there is one yet."""

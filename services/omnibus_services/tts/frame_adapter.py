@@ -80,11 +80,11 @@ class FrameAdapter(TTSAdapter):
         yield from opening.replay(listener)
         tokens = frames = 0
         truncated, text = False, ""
-        while passage := (yield from script.next_passage(SEGMENT_BYTES)):
+        while segment := (yield from script.next_segment(SEGMENT_BYTES)):
             if frames == max_frames:
                 truncated = True
                 break
-            text = self._carry_over_tags(text, passage) + passage
+            text = self._carry_over_tags(text, segment) + segment
             voice = yield from opening.update_voice()
             utterance = self.prepare_utterance(request, voice, text, generator)
             first_chunk = 1 if frames else request.initial_codec_chunk_frames or 1
@@ -100,9 +100,9 @@ class FrameAdapter(TTSAdapter):
         usage = Usage(input_tokens=tokens, output_tokens=frames)
         yield End(finish_reason="length" if truncated else "stop", usage=usage)
 
-    def _carry_over_tags(self, previous: str, passage: str) -> str:
-        """Return the lasting tags that `passage` must repeat, since each segment is a prompt of its own."""
-        leading = re.match(rf"(?:\s*(?:{self.tags}))*", passage)
+    def _carry_over_tags(self, previous: str, segment: str) -> str:
+        """Return the lasting tags that `segment` must repeat, since each is a prompt of its own."""
+        leading = re.match(rf"(?:\s*(?:{self.tags}))*", segment)
         kinds = (kind for kind in self.lasting_tags if not (leading and re.search(kind, leading[0])))
         return "".join(tag for kind in kinds for tag in re.findall(kind, previous)[-1:])
 

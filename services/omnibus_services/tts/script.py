@@ -14,6 +14,6 @@ class Script(TextStream):
             self._append((yield Wait(self._next_input)))
         return sentence
 
-    def next_passage(self, size: int) -> Generator[Wait, Input, str | None]:
+    def next_segment(self, size: int) -> Generator[Wait, Input, str | None]:
         """Return the next sentence, with those after it that have arrived and fit in `size` bytes."""
-        return self._extend_to_passage((yield from self.next_sentence()), size)
+        return self._extend_to_segment((yield from self.next_sentence()), size)

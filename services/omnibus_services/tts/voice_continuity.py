@@ -90,7 +90,7 @@ class OpeningSegments:
     def _replay_input(self, earlier_input: str, listener: Listener) -> Generator[Any, Any, None]:
         adapter, request = self._adapter, self._request
         script, generator = adapter.script(request, self._voice, earlier_input), make_generator(request.seed)
-        while self.needs_more and (text := (yield from script.next_passage(SEGMENT_BYTES))):
+        while self.needs_more and (text := (yield from script.next_segment(SEGMENT_BYTES))):
             if (output := self._cache.get(key := self._cache_key(text))) is None:
                 voice = yield from self.update_voice()
                 try:

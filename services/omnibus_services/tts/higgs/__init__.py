@@ -1,1 +1,1 @@
-"""Higgs Audio. Its versions share a codec and a delay pattern, and differ in their backbones and prompts."""
+"""Runs Higgs Audio. Its versions share a codec and a delay pattern, but not their backbones or prompts."""

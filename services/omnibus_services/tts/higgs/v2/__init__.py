@@ -1,1 +1,1 @@
-"""Higgs Audio v2."""
+"""Runs Higgs Audio v2."""

@@ -1,1 +1,1 @@
-"""Higgs Audio v3."""
+"""Runs Higgs Audio v3."""
