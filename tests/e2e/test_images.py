@@ -215,12 +215,12 @@ def test_progress_without_a_stream_is_refused(post):
 @pytest.mark.slow
 async def test_the_playground_makes_a_picture_with_progress(stack):
     async with playground(stack.url) as page:
-        assert await tabs_of(page) == ["Voices", "Picture", "Workers"]
-        panel = await panel_of(page, "Picture")
+        assert await tabs_of(page) == ["Voices", "Image", "Workers"]
+        panel = await panel_of(page, "Image")
         await expect(panel.get_by_label("Model")).to_have_value("sd")
         await panel.get_by_label("Size").fill("96x64")
         await panel.get_by_label("Steps", exact=True).fill("3")
-        await panel.get_by_role("button", name="Make the picture").click()
+        await panel.get_by_role("button", name="Make the image").click()
         await expect(panel.get_by_role("img")).to_have_js_property("naturalWidth", 96)
         await expect(panel.locator("progress")).to_have_js_property("position", 1)
         await screenshot(page, "picture")

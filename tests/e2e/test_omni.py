@@ -227,7 +227,7 @@ def media(kind, media_type):
     [
         (media("video_url", "video/mp4"), {}, "messages", "video"),
         (media("image_url", "video/mp4"), {}, "messages", "video"),
-        (media("image_url", "image/png"), {}, "messages", "not a picture"),
+        (media("image_url", "image/png"), {}, "messages", "not an image"),
         ("A dog.", {"voice": "nobody"}, "voice", "fkms"),
         ("A dog.", {"extra_body": {"width": 9000, "height": 1}}, "size", "2048"),
     ],

@@ -19,7 +19,7 @@ from omnibus_deploy.cli.diffusion import GuidanceScale, NegativePromptFlag, Step
 
 
 def image(
-    text: Annotated[str, typer.Argument(help="What the picture is to show.")],
+    text: Annotated[str, typer.Argument(help="What the image is to show.")],
     output: Annotated[Path, flags.output_flag("png", ".png, .jpg or .webp")] = Path("image.png"),
     model: flags.ModelName = None,
     size: Annotated[str | None, flags.flag("size", "WIDTHxHEIGHT; by default, the model's.")] = None,
@@ -33,10 +33,10 @@ def image(
     nats: flags.Nats = DEFAULT_URL,
     namespace: flags.Namespace = DEFAULT_NAMESPACE,
 ) -> None:
-    """Make the picture that a text describes, into a file."""
+    """Make the image that a text describes, into a file."""
     image_format = get_image_format(output_format(output, [*IMAGE_FORMATS, "jpg"]))
     if count > 1 and str(output) == "-":
-        raise SetupError("Standard output takes one picture. Give a file's name with -o.")
+        raise SetupError("Standard output takes one image. Give a file's name with -o.")
     client = Client(nats, namespace)
 
     async def generate() -> tuple[str, list[Frame]]:

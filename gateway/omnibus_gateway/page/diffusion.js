@@ -25,7 +25,7 @@ const sound = new Panel("sound", async (signal) => {
   sound.showAudio(encodeWav(chunks, rate, channels), "sound.wav");
 });
 
-const image = new Panel("picture", async (signal) => {
+const image = new Panel("image", async (signal) => {
   const { prompt, model, size, steps } = image.fields;
   const json = {
     prompt: prompt.value,
@@ -40,7 +40,7 @@ const image = new Panel("picture", async (signal) => {
     if (event.type === "progress") image.progress(event);
     if (event.b64_json) {
       const src = `data:image/png;base64,${event.b64_json}`;
-      image.result.append(element("img", { src, alt: json.prompt }), element("a", { href: src, download: "picture.png" }, "Save"));
+      image.result.append(element("img", { src, alt: json.prompt }), element("a", { href: src, download: "image.png" }, "Save"));
     }
   }
 });

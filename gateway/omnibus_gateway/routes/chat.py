@@ -48,7 +48,7 @@ class ChatBody(GenerationFields, SpeechOutputFields, ImageDecodingFields):
     "/v1/chat/completions",
     status_code=200,
     request_max_body_size=MAX_BODY_BYTES,
-    summary="Answer a chat, in text, speech and pictures",
+    summary="Answer a chat, in text, speech and images",
     responses={200: _COMPLETION, **ERROR_RESPONSES},
 )
 async def create_chat_completion(data: ChatBody, catalog: Catalog, dispatcher: SpeechDispatcher) -> ASGIApp:
@@ -120,7 +120,7 @@ def _convert_part(part: Any, files: dict[str, bytes]) -> Any:
             return {"type": "input_image", "input_image": {"data": image}}
         case {"type": "image_url" | "video_url" | "input_video" | "file"}:
             raise unsupported_field(
-                "messages", "No model takes video or files. Send text, audio or a picture."
+                "messages", "No model takes video or files. Send text, audio or an image."
             )
         case _:
             return part

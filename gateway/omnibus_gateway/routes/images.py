@@ -27,7 +27,7 @@ from omnibus_gateway.errors import ERROR_RESPONSES, error_detail
 from omnibus_gateway.responses.reply import EVENT_STREAM, Reply, encode_event, reply_with
 
 _IMAGES_RESPONSE = ResponseSpec(
-    dict[str, Any], description="The pictures: in base64, as a file, or as events", generate_examples=False
+    dict[str, Any], description="The images: in base64, as a file, or as events", generate_examples=False
 )
 
 
@@ -38,7 +38,7 @@ class ImageBody(ImageRequest):
     )
     output_format: str = Field(default="png", description=f"One of: {', '.join(IMAGE_FORMATS)}.")
     output_compression: int = Field(default=100, ge=0, le=100, description="The quality of jpeg and webp.")
-    stream: bool = Field(default=False, description="Server-sent events: one for each finished picture.")
+    stream: bool = Field(default=False, description="Server-sent events: one for each finished image.")
     progress: bool = Field(default=False, description="With `stream`: an event for each step, too.")
 
 
@@ -64,7 +64,7 @@ class _ImageResult:
 @post(
     "/v1/images/generations",
     status_code=200,
-    summary="Make pictures from a prompt",
+    summary="Make images from a prompt",
     responses={200: _IMAGES_RESPONSE, **ERROR_RESPONSES},
 )
 async def create_images(data: ImageBody, catalog: Catalog, workers: Workers) -> ASGIApp:

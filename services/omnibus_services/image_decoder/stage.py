@@ -47,7 +47,7 @@ class ImageDecoderStage:
         request, decoder = validate_fields(ImageDecoderRequest, fields), self._decoder
         if len(request.codes) != decoder.codes_per_image:
             raise invalid_field(
-                "codes", f"A picture has {decoder.codes_per_image}, not {len(request.codes)}."
+                "codes", f"An image has {decoder.codes_per_image}, not {len(request.codes)}."
             )
         if max(request.codes) >= decoder.codebook_size:
             raise invalid_field("codes", f"This model's are 0 to {decoder.codebook_size - 1}.")

@@ -12,7 +12,7 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 
 def read_image(file: bytes, field: str) -> Image.Image:
     """Decode to upright RGB, with transparent areas on white. This blocks."""
-    too_large = invalid_field(field, f"A picture may have {MAX_PIXELS:,} pixels. Scale it down.")
+    too_large = invalid_field(field, f"An image may have {MAX_PIXELS:,} pixels. Scale it down.")
     try:
         with Image.open(io.BytesIO(file), formats=_FORMATS) as opened:
             if opened.width * opened.height > MAX_PIXELS:
@@ -27,5 +27,5 @@ def read_image(file: bytes, field: str) -> Image.Image:
     except Image.DecompressionBombError:
         raise too_large from None
     except (OSError, ValueError, SyntaxError):
-        problem = "The file is not a picture, or is damaged. Send png, jpeg, webp, gif, bmp, tiff or avif."
+        problem = "The file is not an image, or is damaged. Send png, jpeg, webp, gif, bmp, tiff or avif."
         raise invalid_field(field, problem) from None

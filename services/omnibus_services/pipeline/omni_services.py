@@ -138,7 +138,7 @@ class _ImageService(_OmniService):
                 elif isinstance(frame, End):
                     end = frame
         if len(images) < len(requests):
-            raise OmnibusError("internal", "The model did not finish a picture. Try another seed.")
+            raise OmnibusError("internal", "The model did not finish an image. Try another seed.")
         for index in sorted(images):
             yield images[index]
         yield End(usage=Usage(input_tokens=end.usage.input_tokens))

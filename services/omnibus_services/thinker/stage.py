@@ -38,7 +38,7 @@ class ThinkerStage:
                 )
         elif {*(request.modalities or ())} - {"text"} and not request.codes:
             problem = (
-                "The thinker writes speech and pictures as codes. Ask the model's pipeline, or set `codes`."
+                "The thinker writes speech and images as codes. Ask the model's pipeline, or set `codes`."
             )
             raise unsupported_field("modalities", problem)
         return await self._thinker.answer(request)

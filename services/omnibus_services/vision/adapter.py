@@ -82,7 +82,7 @@ class ImageAdapter:
         )
         if any(getattr(output, "nsfw_content_detected", None) or ()):  # The image would be black.
             raise invalid_field(
-                "prompt", "The model's safety checker withheld a picture. Change this or `seed`."
+                "prompt", "The model's safety checker withheld an image. Change this or `seed`."
             )
         images = np.rint(check_finite(output.images) * 255).astype(np.uint8)
         if request.dimensions not in (None, actual_size := (images.shape[2], images.shape[1])):

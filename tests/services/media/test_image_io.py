@@ -47,7 +47,7 @@ def test_a_photo_is_turned_upright_and_what_is_transparent_is_white():
 @pytest.mark.parametrize(
     ("file", "says"),
     [
-        (b"", "not a picture"),
+        (b"", "not an image"),
         (encode(GREY, "png")[:60], "damaged"),
         (encode(Image.new("1", (9000, 9000)), "png"), "Scale"),
     ],

@@ -122,7 +122,7 @@ def test_the_speaker_stays_over_a_stray_token_and_a_call_of_an_unknown_tool_is_p
 async def test_a_bad_request_names_its_field(stage):
     image_tool = {"type": "function", "function": {"name": "t2i_model_generation"}}
     for request, param, says in [
-        (chat_fields(image_part(b"no picture")), "messages", "not a picture"),
+        (chat_fields(image_part(b"no picture")), "messages", "not an image"),
         (chat_fields(image_part(encode_png(np.zeros((1, 300, 3), np.uint8)))), "messages", "Crop"),
         (chat_fields(*[IMAGE] * 6), "messages", "4096"),
         (chat_fields(audio_part(saved(np.zeros(16_000 * 90, np.float32)))), "messages", "4096"),

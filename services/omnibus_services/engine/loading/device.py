@@ -84,7 +84,7 @@ def guard_device(job: Job, advice: str) -> Job:
 def check_finite(
     values: NDArray[Any], advice: str = "Lower guidance_scale, or serve it in a wider --dtype."
 ) -> NDArray[Any]:
-    """An overflow would otherwise come out as silence or as a black picture."""
+    """An overflow would otherwise come out as silence or as a black image."""
     if not np.isfinite(values).all():
         raise overflow_error(advice)
     return values

@@ -93,7 +93,7 @@ class HyperClovaxThinker(ChatModel):
             if length + (needed := len(self.vocabulary.grid_masks) + 2) > self.engine.context:
                 raise self.context_error(length)
             if (request.max_tokens or needed) < needed:
-                raise invalid_field("max_tokens", f"A picture alone takes {needed}. Raise it.")
+                raise invalid_field("max_tokens", f"An image alone takes {needed}. Raise it.")
         open_tag = (
             TOOL_CALL_TAG
             if modalities == ["image"]
@@ -123,7 +123,7 @@ class HyperClovaxThinker(ChatModel):
                     continue
                 if message.role != "user":
                     raise unsupported_field(
-                        "messages", "Only a user's message can hold a recording or a picture."
+                        "messages", "Only a user's message can hold a recording or an image."
                     )
                 media.append(self._load_part(part))
                 if (length := sum(sum(item.token_counts) for item in media)) >= self.engine.context:

@@ -72,7 +72,7 @@ class VisionEncoder:
             patched = self._processor(image, return_tensors="pt")
         except ValueError:
             raise invalid_field(
-                "messages", "A picture's sides may differ by 200 times at most. Crop it."
+                "messages", "An image's sides may differ by 200 times at most. Crop it."
             ) from None
         square = torch.from_numpy(np.array(image.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC)))
         return ImageInputs(
