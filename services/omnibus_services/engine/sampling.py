@@ -1,7 +1,8 @@
 """Samples the next token of many sequences at once, each with its own sampling parameters and seed.
 
-A new option is a field of `SamplingParams`, a column of its `as_row`, and a step in `Sampler`. Its column
-goes just before the random number, which callers expect to be last.
+A new option is a field of `SamplingParams`, a column of its `as_row`, and a step in `Sampler.sample`. Its
+column goes just before the random number, which callers expect to be last. A step in `Sampler.__call__`
+can use the slot's state, but most speech networks call `sample` directly and so skip it.
 """
 
 import hashlib

@@ -46,9 +46,7 @@ class ImageDecoderStage:
         refuse_more(next_input)
         request, decoder = validate_fields(ImageDecoderRequest, fields), self._decoder
         if len(request.codes) != decoder.codes_per_image:
-            raise invalid_field(
-                "codes", f"An image has {decoder.codes_per_image}, not {len(request.codes)}."
-            )
+            raise invalid_field("codes", f"An image has {decoder.codes_per_image}, not {len(request.codes)}.")
         if max(request.codes) >= decoder.codebook_size:
             raise invalid_field("codes", f"This model's are 0 to {decoder.codebook_size - 1}.")
         if request.ratio not in decoder.sizes:

@@ -56,9 +56,7 @@ class Limits:
                 "size", f"This model's sides are multiples of {self.side_multiple}. Try {nearest}."
             )
         if request.n > (max_images := MAX_FULL_SIZE_IMAGES * self.max_pixels // (width * height)):
-            raise invalid_field(
-                "n", f"At {width}x{height}, a request may have at most {max_images} images."
-            )
+            raise invalid_field("n", f"At {width}x{height}, a request may have at most {max_images} images.")
         if not self.min_steps <= (request.num_inference_steps or self.min_steps) <= self.max_steps:
             problem = f"This model takes at least {self.min_steps} and at most {self.max_steps} steps."
             raise invalid_field("num_inference_steps", problem)

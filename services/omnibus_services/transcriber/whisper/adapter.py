@@ -89,7 +89,7 @@ class WhisperAdapter:
                 yield Wait(partial(asyncio.to_thread, chunker.advance, consumed))
         finally:
             self._slots.release(slot)
-        language = state.language
+        language = state.language  # OpenAI's API names it as Whisper's own table does.
         yield End(
             usage=Usage(output_tokens=state.num_output_tokens, audio_seconds=chunker.position / SAMPLE_RATE),
             result={"language": language, "language_name": LANGUAGES.get(language)} if language else None,
