@@ -15,6 +15,7 @@ from omnibus.protocol.wire import DRAIN_SECONDS
 from omnibus.transport.ports import listen
 from omnibus_gateway.app import create_app
 from omnibus_gateway.dispatch.catalog import ModelRouting
+from omnibus_gateway.middleware.callers import name_callers
 from omnibus_gateway.middleware.logging import log_requests
 from omnibus_gateway.policy import Policy
 
@@ -38,10 +39,11 @@ async def run_gateway(client: Client, routing: ModelRouting, policy: Policy, hos
             "the models and change the voices. Set --api-key, or OMNIBUS_API_KEY."
         )
     config = uvicorn.Config(
-        log_requests(create_app(client, routing, policy)),
+        log_requests(name_callers(create_app(client, routing, policy), policy.keys)),
         log_config=None,
         log_level="warning",
         access_log=False,
+        proxy_headers=False,  # A caller is known by its connection, and a header must not change that.
         ws="websockets-sansio",
         ws_max_size=MAX_SOCKET_MESSAGE_BYTES,
         ws_ping_timeout=None,  # A client that reads at playback speed gets our ping late, behind the audio.

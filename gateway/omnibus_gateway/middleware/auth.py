@@ -25,7 +25,7 @@ class ApiKeyMiddleware:
     """Litestar calls one instance to wrap every route, so all routes share the counts."""
 
     def __init__(self, policy: Policy) -> None:
-        self._digests = [_digest(key) for key in policy.keys]
+        self._digests = [key_digest(key) for key in policy.keys]
         self._limit = policy.requests_per_key
         self._in_flight: Counter[bytes] = Counter()
 
@@ -51,7 +51,7 @@ class ApiKeyMiddleware:
 
     def _authorize(self, scope: Scope, counted: bool) -> bytes:
         # The digests have equal length and all are compared, so timing reveals nothing about a key.
-        given = _digest(_extract_key(scope))
+        given = key_digest(extract_key(scope))
         if not sum(hmac.compare_digest(given, digest) for digest in self._digests):
             raise OmnibusError(
                 "invalid_api_key", "Send a valid key, as the header Authorization: Bearer KEY."
@@ -62,11 +62,11 @@ class ApiKeyMiddleware:
         return given
 
 
-def _digest(key: str) -> bytes:
+def key_digest(key: str) -> bytes:
     return hashlib.sha256(key.encode()).digest()
 
 
-def _extract_key(scope: Scope) -> str:
+def extract_key(scope: Scope) -> str:
     scheme, _, key = Headers.from_scope(scope).get("authorization", "").partition(" ")
     if scheme.lower() == "bearer":
         return key.strip()
