@@ -1,6 +1,5 @@
 """Builds the Litestar app."""
 
-import json
 from importlib.metadata import version
 from typing import Any
 
@@ -10,7 +9,8 @@ from litestar.di import Provide
 from litestar.openapi import OpenAPIConfig
 from litestar.openapi.plugins import SwaggerRenderPlugin
 
-from omnibus import Client, OmnibusError
+from omnibus import Client
+from omnibus.protocol.json_values import parse_json
 from omnibus_gateway.dispatch.calls import Workers
 from omnibus_gateway.dispatch.catalog import Catalog, ModelRouting
 from omnibus_gateway.dispatch.media import MediaFetcher
@@ -43,11 +43,7 @@ _EXPOSED_HEADERS = [
 
 class _JsonRequest(Request[Any, Any, Any]):
     async def json(self) -> Any:
-        """Use the standard library, which also reads JSON as Windows saves it (with a BOM, or in UTF-16)."""
-        try:
-            return json.loads(await self.body())
-        except (ValueError, RecursionError) as error:
-            raise OmnibusError("invalid_request", f"The body is not JSON in UTF-8: {error}.") from None
+        return await parse_json(await self.body())
 
 
 def create_app(client: Client, routing: ModelRouting, policy: Policy) -> Litestar:

@@ -11,6 +11,7 @@ from litestar.exceptions import WebSocketDisconnect
 
 from omnibus import OmnibusError
 from omnibus.protocol import wire
+from omnibus.protocol.json_values import parse_json
 
 
 class JsonSocket:
@@ -18,10 +19,7 @@ class JsonSocket:
         self._socket = socket
 
     async def receive(self) -> dict[str, Any]:
-        try:
-            event = json.loads(await self._socket.receive_text())
-        except (ValueError, RecursionError):
-            event = None
+        event = await parse_json(await self._socket.receive_text())
         if not isinstance(event, dict) or not isinstance(event.get("type"), str):
             raise OmnibusError(
                 "invalid_request", "A message must be text: one JSON object with a `type`.", "type"
