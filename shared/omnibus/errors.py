@@ -24,6 +24,8 @@ HTTP_STATUS = {
     "broker_unavailable": 503,
 }
 
+_MAX_PROBLEM_CHARACTERS = 1000
+
 SchemaT = TypeVar("SchemaT", bound=BaseModel)
 
 
@@ -47,6 +49,10 @@ class SetupError(Exception):
 
 
 def invalid_field(param: str, problem: str) -> OmnibusError:
+    # Both may quote a caller's key or value, of any length and with half of a surrogate pair.
+    param, problem = (
+        text[:_MAX_PROBLEM_CHARACTERS].encode(errors="replace").decode() for text in (param, problem)
+    )
     return OmnibusError("invalid_request", f"{param}: {problem.removeprefix('Value error, ')}", param)
 
 

@@ -32,7 +32,7 @@ FORMATS = {audio_format.name: audio_format for audio_format in _FORMATS}
 
 
 def get_audio_format(name: str, field: str = "response_format") -> AudioFormat:
-    if name.lower() not in FORMATS:
+    if name[:80].lower() not in FORMATS:  # Lowering takes 12 bytes for each character.
         raise unsupported_field(
             field, f"{quote_text(name)} is not served. Set it to one of: {format_list(FORMATS)}."
         )

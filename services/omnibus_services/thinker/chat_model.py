@@ -11,6 +11,7 @@ from tokenizers.decoders import DecodeStream
 
 from omnibus.errors import OmnibusError, SetupError, invalid_field, unsupported_field
 from omnibus.protocol.frames import End, Usage
+from omnibus.protocol.json_values import text_size
 from omnibus.protocol.requests.chat import ChatRequest
 from omnibus_services.engine.kvcache.sizing import size_kv_cache
 from omnibus_services.engine.layers.backbone import Backbone
@@ -24,10 +25,11 @@ from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.runtime.service import Frames
 from omnibus_services.thinker.options import ThinkerOptions
 from omnibus_services.thinker.output_parser import THINK_TAG, TOOL_CALL_TAG, OutputParser
-from omnibus_services.thinker.template import ChatTemplate
+from omnibus_services.thinker.template import ChatTemplate, prompt_texts
 from omnibus_services.thinker.token_router import TokenRouter
 
 CPU_SLOTS, GPU_SLOTS = 16, 64
+_CHEAP_PROMPT_BYTES, _PIECE_CHARACTERS = 64 * 1024, 8 * 1024
 _SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)}
 
 
@@ -61,8 +63,12 @@ class ChatModel:
             raise invalid_field("logit_bias", f"This model's tokens are 0 to {self.engine.vocab_size - 1}.")
         if request.tool_choice not in ("auto", "none"):
             raise unsupported_field("tool_choice", "A call cannot be forced. Set it to auto or none.")
-        job = await asyncio.to_thread(self.create_job, request)
+        job = await asyncio.to_thread(self._check_and_create_job, request)
         return self._scheduler.run(guard_device(job, "Try again when the worker is less busy."))
+
+    def _check_and_create_job(self, request: ChatRequest) -> Job:
+        self._refuse_huge(prompt_texts(request))  # Rendering would copy them several times.
+        return self.create_job(request)
 
     def create_job(self, request: ChatRequest) -> Job:
         """Render and tokenize the request, and return its job. This blocks."""
@@ -79,15 +85,27 @@ class ChatModel:
         run_inline(self.create_job(request))
 
     def tokenize_prompt(self, rendered: str) -> list[int]:
-        """Tokenize a prompt, and refuse it if it does not fit the context.
-
-        Tokenizing takes a hundred times a text's size in memory, so a huge prompt is judged by its start.
-        """
-        start = rendered[: max(32 * self.engine.context, 2**20)]
-        tokens = self.template.tokenize(start)
-        if len(tokens) >= self.engine.context or start != rendered:
-            raise self.context_error(len(tokens) if start == rendered else f"over {len(tokens)}")
+        """Tokenize a prompt, and refuse it if it does not fit the context."""
+        self._refuse_huge([rendered])
+        if len(tokens := self.template.tokenize(rendered)) >= self.engine.context:
+            raise self.context_error(len(tokens))
         return tokens
+
+    def _refuse_huge(self, texts: list[str]) -> None:
+        """Refuse texts that are far over the context, having read as little of them as it takes.
+
+        Tokenizing takes a hundred times a text's size in memory, so this counts a piece at a time.
+        """
+        context, tokens, characters = self.engine.context, 0, 0
+        if text_size(texts) <= max(4 * context, _CHEAP_PROMPT_BYTES):
+            return
+        for text in texts:
+            for start in range(0, len(text), _PIECE_CHARACTERS):
+                piece = text[start : start + _PIECE_CHARACTERS]
+                tokens, characters = tokens + len(self.template.tokenize(piece)), characters + len(piece)
+                # The margin allows for tokens that were cut in two, and for text that a template leaves out.
+                if tokens > 2 * context or characters > 32 * context:
+                    raise self.context_error(f"over {min(tokens, context)}")
 
     def context_error(self, count: int | str) -> OmnibusError:
         return invalid_field(

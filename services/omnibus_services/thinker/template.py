@@ -1,12 +1,12 @@
 """Renders a chat with its model's chat template, and tokenizes it."""
 
-import json
 import re
 from typing import Any
 
 from jinja2 import TemplateError
 
-from omnibus.errors import SetupError, invalid_field, unsupported_field
+from omnibus.errors import OmnibusError, SetupError, invalid_field, unsupported_field
+from omnibus.protocol.json_values import load_json, strings_in
 from omnibus.protocol.requests.chat import AudioPart, ChatRequest, ContentPart, Message, TextPart
 from omnibus_services.engine.loading.tokenizer import unwrap_tokenizer
 
@@ -68,6 +68,16 @@ class ChatTemplate:
         return value
 
 
+def prompt_texts(request: ChatRequest) -> list[str]:
+    """Return the caller's texts that a prompt is made of."""
+    texts = list(strings_in(request.tools if request.tool_choice != "none" else []))
+    for message in request.messages:
+        texts += [part.text for part in message.content if isinstance(part, TextPart)]
+        for call in message.tool_calls or ():
+            texts += [call.function.name, call.function.arguments]
+    return texts
+
+
 def _template_message(message: Message) -> dict[str, Any]:
     fields = message.to_text_message()
     if message.role == "user" and not all(isinstance(part, TextPart) for part in message.content):
@@ -75,9 +85,9 @@ def _template_message(message: Message) -> dict[str, Any]:
     # Templates serialize the arguments to JSON themselves.
     for call in fields.get("tool_calls", ()):
         try:
-            call["function"]["arguments"] = json.loads(call["function"]["arguments"] or "{}")
-        except (ValueError, RecursionError):
-            raise invalid_field("messages", "A tool call's `arguments` must be JSON.") from None
+            call["function"]["arguments"] = load_json(call["function"]["arguments"] or "{}")
+        except OmnibusError as error:
+            raise invalid_field("messages", f"A tool call's `arguments` must be JSON. {error}") from None
     return fields
 
 

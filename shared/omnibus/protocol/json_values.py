@@ -18,7 +18,7 @@ from omnibus.errors import OmnibusError
 MAX_VALUES = 50_000  # The keys of objects count too.
 MAX_DEPTH = 64
 MAX_TEXT_BYTES = 8 * 1024 * 1024
-_CHUNK_SIZE = 32 * 1024
+_CHUNK_SIZE = _MAX_KEY_CHARACTERS = 32 * 1024
 # This stops at an escape that is cut short, or that may be the first half of a surrogate pair.
 _WHOLE_ESCAPES = re.compile(
     r"(?: [^\\]++ | \\[^u] | \\u(?![dD][89abAB]).{4} | \\u.{4} (?: \\u[dD][c-fC-F].. | (?=.{6}) ) )*+",
@@ -64,6 +64,18 @@ def walk(value: Any) -> Iterator[tuple[int, Any]]:
         depth, level = depth + 1, below
 
 
+def strings_in(value: Any) -> Iterator[str]:
+    return (item for _, item in walk(value) if isinstance(item, str))
+
+
+def text_size(value: Any) -> int:
+    """Return the size in UTF-8 of all the strings in a value."""
+    return sum(
+        len(text) if text.isascii() else len(text.encode(errors="surrogatepass"))
+        for text in strings_in(value)
+    )
+
+
 def too_deep() -> OmnibusError:
     return OmnibusError("invalid_request", f"Lists and objects may be nested {MAX_DEPTH} deep.")
 
@@ -72,9 +84,11 @@ def too_many_values(limit: int) -> OmnibusError:
     return OmnibusError("invalid_request", f"A request holds at most {limit:,} keys and values.")
 
 
-def too_much_text() -> OmnibusError:
+def too_much_text(param: str | None = None) -> OmnibusError:
     return OmnibusError(
-        "invalid_request", f"A request holds at most {MAX_TEXT_BYTES >> 20} MiB of text, beside its files."
+        "invalid_request",
+        f"A request holds at most {MAX_TEXT_BYTES >> 20} MiB of text, beside its files.",
+        param,
     )
 
 
@@ -82,7 +96,7 @@ def _parse_in_chunks(document: bytes | str) -> Any:
     outline: list[str] = []  # This is the document, with each string's index in place of its content.
     strings: list[str] = []
     pieces: list[str] = []
-    values = text_size = 0
+    values = characters = 0
     for piece, in_string, complete in _split_at_quotes(document):
         if not in_string:
             # Each value but the first follows one of these signs.
@@ -90,13 +104,13 @@ def _parse_in_chunks(document: bytes | str) -> Any:
             if not piece.isascii():
                 raise ValueError("Text stands outside quotes")
             outline.append(_SPACES.sub(" ", piece))
-            text_size += len(outline[-1])
+            characters += len(outline[-1])
         else:
             pieces.append(piece)
         # A file in base64 is ASCII. Any other string may take four bytes for each character.
         if in_string and complete and not all(map(str.isascii, pieces)):
-            text_size += sum(map(len, pieces))
-        if text_size > MAX_TEXT_BYTES:
+            characters += sum(map(len, pieces))
+        if characters > MAX_TEXT_BYTES:
             raise too_much_text()
         if max(values, len(strings)) > MAX_VALUES:
             raise too_many_values(MAX_VALUES)
@@ -146,5 +160,7 @@ def _insert_strings(value: Any, strings: list[str]) -> Any:
     if isinstance(value, list):
         return [_insert_strings(item, strings) for item in value]
     if isinstance(value, dict):
+        if any(len(strings[int(key)]) > _MAX_KEY_CHARACTERS for key in value):
+            raise OmnibusError("invalid_request", f"A key may have {_MAX_KEY_CHARACTERS:,} characters.")
         return {strings[int(key)]: _insert_strings(item, strings) for key, item in value.items()}
     return value

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from omnibus.errors import OmnibusError
 from omnibus.protocol.frames import Part
+from omnibus.protocol.packed_limits import check_limits
 
 MAX_MESSAGE_BYTES = 512 * 1024
 MAX_REQUEST_BYTES = 32 * 1024 * 1024
@@ -21,6 +22,8 @@ SILENCE_SECONDS = 3.0
 STALL_SECONDS = 60.0
 # After SIGTERM, the requests already accepted have this long to finish.
 DRAIN_SECONDS = 30
+# A message of this size, such as a credit or a token, is cheap to unpack whatever it holds.
+_HARMLESS_BYTES = 1024
 
 
 def as_map(message: BaseModel) -> dict[str, Any]:
@@ -32,13 +35,19 @@ def pack(fields: dict[str, Any]) -> bytes:
         packed: bytes = msgpack.packb(fields)
     except UnicodeEncodeError:
         raise OmnibusError("invalid_request", "A text holds half of a surrogate pair.") from None
+    except (OverflowError, ValueError):
+        raise OmnibusError(
+            "invalid_request", "An integer is over 64 bits, or a value is nested too deep."
+        ) from None
     return packed
 
 
 def unpack(packed: bytes | bytearray) -> dict[str, Any]:
     try:
+        if len(packed) > _HARMLESS_BYTES:
+            check_limits(packed)
         fields = msgpack.unpackb(packed)
-    except ValueError:
+    except (ValueError, IndexError):
         fields = None
     if not isinstance(fields, dict):
         raise OmnibusError("invalid_request", "A message must be one msgpack map with string keys.")

@@ -1,5 +1,7 @@
 """Sends a chat to the upstream server, and relays its stream as frames."""
 
+import asyncio
+import io
 import json
 import logging
 from collections.abc import AsyncGenerator
@@ -18,6 +20,7 @@ from omnibus_services.thinker.output_parser import THINK_TAG, OutputParser
 
 # A busy server may queue a request for a long time, but after this much silence it counts as gone.
 _TIMEOUT = httpx2.Timeout(300, connect=5)
+_JSON = {"Content-Type": "application/json"}
 _ERROR_CODES = {
     400: "invalid_request",
     413: "too_large",
@@ -40,6 +43,9 @@ class OpenAIProxy:
         )
 
     async def answer(self, request: ChatRequest) -> Frames:
+        return self._relay(await asyncio.to_thread(self._encode_body, request))
+
+    def _encode_body(self, request: ChatRequest) -> bytes:
         # Send only the fields that the caller set, since not every server knows every field.
         body = request.model_dump(
             include={*GenerationFields.model_fields, *CONSTRAINTS}, exclude_defaults=True
@@ -47,10 +53,15 @@ class OpenAIProxy:
         body |= {
             "model": self._model,
             "messages": [message.to_text_message() for message in request.messages],
+            "stream": True,
+            "stream_options": {"include_usage": True},
         }
-        return self._relay(body | {"stream": True, "stream_options": {"include_usage": True}})
+        # `dumps` would hold the GIL throughout, and the whole document twice.
+        encoded = io.BytesIO()
+        encoded.writelines(piece.encode() for piece in json.JSONEncoder().iterencode(body))
+        return encoded.getvalue()
 
-    async def _relay(self, body: dict[str, Any]) -> Frames:
+    async def _relay(self, body: bytes) -> Frames:
         calls: dict[int | str, dict[str, Any]] = {}
         finish_reason, usage = None, dict[str, Any]()
         # Some servers leave the reasoning in the text.
@@ -85,9 +96,9 @@ class OpenAIProxy:
             ),
         )
 
-    async def _chunks(self, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any], None]:
+    async def _chunks(self, body: bytes) -> AsyncGenerator[dict[str, Any], None]:
         try:
-            async with self._http.stream("POST", "chat/completions", json=body) as response:
+            async with self._http.stream("POST", "chat/completions", content=body, headers=_JSON) as response:
                 if not response.is_success:
                     raise _upstream_error(response.status_code, await response.aread())
                 async for event in httpx2.EventSource(response):

@@ -1,12 +1,17 @@
 """Defines the fields and rules that all requests share."""
 
+import math
+from types import NoneType
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, GetCoreSchemaHandler, model_validator
 
 from omnibus.protocol import request_ids
+from omnibus.protocol.json_values import MAX_DEPTH, walk
 
 MAX_PROMPT_CHARACTERS = 32_000
+MAX_ITEMS = 4096  # This applies to every list and map that states no other limit.
+_MAX_NAME_CHARACTERS = 1024
 
 
 def _drop_batch_dimension(value: Any) -> Any:
@@ -20,6 +25,9 @@ UNBATCH_EMBEDDING = BeforeValidator(_drop_batch_dimension)
 def voice_name(voice: Any) -> Any:
     """Return the name in a `voice` field, or None for the model's default voice."""
     name = voice.get("id", voice) if isinstance(voice, dict) else voice
+    if isinstance(name, str) and len(name) > _MAX_NAME_CHARACTERS:
+        # No voice has such a name, and Unicode normalization takes quadratic time on a run of accents.
+        return name[:_MAX_NAME_CHARACTERS] + "..."
     return None if isinstance(name, str) and name.lower() in ("", "default") else name
 
 
@@ -29,6 +37,24 @@ def _check_not_blank(text: str) -> str:
     return text
 
 
+def _check_json(value: Any) -> Any:
+    for depth, item in walk(value):
+        if depth > MAX_DEPTH:
+            raise ValueError(f"Lists and objects may be nested {MAX_DEPTH} deep.")
+        if isinstance(item, int) and not -(2**63) <= item < 2**64:
+            raise ValueError("An integer may have at most 64 bits.")
+        if isinstance(item, float) and not math.isfinite(item):
+            raise ValueError("A number must be finite.")
+        if isinstance(item, str) and not item.isascii():
+            item.encode()  # Half of a surrogate pair raises a ValueError.
+        if not isinstance(item, (str, int, float, dict, list, tuple, NoneType)):
+            raise ValueError("This may hold only what JSON can hold.")
+    return value
+
+
+# A free-form field is passed on as both msgpack and JSON, so it may hold only what both can carry.
+FREE_FORM = AfterValidator(_check_json)
+Name = Annotated[str, Field(max_length=_MAX_NAME_CHARACTERS)]  # This is a voice, a format or the like.
 PromptText = Annotated[str, Field(max_length=MAX_PROMPT_CHARACTERS), AfterValidator(_check_not_blank)]
 NegativePrompt = Annotated[
     str | None, Field(max_length=MAX_PROMPT_CHARACTERS, description="What to steer away from.")
@@ -42,8 +68,23 @@ SampleRate = Annotated[
 SampleType = Annotated[Literal["float32", "int16"], Field(description="The type of the samples.")]
 
 
+def _limit_collections(schema: Any) -> None:
+    """Give each list and map in a pydantic core schema a limit, and make it stop at its first error."""
+    if isinstance(schema, dict) and schema.get("type") in ("list", "dict"):
+        schema.setdefault("max_length", MAX_ITEMS)
+        schema["fail_fast"] = True
+    if isinstance(schema, dict | list):
+        for child in schema.values() if isinstance(schema, dict) else schema:
+            _limit_collections(child)
+
+
 class Request(BaseModel):
     """Unknown keys are ignored, and null means the default."""
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        _limit_collections(handler.resolve_ref_schema(schema := handler(source)))
+        return schema
 
     @model_validator(mode="before")
     @classmethod

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_validator
 
 from omnibus.errors import invalid_field, unsupported_field, validate_fields
-from omnibus.protocol.requests.base import Request, SampleRate, SampleType, Seed, Speed
+from omnibus.protocol.json_values import MAX_TEXT_BYTES, text_size, too_much_text
+from omnibus.protocol.requests.base import FREE_FORM, Name, Request, SampleRate, SampleType, Seed, Speed
 from omnibus.protocol.requests.decoders import ImageDecodingFields
 
 _OFF: tuple[Any, ...] = (False, [], "none")
@@ -64,6 +65,12 @@ ContentPart = TextPart | AudioPart | ImagePart
 
 
 def _as_parts(content: Any) -> Any:
+    for part in content if isinstance(content, list) else ():
+        # Pydantic's own error would quote the type whole, however large.
+        if isinstance(part, dict) and part.get("type") not in ("text", "input_audio", "input_image"):
+            raise ValueError(
+                "A part's `type` must be text, input_audio or input_image (image_url over HTTP)."
+            )
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
@@ -122,7 +129,7 @@ class GenerationFields(Request):
     repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
     logit_bias: dict[
         Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
-    ] = {}
+    ] = Field(default={}, max_length=24_000)
     seed: Seed = None
     stop: Annotated[
         list[_Stop], Field(max_length=16), BeforeValidator(_as_stops, json_schema_input_type=str | list[str])
@@ -130,8 +137,8 @@ class GenerationFields(Request):
     ignore_eos: bool = Field(
         default=False, description="Keep generating until `max_tokens`, as a benchmark needs."
     )
-    tools: list[dict[str, Any]] = []
-    tool_choice: str | dict[str, Any] = "auto"
+    tools: Annotated[list[dict[str, Any]], FREE_FORM] = []
+    tool_choice: Annotated[Name | dict[str, Any], FREE_FORM] = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[Literal["enable_thinking", "skip_reasoning"], bool] = {}
 
@@ -148,12 +155,12 @@ def _unwrap_voice_id(voice: Any) -> Any:
     return voice.get("id", voice) if isinstance(voice, dict) else voice
 
 
-_Voice = Annotated[str | None, BeforeValidator(_unwrap_voice_id)]
+_Voice = Annotated[Name | None, BeforeValidator(_unwrap_voice_id)]
 
 
 class AudioSettings(Request):
     voice: _Voice = None
-    format: str = Field(
+    format: Name = Field(
         default="wav", description="This applies only over HTTP, since frames hold raw samples."
     )
 
@@ -169,7 +176,7 @@ class SpeechOutputFields(Request):
     speed: Speed = 1.0
     sample_rate: SampleRate = None
     dtype: SampleType = "float32"
-    sampling_params_list: list[dict[str, Any]] | None = Field(
+    sampling_params_list: Annotated[list[dict[str, Any]] | None, FREE_FORM] = Field(
         default=None,
         description="The first entry is the thinker's sampling parameters. No later stage samples tokens.",
     )
@@ -192,6 +199,7 @@ class ChatRequest(GenerationFields, SpeechOutputFields, ImageDecodingFields):
     """A request to the `thinker` or the `pipeline` stage."""
 
     model_config = ConfigDict(extra="allow")  # Extras are kept so that they can be refused.
+    __pydantic_extra__: dict[str, Annotated[Any, FREE_FORM]] = Field(init=False)
 
     messages: list[Message] = Field(min_length=1)
     codes: bool = Field(
@@ -219,6 +227,8 @@ class ChatRequest(GenerationFields, SpeechOutputFields, ImageDecodingFields):
 
     @classmethod
     def parse(cls, fields: Any) -> Self:
+        if text_size(fields) > MAX_TEXT_BYTES:
+            raise too_much_text("messages")
         request = validate_fields(cls, fields)
         request._refuse(_UNSUPPORTED)
         if "image" in (request.modalities or ()):

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, field_validator
 
-from omnibus.protocol.requests.base import Request, SampleRate, SampleType, Seed, Speed, voice_name
+from omnibus.protocol.requests.base import Name, Request, SampleRate, SampleType, Seed, Speed, voice_name
 from omnibus.protocol.requests.image_size import check_size, parse_size
 
 MAX_CODES = 90_000  # This is an hour of speech at 25 codes a second.
@@ -31,7 +31,7 @@ class AudioDecoderRequest(Request):
 class ImageDecodingFields(Request):
     """The settings for decoding an image from its codes."""
 
-    size: str | None = Field(
+    size: Name | None = Field(
         default=None, description="WIDTHxHEIGHT in pixels. By default, or with `auto`, the model chooses."
     )
     num_inference_steps: int | None = Field(
@@ -58,5 +58,5 @@ class ImageDecoderRequest(ImageDecodingFields):
     """A request to the `image-decoder` stage."""
 
     codes: list[NonNegativeInt] = Field(description="The image's codes, row by row.")
-    ratio: str = Field(default="1:1", description="WIDTH:HEIGHT, as the thinker generated it.")
+    ratio: Name = Field(default="1:1", description="WIDTH:HEIGHT, as the thinker generated it.")
     seed: Seed = None

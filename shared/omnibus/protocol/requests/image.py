@@ -1,18 +1,18 @@
 """Defines the request schema of the `vision` stage."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field, field_validator
 
-from omnibus.protocol.requests.base import NegativePrompt, PromptText, Request, Seed
+from omnibus.protocol.requests.base import FREE_FORM, Name, NegativePrompt, PromptText, Request, Seed
 from omnibus.protocol.requests.image_size import check_size, parse_size
 
 
 class Lora(Request):
     """One of the LoRAs that the worker was started with."""
 
-    name: str | None = None
-    path: str | None = Field(
+    name: Name | None = None
+    path: Name | None = Field(
         default=None,
         validation_alias=AliasChoices("path", "local_path"),
         description="The source that the worker lists for the LoRA, as an alternative to `name`.",
@@ -26,7 +26,7 @@ class ImageRequest(Request):
     prompt: PromptText = Field(description="A description of the image.")
     negative_prompt: NegativePrompt = None
     n: int = Field(default=1, ge=1, le=10, description="The number of images.")
-    size: str = Field(default="auto", description="WIDTHxHEIGHT in pixels, or `auto` for the model's own.")
+    size: Name = Field(default="auto", description="WIDTHxHEIGHT in pixels, or `auto` for the model's own.")
     num_inference_steps: int | None = Field(
         default=None, ge=1, le=200, description="The default is the model's own."
     )
@@ -49,7 +49,7 @@ class ImageRequest(Request):
     lora: Lora | None = None
     generator_device: Literal["cpu"] = Field(default="cpu", description="Noise is always sampled on the CPU.")
     layers: int | None = Field(default=None, description="No model makes layers, so any number is an error.")
-    extra_params: dict[str, Any] = Field(
+    extra_params: Annotated[dict[str, Any], FREE_FORM] = Field(
         default={}, description="No model takes extra parameters, so any key is an error."
     )
 
