@@ -17,8 +17,10 @@ from omnibus_gateway.dispatch.media import MediaFetcher
 from omnibus_gateway.dispatch.speech_plan import SpeechDispatcher
 from omnibus_gateway.errors import error_response
 from omnibus_gateway.middleware.auth import ApiKeyMiddleware
+from omnibus_gateway.middleware.body_budget import BodyBudgetMiddleware
 from omnibus_gateway.policy import Policy
 from omnibus_gateway.realtime.session import realtime
+from omnibus_gateway.responses.forms import read_body
 from omnibus_gateway.routes.chat import create_chat_completion
 from omnibus_gateway.routes.images import create_images
 from omnibus_gateway.routes.metrics import metrics
@@ -41,9 +43,19 @@ _EXPOSED_HEADERS = [
 ]
 
 
-class _JsonRequest(Request[Any, Any, Any]):
+class _Request(Request[Any, Any, Any]):
+    """Frees a body once it is parsed. Litestar would keep it until the connection's next request."""
+
+    _unparsed: bytes | None = None
+
+    async def body(self) -> bytes:
+        if self._unparsed is None:
+            self._unparsed = await read_body(self)
+        return self._unparsed
+
     async def json(self) -> Any:
-        return await parse_json(await self.body())
+        body, self._unparsed = await self.body(), b""
+        return await parse_json(body)
 
 
 def create_app(client: Client, routing: ModelRouting, policy: Policy) -> Litestar:
@@ -77,9 +89,9 @@ def create_app(client: Client, routing: ModelRouting, policy: Policy) -> Litesta
             "workers": Provide(lambda: workers, sync_to_thread=False),
             "catalog": Provide(lambda: catalog, sync_to_thread=False),
         },
-        request_class=_JsonRequest,
+        request_class=_Request,
         exception_handlers={Exception: error_response},
-        middleware=[ApiKeyMiddleware(policy)] if policy.keys else [],
+        middleware=[*([ApiKeyMiddleware(policy)] if policy.keys else []), BodyBudgetMiddleware()],
         cors_config=CORSConfig(allow_origins=list(policy.origins), expose_headers=_EXPOSED_HEADERS)
         if policy.origins
         else None,

@@ -48,6 +48,7 @@ def error_detail(error: OmnibusError, status: int) -> ErrorDetail:
 
 def error_response(request: Request[Any, Any, Any], exception: Exception) -> Response[ErrorBody]:
     error = _to_omnibus_error(request, exception)
+    _drop_tracebacks(exception)
     status, headers = error.status, {}
     if isinstance(exception, HTTPException):
         status, headers = exception.status_code, dict(exception.headers or {})
@@ -56,6 +57,13 @@ def error_response(request: Request[Any, Any, Any], exception: Exception) -> Res
     elif status == 401:
         headers["WWW-Authenticate"] = "Bearer"
     return Response(ErrorBody(error=error_detail(error, status)), status_code=status, headers=headers)
+
+
+def _drop_tracebacks(exception: BaseException | None) -> None:
+    """Free the request now. Its frames may refer back to the exception, and a full collection is rare."""
+    while exception:
+        exception.__traceback__ = None
+        exception = exception.__context__
 
 
 def _to_omnibus_error(request: Request[Any, Any, Any], exception: Exception) -> OmnibusError:

@@ -1,3 +1,6 @@
+import base64
+import random
+
 import pytest
 
 from omnibus import OmnibusError
@@ -43,3 +46,14 @@ async def test_a_download_is_bounded_in_time_and_is_not_unpacked(server, monkeyp
 def test_a_domain_allows_its_name_and_port_alone(url, allowed):
     fetcher = media.MediaFetcher(Policy(media_domains=("cdn.example", "*.files.example", "tls.example:443")))
     assert fetcher.allows(media.httpx2.URL(url)) == allowed
+
+
+def test_base64_is_decoded_across_chunks(monkeypatch):
+    monkeypatch.setattr(media, "_CHUNK_CHARACTERS", 7)
+    for size in range(1, 200):
+        file = random.Random(size).randbytes(size)
+        assert (
+            media.decode_data_uri(f"data:audio/wav;base64,{base64.encodebytes(file).decode()}", "f") == file
+        )
+    with pytest.raises(OmnibusError, match="inline"):
+        media.decode_data_uri("data:audio/wav;base64,AAAAAAAAAA", "f")

@@ -1,7 +1,9 @@
 """Loads the audio and images that a JSON body names, from data URIs or allowed URLs."""
 
 import asyncio
-import base64
+import binascii
+import io
+import string
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -15,12 +17,31 @@ from omnibus_gateway.policy import Policy
 FETCH_SECONDS = 10  # This is the total for all of a request's files.
 MAX_REDIRECTS = 5
 MAX_FILES = 64
+_MAX_URL_CHARACTERS = 65_536
+_CHUNK_CHARACTERS = 256 * 1024
+_NOT_BASE64 = bytes(set(range(256)) - set(f"{string.ascii_letters}{string.digits}+/=".encode()))
+
+
+def decode_base64(text: str, start: int = 0) -> bytes:
+    """Decode a chunk at a time, since the decoder holds the GIL. Line breaks and the like are skipped."""
+    file, rest = io.BytesIO(), b""
+    for at in range(start, len(text), _CHUNK_CHARACTERS):
+        chunk = rest + text[at : at + _CHUNK_CHARACTERS].encode("ascii").translate(None, _NOT_BASE64)
+        end = len(chunk) - len(chunk) % 4
+        file.write(binascii.a2b_base64(chunk[:end]))
+        rest = chunk[end:]
+    file.write(binascii.a2b_base64(rest))
+    return file.getvalue()
 
 
 def decode_data_uri(uri: str, field: str, example: str = "audio/wav") -> bytes:
-    header, _, data = uri.partition(",")
+    start = uri.find(",") + 1
     with suppress(ValueError):
-        if header.startswith("data:") and header.endswith(";base64") and (file := base64.b64decode(data)):
+        if (
+            uri.startswith("data:")
+            and uri.endswith(";base64,", 0, start)
+            and (file := decode_base64(uri, start))
+        ):
             return file
     raise invalid_field(field, f"Send the file inline, as data:{example};base64,...")
 
@@ -36,6 +57,8 @@ class MediaFetcher:
         urls = [uri for uri in uris if uri[:8].lower().startswith(("http://", "https://", "file:"))]
         if len(urls) > MAX_FILES:
             raise invalid_field(field, f"A request may name {MAX_FILES} URLs.")
+        if any(len(url) > _MAX_URL_CHARACTERS for url in urls):
+            raise invalid_field(field, f"A URL may have {_MAX_URL_CHARACTERS:,} characters.")
         files, remaining = dict[str, bytes](), limit
         try:
             async with asyncio.timeout(FETCH_SECONDS):

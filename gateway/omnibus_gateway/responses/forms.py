@@ -6,9 +6,28 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 import multipart
+from litestar import Request
+from litestar.exceptions import InternalServerException
 from litestar.openapi.spec import OpenAPIMediaType, OpenAPIType, Operation, RequestBody, Schema
 
 from omnibus import OmnibusError
+from omnibus.errors import invalid_field
+
+MAX_PARTS = 128
+MAX_TEXT_BYTES = 256 * 1024  # This is for all the parts but the file.
+_FILE_PARTS = ("file", "audio_sample")
+_TOO_MUCH_TEXT = (
+    f"A form holds at most {MAX_TEXT_BYTES >> 10} KiB beside its recording, "
+    "which is the multipart field `file`, or `audio_sample` for a voice."
+)
+
+
+async def read_body(request: Request[Any, Any, Any]) -> bytes:
+    """Read the body, and leave no copy with the request."""
+    try:
+        return b"".join([chunk async for chunk in request.stream()])
+    except InternalServerException:
+        raise OmnibusError("cancelled", "The client left before its body was whole.") from None
 
 
 def parse_form_parts(content_type: str, body: bytes) -> list[tuple[str, bytes]]:
@@ -19,12 +38,21 @@ def parse_form_parts(content_type: str, body: bytes) -> list[tuple[str, bytes]]:
     media_type, options = multipart.parse_options_header(content_type)
     try:
         if media_type == "application/x-www-form-urlencoded":
-            return [(name, value.encode()) for name, value in parse_qsl(body.decode(), max_num_fields=100)]
-        limits = {"spool_limit": len(body), "memory_limit": len(body)}
-        parts = multipart.MultipartParser(io.BytesIO(body), options["boundary"], **limits)
-        return [(part.name, part.raw) for part in parts]
+            if len(body) > MAX_TEXT_BYTES:
+                raise OmnibusError("invalid_request", _TOO_MUCH_TEXT)
+            return [
+                (name, value.encode()) for name, value in parse_qsl(body.decode(), max_num_fields=MAX_PARTS)
+            ]
+        limits = {"spool_limit": len(body), "memory_limit": len(body), "part_limit": MAX_PARTS}
+        parser = multipart.MultipartParser(io.BytesIO(body), options["boundary"], **limits)
+        parts = [(part.name, part.raw) for part in parser]
     except (KeyError, ValueError):
-        raise OmnibusError("invalid_request", "The body must be multipart/form-data.") from None
+        problem = f"The body must be multipart/form-data, with at most {MAX_PARTS} parts."
+        raise OmnibusError("invalid_request", problem) from None
+    texts = [(len(value), name) for name, value in parts if name not in _FILE_PARTS]
+    if sum(size for size, _ in texts) > MAX_TEXT_BYTES:
+        raise invalid_field(max(texts)[1], _TOO_MUCH_TEXT)
+    return parts
 
 
 def make_upload_operation(file: str, texts: Iterable[str], required: list[str]) -> type[Operation]:

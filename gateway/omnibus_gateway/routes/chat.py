@@ -1,7 +1,6 @@
 """Serves POST /v1/chat/completions."""
 
 import asyncio
-import base64
 from functools import partial
 from typing import Any
 
@@ -12,6 +11,7 @@ from pydantic import ConfigDict, Field
 
 from omnibus.errors import invalid_field, unsupported_field
 from omnibus.formats import AudioFormat, get_audio_format
+from omnibus.protocol.json_values import MAX_TEXT_BYTES, text_size, too_much_text
 from omnibus.protocol.kinds import CHAT
 from omnibus.protocol.requests.base import Request
 from omnibus.protocol.requests.chat import ChatRequest, GenerationFields, SpeechOutputFields
@@ -19,7 +19,7 @@ from omnibus.protocol.requests.decoders import ImageDecodingFields
 from omnibus.transcripts import MAX_FILE_BYTES
 from omnibus_gateway.dispatch.calls import AudioCall, choose_sample_rate
 from omnibus_gateway.dispatch.catalog import Catalog
-from omnibus_gateway.dispatch.media import decode_data_uri
+from omnibus_gateway.dispatch.media import decode_base64, decode_data_uri
 from omnibus_gateway.dispatch.speech_plan import OPENAI_PCM_RATE, OPENAI_VOICES, SpeechDispatcher
 from omnibus_gateway.errors import ERROR_RESPONSES
 from omnibus_gateway.responses.chat import decode_audio_id, send_chunks, send_completion
@@ -88,6 +88,10 @@ def _part_uri(part: Any) -> str:
 
 def _build_request(body: ChatBody, files: dict[str, bytes]) -> ChatRequest:
     """Convert the body to a worker's request. `files` holds the fetched media, by URL."""
+    if (
+        text_size([_audio_id(message) for message in body.messages]) > MAX_TEXT_BYTES
+    ):  # They are slow to decode.
+        raise too_much_text("messages")
     fields = body.model_dump(exclude={"model", "stream", "stream_options", "messages"}, exclude_unset=True)
     return ChatRequest.parse(
         fields
@@ -103,9 +107,17 @@ def _convert_message(message: dict[str, Any], files: dict[str, bytes]) -> dict[s
     match message:
         case {"content": list(parts)}:
             return message | {"content": [_convert_part(part, files) for part in parts]}
-        case {"audio": {"id": str(audio_id)}} if not message.get("content"):
+        case _ if (audio_id := _audio_id(message)) is not None:
             return message | {"content": decode_audio_id(audio_id)}
     return message
+
+
+def _audio_id(message: dict[str, Any]) -> str | None:
+    """Return the id that stands for the message's content, if there is one."""
+    match message:
+        case {"audio": {"id": str(audio_id)}} if not message.get("content"):
+            return audio_id
+    return None
 
 
 def _convert_part(part: Any, files: dict[str, bytes]) -> Any:
@@ -133,7 +145,7 @@ def _is_video(uri: str) -> bool:
 
 def _decode_base64(data: str) -> bytes:
     try:
-        return base64.b64decode(data)
+        return decode_base64(data)
     except ValueError:
         raise invalid_field("messages", "`input_audio.data` must be a recording in base64.") from None
 

@@ -20,6 +20,7 @@ from omnibus import End, Frame, Image, ImageRequest, OmnibusError
 from omnibus.errors import invalid_field
 from omnibus.images import IMAGE_FORMATS, encode_image, get_image_format
 from omnibus.protocol.kinds import IMAGE
+from omnibus.protocol.requests.base import Name
 from omnibus.transport.stream import report_progress
 from omnibus_gateway.dispatch.calls import WorkerCall, Workers
 from omnibus_gateway.dispatch.catalog import Catalog
@@ -36,7 +37,7 @@ class ImageBody(ImageRequest):
     response_format: Literal["b64_json", "url", "file"] = Field(
         default="b64_json", description="`url` gives base64 too. `file`: an attachment, a zip for several."
     )
-    output_format: str = Field(default="png", description=f"One of: {', '.join(IMAGE_FORMATS)}.")
+    output_format: Name = Field(default="png", description=f"One of: {', '.join(IMAGE_FORMATS)}.")
     output_compression: int = Field(default=100, ge=0, le=100, description="The quality of jpeg and webp.")
     stream: bool = Field(default=False, description="Server-sent events: one for each finished image.")
     progress: bool = Field(default=False, description="With `stream`: an event for each step, too.")

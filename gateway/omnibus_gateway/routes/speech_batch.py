@@ -53,7 +53,9 @@ class _ItemAudio:
 async def create_speech_batch(data: BatchBody, dispatcher: SpeechDispatcher) -> ASGIApp:
     default_plan = await dispatcher.plan(data)  # A bad default fails the call, not every item.
     defaults = data.model_dump(exclude={"input", "items", "ref_audio", "references"})
-    semaphore = asyncio.Semaphore(_MAX_CONCURRENT_ITEMS)
+    # Each item under way holds its own copy of the reference audio.
+    copies = MAX_BODY_BYTES // len(default_plan.request.ref_audio or b" ")
+    semaphore = asyncio.Semaphore(min(_MAX_CONCURRENT_ITEMS, copies))
 
     async def synthesize(item: dict[str, Any], files: AsyncExitStack) -> _ItemAudio | OmnibusError:
         overrides = {
@@ -69,7 +71,8 @@ async def create_speech_batch(data: BatchBody, dispatcher: SpeechDispatcher) -> 
                     await files.enter_async_context(dispatcher.record_audio(plan)), plan.format.media_type
                 )
         except OmnibusError as error:
-            return error
+            # The original's traceback would keep the item's request in memory.
+            return OmnibusError(error.code, error.message, error.param)
 
     async def respond(reply: Reply) -> None:
         async with AsyncExitStack() as files:

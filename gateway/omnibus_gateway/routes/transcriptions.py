@@ -24,7 +24,7 @@ from omnibus.transcripts import (
 from omnibus_gateway.dispatch.calls import WorkerCall, Workers
 from omnibus_gateway.dispatch.catalog import Catalog
 from omnibus_gateway.errors import ERROR_RESPONSES
-from omnibus_gateway.responses.forms import make_upload_operation, parse_form_parts
+from omnibus_gateway.responses.forms import make_upload_operation, parse_form_parts, read_body
 from omnibus_gateway.responses.reply import Reply, reply_with
 
 _LIST_FIELDS = ("timestamp_granularities", "include", "keywords", "languages")
@@ -69,7 +69,7 @@ async def _transcribe(
     task: str, http_request: Request[Any, Any, Any], catalog: Catalog, workers: Workers
 ) -> ASGIApp:
     form = await asyncio.to_thread(
-        _parse_form, http_request.headers.get("content-type", ""), await http_request.body()
+        _parse_form, http_request.headers.get("content-type", ""), await read_body(http_request)
     )
     request = validate_fields(
         TranscriptionRequest,

@@ -1,0 +1,88 @@
+"""Makes large request bodies wait until they fit in the gateway's memory."""
+
+import asyncio
+from typing import Any
+
+from litestar.datastructures import Headers
+from litestar.enums import ScopeType
+from litestar.types import ASGIApp, Receive, Scope, Send
+
+# With one budget for both, half-read bodies could fill it and leave room to serve only one at a time.
+ARRIVING_BYTES, SERVED_BYTES = 128 * 1024 * 1024, 256 * 1024 * 1024
+# The server buffers this much for any connection, so it would save nothing to make such a body wait.
+_SMALL_BYTES = 64 * 1024
+
+
+class _Budget:
+    def __init__(self, capacity: int) -> None:
+        self._free = capacity
+        self._held: dict[object, int] = {}
+        self._released = asyncio.Event()
+
+    async def hold(self, owner: object, count: int, size: int) -> None:
+        """Hold the first `count` bytes of a body of `size`, once there is room for twice all of it.
+
+        Once over, so that half-read bodies cannot block each other: the last to go on can always finish.
+        Twice, so that large bodies always leave room for smaller ones.
+        """
+        held = self._held.get(owner, 0)
+        while self._free + held < 2 * size:
+            await self._released.wait()
+        self._free -= count - held
+        self._held[owner] = count
+
+    def release(self, owner: object) -> None:
+        if held := self._held.pop(owner, 0):
+            self._free += held
+            self._released.set()
+            self._released.clear()
+
+
+class BodyBudgetMiddleware:
+    """Counts the bytes that have come, never those declared, so a silent client holds nothing.
+
+    A body counts until its response starts. From then on, its worker's limit on jobs bounds such requests.
+    Litestar calls one instance to wrap every route, so all routes share the budgets.
+    """
+
+    def __init__(self) -> None:
+        self._arriving, self._served = _Budget(ARRIVING_BYTES), _Budget(SERVED_BYTES)
+
+    def __call__(self, app: ASGIApp) -> ASGIApp:
+        async def middleware(scope: Scope, receive: Receive, send: Send) -> None:
+            if scope["type"] != ScopeType.HTTP:
+                return await app(scope, receive, send)
+            owner, count = object(), 0
+
+            async def receive_within_budget() -> Any:
+                nonlocal count
+                message: Any = await receive()
+                count += len(message.get("body", b""))
+                if message["type"] == "http.request" and count > _SMALL_BYTES:
+                    if message.get("more_body"):
+                        await self._arriving.hold(owner, count, _largest_size(scope))
+                    else:
+                        await self._served.hold(owner, count, count)
+                        self._arriving.release(owner)
+                return message
+
+            def release() -> None:
+                self._arriving.release(owner)
+                self._served.release(owner)
+
+            async def release_and_send(message: Any) -> None:
+                release()
+                await send(message)
+
+            try:
+                await app(scope, receive_within_budget, release_and_send)
+            finally:
+                release()
+
+        return middleware
+
+
+def _largest_size(scope: Any) -> int:
+    """Litestar refuses a length over the route's limit before it reads. A chunked body declares none."""
+    declared = Headers.from_scope(scope).get("content-length")
+    return int(declared or scope["route_handler"].resolve_request_max_body_size())
