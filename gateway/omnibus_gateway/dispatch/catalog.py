@@ -11,6 +11,8 @@ from omnibus.protocol.subjects import model_token
 
 # A busy worker may miss the first round of discovery, so the health check asks again.
 _RETRY_DISCOVERY_SECONDS = 0.4
+# A subscriber that stays silent for this long is taken for an onlooker, such as `nats sub`.
+_PROBE_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Catalog:
         self._client = client
         self._cards: list[Card] = []
         self._ever_seen = set(routing.expected)
+        self._served_tokens = set(map(model_token, routing.expected))
         self._discovery: asyncio.Task[list[Card]] | None = None
 
     async def discover(self) -> list[Card]:
@@ -39,6 +42,7 @@ class Catalog:
             self._discovery = asyncio.create_task(self._discover_models())
         self._cards = await asyncio.shield(self._discovery)
         self._ever_seen |= {card.name for card in self._cards}
+        self._served_tokens |= {model_token(card.name) for card in self._cards}
         return self._cards
 
     async def find_card(self, kind: Kind, model: str) -> Card | None:
@@ -54,10 +58,11 @@ class Catalog:
 
     async def resolve_model(self, kind: Kind, name: str) -> str:
         """Return the served name that a request's `model` stands for."""
+        may_be_alias = name in self.routing.model_aliases or kind.is_openai_name(name)
+        if name and (not may_be_alias or await self._is_served_name(kind, name)):
+            return name
         if name in self.routing.model_aliases:
             return self.routing.model_aliases[name]
-        if name and not (kind.is_openai_name(name) and not _find_card(self._cards, kind, name)):
-            return name
         default = self.routing.defaults.get(kind.name) or self._first_model(kind, self._cards)
         if default := default or self._first_model(kind, await self.discover()):
             return default
@@ -81,7 +86,7 @@ class Catalog:
                 "model", f"{quote_text(model)} is no {kind.name} model; its stage is {stage}. {advice}"
             )
         resolved_by_gateway = requested_model != model
-        if not cards or resolved_by_gateway or is_known:
+        if not cards or resolved_by_gateway or is_known or model_token(model) in self._served_tokens:
             return OmnibusError(
                 "no_worker", f"No worker is serving the {kind.name} model {quote_text(model)} now.", "model"
             )
@@ -98,6 +103,28 @@ class Catalog:
             raise OmnibusError("no_worker", f"No worker is serving: {format_list(absent)}.")
         if not cards:
             raise OmnibusError("no_worker", "No model has a worker.")
+
+    async def _is_served_name(self, kind: Kind, name: str) -> bool:
+        """Return whether the stack has the name, or a worker serves it or has served it."""
+        token = model_token(name)
+        if token not in self._served_tokens and any(
+            await asyncio.gather(*(self._probe(stage, name) for stage in kind.stages))
+        ):
+            self._served_tokens.add(token)
+        return token in self._served_tokens
+
+    async def _probe(self, stage: str, name: str) -> bool:
+        """Send an empty request, which a worker refuses. If there is none, the broker says so at once."""
+        try:
+            async with asyncio.timeout(_PROBE_SECONDS), self._client.run(stage, name, {}) as frames:
+                await anext(frames)
+        except TimeoutError:
+            return False
+        except OmnibusError as error:
+            if error.code == "broker_unavailable":
+                raise
+            return error.code not in ("no_worker", "forbidden")
+        return True
 
     async def _discover_models(self, seconds: float = 0.1) -> list[Card]:
         return [card for card in await self._client.discover(seconds) if card.is_model]
