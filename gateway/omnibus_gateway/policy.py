@@ -1,4 +1,4 @@
-"""Defines the access policy: API keys, CORS origins and allowed media sources."""
+"""Defines the access policy: API keys, and the allowed origins, hosts and media sources."""
 
 import re
 from dataclasses import dataclass, field
@@ -7,7 +7,9 @@ from pathlib import Path
 from omnibus.errors import SetupError
 
 _DOMAIN = r"((\*\.)?[a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?"
-_ORIGIN = rf"\*|https?://{_DOMAIN}"
+# Browser extensions and desktop apps have schemes of their own. Any page can send `null`, so it is no value.
+_ORIGIN = rf"\*|[a-z][a-z0-9+.-]*://{_DOMAIN}|file://"
+_HOST = r"\*|(\*\.)?[a-z0-9_.-]+"
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,7 @@ class Policy:
     origins: tuple[str, ...] = ()
     media_domains: tuple[str, ...] = ()
     media_folder: Path | None = None
+    hosts: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not all(re.fullmatch(r"[!-~]+", key) for key in self.keys):
@@ -27,6 +30,7 @@ class Policy:
             raise SetupError("--max-requests-per-key counts by key. Give --api-key too.")
         for flag, values, pattern, example in (
             ("--allowed-origins", self.origins, _ORIGIN, "https://app.example.com, or *"),
+            ("--allowed-hosts", self.hosts, _HOST, "speech.example.com or *.example.com, with no port"),
             (
                 "--allowed-media-domains",
                 self.media_domains,

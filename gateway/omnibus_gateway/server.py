@@ -7,6 +7,8 @@ import ipaddress
 import logging
 import platform
 import socket
+from functools import partial
+from typing import Any, cast
 
 import uvicorn
 
@@ -14,10 +16,15 @@ from omnibus import Client
 from omnibus.protocol.wire import DRAIN_SECONDS
 from omnibus.transport.ports import listen
 from omnibus_gateway.app import create_app
+from omnibus_gateway.connections import Connections, raise_open_files_limit
 from omnibus_gateway.dispatch.catalog import ModelRouting
+from omnibus_gateway.dispatch.whole_replies import share_audio_limit
+from omnibus_gateway.middleware.admission import admit_connections
 from omnibus_gateway.middleware.callers import name_callers
 from omnibus_gateway.middleware.logging import log_requests
+from omnibus_gateway.middleware.origins import check_origins
 from omnibus_gateway.policy import Policy
+from omnibus_gateway.protocols import HttpProtocol, SocketProtocol
 
 _M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
 MAX_SOCKET_MESSAGE_BYTES = 4 * 1024 * 1024
@@ -38,13 +45,18 @@ async def run_gateway(client: Client, routing: ModelRouting, policy: Policy, hos
             "Warning: the gateway is open to the network with no API key, so anyone who reaches it can use "
             "the models and change the voices. Set --api-key, or OMNIBUS_API_KEY."
         )
+    connections = Connections(raise_open_files_limit())
+    app = share_audio_limit(create_app(client, routing, policy))
+    app = name_callers(app, policy.keys)
+    app = admit_connections(app, connections, policy.keys)
     config = uvicorn.Config(
-        log_requests(name_callers(create_app(client, routing, policy), policy.keys)),
+        log_requests(check_origins(app, policy)),
         log_config=None,
         log_level="warning",
         access_log=False,
         proxy_headers=False,  # A caller is known by its connection, and a header must not change that.
-        ws="websockets-sansio",
+        http=cast("Any", partial(HttpProtocol, connections)),
+        ws=cast("Any", partial(SocketProtocol, connections)),
         ws_max_size=MAX_SOCKET_MESSAGE_BYTES,
         ws_ping_timeout=None,  # A client that reads at playback speed gets our ping late, behind the audio.
         ws_per_message_deflate=False,  # Deflate would compress audio on the event loop.
@@ -68,6 +80,8 @@ async def run_gateway(client: Client, routing: ModelRouting, policy: Policy, hos
     # Wait briefly, so that the first requests find the broker connected if it is up.
     await asyncio.wait([connecting], timeout=1)
     log.info("Listening on port %d", listener.getsockname()[1])
+    deadlines = asyncio.create_task(connections.enforce_deadlines())
     await server.serve([listener])
+    deadlines.cancel()
     if client.broker.closed:
         raise client.broker.unavailable()

@@ -10,6 +10,8 @@ from omnibus_gateway.policy import Policy
         ({"keys": ("",)}, "--api-key"),
         ({"requests_per_key": 2}, "--api-key"),
         ({"origins": ("app.example",)}, "--allowed-origins"),
+        ({"origins": ("null",)}, "--allowed-origins"),
+        ({"hosts": ("https://speech.example",)}, "--allowed-hosts"),
         ({"media_domains": ("https://cdn.example",)}, "--allowed-media-domains"),
     ],
 )

@@ -49,8 +49,9 @@ ApiKeys = Annotated[
 RequestsPerKey = Annotated[
     int | None, _access_flag("max-requests-per-key", "Requests that one key may have under way.", min=1)
 ]
-Origins = Annotated[
-    list[str] | None, _access_flag("allowed-origins", "Web pages that may call (CORS), or *.")
+Origins = Annotated[list[str] | None, _access_flag("allowed-origins", "Web pages that may call, or *.")]
+Hosts = Annotated[
+    list[str] | None, _access_flag("allowed-hosts", "Public names of a gateway that has no key, or *.")
 ]
 MediaDomains = Annotated[
     list[str] | None,

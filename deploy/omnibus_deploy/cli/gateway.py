@@ -22,6 +22,7 @@ def gateway(
     api_key: flags.ApiKeys = None,
     max_requests_per_key: flags.RequestsPerKey = None,
     allowed_origins: flags.Origins = None,
+    allowed_hosts: flags.Hosts = None,
     allowed_media_domains: flags.MediaDomains = None,
     allowed_local_media_path: flags.MediaFolder = None,
     log_format: flags.Logs = logs.LogFormat.text,

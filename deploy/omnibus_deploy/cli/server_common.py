@@ -1,5 +1,6 @@
 """Helpers for the commands that run or prepare a stack: `serve`, `gateway`, `worker` and `pull`."""
 
+import re
 from pathlib import Path
 
 import typer
@@ -14,12 +15,14 @@ SOURCE_HELP = "A short name, a hub id or a checkpoint folder"
 def policy_from_flags(context: typer.Context) -> Policy:
     params = context.params
     folder = params["allowed_local_media_path"]
+    origins = flags.split_values(params["allowed_origins"])
     return Policy(
         flags.split_values(params["api_key"]),
         params["max_requests_per_key"],
-        tuple(origin.lower().rstrip("/") for origin in flags.split_values(params["allowed_origins"])),
+        tuple(re.sub(r"(?<=[^:/])/+$", "", origin.lower()) for origin in origins),
         tuple(map(str.lower, flags.split_values(params["allowed_media_domains"]))),
         folder and Path(folder),
+        tuple(host.lower().removesuffix(".") for host in flags.split_values(params["allowed_hosts"])),
     )
 
 

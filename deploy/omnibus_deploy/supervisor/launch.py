@@ -181,6 +181,7 @@ async def _supervise(
         api_key=",".join(config.policy.keys),
         max_requests_per_key=config.policy.requests_per_key,
         allowed_origins=",".join(config.policy.origins),
+        allowed_hosts=",".join(config.policy.hosts),
         allowed_media_domains=",".join(config.policy.media_domains),
         allowed_local_media_path=config.policy.media_folder,
     )

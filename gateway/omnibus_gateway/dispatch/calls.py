@@ -14,6 +14,7 @@ from omnibus.formats import AudioFormat
 from omnibus.protocol.kinds import Kind
 from omnibus.transport.stream import prepend_frames
 from omnibus_gateway.dispatch.catalog import Catalog
+from omnibus_gateway.dispatch.whole_replies import limit_audio
 from omnibus_gateway.metrics import FAILED_CALLS
 
 RequestT = TypeVar("RequestT", bound=BaseModel, covariant=True)
@@ -71,14 +72,18 @@ class Workers:
         self, call: WorkerCall[BaseModel], collect: Callable[[AsyncIterator[Frame]], Awaitable[T]]
     ) -> T:
         """Collect the whole response. Nothing has been sent yet, so retry once if the worker is lost."""
-        try:
+
+        async def attempt() -> T:
             async with self.open_stream(call) as frames:
-                return await collect(frames)
+                with limit_audio(frames, call.kind) as limited:
+                    return await collect(limited)
+
+        try:
+            return await attempt()
         except OmnibusError as error:
             if error.code != "worker_lost" or not await self._catalog.has_worker(call.kind, call.model):
                 raise
-        async with self.open_stream(call) as frames:
-            return await collect(frames)
+        return await attempt()
 
     async def call_voices(self, operation: Literal["list", "add", "remove"], **fields: Any) -> dict[str, Any]:
         try:

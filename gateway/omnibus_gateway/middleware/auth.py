@@ -2,7 +2,6 @@
 
 import hashlib
 import hmac
-import json
 from collections import Counter
 
 from litestar.datastructures import Headers
@@ -10,7 +9,7 @@ from litestar.enums import ScopeType
 from litestar.types import ASGIApp, Receive, Scope, Send
 
 from omnibus import OmnibusError
-from omnibus_gateway.errors import ErrorBody, error_detail
+from omnibus_gateway.middleware.refusal import refuse
 from omnibus_gateway.policy import Policy
 
 # A route sets one of these as its `opt`.
@@ -40,7 +39,7 @@ class ApiKeyMiddleware:
             except OmnibusError as error:
                 if scope["type"] == ScopeType.HTTP:
                     raise
-                return await _refuse_socket(error, send)
+                return await refuse(error, scope, send)
             self._in_flight[key] += counted
             try:
                 await app(scope, receive, send)
@@ -74,11 +73,3 @@ def extract_key(scope: Scope) -> str:
     return next(
         (each.removeprefix(_PROTOCOL_KEY) for each in protocols if each.startswith(_PROTOCOL_KEY)), ""
     )
-
-
-async def _refuse_socket(error: OmnibusError, send: Send) -> None:
-    """Refuse the handshake with a status and a body, as over HTTP. Litestar would give a bare 403."""
-    body = json.dumps(ErrorBody(error=error_detail(error, error.status)).model_dump()).encode()
-    headers = [(b"content-type", b"application/json")]
-    await send({"type": "websocket.http.response.start", "status": error.status, "headers": headers})
-    await send({"type": "websocket.http.response.body", "body": body, "more_body": False})

@@ -14,8 +14,9 @@ from omnibus_gateway.dispatch.speech_plan import OPENAI_PCM_RATE, SpeechDispatch
 from omnibus_gateway.errors import error_detail
 from omnibus_gateway.realtime.events import AudioOutput, ResponseConfig, SessionConfig
 from omnibus_gateway.responses.audio import usage_fields
-from omnibus_gateway.responses.sockets import JsonSocket, accept_socket
+from omnibus_gateway.responses.sockets import JsonSocket, accept_socket, size_of
 
+IDLE_SECONDS = 120.0
 MAX_RESPONSES = 256
 # A client sends all of a long answer's sentences at once; the later ones need no worker yet.
 _MAX_CONCURRENT_RESPONSES = 4
@@ -50,8 +51,12 @@ class _Session:
         while True:
             event: dict[str, Any] = {}
             try:
-                await self._handle_event(event := await self._socket.receive())
+                await self._handle_event(event := await self._socket.receive(IDLE_SECONDS))
             except OmnibusError as error:
+                if error.code == "caller_stalled":
+                    # Clients reconnect after a normal close, but report an `error` event as a failure.
+                    self._socket.close_reason = error.message
+                    return
                 detail = error_detail(error, 400 if error.code == _NOT_ACTIVE else error.status).model_dump()
                 await self._send("error", error=detail | {"event_id": event.get("event_id")})
 
@@ -79,6 +84,7 @@ class _Session:
             raise OmnibusError(
                 "overloaded", f"At most {MAX_RESPONSES} responses may be under way on one socket."
             )
+        self._socket.backlog.check_room()
         text = "\n".join(part.text for message in config.input for part in message.content)
         response: dict[str, Any] = {
             "id": _new_id("resp"),
@@ -87,9 +93,10 @@ class _Session:
             "output": [],
         }
         await self._send("response.created", response=response | {"status": "in_progress"})
-        task = self._tasks.create_task(
-            self._run_response(response, self._settings | config.overrides(), text)
-        )
+        settings = self._settings | config.overrides()
+        task = self._tasks.create_task(self._run_response(response, settings, text))
+        self._socket.backlog.add(size := size_of([response, settings, text]))
+        task.add_done_callback(lambda _: self._socket.backlog.remove(size))
         self._active[response["id"]] = (response, task)
 
     async def _cancel_response(self, response_id: Any) -> None:

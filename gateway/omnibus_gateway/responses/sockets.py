@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -11,20 +12,75 @@ from litestar.exceptions import WebSocketDisconnect
 
 from omnibus import OmnibusError
 from omnibus.protocol import wire
-from omnibus.protocol.json_values import parse_json
+from omnibus.protocol.json_values import parse_json, walk
+
+MAX_BACKLOG_BYTES = 16 * 1024 * 1024
+_EVENT_RULE = "A message must be text: one JSON object with a `type`."
+
+
+def size_of(value: Any) -> int:
+    """Return the memory that a value takes, with the lists and dictionaries in it."""
+    return sum(sys.getsizeof(item) for _, item in walk(value))
+
+
+class Backlog:
+    """Counts the memory held for the work that a socket has accepted and not finished."""
+
+    def __init__(self) -> None:
+        self._size = 0
+        self.empty = asyncio.Event()
+        self.empty.set()
+
+    def check_room(self) -> None:
+        if self._size > MAX_BACKLOG_BYTES:
+            raise OmnibusError(
+                "overloaded",
+                f"Over {MAX_BACKLOG_BYTES >> 20} MiB of messages are waiting on this socket, so that one was "
+                "dropped. Send it again when some have been spoken.",
+            )
+
+    def add(self, size: int) -> None:
+        self._size += size
+        self.empty.clear()
+
+    def remove(self, size: int) -> None:
+        self._size -= size
+        if not self._size:
+            self.empty.set()
 
 
 class JsonSocket:
     def __init__(self, socket: WebSocket[Any, Any, Any]) -> None:
         self._socket = socket
+        self.backlog = Backlog()
+        self.close_reason = ""
 
-    async def receive(self) -> dict[str, Any]:
-        event = await parse_json(await self._socket.receive_text())
+    async def receive(self, idle_seconds: float) -> dict[str, Any]:
+        """Return the next event. Raise `caller_stalled` after `idle_seconds` with none, and no backlog."""
+        text = await self._receive_text(idle_seconds)
+        try:
+            event = await parse_json(text)
+        except OmnibusError as error:
+            raise OmnibusError(error.code, f"{_EVENT_RULE} {error.message}", "type") from None
         if not isinstance(event, dict) or not isinstance(event.get("type"), str):
-            raise OmnibusError(
-                "invalid_request", "A message must be text: one JSON object with a `type`.", "type"
-            )
+            raise OmnibusError("invalid_request", _EVENT_RULE, "type")
         return event
+
+    async def _receive_text(self, idle_seconds: float) -> str:
+        async def time_out_once_idle() -> None:
+            await self.backlog.empty.wait()
+            idle_timeout.reschedule(asyncio.get_running_loop().time() + idle_seconds)
+
+        idle_timeout, idle_watcher = asyncio.timeout(None), asyncio.create_task(time_out_once_idle())
+        try:
+            async with idle_timeout:
+                # Messages that have already arrived must not keep the event loop from other callers.
+                await asyncio.sleep(0)
+                return await self._socket.receive_text()
+        except TimeoutError:
+            raise OmnibusError("caller_stalled", f"No message came for {idle_seconds:g} s.") from None
+        finally:
+            idle_watcher.cancel()
 
     async def send(self, event_type: str, **fields: Any) -> None:
         async with asyncio.timeout(wire.STALL_SECONDS):
@@ -41,9 +97,10 @@ async def accept_socket(
 ) -> AsyncIterator[tuple[JsonSocket, asyncio.TaskGroup]]:
     """Accept the socket, and yield it with a task group that a disconnect cancels."""
     await socket.accept("realtime" if "realtime" in socket.scope["subprotocols"] else None)
+    json_socket = JsonSocket(socket)
     try:
         async with asyncio.TaskGroup() as group:
-            yield JsonSocket(socket), group
-        await socket.close()
+            yield json_socket, group
+        await socket.close(reason=json_socket.close_reason)
     except* (WebSocketDisconnect, OSError):  # OSError includes a stalled reader's TimeoutError.
         pass

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -15,12 +14,12 @@ from omnibus.protocol.requests.speech import MAX_INPUT_CHARACTERS
 from omnibus.text import TextSplitter
 from omnibus.voice_continuity import VoiceContinuity
 from omnibus_gateway.dispatch.speech_plan import SpeechDispatcher, SpeechParams, SpeechPlan
-from omnibus_gateway.responses.sockets import JsonSocket, accept_socket
+from omnibus_gateway.responses.sockets import JsonSocket, accept_socket, size_of
 
 CONFIG_SECONDS = 10.0
 IDLE_SECONDS = 30.0
-# A fast writer must not fill the gateway's memory. An utterance's end counts as one character.
 _MAX_QUEUED_CHARACTERS = 2 * MAX_INPUT_CHARACTERS
+_ITEM_OVERHEAD_BYTES = 200
 # A file is sent as one message, so all of it has to be in memory.
 MAX_FILE_BYTES = 32 * 1024 * 1024
 
@@ -38,16 +37,16 @@ class _InputText(Request):
 
 
 @dataclass(frozen=True)
-class _Segment:
+class _Settings:
+    """These apply to the pieces of text that follow them in the queue."""
+
     plan: SpeechPlan
     stream_audio: bool
-    position: dict[str, int]
+    voice_continuity: VoiceContinuity
 
 
-@dataclass(frozen=True)
 class _UtteranceEnd:
-    utterance_index: int
-    total_sentences: int
+    pass
 
 
 @websocket("/v1/audio/speech/stream")
@@ -65,18 +64,17 @@ class _Session:
     def __init__(self, socket: JsonSocket, dispatcher: SpeechDispatcher) -> None:
         self._socket = socket
         self._dispatcher = dispatcher
-        self._queue: asyncio.Queue[_Segment | _UtteranceEnd] = asyncio.Queue()
+        # Each item comes with its size in bytes. A string is a piece of text to speak.
+        self._queue: asyncio.Queue[tuple[_Settings | str | _UtteranceEnd, int]] = asyncio.Queue()
         self._queued_characters = 0
-        self._utterance_index = 0
-        self._num_sentences = 0
         self._num_characters = 0
 
     async def receive_events(self) -> None:
         try:
-            await self._configure(await self._next_event(CONFIG_SECONDS))
+            await self._configure(await self._socket.receive(CONFIG_SECONDS))
             while True:
                 try:
-                    if (event := await self._next_event(IDLE_SECONDS))["type"] == "session.close":
+                    if (event := await self._socket.receive(IDLE_SECONDS))["type"] == "session.close":
                         return await self._drain()
                     await self._handle_event(event)
                 except OmnibusError as error:
@@ -87,35 +85,34 @@ class _Session:
             await self._socket.send("error", message=error.message)
 
     async def synthesize_in_order(self) -> None:
+        utterance = sentence = 0
         while True:
-            match await self._queue.get():
-                case _UtteranceEnd(index, total):
-                    await self._socket.send("session.done", utterance_index=index, total_sentences=total)
-                    self._queued_characters -= 1
-                case segment:
-                    await self._synthesize(segment)
-                    self._queued_characters -= len(segment.plan.request.input)
-            self._queue.task_done()
+            item, size = await self._queue.get()
+            match item:
+                case _Settings():
+                    settings = item
+                case str():
+                    position = {"utterance_index": utterance, "sentence_index": sentence}
+                    await self._synthesize(settings, item, position)
+                    sentence += 1
+                    self._queued_characters -= len(item)
+                case _UtteranceEnd():
+                    await self._socket.send(
+                        "session.done", utterance_index=utterance, total_sentences=sentence
+                    )
+                    utterance, sentence = utterance + 1, 0
+            self._socket.backlog.remove(size)
 
     async def _drain(self) -> None:
-        """Wait until the queued text has been spoken. Keep reading only to notice a disconnect."""
-        with suppress(OmnibusError):
-            while True:
-                await self._next_event(0)
-
-    async def _next_event(self, seconds: float) -> dict[str, Any]:
-        async def time_out_once_idle() -> None:
-            await self._queue.join()
-            idle_timeout.reschedule(asyncio.get_running_loop().time() + seconds)
-
-        idle_timeout, idle_watcher = asyncio.timeout(None), asyncio.create_task(time_out_once_idle())
-        try:
-            async with idle_timeout:
-                return await self._socket.receive()
-        except TimeoutError:
-            raise OmnibusError("caller_stalled", f"No message came for {seconds:g} s.") from None
-        finally:
-            idle_watcher.cancel()
+        """Wait until the queued text has been spoken. Keep reading, to notice a disconnect."""
+        while True:
+            try:
+                if (await self._socket.receive(0))["type"] == "session.close":
+                    continue
+            except OmnibusError as error:
+                if error.code == "caller_stalled":
+                    return
+            await self._socket.send("error", message="A message after `session.close` is ignored.")
 
     async def _configure(self, event: dict[str, Any]) -> None:
         if event["type"] != "session.config":
@@ -123,11 +120,13 @@ class _Session:
         if self._num_characters:
             raise invalid_field("type", "Send `input.done` before another `session.config`.")
         config = validate_fields(_SessionConfig, event)
-        self._plan, self._config = await self._dispatcher.plan(config), config
-        self._voice_continuity = VoiceContinuity(config.seed)
+        plan = await self._dispatcher.plan(config)
+        settings = _Settings(plan, config.stream_audio, VoiceContinuity(config.seed))
+        self._enqueue(settings, size_of([vars(plan.request), plan.requested_model]))
         self._splitter = TextSplitter(config.split_granularity)
 
     async def _handle_event(self, event: dict[str, Any]) -> None:
+        self._socket.backlog.check_room()
         if self._queued_characters > _MAX_QUEUED_CHARACTERS:
             raise OmnibusError(
                 "overloaded", "Too much text is waiting to be spoken; that message was dropped."
@@ -143,37 +142,34 @@ class _Session:
                     )
                 self._num_characters += len(text)
                 self._splitter.add(text)
-                self._queue_segments()
+                self._enqueue_pieces()
             case "input.done":
                 self._splitter.complete = True
-                self._queue_segments()
-                self._queue.put_nowait(_UtteranceEnd(self._utterance_index, self._num_sentences))
-                self._queued_characters += 1
-                self._utterance_index, self._num_sentences, self._num_characters = (
-                    self._utterance_index + 1,
-                    0,
-                    0,
-                )
-                self._splitter = TextSplitter(self._config.split_granularity)
+                self._enqueue_pieces()
+                self._enqueue(_UtteranceEnd(), 0)
+                self._num_characters = 0
+                self._splitter = TextSplitter(self._splitter.granularity)
             case other:
                 raise invalid_field(
                     "type", f"{quote_text(other)} is not input.text, input.done or session.close."
                 )
 
-    def _queue_segments(self) -> None:
+    def _enqueue_pieces(self) -> None:
         while (text := self._splitter.take()) is not None:
             # A JavaScript client that sends text[i] splits an emoji across two messages.
             text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-            fields = {"input": text, **self._voice_continuity.fields_for(text)}
-            plan = replace(self._plan, request=self._plan.request.model_copy(update=fields))
-            position = {"utterance_index": self._utterance_index, "sentence_index": self._num_sentences}
-            self._num_sentences += 1
-            self._queue.put_nowait(_Segment(plan, self._config.stream_audio, position))
+            self._enqueue(text, size_of(text))
             self._queued_characters += len(text)
 
-    async def _synthesize(self, segment: _Segment) -> None:
-        plan, socket = segment.plan, self._socket
-        start = {**segment.position, "sentence_text": plan.request.input, "format": plan.format.name}
+    def _enqueue(self, item: _Settings | str | _UtteranceEnd, size: int) -> None:
+        size += _ITEM_OVERHEAD_BYTES
+        self._queue.put_nowait((item, size))
+        self._socket.backlog.add(size)
+
+    async def _synthesize(self, settings: _Settings, text: str, position: dict[str, int]) -> None:
+        fields = {"input": text, **settings.voice_continuity.fields_for(text)}
+        plan = replace(settings.plan, request=settings.plan.request.model_copy(update=fields))
+        socket, start = self._socket, {**position, "sentence_text": text, "format": plan.format.name}
         sent = 0
 
         async def send_audio(data: bytes, sample_rate: int) -> None:
@@ -184,7 +180,7 @@ class _Session:
             sent += len(data)
 
         try:
-            end = await (_send_chunks if segment.stream_audio else _send_file)(
+            end = await (_send_chunks if settings.stream_audio else _send_file)(
                 self._dispatcher, plan, send_audio
             )
         except OmnibusError as error:
@@ -192,11 +188,11 @@ class _Session:
                 await socket.send("audio.start", **start)
             partial = {"partial_audio": True, "action": "discard"} if sent else {}
             await socket.send("error", message=error.message, **partial)
-            await socket.send("audio.done", **segment.position, total_bytes=sent, error=True)
+            await socket.send("audio.done", **position, total_bytes=sent, error=True)
         else:
             await socket.send(
                 "audio.done",
-                **segment.position,
+                **position,
                 total_bytes=sent,
                 error=False,
                 finish_reason=end.finish_reason,
