@@ -1,26 +1,27 @@
-"""Fetches model files from the Hugging Face hub."""
+"""Downloads model files from the Hugging Face hub into its cache, and replaces those that are damaged."""
 
-import json
+import errno
+import glob
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from itertools import product
+import os
+import shutil
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hf  # Its names load lazily, and most commands use none of them.
 from tqdm import tqdm
 
-from omnibus.errors import SetupError
-from omnibus_services.spec import explain_load_errors
+from omnibus.errors import SetupError, format_list
+from omnibus_services.checksums import is_intact
 
-PIPELINE_INDEX = "model_index.json"  # This file lists the components of a diffusers checkpoint.
-SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model")  # These are configs and tokenizers.
-_WEIGHTS = "model.safetensors"
-# With none of these, transformers makes a tokenizer that drops every word.
-_VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model")
-# These patterns leave out a transformers checkpoint's code, pickles and copies in subfolders.
-_CHECKPOINT = (*SMALL_FILES, _WEIGHTS, "model-*.safetensors")
+_WILL_NOT_FIT = "Not enough free disk space"  # The hub's client warns of this, and then fills the disk.
+# These are matched as text, because the Xet client's errors have no errno.
+_DISK_FULL = (_WILL_NOT_FIT, os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
 
 log = logging.getLogger(__name__)
 
@@ -30,171 +31,173 @@ class NoSuchFileError(SetupError):
 
 
 def cached_file(repository: str, filename: str) -> Path | None:
-    cached = hf.try_to_load_from_cache(repository, filename)
-    return Path(cached) if isinstance(cached, str) else None
+    """Return the path of a hub file, if it is cached and intact."""
+    snapshot = _cached_snapshot(repository, filename)
+    return snapshot / filename if snapshot and is_intact(snapshot, filename) else None
 
 
 def hub_file(repository: str, filename: str) -> Path:
-    """Return the path of a hub file, downloading it only if it is not cached."""
-    if cached := cached_file(repository, filename):
-        return cached
-    with _explain_download_errors(repository, filename):
-        # This fails at once, whereas the download would log retries for half a minute.
-        hf.get_hf_file_metadata(hf.hf_hub_url(repository, filename))
-        log.info("Downloading %s from %s", filename, repository)
-        # The hub's own progress bar is hidden without a terminal, as in a container's log.
-        return Path(hf.hf_hub_download(repository, filename, tqdm_class=tqdm))
+    """Return the path of a hub file, downloading it only if it is not cached, or is damaged."""
+    if snapshot := _cached_snapshot(repository, filename):
+        _repair(repository, snapshot, filename)
+        return snapshot / filename
+    return _download(repository, filename)
 
 
-def checkpoint_file(source: str, filename: str) -> Path:
-    """Return a file of a checkpoint, whose source is a folder or a hub id."""
-    return Path(source, filename) if Path(source).is_dir() else hub_file(source, filename)
+class Checkpoint:
+    """A checkpoint's files, in a folder or at one commit on the hub. A complete cache needs no network."""
 
+    def __init__(self, source: str, config: str = "config.json") -> None:
+        """The other files come from the commit of `config`, since a mirror's idea of `main` can lag."""
+        self._repository = None if Path(source).is_dir() else source
+        self._config = config
+        self.folder = hub_file(source, config).parent if self._repository else Path(source)
+        self._listing: list[str] = []
+        if self._repository:
+            with suppress(hf.errors.CachedRepoTreeNotFoundError):
+                self._read_listing(self._repository)
 
-def checkpoint_folder(source: str, *parts: Sequence[str]) -> Path:
-    """Return the folder of a transformers checkpoint. A complete one on disk needs no network.
-
-    Each of `parts` lists the alternative names of one more file that the checkpoint must have.
-    """
-    if Path(source).is_dir():
-        return _check_checkpoint(Path(source), parts)
-    names = [name for part in parts for name in part]
-    return _download_snapshot(
-        source,
-        lambda folder: _check_checkpoint(Path(folder), parts),
-        allow_patterns=[*_CHECKPOINT, *names],
-        ignore_patterns=[] if any("/" in name for name in names) else ["*/*"],
-    )
-
-
-def checkpoint_part(source: str, part: str, *needed: str) -> Path:
-    """Return a checkpoint's subfolder, with its configs and safetensors. Each `needed` glob must match."""
-
-    def check_complete(checkpoint: str) -> Path:
-        for pattern in needed:
-            if not any(Path(checkpoint, part).glob(pattern)):
-                raise SetupError(f"{Path(checkpoint, part)} has no {pattern}. Download it again.")
-        return Path(checkpoint, part)
-
-    if Path(source).is_dir():
-        return check_complete(source)
-    return _download_snapshot(
-        source, check_complete, allow_patterns=[f"{part}/*.json", f"{part}/*.safetensors"]
-    )
-
-
-def checkpoint_files(source: str, *patterns: str) -> Path:
-    """Return the folder of a checkpoint in a custom layout.
-
-    Each glob must match a file. The first must be the exact name of a small file, which fixes the commit.
-    """
-
-    def check_complete(folder: str) -> Path:
+    def find(self, *patterns: str) -> list[str]:
+        """Return the names of the files, on disk or in the cached listing, that match any of the globs."""
+        names = set()
         for pattern in patterns:
-            if not has_files(Path(folder), pattern):
-                raise SetupError(f"{folder} has no {pattern}. Download it again.")
-        return Path(folder)
+            depth = pattern.count("/")
+            names |= {
+                name for name in self._listing if name.count("/") == depth and fnmatchcase(name, pattern)
+            }
+            on_disk = filter(Path.is_file, self.folder.glob(pattern))
+            names |= {path.relative_to(self.folder).as_posix() for path in on_disk}
+        return sorted(names)
 
-    return (
-        check_complete(source)
-        if Path(source).is_dir()
-        else _download_snapshot(source, check_complete, patterns[0], allow_patterns=patterns)
-    )
+    def require(self, *alternatives: str, advice: str = "Download it again.") -> list[str]:
+        """Return the names that match the first of the globs that matches any."""
+        if names := next(filter(None, map(self.find, alternatives)), None):
+            return names
+        if self.fetch_listing():
+            return self.require(*alternatives, advice=advice)
+        raise SetupError(f"{self.folder} has no {' or '.join(alternatives)}. {advice}")
 
-
-def pipeline_folder(source: str, variant: str | None) -> Path:
-    """Return the folder of a diffusers checkpoint.
-
-    diffusers' own download would also fetch the copies of the weights for other libraries.
-    """
-    if Path(source).is_dir():
-        return Path(source)
-    with explain_load_errors(path := hub_file(source, PIPELINE_INDEX), "a diffusers pipeline"):
-        parts = [
-            part
-            for part, entry in json.loads(path.read_bytes()).items()
-            if isinstance(entry, list) and entry[0]
-        ]
-    # The folder is named after the index's commit, from which the components must also come.
-    folder = path.parent
-
-    def download(patterns: list[str]) -> None:
-        with suppress(OSError, hf.errors.CachedRepoTreeNotFoundError):
-            # Without a cached file listing, any folder would pass as complete.
-            hf.get_cached_repo_tree(source, revision=folder.name)
-            hf.snapshot_download(source, revision=folder.name, allow_patterns=patterns, local_files_only=True)
-            return
-        with _explain_download_errors(source, "the weights"):
-            hf.snapshot_download(source, revision=folder.name, allow_patterns=patterns, tqdm_class=tqdm)
-
-    patterns = [PIPELINE_INDEX, *(f"{part}/{file}" for part in parts for file in SMALL_FILES)]
-    download(patterns)
-    # Only the components that have weights have a config.json.
-    without_weights = [part for part in parts if (folder / part / "config.json").exists()]
-    stems = [f"*model.{variant}", "*model"] if variant else ["*model"]
-    # Each component takes the first of these kinds of file that it has.
-    for stem, suffix in product(stems, ("safetensors", "bin")):
-        files = (f"{stem}.{suffix}", f"{stem}-*-of-?????.{suffix}")
-        download(patterns := patterns + [f"{part}/{file}" for part in without_weights for file in files])
-        if not (
-            without_weights := [part for part in without_weights if not has_files(folder / part, *files)]
-        ):
-            break
-    return folder
-
-
-def has_files(folder: Path, *patterns: str) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in patterns)
-
-
-def _download_snapshot(
-    source: str, check_complete: Callable[[str], Path], config: str = "config.json", **filters: Any
-) -> Path:
-    with suppress(OSError, SetupError):
-        return check_complete(hf.snapshot_download(source, local_files_only=True, **filters))
-    # The other files come from the commit of the config, which may be cached. A mirror's listing can lag.
-    commit = hub_file(source, config).parent.name
-    with _explain_download_errors(source, "the weights"):
-        hf.get_hf_file_metadata(hf.hf_hub_url(source, config))  # This fails at once, as in `hub_file`.
-        log.info("Downloading %s", source)
-        folder = hf.snapshot_download(source, revision=commit, tqdm_class=tqdm, **filters)
-    return check_complete(folder)
-
-
-def weight_files(folder: Path) -> list[Path]:
-    if not (index := folder / f"{_WEIGHTS}.index.json").exists() or (folder / _WEIGHTS).exists():
-        return [folder / _WEIGHTS]
-    with explain_load_errors(index, "an index of weights"):
-        return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-
-
-def _check_checkpoint(folder: Path, parts: Sequence[Sequence[str]]) -> Path:
-    for path in (folder / "config.json", folder / "tokenizer_config.json", *weight_files(folder)):
-        if not path.is_file():
-            raise SetupError(
-                f"{folder} has no {path.name}. Save the model and its tokenizer with save_pretrained."
+    def fetch_listing(self) -> bool:
+        """Download the list of the repository's files unless it is cached, and return whether it is new."""
+        if not self._repository or self._listing:
+            return False
+        with _downloading(self._repository, self._config, "the list of files") as bar:
+            hidden: Any = partial(bar, disable=True)
+            # The client caches the listing only as part of a download.
+            hf.snapshot_download(
+                self._repository,
+                revision=self.folder.name,
+                allow_patterns=self._config,
+                tqdm_class=hidden,
             )
-    for names in (*parts, _VOCABULARIES):
-        if not any((folder / name).is_file() for name in names):
-            raise SetupError(f"{folder} has no {' or '.join(names)}. Download it again.")
-    return folder
+            self._read_listing(self._repository)
+        return bool(self._listing)
+
+    def fetch(self, names: Sequence[str]) -> Path:
+        """Download those of the files that are missing or damaged, and return the checkpoint's folder."""
+        if not (repository := self._repository):
+            return self.folder
+        if missing := [name for name in names if not (self.folder / name).is_file()]:
+            with _downloading(repository, self._config, what := format_list(missing, limit=3)) as bar:
+                log.info("Downloading %s from %s", what, repository)
+                patterns = list(map(glob.escape, missing))
+                hf.snapshot_download(
+                    repository, revision=self.folder.name, allow_patterns=patterns, tqdm_class=bar
+                )
+                for name in missing:
+                    _check_download(repository, self.folder, name)
+        for name in names:
+            _repair(repository, self.folder, name)
+        return self.folder
+
+    def _read_listing(self, repository: str) -> None:
+        self._listing = [file.path for file in hf.get_cached_repo_tree(repository, revision=self.folder.name)]
+
+
+def _cached_snapshot(repository: str, filename: str) -> Path | None:
+    cached = hf.try_to_load_from_cache(repository, filename)
+    return Path(cached).parents[filename.count("/")] if isinstance(cached, str) else None
+
+
+def _repair(repository: str, snapshot: Path, filename: str) -> None:
+    if is_intact(snapshot, filename):
+        return
+    try:
+        _download(repository, filename, replace_at=snapshot.name)
+    except SetupError as error:
+        raise SetupError(f"{snapshot / filename} is damaged. {error}") from None
+    log.warning("%s was damaged, and has been downloaded again.", snapshot / filename)
+
+
+def _download(repository: str, filename: str, replace_at: str | None = None) -> Path:
+    """Download a file, or replace the cached one of the commit `replace_at`."""
+    with _downloading(repository, filename, filename, replace_at) as bar:
+        log.info("Downloading %s from %s", filename, repository)
+        path = hf.hf_hub_download(
+            repository, filename, revision=replace_at, force_download=bool(replace_at), tqdm_class=bar
+        )
+        _check_download(repository, Path(path).parents[filename.count("/")], filename)
+    return Path(path)
+
+
+def _check_download(repository: str, snapshot: Path, filename: str) -> None:
+    etag = None
+    if not (snapshot / filename).is_symlink():  # On a file system without links, the cache keeps no hash.
+        etag = hf.get_hf_file_metadata(hf.hf_hub_url(repository, filename, revision=snapshot.name)).etag
+    if not is_intact(snapshot, filename, etag):
+        raise SetupError(
+            f"The download of {filename} from {repository} does not have the hub's hash. "
+            "Try again, and check any mirror or proxy."
+        )
 
 
 @contextmanager
-def _explain_download_errors(repository: str, what: str) -> Iterator[None]:
-    from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError
+def _downloading(repository: str, probe: str, what: str, revision: str | None = None) -> Iterator[Any]:
+    """Ask the hub about the file `probe`, then run a download, and explain any failure in one line.
+
+    This yields a class of progress bar. The hub's own is hidden without a terminal, as in a container's log,
+    and after a failure it stays open, and prints over the error.
+    """
+    bars = ExitStack()
+
+    class Bar(tqdm):  # type: ignore[misc]
+        def __init__(self, *arguments: Any, **keywords: Any) -> None:
+            super().__init__(*arguments, **keywords)
+            bars.callback(self.close)
 
     try:
-        yield
-    except RemoteEntryNotFoundError:
-        raise NoSuchFileError(f"{repository} has no {what}; check the name.") from None
-    except GatedRepoError:
-        raise SetupError(
+        # This fails at once, whereas a download would log retries for half a minute.
+        hf.get_hf_file_metadata(hf.hf_hub_url(repository, probe, revision=revision))
+        with bars, warnings.catch_warnings():
+            # Some network file systems report no size, and so no free space.
+            has_size = shutil.disk_usage(_cache_disk()).total > 0
+            warnings.filterwarnings("error" if has_size else "ignore", _WILL_NOT_FIT)
+            yield Bar
+    except SetupError:
+        raise
+    except Exception as error:  # The hub's client does not wrap its transport's errors.
+        raise _download_error(error, repository, what) from None
+
+
+def _cache_disk() -> Path:
+    cache = Path(hf.constants.HF_HUB_CACHE).absolute()
+    return next(filter(Path.exists, (cache, *cache.parents)))
+
+
+def _download_error(error: Exception, repository: str, what: str) -> SetupError:
+    if isinstance(error, hf.errors.RemoteEntryNotFoundError):
+        return NoSuchFileError(f"{repository} has no {what}; check the name.")
+    if isinstance(error, hf.errors.GatedRepoError):
+        return SetupError(
             f"{repository} is gated. Accept its terms at https://huggingface.co/{repository}, then set "
             "HF_TOKEN to a token of that account from https://huggingface.co/settings/tokens."
-        ) from None
-    except Exception as error:  # The hub's client does not wrap its transport's errors.
-        cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
-        raise SetupError(
-            f"Cannot download {what} from {repository}; check the name and the network ({cause})."
-        ) from None
+        )
+    failed, cache = f"Cannot download {what} from {repository}", hf.constants.HF_HUB_CACHE
+    cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+    if any(phrase in f"{error} {cause}" for phrase in _DISK_FULL):
+        return SetupError(
+            f"{failed}: the disk of {cache} is full ({cause}). Make room, or set HF_HOME to another disk."
+        )
+    if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS):
+        return SetupError(f"{failed}: {cache} is not writable ({cause}). Set HF_HOME to a folder that is.")
+    return SetupError(f"{failed}; check the name and the network ({cause}).")

@@ -6,6 +6,7 @@ a module named after each stage in place of `adapter`.
 """
 
 import importlib
+import json
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -20,9 +21,10 @@ from pydantic import BaseModel
 
 from omnibus import Client
 from omnibus.errors import SetupError, format_list
-from omnibus_services.hub import PIPELINE_INDEX, NoSuchFileError, cached_file, hub_file
+from omnibus_services.checkpoints import PIPELINE_INDEX
+from omnibus_services.hub import NoSuchFileError, cached_file, hub_file
 from omnibus_services.runtime.service import Service
-from omnibus_services.spec import ModelSpec
+from omnibus_services.spec import ModelSpec, explain_load_errors
 
 TORCH_EXTRA = "the extra `torch`: pip install 'omnibus-serve[torch]'"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -36,7 +38,7 @@ class Family:
     # Sources that match this pattern belong to the family. With None, it has no short name either.
     hub_names: str | None
     marker: str = ""  # This glob matches a file that identifies the family's checkpoints.
-    marker_says: str = ""  # If this pattern is set, the marker file's content must match it too.
+    marker_says: str = ""  # If this pattern is set, the marker is a JSON file whose text matches it.
     torch: bool = False  # The family needs the `torch` extra, and uses a GPU if there is one.
     # A family that is named after an architecture sets its default model's name here.
     default_model: str = ""
@@ -63,7 +65,8 @@ class Family:
 
     def pull(self, spec: ModelSpec) -> None:
         """Do as `fetch` does, on a machine that need not be able to run the model."""
-        importlib.import_module(f"{self.package}.files").fetch(spec)
+        with explain_load_errors(spec.source, f"a model of the {self.name} family"):
+            importlib.import_module(f"{self.package}.files").fetch(spec)
 
     def load(self, spec: ModelSpec, client: Client) -> Service:
         (service,) = self.services(spec, client)
@@ -77,10 +80,13 @@ class Family:
         # costs a quarter. So the spin is short, and the model loads on a thread that then ends.
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
         stage = (spec.stage or self.stages[0]).replace("-", "_")
-        module = importlib.import_module(f"{self.package}.{stage if spec.stage else 'adapter'}")
-        with ThreadPoolExecutor(1) as thread:
-            adapter = thread.submit(module.load, spec).result()
-        created = importlib.import_module(f"omnibus_services.{stage}.stage").create_service(adapter, client)
+        with explain_load_errors(spec.source, f"a model of the {self.name} family"):
+            module = importlib.import_module(f"{self.package}.{stage if spec.stage else 'adapter'}")
+            with ThreadPoolExecutor(1) as thread:
+                adapter = thread.submit(module.load, spec).result()
+            created = importlib.import_module(f"omnibus_services.{stage}.stage").create_service(
+                adapter, client
+            )
         services: list[Service] = created if isinstance(created, list) else [created]
         for service in services if spec.stage else ():
             # This lets any caller tell when a stage is missing.
@@ -271,7 +277,11 @@ def family_of(source: str) -> Family:
 def _match_marker(files: Callable[[str], Iterable[Path]]) -> Family | None:
     for family in (family for family in FAMILIES if family.marker):
         for file in files(family.marker):
-            if not family.marker_says or re.search(family.marker_says.encode(), file.read_bytes()):
+            if not family.marker_says:
+                return family
+            with explain_load_errors(file, "JSON"):
+                json.loads(content := file.read_bytes())  # A file that was cut would pass as an unknown one.
+            if re.search(family.marker_says.encode(), content):
                 return family
     return None
 

@@ -1,8 +1,10 @@
 """Defines the description of a model to load, and the checks and errors of loading it."""
 
 import difflib
+import json
+import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from omnibus.errors import SchemaT, SetupError, format_list, quote_text
+
+_MAX_CAUSE_CHARACTERS = 400
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -52,20 +58,36 @@ def require_cpu(spec: ModelSpec) -> None:
 
 
 @contextmanager
-def explain_load_errors(path: Path, kind: str) -> Iterator[None]:
-    """Turn any error that a library raises while it loads `path` into a one-line `SetupError`."""
+def explain_load_errors(source: Path | str, kind: str) -> Iterator[None]:
+    """Turn any error that is raised while `source` loads into a one-line `SetupError`.
+
+    The registry does this for every family. A family needs it only to name one file among several.
+    """
     try:
         yield
     except SetupError:
         raise
     except Exception as error:
-        cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+        log.debug("%s did not load.", source, exc_info=True)
+        message = f"{error} is missing" if isinstance(error, KeyError) else " ".join(str(error).split())
+        cause = f"{type(error).__name__}: {message}"
+        cause = cause if len(cause) <= _MAX_CAUSE_CHARACTERS else f"{cause[:_MAX_CAUSE_CHARACTERS]}..."
         if is_out_of_memory(error):
             raise SetupError(
-                f"{kind} does not fit its device ({cause}). Lower max_batch, or give it more memory."
+                f"{source} does not fit its device ({cause}). Lower max_batch, or give it more memory."
             ) from None
-        files = f"The files in {path}" if path.is_dir() else f"{path} and the files beside it"
-        raise SetupError(f"{files} do not load as {kind} ({cause}).") from None
+        if isinstance(error, json.JSONDecodeError) and (file := _file_holding(error.doc, Path(source))):
+            source, kind = file, "JSON"
+        raise SetupError(f"{source} does not load as {kind} ({cause}).") from None
+
+
+def _file_holding(text: str, source: Path) -> Path | None:
+    """Find the JSON file in or beside `source` that holds `text`, since the libraries do not name it."""
+    with suppress(OSError):
+        for file in source.parent.glob("*.json") if source.is_file() else source.rglob("*.json"):
+            if file.read_text(errors="replace") == text:
+                return file
+    return None
 
 
 def is_out_of_memory(error: Exception) -> bool:

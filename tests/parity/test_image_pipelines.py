@@ -267,7 +267,7 @@ def test_a_checkpoints_own_code_is_never_run(checkpoints, tmp_path, key):
         (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\nclass Net: pass\n")
     index = json.loads((tmp_path / "model_index.json").read_text()) | {key: ["own", "Net"]}
     (tmp_path / "model_index.json").write_text(json.dumps(index))
-    with pytest.raises(SetupError, match="do not load"):
+    with pytest.raises(SetupError, match="does not load"):
         load_stage(tmp_path)
     assert not (tmp_path / "ran").exists()
 

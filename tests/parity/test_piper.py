@@ -182,5 +182,5 @@ async def test_text_that_would_overflow_espeak_is_spoken_without_a_fault(served,
 def test_a_damaged_voice_is_named(tiny, tmp_path):
     (tmp_path / "cut.onnx").write_bytes(tiny.read_bytes()[:5000])
     shutil.copy(f"{tiny}.json", tmp_path / "cut.onnx.json")
-    with pytest.raises(SetupError, match=r"cut\.onnx and the files beside it do not load"):
+    with pytest.raises(SetupError, match=r"cut\.onnx does not load"):
         adapter.load(ModelSpec("mine", str(tmp_path)))

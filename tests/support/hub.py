@@ -37,7 +37,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
         self.server.asked.add(rest.split("/", 3)[3])
         content = path.read_bytes()
-        return self.reply(200, {"X-Repo-Commit": COMMIT, "ETag": f'"{_digest(content)}"'}, content)
+        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{_digest(content)}"'}
+        return self.reply(200, headers, self.server.in_transit(content))
 
     do_HEAD = do_GET  # noqa: N815
 
@@ -54,7 +55,10 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def _digest(content):
-    return hashlib.sha1(content).hexdigest()
+    """The hub hashes a small file as git does, and a large one as Git LFS does."""
+    if len(content) > 100_000:
+        return hashlib.sha256(content).hexdigest()
+    return hashlib.sha1(b"blob %d\0%b" % (len(content), content)).hexdigest()
 
 
 @contextmanager
@@ -62,7 +66,7 @@ def hub(repositories, cache, token=None):
     """Yield a server, whose `environment` points a process at it with an empty cache and no token."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.repositories, server.token, server.asked = repositories, token, set()
-        server.listed_commit = COMMIT
+        server.listed_commit, server.in_transit = COMMIT, bytes  # A test may damage files in transit.
         address = f"http://127.0.0.1:{server.server_port}"
         server.environment = {
             "HF_ENDPOINT": address,

@@ -21,3 +21,10 @@ def published_file(repository, filename, copy):
         return hub_file(repository, filename)
     except SetupError:
         pytest.skip(f"needs {filename} from {repository}, or a copy at $TEST_DATA/{copy}")
+
+
+def published_copy(copy):
+    """Return a file or folder that cannot be downloaded as it is. Skip the test without it."""
+    if not (COPIES / copy).exists():
+        pytest.skip(f"needs $TEST_DATA/{copy}")
+    return COPIES / copy

@@ -39,7 +39,7 @@ REQUESTS = [request | {"seed": seed} for request, seed in zip(REQUESTS, [42, 0, 
 @cache
 def build_checkpoint(latent_frames=SHORT_FRAMES):
     pipeline = tiny_diffusion.stable_audio()
-    pipeline.transformer.register_to_config(sample_size=latent_frames)
+    pipeline.transformer.register_to_config(sample_size=float(latent_frames))  # It is published as a float.
     return tiny_diffusion.saved(pipeline, make_folder())
 
 

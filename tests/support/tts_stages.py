@@ -23,7 +23,7 @@ from omnibus_services.voices.voice import Voice
 from tests.support.checkpoints.folders import make_folder
 from tests.support.reference_audio import make_reference_audio
 from tests.support.texts import EIGHT
-from tests.support.tts_internals import adapter_of, clear_caches
+from tests.support.tts_internals import adapter_of, clear_caches, graph_runners_of, model_of, runners_of
 
 
 @cache
@@ -79,6 +79,24 @@ def load_on_meta(folder, graphs, **options):
     with patch.object(module, "load_frame_adapter", lambda adapter_class, *_: adapter_class):
         adapter_class = module.load(ModelSpec("model", str(folder)))
     return adapter_class("model", folder, placement, family.options(**options))
+
+
+def step_on_meta(adapter, kind):
+    """Run a prefill, a decode step of three rows and the codec, and return the step's output."""
+    model, (prefill, decode, decoder) = model_of(adapter), runners_of(adapter)
+
+    def repeat(padding, count):
+        return [tensor.repeat_interleave(count, dim=0) for tensor in padding]
+
+    prefill(1, 7, *repeat(model.prefill_padding, 20))
+    rows = decode([0, 2, 3], [5, 300, 7], *repeat(model.decode_padding, 3))
+    assert rows.is_meta
+    if kind.codec_uses_graphs:
+        frames = torch.zeros(3, 2, adapter.codec.frame_width)
+        audio = graph_runners_of(decoder)[2](torch.tensor([0, 1, 3]), torch.tensor([0, 9, 4]), frames)
+        assert audio.is_meta
+        assert audio.shape == (3, 2 * adapter.codec.frame_samples)
+    return rows
 
 
 def voice_fields(kind, voice=0):

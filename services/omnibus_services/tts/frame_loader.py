@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from omnibus_services.engine.loading.device import choose_placement
 from omnibus_services.engine.loading.weights import silence_logging
-from omnibus_services.spec import ModelSpec, explain_load_errors
+from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.frame_adapter import FrameAdapter
 from omnibus_services.tts.frame_options import FrameOptions, ProfileOptions
 from omnibus_services.tts.profiles import Profile, load_profiles
@@ -21,17 +21,16 @@ Adapter = TypeVar("Adapter", bound=FrameAdapter)
 
 
 def load_frame_adapter(
-    kind: Callable[..., Adapter], spec: ModelSpec, folder: Path, options: type[FrameOptions], title: str
+    kind: Callable[..., Adapter], spec: ModelSpec, folder: Path, options: type[FrameOptions]
 ) -> Adapter:
     """Build and warm up an adapter, whose constructor takes a name, a folder, a placement and options."""
     silence_logging(transformers)
-    with explain_load_errors(folder, title):
-        adapter = kind(
-            spec.source,
-            folder,
-            choose_placement(spec, gpu_dtype=torch.bfloat16),
-            options.model_validate(spec.options),
-        )
+    adapter = kind(
+        spec.source,
+        folder,
+        choose_placement(spec, gpu_dtype=torch.bfloat16),
+        options.model_validate(spec.options),
+    )
     adapter.warm_up(Voice(next(iter(adapter.capabilities.supported_speakers), None)))
     return adapter
 

@@ -4,7 +4,6 @@ import inspect
 import math
 from collections.abc import Callable
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from omnibus.protocol.requests.image import ImageRequest
 from omnibus_services.engine.loading.device import check_finite, choose_placement, make_generator
 from omnibus_services.engine.loading.diffusers_loader import load_pipeline
 from omnibus_services.runtime.jobs import Call, Job, Reporting
-from omnibus_services.spec import ModelSpec, explain_load_errors
+from omnibus_services.spec import ModelSpec
 from omnibus_services.vision.files import Options, fetch
 from omnibus_services.vision.limits import Limits
 from omnibus_services.vision.loras import Loras
@@ -143,5 +142,4 @@ def load(spec: ModelSpec) -> ImageAdapter:
     placement = choose_placement(spec, gpu_dtype=torch.bfloat16)
     pipeline = load_pipeline(spec.source, placement, options.variant)
     loras = Loras(pipeline, options.loras, fetch(spec))
-    with explain_load_errors(Path(spec.source), "a text-to-image pipeline"):
-        return ImageAdapter(pipeline, loras, options.max_pixels)
+    return ImageAdapter(pipeline, loras, options.max_pixels)

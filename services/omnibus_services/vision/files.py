@@ -5,7 +5,8 @@ from pathlib import Path
 from pydantic import BaseModel, Field
 
 from omnibus.errors import SetupError
-from omnibus_services.hub import hub_file, pipeline_folder
+from omnibus_services.checkpoints import pipeline_folder
+from omnibus_services.hub import hub_file
 from omnibus_services.spec import ModelSpec
 
 LORA_FILE = "pytorch_lora_weights.safetensors"  # diffusers saves a LoRA under this name.

@@ -127,7 +127,7 @@ def test_a_worker_that_cannot_load_fails_the_start_and_leaves_nothing(tmp_path):
         "serve", ".", "--port", ports[0], "--nats-port", ports[1], "--data-dir", "d", cwd=tmp_path
     )
     assert result.returncode == 1
-    assert "do not load as a Piper voice" in result.stderr
+    assert "does not load as a Piper voice" in result.stderr
     assert "Traceback" not in result.stderr
     for port in ports:
         socket.create_server(("127.0.0.1", port)).close()

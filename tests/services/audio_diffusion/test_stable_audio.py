@@ -186,7 +186,7 @@ def test_a_missing_tensor_or_a_cut_file_stops_the_start(checkpoint, tmp_path, fi
     with pytest.raises(SetupError, match=f"lacks the tensors {name}"):
         load_stage(tmp_path)
     (tmp_path / file).write_bytes((checkpoint / file).read_bytes()[:5000])
-    with pytest.raises(SetupError, match="do not load"):
+    with pytest.raises(SetupError, match="does not load"):
         load_stage(tmp_path)
 
 

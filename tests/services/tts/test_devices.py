@@ -8,13 +8,14 @@ from tests.support.families import VOICED_NETWORKS, Codec, each_kind, having
 from tests.support.hardware import each_device
 from tests.support.speaking import synthesize
 from tests.support.texts import EIGHT
-from tests.support.tts_internals import adapter_of, generate_mels, graph_runners_of, model_of, runners_of
+from tests.support.tts_internals import adapter_of, generate_mels, model_of
 from tests.support.tts_stages import (
     build_utterance,
     fresh_stage,
     load_on_meta,
     load_stage,
     short_request,
+    step_on_meta,
     tiny_checkpoint,
 )
 
@@ -54,26 +55,16 @@ async def test_in_bfloat16_the_prefill_and_the_codec_stay_near_float32(kind, dev
 @each_kind(VOICED_NETWORKS)
 def test_no_graphed_pass_syncs_with_the_host(kind):
     adapter = load_on_meta(tiny_checkpoint(kind), True, max_batch=4, max_context=512, cache_megabytes=100)
-    model, (prefill, decode, decoder) = model_of(adapter), runners_of(adapter)
-
-    def repeat(padding, count):
-        return [tensor.repeat_interleave(count, dim=0) for tensor in padding]
-
-    prefill(1, 7, *repeat(model.prefill_padding, 20))
-    rows = decode([0, 2, 3], [5, 300, 7], *repeat(model.decode_padding, 3))
-    assert rows.is_meta
-    assert rows.shape == (3, 1 + kind.step_width)
-    if kind.codec_uses_graphs:
-        frames = torch.zeros(3, 2, adapter.codec.frame_width)
-        audio = graph_runners_of(decoder)[2](torch.tensor([0, 1, 3]), torch.tensor([0, 9, 4]), frames)
-        assert audio.is_meta
-        assert audio.shape == (3, 2 * adapter.codec.frame_samples)
+    assert step_on_meta(adapter, kind).shape == (3, 1 + kind.step_width)
 
 
 @each_kind(having("billions"))
 def test_a_checkpoint_of_the_published_size_loads_strictly(monkeypatch, tmp_path, kind):
-    tensors = hollow_out_checkpoints(monkeypatch)
+    files = hollow_out_checkpoints(monkeypatch)
     adapter = load_on_meta(kind.build(tmp_path, size="real"), graphs=False, cache_megabytes=1e4)
-    assert round(sum(tensor.numel() for _, tensor in tensors) / 1e9, 1) == kind.billions
+    assert (
+        round(sum(tensor.numel() for file in files.values() for tensor in file.values()) / 1e9, 1)
+        == kind.billions
+    )
     assert adapter.engine.sample_rate == kind.sample_rate
     assert adapter.capabilities.codec_frame_rate == kind.frame_rate

@@ -3,10 +3,7 @@
 import numpy as np
 import pytest
 
-from omnibus_services.tts.voxcpm2.files import Options
-from omnibus_services.tts.voxcpm2.network import VoxCPM2Network
-from tests.support.checkpoints import voxcpm2
-from tests.support.checkpoints.layouts import billions, empty_weights, save_profiles
+from tests.support.checkpoints.layouts import save_profiles
 from tests.support.families import BY_NAME
 from tests.support.reference_audio import make_reference_audio
 from tests.support.speaking import alike, expect_refusal, synthesize
@@ -97,11 +94,3 @@ async def test_a_runaway_is_cut_at_that_limit_or_the_callers_and_says_so(max_new
 
 async def test_a_speech_that_ends_by_itself_says_so():
     assert (await synthesize(fresh_stage(KIND), input="Good day.", seed=1)).end.finish_reason == "stop"
-
-
-def test_it_builds_at_the_published_size(monkeypatch):
-    config = voxcpm2.config_of("2b")
-    shapes = voxcpm2.network_shapes(config)
-    VoxCPM2Network(config, weights := empty_weights(monkeypatch, shapes), Options())
-    weights.check_all_taken()
-    assert billions(shapes) == 2.29

@@ -170,13 +170,20 @@ def billions(shapes):
 
 
 def hollow_out_checkpoints(monkeypatch):
-    """Make checkpoints hold only names and shapes. Returns a list that collects the tensors that are read."""
-    read = []
+    """Make checkpoints hold only names and shapes. Returns the tensors of each file that is read."""
+    read = {}
 
     def readers(path):
-        read.extend((saved := torch.load(io.BytesIO(path.read_bytes()))).items())
-        return {name: partial(tensor.to, "meta") for name, tensor in saved.items()}
+        saved = torch.load(io.BytesIO(path.read_bytes()))
+        read[path] = saved.get("state_dict", saved)
+        return {name: tensor.clone for name, tensor in read[path].items()}
 
+    def zeros_under(weights, prefix):
+        """A library's own loader copies a state dict's values."""
+        return {name: torch.zeros(tensor.shape) for name, tensor in under(weights, prefix).items()}
+
+    under = Weights.under
+    monkeypatch.setattr(Weights, "under", zeros_under)
     monkeypatch.setitem(globals(), "drawn", lambda _, shape: torch.empty(shape, device="meta"))
     monkeypatch.setitem(globals(), "save_file", lambda weights, path, *_: torch.save(weights, path))
     monkeypatch.setattr("omnibus_services.engine.loading.weights._readers", readers)

@@ -36,6 +36,8 @@ warnings.filterwarnings("ignore", ".*weight_norm` is deprecated")  # Only diffus
 
 class StableAudioAdapter:
     def __init__(self, pipeline: Any, placement: Placement, max_batch: int) -> None:
+        # The published config has this as 1024.0.
+        pipeline.transformer.register_to_config(sample_size=int(pipeline.transformer.config.sample_size))
         vae, config = pipeline.vae, pipeline.transformer.config
         self._pipeline = pipeline
         self._placement = placement

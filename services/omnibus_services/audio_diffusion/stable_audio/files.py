@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, Field
 
-from omnibus_services.hub import pipeline_folder
+from omnibus_services.checkpoints import pipeline_folder
 from omnibus_services.spec import ModelSpec
 
 REPOSITORY = "stabilityai/stable-audio-open-1.0"

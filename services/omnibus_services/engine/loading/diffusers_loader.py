@@ -9,24 +9,27 @@ import transformers
 from torch import nn
 
 from omnibus.errors import SetupError
+from omnibus_services.checkpoints import PIPELINE_INDEX, has_files, pipeline_folder
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.weights import load_network, silence_logging
-from omnibus_services.hub import PIPELINE_INDEX, has_files, pipeline_folder
-from omnibus_services.spec import explain_load_errors
 
 
 def load_pipeline(source: str, placement: Placement, variant: str | None) -> Any:
     """Load the pipeline class that the index names. `source` is a folder or a hub id."""
     silence_logging(diffusers, transformers)
     folder = pipeline_folder(source, variant)
-    with explain_load_errors(folder / PIPELINE_INDEX, "a diffusers pipeline"):
-        index = json.loads((folder / PIPELINE_INDEX).read_bytes())
-        networks = {
-            name: load_network(network, folder / name, placement, _variant_in(folder / name, variant))
-            for name, entry in index.items()
-            if (network := _network_class(entry))
-        }
-        pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, trust_remote_code=False, **networks)
+    index = json.loads((folder / PIPELINE_INDEX).read_bytes())
+    networks = {
+        name: load_network(network, folder / name, placement, _variant_in(folder / name, variant))
+        for name, entry in index.items()
+        if (network := _network_class(entry))
+    }
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, trust_remote_code=False, **networks)
+    for name, component in pipeline.components.items():
+        # Without its files, transformers makes a tokenizer that drops every word.
+        files = getattr(component, "vocab_files_names", {}).values()
+        if files and not has_files(folder / name, "tokenizer.json", *files):
+            raise SetupError(f"{folder / name} has no {' or '.join(files)}. Download it again.")
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
 

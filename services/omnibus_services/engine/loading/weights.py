@@ -13,9 +13,10 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from omnibus.errors import SetupError, format_list
+from omnibus_services.checkpoints import weight_files
 from omnibus_services.engine.layers.linear import Linear, linear
 from omnibus_services.engine.loading.device import Placement
-from omnibus_services.hub import weight_files
+from omnibus_services.spec import explain_load_errors
 
 
 class Weights:
@@ -32,7 +33,8 @@ class Weights:
             self._readers = {name: tensor.clone for name, tensor in tensors.items()}
         else:
             for path in weight_files(source) if source.is_dir() else [source]:
-                self._readers |= _readers(path)
+                with explain_load_errors(path, "weights"):
+                    self._readers |= _readers(path)
         self._unused = set(self._readers)
 
     def __contains__(self, name: str) -> bool:
@@ -134,13 +136,29 @@ def _read(path: Path, name: str) -> Tensor:
 
 def load_network(network: Any, folder: Path, placement: Placement, variant: str | None = None) -> Any:
     """Load strictly. transformers and diffusers would only warn of a missing tensor and leave it random."""
-    model, report = network.from_pretrained(
-        folder, dtype=placement.dtype, variant=variant, output_loading_info=True
-    )
+    if not (folder / "config.json").is_file():  # transformers would use the class's default sizes.
+        raise SetupError(f"{folder} has no config.json. Download it again.")
+    with explain_load_errors(folder, network.__name__):
+        model, report = network.from_pretrained(
+            folder,
+            dtype=placement.dtype,
+            variant=variant,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+    check_shapes(report, folder)
     if report["missing_keys"]:
         raise _missing_tensors_error(folder, report["missing_keys"])
     placed: nn.Module = model.to(placement.device).eval().requires_grad_(False)
     return placed
+
+
+def check_shapes(report: Mapping[str, Any], source: Path | str) -> None:
+    """Check a report made with `ignore_mismatched_sizes`, since transformers' own error names no tensor."""
+    if names := [name for name, *_ in report["mismatched_keys"]]:
+        raise SetupError(
+            f"{source} has tensors of other shapes than its config gives: {format_list(names, limit=3)}."
+        )
 
 
 def silence_logging(*libraries: Any) -> None:

@@ -11,6 +11,7 @@ import torch
 
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.weights import Weights
+from omnibus_services.spec import explain_load_errors
 
 # The reference implementation has these defaults for keys that a config omits.
 _DEFAULTS = {"causal": True, "use_tanh_at_final": True, "finetune": False, "sampling_rate": 24_000}
@@ -24,7 +25,7 @@ class TorchServeArchive:
 
 
 def read_archive(path: Path, placement: Placement) -> TorchServeArchive:
-    with zipfile.ZipFile(path) as archive:
+    with explain_load_errors(path, "a TorchServe archive"), zipfile.ZipFile(path) as archive:
         member = json.loads(archive.read("MAR-INF/MANIFEST.json"))["model"]["serializedFile"]
         saved = torch.load(io.BytesIO(archive.read(member)), map_location="cpu", weights_only=True)
         config = _DEFAULTS | json.loads(archive.read("config.json"))

@@ -15,7 +15,7 @@ from omnibus_services.omni.hyperclovax.files import CLONING, FIXED_VOICES, fetch
 from omnibus_services.omni.hyperclovax.prompt import LANGUAGES
 from omnibus_services.omni.hyperclovax.speaker_encoder import EcapaSpeakerEncoder
 from omnibus_services.runtime.jobs import Batched, Call, run_calls
-from omnibus_services.spec import ModelSpec, explain_load_errors
+from omnibus_services.spec import ModelSpec
 from omnibus_services.voices.voice import TTSCapabilities, Voice
 
 _DEFAULT_VOICE = "fkms"
@@ -72,10 +72,9 @@ def _decode(vocoder: BigVGAN, chunks: list[_UnitChunk]) -> list[Samples]:
 def load(spec: ModelSpec) -> HyperClovaxAudioDecoder:
     torch.backends.cudnn.allow_tf32 = False  # TF32's rounding would differ from chunk to chunk.
     folder, placement = fetch(spec), choose_placement(spec, gpu_dtype=torch.float32)
-    with explain_load_errors(folder / FIXED_VOICES, "HyperCLOVAX's audio decoder"):
-        decoder = HyperClovaxAudioDecoder(
-            spec.source, *(read_archive(folder / name, placement) for name in (FIXED_VOICES, CLONING))
-        )
+    decoder = HyperClovaxAudioDecoder(
+        spec.source, *(read_archive(folder / name, placement) for name in (FIXED_VOICES, CLONING))
+    )
     voice = Voice(decoder.capabilities.supported_speakers[0])
     warm_up = decoder.chunk_call(voice, [0] * (SHORT_CHUNK + decoder.lookahead(voice)), 0, SHORT_CHUNK)
     run_calls([warm_up], lambda _: None)

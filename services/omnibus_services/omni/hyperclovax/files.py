@@ -3,12 +3,13 @@
 from pathlib import Path
 
 from omnibus.errors import SetupError
-from omnibus_services.hub import checkpoint_file, checkpoint_folder, checkpoint_part
+from omnibus_services.checkpoints import checkpoint_file, checkpoint_files, checkpoint_folder
 from omnibus_services.spec import ModelSpec
 from omnibus_services.thinker.options import ThinkerOptions
 
 REPOSITORY = "naver-hyperclovax/HyperCLOVAX-SEED-Omni-8B"
 FIXED_VOICES, CLONING = "NCCosybigvganDecoder.mar", "NCZSCosybigvganDecoder.mar"
+_VISION = "decoder/vision"
 
 Options = ThinkerOptions
 
@@ -20,8 +21,10 @@ def fetch(spec: ModelSpec) -> Path:
         case "pipeline":
             return Path()
         case "image-decoder":
-            weights = (f"{part}/*.safetensors" for part in ("transformer", "token_embedder", "vae"))
-            return checkpoint_part(source, "decoder/vision", "scheduler/*.json", *weights)
+            needed = [f"{_VISION}/{part}/*.safetensors" for part in ("transformer", "token_embedder", "vae")]
+            optional = [f"{_VISION}/transformer2/*.safetensors", f"{_VISION}/*/*.json"]
+            scheduler = f"{_VISION}/scheduler/*.json"
+            return checkpoint_files(source, scheduler, *needed, optional=optional) / _VISION
         case "audio-decoder":
             for name in (FIXED_VOICES, CLONING):
                 if not (archive := checkpoint_file(source, f"decoder/audio/{name}")).is_file():

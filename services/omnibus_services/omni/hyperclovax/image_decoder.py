@@ -28,7 +28,7 @@ from omnibus_services.omni.hyperclovax.aspect_ratios import GRID, SIZES
 from omnibus_services.omni.hyperclovax.files import fetch
 from omnibus_services.omni.hyperclovax.flux import FluxTransformer
 from omnibus_services.runtime.jobs import Call, run_inline_for_result
-from omnibus_services.spec import ModelSpec, explain_load_errors
+from omnibus_services.spec import ModelSpec
 
 DEFAULT_STEPS, DEFAULT_GUIDANCE_SCALE = 50, 0.75
 _VAE_SCALE_FACTOR = 8
@@ -117,8 +117,7 @@ def load(spec: ModelSpec) -> HyperClovaxImageDecoder:
     silence_logging(diffusers)
     # Packed weights are faster for a few rows, and here there are thousands.
     folder, placement = fetch(spec), replace(choose_placement(spec, gpu_dtype=torch.bfloat16), packed=False)
-    with explain_load_errors(folder / "transformer" / "config.json", "HyperCLOVAX's vision decoder"):
-        decoder = HyperClovaxImageDecoder(folder, placement)
+    decoder = HyperClovaxImageDecoder(folder, placement)
     if len(decoder.flows) < 2:
         log.warning("%s has no transformer2, so guidance_scale does nothing.", folder)
     run_inline_for_result(

@@ -43,7 +43,7 @@ from omnibus_services.omni.hyperclovax.routing import TRANSCRIPT_TAG, OmniOutput
 from omnibus_services.omni.hyperclovax.vision_encoder import ImageInputs, VisionEncoder
 from omnibus_services.omni.hyperclovax.vocabulary import OmniVocabulary
 from omnibus_services.runtime.jobs import Call, Job
-from omnibus_services.spec import ModelSpec, explain_load_errors
+from omnibus_services.spec import ModelSpec
 from omnibus_services.thinker.chat_model import ChatModel, build_engine
 from omnibus_services.thinker.output_parser import THINK_TAG, TOOL_CALL_TAG
 
@@ -208,9 +208,8 @@ def _reference_audio(request: ChatRequest) -> bytes | None:
 def load(spec: ModelSpec) -> HyperClovaxThinker:
     silence_logging(transformers)
     options, folder = Options.model_validate(spec.options), fetch(spec)
-    with explain_load_errors(folder / "config.json", "HyperCLOVAX-SEED-Omni"):
-        thinker = HyperClovaxThinker(
-            folder, Weights(folder, choose_placement(spec, gpu_dtype=torch.bfloat16)), options
-        )
+    thinker = HyperClovaxThinker(
+        folder, Weights(folder, choose_placement(spec, gpu_dtype=torch.bfloat16)), options
+    )
     thinker.warm_up()
     return thinker

@@ -5,7 +5,7 @@ import transformers
 
 from omnibus_services.engine.loading.device import choose_placement
 from omnibus_services.engine.loading.weights import Weights, silence_logging
-from omnibus_services.spec import ModelSpec, explain_load_errors
+from omnibus_services.spec import ModelSpec
 from omnibus_services.thinker.chat_model import ChatModel, build_engine
 from omnibus_services.thinker.llama.files import Options, fetch
 
@@ -13,12 +13,9 @@ from omnibus_services.thinker.llama.files import Options, fetch
 def load(spec: ModelSpec) -> ChatModel:
     silence_logging(transformers)
     options, folder = Options.model_validate(spec.options), fetch(spec)
-    with explain_load_errors(folder / "config.json", "a chat model"):
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        engine = build_engine(
-            config, Weights(folder, choose_placement(spec, gpu_dtype=torch.bfloat16)), options
-        )
-        model = ChatModel(folder, config, tokenizer, engine, options)
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    engine = build_engine(config, Weights(folder, choose_placement(spec, gpu_dtype=torch.bfloat16)), options)
+    model = ChatModel(folder, config, tokenizer, engine, options)
     model.warm_up()
     return model

@@ -22,7 +22,7 @@ from omnibus_services.engine.loading.weights import load_network, silence_loggin
 from omnibus_services.engine.sampling import SamplingParams
 from omnibus_services.media.vad import SAMPLE_RATE, leading_silence, may_contain_speech, trim_silence
 from omnibus_services.runtime.jobs import Call, Job, Wait
-from omnibus_services.spec import ModelSpec, explain_load_errors
+from omnibus_services.spec import ModelSpec
 from omnibus_services.text.languages import language_code
 from omnibus_services.transcriber.chunker import AudioChunker
 from omnibus_services.transcriber.whisper.decoding import Hypothesis, WindowDecoder
@@ -178,9 +178,8 @@ def load(spec: ModelSpec) -> WhisperAdapter:
     silence_logging(transformers)
     slots = Options.model_validate(spec.options).max_batch
     placement, folder = choose_placement(spec, gpu_dtype=torch.float16), fetch(spec)
-    with explain_load_errors(folder / "config.json", "Whisper"):
-        model = load_network(transformers.WhisperForConditionalGeneration, folder, placement)
-        processor = transformers.WhisperProcessor.from_pretrained(folder, trust_remote_code=False)
-        decoder = WindowDecoder(model, processor.feature_extractor, placement, slots)
+    model = load_network(transformers.WhisperForConditionalGeneration, folder, placement)
+    processor = transformers.WhisperProcessor.from_pretrained(folder, trust_remote_code=False)
+    decoder = WindowDecoder(model, processor.feature_extractor, placement, slots)
     decoder.encode(0, np.zeros(SAMPLE_RATE, np.float32))  # This warms the model up.
     return WhisperAdapter(decoder, processor.tokenizer, slots)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from omnibus_services.hub import checkpoint_folder
+from omnibus_services.checkpoints import checkpoint_folder
 from omnibus_services.spec import ModelSpec
 
 REPOSITORY = "openai/whisper-base"

@@ -111,4 +111,4 @@ def _drop_long_silence(rows: list[CodecFrame]) -> list[CodecFrame]:
 
 
 def load(spec: ModelSpec) -> CosyVoice3:
-    return load_frame_adapter(CosyVoice3, spec, fetch(spec), Options, "CosyVoice3")
+    return load_frame_adapter(CosyVoice3, spec, fetch(spec), Options)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from omnibus_services.hub import checkpoint_files
+from omnibus_services.checkpoints import checkpoint_files
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.frame_options import FrameOptions
 
@@ -21,11 +21,11 @@ def fetch(spec: ModelSpec) -> Path:
     )
     return checkpoint_files(
         source,
-        "cosyvoice3.yaml",
         *backbone,
         "llm.pt",
         "flow.pt",
         "hift.pt",
         "campplus.onnx",
         SPEECH_TOKENIZER,
+        config="cosyvoice3.yaml",
     )

@@ -105,4 +105,4 @@ class FishSpeech(CloningAdapter):
 
 
 def load(spec: ModelSpec) -> FishSpeech:
-    return load_frame_adapter(FishSpeech, spec, fetch(spec), Options, "Fish Speech S2")
+    return load_frame_adapter(FishSpeech, spec, fetch(spec), Options)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from omnibus_services.hub import checkpoint_folder
+from omnibus_services.checkpoints import checkpoint_folder
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.frame_options import ProfileOptions
 

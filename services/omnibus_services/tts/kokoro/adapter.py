@@ -16,7 +16,7 @@ from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus.text import find_break
 from omnibus_services.engine.loading.onnx_session import open_session
 from omnibus_services.runtime.jobs import Call, Job, Listener
-from omnibus_services.spec import ModelSpec, explain_load_errors
+from omnibus_services.spec import ModelSpec
 from omnibus_services.text.languages import language_code
 from omnibus_services.text.phonemizer import Phonemizer
 from omnibus_services.tts.adapter import TTSAdapter, usable_cores
@@ -141,6 +141,4 @@ def _next_piece(phonemes: str, limit: int) -> str:
 
 
 def load(spec: ModelSpec) -> KokoroAdapter:
-    files = fetch(spec)
-    with explain_load_errors(files.graph, "Kokoro"):
-        return KokoroAdapter(files, Options.model_validate(spec.options))
+    return KokoroAdapter(fetch(spec), Options.model_validate(spec.options))

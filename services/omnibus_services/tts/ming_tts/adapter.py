@@ -172,4 +172,4 @@ def _build_caption(instructions: str | None) -> str:
 
 
 def load(spec: ModelSpec) -> MingTTS:
-    return load_frame_adapter(MingTTS, spec, fetch(spec), Options, "Ming-TTS")
+    return load_frame_adapter(MingTTS, spec, fetch(spec), Options)

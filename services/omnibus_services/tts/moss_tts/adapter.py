@@ -107,4 +107,4 @@ class MossTTS(CloningAdapter):
 
 
 def load(spec: ModelSpec) -> MossTTS:
-    return load_frame_adapter(MossTTS, spec, fetch(spec), Options, "MOSS-TTS")
+    return load_frame_adapter(MossTTS, spec, fetch(spec), Options)

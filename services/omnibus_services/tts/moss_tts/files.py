@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from omnibus.errors import SetupError
-from omnibus_services.hub import checkpoint_file, checkpoint_files, checkpoint_folder
-from omnibus_services.spec import ModelSpec, explain_load_errors
+from omnibus_services.checkpoints import checkpoint_file, checkpoint_folder, network_folder
+from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.frame_options import ProfileOptions
 
 REPOSITORY = "OpenMOSS-Team/MOSS-TTS-v1.5"
@@ -19,8 +19,7 @@ class Options(ProfileOptions):
 
 def fetch(spec: ModelSpec) -> Path:
     source = REPOSITORY if spec.source == "moss-tts" else spec.source
-    with explain_load_errors(path := checkpoint_file(source, "config.json"), "MOSS-TTS"):
-        config = json.loads(path.read_bytes())
+    config = json.loads(checkpoint_file(source, "config.json").read_bytes())
     if config.get("local_num_layers"):
         raise SetupError(
             "The first local transformer is not served. Serve OpenMOSS-Team/MOSS-TTS-Local-Transformer-v1.5."
@@ -37,4 +36,4 @@ def is_local(config: dict[str, Any]) -> bool:
 def codec_folder(checkpoint: Path, config: dict[str, Any], options: Options) -> Path:
     bundled = checkpoint / "audio_tokenizer"
     own = str(bundled) if bundled.is_dir() else f"{_CODEC}-v2" if is_local(config) else _CODEC
-    return checkpoint_files(options.codec or own, "config.json", "model*.safetensors*")
+    return network_folder(options.codec or own)

@@ -147,7 +147,7 @@ class Qwen3TTS(FrameAdapter):
 
 
 def load(spec: ModelSpec) -> Qwen3TTS:
-    return load_frame_adapter(Qwen3TTS, spec, fetch(spec), Options, "Qwen3-TTS")
+    return load_frame_adapter(Qwen3TTS, spec, fetch(spec), Options)
 
 
 def _suggest_checkpoint(task: str | None) -> str:

@@ -18,7 +18,7 @@ from omnibus.errors import SetupError, format_list
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.codec.streaming import CodecState
 from omnibus_services.engine.layers.features import log_mel_spectrogram
-from omnibus_services.engine.loading.weights import Weights
+from omnibus_services.engine.loading.weights import Weights, check_shapes
 from omnibus_services.runtime.jobs import Call
 from omnibus_services.tts.profiles import Profile, validate_tensor
 from omnibus_services.tts.qwen3_tts.codec import Qwen3CodecDecoder
@@ -116,7 +116,9 @@ def _load_mimi(sizes: dict[str, Any], weights: Weights) -> Any:
         state_dict=weights.under("encoder."),
         dtype=torch.float32,
         output_loading_info=True,
+        ignore_mismatched_sizes=True,
     )
+    check_shapes(report, "The codec's encoder")
     # Later versions of transformers keep all of these under the first prefix.
     unused = ("decoder.", "decoder_transformer.", "upsample.")
     if missing := [name for name in report["missing_keys"] if not name.startswith(unused)]:

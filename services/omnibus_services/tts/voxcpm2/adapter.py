@@ -153,4 +153,4 @@ class VoxCPM2(FrameAdapter):
 
 
 def load(spec: ModelSpec) -> VoxCPM2:
-    return load_frame_adapter(VoxCPM2, spec, fetch(spec), Options, "VoxCPM2")
+    return load_frame_adapter(VoxCPM2, spec, fetch(spec), Options)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import Field
 
-from omnibus_services.hub import checkpoint_folder
+from omnibus_services.checkpoints import checkpoint_folder
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.frame_options import ProfileOptions
 

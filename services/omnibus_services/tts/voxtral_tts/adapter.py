@@ -112,4 +112,4 @@ class VoxtralTTS(FrameAdapter):
 
 
 def load(spec: ModelSpec) -> VoxtralTTS:
-    return load_frame_adapter(VoxtralTTS, spec, fetch(spec), Options, "Voxtral TTS")
+    return load_frame_adapter(VoxtralTTS, spec, fetch(spec), Options)

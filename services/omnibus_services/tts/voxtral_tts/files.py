@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from omnibus_services.hub import checkpoint_files
+from omnibus_services.checkpoints import checkpoint_files
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.frame_options import FrameOptions
 
@@ -14,4 +14,4 @@ Options = FrameOptions
 
 def fetch(spec: ModelSpec) -> Path:
     source = REPOSITORY if spec.source == "voxtral-tts" else spec.source
-    return checkpoint_files(source, "params.json", "tekken.json", WEIGHTS, "voice_embedding/*.pt")
+    return checkpoint_files(source, "tekken.json", WEIGHTS, "voice_embedding/*.pt", config="params.json")

@@ -79,4 +79,4 @@ class HiggsV2(HiggsAdapter):
 
 
 def load(spec: ModelSpec) -> HiggsV2:
-    return load_frame_adapter(HiggsV2, spec, fetch(spec), Options, "Higgs Audio v2")
+    return load_frame_adapter(HiggsV2, spec, fetch(spec), Options)

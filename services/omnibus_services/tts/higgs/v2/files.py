@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from omnibus_services.hub import checkpoint_folder, checkpoint_part
+from omnibus_services.checkpoints import checkpoint_folder, network_folder
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.frame_options import ProfileOptions
 
@@ -24,4 +24,4 @@ def fetch(spec: ModelSpec) -> Path:
 def codec_folder(checkpoint: Path, options: Options) -> Path:
     source = str(checkpoint) if (checkpoint / CODEC_FOLDER).is_dir() else options.codec
     is_bare = Path(source).is_dir() and not Path(source, CODEC_FOLDER).is_dir()
-    return checkpoint_part(source, "" if is_bare else CODEC_FOLDER, "model.safetensors")
+    return network_folder(source, "" if is_bare else CODEC_FOLDER)

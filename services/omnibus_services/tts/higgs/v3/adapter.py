@@ -71,4 +71,4 @@ class HiggsV3(HiggsAdapter):
 
 
 def load(spec: ModelSpec) -> HiggsV3:
-    return load_frame_adapter(HiggsV3, spec, fetch(spec), Options, "Higgs Audio v3")
+    return load_frame_adapter(HiggsV3, spec, fetch(spec), Options)
