@@ -83,6 +83,7 @@ services:
   assistant: # This chains whisper, smollm2 and piper into one chat model.
     <<: *worker
     command: [worker, assistant, --stack, default]
+    depends_on: [whisper, smollm2, piper] # Compose then stops them only once the chats have finished.
 
   # Each of these is added by its profile: docker compose --profile kokoro up
 
@@ -140,6 +141,7 @@ services:
     <<: *worker
     profiles: [hyperclovax]
     command: [worker, hyperclovax, --stack, hyperclovax, --stage, pipeline]
+    depends_on: [hyperclovax-thinker, hyperclovax-image-decoder, hyperclovax-audio-decoder]
 
   hyperclovax-thinker:
     <<: *gpu-worker

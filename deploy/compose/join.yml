@@ -11,3 +11,8 @@ services:
     profiles: [head]
   voices:
     profiles: [head]
+  # A pipeline's stages may run on other machines.
+  assistant:
+    depends_on: !reset []
+  hyperclovax:
+    depends_on: !reset []

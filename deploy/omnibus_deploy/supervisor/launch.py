@@ -132,12 +132,12 @@ def _lock_data_dir(data_dir: Path) -> None:
 
 def _build_commands(
     stack: Stack, models: dict[str, tuple[Family, ModelSpec]], stack_file: Path, config: ServeConfig
-) -> dict[str, list[str]]:
+) -> list[dict[str, list[str]]]:
+    """Return the named commands of each tier. A tier calls those after it, so it has to stop before them."""
     omnibus, stack_flag = [sys.executable, "-P", "-m", "omnibus_deploy"], ["--stack", str(stack_file)]
-    commands = {
-        "gateway": [*omnibus, "gateway", *stack_flag, "--host", config.host, "--port", str(config.port)]
-    }
-    commands["voices service"] = [*omnibus, "worker", VOICES]
+    gateway = [*omnibus, "gateway", *stack_flag, "--host", config.host, "--port", str(config.port)]
+    pipelines: dict[str, list[str]] = {}
+    workers = {"voices service": [*omnibus, "worker", VOICES]}
     gpu_workers = {
         label: spec.device
         for label, (family, spec) in models.items()
@@ -146,7 +146,8 @@ def _build_commands(
     assigned = assign_gpus(gpu_workers, probe_gpu_memory()) if None in gpu_workers.values() else {}
     for label, (_, spec) in models.items():
         device = spec.device or assigned.get(label)
-        commands[label] = [
+        tier = pipelines if spec.stage == "pipeline" else workers
+        tier[label] = [
             *omnibus,
             "worker",
             spec.name,
@@ -156,8 +157,8 @@ def _build_commands(
         ]
     for name, entry in stack.pipelines.items():
         for replica in range(entry.replicas):
-            commands[worker_label(name, replica, entry.replicas)] = [*omnibus, "worker", name, *stack_flag]
-    return commands
+            pipelines[worker_label(name, replica, entry.replicas)] = [*omnibus, "worker", name, *stack_flag]
+    return [{"gateway": gateway}, pipelines, workers]
 
 
 async def _supervise(
@@ -165,7 +166,7 @@ async def _supervise(
     config: ServeConfig,
     client: Client,
     broker_command: list[str] | None,
-    commands: dict[str, list[str]],
+    commands: list[dict[str, list[str]]],
 ) -> None:
     # The stack file now holds our settings. The URL may hold a password, so it stays off the command line.
     environment = {key: value for key, value in os.environ.items() if not key.startswith("OMNIBUS_")}
@@ -185,11 +186,14 @@ async def _supervise(
         allowed_media_domains=",".join(config.policy.media_domains),
         allowed_local_media_path=config.policy.media_folder,
     )
-    servers = [
-        supervisor.start(name, command, variables=access if name == "gateway" else {})
-        for name, command in commands.items()
+    tiers = [
+        [
+            supervisor.start(name, command, variables=access if name == "gateway" else {})
+            for name, command in tier.items()
+        ]
+        for tier in commands
     ]
-    children = [*brokers, *servers]
+    children = [*brokers, *(child for tier in tiers for child in tier)]
 
     current_task = asyncio.current_task()
     assert current_task
@@ -206,10 +210,10 @@ async def _supervise(
     except asyncio.CancelledError:
         log.info("Stopping once the requests under way have finished. Ctrl-C again stops at once.")
         announcer.cancel()
-        with suppress(TimeoutError, asyncio.CancelledError):
-            async with asyncio.timeout(_STOP_SECONDS):
-                await supervisor.stop(servers)
-                await supervisor.stop(brokers)
+        with suppress(asyncio.CancelledError):
+            for tier in (*tiers, brokers):
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(supervisor.stop(tier), _STOP_SECONDS)
     finally:
         announcer.cancel()
         for child in children:
