@@ -54,6 +54,8 @@ def error_response(request: Request[Any, Any, Any], exception: Exception) -> Res
         status, headers = exception.status_code, dict(exception.headers or {})
     if status in (429, 503):
         headers["Retry-After"] = "1"
+    elif error.code == "worker_lost_twice":
+        headers["X-Should-Retry"] = "false"  # OpenAI's clients would otherwise send it twice more.
     elif status == 401:
         headers["WWW-Authenticate"] = "Bearer"
     return Response(ErrorBody(error=error_detail(error, status)), status_code=status, headers=headers)

@@ -20,6 +20,7 @@ HTTP_STATUS = {
     "cancelled": 499,
     "internal": 500,
     "worker_lost": 502,
+    "worker_lost_twice": 502,
     "no_worker": 503,
     "broker_unavailable": 503,
 }

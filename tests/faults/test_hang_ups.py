@@ -51,7 +51,7 @@ CALLERS = {
 
 
 async def fill_the_slots(bare):
-    calls = [await bare.call("tts.piper", {"input": "One. Two. Three.", "window": 1}) for _ in range(2)]
+    calls = [await bare.call("tts.piper", {"input": "occupy"}) for _ in range(2)]
     await bare.load_becomes(2, 0)
     return calls
 

@@ -45,7 +45,7 @@ async def test_a_late_failure_never_ends_like_a_whole_reply(piper_site, http, sp
 
 
 async def test_more_requests_than_the_queue_holds_get_a_429(speak, bare):
-    running = [await bare.call("tts.piper", {"input": "One. Two.", "window": 1}) for _ in range(2)]
+    running = [await bare.call("tts.piper", {"input": "occupy"}) for _ in range(2)]
     held = [asyncio.create_task(speak(SHORT)) for _ in range(4)]
     await bare.load_becomes(2, 4)
     refused = await speak(SHORT)
@@ -76,7 +76,7 @@ async def test_a_reader_that_stalls_for_20_s_loses_nothing_and_blocks_no_other(p
         used = worker.cpu_seconds
         await asyncio.sleep(4)
         assert worker.cpu_seconds - used < 0.3
-        assert await bare.load() == (1, 0)
+        assert await bare.counts("running", "queued", "paused") == (0, 0, 1)
         assert worker.megabytes - before[0] < 30
         assert gateway.megabytes - before[1] < 15
         async for chunk in chunks:

@@ -62,7 +62,7 @@ def load_parts(folder, placement=EAGER):
 class Generator:
     def __init__(self, folder, placement=EAGER, slots=6):
         self.engine = LLMEngine(*load_parts(folder, placement), placement, slots, context=512)
-        self.scheduler = Scheduler(max_running=slots)
+        self.scheduler = Scheduler(cache_slots=slots)
         self.reused = []
 
     async def __call__(self, prompt, allowed=None, new=NEW_TOKENS, **sampling):

@@ -48,11 +48,19 @@ class Publisher:
         await self.connection.publish(f"omnibus.run.{target}", packed, inbox)
         return Call(self.connection, subscription)
 
-    async def load(self):
-        """Return the running and queued jobs of the broker's one worker."""
+    async def counts(self, *keys):
+        """Return figures from the load of the broker's one worker."""
         reply = await self.connection.request("$SRV.INFO.omnibus", timeout=5)
         load = json.loads(json.loads(reply.data)["metadata"]["load"])
-        return load["running"], load["queued"]
+        return tuple(load[key] for key in keys)
+
+    async def load(self):
+        return await self.counts("running", "queued")
+
+    async def paused_becomes(self, paused, seconds=30):
+        async with asyncio.timeout(seconds):
+            while await self.counts("paused") != (paused,):
+                await asyncio.sleep(0.02)
 
     async def load_becomes(self, running, queued, seconds=30):
         async with asyncio.timeout(seconds):

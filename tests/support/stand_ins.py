@@ -5,7 +5,12 @@ import asyncio
 import gc
 import hashlib
 import logging
+import os
+import re
+import signal
+import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +19,8 @@ import uvloop
 from omnibus import Audio, Client, End, Image, Text
 from omnibus.protocol import wire
 from omnibus_deploy import logs
-from omnibus_services.runtime.jobs import Batched, Call
+from omnibus_services.runtime import admission, health, watchdog
+from omnibus_services.runtime.jobs import Batched, Call, Wait
 from omnibus_services.runtime.worker import Worker
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.adapter import TTSAdapter
@@ -24,17 +30,34 @@ from omnibus_services.voices.voice import TTSCapabilities
 RATE = 16_000
 WORD = (0.5 * np.sin(2 * np.pi * 400 * np.arange(RATE // 4) / RATE)).astype(np.float32)
 PCM = np.rint(WORD * 32767).astype("<i2").tobytes()
+FOR_EVER = Wait(lambda: asyncio.Event().wait())
+
+
+def spin():
+    while True:
+        time.sleep(0.001)
+
+
+FAULTS = {
+    "crash": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "block": threading.Event().wait,
+    "spin": spin,
+    "freeze": lambda: re.fullmatch("(a+)+", "a" * 60 + "b"),
+}
 
 
 class Tone(TTSAdapter):
     """Speaks each word as a quarter of a second of 400 Hz.
 
     The word `slow` takes 0.2 s, `hold` blocks while `hold_file` exists, `fail` raises, and `runaway` is cut.
+    After `occupy`, the job keeps its admission slot for ever and leaves the device free. `crash` kills the
+    worker. `block`, `spin` and `freeze` never return: they use no CPU, use it, and hold the GIL.
     """
 
     capabilities = TTSCapabilities(("plain", "Nova"), ("en",), codec_frame_rate=4)
     max_jobs = 64
     hold_file = None
+    hang_file = None  # Once this exists, every word blocks.
 
     def language(self, request, voice):
         return "xx"  # In an unknown language, a number stays one word.
@@ -46,6 +69,7 @@ class Tone(TTSAdapter):
         def sound(word):
             if word.endswith("fail"):
                 raise ZeroDivisionError(word)
+            FAULTS.get("block" if self.hang_file and self.hang_file.exists() else word, lambda: None)()
             if word == "slow":
                 logging.warning("slow word")
                 time.sleep(0.2)
@@ -60,6 +84,8 @@ class Tone(TTSAdapter):
             cut |= "runaway" in (*text.split(), request.instructions)
             for word in text.split():
                 yield Audio(samples=(yield Call(alone, word)), sample_rate=RATE)
+                if word == "occupy":
+                    yield FOR_EVER
         yield End(finish_reason="length" if cut else "stop")
 
 
@@ -166,18 +192,23 @@ def noise(shape, dtype):
 
 
 def faulty_piper():
-    """Load real Piper, with a phonemizer that raises on the word `fail`."""
+    """Load real Piper, with a phonemizer that raises on the word `fail`. `occupy` is as for `Tone`."""
     from omnibus_services.text.phonemizer import Phonemizer
     from omnibus_services.tts.piper import adapter
 
-    real = Phonemizer.phonemize
+    real, real_speak = Phonemizer.phonemize, adapter.PiperAdapter.speak
 
     def phonemize(self, config, text):
         if "fail" in text.lower():
             raise ZeroDivisionError
         return real(self, config, text)
 
-    Phonemizer.phonemize = phonemize
+    def speak(self, request, *others):
+        if request.input == "occupy":
+            yield FOR_EVER
+        yield from real_speak(self, request, *others)
+
+    Phonemizer.phonemize, adapter.PiperAdapter.speak = phonemize, speak
     return adapter.load(ModelSpec("piper", "piper"))
 
 
@@ -200,11 +231,22 @@ if __name__ == "__main__":
     parser.add_argument("--max-jobs", type=int)
     parser.add_argument("--max-queue", type=int)
     parser.add_argument("--stall-seconds", type=float, default=wire.STALL_SECONDS)
+    parser.add_argument("--hang-seconds", type=float)
+    parser.add_argument("--hang-file", type=Path, help="its suffix is replaced by the process id")
+    parser.add_argument("--suspended-bytes", type=int, default=admission.MAX_SUSPENDED_BYTES)
+    parser.add_argument("--health-file", type=Path)
+    parser.add_argument("--voice", action="append", default=[], help="one more voice for `tone`")
     parser.add_argument("--log-format", type=logs.LogFormat, default="text")
     flags = parser.parse_args()
     logs.set_up(flags.log_format)
     wire.STALL_SECONDS = flags.stall_seconds
+    admission.MAX_SUSPENDED_BYTES = flags.suspended_bytes
+    if flags.hang_seconds:
+        watchdog.BLOCKED_SECONDS, Tone.max_call_seconds = flags.hang_seconds, 2 * flags.hang_seconds
+        health.FROZEN_SECONDS = health.TOUCH_SECONDS + 2 * flags.hang_seconds
     Tone.hold_file = flags.hold_file
+    Tone.hang_file = flags.hang_file and flags.hang_file.with_suffix(f".{os.getpid()}")
+    Tone.capabilities = replace(Tone.capabilities, supported_speakers=("plain", "Nova", *flags.voice))
     client = Client(flags.nats, flags.namespace)
     made = models[flags.kind]()
     services = [
@@ -212,4 +254,4 @@ if __name__ == "__main__":
         for model in (made if isinstance(made, list) else [made])
     ]
     gc.freeze()
-    uvloop.run(Worker(client, services, flags.max_jobs, flags.max_queue).run())
+    uvloop.run(Worker(client, services, flags.max_jobs, flags.max_queue).run(flags.health_file))

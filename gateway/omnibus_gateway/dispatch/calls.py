@@ -12,6 +12,7 @@ from omnibus.audio import EncodedAudio, Encoding, record
 from omnibus.errors import invalid_field
 from omnibus.formats import AudioFormat
 from omnibus.protocol.kinds import Kind
+from omnibus.protocol.retries import is_retry
 from omnibus.transport.stream import prepend_frames
 from omnibus_gateway.dispatch.catalog import Catalog
 from omnibus_gateway.dispatch.whole_replies import limit_audio
@@ -83,7 +84,11 @@ class Workers:
         except OmnibusError as error:
             if error.code != "worker_lost" or not await self._catalog.has_worker(call.kind, call.model):
                 raise
-        return await attempt()
+        token = is_retry.set(True)
+        try:
+            return await attempt()
+        finally:
+            is_retry.reset(token)
 
     async def call_voices(self, operation: Literal["list", "add", "remove"], **fields: Any) -> dict[str, Any]:
         try:

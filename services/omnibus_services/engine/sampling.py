@@ -7,6 +7,7 @@ can use the slot's state, but most speech networks call `sample` directly and so
 
 import hashlib
 import secrets
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -59,11 +60,16 @@ class Sampler:
         self._has_bias_or_mask = allocate_pool(placement, num_slots + 1, dtype=torch.bool)
         self._can_sync = placement.can_sync
 
-    def begin(self, slot: int, params: SamplingParams, prompt: Sequence[int] = ()) -> None:
+    def begin(
+        self, slot: int, params: SamplingParams, prompt: Sequence[int] = (), output: Sequence[int] = ()
+    ) -> None:
+        """Reset the slot. `output` holds the tokens so far of a sequence that was preempted."""
         for pool in (self._bias, self._output_counts, self._in_prompt, self._banned):
             pool[slot] = 0
         self._bias[slot, list(params.logit_bias)] = self._bias.new_tensor(list(params.logit_bias.values()))
         self._in_prompt[slot, list(prompt)] = True
+        counts = Counter(output)
+        self._output_counts[slot, list(counts)] = self._output_counts.new_tensor(list(counts.values()))
         self._has_bias_or_mask[slot] = bool(params.logit_bias)
 
     def restrict(self, slot: int, allowed: Tensor | None) -> None:

@@ -63,14 +63,15 @@ def decode_mono_chunks(file: bytes, field: str, rate: int) -> Iterator[Samples]:
                 )
 
 
-def is_longer_than(file: bytes, field: str, seconds: float) -> bool:
-    """Add up the packets' durations without decoding them, since a header can be wrong. This blocks."""
+def measure_seconds(file: bytes, field: str, limit: float) -> float:
+    """Add up the packets' durations, since a header can be wrong, and stop past `limit`. This blocks."""
     with open_container(file, field, [*MEDIA_TYPES, *_EXTRA_DEMUXERS]) as container:
         time_base_seconds = float(container.streams.audio[0].time_base or 0)
-        return any(
-            ticks * time_base_seconds > seconds
-            for ticks in accumulate(packet.duration or 0 for packet in container.demux(audio=0))
-        )
+        seconds = 0.0
+        for ticks in accumulate(packet.duration or 0 for packet in container.demux(audio=0)):
+            if (seconds := ticks * time_base_seconds) > limit:
+                break
+        return seconds
 
 
 def decode_mono(file: bytes, field: str, rate: int, seconds: float) -> Samples:

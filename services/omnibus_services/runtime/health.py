@@ -1,6 +1,7 @@
 """Implements the liveness check of a worker, which has no port and so touches a file periodically."""
 
 import asyncio
+import faulthandler
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -8,12 +9,16 @@ from pathlib import Path
 from omnibus.errors import SetupError
 
 TOUCH_SECONDS = 2
+# A call that never releases the GIL freezes the event loop. Docker restarts only a process that has ended, so
+# a thread in C ends it after this long.
+FROZEN_SECONDS = 30
 
 
 @asynccontextmanager
 async def heartbeat_file(file: Path | None) -> AsyncIterator[None]:
     async def keep_touching() -> None:
         while file:
+            faulthandler.dump_traceback_later(FROZEN_SECONDS, exit=True)
             await asyncio.sleep(TOUCH_SECONDS)
             with suppress(OSError):
                 await asyncio.to_thread(file.touch)
@@ -28,3 +33,4 @@ async def heartbeat_file(file: Path | None) -> AsyncIterator[None]:
         yield
     finally:
         task.cancel()
+        faulthandler.cancel_dump_traceback_later()

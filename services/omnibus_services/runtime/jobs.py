@@ -4,6 +4,7 @@ A job is a plain generator. It yields a `Call` to run work on a device thread, a
 the event loop, and frames for its caller, the last of which is an `End`.
 """
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable, Generator, Hashable, Sequence
 from dataclasses import dataclass
@@ -47,10 +48,17 @@ class Call:
 
 @dataclass(frozen=True)
 class Wait:
-    """Await something on the event loop, while the device serves other jobs."""
+    """Await something on the event loop, while the device serves other jobs.
+
+    Another job may take this one's slot of the KV cache meanwhile, so a job must hold none while it waits.
+    """
 
     on: Callable[[], Awaitable[Any]]
 
+
+# A job yields this between segments, to let a waiting job have a slot of the KV cache. The yield of a frame
+# returns True when the job should do so as soon as it can.
+YIELD_SLOT = Wait(lambda: asyncio.sleep(0))
 
 Job = Generator[Call | Wait | Frame, Any, None]
 

@@ -6,7 +6,7 @@ It sends numbered frames and receives control messages.
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractContextManager, asynccontextmanager, suppress
 from typing import Any
 
 from nats.aio.msg import Msg
@@ -27,7 +27,7 @@ from omnibus.protocol.frames import (
 )
 from omnibus.protocol.subjects import is_inbox
 from omnibus.transport.broker import Broker, is_no_responders
-from omnibus_services.runtime.tickets import CLAIM
+from omnibus_services.runtime.handover import CLAIM
 
 # This is twice as often as the protocol promises, since a heartbeat also detects a caller that has gone.
 HEARTBEAT_SECONDS = 0.5
@@ -47,13 +47,17 @@ class ReplyChannel:
         control: str,
         stop: Callable[[OmnibusError], None],
         hand_over: Callable[[str], Awaitable[None]],
+        idle: Callable[[], AbstractContextManager[None]],
     ) -> None:
+        """`idle` surrounds each wait for the caller's credit or input."""
         self.window: int | None = None
         self._broker = broker
         self._inbox = inbox
         self._control = control
         self._stop = stop
         self._hand_over = hand_over
+        self._idle = idle
+        self.received_bytes = 0
         self._frames_sent = 0
         self._sent_bytes = 0
         self._sent_at = time.monotonic()
@@ -63,7 +67,6 @@ class ReplyChannel:
         self._parts: asyncio.Queue[Part] = asyncio.Queue()
         self._inputs: asyncio.Queue[Input] = asyncio.Queue()
         self._received = {"part": 0, "input": 0}
-        self._received_bytes = 0
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
@@ -98,7 +101,8 @@ class ReplyChannel:
             while self.window is not None and self._frames_sent - self._frames_consumed >= self.window:
                 self._credited.clear()
                 async with wire.stall_timeout("took no output"):
-                    await self._credited.wait()
+                    with self._idle():
+                        await self._credited.wait()
             await self._send_numbered(fields)
 
     async def fail(self, error: OmnibusError, stage: str) -> None:
@@ -119,7 +123,8 @@ class ReplyChannel:
 
     async def next_input(self) -> Input:
         async with wire.stall_timeout("sent no input"):
-            return await self._inputs.get()
+            with self._idle():
+                return await self._inputs.get()
 
     async def _send_numbered(self, fields: dict[str, Any]) -> None:
         packed = wire.pack(fields | {"seq": self._frames_sent})
@@ -148,11 +153,11 @@ class ReplyChannel:
             self._stop(OmnibusError("cancelled", "The caller has gone."))
         else:
             try:
-                self._handle_message(wire.unpack(message.data), len(message.data))
+                await self._handle_message(wire.unpack(message.data), len(message.data))
             except OmnibusError as error:
                 self._stop(error)
 
-    def _handle_message(self, fields: dict[str, Any], size: int) -> None:
+    async def _handle_message(self, fields: dict[str, Any], size: int) -> None:
         schema = CONTROLS.get(str(fields.get("type")))
         non_null = {key: value for key, value in fields.items() if value is not None}
         match validate_fields(schema, non_null) if schema else None:
@@ -164,6 +169,7 @@ class ReplyChannel:
             case Part() as part:
                 self._check_and_count(part, len(part.data))
                 self._parts.put_nowait(part)
+                await self._publish(wire.pack(wire.as_map(Heartbeat(parts=part.seq + 1))))
             case Input() as more:
                 self._check_and_count(more, size)
                 self._inputs.put_nowait(more)
@@ -172,8 +178,8 @@ class ReplyChannel:
         if message.seq != (expected := self._received[message.type]):
             raise invalid_field("seq", f"Expected {message.type} {expected}, but got {message.seq}.")
         self._received[message.type] += 1
-        self._received_bytes += size
-        if self._received_bytes > wire.MAX_REQUEST_BYTES:
+        self.received_bytes += size
+        if self.received_bytes > wire.MAX_REQUEST_BYTES:
             raise wire.too_large()
 
 

@@ -4,8 +4,8 @@ import asyncio
 import threading
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable
-from contextlib import aclosing, nullcontext
 from contextvars import Context, copy_context
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,6 +16,8 @@ from omnibus.protocol.frames import Audio, End, Frame
 from omnibus_services.runtime.jobs import Batched, Call, Job, Listener, Wait, run_calls
 from omnibus_services.runtime.metrics import batch_sizes
 from omnibus_services.runtime.service import Frames
+from omnibus_services.runtime.watchdog import WatchedCall, watch_call
+from omnibus_services.runtime.workload import Workload, current_workload
 
 # A new stream starts when every playing stream has this much audio buffered. A model that starts faster may
 # set a lower value.
@@ -26,6 +28,15 @@ MAX_START_DELAY_SECONDS = 3.0
 OFFLINE_DEADLINE_SECONDS = 0.25
 # A job pauses at this many unsent frames. With a limit of one, it would lose its turn at every frame.
 MAX_UNSENT = 2
+# Each further job of a caller makes all of its jobs due this much later, so callers share the device.
+FAIR_SHARE_SECONDS = 0.25
+# Long work yields to short work, but for no longer than this, or than three of its own calls.
+MAX_YIELD_SECONDS = 3.0
+# A long stream does not yield until it has played this much, by when it has had time to build a buffer.
+STARTING_SECONDS = 2.0
+# A call that shows no progress for this long has hung. A large model on a CPU can take minutes.
+MAX_CALL_SECONDS = 600.0
+_POLL_SECONDS = 0.05
 
 Step = Callable[[], Call | Wait | Frame]
 
@@ -40,6 +51,7 @@ class _Task:
     outbox: asyncio.Queue[Frame | Wait | Exception | None] = field(default_factory=asyncio.Queue)
     # The job runs in the request's context, for its log and its metrics.
     context: Context = field(default_factory=copy_context)
+    workload: Workload = field(default_factory=lambda: current_workload.get() or Workload())
     closed: asyncio.Event = field(default_factory=asyncio.Event)
     pending: Step | Call | None = None  # A device thread does this next. It is None during a `Wait`.
     on_device: bool = False
@@ -48,22 +60,22 @@ class _Task:
     unsent: int = 0
     cancelled: bool = False
     has_run_batched: bool = False
+    holds_slot: bool = False
+    audio_seconds: float = 0.0
 
     @property
     def awaits_first_audio(self) -> bool:
         return self.listener is not None and self.listener.underrun_at is None
 
     @property
-    def runnable(self) -> bool:
-        return not self.on_device and (self.cancelled or (bool(self.pending) and self.unsent < MAX_UNSENT))
+    def yields_to_short(self) -> bool:
+        return self.workload.is_long and not 0 < self.audio_seconds < STARTING_SECONDS
 
     @property
     def call(self) -> Call | None:
         return self.pending if isinstance(self.pending, Call) and not self.cancelled else None
 
     def deadline(self, now: float, headroom: float) -> float:
-        if self.call is None:
-            return 0.0  # Advancing a generator is quick, and lets the job end or join a batch.
         if self.listener is None:
             return self.due_at
         if self.listener.underrun_at is None:
@@ -76,14 +88,21 @@ class _Task:
 
 class Scheduler:
     def __init__(
-        self, threads: int = 1, max_running: int | None = None, headroom: float = HEADROOM_SECONDS
+        self,
+        threads: int = 1,
+        cache_slots: int | None = None,
+        headroom: float = HEADROOM_SECONDS,
+        max_call_seconds: float = MAX_CALL_SECONDS,
     ) -> None:
         """Start the device threads.
 
-        `max_running` is how many jobs the model has memory for. Further jobs wait in order before they start.
+        `cache_slots` is how many jobs the model has memory for. Further jobs wait in order for a slot.
         """
         self._headroom = headroom
-        self._running_limit = asyncio.Semaphore(max_running) if max_running else nullcontext()
+        self._max_call_seconds = max_call_seconds
+        self._free_slots = asyncio.Semaphore(cache_slots) if cache_slots else None
+        self._jobs_without_slot = 0
+        self._long_work_due_at = 0.0
         self._tasks: list[_Task] = []  # The order of arrival breaks ties.
         self._changed = threading.Condition()
         for number in range(threads):
@@ -91,14 +110,8 @@ class Scheduler:
 
     async def run(self, job: Job, listener: Listener | None = None) -> Frames:
         """Yield a job's frames. The job runs only while they are consumed, and is closed with this."""
-        async with (
-            self._running_limit,
-            aclosing(self._run(_Task(job, listener, asyncio.get_running_loop()))) as frames,
-        ):
-            async for frame in frames:
-                yield frame
-
-    async def _run(self, task: _Task) -> Frames:
+        task = _Task(job, listener, asyncio.get_running_loop())
+        await self._take_slot(task)
         with self._changed:
             self._tasks.append(task)
         try:
@@ -107,7 +120,9 @@ class Scheduler:
                 if isinstance(item, Exception):
                     raise item
                 if isinstance(item, Wait):
-                    self._resume(task, await item.on())
+                    value = await item.on()
+                    await self._take_slot(task)
+                    self._resume(task, value)
                     continue
                 yield item
                 with self._changed:
@@ -121,6 +136,39 @@ class Scheduler:
                 self._changed.notify()
             await task.closed.wait()
 
+    async def _take_slot(self, task: _Task) -> None:
+        if self._free_slots:
+            with self._changed:
+                self._jobs_without_slot += (must_wait := self._free_slots.locked())
+                self._changed.notify()
+            try:
+                task.holds_slot = await self._free_slots.acquire()
+            finally:
+                self._jobs_without_slot -= must_wait
+
+    def _free_slot(self, task: _Task) -> None:
+        if self._free_slots and task.holds_slot:
+            task.holds_slot = False
+            task.loop.call_soon_threadsafe(self._free_slots.release)
+
+    def _must_free_slot(self, task: _Task) -> bool:
+        return task.workload.suspended and self._jobs_without_slot > 0
+
+    def _is_runnable(self, task: _Task) -> bool:
+        """A suspended job whose slot is needed runs on to its next `Wait`, and its frames are buffered."""
+        can_go_on = task.pending is not None and (task.unsent < MAX_UNSENT or self._must_free_slot(task))
+        return not task.on_device and (task.cancelled or can_go_on)
+
+    def _urgency(self, task: _Task, now: float, jobs_by_caller: Counter[str]) -> tuple[int, float]:
+        """Return the job's rank, and its deadline within that rank. The lowest runs first."""
+        if task.call is None:
+            return 0, 0.0  # Advancing a generator is quick, and lets the job end or join a batch.
+        deadline = task.deadline(now, self._headroom)
+        if task.listener and deadline > now + self._headroom:
+            return 4, deadline
+        rank = 2 if not task.yields_to_short else 1 if now >= self._long_work_due_at else 3
+        return rank, deadline + FAIR_SHARE_SECONDS * jobs_by_caller[task.workload.caller]
+
     def _resume(self, task: _Task, value: Any) -> None:
         with self._changed:
             task.pending = partial(task.job.send, value)
@@ -130,14 +178,22 @@ class Scheduler:
 
     def _device_loop(self) -> None:
         while True:
-            self._step_batch(self._schedule())
+            batch = self._schedule()
+            with watch_call(self._max_call_seconds) as watched:
+                self._step_batch(batch, watched)
+            del batch  # The thread may now wait for hours, and would keep the last request in memory.
 
     def _schedule(self) -> list[_Task]:
         """Pick the job with the earliest deadline, and the jobs that can share its batch."""
         with self._changed:
-            runnable = self._changed.wait_for(lambda: [task for task in self._tasks if task.runnable])
+            while not (runnable := list(filter(self._is_runnable, self._tasks))):
+                # Nothing signals that admission control has suspended a job.
+                self._changed.wait(_POLL_SECONDS if self._jobs_without_slot else None)
             now = time.monotonic()
-            runnable.sort(key=lambda task: task.deadline(now, self._headroom))
+            jobs_by_caller = Counter(
+                task.workload.caller for task in self._tasks if not task.workload.suspended
+            )
+            runnable.sort(key=lambda task: self._urgency(task, now, jobs_by_caller))
             batch = runnable[:1]
             if batch[0].call and batch[0].awaits_first_audio and batch[0].has_run_batched:
                 # This stream needs several decode steps before any audio, as with a delay pattern. Prefill
@@ -157,19 +213,23 @@ class Scheduler:
                     task.has_run_batched = True
             for task in batch:
                 task.on_device = True
+                if task.yields_to_short and task.call:
+                    self._long_work_due_at = now + MAX_YIELD_SECONDS
             if len(batch) < len(runnable):
                 self._changed.notify()
             return batch
 
-    def _step_batch(self, batch: list[_Task]) -> None:
+    def _step_batch(self, batch: list[_Task], watched: WatchedCall) -> None:
         if task_calls := [(task, call) for task in batch if (call := task.call)]:
             if isinstance(task_calls[0][1].operation, Batched) and (
                 sizes := batch[0].context.get(batch_sizes)
             ):
                 sizes.observe(len(task_calls))
             started = time.monotonic()
-            outcomes = _run_batch([call for _, call in task_calls], partial(self._report, batch[0]))
+            outcomes = _run_batch([call for _, call in task_calls], partial(self._report, batch[0], watched))
             now = time.monotonic()
+            if batch[0].yields_to_short:
+                self._long_work_due_at = now + max(MAX_YIELD_SECONDS, 3 * (now - started))
             for (task, _), outcome in zip(task_calls, outcomes, strict=True):
                 task.due_at = now + max(OFFLINE_DEADLINE_SECONDS, now - started)
                 task.pending = partial(
@@ -178,7 +238,8 @@ class Scheduler:
         for task in batch:
             self._advance(task)
 
-    def _report(self, task: _Task, frame: Frame) -> None:
+    def _report(self, task: _Task, watched: WatchedCall, frame: Frame) -> None:
+        watched.seconds = 0
         with self._changed:
             if task.cancelled:
                 raise OmnibusError("cancelled", "The request was cancelled.")
@@ -202,18 +263,22 @@ class Scheduler:
             task.on_device = False
             if item is None or isinstance(item, End):
                 self._tasks.remove(task)
+                self._free_slot(task)
                 task.post(item)
                 task.post(None)
+                task.pending = None
                 task.loop.call_soon_threadsafe(task.closed.set)
             elif isinstance(item, Call):
                 task.pending = item
             elif isinstance(item, Wait):
                 task.pending = None
+                self._free_slot(task)
                 task.post(item)
             else:
                 if isinstance(item, Audio) and task.listener:
                     task.listener.add_audio(item.seconds)
-                task.pending = partial(task.job.send, None)
+                    task.audio_seconds += item.seconds
+                task.pending = lambda: task.job.send(self._must_free_slot(task))
                 task.unsent += 1
                 task.post(item)
 

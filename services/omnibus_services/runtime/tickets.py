@@ -13,15 +13,13 @@ from contextlib import suppress
 from nats.aio.msg import Msg
 from nats.js import JetStreamContext, api
 from nats.js.errors import NotFoundError
-from pydantic import BaseModel, Field, NonNegativeFloat
 
 from nats import errors
 from omnibus.client import Client
-from omnibus.errors import OmnibusError, validate_fields
-from omnibus.protocol import wire
-from omnibus.protocol.request_ids import PATTERN, new_request_id
-from omnibus.protocol.subjects import is_inbox, is_job_subject
+from omnibus.errors import OmnibusError
+from omnibus.protocol.subjects import is_job_subject
 from omnibus_services.runtime.admission import Admission, AdmissionSlot
+from omnibus_services.runtime.handover import CLAIM, IncomingRequest, read_handover
 
 _PULL_SECONDS = 3  # A pull that the broker has lost is renewed after this long.
 _RETRY_SECONDS = 1
@@ -30,20 +28,6 @@ _CLAIM_SECONDS = 0.05
 _FAILURES = (errors.Error, TimeoutError, OmnibusError)
 
 log = logging.getLogger(__name__)
-
-
-CLAIM = wire.pack({"type": "claim"})
-
-
-class IncomingRequest(BaseModel):
-    """Holds a request as it reaches a worker, from its caller or from the replica where it waited."""
-
-    request: bytes
-    inbox: str
-    control: str  # The control subject moves with the request, so the caller notices nothing.
-    # An id in the request itself takes precedence.
-    request_id: str = Field(default_factory=new_request_id, pattern=PATTERN)
-    waited: NonNegativeFloat | None = None  # This is in seconds, and is set only if the request has moved.
 
 
 class TicketQueue:
@@ -180,15 +164,10 @@ class TicketQueue:
                 self._admission.leave(unused)
 
     async def _on_claim_reply(self, message: Msg) -> None:
-        """Serve the request that was handed over, even if it comes late.
-
-        An empty reply is the other worker's refusal, or the broker's 503.
-        """
+        """Serve the request that was handed over, even if it comes late."""
         self._claim_answered.set()
-        with suppress(OmnibusError):
-            incoming = validate_fields(IncomingRequest, wire.unpack(message.data))
-            if is_inbox(incoming.inbox) and is_job_subject(self._namespace, incoming.control):
-                slot = AdmissionSlot(incoming.control)
-                if self._reserved and self._reserved.control == incoming.control:
-                    slot, self._reserved = self._reserved, None
-                self._serve(incoming, slot)
+        if incoming := read_handover(self._namespace, message):
+            slot = AdmissionSlot(incoming.control)
+            if self._reserved and self._reserved.control == incoming.control:
+                slot, self._reserved = self._reserved, None
+            self._serve(incoming, slot)

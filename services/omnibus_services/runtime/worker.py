@@ -1,12 +1,14 @@
 """A worker joins the broker, serves requests, and drains them before it stops."""
 
 import asyncio
+import faulthandler
 import logging
 import secrets
 import signal
 import socket
 import time
 from collections.abc import Collection
+from contextlib import suppress
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -23,13 +25,18 @@ from omnibus.protocol.subjects import is_inbox, metrics_subject, new_job_subject
 from omnibus.protocol.wire import DRAIN_SECONDS
 from omnibus_services.runtime.admission import Admission, AdmissionSlot
 from omnibus_services.runtime.discovery import advertise
+from omnibus_services.runtime.handover import IncomingRequest
 from omnibus_services.runtime.health import heartbeat_file
 from omnibus_services.runtime.metrics import REGISTRY, StageMetrics
+from omnibus_services.runtime.replicas import Replicas
 from omnibus_services.runtime.service import Service
 from omnibus_services.runtime.session import Endpoint, Session
-from omnibus_services.runtime.tickets import IncomingRequest, TicketQueue
+from omnibus_services.runtime.tickets import TicketQueue
+from omnibus_services.runtime.watchdog import wait_for_hang
 
 DEFAULT_MAX_QUEUE = 64
+_CLEAN_UP_SECONDS = 0.5  # An abandoned job has this long to return from its call.
+_EXIT_SECONDS = 10
 
 log = logging.getLogger(__name__)
 
@@ -57,8 +64,6 @@ class Worker:
                 run_subject(client.namespace, service.stage, name),
                 StageMetrics(name, service.stage),
             )
-            tickets = TicketQueue(client, subject, self._admission, partial(self._serve, subject))
-            self._endpoints[subject] = Endpoint(self._broker, service, self._admission, tickets, metrics)
             card = Card(
                 id=secrets.token_hex(8),
                 worker=self._id,
@@ -72,13 +77,24 @@ class Worker:
                 record=metrics.stats,
             )
             self._cards.append(card)
+            serve = partial(self._serve, subject)
+            self._endpoints[subject] = Endpoint(
+                self._broker,
+                service,
+                self._admission,
+                TicketQueue(client, subject, self._admission, serve),
+                Replicas(client, card, self._admission, serve),
+                metrics,
+            )
         self._sessions: dict[asyncio.Task[None], Session] = {}
         self._stopping = asyncio.Event()
+        self._abandoned = asyncio.Event()  # The worker stops without finishing its requests.
 
     async def run(self, health_file: Path | None = None) -> None:
         """Serve until SIGTERM or SIGINT, then finish the accepted requests. A second signal aborts them."""
         await self._broker.connect_when_up()
         self._broker.on_outage = self._on_outage
+        watchdog = asyncio.create_task(self._stop_if_hung())
         try:
             await self._check_subject_conflicts()
             for number in (signal.SIGTERM, signal.SIGINT):
@@ -86,13 +102,25 @@ class Worker:
             async with heartbeat_file(health_file):
                 await self._serve_until_stopped()
         finally:
+            watchdog.cancel()
             await self._broker.close()
+        if watchdog.done() and not watchdog.cancelled():
+            faulthandler.dump_traceback_later(_EXIT_SECONDS, exit=True)  # The call may block a normal exit.
+            raise SetupError(f"{watchdog.result()} The worker has stopped, so that a new one can replace it.")
+
+    async def _stop_if_hung(self) -> str:
+        problem = await wait_for_hang()
+        faulthandler.dump_traceback()  # This shows where the call is, and none of its data.
+        self._stopping.set()
+        self._abandoned.set()
+        return problem
 
     async def _serve_until_stopped(self) -> None:
         namespace = self._client.namespace
         requests, discovery = [], []
         await self._broker.subscribe(metrics_subject(namespace), self._send_metrics)
         for card in self._cards:
+            await self._endpoints[card.subject].replicas.start()
             requests.append(await self._broker.subscribe(card.subject, self._on_request, queue=namespace))
             discovery += await advertise(self._broker, namespace, card)
             await self._endpoints[card.subject].tickets.start()
@@ -137,21 +165,28 @@ class Worker:
 
     def _on_signal(self) -> None:
         if self._stopping.is_set():
-            self._abandon_jobs()
+            self._abandoned.set()
         self._stopping.set()
 
     async def _drain(self, requests: list[Subscription]) -> None:
         await asyncio.gather(
             *map(self._broker.drain, requests),
             *(endpoint.tickets.stop() for endpoint in self._endpoints.values()),
+            *(endpoint.replicas.stop() for endpoint in self._endpoints.values()),
         )
         if self._sessions:
             log.info("Finishing %d requests before stopping.", len(self._sessions))
-            asyncio.get_running_loop().call_later(DRAIN_SECONDS, self._abandon_jobs)
+            abandoning = asyncio.create_task(self._abandon_jobs_when_due())
             await asyncio.wait(self._sessions)
+            abandoning.cancel()
 
-    def _abandon_jobs(self) -> None:
+    async def _abandon_jobs_when_due(self) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._abandoned.wait(), DRAIN_SECONDS)
         self._stop_jobs(OmnibusError("worker_lost", "The worker was shut down before it had finished."))
+        await asyncio.sleep(_CLEAN_UP_SECONDS)
+        for session in self._sessions.values():
+            session.skip_clean_up()
 
     def _stop_jobs(self, reason: OmnibusError) -> None:
         for session in self._sessions.values():

@@ -4,6 +4,7 @@ espeak-ng is C code that overflows its buffers on some texts. A crash in the chi
 worker it would fail every request, and then crash each replica on which the text was retried.
 """
 
+import atexit
 import json
 import os
 import re
@@ -28,6 +29,7 @@ class Phonemizer:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._child = _start_child()
+        atexit.register(lambda: self._child.kill())  # A hung child would never see its pipe close.
 
     def phonemize(self, settings: dict[str, Any], text: str) -> list[list[str]]:
         """Return each sentence's phonemes. `settings` names the language, as a Piper voice's JSON does."""

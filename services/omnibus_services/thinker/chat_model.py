@@ -20,7 +20,7 @@ from omnibus_services.engine.loading.device import guard_device
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.llm_engine import LLMEngine, Prompt
 from omnibus_services.engine.sampling import SamplingParams
-from omnibus_services.runtime.jobs import Job, run_inline
+from omnibus_services.runtime.jobs import YIELD_SLOT, Job, run_inline
 from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.runtime.service import Frames
 from omnibus_services.thinker.options import ThinkerOptions
@@ -55,7 +55,7 @@ class ChatModel:
         self.eos_token_ids = {tokenizer.eos_token_id, *(eos if isinstance(eos, list) else [eos])}
         self._tokenizer = tokenizer.backend_tokenizer
         self._max_tokens = options.max_tokens or engine.context
-        self._scheduler = Scheduler(max_running=engine.num_slots)
+        self._scheduler = Scheduler(cache_slots=engine.num_slots)
 
     async def answer(self, request: ChatRequest) -> Frames:
         request.refuse_constraints()
@@ -123,28 +123,31 @@ class ChatModel:
         limit = min(request.max_tokens or self._max_tokens, self.engine.context - len(prompt.tokens))
         eos_token_ids = set() if request.ignore_eos else self.eos_token_ids
         detokenizer = DecodeStream(skip_special_tokens=router.skips_special_tokens)
-        unsent_ids, truncated, mask = [], False, None
-        with self.engine.open_sequence(prompt, SamplingParams(**self._defaults | sampling)) as sequence:
-            while not parser.done:
-                if router.allowed_tokens is not mask:
-                    self.engine.restrict(sequence, mask := router.allowed_tokens)
-                unsent_ids.append(token := (yield from self.engine.next_token(sequence)))
-                yield from router.route(token)
-                finished = token in eos_token_ids or router.done
-                truncated = not finished and sequence.num_output_tokens + router.tokens_needed > limit
-                is_text = token not in eos_token_ids and router.is_text(token)
-                text = (detokenizer.step(self._tokenizer, token) or "") if is_text else ""
-                frame = parser.feed(text, last=truncated or finished, truncated=truncated)
-                if parser.done:
-                    yield from router.finish()
-                if frame.text or frame.reasoning or frame.tool_calls or parser.done:
-                    frame.token_ids, unsent_ids = unsent_ids, []
-                    yield frame
-        usage = Usage(
-            input_tokens=len(prompt.tokens),
-            output_tokens=sequence.num_output_tokens,
-            cached_tokens=sequence.num_cached_tokens,
-        )
+        params = SamplingParams(**self._defaults | sampling)
+        output: list[int] = []
+        num_sent, num_cached, truncated = 0, 0, False
+        while not parser.done:
+            if output:
+                yield YIELD_SLOT
+            with self.engine.open_sequence(prompt, params, output) as sequence:
+                num_cached = num_cached if output else sequence.num_cached_tokens
+                mask, preempted = None, False
+                while not (parser.done or preempted):
+                    if router.allowed_tokens is not mask:
+                        self.engine.restrict(sequence, mask := router.allowed_tokens)
+                    output.append(token := (yield from self.engine.next_token(sequence)))
+                    yield from router.route(token)
+                    finished = token in eos_token_ids or router.done
+                    truncated = not finished and len(output) + router.tokens_needed > limit
+                    is_text = token not in eos_token_ids and router.is_text(token)
+                    text = (detokenizer.step(self._tokenizer, token) or "") if is_text else ""
+                    frame = parser.feed(text, last=truncated or finished, truncated=truncated)
+                    if parser.done:
+                        yield from router.finish()
+                    if frame.text or frame.reasoning or frame.tool_calls or parser.done:
+                        frame.token_ids, num_sent = output[num_sent:], len(output)
+                        preempted = yield frame
+        usage = Usage(input_tokens=len(prompt.tokens), output_tokens=len(output), cached_tokens=num_cached)
         return End(finish_reason="length" if truncated and not parser.stopped else "stop", usage=usage)
 
     def _reply(self, request: ChatRequest, prompt: Prompt, parser: OutputParser) -> Job:

@@ -4,7 +4,7 @@ import numpy as np
 
 from omnibus.encoders import Samples
 from omnibus.errors import OmnibusError, invalid_field
-from omnibus_services.media.audio_io import decode_mono_chunks, is_longer_than
+from omnibus_services.media.audio_io import decode_mono_chunks, measure_seconds
 from omnibus_services.media.vad import FRAME_SAMPLES, SAMPLE_RATE, frame_powers
 
 WINDOW_SECONDS = 30
@@ -19,7 +19,8 @@ class AudioChunker:
     """Holds the next window of a recording. The constructor and `advance` decode audio, so they block."""
 
     def __init__(self, file: bytes) -> None:
-        if is_longer_than(file, "file", MAX_SECONDS):
+        self.seconds = measure_seconds(file, "file", MAX_SECONDS)
+        if self.seconds > MAX_SECONDS:
             raise _too_long_error()
         self.position = 0  # samples
         self._chunks = decode_mono_chunks(file, "file", SAMPLE_RATE)

@@ -10,12 +10,14 @@ from omnibus_services.engine.loading.device import guard_device
 from omnibus_services.runtime.jobs import Job
 from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.runtime.service import Frames, NextInput, refuse_more
+from omnibus_services.runtime.workload import expect_audio
 from omnibus_services.transcriber.chunker import AudioChunker
 
 
 class Transcriber(Protocol):
     capabilities: dict[str, Any]
-    max_jobs: int  # The model has memory for this many jobs.
+    max_jobs: int
+    cache_slots: int  # The model has memory for this many windows.
 
     def check(self, request: TranscriptionRequest) -> None:
         """Refuse what the model cannot do, before the request queues."""
@@ -31,13 +33,14 @@ class TranscriberStage:
         self.capabilities = transcriber.capabilities
         self.max_jobs = transcriber.max_jobs
         self._transcriber = transcriber
-        self._scheduler = Scheduler(max_running=transcriber.max_jobs)
+        self._scheduler = Scheduler(cache_slots=transcriber.cache_slots)
 
     async def accept(self, fields: dict[str, Any], next_input: NextInput | None) -> Frames:
         refuse_more(next_input)
         request = validate_fields(TranscriptionRequest, fields)
         await asyncio.to_thread(self._transcriber.check, request)
         chunker = await asyncio.to_thread(AudioChunker, request.file)
+        expect_audio(chunker.seconds)
         job = self._transcriber.transcribe(request, chunker)
         return self._scheduler.run(guard_device(job, "Try again when the worker is less busy."))
 

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from omnibus.errors import format_list, quote_text, unsupported_field
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.runtime.jobs import Job, Listener
-from omnibus_services.runtime.scheduler import HEADROOM_SECONDS
+from omnibus_services.runtime.scheduler import HEADROOM_SECONDS, MAX_CALL_SECONDS
 from omnibus_services.runtime.service import NextInput
 from omnibus_services.text.languages import language_code
 from omnibus_services.text.stream import NO_TAGS
@@ -21,6 +21,8 @@ class TTSAdapter(HasVoices, ABC):
 
     threads: int = 1
     max_jobs: int = 8
+    cache_slots: int | None = None  # The model has memory for this many jobs, if it limits them.
+    max_call_seconds: float = MAX_CALL_SECONDS
     headroom: float = HEADROOM_SECONDS
     tags: str = NO_TAGS  # This regex, which has no groups, matches the tags that steer the model.
 

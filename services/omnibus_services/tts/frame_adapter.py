@@ -17,7 +17,7 @@ from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.codec.streaming import CodecFrame, CodecState
 from omnibus_services.engine.loading.device import guard_device, make_generator
 from omnibus_services.engine.runner.speech_engine import SpeechEngine, Utterance
-from omnibus_services.runtime.jobs import Call, Job, Listener, run_inline, run_inline_for_result
+from omnibus_services.runtime.jobs import YIELD_SLOT, Call, Job, Listener, run_inline, run_inline_for_result
 from omnibus_services.text.languages import language_code
 from omnibus_services.text.stream import SEGMENT_BYTES
 from omnibus_services.tts.adapter import TTSAdapter
@@ -36,7 +36,7 @@ class FrameAdapter(TTSAdapter):
 
     def __init__(self, engine: SpeechEngine) -> None:
         self.engine = engine
-        self.max_jobs = engine.num_slots
+        self.max_jobs = self.cache_slots = engine.num_slots
         self._opening_cache = OpeningCache()
 
     @abstractmethod
@@ -84,6 +84,8 @@ class FrameAdapter(TTSAdapter):
             if frames == max_frames:
                 truncated = True
                 break
+            if frames:
+                yield YIELD_SLOT
             text = self._carry_over_tags(text, segment) + segment
             voice = yield from opening.update_voice()
             utterance = self.prepare_utterance(request, voice, text, generator)

@@ -12,11 +12,14 @@ from omnibus_services.media.postprocess import postprocess
 from omnibus_services.runtime.jobs import Listener
 from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.runtime.service import Frames, NextInput
+from omnibus_services.runtime.workload import expect_audio
 from omnibus_services.tts.adapter import TTSAdapter
 from omnibus_services.tts.script import Script
 from omnibus_services.voices.reference_cache import ReferenceCache
 from omnibus_services.voices.resolver import VoiceResolver
 from omnibus_services.voices.voice import Voice
+
+BYTES_PER_SECOND = 15  # Speech covers about this much UTF-8 in any script.
 
 
 class SpeechStage:
@@ -27,7 +30,9 @@ class SpeechStage:
         self.max_jobs = adapter.max_jobs
         self._adapter = adapter
         self._resolver = VoiceResolver(adapter, VoiceStore(client.broker, client.namespace))
-        self._scheduler = Scheduler(adapter.threads, adapter.max_jobs, adapter.headroom)
+        self._scheduler = Scheduler(
+            adapter.threads, adapter.cache_slots, adapter.headroom, adapter.max_call_seconds
+        )
         self._reference_cache = ReferenceCache(adapter.cloner, self._scheduler) if adapter.cloner else None
 
     async def accept(self, fields: dict[str, Any], next_input: NextInput | None) -> Frames:
@@ -37,6 +42,7 @@ class SpeechStage:
         self._adapter.check_task(request)
         voice = await self._resolver.resolve(request)
         self._adapter.check(request, voice)
+        expect_audio(len(request.input.encode()) / BYTES_PER_SECOND)
         speech = self._synthesize(
             request, voice, self._adapter.script(request, voice, request.input, next_input)
         )

@@ -8,12 +8,13 @@ from pydantic import BaseModel
 
 
 class Load(BaseModel):
-    """How many requests a worker is running and queueing, and its limits on each."""
+    """How many requests a worker is running and queueing, its limits on each, and how many are paused."""
 
     running: int
     queued: int
     max_jobs: int
     max_queue: int
+    paused: int = 0
 
 
 class Record(BaseModel):

@@ -13,6 +13,7 @@ class Heartbeat(BaseModel):
     """The job is alive, and has nothing to send."""
 
     type: Literal["wait"] = "wait"
+    parts: NonNegativeInt | None = None  # This acknowledges that so many parts of the request have arrived.
 
 
 class Frame(BaseModel):

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import random
 import re
+import secrets
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
@@ -72,11 +73,15 @@ class Broker:
 
     def __init__(self, url: str) -> None:
         self._url = BrokerUrl.parse(url)
+        self.id = secrets.token_hex(8)  # This is the caller of a request that names no other.
         self.on_outage: Callable[[], None] = lambda: None
         self._nats = _Connection()
         self.address = ",".join(self._url.servers)  # This has no credentials, so messages may show it.
         self._denied_subjects: TTLCache[str, bool] = TTLCache(1024, ttl=1)
         self.outages = 0
+        # A large message holds this until a worker acknowledges it. More of them in flight would delay the
+        # pings and the credits that share the connection.
+        self.uploads = asyncio.Semaphore(2)
 
     @property
     def connected(self) -> bool:

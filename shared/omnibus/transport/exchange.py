@@ -19,6 +19,7 @@ _TICK_SECONDS = 0.25
 # Small frames are credited half a window at a time. A frame this large may take seconds to play, so it is
 # credited at once.
 _LARGE_BYTES = 16 * 1024
+_PART_BYTES = 256 * 1024
 
 
 class Exchange:
@@ -26,6 +27,8 @@ class Exchange:
         self._broker = broker
         self._outages = broker.outages
         self._messages: asyncio.Queue[Msg | None] = asyncio.Queue()  # None marks a timer tick.
+        self.answered = asyncio.Event()  # The worker, or the broker for want of one, has replied.
+        self._read_ahead: Msg | None = None
         self._ticking = False
         self._inbox: Subscription | None = None
         self._subjects: tuple[str, ...] = ()
@@ -38,7 +41,25 @@ class Exchange:
         inbox = self._broker.new_inbox()
         self._inbox = await self._broker.subscribe(inbox, self._on_message)
         self._subjects = subject, inbox
-        await self._broker.publish(subject, request, inbox)
+        if len(request) <= wire.LARGE_REQUEST_BYTES:
+            return await self._broker.publish(subject, request, inbox)
+        async with self._broker.uploads:
+            await self._broker.publish(subject, request, inbox)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.answered.wait(), wire.SILENCE_SECONDS)
+
+    async def send_parts(self, request: bytes) -> None:
+        """Send each part once the last is acknowledged. Stop if the worker ends the job instead."""
+        for part in wire.split(request, min(_PART_BYTES, self._broker.message_limit)):
+            async with self._broker.uploads:
+                await self.send_control(part)
+                while True:
+                    message = await self._next_message()
+                    if is_no_responders(message) or "seq" in (fields := wire.unpack(message.data)):
+                        self._read_ahead = message
+                        return
+                    if fields.get("parts") == part.seq + 1:
+                        break
 
     async def close(self) -> None:
         """Cancel the job, unless it has ended."""
@@ -73,10 +94,11 @@ class Exchange:
     async def _on_message(self, message: Msg) -> None:
         self._control_subject = message.reply or self._control_subject
         self._messages.put_nowait(message)
+        self.answered.set()
 
     async def _next_numbered(self) -> Frame | None:
         while True:
-            message = await self._next_message()
+            message, self._read_ahead = self._read_ahead or await self._next_message(), None
             if is_no_responders(message):
                 raise OmnibusError("no_worker", "No worker is serving this model.")
             fields, size = wire.unpack(message.data), len(message.data)

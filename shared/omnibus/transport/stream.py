@@ -6,12 +6,15 @@ from typing import Any, Self
 
 from omnibus.errors import OmnibusError
 from omnibus.protocol import wire
+from omnibus.protocol.callers import caller
 from omnibus.protocol.frames import End, Frame, Input, Progress, Ready
 from omnibus.protocol.request_ids import request_id
+from omnibus.protocol.retries import is_retry
 from omnibus.transport.broker import Broker
 from omnibus.transport.exchange import Exchange
 
 # A frozen worker stays in its queue group and still gets its share of requests, so one retry is too few.
+# It never answers, which tells it from a second worker that the request has killed.
 _ATTEMPTS = 4
 
 
@@ -19,7 +22,7 @@ class Stream:
     """Yields a job's frames, of which `End` is the last. A failure raises `OmnibusError`.
 
     Use it with `async with`: leaving the block cancels the job. The worker runs at most
-    `window` frames ahead of the reader. Until the first frame, a lost worker is replaced.
+    `window` frames ahead of the reader. Until the first frame, a lost worker is replaced, once.
     """
 
     def __init__(
@@ -33,6 +36,7 @@ class Stream:
         self._broker = broker
         self._subject = subject
         self._envelope: dict[str, Any] = {"window": window, "more": more is not None}
+        self._envelope |= {"caller": caller.get() or broker.id, "retry": is_retry.get()}
         if current_id := request_id.get():
             self._envelope["request_id"] = current_id
         self._packed = wire.pack(request | self._envelope | {"parts": False})
@@ -48,7 +52,11 @@ class Stream:
     async def __aenter__(self) -> Self:
         if len(self._packed) > wire.MAX_REQUEST_BYTES:
             raise wire.too_large()
-        await self._start_attempt()
+        try:
+            await self._start_attempt()
+        except BaseException:  # A large request waits for its turn, and may be cancelled meanwhile.
+            await self.cancel()
+            raise
         if self._more is not None:
             self._feeder = asyncio.create_task(self._feed(self._more))
         return self
@@ -93,22 +101,30 @@ class Stream:
     async def _next_output(self) -> Frame:
         while True:
             try:
-                frame = await self._exchange.next_frame()
+                if not isinstance(frame := await self._exchange.next_frame(), Ready):
+                    return frame
+                await self._send_the_rest()
             except OmnibusError as error:
                 # A pipeline has already retried the stage that it lost.
                 lost_own_worker = error.stage in (None, self._subject.split(".")[2])
-                if error.code != "worker_lost" or not lost_own_worker or not self._attempts_left:
+                if error.code != "worker_lost" or not lost_own_worker:
                     raise
+                if self._envelope["retry"] and self._exchange.answered.is_set():
+                    message = "Two workers were lost during this request, and it may be the cause."
+                    raise OmnibusError("worker_lost_twice", message, stage=error.stage) from None
+                if not self._attempts_left:
+                    raise
+                self._envelope["retry"] = True
+                if not self._in_parts:
+                    self._packed = wire.pack(wire.unpack(self._packed) | self._envelope)
                 await self._start_attempt()
-                continue
-            if not isinstance(frame, Ready):
-                return frame
-            if self._in_parts:
-                for part in wire.split(self._packed, self._broker.message_limit):
-                    await self._exchange.send_control(part)
-            for message in self._inputs:
-                await self._exchange.send_control(message)
-            self._worker_ready = True
+
+    async def _send_the_rest(self) -> None:
+        if self._in_parts:
+            await self._exchange.send_parts(self._packed)
+        for message in self._inputs:
+            await self._exchange.send_control(message)
+        self._worker_ready = True
 
     async def _feed(self, pieces: AsyncIterable[str | list[int]]) -> None:
         try:

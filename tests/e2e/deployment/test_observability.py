@@ -42,7 +42,7 @@ async def test_metrics_count_by_model_and_stage_also_for_a_direct_publisher(stac
     stack.stand_in("tone", "--name", 'qu"oted', "--max-jobs", 1)
     of = {"model": 'qu"oted', "stage": "tts"}
     async with Client(stack.nats) as client:
-        async with client.run("tts", of["model"], {"input": "a b c"}, window=1) as first:
+        async with client.run("tts", of["model"], {"input": "occupy"}) as first:
             await anext(first)
             async with client.speak(of["model"], "a") as second:
                 wait_until(lambda: scrape(stack)("running_requests", **of))

@@ -15,7 +15,7 @@ from tests.support.processes import Site, wait_until
 
 async def occupy(bare, **more):
     """Start a request that keeps its slot until it is cancelled."""
-    call = await bare.call("tts.tone", {"input": "a b c", "window": 1, **more})
+    call = await bare.call("tts.tone", {"input": "occupy", **more})
     assert (await call.numbered())["type"] == "audio"
     return call
 

@@ -160,16 +160,16 @@ async def test_a_frozen_caller_loses_its_slot(site, request_):
     site.stand_in("tone", "--stall-seconds", 1)
     async with publisher(site.nats) as bare:
         assert (await (await bare.call("tts.tone", request_)).rest())[-1]["code"] == "caller_stalled"
-        assert await bare.load() == (0, 0)
+        assert await bare.counts("running", "queued", "paused") == (0, 0, 0)
 
 
 async def test_queued_requests_get_heartbeats_and_run_in_order_but_not_if_abandoned(site):
     worker = site.stand_in("tone", "--max-jobs", 1)
     async with publisher(site.nats) as bare:
-        running = await bare.call("tts.tone", {"input": "a b c", "window": 1})
+        running = await bare.call("tts.tone", {"input": "occupy"})
         await running.numbered()
         abandoned = [await bare.call("tts.tone", {"input": "slow"}) for _ in range(10)]
-        first, second = [await bare.call("tts.tone", {"input": "a b", "window": 1}) for _ in range(2)]
+        first, second = [await bare.call("tts.tone", {"input": "occupy"}) for _ in range(2)]
         assert await second.frame(0.4) == {"type": "wait"}
         (junk,) = await (await bare.call("tts.tone", {})).rest()
         assert junk["code"] == "invalid_request"

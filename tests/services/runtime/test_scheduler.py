@@ -9,8 +9,9 @@ import pytest
 
 from omnibus import Audio, End, Text
 from omnibus_services.runtime import scheduler as scheduling
-from omnibus_services.runtime.jobs import Batched, Call, Listener, Reporting, Wait
+from omnibus_services.runtime.jobs import YIELD_SLOT, Batched, Call, Listener, Reporting, Wait
 from omnibus_services.runtime.scheduler import Scheduler
+from omnibus_services.runtime.workload import Workload, current_workload
 
 
 def once(operation, argument, key=None):
@@ -21,9 +22,9 @@ async def collect_texts(scheduler, job, listener=None):
     return [frame.text async for frame in scheduler.run(job, listener)]
 
 
-async def run_together(jobs, **settings):
+async def run_together(jobs, make_scheduler=Scheduler, **settings):
     """Run jobs that all arrive while the device is busy, so that the scheduler has the choice."""
-    scheduler, busy, free = Scheduler(**settings), threading.Event(), threading.Event()
+    scheduler, busy, free = make_scheduler(**settings), threading.Event(), threading.Event()
     blocker = asyncio.create_task(collect_texts(scheduler, once(lambda _: (busy.set(), free.wait()), None)))
     await asyncio.to_thread(busy.wait)
     tasks = [asyncio.create_task(collect_texts(scheduler, *job)) for job in jobs]
@@ -196,21 +197,25 @@ async def test_a_finished_job_ends_while_anothers_call_holds_the_device():
     assert await blocker == ["True"]
 
 
-async def test_jobs_beyond_the_limit_wait_their_turn():
-    scheduler, inside, most = Scheduler(max_running=2), set(), []
+async def test_jobs_beyond_the_cache_slots_take_turns_at_each_wait():
+    scheduler, inside, most, order = Scheduler(cache_slots=2), set(), [], []
 
     def job(name):
-        inside.add(name)
-        yield Wait(lambda: asyncio.sleep(0))  # The other jobs arrive during this.
-        yield Call(time.sleep, 0.02)
-        most.append(len(inside))
-        inside.remove(name)
+        for _ in range(2):
+            inside.add(name)
+            yield Call(time.sleep, 0.02)
+            yield Call(time.sleep, 0.02)
+            most.append(len(inside))
+            inside.remove(name)
+            order.append(name)
+            yield YIELD_SLOT
         yield Text(text=name)
 
     assert await asyncio.gather(*(collect_texts(scheduler, job(name)) for name in "abcde")) == [
         [name] for name in "abcde"
     ]
     assert max(most) == 2
+    assert order.index("e") < 6  # The others let it in before they had finished.
 
 
 async def test_quick_calls_do_not_each_wait_for_a_slow_one(monkeypatch):
@@ -223,3 +228,35 @@ async def test_quick_calls_do_not_each_wait_for_a_slow_one(monkeypatch):
 
     await run_together([(job("slow", 0.5, 2),), (job("quick", 0, 5),)])
     assert order == ["slow", *["quick"] * 5, "slow"]
+
+
+async def record_workload_order(workloads):
+    """Each job's listener has run dry, apart from that of the job named `new`."""
+    order = []
+
+    class Arriving(Scheduler):
+        def run(self, job, listener=None):
+            current_workload.set(getattr(listener, "workload", None))
+            return super().run(job, listener)
+
+    jobs = []
+    for name, workload in workloads.items():
+        listener = Listener() if name == "new" else make_listener(0)
+        listener.workload = workload
+        jobs.append((once(order.append, name), listener))
+    await run_together(jobs, Arriving)
+    return order
+
+
+async def test_a_callers_many_streams_go_after_anothers_new_one():
+    workloads = {f"old{n}": Workload("greedy") for n in range(4)} | {"new": Workload("modest")}
+    assert (await record_workload_order(workloads))[0] == "new"
+
+
+async def test_long_work_goes_first_when_it_is_due_and_then_yields_to_short():
+    workloads = {
+        "long1": Workload(audio_seconds=100),
+        "long2": Workload(audio_seconds=100),
+        "new": Workload(),
+    }
+    assert await record_workload_order(workloads) == ["long1", "new", "long2"]

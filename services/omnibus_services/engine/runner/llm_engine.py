@@ -80,13 +80,17 @@ class LLMEngine:
         self._decode = Batched(self._decode_batch, max_batch=num_slots, stateless=False)
 
     @contextmanager
-    def open_sequence(self, prompt: Prompt, params: SamplingParams) -> Iterator[TextSequence]:
-        """Claim a slot of the KV cache. Call this from a job, which runs on the device thread."""
-        with self._prefix_cache.claim(prompt.keys[:-1], self._cache.copy) as slot:
-            self._sampler.begin(slot.index, params, prompt.tokens)
-            yield TextSequence(
-                slot, prompt, params, num_cached_tokens=len(slot.cached_keys), token=prompt.tokens[-1]
-            )
+    def open_sequence(
+        self, prompt: Prompt, params: SamplingParams, output: Sequence[int] = ()
+    ) -> Iterator[TextSequence]:
+        """Claim a slot of the KV cache. Call this from a job, which runs on the device thread.
+
+        A preempted sequence resumes with its `output` so far, and recomputes what the cache has lost.
+        """
+        whole = Prompt([*prompt.tokens, *output], prompt.media)
+        with self._prefix_cache.claim(whole.keys[:-1], self._cache.copy) as slot:
+            self._sampler.begin(slot.index, params, prompt.tokens, output)
+            yield TextSequence(slot, whole, params, len(slot.cached_keys), whole.tokens[-1], len(output))
 
     def restrict(self, sequence: TextSequence, allowed: Tensor | None) -> None:
         """Limit the sequence's next tokens to a mask over the vocabulary."""

@@ -52,19 +52,19 @@ _MAX_SAMPLES_WITHOUT_TIMESTAMPS = 10 * SAMPLE_RATE
 class _RequestState:
     request: TranscriptionRequest
     chunker: AudioChunker
-    slot: int
     language: str | None  # This is None until the language is known.
+    slot: int = 0  # Each window takes a slot anew.
     num_segments: int = 0
     num_output_tokens: int = 0
 
 
 class WhisperAdapter:
-    def __init__(self, decoder: WindowDecoder, tokenizer: Any, slots: int) -> None:
-        self.max_jobs = slots
+    def __init__(self, decoder: WindowDecoder, tokenizer: Any, max_jobs: int) -> None:
+        self.max_jobs, self.cache_slots = max_jobs, decoder.num_slots
         self._decoder = decoder
         self._vocabulary = decoder.vocabulary
         self._tokenizer = unwrap_tokenizer(tokenizer)
-        self._slots = PrefixCache(slots)
+        self._slots = PrefixCache(decoder.num_slots)
         self.capabilities = {"languages": list(self._vocabulary.languages or ["en"])}
 
     def check(self, request: TranscriptionRequest) -> None:
@@ -79,16 +79,17 @@ class WhisperAdapter:
             raise unsupported_field("timestamp_granularities", problem)
 
     def transcribe(self, request: TranscriptionRequest, chunker: AudioChunker) -> Job:
-        slot, _ = self._slots.acquire()
-        state = _RequestState(request, chunker, slot.index, _whisper_language(request.language))
-        try:
-            while not chunker.ended:
-                window = chunker.window
-                skipped = leading_silence(window) if may_contain_speech(window) else len(window)
+        state = _RequestState(request, chunker, _whisper_language(request.language))
+        while not chunker.ended:
+            window = chunker.window
+            skipped = leading_silence(window) if may_contain_speech(window) else len(window)
+            slot, _ = self._slots.acquire()
+            state.slot = slot.index
+            try:
                 consumed = skipped or (yield from self._transcribe_window(state, window))
-                yield Wait(partial(asyncio.to_thread, chunker.advance, consumed))
-        finally:
-            self._slots.release(slot)
+            finally:
+                self._slots.release(slot)
+            yield Wait(partial(asyncio.to_thread, chunker.advance, consumed))
         language = state.language  # OpenAI's API names it as Whisper's own table does.
         yield End(
             usage=Usage(output_tokens=state.num_output_tokens, audio_seconds=chunker.position / SAMPLE_RATE),
@@ -176,10 +177,11 @@ def _whisper_language(language: str | None) -> str | None:
 
 def load(spec: ModelSpec) -> WhisperAdapter:
     silence_logging(transformers)
-    slots = Options.model_validate(spec.options).max_batch
+    max_batch = Options.model_validate(spec.options).max_batch
     placement, folder = choose_placement(spec, gpu_dtype=torch.float16), fetch(spec)
     model = load_network(transformers.WhisperForConditionalGeneration, folder, placement)
     processor = transformers.WhisperProcessor.from_pretrained(folder, trust_remote_code=False)
-    decoder = WindowDecoder(model, processor.feature_extractor, placement, slots)
+    # With a spare slot, a short recording need not wait for the end of a long one's window.
+    decoder = WindowDecoder(model, processor.feature_extractor, placement, max_batch + 1)
     decoder.encode(0, np.zeros(SAMPLE_RATE, np.float32))  # This warms the model up.
-    return WhisperAdapter(decoder, processor.tokenizer, slots)
+    return WhisperAdapter(decoder, processor.tokenizer, max_batch)

@@ -45,6 +45,7 @@ class WindowDecoder:
         self.alignment_heads: list[list[int]] = (
             getattr(model.generation_config, "alignment_heads", None) or []
         )
+        self.num_slots = slots
         self._extractor = extractor
         self._device = placement.device
         self._network = WhisperNetwork(model, placement, slots)

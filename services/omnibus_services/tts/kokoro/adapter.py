@@ -38,6 +38,7 @@ MIN_TAIL = 14
 
 class KokoroAdapter(TTSAdapter):
     max_jobs = 4
+    max_call_seconds = 120
 
     def __init__(self, files: Files, options: Options) -> None:
         built_in = {name: styles.read_table(path) for name, path in files.voices.items()}

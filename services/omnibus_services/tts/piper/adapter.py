@@ -33,6 +33,8 @@ JOBS_PER_THREAD = 8
 
 
 class PiperAdapter(TTSAdapter):
+    max_call_seconds = 60
+
     def __init__(self, voices: dict[str, PiperVoice], threads: int) -> None:
         self._speakers: dict[str | None, tuple[PiperVoice, int | None]] = {}
         for name, voice in voices.items():

@@ -107,3 +107,10 @@ class Envelope(Request):
     request_id: str | None = Field(
         default=None, pattern=request_ids.PATTERN, description="Names the request in every stage's log."
     )
+    caller: str | None = Field(
+        default=None, pattern=request_ids.PATTERN, description="A worker is shared fairly between callers."
+    )
+    retry: bool = Field(
+        default=False,
+        description="The request has lost a worker. This one sends `wait` first.",
+    )
