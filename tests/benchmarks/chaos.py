@@ -20,7 +20,7 @@ from pathlib import Path
 import httpx
 import numpy as np
 
-from omnibus import Client, OmnibusError
+from omnibus import Audio, Client, OmnibusError
 from omnibus.formats import FORMATS
 from tests.benchmarks.listeners import listen
 from tests.benchmarks.report import heading, ms, report
@@ -30,6 +30,9 @@ from tests.support.recordings import hum, saved
 from tests.support.texts import EIGHT
 
 HANG_SECONDS = 45
+UPLOAD_BYTES = 25 * 2**20
+PAUSED = "paused speech"
+PAUSED_READERS = 6  # These outnumber the workers' admission slots.
 DELIVERIES = [{"stream": False}, {"stream_format": "audio"}, {"stream_format": "sse"}]
 
 
@@ -47,9 +50,12 @@ class Run:
     def __init__(self, cluster, model):
         self.cluster, self.model = cluster, model
         start = cluster.worker if model == "piper" else cluster.stand_in
+        self.hang_file = cluster.folder / "hang"
+        flags = () if model == "piper" else ("--hang-seconds", 2, "--hang-file", self.hang_file)
+        cluster.stand_in("everything", "--name", "ears")
         self.parts = {
             "broker": cluster.brokers,
-            "worker": [start(model, "--max-jobs", 2) for _ in range(2)],
+            "worker": [start(model, "--max-jobs", 2, *flags) for _ in range(2)],
             "voices": [cluster.worker("voices") for _ in range(2)],
             "gateway": [cluster.gateway() for _ in range(2)],
         }
@@ -57,6 +63,7 @@ class Run:
         self.http = httpx.AsyncClient(timeout=None, limits=httpx.Limits(max_keepalive_connections=0))
         self.rng = random.Random(0)
         self.outcomes = []
+        self.under_way = set()
         self.expected = {}  # This maps each request to the digest of its whole reply.
         # A voice may hold its acknowledged sample, or one from a later upload that failed.
         self.possible = defaultdict(set)
@@ -66,7 +73,9 @@ class Run:
         self._sample, self._upload_numbers = saved(hum(7, 48_000), 48_000), count()
 
     async def record(self, kind, work):
-        started = time.monotonic()
+        started, work = time.monotonic(), asyncio.ensure_future(work)
+        self.under_way.add(work)
+        work.add_done_callback(self.under_way.discard)
         try:
             result = "whole" if await asyncio.wait_for(work, HANG_SECONDS) else "wrong"
         except TimeoutError:
@@ -86,6 +95,21 @@ class Run:
             audio = b"".join(pieces) + bytes([b"speech.audio.done" in audio])
         digest = hashlib.sha256(audio).digest()
         return self.expected.setdefault((text, delivery), digest) == digest
+
+    async def read_with_a_pause(self, client):
+        """Return whether a stream that is left unread for a while is whole."""
+        digest, request = hashlib.sha256(), {"input": "Yes. No. Yes. No. Maybe.", "seed": 1, "dtype": "int16"}
+        async with client.run("tts", self.model, request, window=1) as frames:
+            async for frame in frames:
+                if isinstance(frame, Audio):
+                    digest.update(frame.samples.tobytes())
+                await asyncio.sleep(self.rng.uniform(3, 12) if frame.seq == 0 else 0)
+        return self.expected.setdefault("paused", digest.digest()) == digest.digest()
+
+    async def transcribe_large(self, gateway):
+        form = {"data": {"model": "ears"}, "files": {"file": bytes(UPLOAD_BYTES)}}
+        response = await self.http.post(f"{gateway.url}/v1/audio/transcriptions", **form)
+        return response.raise_for_status().json()["text"] == "a"
 
     async def upload(self, gateway, name):
         sample = self._sample[:-4] + next(self._upload_numbers).to_bytes(4)
@@ -128,8 +152,23 @@ class Run:
                     await self.record("upload", self.upload(self.rng.choice(self.gateways), name))
                     await asyncio.sleep(0.5)
 
+        async def paused_reader():
+            async with Client(self.cluster.url("app")) as client:
+                while not stop.is_set():
+                    await self.record(PAUSED, self.read_with_a_pause(client))
+                    await asyncio.sleep(0.5)
+
+        async def large_uploader():
+            while not stop.is_set():
+                await self.record("large upload", self.transcribe_large(self.rng.choice(self.gateways)))
+                await asyncio.sleep(3)
+
         await asyncio.gather(
-            *(listener() for _ in range(4)), uploader(["one"]), uploader([f"v{n}" for n in range(40)])
+            *(listener() for _ in range(4)),
+            *(paused_reader() for _ in range(PAUSED_READERS)),
+            *(large_uploader() for _ in range(2)),
+            uploader(["one"]),
+            uploader([f"v{n}" for n in range(40)]),
         )
 
     async def full_service(self, text):
@@ -146,16 +185,31 @@ class Run:
             ):
                 await asyncio.sleep(0.1)
 
+    async def hang(self, worker):
+        """Make a call of the worker's model hang, and wait until the worker has given up."""
+        if self.model == "piper":
+            (phonemizer,) = worker.system.children()
+            phonemizer.suspend()
+        else:
+            self.hang_file.with_suffix(f".{worker.popen.pid}").touch()
+        assert await asyncio.to_thread(worker.popen.wait, HANG_SECONDS) == 1
+
     async def fault(self, how, kind, part, text, down_seconds):
         began = time.monotonic()
         print(time.strftime("%X"), how, kind, self.parts[kind].index(part), file=sys.stderr)
-        part.signal({"kill": signal.SIGKILL, "pause": signal.SIGSTOP, "restart": signal.SIGTERM}[how])
+        if how == "hang":
+            await self.hang(part)
+        else:
+            part.signal({"kill": signal.SIGKILL, "pause": signal.SIGSTOP, "restart": signal.SIGTERM}[how])
         if how == "kill" and kind != "gateway":
             await self.full_service(text)
         served_at = time.monotonic()
         await asyncio.sleep(0 if how == "restart" else began + down_seconds - served_at)
         if how == "kill" and kind != "gateway":
-            failures = [each.ended for each in self.outcomes if each.result != "whole"]
+            # A paused reader learns of a failure only when it reads again.
+            failures = [
+                each.ended for each in self.outcomes if each.result != "whole" and each.kind != PAUSED
+            ]
             self.recoveries[kind].append(max([served_at, *failures]) - began)
         if how == "pause":
             part.signal(signal.SIGCONT)
@@ -170,6 +224,8 @@ class Run:
         await self.full_service(text)
         if (how, kind) == ("restart", "worker"):
             self.rolling.append((began, time.monotonic()))
+            if self.under_way:  # Otherwise the next fault's failures would be blamed on the restart.
+                await asyncio.wait(self.under_way)
 
     async def caught_up(self):
         """Wait until the bucket has its three copies again."""
@@ -209,7 +265,7 @@ class Run:
         bad = [each for each in self.outcomes if each.result != "whole"]
         return {
             "Requests that hang, or end cut but look whole": sum(
-                each.result == "hung" or (each.kind, each.result) == ("speech", "wrong") for each in bad
+                each.result == "hung" or (each.result == "wrong" and each.kind != "voice") for each in bad
             ),
             "Acknowledged voices lost or torn": len(lost)
             + sum((each.kind, each.result) == ("voice", "wrong") for each in bad),
@@ -229,6 +285,7 @@ async def faults(cluster, seconds):
         for kind, parts in run.parts.items()
         for n in range(len(parts))
     ]
+    plan += [("hang", "worker", n) for n in range(2)]
     for measure, number in (await run.faults(plan, seconds, down_seconds=12)).items():
         report(measure, number, "", number, 0, number == 0)
     for kind, times in run.recoveries.items():
@@ -255,9 +312,7 @@ async def moving(cluster, _):
             async with AsyncExitStack() as blocking:
                 if one_full:
                     await anext(
-                        await blocking.enter_async_context(
-                            client.run("tts", "tone", {"input": "a b c"}, window=1)
-                        )
+                        await blocking.enter_async_context(client.run("tts", "tone", {"input": "occupy"}))
                     )
                 for _ in range(60):
                     await asyncio.sleep(0.025)

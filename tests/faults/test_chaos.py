@@ -7,6 +7,7 @@ PLAN = [
     ("restart", "worker", 0),
     ("restart", "worker", 1),
     ("kill", "worker", 0),
+    ("hang", "worker", 1),
     ("kill", "gateway", 1),
     ("pause", "voices", 0),
     ("kill", "broker", 0),
@@ -22,3 +23,4 @@ async def test_the_chaos_run_in_its_short_form(tmp_path):
     assert counts == dict.fromkeys(counts, 0)
     results = {(each.kind, each.result) for each in run.outcomes}
     assert results >= {("speech", "whole"), ("speech", "failed"), ("upload", "whole"), ("voice", "whole")}
+    assert results >= {("paused speech", "whole"), ("large upload", "whole")}
