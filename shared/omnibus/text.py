@@ -6,21 +6,24 @@ from typing import Literal
 
 MAX_SENTENCE_CHARACTERS = 400
 
+_STOPS = "[.!?…។៕။፧।॥؟۔։።]"
+# A run of stops is tried only from its start, or a long one would take quadratic time.
 _SENTENCE_END = re.compile(
-    r"""[.!?…។៕။፧।॥؟۔։።]+["'”’»)\]*_`]*\s+(?=\S)"""
-    r"|[。！？]+[」』”）]*(?=[^。！？」』”）])"
+    rf"""{_STOPS}(?<!{_STOPS}{{2}}){_STOPS}*+["'”’»)\]*_`]*+\s++(?=\S)"""
+    r"|[。！？](?<![。！？]{2})[。！？]*+[」』”）]*+(?=[^。！？」』”）])"
     r"|\n\s*\n"
     # A line break alone is only wrapping, unless a block of Markdown follows it.
     r"|\n(?=[ \t]*(?:[-*+•]\s|\d{1,3}[.)]\s|#{1,6}\s|\||```|~~~))"
 )
 # A heading, a table's row and a code fence end with their line.
-_LINE_BLOCK = re.compile(r"\s*(?:#{1,6}[ \t]|\||```|~~~).*\n")
+_LINE_BLOCK = re.compile(r"\s*+(?:#{1,6}[ \t]|\||```|~~~).*+\n")
 # A full stop after one of these, an initial or a list number does not end a sentence.
 _ABBREVIATION = re.compile(r"\b(?:Mr|Mrs|Ms|Dr|DR|Prof|Gen|Sen|Rev|St|Mt|vs|e\.g|i\.e|[A-HJ-Z])$")
 _LIST_NUMBER = re.compile(r"\s*\d{1,3}")
 _BEFORE_A_NUMBER = re.compile(
     r"\b(?:No|[Aa]pprox|Fig|[Vv]ol|pp|Jan|Feb|Mar|Apr|Jun|Jul|Aug|Sept?|Oct|Nov|Dec)$"
 )
+_LONGEST_ABBREVIATION = len("approx")
 _CLAUSE_END = re.compile(r"(?:(?<!\d)[,،]|[;:؛])\s|(?<=\d)[,،]\s(?=\D)|[，、；：]")
 _CLAUSE_MARKS = frozenset(
     ",;:—，、；：،؛។။።।"
@@ -35,6 +38,7 @@ class TextSplitter:
         self.complete = False  # The caller sets this when no more text will be added.
         self.granularity = granularity
         self._position = 0
+        self._scanned = 0  # No sentence ends between the position and here.
 
     def add(self, text: str) -> None:
         self.text += text
@@ -43,6 +47,7 @@ class TextSplitter:
         """Return the next piece, or None if it is unfinished or the complete text is used up."""
         while self._position < len(self.text) and (end := self._piece_end()) is not None:
             piece, self._position = self.text[self._position : end].strip(), end
+            self._scanned = end
             if piece:
                 return piece
         return None
@@ -50,31 +55,34 @@ class TextSplitter:
     def _piece_end(self) -> int | None:
         text, start, stop = self.text, self._position, self._position + MAX_SENTENCE_CHARACTERS
         if self.granularity != "none":
-            end = _sentence_end(text, start, stop)
+            end = self._sentence_end(stop)
             if self.granularity == "clause" and (clause := _CLAUSE_END.search(text, start, end or stop)):
                 return clause.end()
             if end or len(text) > stop:
                 return end or start + find_break(text[start:stop])
         return len(text) if self.complete else None
 
+    def _sentence_end(self, stop: int) -> int | None:
+        """Return the end of the next sentence, if it lies before `stop` and the text after it confirms it."""
+        line = _LINE_BLOCK.match(self.text, self._position, stop)
+        for match in _SENTENCE_END.finditer(self.text, self._scanned, line.end() if line else stop):
+            if not _continues(self.text, self._position, match):
+                return match.end()
+            self._scanned = match.end()
+        return line.end() if line else None
 
-def _sentence_end(text: str, start: int, stop: int) -> int | None:
-    """Return the end of the first sentence in `text[start:stop]`, if the text after it confirms one."""
-    line = _LINE_BLOCK.match(text, start, stop)
-    for match in _SENTENCE_END.finditer(text, start, line.end() if line else stop):
-        continues = (
-            match[0][0] == "."
-            and match[0].count("\n") < 2
-            and (
-                text[match.end()].islower()
-                or _ABBREVIATION.search(text, start, match.start())
-                or _LIST_NUMBER.fullmatch(text, start, match.start())
-                or (not text[match.end()].isalpha() and _BEFORE_A_NUMBER.search(text, start, match.start()))
-            )
-        )
-        if not continues:
-            return match.end()
-    return line.end() if line else None
+
+def _continues(text: str, start: int, end: re.Match[str]) -> bool:
+    """Return whether the sentence that begins at `start` goes on after what looks like its `end`."""
+    if end[0][0] != "." or end[0].count("\n") >= 2:
+        return False
+    following, last_word = text[end.end()], max(start, end.start() - _LONGEST_ABBREVIATION)
+    return bool(
+        following.islower()
+        or _ABBREVIATION.search(text, last_word, end.start())
+        or _LIST_NUMBER.fullmatch(text, start, end.start())
+        or (not following.isalpha() and _BEFORE_A_NUMBER.search(text, last_word, end.start()))
+    )
 
 
 def find_break(symbols: Sequence[str]) -> int:

@@ -3,6 +3,7 @@
 import html
 import json
 import math
+import re
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
@@ -21,6 +22,10 @@ MEDIA_TYPES = {
     "verbose_json": "application/json",
 }
 TIMED_FORMATS = ("srt", "vtt", "verbose_json")
+# Besides the C0 and C1 controls, these are the marks that reorder text, and the byte order marks.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ufeff\ufffe\uffff]")
+_SRT_ARROW = re.compile(r"(?<!-)--+>")
+_SRT_MARKUP = re.compile(r"[<{\\]")  # These open <font>, {\an8} and \N.
 
 
 class TranscriptionFields(Request):
@@ -79,9 +84,7 @@ class Transcript:
             return f"{self.text}\n"
         if name == "srt":
             cues = enumerate(self._cues(","), 1)
-            return "".join(
-                f"{number}\n{times}\n{text.replace('-->', '->')}\n\n" for number, (times, text) in cues
-            )
+            return "".join(f"{number}\n{times}\n{_escape_srt(text)}\n\n" for number, (times, text) in cues)
         if name == "vtt":
             return "WEBVTT\n\n" + "".join(
                 f"{times}\n{html.escape(text, False)}\n\n" for times, text in self._cues(".")
@@ -104,11 +107,15 @@ class Transcript:
         return json.dumps(body, ensure_ascii=False)
 
     def _cues(self, mark: str) -> Iterator[tuple[str, str]]:
+        """Yield each cue's times and its one line of text. Players misread a cue that has no text."""
         for segment in self.segments:
-            yield (
-                f"{_timestamp(segment['start'], mark)} --> {_timestamp(segment['end'], mark)}",
-                " ".join(segment["text"].split()),
-            )
+            if text := " ".join(_CONTROL_CHARACTERS.sub(" ", segment["text"]).split()):
+                yield f"{_timestamp(segment['start'], mark)} --> {_timestamp(segment['end'], mark)}", text
+
+
+def _escape_srt(text: str) -> str:
+    """SRT has no escapes, so an invisible word joiner breaks up what a player would take for markup."""
+    return _SRT_MARKUP.sub("\\g<0>\u2060", _SRT_ARROW.sub("->", text))
 
 
 def _timestamp(seconds: float, mark: str) -> str:

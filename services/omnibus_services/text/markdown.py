@@ -3,6 +3,7 @@
 import re
 
 from markdown_it import MarkdownIt
+from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 
 # A reference definition would swallow its words, and so would most of what looks like HTML.
@@ -10,8 +11,24 @@ _PARSER = MarkdownIt("commonmark", {"html": False}).enable("strikethrough").disa
 _TAGS = re.compile(r"</?(?:b|i|u|em|strong|br|sub|sup)\s*/?>|^\[[ xX]\]\s", re.IGNORECASE)
 # These match delimiters whose other half is in another sentence.
 _UNPAIRED_DELIMITERS = re.compile(
-    r"\]\([^\s)]*\)|(?<!\S)[*_~`]+(?=[^\s\d])|(?<=\S)[*_~`]+(?!\w)|(?<!\d)\*\*+|`+"
+    r"\]\([^\s)]*+\)|(?<!\S)[*_~`]+(?=[^\s\d])|(?<=\S)[*_~`]+(?!\w)|(?<!\d)\*\*+|`+"
 )
+# A link's or an image's label holds at most one more level of brackets.
+_NO_BRACKET = r"\\.|[^\[\]]"
+_LINK_START = re.compile(rf"!?\[(?:{_NO_BRACKET}|\[(?:{_NO_BRACKET})*+\])*+\]\(")
+
+
+def _plain_bracket(state: StateInline, silent: bool) -> bool:
+    """Take a bracket that opens no link as text. The parser would search to the end of the text for each."""
+    if not state.src.startswith(("[", "!["), state.pos) or _LINK_START.match(state.src, state.pos):
+        return False
+    if not silent:
+        state.pending += state.src[state.pos]
+    state.pos += 1
+    return True
+
+
+_PARSER.inline.ruler.before("link", "plain_bracket", _plain_bracket)
 
 
 def strip_markdown(text: str) -> str:

@@ -3,17 +3,20 @@
 import calendar
 import re
 from collections.abc import Callable
+from functools import lru_cache
 from re import Match
 
 from num2words import num2words
 
 from omnibus_services.text.lexicon_en import ABBREVIATIONS, CURRENCIES, MONTHS, SCALES, UNITS
 
-_AMOUNT = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
+# An amount is tried only from its first digit, or a long one would take quadratic time.
+_AMOUNT = r"(?<!\d)(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 _MONTH = "|".join([*MONTHS, *(rf"{month[:3]}\.?" for month in MONTHS if month != "May"), r"Sept\.?"])
 _DAY = r"(?:[12]\d|3[01]|0?[1-9])"
 
 
+@lru_cache(1024)
 def _words(number: int, kind: str = "cardinal") -> str:
     return str(num2words(number, to=kind)).replace(",", "")
 
@@ -35,7 +38,7 @@ def _quantity(written: str, singular: str, plural: str) -> str:
 
 def _describes_a_noun(match: Match[str]) -> bool:
     """Return whether the match follows "a" or "an", which makes it singular: a ten minute walk."""
-    return bool(re.search(r"\b[Aa]n? $", match.string[: match.start()]))
+    return bool(_AFTER_AN_ARTICLE.match(match.string, match.start()))
 
 
 def _money(match: Match[str]) -> str:
@@ -130,6 +133,7 @@ def _time_with_seconds(match: Match[str]) -> str:
     return " and ".join(parts)
 
 
+_AFTER_AN_ARTICLE = re.compile(r"(?<=\b[Aa] )|(?<=\b[Aa]n )")
 _NO_NAME = re.compile(r"(?:Then|The|It|I|We|You|He|She|They|Turn|And|But|[NS][EW]?)\b")
 _SIGN, _UNIT = f"[{''.join(CURRENCIES)}]", "|".join(map(re.escape, UNITS))
 _SCALE = r"(?:(?i: (?:thousand|[mb]illion|trillion)| ?[bt]n|[kmbt])| [KMB])\b"

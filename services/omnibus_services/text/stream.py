@@ -1,5 +1,6 @@
 """Splits and normalises a request's text into sentences, also while the text is still being written."""
 
+import asyncio
 import re
 import unicodedata
 
@@ -13,6 +14,7 @@ from omnibus_services.text.normalize_en import normalize_english
 
 SEGMENT_BYTES = 300  # This much UTF-8 is about 20 s of speech in any script.
 NO_TAGS = "(?!)"
+_MAX_SKIPPED_AT_ONCE = 32
 # Phonemizers written in C read these as commands, or as the end of the text. ANSI colour codes match too.
 _CONTROL_CHARACTERS = re.compile(r"\x1b\[[\d;]*m|[\x00-\x1f\x7f-\x9f]")
 
@@ -23,7 +25,7 @@ class TextStream:
     ) -> None:
         """Text is normalised only if a language is given, and matches of `tags` are never changed."""
         self._language = language
-        self._tags = re.compile(rf"(\s*(?:{tags})\s*)")
+        self._tags = re.compile(rf"(\s*+(?:{tags})\s*)")
         self._next_input = next_input
         self._splitter = TextSplitter()
         self._pushed_back: str | None = None
@@ -31,8 +33,13 @@ class TextStream:
 
     async def read_segment(self, size: int) -> str | None:
         """Wait for a sentence, and add those after it that fit in `size` bytes. None marks the end."""
-        while not (sentence := self._ready_sentence()) and self._next_input:
-            self._append(await self._next_input())
+        while not (sentence := self._ready_sentence()):
+            if sentence is not None:
+                await asyncio.sleep(0)
+            elif self._next_input:
+                self._append(await self._next_input())
+            else:
+                break
         return self._extend_to_segment(sentence, size)
 
     def _extend_to_segment(self, segment: str | None, size: int) -> str | None:
@@ -44,12 +51,19 @@ class TextStream:
         return segment
 
     def _ready_sentence(self) -> str | None:
-        """Take the next complete sentence that has something to pronounce, if there is one yet."""
-        spoken, self._pushed_back = self._pushed_back, None
-        while not spoken and (sentence := self._splitter.take()):
-            spoken = self._normalize_around_tags(sentence)
-            spoken = spoken if any(map(str.isalnum, spoken)) else None
-        return spoken
+        """Take the next complete sentence that has something to pronounce, or None if there is none yet.
+
+        After many with nothing to pronounce this returns "", so that the caller can let other work run.
+        """
+        if spoken := self._pushed_back:
+            self._pushed_back = None
+            return spoken
+        for _ in range(_MAX_SKIPPED_AT_ONCE):
+            if not (sentence := self._splitter.take()):
+                return None
+            if _has_words(sentence) and _has_words(spoken := self._normalize_around_tags(sentence)):
+                return spoken
+        return ""
 
     def _normalize_around_tags(self, sentence: str) -> str:
         pieces = self._tags.split(sentence)
@@ -73,6 +87,10 @@ class TextStream:
             raise invalid_field(
                 "input", f"The text may have at most {MAX_INPUT_CHARACTERS} characters in all."
             )
+
+
+def _has_words(text: str) -> bool:
+    return any(map(str.isalnum, text))
 
 
 def join_sentences(first: str, second: str) -> str:

@@ -55,6 +55,7 @@ class OutputParser:
         self._single_tool_call = single_tool_call
         self._partial_stop = ""
         self._buffer = ""
+        self._tool_call_parts: list[str] = []  # These are kept apart, so that they are searched only once.
         # The line breaks after a tag are not part of the text.
         self._after_tag = open_tag is not None
 
@@ -80,9 +81,12 @@ class OutputParser:
         if self.done and not tag:
             before, rest = self._buffer, ""
         if self._open_tag == TOOL_CALL_TAG:
+            self._tool_call_parts.append(before)
             if not tag and not (self.done and not truncated):
+                self._buffer = rest
                 return False
-            if call := self._parse_tool_call(before):
+            written, self._tool_call_parts = "".join(self._tool_call_parts), []
+            if call := self._parse_tool_call(written):
                 frame.tool_calls = [*(frame.tool_calls or ()), call]
                 if self._single_tool_call:
                     self.done, rest = True, ""

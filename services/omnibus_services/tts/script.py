@@ -1,6 +1,8 @@
 """Gives a job its request's text. The job yields a `Wait` while more text is on its way."""
 
+import asyncio
 from collections.abc import Generator
+from functools import partial
 
 from omnibus.protocol.frames import Input
 from omnibus_services.runtime.jobs import Wait
@@ -10,8 +12,13 @@ from omnibus_services.text.stream import TextStream
 class Script(TextStream):
     def next_sentence(self) -> Generator[Wait, Input, str | None]:
         """Return the next sentence, or None at the end. Use it with `yield from` in a job."""
-        while not (sentence := self._ready_sentence()) and self._next_input:
-            self._append((yield Wait(self._next_input)))
+        while not (sentence := self._ready_sentence()):
+            if sentence is not None:
+                yield Wait(partial(asyncio.sleep, 0))
+            elif self._next_input:
+                self._append((yield Wait(self._next_input)))
+            else:
+                break
         return sentence
 
     def next_segment(self, size: int) -> Generator[Wait, Input, str | None]:

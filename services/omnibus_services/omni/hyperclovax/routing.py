@@ -21,7 +21,8 @@ _DROPPED_TAGS = [
     for tag in ("assistant_transcript", "audio_decoder_call", "discrete_audio")
     for slash in ("", "/")
 ]
-_ARGUMENT = re.compile("<arg_key>(.*?)</arg_key>\\s*<arg_value>(.*?)</arg_value>", re.DOTALL)
+_ARGUMENT = re.compile("<arg_key>([^<]*)</arg_key>\\s*<arg_value>(.*?)</arg_value>", re.DOTALL)
+_VALUE_END = "</arg_value>"
 _MALE_VOICE = "mhwj"
 
 
@@ -136,7 +137,8 @@ def _parse_tool_call(request: ChatRequest, text: str) -> dict[str, Any] | None:
     if name in ("", IMAGE_TOOL_NAME) or request.tool_choice == "none":
         return None
     functions = {tool["function"]["name"]: tool["function"] for tool in request.tools}
-    for key, value in _ARGUMENT.findall(text):
+    # Past the last closing tag, each opening tag would start a search to the end of the text.
+    for key, value in _ARGUMENT.findall(text, 0, text.rfind(_VALUE_END) + len(_VALUE_END)):
         arguments[key] = value
         # Every value but a string is written as JSON.
         if not _is_string(functions.get(name, {}), key):

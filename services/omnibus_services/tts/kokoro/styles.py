@@ -14,7 +14,7 @@ MAX_PHONEMES = 510
 
 StyleTable = NDArray[np.float32]
 
-_PART = re.compile(r"\s*([^()+]+?)\s*(?:\(\s*(\d{1,9}(?:\.\d*)?|\.\d+)\s*\)\s*)?")
+_PART = re.compile(r"([^()+]++)(?:\(\s*(\d{1,9}(?:\.\d*)?|\.\d+)\s*\)\s*)?")
 
 
 def read_table(path: Path) -> StyleTable:
@@ -52,6 +52,6 @@ def table_from_profile(profile: Profile) -> StyleTable:
 def blend_parts(name: str) -> list[tuple[str, float]]:
     """Parse `af_heart(2)+af_bella(1)` into names and normalised weights. Bad syntax gives an empty list."""
     matches = [_PART.fullmatch(part) for part in name.split("+")] if len(name) <= 1000 else [None]
-    parts = [(match[1], float(match[2] or 1)) for match in matches if match]
+    parts = [(match[1].strip(), float(match[2] or 1)) for match in matches if match]
     total = sum(weight for _, weight in parts)
     return [(part, weight / total) for part, weight in parts] if total and all(matches) else []
