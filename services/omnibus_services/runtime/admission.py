@@ -129,6 +129,9 @@ class Admission:
     def _admit(self, slot: AdmissionSlot) -> None:
         self._remove(slot)
         self._running.add(slot)
+        # A request that jumps the queue does not end the turn of those that it passes.
+        turns = (other.turn for other in self.waiting.values() if other.started_at is None)
+        self._turn = max(self._turn, min([slot.turn, *turns]))
         now = time.monotonic()
         slot.started_at = slot.started_at or now
         slot.protected_until = now + _QUANTUM_SECONDS * slot.preempted
@@ -142,9 +145,6 @@ class Admission:
             if wait_for_tickets and is_oldest and first.has_ticket and first.started_at is None:
                 break
             self._admit(first)
-        # Turns move on only as the earliest ones are served, and not when a request jumps the queue.
-        turns = [slot.turn for slot in self.waiting.values() if slot.started_at is None]
-        self._turn = max(self._turn, min(turns, default=0) - 1)
         load = self.load
         load.running, load.queued, load.paused = len(self._running), len(self.waiting), len(self._paused)
         if load.running < load.max_jobs:
