@@ -22,8 +22,8 @@ class _Budget:
     async def hold(self, owner: object, count: int, size: int) -> None:
         """Hold the first `count` bytes of a body of `size`, once there is room for twice all of it.
 
-        Once over, so that half-read bodies cannot block each other: the last to go on can always finish.
-        Twice, so that large bodies always leave room for smaller ones.
+        Room for the whole body means that the last one to go on can finish, so half-read ones never
+        deadlock. The same again is left over for smaller bodies.
         """
         held = self._held.get(owner, 0)
         while self._free + held < 2 * size:

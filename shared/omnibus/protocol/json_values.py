@@ -59,7 +59,7 @@ def walk(value: Any) -> Iterator[tuple[int, Any]]:
             yield depth, item
             if isinstance(item, dict):
                 below += [*item, *item.values()]
-            elif isinstance(item, list):
+            elif isinstance(item, list | tuple):
                 below += item
         depth, level = depth + 1, below
 

@@ -48,7 +48,8 @@ def unpack(packed: bytes | bytearray) -> dict[str, Any]:
     try:
         if len(packed) > _HARMLESS_BYTES:
             check_limits(packed)
-        fields = msgpack.unpackb(packed)
+        # No field takes an extension, and the library's own classes for them are slow to build.
+        fields = msgpack.unpackb(packed, timestamp=1, ext_hook=lambda _code, _data: NotImplemented)
     except (ValueError, IndexError):
         fields = None
     if not isinstance(fields, dict):

@@ -127,7 +127,7 @@ def test_other_values_that_cannot_be_read_or_quoted_are_a_400(stack, body):
 )
 async def test_a_publisher_cannot_put_more_than_json_in_a_tool(stack, value):
     async with publisher(stack.nats) as bare:
-        (error,) = await (await bare.call("pipeline.talker", tools({"a": value}))).rest()
+        (error,) = await (await bare.call("thinker.qwen", tools({"a": value}))).rest()
     assert (error["code"], error["param"]) == ("invalid_request", "tools")
 
 
