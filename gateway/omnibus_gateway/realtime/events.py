@@ -14,7 +14,7 @@ class AudioOutputFormat(Request):
 
 class AudioOutput(Request):
     format: AudioOutputFormat | None = None
-    voice: str | dict[str, Any] | None = None
+    voice: str | dict[str, str] | None = None
     speed: float | None = None
 
 
@@ -25,7 +25,7 @@ class AudioConfig(Request):
 class SessionConfig(Request):
     audio: AudioConfig = Field(default_factory=AudioConfig)
     instructions: str | None = None
-    output_modalities: list[Literal["audio"]] = Field(default=[], fail_fast=True)
+    output_modalities: list[Literal["audio"]] | None = None
 
     def overrides(self) -> dict[str, Any]:
         """Return the settings that the client gave, flattened. Omitted settings keep their values."""
@@ -40,9 +40,9 @@ class InputText(Request):
 
 
 class InputMessage(Request):
-    content: list[InputText] = Field(fail_fast=True)
+    content: list[InputText]
 
 
 class ResponseConfig(SessionConfig):
-    input: list[InputMessage] = Field(min_length=1, fail_fast=True)
+    input: list[InputMessage] = Field(min_length=1)
     metadata: dict[str, Any] | None = None

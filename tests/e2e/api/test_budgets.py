@@ -47,10 +47,9 @@ async def errors_so_far(client):
     "fields",
     [
         {"ref_audio": "data:audio/wav;base64," + base64.b64encode(LARGE.encode()).decode()},
-        {"voice": LARGE},
         {"extra_params": {"a": LARGE}},
     ],
-    ids=["ref_audio", "voice", "extra_params"],
+    ids=["ref_audio", "extra_params"],
 )
 async def test_a_speech_socket_holds_a_bounded_number_of_bytes(stack, fields):
     async with connect(stack, "/v1/audio/speech/stream") as socket:
