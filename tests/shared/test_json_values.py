@@ -65,9 +65,11 @@ async def test_a_value_that_is_too_long_or_too_deep_is_refused(value, problem, p
 
 async def test_values_are_counted_only_outside_strings():
     assert len(await parse_json(json.dumps([1] * MAX_VALUES))) == MAX_VALUES
+    batch = {"items": [{"input": "Hi.", "speaker_embedding": [0.5] * 2048}] * 32}
+    assert await parse_json(json.dumps(batch)) == batch
     assert await parse_json(json.dumps(text := '",:[{' * MAX_VALUES)) == text
     for document in (json.dumps([1] * (MAX_VALUES + 1)), '""' * (MAX_VALUES + 1)):
-        with pytest.raises(OmnibusError, match="50,000 keys and values"):
+        with pytest.raises(OmnibusError, match="70,000 keys and values"):
             await parse_json(document)
 
 

@@ -82,8 +82,8 @@ def _keys(count):
 _MODEL = b"model", b"everything"
 # Each has its route or its worker, a function that makes it, and words of its error, or None if it is served.
 CASES = {
-    "wrong messages, 1 MB": (CHAT, lambda: chat([1] * 500_000), "50,000 keys and values"),
-    "wrong messages, 36 MiB": (CHAT, lambda: b'{"messages":[' + b"1," * 18_000_000 + b"1]}", "50,000 keys"),
+    "wrong messages, 1 MB": (CHAT, lambda: chat([1] * 500_000), "70,000 keys and values"),
+    "wrong messages, 36 MiB": (CHAT, lambda: b'{"messages":[' + b"1," * 18_000_000 + b"1]}", "70,000 keys"),
     "wrong messages, few enough to parse": (CHAT, lambda: chat([1] * 49_000), "messages"),
     "wrong parts": (CHAT, lambda: said([{}] * 24_000), "messages.content"),
     "wrong parts in each message": (
@@ -91,7 +91,7 @@ CASES = {
         lambda: chat(said([1] * 4000)["messages"] * 12),
         "messages.content",
     ),
-    "100,000 messages": (CHAT, lambda: chat(HELLO * 100_000), "50,000 keys and values"),
+    "100,000 messages": (CHAT, lambda: chat(HELLO * 100_000), "70,000 keys and values"),
     "4,097 messages": (CHAT, lambda: chat(HELLO * 4097), "at most 4096 items"),
     "4,096 messages": (CHAT, lambda: chat(said("a b " * 9)["messages"] * 4096), "context is 32768"),
     "unknown keys": (CHAT, lambda: chat(**_keys(16_000)), None),
@@ -136,7 +136,7 @@ CASES = {
     "a socket's message": (
         "/v1/realtime",
         lambda: {"type": "response.create", "response": {"input": [{}] * 1_300_000}},
-        "50,000 keys and values",
+        "70,000 keys and values",
     ),
     "packed maps": ("thinker.qwen", lambda: chat([{}] * 30_000_000), "100,000 keys and values"),
     "packed maps, few enough to unpack": ("thinker.qwen", lambda: chat([{}] * 99_000), "messages"),

@@ -15,7 +15,8 @@ from typing import Any
 
 from omnibus.errors import OmnibusError
 
-MAX_VALUES = 50_000  # The keys of objects count too.
+# The keys of objects count too. A full batch with an embedding of 2,048 values for each item fits.
+MAX_VALUES = 70_000
 MAX_DEPTH = 64
 MAX_TEXT_BYTES = 8 * 1024 * 1024
 _CHUNK_SIZE = _MAX_KEY_CHARACTERS = 32 * 1024

@@ -6,7 +6,7 @@ list and string, but not their sum.
 
 from omnibus.protocol.json_values import MAX_DEPTH, MAX_TEXT_BYTES, too_deep, too_many_values, too_much_text
 
-# This holds an hour of speech codes, or the largest JSON body with its defaults filled in.
+# This holds an hour of speech codes.
 MAX_PACKED_VALUES = 100_000
 
 # This maps a value's first byte to its kind, the width of the length that follows, and a fixed length.
