@@ -2,9 +2,9 @@
 back.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, FailFast, Field, NonNegativeInt
+from pydantic import BaseModel, Field, NonNegativeInt
 
 from omnibus.protocol.tensors import Tensor
 
@@ -135,7 +135,7 @@ class Input(BaseModel):
     type: Literal["input"] = "input"
     seq: NonNegativeInt = 0
     text: str | None = None
-    codes: Annotated[list[int], FailFast()] | None = None
+    codes: list[int] | None = Field(default=None, fail_fast=True)
     last: bool = False
 
 
