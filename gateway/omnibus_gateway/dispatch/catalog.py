@@ -3,16 +3,16 @@
 import asyncio
 from dataclasses import dataclass, field
 
+from nats.aio.msg import Msg
+
 from omnibus import Card, Client, OmnibusError
 from omnibus.errors import format_list, invalid_field, quote_text
 from omnibus.protocol.cards import missing_workers
 from omnibus.protocol.kinds import Kind
-from omnibus.protocol.subjects import model_token
+from omnibus.protocol.subjects import model_token, replicas_subject
 
 # A busy worker may miss the first round of discovery, so the health check asks again.
 _RETRY_DISCOVERY_SECONDS = 0.4
-# A subscriber that stays silent for this long is taken for an onlooker, such as `nats sub`.
-_PROBE_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,13 @@ class Catalog:
         self._ever_seen = set(routing.expected)
         self._served_tokens = set(map(model_token, routing.expected))
         self._discovery: asyncio.Task[list[Card]] | None = None
+        self._is_watching = False
+        self._discovered_after: int | None = None  # The last discovery followed this many outages.
 
     async def discover(self) -> list[Card]:
         """Ask the workers for their cards now. Concurrent callers share one round of discovery."""
         if self._discovery is None or self._discovery.done():
-            self._discovery = asyncio.create_task(self._discover_models())
+            self._discovery = asyncio.create_task(self._watch_and_discover())
         self._cards = await asyncio.shield(self._discovery)
         self._ever_seen |= {card.name for card in self._cards}
         self._served_tokens |= {model_token(card.name) for card in self._cards}
@@ -59,7 +61,7 @@ class Catalog:
     async def resolve_model(self, kind: Kind, name: str) -> str:
         """Return the served name that a request's `model` stands for."""
         may_be_alias = name in self.routing.model_aliases or kind.is_openai_name(name)
-        if name and (not may_be_alias or await self._is_served_name(kind, name)):
+        if name and (not may_be_alias or await self._is_served_name(name)):
             return name
         if name in self.routing.model_aliases:
             return self.routing.model_aliases[name]
@@ -104,27 +106,26 @@ class Catalog:
         if not cards:
             raise OmnibusError("no_worker", "No model has a worker.")
 
-    async def _is_served_name(self, kind: Kind, name: str) -> bool:
+    async def _is_served_name(self, name: str) -> bool:
         """Return whether the stack has the name, or a worker serves it or has served it."""
-        token = model_token(name)
-        if token not in self._served_tokens and any(
-            await asyncio.gather(*(self._probe(stage, name) for stage in kind.stages))
-        ):
-            self._served_tokens.add(token)
-        return token in self._served_tokens
+        if self._discovered_after != self._client.broker.outages:
+            await self.discover()
+        return model_token(name) in self._served_tokens
 
-    async def _probe(self, stage: str, name: str) -> bool:
-        """Send an empty request, which a worker refuses. If there is none, the broker says so at once."""
-        try:
-            async with asyncio.timeout(_PROBE_SECONDS), self._client.run(stage, name, {}) as frames:
-                await anext(frames)
-        except TimeoutError:
-            return False
-        except OmnibusError as error:
-            if error.code == "broker_unavailable":
-                raise
-            return error.code not in ("no_worker", "forbidden")
-        return True
+    async def _watch_and_discover(self) -> list[Card]:
+        """Discovery finds the workers that are there. A later one announces itself before it serves."""
+        broker, outages = self._client.broker, self._client.broker.outages
+        if not self._is_watching:
+            await broker.subscribe(replicas_subject(self._client.namespace, "*", "*"), self._on_announcement)
+            self._is_watching = True
+        cards = await self._discover_models()
+        self._discovered_after = outages
+        return cards
+
+    async def _on_announcement(self, message: Msg) -> None:
+        *_, stage, token = message.subject.split(".")
+        if stage != "voices":
+            self._served_tokens.add(token)
 
     async def _discover_models(self, seconds: float = 0.1) -> list[Card]:
         return [card for card in await self._client.discover(seconds) if card.is_model]

@@ -17,7 +17,7 @@ from omnibus.client import Client
 from omnibus.errors import OmnibusError, validate_fields
 from omnibus.protocol import wire
 from omnibus.protocol.cards import Card
-from omnibus.protocol.subjects import is_job_subject
+from omnibus.protocol.subjects import is_job_subject, model_token, replicas_subject
 from omnibus_services.runtime.admission import Admission, AdmissionSlot, overloaded
 from omnibus_services.runtime.handover import CLAIM, IncomingRequest, read_handover
 
@@ -45,7 +45,7 @@ class Replicas:
     ) -> None:
         self._broker = client.broker
         self._namespace = client.namespace
-        self._subject = card.subject.replace(".run.", ".replicas.", 1)
+        self._subject = replicas_subject(client.namespace, card.stage, model_token(card.name))
         self._id = card.id
         self._capabilities = hashlib.sha256(json.dumps(card.capabilities).encode()).hexdigest()
         self._admission = admission

@@ -28,6 +28,11 @@ def run_subject(namespace: str, stage: str, model: str) -> str:
     return f"{namespace}.run.{stage}.{model_token(model)}"
 
 
+def replicas_subject(namespace: str, stage: str, token: str) -> str:
+    """Return the subject on which a model's workers announce themselves."""
+    return f"{namespace}.replicas.{stage}.{token}"
+
+
 def new_job_subject(namespace: str) -> str:
     return f"{namespace}.job.{secrets.token_hex(16)}"
 

@@ -46,3 +46,8 @@ def test_a_worker_takes_its_name_as_it_joins_and_keeps_it_when_it_dies(site, ans
     worker.kill()
     wait_until(lambda: f"omnibus.run.thinker.{name}" not in site.subscriptions())
     assert [answer(name), answer(name)] == [503, 503]
+
+
+def test_a_worker_that_was_there_before_the_gateway_keeps_its_name(site, request):
+    site.stand_in("parrot", "--name", "gpt-oss-20b")
+    assert request.getfixturevalue("answer")("gpt-oss-20b") == "gpt-oss-20b"
