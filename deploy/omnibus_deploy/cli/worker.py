@@ -35,6 +35,15 @@ def worker(
         Path | None,
         flags.flag("gpu-locks", "A folder, through which the workers that share it each take another GPU."),
     ] = None,
+    store_dir: Annotated[
+        Path | None,
+        flags.flag(
+            "store-dir",
+            "For voices: the store_dir of a broker on this machine, to sync it and check it for room.",
+            exists=True,
+            file_okay=False,
+        ),
+    ] = None,
     log_format: flags.Logs = logs.LogFormat.text,
     log_level: flags.Level = logs.LogLevel.info,
     served_model_name: flags.ServedModelName = None,
@@ -54,7 +63,7 @@ def worker(
     if what == VOICES:
         from omnibus_services.voices.service import VoiceService
 
-        return uvloop.run(VoiceService(client).serve(max_jobs, max_queue, health_file))
+        return uvloop.run(VoiceService(client, store_dir).serve(max_jobs, max_queue, health_file))
     full_stack = Stack.load(stack) if stack else Stack.from_sources([what])
     if chain := full_stack.pipelines.get(what):
         limits = max_jobs or chain.max_jobs, chain.max_queue if max_queue is None else max_queue

@@ -23,6 +23,7 @@ from omnibus_deploy.stack.config import VOICES, Stack, worker_label
 from omnibus_deploy.supervisor.gpus import assign_gpus, probe_gpu_memory
 from omnibus_deploy.supervisor.nats_server import find_nats_server, read_version
 from omnibus_deploy.supervisor.process import Child, Supervisor
+from omnibus_deploy.supervisor.stuck_store import restart_when_stuck
 from omnibus_gateway.policy import Policy
 from omnibus_services.registry import Family
 from omnibus_services.spec import ModelSpec
@@ -104,10 +105,11 @@ async def _check_broker(url: str) -> None:
 
 def _prepare_broker(config: ServeConfig) -> list[str]:
     binary = find_nats_server()
-    # Older servers refuse the option, and sync every two minutes.
+    # Older servers refuse the option. The voices service syncs what it writes, whatever the version.
     sync = "sync_interval: always" if read_version(binary) >= (2, 10) else ""
     nats_conf = config.data_dir / "nats.conf"
-    nats_conf.write_text(f"jetstream {{ {sync} }}\n")
+    # The default limit is a share of the room at the start, and would outlast a full disk.
+    nats_conf.write_text(f"jetstream {{\n  max_file_store: 1TB\n  {sync}\n}}\n")
     address = ["--addr", _LOOPBACK, "--port", str(config.nats_port), "--log", str(config.broker_log)]
     return [
         str(binary),
@@ -138,6 +140,8 @@ def _build_commands(
     gateway = [*omnibus, "gateway", *stack_flag, "--host", config.host, "--port", str(config.port)]
     pipelines: dict[str, list[str]] = {}
     workers = {"voices service": [*omnibus, "worker", VOICES]}
+    if not config.nats_url:
+        workers["voices service"] += ["--store-dir", str(config.data_dir)]
     gpu_workers = {
         label: spec.device
         for label, (family, spec) in models.items()
@@ -201,6 +205,10 @@ async def _supervise(
         if signal.getsignal(signum) != signal.SIG_IGN or signum != signal.SIGHUP:  # Respect nohup.
             asyncio.get_running_loop().add_signal_handler(signum, current_task.cancel)
     announcer = asyncio.create_task(_announce_when_ready(stack, config, client, children))
+    watchers = [
+        asyncio.create_task(restart_when_stuck(broker, Client(config.broker_url, config.namespace)))
+        for broker in brokers
+    ]
     try:
         done, _ = await asyncio.wait(
             [announcer, *(c.task for c in children)], return_when=asyncio.FIRST_EXCEPTION
@@ -209,7 +217,8 @@ async def _supervise(
             task.result()
     except asyncio.CancelledError:
         log.info("Stopping once the requests under way have finished. Ctrl-C again stops at once.")
-        announcer.cancel()
+        for task in (announcer, *watchers):
+            task.cancel()
         with suppress(asyncio.CancelledError):
             for tier in (*tiers, brokers):
                 with suppress(TimeoutError):

@@ -1,7 +1,6 @@
 """Turns the parameters of any speech route into a call to a TTS worker."""
 
 import asyncio
-from contextlib import suppress
 from dataclasses import dataclass
 
 from pydantic import Field
@@ -13,10 +12,11 @@ from omnibus.protocol.kinds import SPEECH
 from omnibus.protocol.requests.base import Request
 from omnibus.protocol.requests.speech import SpeechFields
 from omnibus.protocol.requests.voices import MAX_SAMPLE_BYTES, fold_name
-from omnibus.voice_store import StoreUnavailableError, VoiceStore
+from omnibus.voice_store import VoiceStore
 from omnibus_gateway.dispatch.calls import AudioCall, Workers, choose_sample_rate
 from omnibus_gateway.dispatch.catalog import Catalog
 from omnibus_gateway.dispatch.media import MediaFetcher, decode_data_uri
+from omnibus_gateway.dispatch.openai_voices import OpenAINamedUploads
 
 OPENAI_PCM_RATE = 24_000
 OPENAI_VOICES = {"alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"}
@@ -48,7 +48,7 @@ class SpeechDispatcher(Workers):
     def __init__(self, client: Client, catalog: Catalog, media: MediaFetcher) -> None:
         super().__init__(client, catalog)
         self.media = media
-        self._uploads = VoiceStore(client.broker, client.namespace)
+        self.uploads = OpenAINamedUploads(VoiceStore(client.broker, client.namespace), OPENAI_VOICES)
 
     async def plan(self, params: SpeechParams) -> SpeechPlan:
         """Fill in the format, PCM rate and chunking, whose defaults differ between OpenAI and vLLM-Omni."""
@@ -82,9 +82,7 @@ class SpeechDispatcher(Workers):
         card = await self._catalog.find_card(SPEECH, model)
         if card and fold_name(voice) in map(fold_name, card.voices):
             return False
-        with suppress(StoreUnavailableError):  # A broker without JetStream has no uploads.
-            return not await self._uploads.find(voice)
-        return True
+        return not await self.uploads.has(voice)
 
     async def _load_reference_audio(self, uris: list[str]) -> bytes:
         if len(uris) != 1:

@@ -11,6 +11,7 @@ from omnibus.protocol.kinds import SPEECH
 from omnibus.protocol.requests.voices import AddVoice
 from omnibus_gateway.dispatch.calls import Workers
 from omnibus_gateway.dispatch.catalog import Catalog
+from omnibus_gateway.dispatch.speech_plan import SpeechDispatcher
 from omnibus_gateway.errors import ERROR_RESPONSES
 from omnibus_gateway.responses.forms import make_upload_operation, parse_form_parts
 
@@ -35,11 +36,12 @@ async def list_voices(workers: Workers, catalog: Catalog, model: str | None = No
     operation_class=make_upload_operation("audio_sample", _TEXT_FIELDS, ["name", "consent"]),
     responses=ERROR_RESPONSES,
 )
-async def upload_voice(request: Request[Any, Any, Any], workers: Workers) -> dict[str, Any]:
+async def upload_voice(request: Request[Any, Any, Any], dispatcher: SpeechDispatcher) -> dict[str, Any]:
     fields = await asyncio.to_thread(
         _parse_upload, request.headers.get("content-type", ""), await request.body()
     )
-    voice = await workers.call_voices("add", **validate_fields(AddVoice, fields).model_dump())
+    voice = await dispatcher.call_voices("add", **validate_fields(AddVoice, fields).model_dump())
+    dispatcher.uploads.remember(voice["name"], exists=True)
     openai = {"id": voice["name"], "object": "audio.voice", "type": "audio_sample"}
     return {
         "success": True,
@@ -56,8 +58,9 @@ async def upload_voice(request: Request[Any, Any, Any], workers: Workers) -> dic
     summary="Delete an uploaded voice",
     responses=ERROR_RESPONSES,
 )
-async def delete_voice(name: str, workers: Workers) -> dict[str, Any]:
-    await workers.call_voices("remove", name=name)
+async def delete_voice(name: str, dispatcher: SpeechDispatcher) -> dict[str, Any]:
+    await dispatcher.call_voices("remove", name=name)
+    dispatcher.uploads.remember(name, exists=False)
     openai = {"id": name, "object": "audio.voice.deleted", "deleted": True}
     return {"success": True, "message": f"Deleted the voice {name!r}.", **openai}
 

@@ -1,5 +1,6 @@
 """Resolves a request's voice to inline reference audio, a built-in voice or an upload."""
 
+import asyncio
 from contextlib import suppress
 
 import numpy as np
@@ -7,10 +8,12 @@ from cachetools import LRUCache
 
 from omnibus.errors import OmnibusError, format_list, invalid_field, quote_text, unsupported_field
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus.voice_store import Manifest, StoreUnavailableError, VoiceStore
+from omnibus.voice_bucket import StoreError, StoreUnavailableError
+from omnibus.voice_store import Manifest, VoiceStore
 from omnibus_services.voices.voice import MAX_ABS_VALUE, HasVoices, Voice
 
 _CACHE_BYTES = 64 * 1024 * 1024
+_ADVICE_SECONDS = 1  # A lookup that can only improve an error message gets this long.
 
 
 class VoiceResolver:
@@ -37,11 +40,17 @@ class VoiceResolver:
             return Voice()
         if own := self._adapter.own_voice(name):
             return Voice(name=own)
-        uploads: list[Manifest] = []
+        takes_uploads = self._capabilities.reference_audio or self._capabilities.embedding_length is not None
         with suppress(StoreUnavailableError):  # A broker without JetStream has no uploads.
-            if voice := await self._load_upload(name, (request.ref_text or "").strip()):
+            if takes_uploads and (voice := await self._load_upload(name, (request.ref_text or "").strip())):
                 return voice
-            uploads = await self._store.manifests()
+        uploads: list[Manifest] = []
+        with suppress(StoreError, TimeoutError):
+            async with asyncio.timeout(_ADVICE_SECONDS):
+                if takes_uploads:
+                    uploads = await self._store.manifests()
+                elif manifest := await self._store.find(name):
+                    self._check_upload(manifest)
         own_names = self._capabilities.own_speakers
         known = format_list(
             [*own_names, *(upload.name for upload in uploads if self._can_use(upload))], limit=60

@@ -1,7 +1,6 @@
 """Implements the `voices` service, the only writer of the voice store: `list`, `get`, `add` and `remove`."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -27,10 +26,7 @@ from omnibus.voice_store import VoiceStore
 from omnibus_services.media.reference_audio import check_reference_audio
 from omnibus_services.runtime.service import Frames, NextInput, Service, confirm_caller
 from omnibus_services.runtime.worker import Worker
-
-SWEEP_SECONDS = 300
-
-log = logging.getLogger(__name__)
+from omnibus_services.voices.upkeep import StoreUpkeep
 
 
 @dataclass
@@ -49,24 +45,25 @@ class _Operation:
 
 
 class VoiceService:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, store_dir: Path | None = None) -> None:
         self._client = client
-        self._store = VoiceStore(client.broker, client.namespace)
+        self._store = VoiceStore(client.broker, client.namespace, store_dir)
 
     async def serve(
         self, max_jobs: int | None = None, max_queue: int | None = None, health_file: Path | None = None
     ) -> None:
+        upkeep = StoreUpkeep(self._store, self._client.broker)
         operations: dict[str, Service] = {
             "list": _Operation(ListVoices, self._list),
             "get": _Operation(NamedVoice, self._get),
-            "add": _Operation(AddVoice, self._add),
+            "add": _Operation(AddVoice, self._add, capabilities={"store": upkeep.state}),
             "remove": _Operation(NamedVoice, self._remove),
         }
-        sweeper = asyncio.create_task(self._sweep_periodically())
+        task = asyncio.create_task(upkeep.run())
         try:
             await Worker(self._client, operations.items(), max_jobs, max_queue).run(health_file)
         finally:
-            sweeper.cancel()
+            task.cancel()
 
     async def _list(self, request: ListVoices) -> dict[str, Any]:
         # Discovery mostly waits, so the store is read meanwhile.
@@ -130,19 +127,6 @@ class VoiceService:
 
     async def _discover_speech_models(self) -> list[Card]:
         return [card for card in await self._client.discover() if card.stage in ("tts", "audio-decoder")]
-
-    async def _sweep_periodically(self) -> None:
-        while not self._client.broker.connected:  # noqa: ASYNC110 (the worker is connecting)
-            await asyncio.sleep(0.25)
-        while True:
-            try:
-                await self._store.prepare()
-                # This warms the cache, so that `list` has little left to read.
-                await self._store.manifests()
-                await self._store.sweep()
-            except OmnibusError as error:
-                log.warning("%s", error)
-            await asyncio.sleep(SWEEP_SECONDS)
 
 
 def _own_voices(models: list[Card]) -> set[str]:

@@ -4,6 +4,7 @@ import random
 import re
 import secrets
 import signal
+import time
 
 import pytest
 from hypothesis import given, settings
@@ -15,6 +16,8 @@ from omnibus.voice_store import VoiceStore
 from tests.support.bucket import info, values
 from tests.support.fuzzing import SETTINGS
 from tests.support.processes import Site, wait_until
+
+ABC_SHA256 = "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad"
 
 
 @pytest.fixture
@@ -29,7 +32,7 @@ async def test_format_version_1_opens(store):
     """The keys and values are literals, since every later release must be able to read them."""
     bucket = await store.jetstream.create_key_value(bucket="omnibus-voices")
     manifest = info("Zoë").model_dump(exclude_none=True) | {"version": 1, "generation": "1-ab", "chunks": 2}
-    manifest["sha256"] = "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad"
+    manifest["sha256"] = ABC_SHA256
     for key, value in {
         "chunk.em_Dqw.1-ab.0": b"ab",
         "chunk.em_Dqw.1-ab.1": b"c",
@@ -116,7 +119,11 @@ async def test_a_service_that_thaws_does_not_undo_a_later_upload(site, store):
 
 
 async def test_many_overwrites_survive_a_killed_broker_and_leave_no_old_value(site, store):
-    """This fills over ten blocks on disk, which nats-server 2.9 reads back in the wrong order."""
+    """This fills over ten blocks on disk, which nats-server 2.9 reads back in the wrong order.
+
+    Later versions bring back some deleted values, which the service must remove.
+    """
+    site.worker("voices")
     rng, expected = random.Random(0), {}
     for outages in (1, 2, 3):
         for name in rng.choices(["often"] * 20 + list("abcdefghijklmnopqrst"), k=70):
@@ -128,7 +135,51 @@ async def test_many_overwrites_survive_a_killed_broker_and_leave_no_old_value(si
             wait_until, lambda n=outages: store.broker.outages == n and store.broker.connected
         )
         assert [name for name, data in expected.items() if (await store.read(name) or "  ")[1] != data] == []
-    assert await values(store.broker) == 3 * len(expected)
+    async with asyncio.timeout(20):
+        while await values(store.broker) != 3 * len(expected):
+            await asyncio.sleep(0.1)
+
+
+async def test_a_sweep_removes_the_old_values_under_a_manifest_and_under_a_deletion(store):
+    await store.put(info("a"), b"kept")
+    prefix = "$KV.omnibus-voices."
+    manifest = (await store.jetstream.get_last_msg("KV_omnibus-voices", f"{prefix}voice.YQ")).data
+    await store.jetstream.publish(f"{prefix}voice.YQ", manifest)
+    for key in ("voice.Yg", f"chunk.Yg.{int(time.time())}-ab.0"):
+        await store.jetstream.publish(prefix + key, manifest)
+        await store.jetstream.publish(prefix + key, headers={"KV-Operation": "PURGE"})
+    assert await values(store.broker) == 5
+    await store.sweep()
+    assert (await values(store.broker), (await store.read("a"))[1], await store.read("b")) == (
+        2,
+        b"kept",
+        None,
+    )
+
+
+@pytest.mark.parametrize("first_use", ["prepare", "put", "remove"])
+async def test_a_bucket_with_a_history_of_1_is_migrated_whole(site, store, first_use):
+    """Early releases made their bucket like this, and deleted a voice with a plain marker."""
+    bucket = await store.jetstream.create_key_value(bucket="omnibus-voices", history=1)
+    for name, token in {"a": "YQ", "b": "Yg", "c": "Yw"}.items():
+        manifest = info(name).model_dump(exclude_none=True) | {
+            "version": 1,
+            "generation": "1-ab",
+            "chunks": 1,
+        }
+        await bucket.put(f"chunk.{token}.1-ab.0", b"abc")
+        await bucket.update(f"voice.{token}", json.dumps(manifest | {"sha256": ABC_SHA256}).encode(), 0)
+    await bucket.delete("voice.Yw")
+    await store.jetstream.purge_stream("KV_omnibus-voices", subject="$KV.omnibus-voices.chunk.Yw.1-ab.*")
+
+    arguments = {"prepare": (), "put": (info("b"), b"new"), "remove": ("b",)}
+    await getattr(store, first_use)(*arguments[first_use])
+    site.broker.kill()
+    site.broker.start()
+    await asyncio.to_thread(wait_until, lambda: store.broker.outages and store.broker.connected)
+    assert (await bucket.status()).history == 64
+    found = {manifest.name: (await store.read(manifest.name))[1] for manifest in await store.manifests()}
+    assert found == {"a": b"abc"} | {"prepare": {"b": b"abc"}, "put": {"b": b"new"}, "remove": {}}[first_use]
 
 
 names = st.sampled_from(["Ann", " ann", "Zoë", "ZOE\u0308", "a.b", "*", ">", "声", "x" * 100])
