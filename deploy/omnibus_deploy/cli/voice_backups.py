@@ -3,6 +3,7 @@
 import io
 import json
 import zipfile
+import zlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -26,6 +27,17 @@ def write_voice(backup: zipfile.ZipFile, number: int, voice: dict[str, Any]) -> 
     backup.writestr(f"{number}.json", json.dumps(fields, ensure_ascii=False, indent=1))
 
 
+def read_names(backup_file: Path) -> list[str] | None:
+    """Return the names of the voices in a backup, or None if the file is something else or is damaged."""
+    if not backup_file.exists() or not backup_file.stat().st_size:
+        return []
+    try:
+        with zipfile.ZipFile(backup_file) as backup:
+            return [str(json.loads(backup.read(entry))["name"]) for entry in _list_voices(backup)]
+    except (zipfile.BadZipFile, zlib.error, RuntimeError, ValueError, KeyError, TypeError):
+        return None
+
+
 def find_voices(source: Path) -> dict[str, VoiceLoader]:
     """Return a loader for each voice, so that voices are read one at a time and fail separately."""
     if source.is_dir():
@@ -34,12 +46,16 @@ def find_voices(source: Path) -> dict[str, VoiceLoader]:
         return {path.name: partial(_load_from_vllm_omni, path) for path in files}
     try:
         with zipfile.ZipFile(source) as backup:
-            entries = [name for name in backup.namelist() if name.endswith(".json")]
-            if backup.namelist() and not entries:
-                raise zipfile.BadZipFile("it holds no voices")
-        return {name: partial(_load_from_backup, source, name) for name in entries}
+            return {name: partial(_load_from_backup, source, name) for name in _list_voices(backup)}
     except (OSError, zipfile.BadZipFile) as error:
         raise SetupError(f"{source} is no backup from `omnibus voices export` ({error}).") from None
+
+
+def _list_voices(backup: zipfile.ZipFile) -> list[str]:
+    entries = [name for name in backup.namelist() if name.endswith(".json")]
+    if backup.namelist() and not entries:
+        raise zipfile.BadZipFile("it holds no voices")
+    return entries
 
 
 def _load_from_backup(source: Path, entry: str) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import zipfile
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -10,13 +11,14 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from omnibus import Client, OmnibusError
-from omnibus.errors import SetupError, validate_fields
+from omnibus.errors import SetupError, format_list, validate_fields
 from omnibus.protocol.requests.voices import AddVoice, fold_name
 from omnibus.protocol.subjects import DEFAULT_NAMESPACE
 from omnibus.transport.broker import DEFAULT_URL
+from omnibus.visible_text import escape_hidden
 from omnibus_deploy.cli import flags
 from omnibus_deploy.cli.client_common import connect_to_stack
-from omnibus_deploy.cli.voice_backups import find_voices, write_voice
+from omnibus_deploy.cli.voice_backups import find_voices, read_names, write_voice
 
 T = TypeVar("T")
 VoiceName = Annotated[str, typer.Argument(help="The voice's name.")]
@@ -38,7 +40,7 @@ def list_voices(
     for name in listing["voices"]:
         voice = uploads.get(name)
         kind = voice and ("sample" if voice["embedding_source"] == "audio" else "embedding")
-        typer.echo(f"{voice['name']}\tuploaded {kind}" if voice else name)
+        typer.echo(f"{escape_hidden(voice['name'])}\tuploaded {kind}" if voice else name)
 
 
 @voices.command()
@@ -88,11 +90,15 @@ def remove(
 @voices.command()
 def export(
     file: Annotated[Path, typer.Argument(help="The zip file to write.", dir_okay=False)],
+    force: Annotated[
+        bool, flags.flag("force", "Replace the file even if it holds voices that the new backup lacks.")
+    ] = False,
     nats: flags.Nats = DEFAULT_URL,
     namespace: flags.Namespace = DEFAULT_NAMESPACE,
 ) -> None:
     """Back up every uploaded voice."""
-    partial_file = file.with_name(f"{file.name}.part")  # A failure must not spoil an earlier backup.
+    # A failure must not spoil an earlier backup.
+    partial_file = file.with_name(f"{file.name}.{os.getpid()}.part")
 
     async def back_up(client: Client) -> tuple[int, int]:
         uploads, written = (await client.voices("list"))["uploaded_voices"], 0
@@ -105,11 +111,15 @@ def export(
                     # These codes mean that the voice is damaged or was just deleted.
                     if error.code not in ("internal", "voice_not_found"):
                         raise
-                    typer.echo(f"Skipped {upload['name']}: {error}", err=True)
+                    typer.echo(f"Skipped {escape_hidden(upload['name'])}: {error}", err=True)
         return written, len(uploads)
 
     try:
         written, count = _run_with_client(nats, namespace, back_up)
+        if not force:
+            _check_nothing_is_lost(file, partial_file)
+        with partial_file.open("rb") as backup:
+            os.fsync(backup)  # Otherwise a power cut could leave an empty file in place of both backups.
         partial_file.replace(file)
     except OSError as error:
         raise SetupError(f"Cannot write {file}: {error.strerror}.") from None
@@ -117,6 +127,15 @@ def export(
         partial_file.unlink(missing_ok=True)
     typer.echo(f"Wrote {written} of {count} voices to {file}.", err=True)
     raise typer.Exit(written != count)
+
+
+def _check_nothing_is_lost(old: Path, new: Path) -> None:
+    advice = "Export to another file, or replace this one with --force."
+    if (names := read_names(old)) is None:
+        raise SetupError(f"{old} exists, and is damaged or is no backup. {advice}")
+    kept = set(map(fold_name, read_names(new) or ()))
+    if lost := [escape_hidden(name) for name in names if fold_name(name) not in kept]:
+        raise SetupError(f"{old} holds voices that the new backup would lack: {format_list(lost)}. {advice}")
 
 
 @voices.command("import")

@@ -8,6 +8,7 @@ from cachetools import LRUCache
 
 from omnibus.errors import OmnibusError, format_list, invalid_field, quote_text, unsupported_field
 from omnibus.protocol.requests.speech import SpeechRequest
+from omnibus.visible_text import escape_hidden
 from omnibus.voice_bucket import StoreError, StoreUnavailableError
 from omnibus.voice_store import Manifest, VoiceStore
 from omnibus_services.voices.voice import MAX_ABS_VALUE, HasVoices, Voice
@@ -53,7 +54,8 @@ class VoiceResolver:
                     self._check_upload(manifest)
         own_names = self._capabilities.own_speakers
         known = format_list(
-            [*own_names, *(upload.name for upload in uploads if self._can_use(upload))], limit=60
+            [*own_names, *(escape_hidden(upload.name) for upload in uploads if self._can_use(upload))],
+            limit=60,
         )
         advice = f"Choose from: {known}." if known else "Upload one, or send `ref_audio`."
         message = f"voice: There is no voice {quote_text(name)}. {advice} {self._adapter.speaker_advice}"

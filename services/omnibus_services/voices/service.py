@@ -19,6 +19,7 @@ from omnibus.protocol.requests.voices import (
     ListVoices,
     NamedVoice,
     VoiceInfo,
+    check_name_is_visible,
     fold_name,
 )
 from omnibus.protocol.subjects import model_token
@@ -108,6 +109,7 @@ class VoiceService:
             data = np.array(request.speaker_embedding, "<f8").tobytes()
             kind = {"embedding_source": "direct", "mime_type": "application/octet-stream"}
         if request.created_at is None:
+            check_name_is_visible(request.name)
             _check_against_models(await self._discover_speech_models(), request)
         if await self._store.holds_at_least(MAX_VOICES) and not await self._store.find(request.name):
             raise invalid_field("name", f"There are {MAX_VOICES} uploaded voices already. Delete one first.")

@@ -102,7 +102,9 @@ async def test_samples_are_known_by_their_bytes_and_kept_as_given(upload, caller
     assert (await caller.voices("get", name="recorded"))["audio_sample"] == sample
 
 
-@pytest.mark.parametrize("name", ["Dr. A. B..c.", "李 小龙", "Zoe\u0308", "a*>b?#%20+", "🙂" * 100])
+@pytest.mark.parametrize(
+    "name", ["Dr. A. B..c.", "李 小龙", "Zoe\u0308", "a*>b?#%20+", "🙂" * 100, "علی\u200cرضا", "👩\u200d🚀"]
+)
 async def test_a_voice_may_be_named_in_any_script(voice_site, http, upload, caller, name):
     assert (await upload(name, speaker_embedding="[4, 3, 2, 1]")).json()["id"] == name
     assert await play_back(caller, name.upper().replace("E\u0308", "Ë")) == [4, 3, 2, 1]
@@ -127,6 +129,9 @@ async def test_a_voice_may_be_named_in_any_script(voice_site, http, upload, call
         ({"type": "prompt"}, "type", "prompt"),
         ({"sample": WAV, "name": "PLAIN"}, "name", "own voice"),
         ({"sample": WAV, "name": "a/b"}, "name", "slash"),
+        ({"sample": WAV, "name": "\u200b"}, "name", "invisible"),
+        ({"sample": WAV, "name": "Ann\u202e"}, "name", "u202e"),
+        ({"sample": WAV, "name": "\u0301"}, "name", "letter"),
         ({"sample": WAV, "name": ".."}, "name", "cannot"),
         ({"sample": WAV, "name": "x" * 5000}, "name", "100"),
     ],

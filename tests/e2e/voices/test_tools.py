@@ -9,9 +9,11 @@ import pytest
 from safetensors.numpy import save_file
 
 from omnibus import Client
+from omnibus.voice_store import VoiceStore
+from tests.support.bucket import info
 from tests.support.processes import ROOT, clean_environment, fork_omnibus
 from tests.support.recordings import hum, saved
-from tests.support.sound import read_wav
+from tests.support.sound import read_wav, samples_of
 from tests.support.tools import require_tool
 
 
@@ -54,6 +56,38 @@ async def test_a_backup_restores_whole(site, voices, tmp_path):
     assert damaged.returncode == 1
     assert "Skipped builtin" in damaged.stderr
     assert "1 of 2" in damaged.stderr
+    assert "would lack: builtin." in voices("export", "backup.zip").stderr
+
+
+def test_an_export_replaces_a_file_only_if_nothing_is_lost_or_it_is_told_to(voices, tmp_path):
+    (tmp_path / "e.json").write_text("[1]")
+    (backup := tmp_path / "backup.zip").touch()
+    for name in ("Ann", "ANN", "Bob"):
+        voices("add", name, "e.json", "--consent", "signed")
+        assert voices("export", backup).returncode == 0
+    good = backup.read_bytes()
+    for name, lacking in (("ann", "ANN."), ("bob", "ANN, Bob.")):
+        voices("remove", name)
+        refused = voices("export", backup)
+        assert (refused.returncode, backup.read_bytes()) == (1, good)
+        assert f"lack: {lacking}" in refused.stderr
+        assert "--force" in refused.stderr
+    backup.write_bytes(good[:-30])
+    assert (voices("export", backup).returncode, backup.read_bytes()) == (1, good[:-30])
+    assert voices("export", backup, "--force").stderr == f"Wrote 0 of 0 voices to {backup}.\n"
+    assert [path.name for path in tmp_path.glob("backup*")] == ["backup.zip"]
+
+
+async def test_a_stored_voice_with_a_hidden_name_lists_speaks_exports_imports_and_deletes(site, voices):
+    name, stored = "\u202eAnn\u200b", {"embedding_source": "direct", "embedding_dim": 4}
+    site.stand_in("mimic")
+    async with Client(site.nats) as client:
+        data = np.array([1, 2, 3, 4], "<f8").tobytes()
+        await VoiceStore(client.broker, "omnibus").put(info(name).model_copy(update=stored), data)
+        assert "\\u202eAnn\\u200b\tuploaded" in voices("list").stdout
+        for command in (["export", "backup.zip"], ["remove", name], ["import", "backup.zip"]):
+            assert voices(*command).returncode == 0
+        assert list(await samples_of(client.speak("mimic", "a", voice=name))) == [1, 2, 3, 4]
 
 
 async def test_vllm_omnis_uploads_are_imported_and_a_bad_one_is_reported(site, voices, tmp_path):

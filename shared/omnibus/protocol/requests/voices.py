@@ -5,7 +5,9 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, Field, FiniteFloat
 
+from omnibus.errors import invalid_field
 from omnibus.protocol.requests.base import UNBATCH_EMBEDDING, Request
+from omnibus.visible_text import escape_hidden
 
 MAX_SAMPLE_BYTES = 10 * 1024 * 1024
 MAX_VOICES = 1000
@@ -23,6 +25,14 @@ def _check_name(name: str) -> str:
     if any(character in "/\\" or unicodedata.category(character) == "Cc" for character in name):
         raise ValueError("A name cannot hold a slash, a backslash or a control character.")
     return name.strip()
+
+
+def check_name_is_visible(name: str) -> None:
+    """A new voice needs such a name. A restored one keeps the name that it had."""
+    if (shown := escape_hidden(name)) != name:
+        raise invalid_field("name", f"'{shown}' holds an invisible or text-reversing character. Remove it.")
+    if all(unicodedata.category(character)[0] in "MZ" for character in name):
+        raise invalid_field("name", "A name needs a letter, a digit or a symbol.")
 
 
 class VoiceInfo(BaseModel):
