@@ -85,6 +85,7 @@ class VoiceStore:
         self._bucket = Bucket(broker, f"{namespace}-voices", store_dir)
         self._cache = _ManifestCache()
         self._purged_keys: set[str] = set()  # A sweep has found that these keys hold only a purge marker.
+        self._markers_rewritten = 0
         self._cache_lock = asyncio.Lock()
 
     async def find(self, name: str) -> Manifest | None:
@@ -188,6 +189,7 @@ class VoiceStore:
         """Remove the values that no voice needs."""
         await self._bucket.run(self._remove_old_values)
         await self._bucket.run(self._remove_orphans)
+        await self._bucket.run(self._rewrite_markers)
 
     async def _remove_old_values(self) -> None:
         """Repeat the rollups that a killed broker has forgotten, as nats-server 2.10 and later can."""
@@ -208,6 +210,19 @@ class VoiceStore:
                     if value is not None:
                         await self._bucket.replace(key, None)
                     self._purged_keys.add(key)
+
+    async def _rewrite_markers(self) -> None:
+        """Move the deletion markers to the stream's end, since nats-server 2.9 keeps any file that holds one.
+
+        This waits until their number has grown by an eighth, which bounds the work for each new marker.
+        """
+        if len(self._purged_keys) > self._markers_rewritten * 9 / 8:
+            for key in self._purged_keys | set(await self._bucket.count_entries("voice.*")):
+                value, revision = await self._bucket.get(key)
+                if value is None:
+                    await self._bucket.replace(key, None, revision)
+            await self._bucket.sync()
+            self._markers_rewritten = len(self._purged_keys)
 
     async def _swap(self, token: str, new: Manifest | None, before_commit: Check) -> None:
         """Replace a manifest by compare-and-set, so that exactly one writer removes the old chunks."""

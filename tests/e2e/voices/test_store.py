@@ -157,6 +157,22 @@ async def test_a_sweep_removes_the_old_values_under_a_manifest_and_under_a_delet
     )
 
 
+async def test_a_sweep_frees_the_disk_space_of_deleted_voices(site, store, monkeypatch):
+    await store.put(info("kept"), b"kept")
+    for name in map(str, range(60)):
+        await store.put(info(name), bytes(1_000_000))
+        await store.remove(name)
+    monkeypatch.setattr(voice_store, "ORPHAN_SECONDS", -5)
+    await store.sweep()
+    # The first file holds a voice, and the last one is still being written. Each has up to 8 MiB.
+    assert sum(file.stat().st_size for file in site.folder.rglob("*.blk")) <= 2 * 8 * 2**20
+    site.broker.kill()
+    site.broker.start()
+    await asyncio.to_thread(wait_until, lambda: store.broker.outages and store.broker.connected)
+    assert [manifest.name for manifest in await store.manifests()] == ["kept"]
+    assert (await store.read("kept"))[1] == b"kept"
+
+
 @pytest.mark.parametrize("first_use", ["prepare", "put", "remove"])
 async def test_a_bucket_with_a_history_of_1_is_migrated_whole(site, store, first_use):
     """Early releases made their bucket like this, and deleted a voice with a plain marker."""
