@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 class StoreUpkeep:
     def __init__(self, store: VoiceStore, broker: Broker) -> None:
-        self.state = StoreState()  # The service's card shares this object, so it is always current.
+        self.state = StoreState().model_dump()  # The service's card shares this, so it is always current.
         self._store = store
         self._broker = broker
 
@@ -38,13 +38,13 @@ class StoreUpkeep:
             except OmnibusError:  # The broker itself is away, which its callers see for themselves.
                 pass
             self._report(failure if outages == self._broker.outages else None)
-            await self._wait(_STUCK_CHECK_SECONDS if self.state.stuck else _CHECK_SECONDS, outages)
+            await self._wait(_STUCK_CHECK_SECONDS if self.state["stuck"] else _CHECK_SECONDS, outages)
 
     def _report(self, failure: StoreError | None) -> None:
         problem = failure.message if failure else None
-        if problem != self.state.problem:
+        if problem != self.state["problem"]:
             log.warning("%s", problem or "The broker keeps voices again.")
-        self.state.problem, self.state.stuck = problem, isinstance(failure, StoreStuckError)
+        self.state.update(StoreState(problem=problem, stuck=isinstance(failure, StoreStuckError)))
 
     async def _sweep_periodically(self) -> None:
         """Sweep after each outage too, since a killed broker can bring back deleted values."""
