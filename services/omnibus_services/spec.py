@@ -69,9 +69,7 @@ def explain_load_errors(source: Path | str, kind: str) -> Iterator[None]:
         raise
     except Exception as error:
         log.debug("%s did not load.", source, exc_info=True)
-        message = f"{error} is missing" if isinstance(error, KeyError) else " ".join(str(error).split())
-        cause = f"{type(error).__name__}: {message}"
-        cause = cause if len(cause) <= _MAX_CAUSE_CHARACTERS else f"{cause[:_MAX_CAUSE_CHARACTERS]}..."
+        cause = describe_error(error)
         if is_out_of_memory(error):
             raise SetupError(
                 f"{source} does not fit its device ({cause}). Lower max_batch, or give it more memory."
@@ -79,6 +77,13 @@ def explain_load_errors(source: Path | str, kind: str) -> Iterator[None]:
         if isinstance(error, json.JSONDecodeError) and (file := _file_holding(error.doc, Path(source))):
             source, kind = file, "JSON"
         raise SetupError(f"{source} does not load as {kind} ({cause}).") from None
+
+
+def describe_error(error: Exception) -> str:
+    """Return a library's error as one short line."""
+    message = f"{error} is missing" if isinstance(error, KeyError) else " ".join(str(error).split())
+    cause = f"{type(error).__name__}: {message}"
+    return cause if len(cause) <= _MAX_CAUSE_CHARACTERS else f"{cause[:_MAX_CAUSE_CHARACTERS]}..."
 
 
 def _file_holding(text: str, source: Path) -> Path | None:

@@ -3,6 +3,8 @@
 import re
 import signal
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median_low
@@ -21,7 +23,7 @@ from omnibus_deploy.cli import flags
 from omnibus_deploy.stack.config import Stack
 from omnibus_services.registry import Family
 from omnibus_services.runtime.service import Service
-from omnibus_services.spec import ModelSpec
+from omnibus_services.spec import ModelSpec, describe_error
 
 SENTENCES = [
     "The morning train leaves the station before the sun is up.",
@@ -80,8 +82,10 @@ def check(
     if ref_audio:
         fields |= {"ref_audio": ref_audio.read_bytes(), "x_vector_only_mode": not ref_text}
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Otherwise Ctrl-C would wait for the loader thread.
-    syntheses = uvloop.run(_synthesize_all(_load_stage(*tts_model), texts, fields))
-    transcripts = uvloop.run(_transcribe_all(_load_stage(*asr_model), syntheses))
+    with _explain_failure(tts_model[1].name):
+        syntheses = uvloop.run(_synthesize_all(_load_stage(*tts_model), texts, fields))
+    with _explain_failure(asr_model[1].name):
+        transcripts = uvloop.run(_transcribe_all(_load_stage(*asr_model), syntheses))
     if not _print_report(texts, syntheses, transcripts):
         advice = "Download it again." if dtype == "float32" else "Try --dtype float32."
         raise SetupError(f"The check failed: this is not what a working model says. {advice}")
@@ -104,6 +108,17 @@ def _resolve_only_model(kind: Kind, source: str, **settings: Any) -> tuple[Famil
     if len(matching) != 1:
         raise SetupError(f"Name one {kind.name} model. {source} is or holds {len(matching)}.")
     return matching[0]
+
+
+@contextmanager
+def _explain_failure(name: str) -> Iterator[None]:
+    """A checkpoint may pass its warm-up and still be broken, and here no worker catches what it raises."""
+    try:
+        yield
+    except (SetupError, OmnibusError):
+        raise
+    except Exception as error:
+        raise SetupError(f"{name} loads, but fails a request ({describe_error(error)}).") from None
 
 
 def _load_stage(family: Family, spec: ModelSpec) -> Service:

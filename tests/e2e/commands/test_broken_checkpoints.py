@@ -113,3 +113,10 @@ def test_a_tokenizer_that_is_only_a_sentencepiece_model_is_read(tmp_path):
         shutil.copyfile(file, folder / "tokenizer" / name)
     stage = family_of(str(folder)).load(ModelSpec("model", str(folder), "cpu"), Client())
     assert stage._adapter._pipeline.tokenizer.tokenize("A red bus") == ["▁A", "▁red", "▁bus"]
+
+
+@pytest.mark.real_weights
+def test_a_model_that_loads_and_fails_a_request_is_one_line_from_check(tmp_path):
+    folder = copy_checkpoint(BY_NAME["Higgs v3"], tmp_path)
+    edit_json(folder / "tokenizer.json", lambda tokenizer: tokenizer["model"]["vocab"].update(Z=10**6))
+    assert "fails a request (IndexError" in only_line("check", folder, "--text", "Zebra")
