@@ -56,8 +56,7 @@ class Wait:
     on: Callable[[], Awaitable[Any]]
 
 
-# A job yields this between segments, to let a waiting job have a slot of the KV cache. The yield of a frame
-# returns True when the job should do so as soon as it can.
+# A job yields this between segments, to let a waiting job have a slot of the KV cache.
 YIELD_SLOT = Wait(lambda: asyncio.sleep(0))
 
 Job = Generator[Call | Wait | Frame, Any, None]

@@ -136,6 +136,10 @@ class Scheduler:
                 self._changed.notify()
             await task.closed.wait()
 
+    def needs_slot_of(self, workload: Workload | None) -> bool:
+        """Return whether this request is suspended while another waits for a slot of the KV cache."""
+        return workload is not None and workload.suspended and self._jobs_without_slot > 0
+
     async def _take_slot(self, task: _Task) -> None:
         if self._free_slots:
             with self._changed:
@@ -151,12 +155,11 @@ class Scheduler:
             task.holds_slot = False
             task.loop.call_soon_threadsafe(self._free_slots.release)
 
-    def _must_free_slot(self, task: _Task) -> bool:
-        return task.workload.suspended and self._jobs_without_slot > 0
-
     def _is_runnable(self, task: _Task) -> bool:
         """A suspended job whose slot is needed runs on to its next `Wait`, and its frames are buffered."""
-        can_go_on = task.pending is not None and (task.unsent < MAX_UNSENT or self._must_free_slot(task))
+        can_go_on = task.pending is not None and (
+            task.unsent < MAX_UNSENT or self.needs_slot_of(task.workload)
+        )
         return not task.on_device and (task.cancelled or can_go_on)
 
     def _urgency(self, task: _Task, now: float, jobs_by_caller: Counter[str]) -> tuple[int, float]:
@@ -266,7 +269,6 @@ class Scheduler:
                 self._free_slot(task)
                 task.post(item)
                 task.post(None)
-                task.pending = None
                 task.loop.call_soon_threadsafe(task.closed.set)
             elif isinstance(item, Call):
                 task.pending = item
@@ -278,7 +280,7 @@ class Scheduler:
                 if isinstance(item, Audio) and task.listener:
                     task.listener.add_audio(item.seconds)
                     task.audio_seconds += item.seconds
-                task.pending = lambda: task.job.send(self._must_free_slot(task))
+                task.pending = partial(task.job.send, None)
                 task.unsent += 1
                 task.post(item)
 

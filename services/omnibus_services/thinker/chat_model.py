@@ -23,6 +23,7 @@ from omnibus_services.engine.sampling import SamplingParams
 from omnibus_services.runtime.jobs import YIELD_SLOT, Job, run_inline
 from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.runtime.service import Frames
+from omnibus_services.runtime.workload import current_workload
 from omnibus_services.thinker.options import ThinkerOptions
 from omnibus_services.thinker.output_parser import THINK_TAG, TOOL_CALL_TAG, OutputParser
 from omnibus_services.thinker.template import ChatTemplate, prompt_texts
@@ -146,7 +147,8 @@ class ChatModel:
                         yield from router.finish()
                     if frame.text or frame.reasoning or frame.tool_calls or parser.done:
                         frame.token_ids, num_sent = output[num_sent:], len(output)
-                        preempted = yield frame
+                        yield frame
+                    preempted = self._scheduler.needs_slot_of(current_workload.get())
         usage = Usage(input_tokens=len(prompt.tokens), output_tokens=len(output), cached_tokens=num_cached)
         return End(finish_reason="length" if truncated and not parser.stopped else "stop", usage=usage)
 
