@@ -5,13 +5,15 @@ The `voices` service checks for room before each write, so this takes a disk tha
 
 import asyncio
 import logging
+import time
 from contextlib import suppress
 
-from omnibus import Client, OmnibusError
+from omnibus import Card, Client, OmnibusError
 from omnibus.voice_store import StoreState
 from omnibus_deploy.supervisor.process import Child
 
 _POLL_SECONDS = 2
+_DISCOVERY_SECONDS = 0.5  # A busy worker may be slow to answer, and must not be overlooked.
 # A restart fails every request under way, so it waits this long for a moment without any.
 _IDLE_WAIT_SECONDS = 600
 
@@ -31,11 +33,15 @@ async def restart_when_stuck(broker: Child, client: Client) -> None:
 
 
 async def _wait_until_restart_is_due(client: Client) -> None:
-    stuck_seconds = 0
+    working_at = time.monotonic()
     while True:
-        cards = await client.discover()
-        stuck_seconds = stuck_seconds + _POLL_SECONDS if StoreState.from_cards(cards).stuck else 0
-        busy = any(card.load.running or card.load.queued for card in cards if card.is_model)
-        if stuck_seconds > (_IDLE_WAIT_SECONDS if busy else 0):
+        cards = await client.discover(_DISCOVERY_SECONDS)
+        if not StoreState.from_cards(cards).stuck:
+            working_at = time.monotonic()
+        elif not any(map(_is_busy, cards)) or time.monotonic() > working_at + _IDLE_WAIT_SECONDS:
             return
         await asyncio.sleep(_POLL_SECONDS)
+
+
+def _is_busy(card: Card) -> bool:
+    return card.is_model and card.load.running + card.load.queued + card.load.paused > 0
