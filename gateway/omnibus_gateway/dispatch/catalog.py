@@ -10,6 +10,7 @@ from omnibus.errors import format_list, invalid_field, quote_text
 from omnibus.protocol.cards import missing_workers
 from omnibus.protocol.kinds import Kind
 from omnibus.protocol.subjects import model_token, replicas_subject
+from omnibus.voice_store import StoreState
 
 # A busy worker may miss the first round of discovery, so the health check asks again.
 _RETRY_DISCOVERY_SECONDS = 0.4
@@ -34,6 +35,7 @@ class Catalog:
         self._cards: list[Card] = []
         self._ever_seen = set(routing.expected)
         self._served_tokens = set(map(model_token, routing.expected))
+        self._store_problem: str | None = None
         self._discovery: asyncio.Task[list[Card]] | None = None
         self._is_watching = False
         self._discovered_after: int | None = None  # The last discovery followed this many outages.
@@ -97,7 +99,10 @@ class Catalog:
         )
 
     async def check_health(self) -> None:
-        """Raise unless every expected model has a worker. If none is expected, any one model will do."""
+        """Raise unless every expected model has a worker, and the broker can keep voices.
+
+        If none is expected, any one model will do.
+        """
         cards = await self.discover()
         if missing_workers(self.routing.expected, cards) or not cards:
             cards = await self._discover_models(_RETRY_DISCOVERY_SECONDS)
@@ -105,6 +110,8 @@ class Catalog:
             raise OmnibusError("no_worker", f"No worker is serving: {format_list(absent)}.")
         if not cards:
             raise OmnibusError("no_worker", "No model has a worker.")
+        if self._store_problem:
+            raise OmnibusError("broker_unavailable", self._store_problem)
 
     async def _is_served_name(self, name: str) -> bool:
         """Return whether the stack has the name, or a worker serves it or has served it."""
@@ -128,7 +135,9 @@ class Catalog:
             self._served_tokens.add(token)
 
     async def _discover_models(self, seconds: float = 0.1) -> list[Card]:
-        return [card for card in await self._client.discover(seconds) if card.is_model]
+        cards = await self._client.discover(seconds)
+        self._store_problem = StoreState.from_cards(cards).problem
+        return [card for card in cards if card.is_model]
 
     def _first_model(self, kind: Kind, cards: list[Card]) -> str | None:
         matching = kind.filter_cards(cards)

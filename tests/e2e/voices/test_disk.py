@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from omnibus import Client, OmnibusError
-from omnibus.voice_store import StoreState, VoiceStore
+from omnibus.voice_store import VoiceStore
 from omnibus_deploy.supervisor.nats_server import find_nats_server, read_version
 from tests.support.bucket import info
-from tests.support.processes import OMNIBUS, Site, free_port, in_parallel, sync_http, wait_until
+from tests.support.processes import OMNIBUS, Site, free_port, health, in_parallel, sync_http, wait_until
 from tests.support.recordings import hum, saved
 from tests.support.tools import require_tool
 
@@ -52,14 +52,9 @@ def speak(front, **fields):
     return sync_http.post(f"{front.url}/v1/audio/speech", json={"input": "a", **fields})
 
 
-def store_problem(front):
-    async def ask():
-        async with Client(front.nats) as client:
-            return StoreState.from_cards(await client.discover(0.3)).problem
-
-    with suppress(OmnibusError):
-        return asyncio.run(ask()) or ""
-    return "no broker"
+def health_problem(front):
+    response = sync_http.get(f"{front.url}/health")
+    return "" if response.status_code == 200 else response.json()["reason"]
 
 
 @asynccontextmanager
@@ -87,11 +82,12 @@ async def test_serve_refuses_writes_to_a_full_disk_and_takes_them_again_without_
         with full(disk):
             for refused in (upload(stack, "new"), sync_http.delete(f"{stack.url}/v1/audio/voices/kept")):
                 assert (refused.status_code, "disk is full" in refused.text) == (503, True)
-            await asyncio.to_thread(wait_until, lambda: "disk is full" in store_problem(stack))
+            await asyncio.to_thread(wait_until, lambda: "disk is full" in health_problem(stack))
+            assert health(stack.url, "?only=gateway") == 200
             assert speak(stack, voice="alloy").status_code == 200
             assert "kept" in sync_http.get(f"{stack.url}/v1/audio/voices").json()["voices"]
         assert upload(stack, "new").status_code == 200
-        await asyncio.to_thread(wait_until, lambda: not store_problem(stack))
+        await asyncio.to_thread(wait_until, lambda: not health_problem(stack))
 
 
 @pytest.mark.real_weights
@@ -107,7 +103,7 @@ async def test_serve_revives_a_store_that_met_the_full_disk_once_no_stream_would
         await asyncio.to_thread(upload, stack, "early")
         await asyncio.sleep(10)  # By now `serve` knows of a stuck store.
     await asyncio.to_thread(wait_until, lambda: upload(stack, "new").status_code == 200)
-    await asyncio.to_thread(wait_until, lambda: not store_problem(stack))
+    await asyncio.to_thread(wait_until, lambda: not health_problem(stack))
     async with Client(stack.nats) as client:
         for name in ("kept", "new"):
             assert (await client.voices("get", name=name))["audio_sample"] == SAMPLE
@@ -137,7 +133,7 @@ async def test_a_store_that_met_the_full_disk_harms_no_request_that_needs_no_upl
             assert speak(front, model="tone", voice="nobody").status_code == 400
             needs_upload = speak(front, model="mimic", voice="echo")
             assert needs_upload.status_code == 503 or needs_upload.content == uploaded
-            wait_until(lambda: re.search("full disk|disk is full", store_problem(site)))
+            wait_until(lambda: re.search("full disk|disk is full", health_problem(front)))
 
         async with unbroken_stream(site.nats, "tone"):
             with full(disk):
@@ -149,7 +145,7 @@ async def test_a_store_that_met_the_full_disk_harms_no_request_that_needs_no_upl
         if not (2, 10) <= read_version(find_nats_server()) <= (2, 11):  # These versions need no restart.
             site.broker.kill()
             site.broker.start()
-        await asyncio.to_thread(wait_until, lambda: not store_problem(site))
+        await asyncio.to_thread(wait_until, lambda: not health_problem(front))
         await asyncio.to_thread(wait_until, lambda: upload(front, "new").status_code == 200)
         assert speak(front, model="mimic", voice="echo").content == uploaded
 
