@@ -14,7 +14,7 @@ from nats.js.api import DiscardPolicy, StreamConfig
 
 from nats import errors as nats_errors
 from omnibus.errors import OmnibusError
-from omnibus.transport.broker import DEFAULT_URL, Broker
+from omnibus.transport.broker import Broker
 from omnibus.voice_disk import StoreDisk
 
 # A cluster that has lost a node answers nothing while it elects a leader. A single broker has no elections.
@@ -57,8 +57,8 @@ class _StoreConnection(Broker):
     """
 
     def __init__(self, first: Broker) -> None:
-        super().__init__(DEFAULT_URL)
-        self._url, self.address, self._first = first._url, first.address, first
+        super().__init__(first.url)
+        self._first = first
         self._task: asyncio.Task[None] | None = None
 
     async def wait_until_open(self) -> None:

@@ -54,6 +54,12 @@ class Child:
             with suppress(ProcessLookupError):
                 self._process.terminate()
 
+    def kill(self) -> None:
+        """End the process at once. It is restarted as after any exit."""
+        if self._process:
+            with suppress(ProcessLookupError):
+                self._process.kill()
+
     async def _keep_running(self) -> None:
         backoff = 0.0
         while not self._stopping.is_set():
@@ -83,7 +89,7 @@ class Child:
         if self._stopping.is_set():
             self.terminate()
         assert self._process.stdout
-        freeze_watcher = asyncio.create_task(self._kill_if_frozen(self._process))
+        freeze_watcher = asyncio.create_task(self._kill_if_frozen())
         try:
             async for line in self._process.stdout:
                 self._forward_log_line(line.decode(errors="replace").rstrip())
@@ -100,7 +106,7 @@ class Child:
         else:  # A library printed this line itself.
             log.warning("%s", line, extra={"fields": {"process": self.name}})
 
-    async def _kill_if_frozen(self, process: asyncio.subprocess.Process) -> None:
+    async def _kill_if_frozen(self) -> None:
         """Count checks rather than clock time, so that a laptop's sleep does not look like a freeze."""
         mtime, stale_checks = None, 0
         while stale_checks < FROZEN_SECONDS:
@@ -109,8 +115,7 @@ class Child:
                 previous, mtime = mtime, self._health_file.stat().st_mtime
                 stale_checks = stale_checks + 1 if mtime == previous else 0
         log.warning("The %s has been frozen for %d s; killing it.", self.name, FROZEN_SECONDS)
-        with suppress(ProcessLookupError):
-            process.kill()
+        self.kill()
 
 
 class Supervisor:

@@ -27,9 +27,7 @@ async def restart_when_stuck(broker: Child, client: Client) -> None:
             async with client:
                 await _wait_until_restart_is_due(client)
                 log.warning("The broker's store of voices is stuck; killing the broker.")
-                if broker._process:
-                    with suppress(ProcessLookupError):
-                        broker._process.kill()  # A stuck store would block an orderly stop.
+                broker.kill()  # A stuck store would block an orderly stop.
 
 
 async def _wait_until_restart_is_due(client: Client) -> None:

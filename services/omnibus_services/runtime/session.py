@@ -102,7 +102,7 @@ class Session:
         if isinstance(outcome, End) or self._has_started:
             return outcome
         # Another replica may have the room or the voice that this one lacks.
-        if outcome.code == "overloaded" or (outcome.status < 500 and not self._stop_reason):
+        if outcome.code == "overloaded" or (outcome.code != "internal" and not self._stop_reason):
             self._endpoint.admission.leave(self._slot)
             self._is_on_offer, self._stop_reason = True, None
             outcome = await self._run_stoppable(self._endpoint.replicas.offer(self._incoming, outcome))

@@ -72,6 +72,7 @@ class Broker:
     """The connection reconnects for ever. Its calls fail at once while it is disconnected."""
 
     def __init__(self, url: str) -> None:
+        self.url = url  # This may hold a password.
         self._url = BrokerUrl.parse(url)
         self.id = secrets.token_hex(8)  # This is the caller of a request that names no other.
         self.on_outage: Callable[[], None] = lambda: None
