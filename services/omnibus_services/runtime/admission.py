@@ -88,10 +88,10 @@ class Admission:
             self.waiting[slot.control] = slot
             self._admit_waiting()
 
-    async def wait(self, slot: AdmissionSlot) -> None:
-        """Return once the request holds an admission slot."""
+    async def wait(self, slot: AdmissionSlot, may_move: bool = False) -> None:
+        """Return once the request holds an admission slot. Another replica can claim one that `may_move`."""
         self.enqueue(slot)
-        seconds = _FIRST_PREEMPTION_SECONDS
+        seconds = _FIRST_PREEMPTION_SECONDS if may_move else 0
         while not slot.admitted.is_set():
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds):

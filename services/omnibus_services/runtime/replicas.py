@@ -52,6 +52,10 @@ class Replicas:
         self._serve = serve
         self._others: TTLCache[str, str] = TTLCache(4096, ttl=3 * _ANNOUNCE_SECONDS)
 
+    @property
+    def has_others(self) -> bool:
+        return bool(self._others)
+
     async def start(self) -> None:
         self._inbox = self._broker.new_inbox()
         self._handovers = await self._broker.subscribe(self._inbox, self._on_claim_reply)

@@ -176,7 +176,7 @@ class Session:
             try:
                 with endpoint.metrics.queue_depth.track_inprogress():
                     await self._channel.send_heartbeat()
-                    await endpoint.admission.wait(slot)
+                    await endpoint.admission.wait(slot, may_move=endpoint.replicas.has_others)
             finally:
                 if withdraw:
                     withdraw()
