@@ -76,5 +76,5 @@ async def test_values_are_counted_only_outside_strings():
 async def test_only_a_string_that_may_be_a_file_passes_the_limit_on_text():
     file = "a" * (MAX_TEXT_BYTES + 1)
     assert await parse_json(json.dumps([file, "😀"]) + " " * len(file)) == [file, "😀"]
-    with pytest.raises(OmnibusError, match="8 MiB of text"):
+    with pytest.raises(OmnibusError, match="4 MiB of text"):
         await parse_json(json.dumps([file + "😀"]))

@@ -24,10 +24,13 @@ _TOO_MUCH_TEXT = (
 
 async def read_body(request: Request[Any, Any, Any]) -> bytes:
     """Read the body, and leave no copy with the request."""
+    body = io.BytesIO()  # Joining the chunks at the end would be one long copy on the event loop.
     try:
-        return b"".join([chunk async for chunk in request.stream()])
+        async for chunk in request.stream():
+            body.write(chunk)
     except InternalServerException:
         raise OmnibusError("cancelled", "The client left before its body was whole.") from None
+    return body.getvalue()
 
 
 def parse_form_parts(content_type: str, body: bytes) -> list[tuple[str, bytes]]:
@@ -45,7 +48,8 @@ def parse_form_parts(content_type: str, body: bytes) -> list[tuple[str, bytes]]:
             ]
         limits = {"spool_limit": len(body), "memory_limit": len(body), "part_limit": MAX_PARTS}
         parser = multipart.MultipartParser(io.BytesIO(body), options["boundary"], **limits)
-        parts = [(part.name, part.raw) for part in parser]
+        # Each part is in a BytesIO, which gives up its bytes without a copy.
+        parts = [(part.name, part.file.getvalue()) for part in parser]
     except (KeyError, ValueError):
         problem = f"The body must be multipart/form-data, with at most {MAX_PARTS} parts."
         raise OmnibusError("invalid_request", problem) from None

@@ -18,7 +18,7 @@ from omnibus.errors import OmnibusError
 # The keys of objects count too. A full batch with an embedding of 2,048 values for each item fits.
 MAX_VALUES = 70_000
 MAX_DEPTH = 64
-MAX_TEXT_BYTES = 8 * 1024 * 1024
+MAX_TEXT_BYTES = 4 * 1024 * 1024  # This is about a million tokens.
 _CHUNK_SIZE = _MAX_KEY_CHARACTERS = 32 * 1024
 # This stops at an escape that is cut short, or that may be the first half of a surrogate pair.
 _WHOLE_ESCAPES = re.compile(
@@ -96,7 +96,7 @@ def too_much_text(param: str | None = None) -> OmnibusError:
 def _parse_in_chunks(document: bytes | str) -> Any:
     outline: list[str] = []  # This is the document, with each string's index in place of its content.
     strings: list[str] = []
-    pieces: list[str] = []
+    string, is_open = "", False  # CPython grows a string in place, where a join would be one long copy.
     values = characters = 0
     for piece, in_string, complete in _split_at_quotes(document):
         if not in_string:
@@ -106,20 +106,21 @@ def _parse_in_chunks(document: bytes | str) -> Any:
                 raise ValueError("Text stands outside quotes")
             outline.append(_SPACES.sub(" ", piece))
             characters += len(outline[-1])
-        else:
-            pieces.append(piece)
-        # A file in base64 is ASCII. Any other string may take four bytes for each character.
-        if in_string and complete and not all(map(str.isascii, pieces)):
-            characters += sum(map(len, pieces))
+        elif not (string.isascii() and piece.isascii()):
+            # A file in base64 is ASCII. Any other string may take four bytes for each character.
+            characters += len(piece) + len(string) * string.isascii()
         if characters > MAX_TEXT_BYTES:
             raise too_much_text()
         if max(values, len(strings)) > MAX_VALUES:
             raise too_many_values(MAX_VALUES)
+        if in_string:
+            string += piece
         if in_string and complete:
             outline.append(f'"{len(strings)}"')
-            strings.append("".join(pieces))
-            pieces.clear()
-    if pieces:
+            strings.append(string)
+            string = ""
+        is_open = in_string and not complete
+    if is_open:
         raise ValueError("Unterminated string")
     # Long integers are slow to convert, and a call into Python lets other threads run between them.
     return _insert_strings(json.loads("".join(outline), parse_int=lambda digits: int(digits)), strings)
