@@ -160,7 +160,10 @@ def prepare(site, case):
 async def _post(url, body):
     kind = "multipart/form-data; boundary=b" if body.startswith(b"--") else "application/json"
     kind = "application/x-www-form-urlencoded" if body.startswith(b"prompt=") else kind
-    return (await asyncio.to_thread(sync_http.post, url, content=body, headers={"Content-Type": kind})).text
+    # httpx would copy a whole body at once, and the benchmark would count that pause against the server.
+    chunks = (body[start : start + 2**18] for start in range(0, len(body), 2**18))
+    headers = {"Content-Type": kind, "Content-Length": str(len(body))}
+    return (await asyncio.to_thread(sync_http.post, url, content=chunks, headers=headers)).text
 
 
 async def _send_on_socket(url, message):
