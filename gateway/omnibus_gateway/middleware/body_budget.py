@@ -1,20 +1,26 @@
 """Makes large request bodies wait until they fit in the gateway's memory."""
 
 import asyncio
+import time
 from typing import Any
 
 from litestar.datastructures import Headers
 from litestar.enums import ScopeType
 from litestar.types import ASGIApp, Receive, Scope, Send
 
+from omnibus import OmnibusError
+
 # With one budget for both, half-read bodies could fill it and leave room to serve only one at a time.
 ARRIVING_BYTES, SERVED_BYTES = 128 * 1024 * 1024, 256 * 1024 * 1024
 # The server buffers this much for any connection, so it would save nothing to make such a body wait.
 _SMALL_BYTES = 64 * 1024
+# While others wait for its memory, a body must come this fast, and may fall only this far behind.
+CONTENDED_BYTES_PER_SECOND, MAX_LAG_SECONDS = 250_000, 5.0
 
 
 class _Budget:
     def __init__(self, capacity: int) -> None:
+        self.waiters = 0
         self._free = capacity
         self._held: dict[object, int] = {}
         self._released = asyncio.Event()
@@ -27,7 +33,11 @@ class _Budget:
         """
         held = self._held.get(owner, 0)
         while self._free + held < 2 * size:
-            await self._released.wait()
+            self.waiters += 1
+            try:
+                await self._released.wait()
+            finally:
+                self.waiters -= 1
         self._free -= count - held
         self._held[owner] = count
 
@@ -52,14 +62,19 @@ class BodyBudgetMiddleware:
         async def middleware(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["type"] != ScopeType.HTTP:
                 return await app(scope, receive, send)
-            owner, count = object(), 0
+            owner, count, lag = object(), 0, 0.0
 
             async def receive_within_budget() -> Any:
-                nonlocal count
+                nonlocal count, lag
+                started = time.monotonic()
                 message: Any = await receive()
-                count += len(message.get("body", b""))
+                count += (size := len(message.get("body", b"")))
                 if message["type"] == "http.request" and count > _SMALL_BYTES:
                     if message.get("more_body"):
+                        lag += time.monotonic() - started - size / CONTENDED_BYTES_PER_SECOND
+                        lag = max(lag, 0) if self._arriving.waiters else 0
+                        if lag > MAX_LAG_SECONDS:
+                            raise _too_slow()
                         await self._arriving.hold(owner, count, _largest_size(scope))
                     else:
                         await self._served.hold(owner, count, count)
@@ -80,6 +95,14 @@ class BodyBudgetMiddleware:
                 release()
 
         return middleware
+
+
+def _too_slow() -> OmnibusError:
+    return OmnibusError(
+        "caller_stalled",
+        f"The body came at under {CONTENDED_BYTES_PER_SECOND:,} bytes a second while others waited for its "
+        "memory. Try again, or send a smaller one.",
+    )
 
 
 def _largest_size(scope: Any) -> int:

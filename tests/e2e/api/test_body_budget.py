@@ -68,3 +68,21 @@ async def test_a_client_that_leaves_gives_its_room_back(gateway, http):
 
     assert (await http.post(gateway.speech, content=chunks(), timeout=20)).status_code == 200
     assert "Traceback" not in gateway.output
+
+
+@pytest.mark.slow
+async def test_bodies_that_trickle_give_way_to_one_that_waits(gateway, http):
+    # Each takes all that it may of what is left, which leaves less than the last request needs.
+    sizes, slow = [SIZE] * 7 + [11 * MIB, 5 * MIB, 3 * MIB, MIB], []
+    for size in sizes:
+        slow.append(await start_post(gateway, size, b" " * (size - 100_000)))
+        await slow[-1][1].drain()
+    await asyncio.sleep(1)
+    waiting = asyncio.create_task(http.post(gateway.speech, content=padded("Hi", 4 * MIB), timeout=25))
+    while not waiting.done():
+        for _, writer in slow:
+            writer.write(b" " * 1000)
+        await asyncio.sleep(0.5)
+    assert (await waiting).status_code == 200
+    done, _ = await asyncio.wait([asyncio.create_task(reader.readline()) for reader, _ in slow], timeout=1)
+    assert {line.result() for line in done} == {b"HTTP/1.1 408 Request Timeout\r\n"}
