@@ -28,6 +28,10 @@ class Playback:
         self.gaps = 0
         self._clock = PlaybackClock()
 
+    @property
+    def underrun_at(self) -> float | None:
+        return self._clock.underrun_at
+
     def add_audio(self, seconds: float, now: float) -> None:
         """Record that `seconds` of audio have arrived."""
         if self._clock.underrun_at is None:

@@ -1,6 +1,6 @@
 """A short request's first output on the default stack: alone, and beside a caller who fills its worker.
 
-.venv/bin/python -m tests.benchmarks.fairness [unread] [paused] [batches] [realtime] [recordings]
+.venv/bin/python -m tests.benchmarks.fairness [unread] [paused] [batches] [realtime] [recordings] [flood]
 """
 
 import argparse
@@ -22,7 +22,7 @@ from omnibus import Client
 from tests.benchmarks.listeners import listen
 from tests.benchmarks.report import heading, ms, report
 from tests.support.processes import Site
-from tests.support.texts import EIGHT, long_text
+from tests.support.texts import EIGHT, SHORT, long_text
 
 TEXT = long_text(1500)
 SPEECH = {"model": "piper", "input": TEXT, "seed": 1, "response_format": "pcm"}
@@ -120,6 +120,20 @@ class Bench:
         assert all(abs(len(text) / len(whole) - 1) < 0.02 for text in await texts)
 
 
+async def flood(bench):
+    """Long work must not starve either: play one long stream while four clients loop a short request."""
+    stream = asyncio.create_task(listen(bench.gateway.port, "piper", TEXT))
+
+    async def loop_short():
+        while not stream.done():
+            await listen(bench.gateway.port, "piper", SHORT)
+
+    heard, *_ = await asyncio.gather(stream, *(loop_short() for _ in range(4)))
+    report(
+        "Gaps in a long stream beside four clients with short requests", heard.gaps, "", "", 0, not heard.gaps
+    )
+
+
 async def sample(measure, count):
     times = []
     for _ in range(count):
@@ -141,7 +155,10 @@ async def main(site, names):
             "realtime": ("four unread realtime sockets", bench.realtime, bench.time_hello, 15),
             "recordings": ("eight long recordings", bench.recordings, bench.time_sentence, 8),
         }
-        for name in names or loads:
+        for name in names or ["flood", *loads]:
+            if name == "flood":
+                await flood(bench)
+                continue
             title, load, measure, count = loads[name]
             if name == "recordings":
                 site.worker("whisper", "--stack", "default")

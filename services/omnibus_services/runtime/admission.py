@@ -45,6 +45,7 @@ class AdmissionSlot:
     started_at: float | None = None
     preempted: bool = False
     protected_until: float = 0.0
+    underrun_at: float = 0.0  # Its listener's buffer runs out then.
 
 
 class Admission:
@@ -177,7 +178,13 @@ class Admission:
         victims = [job for job in self._running if job.protected_until <= now and _yields(job, slot, shares)]
         if victims:
             victim = max(
-                victims, key=lambda job: (shares[job.workload.caller], job.workload.is_long, job.started_at)
+                victims,
+                key=lambda job: (
+                    shares[job.workload.caller],
+                    job.workload.is_long,
+                    job.underrun_at,
+                    job.started_at,
+                ),
             )
             victim.preempted = True
             self._suspend(victim, self.waiting)

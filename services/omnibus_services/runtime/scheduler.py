@@ -30,10 +30,9 @@ OFFLINE_DEADLINE_SECONDS = 0.25
 MAX_UNSENT = 2
 # Each further job of a caller makes all of its jobs due this much later, so callers share the device.
 FAIR_SHARE_SECONDS = 0.25
-# Long work yields to short work, but for no longer than this, or than three of its own calls.
-MAX_YIELD_SECONDS = 3.0
-# A long stream does not yield until it has played this much, by when it has had time to build a buffer.
-STARTING_SECONDS = 2.0
+# Long work owes short work as much device time as it takes, and yields until that is paid. A stream owes only
+# this share, so that it keeps playing. The debt stops at this many seconds, or at three calls.
+STREAM_DEBT_SHARE, MAX_DEBT_SECONDS = 0.25, 3.0
 # A call that shows no progress for this long has hung. A large model on a CPU can take minutes.
 MAX_CALL_SECONDS = 600.0
 _POLL_SECONDS = 0.05
@@ -61,15 +60,10 @@ class _Task:
     cancelled: bool = False
     has_run_batched: bool = False
     holds_slot: bool = False
-    audio_seconds: float = 0.0
 
     @property
     def awaits_first_audio(self) -> bool:
         return self.listener is not None and self.listener.underrun_at is None
-
-    @property
-    def yields_to_short(self) -> bool:
-        return self.workload.is_long and not 0 < self.audio_seconds < STARTING_SECONDS
 
     @property
     def call(self) -> Call | None:
@@ -102,7 +96,7 @@ class Scheduler:
         self._max_call_seconds = max_call_seconds
         self._free_slots = asyncio.Semaphore(cache_slots) if cache_slots else None
         self._jobs_without_slot = 0
-        self._long_work_due_at = 0.0
+        self._owed_to_short = 0.0
         self._tasks: list[_Task] = []  # The order of arrival breaks ties.
         self._changed = threading.Condition()
         for number in range(threads):
@@ -168,8 +162,8 @@ class Scheduler:
             return 0, 0.0  # Advancing a generator is quick, and lets the job end or join a batch.
         deadline = task.deadline(now, self._headroom)
         if task.listener and deadline > now + self._headroom:
-            return 4, deadline
-        rank = 2 if not task.yields_to_short else 1 if now >= self._long_work_due_at else 3
+            return 3, deadline
+        rank = 2 if task.workload.is_long and self._owed_to_short > 0 else 1
         return rank, deadline + FAIR_SHARE_SECONDS * jobs_by_caller[task.workload.caller]
 
     def _resume(self, task: _Task, value: Any) -> None:
@@ -216,8 +210,6 @@ class Scheduler:
                     task.has_run_batched = True
             for task in batch:
                 task.on_device = True
-                if task.yields_to_short and task.call:
-                    self._long_work_due_at = now + MAX_YIELD_SECONDS
             if len(batch) < len(runnable):
                 self._changed.notify()
             return batch
@@ -231,8 +223,7 @@ class Scheduler:
             started = time.monotonic()
             outcomes = _run_batch([call for _, call in task_calls], partial(self._report, batch[0], watched))
             now = time.monotonic()
-            if batch[0].yields_to_short:
-                self._long_work_due_at = now + max(MAX_YIELD_SECONDS, 3 * (now - started))
+            self._account_for(batch[0], now - started)
             for (task, _), outcome in zip(task_calls, outcomes, strict=True):
                 task.due_at = now + max(OFFLINE_DEADLINE_SECONDS, now - started)
                 task.pending = partial(
@@ -240,6 +231,13 @@ class Scheduler:
                 )
         for task in batch:
             self._advance(task)
+
+    def _account_for(self, task: _Task, seconds: float) -> None:
+        with self._changed:
+            if not task.workload.is_long:
+                self._owed_to_short = max(self._owed_to_short - seconds, 0)
+            elif self._owed_to_short < max(MAX_DEBT_SECONDS, 3 * seconds):
+                self._owed_to_short += seconds * (STREAM_DEBT_SHARE if task.listener else 1)
 
     def _report(self, task: _Task, watched: WatchedCall, frame: Frame) -> None:
         watched.seconds = 0
@@ -266,6 +264,8 @@ class Scheduler:
             task.on_device = False
             if item is None or isinstance(item, End):
                 self._tasks.remove(task)
+                if not any(other.workload.is_long for other in self._tasks):
+                    self._owed_to_short = 0.0
                 self._free_slot(task)
                 task.post(item)
                 task.post(None)
@@ -279,7 +279,6 @@ class Scheduler:
             else:
                 if isinstance(item, Audio) and task.listener:
                     task.listener.add_audio(item.seconds)
-                    task.audio_seconds += item.seconds
                 task.pending = partial(task.job.send, None)
                 task.unsent += 1
                 task.post(item)

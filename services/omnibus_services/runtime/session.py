@@ -214,6 +214,7 @@ class Session:
                 if seconds := frame.seconds if isinstance(frame, Audio) else 0.0:
                     self._endpoint.metrics.observe_audio(self._playback, seconds)
                     expect_audio(self._playback.seconds)  # Streamed input has no length in advance.
+                    self._slot.underrun_at = self._playback.underrun_at or 0.0
                 await self._channel.send(frame)
                 self._playback.discount_backpressure(seconds, time.monotonic())
                 await self._endpoint.admission.wait(self._slot)  # The job may have been paused or preempted.

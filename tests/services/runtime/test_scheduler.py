@@ -253,10 +253,27 @@ async def test_a_callers_many_streams_go_after_anothers_new_one():
     assert (await record_workload_order(workloads))[0] == "new"
 
 
-async def test_long_work_goes_first_when_it_is_due_and_then_yields_to_short():
+async def test_long_work_yields_to_short_once_it_has_had_the_device():
     workloads = {
         "long1": Workload(audio_seconds=100),
         "long2": Workload(audio_seconds=100),
         "new": Workload(),
     }
     assert await record_workload_order(workloads) == ["long1", "new", "long2"]
+
+
+async def test_a_flood_of_short_requests_leaves_a_long_stream_that_is_running_dry_most_of_the_device():
+    scheduler, order = Scheduler(), []
+
+    async def run(name, calls, workload, listener):
+        current_workload.set(workload)
+        job = (Call(lambda _: (order.append(name), time.sleep(0.005)), None) for _ in range(calls))
+        await collect_texts(scheduler, job, listener)
+
+    async def flood():
+        while not long.done():
+            await run("short", 1, Workload(), Listener())
+
+    long = asyncio.create_task(run("long", 40, Workload(audio_seconds=100), make_listener(0)))
+    await asyncio.gather(long, *(flood() for _ in range(4)))
+    assert 4 < order.count("short") <= 4 + order.count("long")
