@@ -135,7 +135,7 @@ class Admission:
         self._turn = max(self._turn, min([slot.turn, *turns]))
         now = time.monotonic()
         slot.started_at = slot.started_at or now
-        slot.protected_until = now + _QUANTUM_SECONDS * slot.preempted
+        slot.protected_until = now + _QUANTUM_SECONDS if slot.preempted else now
         slot.preempted = slot.workload.suspended = False
         slot.admitted.set()
 

@@ -4,15 +4,16 @@ import asyncio
 import threading
 import time
 import traceback
-from collections import Counter
 from collections.abc import Callable
 from contextvars import Context, copy_context
 from dataclasses import dataclass, field
+from enum import IntEnum, auto
 from functools import partial
 from typing import Any
 
 from omnibus.errors import OmnibusError
 from omnibus.protocol.frames import Audio, End, Frame
+from omnibus_services.runtime.device_share import DeviceShare
 from omnibus_services.runtime.jobs import Batched, Call, Job, Listener, Wait, run_calls
 from omnibus_services.runtime.metrics import batch_sizes
 from omnibus_services.runtime.service import Frames
@@ -28,16 +29,20 @@ MAX_START_DELAY_SECONDS = 3.0
 OFFLINE_DEADLINE_SECONDS = 0.25
 # A job pauses at this many unsent frames. With a limit of one, it would lose its turn at every frame.
 MAX_UNSENT = 2
-# Each further job of a caller makes all of its jobs due this much later, so callers share the device.
-FAIR_SHARE_SECONDS = 0.25
-# Long work owes short work as much device time as it takes, and yields until that is paid. A stream owes only
-# this share, so that it keeps playing. The debt stops at this many seconds, or at three calls.
-STREAM_DEBT_SHARE, MAX_DEBT_SECONDS = 0.25, 3.0
 # A call that shows no progress for this long has hung. A large model on a CPU can take minutes.
 MAX_CALL_SECONDS = 600.0
 _POLL_SECONDS = 0.05
 
 Step = Callable[[], Call | Wait | Frame]
+
+
+class _Rank(IntEnum):
+    """Jobs run in this order, and by deadline within each rank."""
+
+    BETWEEN_CALLS = auto()  # Advancing a generator is quick, and lets the job end or join a batch.
+    DUE = auto()
+    YIELDING = auto()  # This is long work that owes short work device time.
+    BUFFERED = auto()  # This is a stream whose listener has audio to spare.
 
 
 @dataclass(eq=False)
@@ -96,7 +101,7 @@ class Scheduler:
         self._max_call_seconds = max_call_seconds
         self._free_slots = asyncio.Semaphore(cache_slots) if cache_slots else None
         self._jobs_without_slot = 0
-        self._owed_to_short = 0.0
+        self._share = DeviceShare()
         self._tasks: list[_Task] = []  # The order of arrival breaks ties.
         self._changed = threading.Condition()
         for number in range(threads):
@@ -136,13 +141,14 @@ class Scheduler:
 
     async def _take_slot(self, task: _Task) -> None:
         if self._free_slots:
+            waiting = 1 if self._free_slots.locked() else 0
             with self._changed:
-                self._jobs_without_slot += (must_wait := self._free_slots.locked())
+                self._jobs_without_slot += waiting
                 self._changed.notify()
             try:
                 task.holds_slot = await self._free_slots.acquire()
             finally:
-                self._jobs_without_slot -= must_wait
+                self._jobs_without_slot -= waiting
 
     def _free_slot(self, task: _Task) -> None:
         if self._free_slots and task.holds_slot:
@@ -156,15 +162,14 @@ class Scheduler:
         )
         return not task.on_device and (task.cancelled or can_go_on)
 
-    def _urgency(self, task: _Task, now: float, jobs_by_caller: Counter[str]) -> tuple[int, float]:
-        """Return the job's rank, and its deadline within that rank. The lowest runs first."""
+    def _urgency(self, task: _Task, now: float, delays: dict[str, float]) -> tuple[_Rank, float]:
         if task.call is None:
-            return 0, 0.0  # Advancing a generator is quick, and lets the job end or join a batch.
+            return _Rank.BETWEEN_CALLS, 0.0
         deadline = task.deadline(now, self._headroom)
         if task.listener and deadline > now + self._headroom:
-            return 3, deadline
-        rank = 2 if task.workload.is_long and self._owed_to_short > 0 else 1
-        return rank, deadline + FAIR_SHARE_SECONDS * jobs_by_caller[task.workload.caller]
+            return _Rank.BUFFERED, deadline
+        rank = _Rank.YIELDING if self._share.must_yield(task.workload) else _Rank.DUE
+        return rank, deadline + delays.get(task.workload.caller, 0)
 
     def _resume(self, task: _Task, value: Any) -> None:
         with self._changed:
@@ -187,10 +192,8 @@ class Scheduler:
                 # Nothing signals that admission control has suspended a job.
                 self._changed.wait(_POLL_SECONDS if self._jobs_without_slot else None)
             now = time.monotonic()
-            jobs_by_caller = Counter(
-                task.workload.caller for task in self._tasks if not task.workload.suspended
-            )
-            runnable.sort(key=lambda task: self._urgency(task, now, jobs_by_caller))
+            delays = self._share.delays([task.workload for task in self._tasks])
+            runnable.sort(key=lambda task: self._urgency(task, now, delays))
             batch = runnable[:1]
             if batch[0].call and batch[0].awaits_first_audio and batch[0].has_run_batched:
                 # This stream needs several decode steps before any audio, as with a delay pattern. Prefill
@@ -223,7 +226,9 @@ class Scheduler:
             started = time.monotonic()
             outcomes = _run_batch([call for _, call in task_calls], partial(self._report, batch[0], watched))
             now = time.monotonic()
-            self._account_for(batch[0], now - started)
+            with self._changed:
+                workloads = [task.workload for task, _ in task_calls]
+                self._share.record_call(workloads, now - started, is_stream=batch[0].listener is not None)
             for (task, _), outcome in zip(task_calls, outcomes, strict=True):
                 task.due_at = now + max(OFFLINE_DEADLINE_SECONDS, now - started)
                 task.pending = partial(
@@ -231,13 +236,6 @@ class Scheduler:
                 )
         for task in batch:
             self._advance(task)
-
-    def _account_for(self, task: _Task, seconds: float) -> None:
-        with self._changed:
-            if not task.workload.is_long:
-                self._owed_to_short = max(self._owed_to_short - seconds, 0)
-            elif self._owed_to_short < max(MAX_DEBT_SECONDS, 3 * seconds):
-                self._owed_to_short += seconds * (STREAM_DEBT_SHARE if task.listener else 1)
 
     def _report(self, task: _Task, watched: WatchedCall, frame: Frame) -> None:
         watched.seconds = 0
@@ -264,8 +262,7 @@ class Scheduler:
             task.on_device = False
             if item is None or isinstance(item, End):
                 self._tasks.remove(task)
-                if not any(other.workload.is_long for other in self._tasks):
-                    self._owed_to_short = 0.0
+                self._share.keep_only([other.workload for other in self._tasks])
                 self._free_slot(task)
                 task.post(item)
                 task.post(None)

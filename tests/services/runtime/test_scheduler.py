@@ -234,6 +234,10 @@ async def record_workload_order(workloads):
     """Each job's listener has run dry, apart from that of the job named `new`."""
     order = []
 
+    def take_the_device(name):
+        order.append(name)
+        time.sleep(0.3 if len(order) == 1 else 0)
+
     class Arriving(Scheduler):
         def run(self, job, listener=None):
             current_workload.set(getattr(listener, "workload", None))
@@ -243,14 +247,14 @@ async def record_workload_order(workloads):
     for name, workload in workloads.items():
         listener = Listener() if name == "new" else make_listener(0)
         listener.workload = workload
-        jobs.append((once(order.append, name), listener))
+        jobs.append((once(take_the_device, name), listener))
     await run_together(jobs, Arriving)
     return order
 
 
-async def test_a_callers_many_streams_go_after_anothers_new_one():
-    workloads = {f"old{n}": Workload("greedy") for n in range(4)} | {"new": Workload("modest")}
-    assert (await record_workload_order(workloads))[0] == "new"
+async def test_a_callers_streams_go_after_anothers_new_one_only_once_it_is_over_its_share():
+    workloads = {f"old{n}": Workload("greedy") for n in range(12)} | {"new": Workload("modest")}
+    assert (await record_workload_order(workloads))[:3] == ["old0", "new", "old1"]
 
 
 async def test_long_work_yields_to_short_once_it_has_had_the_device():
