@@ -45,7 +45,7 @@ def _render_metrics(replies: list[bytes], include_gateway: bool) -> bytes:
     merged: dict[str, Metric] = {}
     for reply in replies:
         with suppress(OmnibusError, LookupError, ValueError, TypeError):  # Skip a malformed reply.
-            fields = wire.unpack(reply)
+            fields = wire.unpack_reply(reply)
             for family in list(text_string_to_metric_families(fields["text"])):
                 metric = merged.setdefault(
                     family.name, Metric(family.name, family.documentation, family.type)

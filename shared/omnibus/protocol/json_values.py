@@ -45,7 +45,9 @@ def load_json(document: bytes | str) -> Any:
     except ValueError as error:
         # In a large document, the error's position is one within a chunk.
         problem = error if small else getattr(error, "msg", error)
-        raise OmnibusError("invalid_request", f"This is not JSON in UTF-8: {problem}.") from None
+        # Python's advice on a long integer follows a semicolon, and is of no use to a caller.
+        message = f"This is not JSON in UTF-8: {str(problem).partition(';')[0]}."
+        raise OmnibusError("invalid_request", message) from None
     if any(depth > MAX_DEPTH for depth, _ in walk(value)):
         raise too_deep()
     return value

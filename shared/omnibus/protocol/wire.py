@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import msgpack
@@ -45,12 +45,19 @@ def pack(fields: dict[str, Any]) -> bytes:
 
 
 def unpack(packed: bytes | bytearray) -> dict[str, Any]:
-    try:
-        if len(packed) > _HARMLESS_BYTES:
+    """Unpack what a caller has sent, within the limits of a request."""
+    if len(packed) > _HARMLESS_BYTES:
+        with suppress(IndexError):  # The message is cut short, which unpacking reports.
             check_limits(packed)
+    return unpack_reply(packed)
+
+
+def unpack_reply(packed: bytes | bytearray) -> dict[str, Any]:
+    """Unpack without limits, since a worker's reply, such as the list of voices, may exceed them."""
+    try:
         # No field takes an extension, and the library's own classes for them are slow to build.
         fields = msgpack.unpackb(packed, timestamp=1, ext_hook=lambda _code, _data: NotImplemented)
-    except (ValueError, IndexError):
+    except ValueError:
         fields = None
     if not isinstance(fields, dict):
         raise OmnibusError("invalid_request", "A message must be one msgpack map with string keys.")

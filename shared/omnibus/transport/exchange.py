@@ -55,7 +55,7 @@ class Exchange:
                 await self.send_control(part)
                 while True:
                     message = await self._next_message()
-                    if is_no_responders(message) or "seq" in (fields := wire.unpack(message.data)):
+                    if is_no_responders(message) or "seq" in (fields := wire.unpack_reply(message.data)):
                         self._read_ahead = message
                         return
                     if fields.get("parts") == part.seq + 1:
@@ -82,7 +82,7 @@ class Exchange:
                 pieces += frame.data
                 if not frame.last:
                     continue
-                frame = _parse_frame(wire.unpack(pieces) | {"seq": frame.seq})
+                frame = _parse_frame(wire.unpack_reply(pieces) | {"seq": frame.seq})
                 pieces.clear()
             if isinstance(frame, End | Error):
                 self._control_subject = ""
@@ -101,7 +101,7 @@ class Exchange:
             message, self._read_ahead = self._read_ahead or await self._next_message(), None
             if is_no_responders(message):
                 raise OmnibusError("no_worker", "No worker is serving this model.")
-            fields, size = wire.unpack(message.data), len(message.data)
+            fields, size = wire.unpack_reply(message.data), len(message.data)
             message.data = b""  # nats-py keeps each subscription's last message alive.
             if "seq" in fields:
                 break

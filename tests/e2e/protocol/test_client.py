@@ -146,3 +146,7 @@ async def test_a_lost_frame_is_an_error_though_the_end_arrives(site):
 async def test_a_malformed_frame_is_our_error(site):
     with pytest.raises(OmnibusError, match="malformed `audio`"):
         await receive(site, [{"type": "audio", "seq": 0}])
+
+
+async def test_a_reply_may_hold_more_text_than_a_request(client):
+    assert len((await echo(client, texts=[6_000_000]))[1].text) == 6_000_000
