@@ -19,8 +19,8 @@ from omnibus_gateway.app import create_app
 from omnibus_gateway.connections import Connections, raise_open_files_limit
 from omnibus_gateway.dispatch.catalog import ModelRouting
 from omnibus_gateway.dispatch.whole_replies import share_audio_limit
-from omnibus_gateway.middleware.admission import admit_connections
 from omnibus_gateway.middleware.callers import name_callers
+from omnibus_gateway.middleware.connection_limits import admit_connections
 from omnibus_gateway.middleware.logging import log_requests
 from omnibus_gateway.middleware.origins import check_origins
 from omnibus_gateway.policy import Policy

@@ -19,7 +19,7 @@ def scaled_gateway(site, *arguments, open_files=None, **limits):
 
 _MODULES = {
     "HEADER_SECONDS": "omnibus_gateway.connections",
-    "BODY_SECONDS": "omnibus_gateway.middleware.admission",
+    "BODY_SECONDS": "omnibus_gateway.middleware.connection_limits",
     "IDLE_SECONDS": "omnibus_gateway.realtime.session",
     "MAX_AUDIO_BYTES": "omnibus_gateway.dispatch.whole_replies",
     "MAX_CHAT_AUDIO_BYTES": "omnibus_gateway.dispatch.whole_replies",

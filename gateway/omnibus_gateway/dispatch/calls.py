@@ -14,6 +14,7 @@ from omnibus.formats import AudioFormat
 from omnibus.protocol.kinds import Kind
 from omnibus.protocol.retries import is_retry
 from omnibus.transport.stream import prepend_frames
+from omnibus_gateway.dispatch.body_hold import release_body
 from omnibus_gateway.dispatch.catalog import Catalog
 from omnibus_gateway.dispatch.whole_replies import limit_audio
 from omnibus_gateway.metrics import FAILED_CALLS
@@ -45,6 +46,7 @@ class Workers:
         """Run the call on the first stage of its kind that serves the model, and wait for the first frame."""
         try:
             async with self._open_first_stage(call) as frames:
+                release_body.get()()
                 yield frames
         except OmnibusError as error:
             stage = error.stage or call.kind.stages[0]

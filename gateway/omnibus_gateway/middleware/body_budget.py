@@ -9,6 +9,8 @@ from litestar.enums import ScopeType
 from litestar.types import ASGIApp, Receive, Scope, Send
 
 from omnibus import OmnibusError
+from omnibus.protocol.callers import caller
+from omnibus_gateway.dispatch.body_hold import release_body
 
 # With one budget for both, half-read bodies could fill it and leave room to serve only one at a time.
 ARRIVING_BYTES, SERVED_BYTES = 128 * 1024 * 1024, 256 * 1024 * 1024
@@ -20,6 +22,8 @@ CONTENDED_BYTES_PER_SECOND, MAX_LAG_SECONDS = 250_000, 5.0
 
 class _Budget:
     def __init__(self, capacity: int) -> None:
+        self._reserve = capacity // 4
+        self._callers: dict[object, str | None] = {}
         self.waiters = 0
         self._free = capacity
         self._held: dict[object, int] = {}
@@ -32,16 +36,22 @@ class _Budget:
         deadlock. The same again is left over for smaller bodies.
         """
         held = self._held.get(owner, 0)
-        while self._free + held < 2 * size:
+        while self._free + held < size + max(size, self._reserve_for(owner)):
             self.waiters += 1
             try:
                 await self._released.wait()
             finally:
                 self.waiters -= 1
         self._free -= count - held
-        self._held[owner] = count
+        self._held[owner], self._callers[owner] = count, caller.get()
+
+    def _reserve_for(self, owner: object) -> int:
+        """A caller that holds another body must leave the reserve free for the other callers."""
+        others = (name for other, name in self._callers.items() if other is not owner)
+        return self._reserve if caller.get() in others else 0
 
     def release(self, owner: object) -> None:
+        self._callers.pop(owner, None)
         if held := self._held.pop(owner, 0):
             self._free += held
             self._released.set()
@@ -51,7 +61,7 @@ class _Budget:
 class BodyBudgetMiddleware:
     """Counts the bytes that have come, never those declared, so a silent client holds nothing.
 
-    A body counts until its response starts. From then on, its worker's limit on jobs bounds such requests.
+    A body counts until its worker's first output, or else until its response starts.
     Litestar calls one instance to wrap every route, so all routes share the budgets.
     """
 
@@ -89,6 +99,7 @@ class BodyBudgetMiddleware:
                 release()
                 await send(message)
 
+            release_body.set(release)
             try:
                 await app(scope, receive_within_budget, release_and_send)
             finally:

@@ -86,3 +86,25 @@ async def test_bodies_that_trickle_give_way_to_one_that_waits(gateway, http):
     assert (await waiting).status_code == 200
     done, _ = await asyncio.wait([asyncio.create_task(reader.readline()) for reader, _ in slow], timeout=1)
     assert {line.result() for line in done} == {b"HTTP/1.1 408 Request Timeout\r\n"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("text", "key"), [("occupy", "one"), ("hold", "two")], ids=["started", "another key"]
+)
+async def test_whole_bodies_that_take_long_hold_up_no_other(site, http, text, key):
+    gateway, tone = in_parallel(lambda: site.gateway("--api-key", "one,two"), lambda: site.stand_in("tone"))
+
+    def post(key, body):
+        headers = {"Authorization": f"Bearer {key}"}
+        return asyncio.create_task(http.post(gateway.speech, content=body, headers=headers, timeout=30))
+
+    with tone.holding():
+        long = []
+        for size in [SIZE] * 16 + [7 * MIB, 4 * MIB, 2 * MIB, MIB]:
+            long.append(post("one", padded(text, size)))
+            await asyncio.sleep(0.3)
+        assert (await post(key, padded(" ", 2 * MIB))).json()["error"]["param"] == "input"
+    for request in long:
+        request.cancel()
+    await asyncio.wait(long)

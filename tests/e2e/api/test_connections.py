@@ -13,7 +13,7 @@ import websockets
 import websockets.sync.client
 from websockets.frames import Frame, Opcode
 
-from omnibus_gateway.middleware import admission
+from omnibus_gateway.middleware import connection_limits
 from tests.support.processes import Site, sync_http, wait_until
 from tests.support.responses import SocketClient
 from tests.support.scaled_gateway import scaled_gateway
@@ -109,8 +109,8 @@ async def test_the_time_before_the_app_asks_for_the_body_is_not_counted(monkeypa
         await asyncio.sleep(0)
         return {"type": "http.request", "body": b"", "more_body": True}
 
-    monkeypatch.setattr(admission, "BODY_SECONDS", 0.3)
-    receive_in_time = admission._with_body_deadline(receive)
+    monkeypatch.setattr(connection_limits, "BODY_SECONDS", 0.3)
+    receive_in_time = connection_limits._with_body_deadline(receive)
     for _ in range(2):
         await asyncio.sleep(0.4)
         assert (await receive_in_time())["more_body"]
@@ -203,4 +203,4 @@ def test_a_full_gateway_says_so_until_a_connection_closes(stack):
 async def test_the_default_deadlines_close_every_stalled_client(stack):
     started, stalls = time.monotonic(), [*STALLS.values(), (post(9999) + b"{", b"")]
     await asyncio.gather(*(reply_until_closed(stack.plain, *stall, seconds=60) for stall in stalls))
-    assert time.monotonic() - started > admission.BODY_SECONDS
+    assert time.monotonic() - started > connection_limits.BODY_SECONDS
