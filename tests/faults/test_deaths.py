@@ -19,7 +19,7 @@ async def read_all(frames):
 
 async def test_a_killed_workers_streams_fail_and_its_unstarted_requests_move(site, http):
     doomed, gateway = site.stand_in("tone", "--max-jobs", 2), site.gateway()
-    endless = {"model": "tone", "input": "slow " * 2000, "response_format": "pcm"}
+    endless = {"model": "tone", "input": "occupy", "response_format": "pcm"}
     async with (
         publisher(site.nats) as bare,
         Client(site.nats) as client,

@@ -5,6 +5,7 @@ import json
 import os
 import zipfile
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -124,7 +125,8 @@ def export(
     except OSError as error:
         raise SetupError(f"Cannot write {file}: {error.strerror}.") from None
     finally:
-        partial_file.unlink(missing_ok=True)
+        with suppress(OSError):  # The file is gone, or could never be made.
+            partial_file.unlink()
     typer.echo(f"Wrote {written} of {count} voices to {file}.", err=True)
     raise typer.Exit(written != count)
 

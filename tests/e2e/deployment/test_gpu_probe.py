@@ -63,6 +63,6 @@ def test_only_a_torch_model_needs_the_gpu_probe(nvidia_smi, broken_torch, tmp_pa
     config = ServeConfig(
         "127.0.0.1", 8000, 4222, None, "omnibus", tmp_path, Policy(), LogFormat.text, LogLevel.info
     )
-    commands = _build_commands(stack, workers, tmp_path / "stack.toml", config)
+    *_, commands = _build_commands(stack, workers, tmp_path / "stack.toml", config)
     assert "--device" not in commands[f"{model} worker"]
     assert len(caplog.messages) == warnings

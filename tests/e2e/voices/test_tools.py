@@ -75,6 +75,7 @@ def test_an_export_replaces_a_file_only_if_nothing_is_lost_or_it_is_told_to(voic
     backup.write_bytes(good[:-30])
     assert (voices("export", backup).returncode, backup.read_bytes()) == (1, good[:-30])
     assert voices("export", backup, "--force").stderr == f"Wrote 0 of 0 voices to {backup}.\n"
+    assert voices("export", backup / "x").stderr.endswith("Not a directory.\n")
     assert [path.name for path in tmp_path.glob("backup*")] == ["backup.zip"]
 
 
