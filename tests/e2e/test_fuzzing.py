@@ -141,7 +141,7 @@ PARSERS = {
     "replies": (packed_frames, lambda data: _parse_frame(wire.unpack(data))),
     "control messages": (
         packed_frames,
-        lambda data: ReplyChannel(None, "", "", None, None)._handle_message(wire.unpack(data), 1),
+        lambda data: ReplyChannel(None, "", "", None, None, None)._handle_message(wire.unpack(data), 1),
     ),
     "chats": (shaped_like(CHAT), parse_chat),
     "voice forms": (

@@ -64,7 +64,7 @@ class Publisher:
 
     async def load_becomes(self, running, queued, seconds=30):
         async with asyncio.timeout(seconds):
-            while await self.load() != (running, queued):
+            while await self.counts("running", "queued", "paused") != (running, queued, 0):
                 await asyncio.sleep(0.02)
 
 

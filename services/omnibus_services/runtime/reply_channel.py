@@ -153,11 +153,14 @@ class ReplyChannel:
             self._stop(OmnibusError("cancelled", "The caller has gone."))
         else:
             try:
-                await self._handle_message(wire.unpack(message.data), len(message.data))
+                parts_before = self._received["part"]
+                self._handle_message(wire.unpack(message.data), len(message.data))
+                if (parts := self._received["part"]) > parts_before:
+                    await self._publish(wire.pack(wire.as_map(Heartbeat(parts=parts))))
             except OmnibusError as error:
                 self._stop(error)
 
-    async def _handle_message(self, fields: dict[str, Any], size: int) -> None:
+    def _handle_message(self, fields: dict[str, Any], size: int) -> None:
         schema = CONTROLS.get(str(fields.get("type")))
         non_null = {key: value for key, value in fields.items() if value is not None}
         match validate_fields(schema, non_null) if schema else None:
@@ -169,7 +172,6 @@ class ReplyChannel:
             case Part() as part:
                 self._check_and_count(part, len(part.data))
                 self._parts.put_nowait(part)
-                await self._publish(wire.pack(wire.as_map(Heartbeat(parts=part.seq + 1))))
             case Input() as more:
                 self._check_and_count(more, size)
                 self._inputs.put_nowait(more)
