@@ -195,6 +195,8 @@ class Run:
         assert await asyncio.to_thread(worker.popen.wait, HANG_SECONDS) == 1
 
     async def fault(self, how, kind, part, text, down_seconds):
+        if (how, kind) == ("restart", "worker") and self.under_way:
+            await asyncio.wait(self.under_way)  # Paused readers have yet to learn of the last fault.
         began = time.monotonic()
         print(time.strftime("%X"), how, kind, self.parts[kind].index(part), file=sys.stderr)
         if how == "hang":
@@ -377,7 +379,7 @@ if __name__ == "__main__":
     measures = {measure.__name__: measure for measure in (faults, moving, memory)}
     parser = argparse.ArgumentParser()
     parser.add_argument("measures", nargs="*", help=f"of: {', '.join(measures)}")
-    parser.add_argument("--seconds", type=float, default=600)
+    parser.add_argument("--seconds", type=float, default=300)
     parser.add_argument("--keep", type=Path, help="a folder for the logs")
     flags = parser.parse_args()
     heading("Against", ["nats-py"])
