@@ -88,9 +88,8 @@ def _part_uri(part: Any) -> str:
 
 def _build_request(body: ChatBody, files: dict[str, bytes]) -> ChatRequest:
     """Convert the body to a worker's request. `files` holds the fetched media, by URL."""
-    if (
-        text_size([_audio_id(message) for message in body.messages]) > MAX_TEXT_BYTES
-    ):  # They are slow to decode.
+    # Audio ids are slow to decode, so their size is checked first.
+    if text_size([_audio_id(message) for message in body.messages]) > MAX_TEXT_BYTES:
         raise too_much_text("messages")
     fields = body.model_dump(exclude={"model", "stream", "stream_options", "messages"}, exclude_unset=True)
     return ChatRequest.parse(

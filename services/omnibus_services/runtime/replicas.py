@@ -67,7 +67,7 @@ class Replicas:
         """Claim no more requests, but still receive those that were already claimed."""
         self._announcer.cancel()
         await self._broker.drain(self._announcements)
-        await asyncio.sleep(_HANDOVER_SECONDS if self._others else 0)
+        await asyncio.sleep(_HANDOVER_SECONDS if self.has_others else 0)
         await self._broker.drain(self._handovers)
 
     async def offer(self, incoming: IncomingRequest, refusal: OmnibusError) -> OmnibusError:

@@ -1,11 +1,9 @@
 """Gives a job its request's text. The job yields a `Wait` while more text is on its way."""
 
-import asyncio
 from collections.abc import Generator
-from functools import partial
 
 from omnibus.protocol.frames import Input
-from omnibus_services.runtime.jobs import Wait
+from omnibus_services.runtime.jobs import YIELD_SLOT, Wait
 from omnibus_services.text.stream import TextStream
 
 
@@ -14,7 +12,7 @@ class Script(TextStream):
         """Return the next sentence, or None at the end. Use it with `yield from` in a job."""
         while not (sentence := self._ready_sentence()):
             if sentence is not None:
-                yield Wait(partial(asyncio.sleep, 0))
+                yield YIELD_SLOT
             elif self._next_input:
                 self._append((yield Wait(self._next_input)))
             else:
