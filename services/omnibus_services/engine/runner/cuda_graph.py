@@ -38,7 +38,7 @@ class CudaGraphRunner:
         rows = len(inputs[0])
         size = self._buckets[bisect_left(self._buckets, rows)]
         for buffer, tensor, padding_row in zip(self._inputs, inputs, self._padding, strict=True):
-            buffer[:rows] = tensor
+            buffer[:rows].copy_(tensor, non_blocking=True)
             if rows < size:  # A row left from an earlier step would write to its sequence again.
                 buffer[rows:size] = padding_row
         if not self._graphs:
