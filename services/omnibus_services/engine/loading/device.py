@@ -26,6 +26,7 @@ class Placement:
     dtype: torch.dtype
     graphs: bool  # If true, steps are padded to buckets and replayed as CUDA graphs.
     packed: bool = False  # If true, linear layers keep their weights packed as float16.
+    kernels: frozenset[str] = frozenset()  # These run in Triton, and the others as their torch references.
 
     @property
     def can_sync(self) -> bool:
