@@ -1,13 +1,14 @@
 """Reads a text file of any length, and speaks it as one stream."""
 
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
 import chardet
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 
-from omnibus import End, Frame, Stream, Usage
+from omnibus import End, Frame, Usage
 from omnibus.errors import SetupError
 from omnibus.text import TextSplitter
 
@@ -34,7 +35,9 @@ def split_passages(text: str) -> Iterator[str]:
     yield passage
 
 
-async def speak_long_text(text: str, speak: Callable[[str], Stream]) -> AsyncGenerator[Frame, None]:
+async def speak_long_text(
+    text: str, speak: Callable[[str], AbstractAsyncContextManager[AsyncIterator[Frame]]]
+) -> AsyncGenerator[Frame, None]:
     passages, seconds, truncated = list(split_passages(text)), 0.0, False
     columns = ("Speaking", BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), "left")
     with Progress(

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import aclosing
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -64,10 +65,7 @@ async def _say(
 ) -> None:
     async with connect_to_stack(client) as cards:
         model = choose_model(cards, SPEECH, model).name
-        continuity = VoiceContinuity(fields["seed"])
-        speech = speak_long_text(
-            text, lambda passage: client.speak(model, passage, **fields | continuity.fields_for(passage))
-        )
+        speech = speak_long_text(text, partial(VoiceContinuity().speak, client, model, **fields))
         async with aclosing(speech) as frames, record(frames, audio_format) as recording:
             write_output(output, recording.file)
     seconds = recording.end.usage.audio_seconds or 0

@@ -121,7 +121,7 @@ class _Session:
             raise invalid_field("type", "Send `input.done` before another `session.config`.")
         config = validate_fields(_SessionConfig, event)
         plan = await self._dispatcher.plan(config)
-        settings = _Settings(plan, config.stream_audio, VoiceContinuity(config.seed))
+        settings = _Settings(plan, config.stream_audio, VoiceContinuity())
         self._enqueue(settings, size_of([vars(plan.request), plan.requested_model]))
         self._splitter = TextSplitter(config.split_granularity)
 
@@ -167,7 +167,7 @@ class _Session:
         self._socket.backlog.add(size)
 
     async def _synthesize(self, settings: _Settings, text: str, position: dict[str, int]) -> None:
-        fields = {"input": text, **settings.voice_continuity.fields_for(text)}
+        fields = {"input": text, "opening": settings.voice_continuity.opening}
         plan = replace(settings.plan, request=settings.plan.request.model_copy(update=fields))
         socket, start = self._socket, {**position, "sentence_text": text, "format": plan.format.name}
         sent = 0
@@ -190,6 +190,7 @@ class _Session:
             await socket.send("error", message=error.message, **partial)
             await socket.send("audio.done", **position, total_bytes=sent, error=True)
         else:
+            settings.voice_continuity.update(end)
             await socket.send(
                 "audio.done",
                 **position,

@@ -37,12 +37,20 @@ class TTSAdapter(HasVoices, ABC):
         """Refuse what the model cannot do. This runs on the event loop, before the request queues."""
         if request.word_timestamps:
             raise unsupported_field("word_timestamps", "This model does not time words. Leave the field out.")
+        if request.spoken_opening and not self.is_unconditioned(voice):
+            raise unsupported_field(
+                "opening", "Its frames keep only a voice that a model samples. Leave it out."
+            )
         languages = self.capabilities.supported_languages
         if language_code(request.language) not in (None, *languages):
             raise unsupported_field(
                 "language",
                 f"This model speaks {format_list(languages)}, not {quote_text(request.language or '')}.",
             )
+
+    def is_unconditioned(self, voice: Voice) -> bool:
+        """Return whether the model would sample a new voice for each segment."""
+        return False
 
     def script(
         self, request: SpeechRequest, voice: Voice, text: str, next_input: NextInput | None = None

@@ -9,21 +9,22 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from omnibus.errors import invalid_field
 from omnibus.protocol.frames import End, Usage
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.codec.streaming import CodecFrame, CodecState
 from omnibus_services.engine.loading.device import guard_device, make_generator
 from omnibus_services.engine.runner.speech_engine import SpeechEngine, Utterance
 from omnibus_services.runtime.jobs import YIELD_SLOT, Call, Job, Listener, run_inline, run_inline_for_result
 from omnibus_services.text.languages import language_code
 from omnibus_services.text.stream import SEGMENT_BYTES
 from omnibus_services.tts.adapter import TTSAdapter
+from omnibus_services.tts.frame_format import FrameFormat
 from omnibus_services.tts.sampling_params import apply_extra_params
 from omnibus_services.tts.script import Script
-from omnibus_services.tts.voice_continuity import OpeningCache, OpeningSegments
+from omnibus_services.tts.voice_continuity import OpeningCache, OpeningSegments, check_opening
 from omnibus_services.voices.voice import Voice
 
 
@@ -31,8 +32,8 @@ class FrameAdapter(TTSAdapter):
     default_params: BaseModel  # A request's `extra_params` override these.
     # Each regex matches one kind of tag that holds until the next tag of that kind.
     lasting_tags: tuple[str, ...] = ()
-    # This says whether `features_of` needs the codec's state, which can be large.
-    resumes_codec = False
+    frame_format: FrameFormat  # A family that has unconditioned voices sets this.
+    served_name = ""  # This marks the frames that a caller carries between requests.
 
     def __init__(self, engine: SpeechEngine) -> None:
         self.engine = engine
@@ -45,20 +46,17 @@ class FrameAdapter(TTSAdapter):
     ) -> Utterance:
         """Build the prompt of one segment, and the function that feeds each decode step."""
 
-    def is_unconditioned(self, voice: Voice) -> bool:
-        """Return whether the model would sample a new voice for each segment."""
-        return False
-
-    def features_of(self, frames: list[CodecFrame], codec_state: CodecState) -> Generator[Call, Any, Any]:
+    def features_of(self, frames: NDArray[np.float32]) -> Generator[Call, Any, Any]:
         """Turn the frames of an unconditioned voice into the reference for its later segments."""
         yield from ()
-        return np.array(frames)
+        return frames
 
     def check(self, request: SpeechRequest, voice: Voice) -> None:
         super().check(request, voice)
         apply_extra_params(self.default_params, request)
-        if request.opening and request.seed is None:
-            raise invalid_field("seed", "Beside `opening`, send the seed that it was spoken with.")
+        if request.seed is None and any(isinstance(earlier, str) for earlier in request.opening):
+            raise invalid_field("seed", "Beside the texts of `opening`, send the seed that they had.")
+        check_opening(self, request)
 
     def frame_limit(self, text: str) -> int:
         """Return a default limit in frames: three times what the text needs in any script, plus 10 s."""
@@ -77,7 +75,7 @@ class FrameAdapter(TTSAdapter):
     def _speak(self, request: SpeechRequest, voice: Voice, script: Script, listener: Listener) -> Job:
         generator, max_frames = make_generator(request.seed), request.max_new_tokens
         opening = OpeningSegments(self, self._opening_cache, request, voice)
-        yield from opening.replay(listener)
+        yield from opening.restore(listener)
         tokens = frames = 0
         truncated, text = False, ""
         while segment := (yield from script.next_segment(SEGMENT_BYTES)):
@@ -94,13 +92,12 @@ class FrameAdapter(TTSAdapter):
                 replace(utterance, limit=max_frames - frames) if max_frames else utterance,
                 listener,
                 first_chunk,
-                opening.needs_more and self.resumes_codec,
             )
             tokens, frames = tokens + len(utterance.keys) + 1, frames + len(output.frames)
             truncated |= output.truncated  # The rest of the text is still spoken.
             opening.record(text, output)
         usage = Usage(input_tokens=tokens, output_tokens=frames)
-        yield End(finish_reason="length" if truncated else "stop", usage=usage)
+        yield End(finish_reason="length" if truncated else "stop", usage=usage, result=opening.result())
 
     def _carry_over_tags(self, previous: str, segment: str) -> str:
         """Return the lasting tags that `segment` must repeat, since each is a prompt of its own."""
@@ -115,6 +112,7 @@ class FrameAdapter(TTSAdapter):
         utterance = self.utterance(request, voice, text, generator)
         if (length := len(utterance.keys)) > self.engine.context * 3 // 4:
             sizes = {"input": SEGMENT_BYTES, "instructions": len((request.instructions or "").encode())}
+            sizes["opening"] = sum(len(s.text.encode()) + len(s.frames) for s in request.spoken_opening)
             sizes["ref_text"] = len((voice.ref_text or "").encode())
             raise invalid_field(
                 max(sizes, key=lambda field: sizes[field]),

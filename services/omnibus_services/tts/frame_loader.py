@@ -9,6 +9,7 @@ import transformers
 from numpy.typing import NDArray
 from safetensors.torch import load_file
 
+from omnibus.protocol.subjects import model_token
 from omnibus_services.engine.loading.device import choose_placement
 from omnibus_services.engine.loading.weights import silence_logging
 from omnibus_services.spec import ModelSpec
@@ -31,6 +32,7 @@ def load_frame_adapter(
         choose_placement(spec, gpu_dtype=torch.bfloat16),
         options.model_validate(spec.options),
     )
+    adapter.served_name = model_token(spec.name)
     adapter.warm_up(Voice(next(iter(adapter.capabilities.supported_speakers), None)))
     return adapter
 

@@ -4,14 +4,14 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, NonNegativeInt, PlainSerializer, PlainValidator
+from pydantic import BaseModel, Field, NonNegativeInt, PlainSerializer, PlainValidator
 
 
 class PackedTensor(BaseModel):
     """An array in row-major order, little-endian."""
 
     dtype: Literal["float32", "float16", "float64", "int16", "int32", "int64", "int8", "uint8", "bool"]
-    shape: list[NonNegativeInt]
+    shape: list[NonNegativeInt] = Field(max_length=32)
     data: bytes
 
 

@@ -22,6 +22,7 @@ from omnibus_services.tts.cloning_adapter import CloningAdapter
 from omnibus_services.tts.fish_speech.codec import FishCodecDecoder, FishReferenceEncoder, load_quantizer
 from omnibus_services.tts.fish_speech.files import CODEC, Options, fetch
 from omnibus_services.tts.fish_speech.network import AUDIO_TOKEN, RAS_WINDOW, FishSpeechNetwork
+from omnibus_services.tts.frame_format import FrameFormat
 from omnibus_services.tts.frame_inputs import Position, recent_semantic_tokens, to_columns
 from omnibus_services.tts.frame_loader import load_frame_adapter
 from omnibus_services.tts.sampling_params import SpeechSamplingParams, apply_extra_params
@@ -51,6 +52,9 @@ class FishSpeech(CloningAdapter):
         super().__init__(
             SpeechEngine(self.network, StreamingDecoder(self.codec), placement), cloner, EVERY_LANGUAGE
         )
+        # All codebooks share one head, so the model also makes codes that the codec lacks.
+        sizes = [config["audio_decoder_config"]["vocab_size"]] * self.network.num_codebooks
+        self.frame_format = FrameFormat.of_codes(sizes)
         self.add_profiles(options, "fish_speech", list(self.codec.codebooks.sizes))
 
     def check(self, request: SpeechRequest, voice: Voice) -> None:

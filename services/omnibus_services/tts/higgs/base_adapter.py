@@ -16,6 +16,7 @@ from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.speech_engine import SpeechEngine, Utterance
 from omnibus_services.tts.cloning_adapter import CloningAdapter
+from omnibus_services.tts.frame_format import FrameFormat
 from omnibus_services.tts.frame_inputs import Position, to_columns
 from omnibus_services.tts.higgs.codec import HiggsCodecDecoder
 from omnibus_services.tts.higgs.network import AUDIO_TOKEN, RAS_WINDOW, HiggsNetwork
@@ -42,6 +43,7 @@ class HiggsAdapter(CloningAdapter):
     ) -> None:
         self.network = network
         self.codec = HiggsCodecDecoder(codec_weights, network.num_codebooks, network.cache.num_slots)
+        self.frame_format = FrameFormat.of_codes(self.codec.codebooks.sizes)
         cloner = HiggsReferenceEncoder(name, codec_weights, network.num_codebooks)
         codec_weights.check_all_taken()
         super().__init__(SpeechEngine(network, StreamingDecoder(self.codec), placement), cloner, languages)

@@ -17,7 +17,7 @@ from pydantic_core import from_json
 
 from omnibus.errors import SetupError, format_list, invalid_field, quote_text
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.codec.streaming import CodecFrame, CodecState, StreamingDecoder
+from omnibus_services.engine.codec.streaming import CodecFrame, StreamingDecoder
 from omnibus_services.engine.layers import campplus
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.tokenizer import PromptTokenizer
@@ -26,6 +26,7 @@ from omnibus_services.engine.runner.speech_engine import SpeechEngine, Utterance
 from omnibus_services.runtime.jobs import Call
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.cloning_adapter import CloningAdapter
+from omnibus_services.tts.frame_format import FrameFormat
 from omnibus_services.tts.frame_loader import load_frame_adapter
 from omnibus_services.tts.ming_tts.files import Options, fetch
 from omnibus_services.tts.ming_tts.network import AUDIO_TOKEN, MingNetwork
@@ -75,6 +76,7 @@ class MingTTS(CloningAdapter):
             instructions=True,
         )
         self.capabilities = replace(self.capabilities, embedding_length=campplus.WIDTH)
+        self.frame_format = FrameFormat(self.codec.frame_width, patch_size=network.patch_size)
         self._placement = placement
         self._tokenizer = PromptTokenizer((folder / "tokenizer.json").read_bytes())
 
@@ -87,10 +89,8 @@ class MingTTS(CloningAdapter):
     def is_unconditioned(self, voice: Voice) -> bool:
         return voice.embedding is None and super().is_unconditioned(voice)
 
-    def features_of(
-        self, frames: list[CodecFrame], codec_state: CodecState
-    ) -> Generator[Call, Any, MingReference]:
-        return (yield from self.cloner.build_reference(np.array(frames)))
+    def features_of(self, frames: NDArray[np.float32]) -> Generator[Call, Any, MingReference]:
+        return (yield from self.cloner.build_reference(frames))
 
     def utterance(
         self, request: SpeechRequest, voice: Voice, text: str, generator: torch.Generator

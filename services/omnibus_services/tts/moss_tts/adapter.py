@@ -18,6 +18,7 @@ from omnibus_services.spec import ModelSpec
 from omnibus_services.text.languages import language_name
 from omnibus_services.tts.cloning_adapter import CloningAdapter
 from omnibus_services.tts.frame_cache import max_slots
+from omnibus_services.tts.frame_format import FrameFormat
 from omnibus_services.tts.frame_inputs import Position, to_columns
 from omnibus_services.tts.frame_loader import load_frame_adapter
 from omnibus_services.tts.moss_tts.codec import MossCodecDecoder, MossReferenceEncoder, load_quantizer
@@ -59,6 +60,7 @@ class MossTTS(CloningAdapter):
             instructions=True,
         )
         self._tokenizer = PromptTokenizer((folder / "tokenizer.json").read_bytes())
+        self.frame_format = FrameFormat.of_codes(self.codec.codebooks.sizes)
         self.add_profiles(options, "moss_tts", list(self.codec.codebooks.sizes))
 
     def utterance(

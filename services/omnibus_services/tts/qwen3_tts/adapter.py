@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from numpy.typing import NDArray
 
 from omnibus.errors import SetupError, invalid_field, unsupported_field
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.codec.streaming import CodecFrame, CodecState, StreamingDecoder
+from omnibus_services.engine.codec.streaming import StreamingDecoder
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.speech_engine import SpeechEngine, Utterance
@@ -19,6 +20,7 @@ from omnibus_services.runtime.jobs import Call
 from omnibus_services.spec import ModelSpec
 from omnibus_services.text.languages import language_code
 from omnibus_services.tts.frame_adapter import FrameAdapter
+from omnibus_services.tts.frame_format import FrameFormat
 from omnibus_services.tts.frame_loader import load_frame_adapter, load_precomputed_voices
 from omnibus_services.tts.qwen3_tts.codec import Qwen3CodecDecoder
 from omnibus_services.tts.qwen3_tts.files import CODEC_FOLDER, Options, fetch
@@ -32,8 +34,6 @@ _TASKS = {"custom_voice": "CustomVoice", "voice_design": "VoiceDesign", "base": 
 
 
 class Qwen3TTS(FrameAdapter):
-    resumes_codec = True
-
     default_params: ExtraParams
 
     def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
@@ -45,6 +45,7 @@ class Qwen3TTS(FrameAdapter):
         self._task = _TASKS[config["tts_model_type"]]
         self.talker = Talker(talker_config, weights, options)
         self.codec = Qwen3CodecDecoder(codec_config, codec_weights, self.talker.cache.num_slots)
+        self.frame_format = FrameFormat.of_codes([self.codec.codebook_size] * self.codec.frame_width)
         self._profiles: dict[str, Voice] = {}
         if self._task == "Base":
             self.cloner = Qwen3ReferenceEncoder(
@@ -139,11 +140,9 @@ class Qwen3TTS(FrameAdapter):
     def is_unconditioned(self, voice: Voice) -> bool:
         return self._task == "VoiceDesign"
 
-    def features_of(
-        self, frames: list[CodecFrame], codec_state: CodecState
-    ) -> Generator[Call, Any, Qwen3Reference]:
-        yield from ()
-        return Qwen3Reference(frames=np.array(frames), codec_state=codec_state)
+    def features_of(self, frames: NDArray[np.float32]) -> Generator[Call, Any, Qwen3Reference]:
+        codec_state = yield Call(self.codec.codec_state, torch.from_numpy(frames))
+        return Qwen3Reference(frames=frames, codec_state=codec_state)
 
 
 def load(spec: ModelSpec) -> Qwen3TTS:

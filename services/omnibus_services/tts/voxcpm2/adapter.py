@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 
 from omnibus.errors import invalid_field, unsupported_field
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.codec.streaming import CodecFrame, CodecState, StreamingDecoder
+from omnibus_services.engine.codec.streaming import CodecFrame, StreamingDecoder
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.speech_engine import SpeechEngine, Utterance
@@ -21,6 +21,7 @@ from omnibus_services.runtime.jobs import Call
 from omnibus_services.spec import ModelSpec
 from omnibus_services.text.stream import join_sentences
 from omnibus_services.tts.frame_adapter import FrameAdapter
+from omnibus_services.tts.frame_format import FrameFormat
 from omnibus_services.tts.frame_loader import load_frame_adapter, load_precomputed_voices
 from omnibus_services.tts.sampling_params import apply_extra_params
 from omnibus_services.tts.voxcpm2.files import VAE_FILES, Options, fetch
@@ -57,6 +58,7 @@ class VoxCPM2(FrameAdapter):
         vae.check_all_taken("fc_logvar.weight_g", "fc_logvar.weight_v", "fc_logvar.bias")
         super().__init__(SpeechEngine(network, StreamingDecoder(self.codec), placement))
 
+        self.frame_format = FrameFormat(self.codec.frame_width)
         self._placement = placement
         self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self._tokenizer.no_truncation()
@@ -133,12 +135,8 @@ class VoxCPM2(FrameAdapter):
     def is_unconditioned(self, voice: Voice) -> bool:
         return voice.sample is None and voice.features is None and voice.name not in self._profiles
 
-    def features_of(
-        self, frames: list[CodecFrame], codec_state: CodecState
-    ) -> Generator[Call, Any, VoxCPM2Reference]:
-        return (
-            yield from self.cloner.build_reference(np.reshape(frames, (-1, *self.network.patch_shape)), None)
-        )
+    def features_of(self, frames: NDArray[np.float32]) -> Generator[Call, Any, VoxCPM2Reference]:
+        return (yield from self.cloner.build_reference(frames.reshape(-1, *self.network.patch_shape), None))
 
     def _tokenize(self, text: str) -> list[int]:
         """The model was trained on Chinese a character at a time, though its vocabulary has words."""

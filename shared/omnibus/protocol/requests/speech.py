@@ -2,10 +2,11 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field, field_validator
+from pydantic import AliasChoices, Discriminator, Field, Tag, field_validator
 
 from omnibus.protocol.requests.base import (
     UNBATCH_EMBEDDING,
+    Name,
     Request,
     SampleRate,
     SampleType,
@@ -13,9 +14,11 @@ from omnibus.protocol.requests.base import (
     Speed,
     voice_name,
 )
+from omnibus.protocol.tensors import Tensor
 
 MAX_INPUT_CHARACTERS = 100_000
 MAX_OPENING_PIECES, MAX_OPENING_CHARACTERS = 8, 1024
+MAX_SPOKEN_CHARACTERS, MAX_OPENING_SECONDS = 4096, 120
 
 
 class SpeechFields(Request):
@@ -80,6 +83,22 @@ class SpeechFields(Request):
         return voice_name(voice)
 
 
+class SpokenText(Request):
+    """A text and the frames in which a model spoke it, as a worker returns them."""
+
+    text: str = Field(max_length=MAX_SPOKEN_CHARACTERS, pattern=r"\S")
+    frames: Tensor = Field(description=f"float32, a row for each frame, up to {MAX_OPENING_SECONDS} s.")
+    model: Name = Field(description="The model that made the frames, as its subject names it.")
+
+
+# Choosing by type makes an error name the field at fault, and not the other member of the union.
+_EarlierSpeech = Annotated[
+    Annotated[str, Field(max_length=MAX_OPENING_CHARACTERS), Tag("text alone")]
+    | Annotated[SpokenText, Tag("with frames")],
+    Discriminator(lambda value: "text alone" if isinstance(value, str | bytes) else "with frames"),
+]
+
+
 class SpeechRequest(SpeechFields):
     """A request to the `tts` stage."""
 
@@ -87,8 +106,14 @@ class SpeechRequest(SpeechFields):
     ref_audio: bytes | None = Field(
         default=None, strict=True, description="The bytes of an audio file with the voice to clone."
     )
-    opening: list[Annotated[str, Field(max_length=MAX_OPENING_CHARACTERS)]] = Field(
+    opening: list[_EarlierSpeech] = Field(
         default=[],
         max_length=MAX_OPENING_PIECES,
-        description="The `input` of a text's first requests, so that this one keeps their sampled voice.",
+        description="What a text's first requests said, so that this one keeps their sampled voice: the "
+        "`opening` of the latest result, or else their `input`.",
     )
+
+    @property
+    def spoken_opening(self) -> list[SpokenText]:
+        """Return the parts of `opening` that come with their frames."""
+        return [earlier for earlier in self.opening if isinstance(earlier, SpokenText)]
