@@ -2,13 +2,9 @@
 
 import math
 
-import numpy as np
-import torch
-
-from omnibus_services.engine.codec.token2wav import DecodeChunk
 from omnibus_services.engine.kvcache.prefix_cache import PrefixCache
-from omnibus_services.runtime.jobs import Listener
-from omnibus_services.tts.cosyvoice3.codec import NO_REFERENCE
+from omnibus_services.runtime.jobs import Listener, run_inline_for_result
+from omnibus_services.tts.cosyvoice3.codec import CosyVoiceReference
 from tests.support.processes import wait_until
 
 
@@ -52,14 +48,14 @@ def allow_long_codec_passes(monkeypatch, adapter):
     """Lift the limit of eight frames a pass that a stateful codec has on a CPU."""
     decoder = adapter.engine._codec_decoder
     monkeypatch.setattr(decoder, "chunk_sizes", [2**n for n in range(8)], raising=False)
-    monkeypatch.setattr(decoder, "_max_frames", 512)
+    monkeypatch.setattr(decoder, "max_frames", 512, raising=False)
 
 
 def generate_mels(codec, frames):
     """Run a token-to-wav codec's flow without its vocoder, and without a reference."""
-    chunk = DecodeChunk(NO_REFERENCE, np.asarray(frames), len(frames), 0, len(frames))
-    with torch.inference_mode():
-        return codec._generate_mels([chunk])[0]
+    decoding = codec.begin(CosyVoiceReference())
+    run_inline_for_result(decoding.extend_mels(frames, len(frames)))
+    return decoding.mels
 
 
 def hold_until_all_arrive(monkeypatch, stage, count):

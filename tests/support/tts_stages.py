@@ -92,8 +92,8 @@ def step_on_meta(adapter, kind):
     rows = decode([0, 2, 3], [5, 300, 7], *repeat(model.decode_padding, 3))
     assert rows.is_meta
     if kind.codec_uses_graphs:
-        frames = torch.zeros(3, 2, adapter.codec.frame_width)
-        audio = graph_runners_of(decoder)[2](torch.tensor([0, 1, 3]), torch.tensor([0, 9, 4]), frames)
+        packed = torch.zeros(3, 16 + 8 * adapter.codec.frame_width, dtype=torch.uint8)
+        audio = graph_runners_of(decoder)[2](packed)
         assert audio.is_meta
         assert audio.shape == (3, 2 * adapter.codec.frame_samples)
     return rows

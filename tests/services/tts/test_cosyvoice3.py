@@ -5,6 +5,7 @@ import torch
 
 from omnibus_services.runtime.jobs import Listener
 from omnibus_services.tts.cosyvoice3.adapter import _drop_long_silence
+from omnibus_services.tts.cosyvoice3.codec import CosyVoiceDecoding, VocoderChunk
 from tests.support.families import BY_NAME
 from tests.support.reference_audio import make_reference_audio
 from tests.support.speaking import difference, expect_refusal, synthesize, watch
@@ -48,13 +49,12 @@ async def test_each_text_token_gives_2_to_20_speech_tokens(monkeypatch):
 
 async def test_chunks_join_without_a_seam_though_each_pass_of_the_flow_rounds_differently(monkeypatch):
     stage = fresh_stage(KIND, ends=False)
-    codec, flow = adapter_of(stage).codec, adapter_of(stage).codec._flow
-    monkeypatch.setattr(codec, "_flow", lambda *inputs: flow(*inputs) * (1 + inputs[0].shape[1] / 4096))
+    codec = adapter_of(stage).codec
+    step, decodings = codec.flow.step, watch(monkeypatch, CosyVoiceDecoding, "decode")
+    monkeypatch.setattr(codec.flow, "step", lambda mels, *more: step(mels, *more) * (1 + mels.shape[1] / 1e5))
     monkeypatch.setattr(Listener, "buffered_seconds", 0.3)  # The chunk sizes then ignore the machine's speed.
-    passes = watch(monkeypatch, codec, "_vocoder")
     speech = await synthesize(stage, HELLO | SAMPLE | {"max_new_tokens": 80})
-    mels = passes[-1][0]
-    whole = codec._vocoder(mels, torch.arange(mels.shape[2])[None])[0, : len(speech.samples)].numpy()
+    [(whole, _)] = codec.decode([VocoderChunk(decodings[0][0].mels, 0, slice(0, 160), 0)])
     assert len(speech.chunks) > 2
     assert difference(speech.samples, whole) < 1e-4
 

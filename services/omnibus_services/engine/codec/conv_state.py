@@ -1,12 +1,19 @@
 """Keeps the last inputs of a codec's layers by slot, so that a stream resumes exactly where it stopped."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from omnibus_services.engine.codec.decoder import CodecState
 from omnibus_services.engine.kvcache.pool import allocate_pool
 from omnibus_services.engine.loading.device import Placement
+
+
+@dataclass(frozen=True)
+class SavedConvState(CodecState):
+    buffers: Sequence[Tensor] = ()
 
 
 class ConvState:
@@ -22,13 +29,14 @@ class ConvState:
         self._buffers.append(allocate_pool(self.placement, self.num_slots + 1, length, *shape, dtype=dtype))
         return self._buffers[-1]
 
-    def save(self, slot: int) -> list[Tensor]:
-        return [buffer[slot].clone() for buffer in self._buffers]
+    def save(self, slot: int, frames: int) -> SavedConvState:
+        """`frames` is how many the slot has decoded."""
+        return SavedConvState(frames, [buffer[slot].clone() for buffer in self._buffers])
 
-    def restore(self, slot: int, saved: Sequence[Tensor] = ()) -> None:
+    def restore(self, slot: int, saved: CodecState | None = None) -> None:
         """With nothing saved, the stream starts from silence."""
         for index, buffer in enumerate(self._buffers):
-            buffer[slot] = saved[index] if saved else 0
+            buffer[slot] = saved.buffers[index] if isinstance(saved, SavedConvState) else 0
 
 
 def prepend_state(buffer: Tensor, slots: Tensor, new: Tensor) -> Tensor:

@@ -1,37 +1,29 @@
-"""Streams a token-to-wav decoder that attends to its whole prefix, whose state is too large to keep.
+"""Streams a token-to-wav model, such as a flow and a vocoder, whose state is too large to keep by slot.
 
-It takes the place of `StreamingDecoder`. Each chunk recomputes the stream from its start, so chunks are
-whole blocks, and are as long as the listener's buffer allows.
+Such a model takes far longer than a decode step. So it runs in batched calls of its own, between which the
+scheduler serves other streams.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
-
-import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, Protocol, cast
 
 from omnibus.encoders import Samples
-from omnibus_services.engine.codec.streaming import CodecState, CodecStream
+from omnibus_services.engine.codec.decoder import CodecFrame, CodecState, DecoderStream, join_chunks
 from omnibus_services.engine.loading.device import Placement
-from omnibus_services.runtime.jobs import Listener
+from omnibus_services.runtime.jobs import Batched, Call, Listener
 
-# One pass decodes at most this many frames over all rows.
-_CPU_FRAMES, _GPU_FRAMES = 512, 8192
+# A call has at most this many frames over all rows, unless one row has more.
+_CPU_FRAMES, _GPU_FRAMES = 512, 4096
+_LONGEST_CHUNK_SECONDS = 6
 
 
-@dataclass(frozen=True)
-class DecodeChunk:
-    """Frame indexes count from the end of the reference audio."""
+class BlockDecoding(Protocol):
+    """Holds what one stream carries from chunk to chunk."""
 
-    reference: CodecState
-    frames: NDArray[np.float32]  # These are all the frames so far.
-    settled: int  # This many frames are in blocks that no later frame changes.
-    start: int  # The audio from `start` to `stop` is wanted.
-    stop: int
-    cached_mels: list[Tensor] = field(default_factory=list)  # The codec adds to these for the next chunk.
+    def decode(
+        self, frames: Sequence[CodecFrame], settled: int, start: int, stop: int
+    ) -> Generator[Call, Any, Samples]:
+        """Return the audio of `frames[start:stop]`. No later frame changes the first `settled`."""
 
 
 class BlockCodec(Protocol):
@@ -41,65 +33,65 @@ class BlockCodec(Protocol):
     lookahead: int  # A block needs this many frames after it.
     lag: int  # The audio of this many frames at the end of a block needs the next block.
 
-    def decode(self, chunks: Sequence[DecodeChunk]) -> list[Samples]: ...
+    def begin(self, reference: CodecState) -> BlockDecoding: ...
 
 
-@dataclass(eq=False)
-class _Token2WavStream(CodecStream):
-    reference: CodecState = field(default_factory=CodecState)
-    cached_mels: list[Tensor] = field(default_factory=list)
-    ended: bool = False
+class BatchedByLength:
+    """Batches calls whose lengths are within a factor of two, so that little of a batch is padding."""
+
+    def __init__(self, run: Callable[[list[Any]], Sequence[Any]], placement: Placement) -> None:
+        """`run` must keep no state, so that a batch that runs out of memory can be retried call by call."""
+        max_frames = _CPU_FRAMES if placement.device.type == "cpu" else _GPU_FRAMES
+        self._operations = [
+            Batched(run, max_frames >> bits, stateless=True) for bits in range(max_frames.bit_length())
+        ]
+
+    def call(self, argument: Any, frames: int) -> Call:
+        return Call(self._operations[min(frames.bit_length(), len(self._operations) - 1)], argument)
 
 
 class Token2Wav:
-    """A stream's `pending` list keeps all its frames, the decoded ones too."""
-
-    def __init__(self, codec: BlockCodec, placement: Placement) -> None:
+    def __init__(self, codec: BlockCodec) -> None:
         self.sample_rate, self.frame_samples = codec.sample_rate, codec.frame_samples
         self._codec = codec
-        self._max_frames = _CPU_FRAMES if placement.device.type == "cpu" else _GPU_FRAMES
+        self._longest = _LONGEST_CHUNK_SECONDS * codec.sample_rate // codec.frame_samples
 
-    def begin(self, slot: int, codec_state: CodecState) -> _Token2WavStream:
-        return _Token2WavStream(slot, 0, reference=codec_state)
+    def open(self, slot: int, codec_state: CodecState, listener: Listener, first_chunk: int) -> DecoderStream:
+        # The first chunk must play until the next block is ready.
+        return _Stream(self._codec, codec_state, listener, max(first_chunk, self._codec.block // 3))
 
-    def end(self, stream: _Token2WavStream) -> None:
-        stream.ended = True
-
-    def state(self, stream: _Token2WavStream) -> CodecState:
-        return stream.reference
-
-    def should_decode(self, stream: _Token2WavStream, first_chunk: int, listener: Listener) -> bool:
-        new = self._settled(stream) - self._codec.lag - stream.decoded
-        if not stream.decoded:  # The first chunk must play until the next block is ready.
-            return new >= max(first_chunk, self._codec.block // 3)
-        seconds = new * self.frame_samples / self.sample_rate / listener.speed
-        return new > 0 and 2 * seconds >= listener.buffered_seconds
-
-    @torch.inference_mode()
-    def flush(self, streams: Sequence[_Token2WavStream]) -> None:
-        waiting = sorted((stream for stream in streams if stream.pending), key=_length, reverse=True)
-        while waiting:
-            rows = max(self._max_frames // _length(waiting[0]), 1)
-            group, waiting = waiting[:rows], waiting[rows:]
-            chunks = list(map(self._next_chunk, group))
-            for stream, chunk, audio in zip(group, chunks, self._codec.decode(chunks), strict=True):
-                stream.decoded = chunk.stop
-                stream.audio.append(audio)
-
-    def _next_chunk(self, stream: _Token2WavStream) -> DecodeChunk:
-        settled = self._settled(stream)
-        stop = settled if stream.ended else settled - self._codec.lag
-        return DecodeChunk(
-            stream.reference, np.array(stream.pending), settled, stream.decoded, stop, stream.cached_mels
-        )
-
-    def _settled(self, stream: _Token2WavStream) -> int:
-        if stream.ended:
-            return len(stream.pending)
-        return (
-            _length(stream) - self._codec.lookahead
-        ) // self._codec.block * self._codec.block - stream.reference.frames
+    def decode_due(self, streams: Sequence[DecoderStream]) -> None:
+        for stream in cast("Sequence[_Stream]", streams):
+            frames = stream.settled - self._codec.lag - stream.decoded
+            if frames > 0 and stream.fills_chunk(frames, self._longest):
+                stream.ready = True
 
 
-def _length(stream: _Token2WavStream) -> int:
-    return stream.reference.frames + len(stream.pending)
+class _Stream(DecoderStream):
+    def __init__(
+        self, codec: BlockCodec, reference: CodecState, listener: Listener, first_chunk: int
+    ) -> None:
+        super().__init__(listener, first_chunk, codec.frame_samples / codec.sample_rate)
+        self._codec, self._reference = codec, reference
+        self._decoding = codec.begin(reference)
+
+    @property
+    def settled(self) -> int:
+        """This many frames are in blocks that no later frame changes."""
+        if self.ended:
+            return len(self.frames)
+        visible = len(self.frames) - self._codec.lookahead
+        return visible - (self._reference.frames + visible) % self._codec.block
+
+    def take(self) -> Generator[Call, Any, Samples | None]:
+        chunks = []
+        while self.ready:  # A step that was already running may add frames, or end the stream, meanwhile.
+            self.ready, settled = False, self.settled
+            stop = settled if self.ended else settled - self._codec.lag
+            if stop > self.decoded:
+                start, self.decoded = self.decoded, stop
+                chunks.append((yield from self._decoding.decode(self.frames, settled, start, stop)))
+        return join_chunks(chunks)
+
+    def state(self) -> CodecState:
+        return self._reference

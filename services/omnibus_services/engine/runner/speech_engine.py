@@ -11,12 +11,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from omnibus.protocol.frames import Audio
-from omnibus_services.engine.codec.streaming import CodecFrame, CodecState, StreamingDecoder
-from omnibus_services.engine.codec.token2wav import Token2Wav
+from omnibus_services.engine.codec.decoder import CodecFrame, CodecState, Decoder, DecoderStream
 from omnibus_services.engine.kvcache.attention import CachedAttention
 from omnibus_services.engine.kvcache.pool import KVCache
 from omnibus_services.engine.kvcache.prefix_cache import CacheSlot, PrefixCache
-from omnibus_services.engine.loading.device import Placement, check_finite
+from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.runner.model_runner import DecodeRunner, PrefillRunner
 from omnibus_services.runtime.jobs import Batched, Call, Listener
 
@@ -73,9 +72,7 @@ class SpeechOutput:
 class _SpeechSequence:
     utterance: Utterance
     slot: CacheSlot
-    stream: Any  # Its type depends on the decoder.
-    listener: Listener
-    first_chunk: int
+    stream: DecoderStream
     capacity: int  # The KV cache has room for this many decode steps.
     step_outputs: list[CodecFrame] = field(default_factory=list)
     frames: list[CodecFrame] = field(default_factory=list)
@@ -91,9 +88,7 @@ class _SpeechSequence:
 
 
 class SpeechEngine:
-    def __init__(
-        self, model: FrameModel, decoder: StreamingDecoder | Token2Wav, placement: Placement
-    ) -> None:
+    def __init__(self, model: FrameModel, decoder: Decoder, placement: Placement) -> None:
         self.num_slots = model.cache.num_slots
         self.context = model.cache.context
         self.sample_rate = decoder.sample_rate
@@ -117,18 +112,14 @@ class SpeechEngine:
         """Use this with `yield from` in a job. Without `emit_audio`, it is still scheduled as a stream."""
         with self._prefix_cache.claim(utterance.keys, self._model.cache.copy) as slot:
             self._model.begin(slot.index)
-            stream: Any = self._codec_decoder.begin(slot.index, utterance.codec_state)
-            sequence = _SpeechSequence(
-                utterance, slot, stream, listener, first_chunk, self.context - len(utterance.keys)
-            )
+            stream = self._codec_decoder.open(slot.index, utterance.codec_state, listener, first_chunk)
+            sequence = _SpeechSequence(utterance, slot, stream, self.context - len(utterance.keys))
             while len(slot.cached_keys) < len(utterance.keys):
                 yield Call(self._prefill_chunk, sequence)
             while not sequence.finished:
                 if not (yield Call(self._decode, sequence)):
                     raise self._model.cache.clear_overflow(slot)
-                if stream.audio:
-                    audio = check_finite(np.concatenate(stream.audio), "Serve it in a wider --dtype.")
-                    stream.audio = []
+                if (audio := (yield from stream.take())) is not None:
                     if emit_audio:
                         yield Audio(samples=audio, sample_rate=self.sample_rate)
                     else:
@@ -136,7 +127,7 @@ class SpeechEngine:
             return SpeechOutput(
                 sequence.frames,
                 not sequence.stopped,
-                self._codec_decoder.state(stream) if keep_state else CodecState(),
+                stream.state() if keep_state else CodecState(),
             )
 
     def _prefill_chunk(self, sequence: _SpeechSequence) -> None:
@@ -164,12 +155,9 @@ class SpeechEngine:
                 frames = sequence.utterance.frames_of(sequence.step_outputs)
                 remaining = sequence.utterance.limit - len(sequence.frames)
                 sequence.frames += frames[:remaining]
-                sequence.stream.pending += frames[:remaining]
+                sequence.stream.add(frames[:remaining])
                 sequence.stopped &= len(frames) <= remaining
-            if sequence.finished and sequence.frames:
-                self._codec_decoder.end(sequence.stream)
-        should_decode = self._codec_decoder.should_decode
-        self._codec_decoder.flush(
-            [s.stream for s in sequences if s.finished or should_decode(s.stream, s.first_chunk, s.listener)]
-        )
+            if sequence.finished:
+                sequence.stream.end()
+        self._codec_decoder.decode_due([sequence.stream for sequence in sequences])
         return are_finite

@@ -12,7 +12,7 @@ from transformers import Qwen2Config, Qwen2Tokenizer
 
 from omnibus.errors import invalid_field
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.codec.streaming import CodecFrame, CodecState
+from omnibus_services.engine.codec.decoder import CodecFrame
 from omnibus_services.engine.codec.token2wav import Token2Wav
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.tokenizer import PromptTokenizer
@@ -21,8 +21,8 @@ from omnibus_services.engine.runner.speech_engine import SpeechEngine, Utterance
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.cloning_adapter import CloningAdapter
 from omnibus_services.tts.cosyvoice3.codec import (
-    NO_REFERENCE,
     CosyVoiceCodecDecoder,
+    CosyVoiceReference,
     CosyVoiceReferenceEncoder,
 )
 from omnibus_services.tts.cosyvoice3.files import BACKBONE, Options, fetch
@@ -50,7 +50,7 @@ class CosyVoice3(CloningAdapter):
         self.codec = CosyVoiceCodecDecoder(folder, placement)
         self.network = CosyVoiceNetwork(Qwen2Config.from_pretrained(folder / BACKBONE), weights, options)
         weights.check_all_taken()
-        engine = SpeechEngine(self.network, Token2Wav(self.codec, placement), placement)
+        engine = SpeechEngine(self.network, Token2Wav(self.codec), placement)
         super().__init__(engine, CosyVoiceReferenceEncoder(name, folder), _LANGUAGES)
         self.capabilities = replace(self.capabilities, supported_speakers=())
         tokenizer = Qwen2Tokenizer.from_pretrained(folder / BACKBONE).backend_tokenizer
@@ -68,7 +68,7 @@ class CosyVoice3(CloningAdapter):
     def utterance(
         self, request: SpeechRequest, voice: Voice, text: str, generator: torch.Generator
     ) -> Utterance:
-        reference: CodecState = voice.features or NO_REFERENCE  # Only the warm-up has no features.
+        reference = voice.features or CosyVoiceReference()  # Only the warm-up has no features.
         task, separator, transcript = (voice.ref_text or "").strip().rpartition(_END_OF_PROMPT)
         template = "{task}" + _END_OF_PROMPT + "{transcript}"
         text_tokens = self._tokenizer.encode(text)
@@ -82,7 +82,7 @@ class CosyVoice3(CloningAdapter):
             (task_token, False),
         ]
         if transcript.strip():  # With an instruction alone, the reference gives only its timbre.
-            prompt += [(token, False) for token in reference.buffers[0].tolist()]
+            prompt += [(token, False) for token in reference.tokens.tolist()]
         params = apply_extra_params(self.default_params, request)
 
         def feed(rows: list[CodecFrame]) -> tuple[NDArray[Any], ...]:

@@ -1,6 +1,7 @@
 """Implements CosyVoice3's token-to-wav decoder (a flow and a vocoder), and its reference encoder."""
 
 from collections.abc import Generator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from omnibus.encoders import Samples
-from omnibus_services.engine.codec.streaming import CodecState
-from omnibus_services.engine.codec.token2wav import DecodeChunk
+from omnibus_services.engine.codec.decoder import CodecFrame, CodecState
+from omnibus_services.engine.codec.token2wav import BatchedByLength
 from omnibus_services.engine.layers import campplus
 from omnibus_services.engine.layers.features import log_mel_spectrogram, resample
 from omnibus_services.engine.loading.device import Placement
@@ -23,56 +24,135 @@ from omnibus_services.tts.cosyvoice3 import flow, vocoder
 from omnibus_services.tts.cosyvoice3.files import SPEECH_TOKENIZER
 from omnibus_services.voices.voice import ReferenceEncoder
 
-NO_REFERENCE = CodecState(
-    [torch.zeros(0, dtype=torch.long), torch.zeros(0, flow.NUM_MELS), torch.zeros(campplus.WIDTH)]
-)
+# The flow recomputes all that it attends to for each chunk. To bound that work, it starts afresh after this
+# many blocks, with the last one or two seconds of speech added to its reference.
+SPAN_BLOCKS = 6
+
+
+@dataclass(frozen=True)
+class CosyVoiceReference(CodecState):
+    """It has two mel frames for each speech token. The default is no reference, which the warm-up uses."""
+
+    tokens: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
+    mels: Tensor = field(default_factory=lambda: torch.zeros(0, flow.NUM_MELS))
+    speaker: Tensor = field(default_factory=lambda: torch.zeros(campplus.WIDTH))
+
+
+@dataclass(frozen=True)
+class FlowStep:
+    """Holds one row of a solver step, on the host."""
+
+    tokens: Tensor  # These end with the lookahead, if the stream goes on.
+    known_mels: Tensor  # The flow continues these.
+    speaker: Tensor
+    mels: Tensor  # These begin as noise.
+    step: int = 0
+
+
+@dataclass(frozen=True)
+class VocoderChunk:
+    """Holds one row of a vocoder pass, on the host."""
+
+    mels: Tensor  # These include the context on both sides.
+    position: int  # This is where they begin in the stream.
+    wanted: slice  # The audio of these is returned.
+    cycles: float  # The pitch has made this many cycles before those.
 
 
 class CosyVoiceCodecDecoder:
-    """A reference's `buffers` are its speech tokens, its mel frames and its speaker embedding."""
-
     sample_rate, frame_samples = vocoder.RATE, 2 * vocoder.SAMPLES_PER_MEL
     block, lookahead, lag = flow.BLOCK_TOKENS, flow.LOOKAHEAD_TOKENS, -(-vocoder.RIGHT_CONTEXT // 2)
 
     def __init__(self, folder: Path, placement: Placement) -> None:
         weights = Weights(folder / "flow.pt", placement), Weights(folder / "hift.pt", placement.as_fp32)
-        self._flow, self._vocoder = flow.CosyVoiceFlow(weights[0]), vocoder.HiFTVocoder(weights[1])
+        self.flow, self.vocoder = flow.CosyVoiceFlow(weights[0]), vocoder.HiFTVocoder(weights[1])
         self._device = placement.device
         for part in weights:
             part.check_all_taken()
+        self.flow_steps = BatchedByLength(self._step_flow, placement)
+        self.vocoder_passes = BatchedByLength(lambda chunks: self.decode(chunks), placement)
 
-    def decode(self, chunks: Sequence[DecodeChunk]) -> list[Samples]:
-        starts = [max(2 * chunk.start - vocoder.LEFT_CONTEXT, 0) for chunk in chunks]  # in mel frames
-        width = max(2 * chunk.stop - start for chunk, start in zip(chunks, starts, strict=True))
-        width += vocoder.RIGHT_CONTEXT
-        device = self._device
-        positions = torch.tensor(starts, device=device)[:, None] + torch.arange(width, device=device)
-        mels = _pad_to_length(self._generate_mels(chunks), max(starts) + width)
-        waveforms = self._vocoder(mels.mT, positions).cpu().numpy()
-        audio = []
-        for waveform, chunk, start in zip(waveforms, chunks, starts, strict=True):
-            context = (2 * chunk.start - start) * vocoder.SAMPLES_PER_MEL
-            audio.append(waveform[context:][: (chunk.stop - chunk.start) * self.frame_samples])
-        return audio
+    def begin(self, reference: CodecState) -> "CosyVoiceDecoding":
+        assert isinstance(reference, CosyVoiceReference)
+        return CosyVoiceDecoding(self, reference)
 
-    def _generate_mels(self, chunks: Sequence[DecodeChunk]) -> list[Tensor]:
-        ref_tokens, ref_mels, xvectors = zip(*(chunk.reference.buffers for chunk in chunks), strict=True)
-        tokens = [
-            torch.cat([prefix, torch.from_numpy(chunk.frames[:, 0]).long()])
-            for prefix, chunk in zip(ref_tokens, chunks, strict=True)
-        ]
-        lengths = [2 * (chunk.reference.frames + chunk.settled) for chunk in chunks]
+    @torch.inference_mode()
+    def _step_flow(self, rows: list[FlowStep]) -> list[FlowStep]:
+        lengths = [len(row.mels) for row in rows]
         inputs = (
-            _pad_to_length(tokens, max(lengths) // 2 + self.lookahead, -1),
-            _pad_to_length(ref_mels, max(lengths)),
-            torch.stack(xvectors),
+            _pad_to_length([row.mels for row in rows], max(lengths)),
+            torch.tensor([row.step for row in rows]),
+            _pad_to_length([row.tokens for row in rows], max(lengths) // 2 + self.lookahead, -1),
+            _pad_to_length([row.known_mels for row in rows], max(lengths)),
+            torch.stack([row.speaker for row in rows]),
             torch.tensor(lengths),
         )
-        mels = self._flow(*(tensor.to(self._device) for tensor in inputs))
-        # A longer pass rounds the earlier mels differently, which would shift the phase, so they are cached.
-        for chunk, row, prefix, length in zip(chunks, mels, ref_mels, lengths, strict=True):
-            chunk.cached_mels.append(row[len(prefix) + sum(map(len, chunk.cached_mels)) : length].clone())
-        return [torch.cat(chunk.cached_mels) for chunk in chunks]
+        batch = self.flow.step(*(tensor.to(self._device) for tensor in inputs)).cpu()
+        return [
+            replace(row, mels=mels[: len(row.mels)], step=row.step + 1)
+            for row, mels in zip(rows, batch, strict=True)
+        ]
+
+    @torch.inference_mode()
+    def decode(self, chunks: list[VocoderChunk]) -> list[tuple[Samples, float]]:
+        """Return each chunk's audio, and the cycles that the pitch has made by its end."""
+        width = max(chunk.wanted.stop for chunk in chunks) + vocoder.RIGHT_CONTEXT
+        inputs = (
+            _pad_to_length([chunk.mels for chunk in chunks], width).mT,
+            torch.tensor([chunk.position for chunk in chunks]),
+            torch.tensor([chunk.wanted.start for chunk in chunks]),
+            torch.tensor([chunk.cycles for chunk in chunks], dtype=torch.float64),
+        )
+        outputs = self.vocoder(*(tensor.to(self._device) for tensor in inputs))
+        waveforms, cycles = (tensor.cpu().numpy() for tensor in outputs)
+        return [
+            (waveform.reshape(width, -1)[chunk.wanted].flatten(), float(row[chunk.wanted.stop - 1]))
+            for chunk, waveform, row in zip(chunks, waveforms, cycles, strict=True)
+        ]
+
+
+class CosyVoiceDecoding:
+    """Decodes one stream. Spans lie at fixed positions, so the samples do not depend on the chunk sizes."""
+
+    def __init__(self, codec: CosyVoiceCodecDecoder, reference: CosyVoiceReference) -> None:
+        self._codec, self._reference = codec, reference
+        # A longer pass rounds the earlier mels differently, which would shift the phase, so they are kept.
+        self.mels = torch.zeros(0, flow.NUM_MELS)
+        self._cycles = 0.0
+
+    def decode(
+        self, frames: Sequence[CodecFrame], settled: int, start: int, stop: int
+    ) -> Generator[Call, Any, Samples]:
+        while len(self.mels) < 2 * settled:
+            yield from self.extend_mels(frames, settled)
+        first = max(2 * start - vocoder.LEFT_CONTEXT, 0)
+        chunk = VocoderChunk(
+            self.mels[first:], first, slice(2 * start - first, 2 * stop - first), self._cycles
+        )
+        result: tuple[Samples, float] = yield self._codec.vocoder_passes.call(chunk, len(chunk.mels) // 2)
+        samples, self._cycles = result
+        return samples
+
+    def extend_mels(self, frames: Sequence[CodecFrame], settled: int) -> Generator[Call, Any, None]:
+        """Run the flow up to `settled`, or to the end of the current span."""
+        reference, done = self._reference, len(self.mels) // 2
+        span, offset = SPAN_BLOCKS * flow.BLOCK_TOKENS, reference.frames % flow.BLOCK_TOKENS
+        boundary = (done + offset) // span * span - offset
+        known, stop = max(boundary, 0), min(boundary + span, settled)
+        # Only whole blocks are left out, so the others keep their bounds.
+        first = max(known // flow.BLOCK_TOKENS - 1, 0) * flow.BLOCK_TOKENS
+        tokens = torch.from_numpy(np.array(frames[first : stop + flow.LOOKAHEAD_TOKENS])[:, 0]).long()
+        skipped = len(reference.mels)
+        positions = torch.cat([torch.arange(skipped), skipped + torch.arange(2 * first, 2 * stop)])
+        row = FlowStep(
+            torch.cat([reference.tokens, tokens]),
+            torch.cat([reference.mels, self.mels[2 * first : 2 * known]]),
+            reference.speaker,
+            self._codec.flow.noise(positions),
+        )
+        while row.step < flow.STEPS:
+            row = yield self._codec.flow_steps.call(row, len(positions) // 2)
+        self.mels = torch.cat([self.mels, row.mels[2 * (done - stop) :]])
 
 
 class CosyVoiceReferenceEncoder(ReferenceEncoder):
@@ -86,7 +166,7 @@ class CosyVoiceReferenceEncoder(ReferenceEncoder):
         self._tokenizer = OnnxEncoder(folder / SPEECH_TOKENIZER)
         self._feature_extractor = transformers.WhisperFeatureExtractor(feature_size=128)
 
-    def preprocess(self, samples: Samples) -> CodecState:
+    def preprocess(self, samples: Samples) -> CosyVoiceReference:
         speech = resample(samples, self.sample_rate, campplus.RATE)
         features = self._feature_extractor(
             speech, sampling_rate=campplus.RATE, padding="longest", return_tensors="np"
@@ -100,11 +180,11 @@ class CosyVoiceReferenceEncoder(ReferenceEncoder):
             hop=vocoder.SAMPLES_PER_MEL,
         )
         length = min(len(tokens), len(mels) // 2)
-        return CodecState(
-            [tokens[:length], mels[: 2 * length], torch.from_numpy(self._speaker_encoder(speech))], length
+        return CosyVoiceReference(
+            length, tokens[:length], mels[: 2 * length], torch.from_numpy(self._speaker_encoder(speech))
         )
 
-    def encode(self, reference: CodecState, mode: str) -> Generator[Call, Any, CodecState]:
+    def encode(self, reference: CosyVoiceReference, mode: str) -> Generator[Call, Any, CosyVoiceReference]:
         yield from ()
         return reference
 

@@ -20,8 +20,7 @@ from torch.nn.functional import (
     silu,
 )
 
-from omnibus_services.engine.diffusion.flow_matching import euler_solve
-from omnibus_services.engine.diffusion.guidance import append_unconditional
+from omnibus_services.engine.diffusion.guidance import append_unconditional, apply_guidance
 from omnibus_services.engine.diffusion.time_embedding import embed_times
 from omnibus_services.engine.layers.embedding import Embedding
 from omnibus_services.engine.loading.device import make_generator
@@ -29,9 +28,9 @@ from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.transformer import rotary_frequencies
 
 BLOCK_TOKENS, LOOKAHEAD_TOKENS = 25, 3
-NUM_MELS = 80
+NUM_MELS, STEPS = 80, 10
 _NAME = "decoder.estimator"
-_STEPS, _GUIDANCE_SCALE, _HEAD_DIM = 10, 1.7, 64
+_GUIDANCE_SCALE, _HEAD_DIM = 1.7, 64
 _MAX_MEL_FRAMES = 15_000
 
 
@@ -44,11 +43,9 @@ class CosyVoiceFlow:
             _convolution(weights, f"pre_lookahead_layer.conv{n}") for n in (1, 2)
         )
         # The reference implementation uses the same noise for every request.
-        self._noise = torch.randn(NUM_MELS, _MAX_MEL_FRAMES, generator=make_generator(0)).T.to(
-            placement.device
-        )
-        times = 1 - torch.cos(torch.linspace(0, 1, _STEPS + 1) * math.pi / 2)
-        self._step_sizes: list[float] = times.diff().tolist()
+        self._noise = torch.randn(NUM_MELS, _MAX_MEL_FRAMES, generator=make_generator(0)).T
+        times = 1 - torch.cos(torch.linspace(0, 1, STEPS + 1) * math.pi / 2)
+        self._step_sizes = times.diff().to(placement.device)
         times = silu(
             embed_times(
                 weights, f"{_NAME}.time_embed.time_mlp.0", f"{_NAME}.time_embed.time_mlp.2", times[:-1]
@@ -65,43 +62,52 @@ class CosyVoiceFlow:
         self._frequencies = rotary_frequencies(10_000, _HEAD_DIM).to(placement.device)
         weights.skip(f"{_NAME}.rotary_embed.")
 
-    def __call__(self, tokens: Tensor, ref_mels: Tensor, speakers: Tensor, lengths: Tensor) -> Tensor:
-        """Generate mel frames. `ref_mels` is each row's reference padded with zeros, [rows, time, NUM_MELS].
+    def noise(self, positions: Tensor) -> Tensor:
+        """Return the mel frames from which the solver starts, on the host."""
+        return self._noise[positions % _MAX_MEL_FRAMES]
 
-        `lengths` counts mel frames. `tokens` has `LOOKAHEAD_TOKENS` more tokens than those frames need, and
-        is padded with -1.
+    def step(
+        self,
+        mels: Tensor,
+        steps: Tensor,
+        tokens: Tensor,
+        known_mels: Tensor,
+        speakers: Tensor,
+        lengths: Tensor,
+    ) -> Tensor:
+        """Take one Euler step on `mels`, [rows, time, NUM_MELS]. Each row is at its own step.
+
+        `known_mels` is padded with zeros, and `lengths` counts mel frames. `tokens` has `LOOKAHEAD_TOKENS`
+        more tokens than those frames need, and is padded with -1.
         """
-        put, (rows, length, _) = self._placement.put, ref_mels.shape
+        put, length = self._placement.put, mels.shape[1]
         embedded = (self._embed_tokens(tokens.clamp(min=0)) * (tokens >= 0)[..., None]).mT
         semantic = embedded[..., :-LOOKAHEAD_TOKENS] + self._causal_conv(
             pad(leaky_relu(self._lookahead_conv(embedded)), (2, 0))
         )
         speaker = self._speaker_proj(put(normalize(speakers)))[:, None].expand(-1, length, -1)
         conditions = append_unconditional(
-            torch.cat([put(ref_mels), semantic.mT.repeat_interleave(2, 1), speaker], 2)
+            torch.cat([put(known_mels), semantic.mT.repeat_interleave(2, 1), speaker], 2)
         )
-        positions = torch.arange(length, device=ref_mels.device)
+        positions = torch.arange(length, device=mels.device)
         blocks = positions // (2 * BLOCK_TOKENS)
         mask = ((blocks[:, None] >= blocks) & (positions < lengths[:, None, None, None])).repeat(2, 1, 1, 1)
         angles = positions[:, None] * self._frequencies
         rotation = torch.polar(torch.ones_like(angles), angles)
+        inputs = torch.cat([put(mels).repeat(2, 1, 1), conditions], 2)
+        conditional, unconditional = self._velocity(inputs, steps.repeat(2), rotation, mask).float().chunk(2)
+        velocity = apply_guidance(conditional, unconditional, _GUIDANCE_SCALE)
+        return mels + self._step_sizes[steps, None, None] * velocity
 
-        def velocity(mels: Tensor, step: int) -> Tensor:
-            return self._velocity(torch.cat([put(mels).repeat(2, 1, 1), conditions], 2), step, rotation, mask)
-
-        return euler_solve(
-            velocity, self._noise[:length].expand(rows, -1, -1), self._step_sizes, _GUIDANCE_SCALE
-        )
-
-    def _velocity(self, inputs: Tensor, step: int, rotation: Tensor, mask: Tensor) -> Tensor:
+    def _velocity(self, inputs: Tensor, steps: Tensor, rotation: Tensor, mask: Tensor) -> Tensor:
         hidden = self._in_proj(inputs)
         position_embedding = hidden.mT
         for convolve in self._position_convs:
             position_embedding = mish(convolve(pad(position_embedding, (30, 0))))
         hidden = hidden + position_embedding.mT
         for block in self._blocks:
-            hidden = block(hidden, step, rotation, mask)
-        return self._out_proj(_adaptive_layer_norm(hidden, *self._final_modulation[step].chunk(2)))
+            hidden = block(hidden, steps, rotation, mask)
+        return self._out_proj(_adaptive_layer_norm(hidden, *self._final_modulation[steps, None].chunk(2, -1)))
 
 
 class _DiTBlock:
@@ -114,8 +120,8 @@ class _DiTBlock:
             weights.linear(f"{name}.{n}") for n in ("attn.to_out.0", "ff.ff.0.0", "ff.ff.2")
         )
 
-    def __call__(self, hidden: Tensor, step: int, rotation: Tensor, mask: Tensor) -> Tensor:
-        shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = self._modulation[step].chunk(6)
+    def __call__(self, hidden: Tensor, steps: Tensor, rotation: Tensor, mask: Tensor) -> Tensor:
+        shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = self._modulation[steps, None].chunk(6, -1)
         qkv = (
             self._qkv_proj(_adaptive_layer_norm(hidden, scale, shift))
             .view(*hidden.shape[:2], 3, -1, _HEAD_DIM)
@@ -136,7 +142,7 @@ class _DiTBlock:
 
 
 def _adaptive_layer_norm(hidden: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-    return layer_norm(hidden, scale.shape, 1 + scale, shift, 1e-6)
+    return torch.addcmul(shift, layer_norm(hidden, hidden.shape[-1:], eps=1e-6), 1 + scale)
 
 
 def _convolution(weights: Weights, name: str, groups: int = 1) -> Callable[[Tensor], Tensor]:

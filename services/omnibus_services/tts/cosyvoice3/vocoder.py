@@ -17,7 +17,7 @@ from omnibus_services.engine.loading.weights import Weights
 
 RATE, SAMPLES_PER_MEL = 24_000, 480
 # A sample depends on this many mel frames before and after it, apart from the phase of its harmonics.
-LEFT_CONTEXT, RIGHT_CONTEXT = 32, 5
+LEFT_CONTEXT, RIGHT_CONTEXT = 40, 5
 _STRIDES, _N_FFT, _HOP = (8, 5, 3), 16, 4
 _HARMONICS, _VOICED_HERTZ = 9, 10
 _NOISE_MELS = 400  # The noise repeats after this many mel frames.
@@ -53,22 +53,29 @@ class HiFTVocoder:
             for n in range(len(_STRIDES))
         ]
 
-    def __call__(self, mels: Tensor, positions: Tensor) -> Tensor:
-        """Return the audio at consecutive `positions` of each row. `mels` begins where the stream does."""
-        rows = torch.arange(len(mels), device=mels.device)[:, None]
+    def __call__(
+        self, mels: Tensor, starts: Tensor, anchors: Tensor, cycles: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return the audio, and the cycles that the pitch has made by the end of each mel frame.
+
+        Each row begins at `starts` in its stream, and has made `cycles` before its mel frame `anchors`.
+        """
         pitch = self._predict_pitch(mels.double())
+        indexes = torch.arange(mels.shape[2], device=mels.device)
+        increments = pitch[..., 0] * SAMPLES_PER_MEL / RATE
+        before = (increments * (indexes < anchors[:, None])).sum(1)
+        cycles = increments.cumsum(1) + (cycles - before)[:, None]
         multiples = torch.arange(1, _HARMONICS + 1, device=mels.device)
-        cycles = (pitch * multiples * SAMPLES_PER_MEL / RATE).cumsum(1) % 1
-        waves = 0.1 * torch.sin(2 * math.pi * cycles[rows, positions, None]).float()
-        voiced = pitch[rows, positions, None] > _VOICED_HERTZ
-        noise = self._noise[positions % _NOISE_MELS]
+        waves = 0.1 * torch.sin(2 * math.pi * (cycles[..., None, None] * multiples % 1)).float()
+        voiced = pitch[..., None] > _VOICED_HERTZ
+        noise = self._noise[(starts[:, None] + indexes) % _NOISE_MELS]
         source = (
             self._merge_harmonics(torch.where(voiced, waves + 0.003 * noise, 0.1 / 3 * noise))
             .tanh()
             .flatten(1)
         )
         spectrum = torch.stft(source, _N_FFT, _HOP, window=self._window, return_complex=True)
-        return self._apply_filter(mels[rows, :, positions].mT, torch.cat([spectrum.real, spectrum.imag], 1))
+        return self._apply_filter(mels, torch.cat([spectrum.real, spectrum.imag], 1)), cycles
 
     def _predict_pitch(self, signal: Tensor) -> Tensor:
         for layer in self._pitch_layers:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from omnibus_services.engine.codec.conv_state import ConvState
+from omnibus_services.engine.codec.decoder import CodecState
 from omnibus_services.engine.codec.sliding_window import SlidingWindowTransformer
-from omnibus_services.engine.codec.streaming import CodecState
 from omnibus_services.engine.convolutions import (
     Layer,
     chain,
@@ -82,7 +82,7 @@ class Qwen3CodecDecoder:
         conv_state.restore(conv_state.padding_slot)
         latents = self._latents(slots, frames[None].to(device))
         self._vocoder(latents[:, -self._vocoder_context :], slots)
-        return CodecState(conv_state.save(conv_state.padding_slot), len(frames))
+        return conv_state.save(conv_state.padding_slot, len(frames))
 
     def _latents(self, slots: Tensor, frames: Tensor) -> Tensor:
         hidden = self._in_proj(self._pre_conv(self._codebooks(frames), slots))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from omnibus.errors import SetupError
 from omnibus_services.engine.codec.conv_state import ConvState
-from omnibus_services.engine.codec.streaming import CodecState
+from omnibus_services.engine.codec.decoder import CodecState
 from omnibus_services.engine.convolutions import (
     Layer,
     chain,
@@ -126,7 +126,7 @@ class VoxCPM2VAEDecoder(_CodecBase):
         slots = torch.tensor([conv_state.padding_slot], device=conv_state.placement.device)
         conv_state.restore(conv_state.padding_slot)
         self.decode(slots, slots, conv_state.placement.put(patches[None, -_CONTEXT_PATCHES:]))
-        return CodecState(conv_state.save(conv_state.padding_slot))
+        return conv_state.save(conv_state.padding_slot, len(patches))
 
     def _block(self, index: int, rate: int) -> Layer:
         name, rate_conditioning = f"decoder.model.{index}.block", f"decoder.sr_cond_model.{index}"
