@@ -82,10 +82,10 @@ class Generator:
         """Return a list that receives the rows and the tokens of each pass through the backbone."""
         shapes, loop = [], asyncio.get_running_loop()
 
-        def note_shape(hidden, *_):
+        def note_shape(hidden, residual, *_):
             shapes.append(tuple(hidden.shape[:2]))
             wait_for_event_loop(loop)
-            return hidden
+            return hidden, residual
 
         self.engine._backbone.layers.append(note_shape)
         return shapes

@@ -5,9 +5,13 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from torch.nn.functional import layer_norm, rms_norm, silu
+from torch.nn.functional import silu
 
-from omnibus_services.engine.layers.attention import AttentionBackend
+from omnibus_services.engine.kernels.add_norm import ADD_NORM
+from omnibus_services.engine.kernels.paged_attention import PAGED_ATTENTION
+from omnibus_services.engine.kernels.rotate_and_store import ROTATE_AND_STORE, HeadNorms, Rotation
+from omnibus_services.engine.kernels.swiglu import SWIGLU
+from omnibus_services.engine.layers.attention import AttentionBackend, BidirectionalAttention, PagedBackend
 from omnibus_services.engine.layers.linear import Linear
 from omnibus_services.engine.loading.weights import Weights
 
@@ -40,7 +44,7 @@ class TransformerConfig:
     interleaved: bool = False  # If true, RoPE pairs adjacent values instead of the two halves of a head.
     qk_norm_eps: float | None = None  # None means `norm_eps`.
     final_norm: bool = True
-    activation: Callable[[Tensor], Tensor] = silu
+    activation: Callable[[Tensor], Tensor] = silu  # This is for an MLP with no gate. A gated one is SwiGLU.
     rotary_dtype: torch.dtype = torch.float32  # Training rounded the sines and cosines to this.
     # A dual FFN is a second set of norms and MLPs, whose tensor names start with this.
     dual_ffn_prefix: str | None = None
@@ -67,116 +71,133 @@ class Transformer:
         self._can_sync = weights.placement.can_sync
         frequencies = config.frequencies
         self._frequencies = None if frequencies is None else frequencies.to(weights.placement.device)
+        if weights.placement.kernels:  # Otherwise a stack that no warm-up reaches would compile in a request.
+            token = weights.placement.put(torch.zeros(1, 1, self.layers[0].width))
+            self(token, BidirectionalAttention(token))
 
     def __call__(
         self, hidden: Tensor, attention: AttentionBackend, use_dual_ffn: Tensor | bool = False
     ) -> Tensor:
         """Map [rows, tokens, width] to the same shape. `use_dual_ffn` is one flag, or one for each token."""
-        if self.config.dual_ffn_prefix is None:
+        config = self.config
+        if config.dual_ffn_prefix is None:
             use_dual_ffn = False
         elif isinstance(use_dual_ffn, Tensor) and self._can_sync and use_dual_ffn.any() == use_dual_ffn.all():
             use_dual_ffn = bool(use_dual_ffn.all())
         rotation = None
         if self._frequencies is not None:
-            angles, scale = attention.positions[..., None, None] * self._frequencies, self.config.rotary_scale
-            cos, sin = (
-                (wave * scale).to(self.config.rotary_dtype).float() for wave in (angles.cos(), angles.sin())
+            rotation = Rotation(
+                attention.positions,
+                self._frequencies,
+                config.rotary_scale,
+                config.interleaved,
+                config.rotary_dtype,
             )
-            axis = -1 if self.config.interleaved else -2
-            rotation = torch.stack([cos, cos], axis).flatten(-2), torch.stack([-sin, sin], axis).flatten(-2)
+        residual = None
         for layer in self.layers:
-            hidden = layer(hidden, rotation, attention, use_dual_ffn)
-        return self._norm(hidden) if self._norm else hidden
+            hidden, residual = layer(hidden, residual, rotation, attention, use_dual_ffn)
+        if self._norm:
+            return self._norm(hidden, residual)[0]
+        return hidden if residual is None else hidden.add_(residual)
 
 
 class _Norm:
-    def __init__(self, weights: Weights, name: str, norm_eps: float, size: int | None = None) -> None:
-        """With `size`, a weight that is longer than one head normalises over all heads together."""
-        weight = weights.put(f"{name}.weight")
-        self._weight = weight.view(-1, size) if size and len(weight) > size else weight
+    def __init__(self, weights: Weights, name: str, norm_eps: float) -> None:
+        self.weight = weights.put(f"{name}.weight")
         self._bias = weights.put(f"{name}.bias") if f"{name}.bias" in weights else None
         self._eps = norm_eps
+        self._add_norm = ADD_NORM.choose(weights.placement)
 
-    def __call__(self, hidden: Tensor) -> Tensor:
-        if self._bias is not None:
-            return layer_norm(hidden, self._weight.shape, self._weight, self._bias, self._eps)
-        return rms_norm(hidden, self._weight.shape, self._weight, self._eps)
+    def __call__(self, hidden: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        return self._add_norm(hidden, residual, self.weight, self._bias, self._eps)
 
 
 class _Layer:
     def __init__(
         self, config: TransformerConfig, weights: Weights, name: str, index: int, window: int | None
     ) -> None:
-        self_attn, norm_eps = f"{name}.self_attn", config.norm_eps
+        self_attn, norm_eps, placement = f"{name}.self_attn", config.norm_eps, weights.placement
         self._index = index
         self._window = window
         self._num_heads = config.num_heads
-        self._num_kv_heads = config.num_kv_heads
         self._head_dim = config.head_dim
         scales = {
             part: weights.take(scale)
             for part in ("self_attn", "mlp")
             if (scale := f"{name}.{part}_layer_scale.scale") in weights
         }
-        self._interleaved = config.interleaved
         branches = [f"{name}.{start}" for start in ("", config.dual_ffn_prefix) if start is not None]
-        self._attention_norms = [_Norm(weights, f"{each}input_layernorm", norm_eps) for each in branches]
+        self._attention_norms, self._mlp_norms = (
+            [_Norm(weights, f"{each}{norm}_layernorm", norm_eps) for each in branches]
+            for norm in ("input", "post_attention")
+        )
+        self.width = len(self._mlp_norms[0].weight)
         self._mlps = [_build_mlp(weights, each, config, scales.get("mlp")) for each in branches]
         parts = ["qkv"] if f"{self_attn}.qkv_proj.weight" in weights else "qkv"
         self._qkv_proj = weights.linear(*(f"{self_attn}.{part}_proj" for part in parts))
-        self._qk_norms = [
-            _Norm(weights, f"{self_attn}.{part}_norm", config.qk_norm_eps or norm_eps, config.head_dim)
-            for part in "qk"
-            if f"{self_attn}.q_norm.weight" in weights
-        ]
+        self._head_norms = None
+        if f"{self_attn}.q_norm.weight" in weights:
+            # A weight that is longer than one head normalises over all heads together.
+            queries, keys = (
+                weights.put(f"{self_attn}.{part}_norm.weight").view(-1, config.head_dim).squeeze(0)
+                for part in "qk"
+            )
+            self._head_norms = HeadNorms(queries, keys, config.qk_norm_eps or norm_eps)
         self._o_proj = weights.linear(f"{self_attn}.o_proj", scale=scales.get("self_attn"))
+        self._rotate_and_store = ROTATE_AND_STORE.choose(placement)
+        self._paged_attention = PAGED_ATTENTION.choose(placement)
+        self._attends_in_place = PAGED_ATTENTION.name in placement.kernels
 
     def __call__(
         self,
         hidden: Tensor,
-        rotation: tuple[Tensor, Tensor] | None,
+        residual: Tensor | None,
+        rotation: Rotation | None,
         attention: AttentionBackend,
         use_dual_ffn: Tensor | bool,
-    ) -> Tensor:
-        rows, tokens, _ = hidden.shape
-        num_heads = self._num_heads
-        projected = self._qkv_proj(_run_branch(self._attention_norms, hidden, use_dual_ffn)).view(
-            rows, tokens, -1, self._head_dim
-        )
-        queries_and_keys = projected[:, :, : num_heads + self._num_kv_heads]
-        if self._qk_norms:
-            for norm, part in zip(self._qk_norms, queries_and_keys.tensor_split([num_heads], 2), strict=True):
-                part.copy_(norm(part))
-        if rotation:
-            cos, sin = rotation
-            if self._interleaved:
-                partners = torch.unflatten(queries_and_keys, -1, (-1, 2)).flip(-1).flatten(-2)
-            else:
-                partners = queries_and_keys.roll(self._head_dim // 2, -1)
-            torch.addcmul(queries_and_keys * cos, partners, sin, out=queries_and_keys)
-        new_kv = projected[:, :, num_heads:].view(rows, tokens, 2, -1, self._head_dim)
-        attended = attention.attend(self._index, projected[:, :, :num_heads], new_kv, self._window)
-        hidden = self._o_proj(attended).add_(hidden)
-        return _run_branch(self._mlps, hidden, use_dual_ffn).add_(hidden)
+    ) -> tuple[Tensor, Tensor]:
+        """A layer's input and output are each two terms, which the next norm adds in the same kernel."""
+        hidden, residual = _run_branch(self._attention_norms, None, hidden, residual, use_dual_ffn)
+        hidden = self._o_proj(self._attend(self._qkv_proj(hidden), rotation, attention))
+        return _run_branch(self._mlp_norms, self._mlps, hidden, residual, use_dual_ffn)
+
+    def _attend(self, projected: Tensor, rotation: Rotation | None, attention: AttentionBackend) -> Tensor:
+        rows, tokens, _ = projected.shape
+        heads = projected.view(rows, tokens, -1, self._head_dim)
+        queries = heads[:, :, : self._num_heads]
+        new_kv = heads[:, :, self._num_heads :].view(rows, tokens, 2, -1, self._head_dim)
+        pages = None
+        if self._attends_in_place and isinstance(attention, PagedBackend):
+            pages = attention.pages(self._index, new_kv)
+        self._rotate_and_store(heads, self._num_heads, self._head_norms, rotation, pages)
+        if pages:
+            return self._paged_attention(queries, pages, self._window)
+        return attention.attend(self._index, queries, new_kv, self._window)
 
 
 def _build_mlp(weights: Weights, start: str, config: TransformerConfig, scale: Tensor | None) -> Linear:
-    norm = _Norm(weights, f"{start}post_attention_layernorm", config.norm_eps)
     gated = f"{start}mlp.gate_proj.weight" in weights
     up_proj = weights.linear(*[f"{start}mlp.gate_proj"] * gated, f"{start}mlp.up_proj")
     down_proj = weights.linear(f"{start}mlp.down_proj", scale=scale)
-
-    def run(hidden: Tensor) -> Tensor:
-        if not gated:
-            return down_proj(config.activation(up_proj(norm(hidden))))
-        gate, up = up_proj(norm(hidden)).chunk(2, -1)
-        return down_proj(config.activation(gate).mul_(up))
-
-    return run
+    activation = SWIGLU.choose(weights.placement) if gated else config.activation
+    return lambda hidden: down_proj(activation(up_proj(hidden)))
 
 
-def _run_branch(branches: Sequence[Linear], hidden: Tensor, use_dual_ffn: Tensor | bool) -> Tensor:
+def _run_branch(
+    norms: Sequence[_Norm],
+    mlps: Sequence[Linear] | None,
+    hidden: Tensor,
+    residual: Tensor | None,
+    use_dual_ffn: Tensor | bool,
+) -> tuple[Tensor, Tensor]:
+    """Return each token's output of its own norm and MLP, and the sum of `hidden` and `residual`."""
+
+    def run(branch: int, hidden: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        normed, total = norms[branch](hidden, residual)
+        return mlps[branch](normed) if mlps else normed, total
+
     if isinstance(use_dual_ffn, bool):
-        return branches[use_dual_ffn](hidden)
+        return run(use_dual_ffn, hidden, residual)
     # Both branches run, so that the shapes are static.
-    return torch.where(use_dual_ffn[..., None], branches[1](hidden), branches[0](hidden))
+    first, total = run(0, hidden, residual)
+    return torch.where(use_dual_ffn[..., None], run(1, total, None)[0], first), total

@@ -7,14 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from omnibus_services.engine.kernels.add_norm import ADD_NORM
+from omnibus_services.engine.kernels.draw import DRAW
 from omnibus_services.engine.kernels.kernel import Kernel, RandomTensors
+from omnibus_services.engine.kernels.paged_attention import PAGED_ATTENTION
+from omnibus_services.engine.kernels.rotate_and_store import ROTATE_AND_STORE
 from omnibus_services.engine.kernels.snake import SNAKE
 from omnibus_services.engine.kernels.swiglu import SWIGLU
 
 if TYPE_CHECKING:
     from omnibus_services.engine.loading.device import Placement
 
-KERNELS: tuple[Kernel[..., Any], ...] = (SNAKE, SWIGLU)
+KERNELS: tuple[Kernel[..., Any], ...] = (ADD_NORM, DRAW, PAGED_ATTENTION, ROTATE_AND_STORE, SNAKE, SWIGLU)
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +26,8 @@ log = logging.getLogger(__name__)
 def select_kernels(placement: "Placement", candidates: Iterable[Kernel[..., Any]] = KERNELS) -> "Placement":
     """Return the placement with those of `candidates` that compile and match their references."""
     names = frozenset(kernel.name for kernel in candidates if _works(kernel, placement))
-    return replace(placement, kernels=names)
+    # In a graph, attention's reference would copy a whole context for every row, however short the row is.
+    return replace(placement, kernels=names, graphs=placement.graphs and PAGED_ATTENTION.name in names)
 
 
 def _works(kernel: Kernel[..., Any], placement: "Placement") -> bool:

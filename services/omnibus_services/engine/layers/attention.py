@@ -1,10 +1,13 @@
 """Implements the attention backend interface, and the backends that need no KV cache."""
 
+from abc import ABC, abstractmethod
 from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+
+from omnibus_services.engine.kernels.pages import Pages
 
 
 class AttentionBackend(Protocol):
@@ -20,6 +23,14 @@ class AttentionBackend(Protocol):
         """
 
 
+class PagedBackend(ABC):
+    """Lets a layer's kernels write and read the backend's keys in place, instead of calling `attend`."""
+
+    @abstractmethod
+    def pages(self, layer: int, new_kv: Tensor) -> Pages:
+        """Return where `new_kv` belongs, without storing it."""
+
+
 class BidirectionalAttention:
     """Every token sees every other token, and nothing is stored."""
 
@@ -31,11 +42,12 @@ class BidirectionalAttention:
         return grouped_attention(queries, keys, values)
 
 
-class DepthCache:
+class DepthCache(PagedBackend):
     """Holds a depth transformer's keys and values while it predicts the codebooks of one frame."""
 
     def __init__(self, device: torch.device, tokens: int) -> None:
         self._all_positions = torch.arange(tokens, device=device)[None]
+        self._slots: Tensor | None = None
         self._kv: dict[int, Tensor] = {}
         self._span = slice(0, 0)
 
@@ -44,16 +56,26 @@ class DepthCache:
         self.positions = self._all_positions[:, self._span]
         return self
 
+    def pages(self, layer: int, new_kv: Tensor) -> Pages:
+        """Each row has one page."""
+        if self._slots is None:
+            self._slots = torch.arange(len(new_kv), device=new_kv.device)
+        return Pages(self._layer(layer, new_kv), None, self._slots, self.positions.expand(len(new_kv), -1))
+
     def attend(self, layer: int, queries: Tensor, new_kv: Tensor, window: int | None = None) -> Tensor:
-        rows, tokens, _, num_kv_heads, head_dim = new_kv.shape
-        if layer not in self._kv:
-            self._kv[layer] = new_kv.new_empty(2, rows, num_kv_heads, self._all_positions.shape[1], head_dim)
-        self._kv[layer][:, :, :, self._span] = new_kv.permute(2, 0, 3, 1, 4)
-        length, mask = self._span.stop, None
-        if tokens > 1:
+        _, tokens, _, num_kv_heads, _ = new_kv.shape
+        kv, length, mask = self._layer(layer, new_kv), self._span.stop, None
+        kv[:, :, :, self._span] = new_kv.permute(0, 2, 3, 1, 4)
+        if tokens > 1 or window:
             mask = causal_mask(self.positions, length, new_kv.dtype, window, queries.shape[2] // num_kv_heads)
-        keys, values = self._kv[layer][:, :, :, :length]
+        keys, values = kv[:, :, :, :length].unbind(1)
         return grouped_attention(queries, keys, values, mask)
+
+    def _layer(self, layer: int, new_kv: Tensor) -> Tensor:
+        if layer not in self._kv:
+            rows, _, _, num_kv_heads, head_dim = new_kv.shape
+            self._kv[layer] = new_kv.new_empty(rows, 2, num_kv_heads, self._all_positions.shape[1], head_dim)
+        return self._kv[layer]
 
 
 def grouped_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None) -> Tensor:

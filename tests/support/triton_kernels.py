@@ -1,0 +1,148 @@
+"""Runs Triton kernels without a GPU: in Triton's interpreter, or only as far as their machine code.
+
+TRITON_INTERPRET would decide for the whole process, at import. These switch within a block instead.
+"""
+
+import os
+import re
+import subprocess
+import tempfile
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+
+from omnibus_services.engine.kernels.selection import KERNELS
+
+
+def require_triton():
+    """Return the module, or skip the test. With CI set, fail instead."""
+    if os.environ.get("CI") and not find_spec("triton"):
+        pytest.fail("needs triton, and with CI set a missing tool is a failure", pytrace=False)
+    return pytest.importorskip("triton")
+
+
+def with_all_kernels(placement):
+    return replace(placement, kernels=frozenset(kernel.name for kernel in KERNELS))
+
+
+@dataclass(frozen=True)
+class Launch:
+    function: object
+    grid: tuple
+    arguments: tuple
+    keywords: dict
+
+    @property
+    def name(self):
+        return self.function.__name__
+
+    @property
+    def named(self):
+        return dict(zip(self.function.arg_names, self.arguments, strict=False)) | self.keywords
+
+
+@contextmanager
+def on_launch(handle):
+    """Call `handle` with each launch, in place of the GPU."""
+
+    def run(function, *arguments, grid, warmup, **keywords):
+        handle(Launch(function, grid, arguments, keywords))
+
+    with patch.object(require_triton().JITFunction, "run", run):
+        yield
+
+
+@contextmanager
+def interpreted():
+    """Run kernels on CPU tensors. Each launch is added to the yielded list."""
+    launches = []
+
+    def run(launch):
+        launches.append(launch)
+        interpret(launch)
+
+    with on_launch(run):
+        yield launches
+
+
+def interpret(launch):
+    triton = require_triton()
+    from triton.runtime import interpreter
+
+    def call(function, *arguments, **keywords):
+        return _interpreted(function.fn).rewrite()(*arguments, **keywords)
+
+    def patch_tensor(tensor, scope):
+        original(tensor, scope)
+        # Triton 3.6 calls int() on an array for a loop's bounds, which NumPy 2.4 refuses.
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    builder, original = interpreter.interpreter_builder, interpreter._patch_lang_tensor
+    with ExitStack() as stack:
+        stack.enter_context(np.errstate(all="ignore"))
+        stack.enter_context(patch.object(triton.JITFunction, "__call__", call))
+        stack.enter_context(patch.multiple(builder, **_bfloat16_fixes(interpreter)))
+        # Triton's own functions, such as `tl.sum`, are written with the names in `tl.core`.
+        stack.callback(interpreter._patch_lang(triton.language.sum.fn).restore)
+        stack.enter_context(patch.object(interpreter, "_patch_lang_tensor", patch_tensor))
+        _interpreted(launch.function.fn)[launch.grid](*launch.arguments, **launch.keywords)
+
+
+@cache
+def _interpreted(function):
+    from triton.runtime.interpreter import InterpretedFunction
+
+    return InterpretedFunction(function)
+
+
+def _bfloat16_fixes(interpreter):
+    """The interpreter keeps bfloat16 as integers. It would multiply those, and it does not round."""
+    import triton.language as tl
+
+    handle, builder = interpreter.TensorHandle, interpreter.interpreter_builder
+    cast_impl, create_dot = builder.cast_impl, builder.create_dot
+
+    def widen(value):
+        if value.dtype.scalar != tl.bfloat16:
+            return value
+        return handle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    def cast(value, dtype):
+        if dtype.scalar != tl.bfloat16:
+            return cast_impl(widen(value), dtype)
+        return handle(torch.tensor(value.data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
+
+    return {"cast_impl": cast, "create_dot": lambda a, b, *rest: create_dot(widen(a), widen(b), *rest)}
+
+
+def compile_for(capability, launch):
+    """Compile a launch as Triton would on a GPU of that compute capability, such as 90."""
+    triton = require_triton()
+    from triton.backends.compiler import GPUTarget
+
+    gpu = SimpleNamespace(
+        get_current_device=lambda: f"sm_{capability}",
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    with patch.object(triton.runtime.jit, "driver", SimpleNamespace(active=gpu)):
+        return launch.function.warmup(*launch.arguments, grid=launch.grid, **launch.keywords)
+
+
+def spilled_bytes(compiled):
+    """Ask ptxas how much of a compiled kernel's registers it had to keep in memory."""
+    ptx = compiled.asm["ptx"]
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "kernel.ptx").write_text(ptx)
+        target = re.search(r"\.target (\w+)", ptx)[1]
+        command = [require_triton().knobs.nvidia.ptxas.path, "-v", f"--gpu-name={target}", "kernel.ptx"]
+        report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+    return max(map(int, re.findall(r"(\d+) bytes spill", report)))
