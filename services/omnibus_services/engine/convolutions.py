@@ -2,7 +2,8 @@
 
 Each takes a signal, [rows, time, channels], and the slot of each row.
 
-Convolutions run as matrix products, so their weights are packed on a CPU and a single frame is cheap.
+On a CPU, a convolution is a matrix product with packed weights, so a single frame is cheap. On a GPU, a
+kernel reads its inputs in place.
 """
 
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import gelu, layer_norm
 
 from omnibus_services.engine.codec.conv_state import ConvState, prepend_state
+from omnibus_services.engine.kernels.causal_convolution import CAUSAL_CONVOLUTION, unfold_windows
 from omnibus_services.engine.layers.linear import Linear, linear
 from omnibus_services.engine.layers.snake import snake_activation
 from omnibus_services.engine.loading.device import Placement
@@ -29,22 +31,34 @@ def convolution(
     pad_start: Callable[[Tensor, int], Tensor] | None = None,
 ) -> Layer:
     """`weight` is [out, in, taps], as torch saves it. `pad_start` replaces the zeros before a stream."""
-    _, channels, taps = weight.shape
-    product = linear(weight.transpose(1, 2).flatten(1), bias, conv_state.placement)
+    placement, (_, channels, taps) = conv_state.placement, weight.shape
+    matrix = weight.transpose(1, 2).flatten(1)
     if taps == stride:
+        product = linear(matrix, bias, placement)
         return stateless(lambda signal: product(signal.reshape(len(signal), -1, taps * channels)))
-    span = (taps - 1) * dilation + 1
-    buffer = conv_state.add_buffer(span - stride, channels)
-    started = conv_state.add_buffer(1, 1) if pad_start else buffer
+    buffer = conv_state.add_buffer((taps - 1) * dilation + 1 - stride, channels)
+    convolve = _convolve(placement, buffer, matrix, bias, dilation, stride)
+    if not pad_start:
+        return convolve
+    started = conv_state.add_buffer(1, 1)
 
     def run(signal: Tensor, slots: Tensor) -> Tensor:
-        if pad_start:
-            buffer[slots] = torch.where(started[slots] > 0, buffer[slots], pad_start(signal, buffer.shape[1]))
-            started.index_fill_(0, slots, 1)
-        windows = prepend_state(buffer, slots, signal).unfold(1, span, stride)[..., ::dilation]
-        return product(windows.transpose(2, 3).flatten(2).contiguous())
+        buffer[slots] = torch.where(started[slots] > 0, buffer[slots], pad_start(signal, buffer.shape[1]))
+        started.index_fill_(0, slots, 1)
+        return convolve(signal, slots)
 
     return run
+
+
+def _convolve(
+    placement: Placement, buffer: Tensor, matrix: Tensor, bias: Tensor | None, dilation: int, stride: int
+) -> Layer:
+    if placement.packed:
+        product = linear(matrix, bias, placement)
+        return lambda signal, slots: product(unfold_windows(signal, buffer, slots, dilation, stride))
+    run, weight = CAUSAL_CONVOLUTION.choose(placement), placement.put(matrix).contiguous()
+    offset = weight.new_zeros(len(weight)) if bias is None else placement.put(bias).contiguous()
+    return lambda signal, slots: run(signal, buffer, slots, weight, offset, dilation, stride)
 
 
 def upsampling(conv_state: ConvState, weight: Tensor, bias: Tensor | None, stride: int) -> Layer:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from omnibus_services.engine.kernels.add_norm import ADD_NORM
+from omnibus_services.engine.kernels.causal_convolution import CAUSAL_CONVOLUTION
 from omnibus_services.engine.kernels.draw import DRAW
 from omnibus_services.engine.kernels.kernel import Kernel, RandomTensors
 from omnibus_services.engine.kernels.paged_attention import PAGED_ATTENTION
@@ -18,7 +19,15 @@ from omnibus_services.engine.kernels.swiglu import SWIGLU
 if TYPE_CHECKING:
     from omnibus_services.engine.loading.device import Placement
 
-KERNELS: tuple[Kernel[..., Any], ...] = (ADD_NORM, DRAW, PAGED_ATTENTION, ROTATE_AND_STORE, SNAKE, SWIGLU)
+KERNELS: tuple[Kernel[..., Any], ...] = (
+    ADD_NORM,
+    CAUSAL_CONVOLUTION,
+    DRAW,
+    PAGED_ATTENTION,
+    ROTATE_AND_STORE,
+    SNAKE,
+    SWIGLU,
+)
 
 log = logging.getLogger(__name__)
 
