@@ -15,6 +15,7 @@ from pathlib import Path
 from statistics import median
 
 import httpx
+import numpy as np
 import torch
 import transformers
 
@@ -224,7 +225,7 @@ class Bench:
         heard = Heard()
         async for delta in self.deltas([user([part])], max_tokens=length, **spoken):
             if data := delta.get("audio", {}).get("data"):
-                heard.note(len(base64.b64decode(data)) / 2 / 24_000)
+                heard.note(np.frombuffer(base64.b64decode(data), "<i2"), 24_000)
         return heard
 
 

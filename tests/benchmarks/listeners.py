@@ -3,37 +3,24 @@
 import asyncio
 import json
 import time
-from dataclasses import dataclass, field
+
+import numpy as np
 
 from omnibus.playback import Playback
 
 
-@dataclass
-class Heard:
-    requested_at: float = field(default_factory=time.perf_counter)
-    pieces: list = field(default_factory=list)  # Each piece has its arrival time and its seconds of audio.
+class Heard(Playback):
+    def __init__(self):
+        super().__init__(time.perf_counter())
+        self.ended_at = self.requested_at
 
-    def note(self, seconds):
-        self.pieces.append((time.perf_counter(), seconds))
-
-    @property
-    def first_audio(self):
-        return self.pieces[0][0] - self.requested_at
+    def note(self, samples, sample_rate):
+        self.ended_at = time.perf_counter()
+        self.add_audio(samples, sample_rate, self.ended_at)
 
     @property
     def took(self):
-        return self.pieces[-1][0] - self.requested_at
-
-    @property
-    def seconds(self):
-        return sum(seconds for _, seconds in self.pieces)
-
-    @property
-    def gaps(self):
-        playback = Playback(self.requested_at)
-        for arrival, seconds in self.pieces:
-            playback.add_audio(seconds, arrival)
-        return playback.gaps
+        return self.ended_at - self.requested_at
 
 
 async def listen(port, model, text, **fields):
@@ -48,7 +35,7 @@ async def listen(port, model, text, **fields):
     assert " 200 " in status, status
     rate = int(dict(line.split(": ", 1) for line in lines)["x-sample-rate"])
     while size := int(await reader.readline(), 16):
-        await reader.readexactly(size + 2)
-        heard.note(size / 2 / rate)
+        heard.note(np.frombuffer(await reader.readexactly(size + 2), "<i2", size // 2), rate)
     writer.close()
+    assert heard.first_audio is not None, "The reply held nothing audible."
     return heard

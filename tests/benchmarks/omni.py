@@ -36,7 +36,7 @@ async def speech(client, worker):
     async with client.run("audio-decoder", "model", {}, more=arriving()) as frames:
         async for frame in frames:
             if isinstance(frame, Audio):
-                heard.note(frame.seconds)
+                heard.note(frame.samples, frame.sample_rate)
     assert round(heard.seconds, 3) == 12
     return heard.first_audio, worker.cpu_seconds - before
 

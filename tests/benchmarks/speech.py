@@ -57,7 +57,7 @@ def library_speaks(voice, texts, threads):
     def speak(text):
         heard = Heard()
         for chunk in voice.synthesize(text):
-            heard.note(len(chunk.audio_int16_bytes) / 2 / chunk.sample_rate)
+            heard.note(chunk.audio_int16_array, chunk.sample_rate)
         return heard
 
     with ThreadPoolExecutor(threads) as pool:
@@ -68,7 +68,7 @@ def library_speaks(voice, texts, threads):
 
 def audio_per_second(heard):
     return sum(h.seconds for h in heard) / (
-        max(h.pieces[-1][0] for h in heard) - min(h.requested_at for h in heard)
+        max(h.ended_at for h in heard) - min(h.requested_at for h in heard)
     )
 
 

@@ -46,7 +46,7 @@ async def kokoro(site, gateway):
                 "style": styles[len(ids) - 1],
                 "speed": np.ones(1, np.float32),
             }
-            heard.note(session.run(None, inputs)[0].size / 24_000)
+            heard.note(session.run(None, inputs)[0].ravel(), 24_000)
         time.sleep(1)  # Its threads spin for a while after a run.
         return heard
 

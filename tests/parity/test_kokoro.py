@@ -7,6 +7,7 @@ import onnxruntime
 import pytest
 
 from omnibus import Audio, Client
+from omnibus.playback import AUDIBLE_LEVEL
 from omnibus_services.registry import family_of
 from omnibus_services.spec import ModelSpec
 from tests.support.checkpoints import kokoro
@@ -23,7 +24,7 @@ async def test_the_waveform_equals_onnxruntime_with_the_style_row_of_its_length_
     frames = (
         await family_of(spec.source).load(spec, Client()).accept({"input": TEXT, "voice": "af_bella"}, None)
     )
-    (audio,) = [frame async for frame in frames if isinstance(frame, Audio)]
+    audio, pause = [frame async for frame in frames if isinstance(frame, Audio)]
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1  # The order of the sums depends on the number of threads.
@@ -41,8 +42,11 @@ async def test_the_waveform_equals_onnxruntime_with_the_style_row_of_its_length_
     expected = run_reference(len(PHONEMES) - 1)
     assert np.abs(expected).max() > 0.1
     assert audio.sample_rate == 24_000
-    np.testing.assert_allclose(audio.samples, expected, rtol=0, atol=1e-4)
+    trimmed = len(pause.samples)  # The leading silence is sent last.
+    np.testing.assert_allclose(audio.samples, expected[trimmed:], rtol=0, atol=1e-4)
+    assert np.abs(expected[:trimmed]).max() < AUDIBLE_LEVEL <= np.abs(audio.samples[:240]).max()
+    assert not pause.samples.any()
 
-    off_by_one = run_reference(len(PHONEMES))
-    length = min(len(off_by_one), len(expected))
+    off_by_one = run_reference(len(PHONEMES))[trimmed:]
+    length = min(len(off_by_one), len(audio.samples))
     assert np.abs(audio.samples[:length] - off_by_one[:length]).max() > 1e-2

@@ -144,7 +144,7 @@ class Parrot:
 
 
 class Metronome:
-    """Sends silence at 24 kHz in real time, and never ahead. Its input is `FRAME_SECONDS SECONDS`."""
+    """Sends a steady level at 24 kHz in real time, and never ahead. Its input is `FRAME_SECONDS SECONDS`."""
 
     stage = "tts"
     max_jobs = 10_000
@@ -156,7 +156,7 @@ class Metronome:
         return self.answer(*map(float, fields["input"].split()))
 
     async def answer(self, frame_seconds, seconds):
-        frame = Audio(samples=np.zeros(round(24_000 * frame_seconds), np.int16), sample_rate=24_000)
+        frame = Audio(samples=np.full(round(24_000 * frame_seconds), 1000, np.int16), sample_rate=24_000)
         started = time.monotonic()
         for number in range(round(seconds / frame_seconds)):
             await asyncio.sleep(started + number * frame_seconds - time.monotonic())

@@ -5,16 +5,20 @@ import base64
 import json
 import random
 import re
+import struct
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import httpx2
+import numpy as np
+from numpy.typing import NDArray
 
 from omnibus.playback import Playback
 
-_WAV_HEADER = re.compile(rb"RIFF.{4}WAVE.*?fmt .{12}(.{4}).*?data.{4}", re.DOTALL)
+_WAV_HEADER = re.compile(rb"RIFF.{4}WAVE.*?fmt .{4}(.{16}).*?data.{4}", re.DOTALL)
+_WAV_FLOAT = 3  # This is a WAV header's format tag for floating-point samples.
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,25 @@ class RequestResult:
     audio_seconds: float
     gaps: int
     error: str | None
+
+
+@dataclass(frozen=True)
+class _PcmFormat:
+    sample_rate: int
+    channels: int
+    sample_bytes: int = 2
+    is_float: bool = False
+
+    def decode(self, data: bytes) -> NDArray[Any]:
+        """Return whole frames as `[channels, n]`. The top 16 bits of a wider integer tell its level."""
+        samples: NDArray[Any]
+        if self.is_float:
+            samples = np.frombuffer(data, f"<f{self.sample_bytes}")
+        elif self.sample_bytes == 1:
+            samples = np.frombuffer(data, np.uint8) / 128 - 1
+        else:
+            samples = np.frombuffer(data, np.uint8).reshape(-1, self.sample_bytes)[:, -2:].view("<i2")
+        return samples.reshape(-1, self.channels).T
 
 
 class _RequestFailedError(Exception):
@@ -83,13 +106,20 @@ async def _measure_request(
     playback, error = Playback(time.perf_counter()), None
     try:
         async with http.stream("POST", target.url, json=target.fields | {"input": text}) as response:
-            async for seconds in _chunk_durations(response, target.sample_rate):
-                playback.add_audio(seconds, time.perf_counter())
-        if not playback.seconds:
-            error = "no audio"
+            async for samples, sample_rate in _audio_chunks(response, target.sample_rate):
+                playback.add_audio(samples, sample_rate, time.perf_counter())
+        if playback.first_audio is None:
+            error = "only silence" if playback.seconds else "no audio"
     except _RequestFailedError as failure:
         error = str(failure)
-    except (httpx2.HTTPError, httpx2.InvalidURL, ValueError, LookupError, TypeError) as failure:
+    except (
+        httpx2.HTTPError,
+        httpx2.InvalidURL,
+        ValueError,
+        LookupError,
+        TypeError,
+        ZeroDivisionError,
+    ) as failure:
         error = f"{type(failure).__name__}: {failure}"[:200].rstrip(": ")
     seconds = time.perf_counter() - playback.requested_at
     return RequestResult(
@@ -97,8 +127,10 @@ async def _measure_request(
     )
 
 
-async def _chunk_durations(response: httpx2.Response, sample_rate: int) -> AsyncIterator[float]:
-    """Yield the seconds of audio in each chunk of PCM or WAV, sent raw or as server-sent events."""
+async def _audio_chunks(
+    response: httpx2.Response, sample_rate: int
+) -> AsyncIterator[tuple[NDArray[Any], int]]:
+    """Yield the samples and their rate for each chunk of PCM or WAV, sent raw or as server-sent events."""
     if response.status_code != 200:
         await response.aread()
         raise _RequestFailedError(f"{response.status_code}: {' '.join(response.text.split())[:200]}")
@@ -107,17 +139,19 @@ async def _chunk_durations(response: httpx2.Response, sample_rate: int) -> Async
         r"text/event-stream|application/octet-stream|audio/(x-)?(pcm|wav|wave|l16|raw)|", media_type
     ):
         raise _RequestFailedError(f"{media_type} came, where pcm or wav is needed")
-    headers, prefix = response.headers, b""
-    byte_rate = 2 * int(headers.get("x-sample-rate", sample_rate)) * int(headers.get("x-channels", 1))
+    headers, data = response.headers, b""
+    pcm = _PcmFormat(int(headers.get("x-sample-rate", sample_rate)), int(headers.get("x-channels", 1)))
     async for chunk in (
         _audio_deltas(response) if media_type == "text/event-stream" else response.aiter_bytes()
     ):
-        if (prefix + chunk).startswith(b"RIFF"):  # A WAV header does not count as audio.
-            if not (header := _WAV_HEADER.match(prefix := prefix + chunk, 0, 4096)):
+        if (data := data + chunk).startswith(b"RIFF"):  # A WAV header does not count as audio.
+            if not (header := _WAV_HEADER.match(data, 0, 4096)):
                 continue
-            byte_rate, chunk, prefix = int.from_bytes(header[1], "little"), prefix[header.end() :], b""
-        if chunk:
-            yield len(chunk) / max(byte_rate, 1)
+            tag, channels, rate, _, _, bits = struct.unpack("<HHIIHH", header[1])
+            pcm, data = _PcmFormat(rate, channels, bits // 8, tag == _WAV_FLOAT), data[header.end() :]
+        if end := len(data) - len(data) % (pcm.channels * pcm.sample_bytes):  # A chunk may end mid-sample.
+            yield pcm.decode(data[:end]), pcm.sample_rate
+            data = data[end:]
 
 
 async def _audio_deltas(response: httpx2.Response) -> AsyncIterator[bytes]:

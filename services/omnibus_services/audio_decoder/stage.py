@@ -10,6 +10,7 @@ from omnibus.errors import invalid_field, validate_fields
 from omnibus.protocol.requests.decoders import MAX_CODES, AudioDecoderRequest
 from omnibus.voice_store import VoiceStore
 from omnibus_services.engine.loading.device import check_finite, guard_device
+from omnibus_services.media.leading_silence import trim_leading_silence
 from omnibus_services.media.postprocess import postprocess
 from omnibus_services.runtime.jobs import Call, Job, Listener, Wait
 from omnibus_services.runtime.scheduler import Scheduler
@@ -70,7 +71,9 @@ class AudioDecoderStage:
         job = guard_device(
             self._decode(list(request.codes), voice, next_input), "Lower the worker's max_jobs."
         )
-        async with aclosing(self._scheduler.run(job, Listener(request.speed))) as frames:
+        async with aclosing(
+            self._scheduler.run(trim_leading_silence(job), Listener(request.speed))
+        ) as frames:
             async for frame in frames:
                 yield frame
 

@@ -20,6 +20,7 @@ from prometheus_client import (
 from omnibus.errors import HTTP_STATUS
 from omnibus.playback import Playback
 from omnibus.protocol.cards import Record
+from omnibus.protocol.frames import Audio
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 REGISTRY = CollectorRegistry()
@@ -37,7 +38,7 @@ def _counter(name: str, description: str, *labels: str) -> Counter:
     return Counter(f"omnibus_{name}", description, (*_LABELS, *labels), registry=REGISTRY)
 
 
-_FIRST_AUDIO = _histogram("first_audio_seconds", "From a request's arrival to its first audio")
+_FIRST_AUDIO = _histogram("first_audio_seconds", "From a request's arrival to its first audible sample")
 _REAL_TIME = _histogram(
     "real_time_factor",
     "Seconds of work for a second of audio",
@@ -80,10 +81,10 @@ class StageMetrics:
         with self._running.track_inprogress():
             yield
 
-    def observe_audio(self, playback: Playback, seconds: float) -> None:
+    def observe_audio(self, playback: Playback, audio: Audio) -> None:
         """Record first audio and playback gaps as they happen, since a stream may last an hour."""
         is_first, gaps = playback.first_audio is None, playback.gaps
-        playback.add_audio(seconds, time.monotonic())
+        playback.add_audio(audio.samples, audio.sample_rate, time.monotonic())
         if is_first and playback.first_audio is not None:
             _FIRST_AUDIO.labels(*self._labels).observe(playback.first_audio)
             self._first_audio_times.append(playback.first_audio)
@@ -111,12 +112,10 @@ class StageMetrics:
             _REAL_TIME.labels(*self._labels).observe(busy_seconds / playback.seconds)
         measurements = {"seconds": seconds}
         if playback.first_audio is not None:
+            measurements["first_audio"] = playback.first_audio
+        if playback.seconds:
             _AUDIO.labels(*self._labels).inc(playback.seconds)
-            measurements |= {
-                "first_audio": playback.first_audio,
-                "audio": playback.seconds,
-                "gaps": playback.gaps,
-            }
+            measurements |= {"audio": playback.seconds, "gaps": playback.gaps}
         self._log(outcome, measurements)
 
     def _log(self, outcome: str, measurements: dict[str, float]) -> None:

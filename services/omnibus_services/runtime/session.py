@@ -211,8 +211,9 @@ class Session:
                 self._busy_seconds += time.monotonic() - resumed_at
                 if isinstance(frame, End):
                     return frame
-                if seconds := frame.seconds if isinstance(frame, Audio) else 0.0:
-                    self._endpoint.metrics.observe_audio(self._playback, seconds)
+                seconds = 0.0
+                if isinstance(frame, Audio) and (seconds := frame.seconds):
+                    self._endpoint.metrics.observe_audio(self._playback, frame)
                     expect_audio(self._playback.seconds)  # Streamed input has no length in advance.
                     self._slot.underrun_at = self._playback.underrun_at or 0.0
                 await self._channel.send(frame)

@@ -1,6 +1,7 @@
 """Defines the interface that every TTS family implements."""
 
 import os
+import re
 from abc import ABC, abstractmethod
 
 from omnibus.errors import format_list, quote_text, unsupported_field
@@ -25,6 +26,7 @@ class TTSAdapter(HasVoices, ABC):
     max_call_seconds: float = MAX_CALL_SECONDS
     headroom: float = HEADROOM_SECONDS
     tags: str = NO_TAGS  # This regex, which has no groups, matches the tags that steer the model.
+    pause_tags: str = NO_TAGS  # This matches those of them that ask for a pause.
 
     def check_task(self, request: SpeechRequest) -> None:
         """Refuse an unsupported task before the voice is looked up, since that would fail less clearly."""
@@ -51,6 +53,14 @@ class TTSAdapter(HasVoices, ABC):
     def is_unconditioned(self, voice: Voice) -> bool:
         """Return whether the model would sample a new voice for each segment."""
         return False
+
+    def leading_tags(self, text: str) -> str:
+        """Return the tags that stand before the first word."""
+        leading = re.match(rf"(?:\s*(?:{self.tags}))*", text)
+        return leading[0] if leading else ""
+
+    def starts_with_pause(self, text: str) -> bool:
+        return bool(re.search(self.pause_tags, self.leading_tags(text)))
 
     def script(
         self, request: SpeechRequest, voice: Voice, text: str, next_input: NextInput | None = None

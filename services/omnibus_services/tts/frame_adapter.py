@@ -101,8 +101,7 @@ class FrameAdapter(TTSAdapter):
 
     def _carry_over_tags(self, previous: str, segment: str) -> str:
         """Return the lasting tags that `segment` must repeat, since each is a prompt of its own."""
-        leading = re.match(rf"(?:\s*(?:{self.tags}))*", segment)
-        kinds = (kind for kind in self.lasting_tags if not (leading and re.search(kind, leading[0])))
+        kinds = (kind for kind in self.lasting_tags if not re.search(kind, self.leading_tags(segment)))
         return "".join(tag for kind in kinds for tag in re.findall(kind, previous)[-1:])
 
     def prepare_utterance(

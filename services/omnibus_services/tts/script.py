@@ -8,6 +8,8 @@ from omnibus_services.text.stream import TextStream
 
 
 class Script(TextStream):
+    first_sentence = ""  # This is set when the job takes it.
+
     def next_sentence(self) -> Generator[Wait, Input, str | None]:
         """Return the next sentence, or None at the end. Use it with `yield from` in a job."""
         while not (sentence := self._ready_sentence()):
@@ -17,6 +19,7 @@ class Script(TextStream):
                 self._append((yield Wait(self._next_input)))
             else:
                 break
+        self.first_sentence = self.first_sentence or sentence or ""
         return sentence
 
     def next_segment(self, size: int) -> Generator[Wait, Input, str | None]:

@@ -8,6 +8,7 @@ from omnibus.client import Client
 from omnibus.errors import invalid_field, validate_fields
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus.voice_store import VoiceStore
+from omnibus_services.media.leading_silence import trim_leading_silence
 from omnibus_services.media.postprocess import postprocess
 from omnibus_services.runtime.jobs import Listener
 from omnibus_services.runtime.scheduler import Scheduler
@@ -52,7 +53,10 @@ class SpeechStage:
         if self._reference_cache:
             voice = await self._reference_cache.encode(request, voice)
         listener = Listener(request.speed)
-        job = self._adapter.speak(request, voice, script, listener)
+        job = trim_leading_silence(
+            self._adapter.speak(request, voice, script, listener),
+            lambda: self._adapter.starts_with_pause(script.first_sentence),
+        )
         async with aclosing(self._scheduler.run(job, listener)) as frames:
             async for frame in frames:
                 yield frame

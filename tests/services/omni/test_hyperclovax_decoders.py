@@ -12,11 +12,14 @@ import torch
 
 from omnibus import Audio, OmnibusError, Progress
 from omnibus.errors import SetupError
+from omnibus.playback import first_audible
 from omnibus.protocol.frames import Input
+from omnibus_services.media.leading_silence import LEAD_IN_SECONDS
 from omnibus_services.omni.hyperclovax import audio_decoder
 from omnibus_services.omni.hyperclovax.aspect_ratios import SIZES
 from omnibus_services.omni.hyperclovax.files import FIXED_VOICES
 from omnibus_services.runtime import scheduler
+from omnibus_services.runtime.jobs import Call
 from omnibus_services.spec import ModelSpec
 from omnibus_services.voices.voice import Voice
 from tests.support.checkpoints.hyperclovax import decoders
@@ -47,6 +50,19 @@ def watch_batches(monkeypatch, owner, name, position):
 
     monkeypatch.setattr(owner, name, watched)
     return sizes
+
+
+async def test_the_audio_decoder_moves_leading_silence_to_the_end(load, monkeypatch):
+    stage, request = load("audio-decoder"), {"codes": UNITS}
+    whole, real = await synthesize(stage, request), model_of(stage).chunk_call
+
+    def silent_at_first(voice, units, start, stop):
+        return real(voice, units, start, stop) if start else Call(np.zeros_like, whole.chunks[0])
+
+    monkeypatch.setattr(model_of(stage), "chunk_call", silent_at_first)
+    speech = await synthesize(stage, request)
+    assert first_audible(speech.chunks[0]) == round(LEAD_IN_SECONDS * model_of(stage).sample_rate)
+    assert len(speech.samples) == len(whole.samples)
 
 
 @pytest.mark.parametrize("name", ["usual", "other"])

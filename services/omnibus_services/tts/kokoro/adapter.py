@@ -32,8 +32,9 @@ SAMPLES_PER_FRAME = 600
 # Where the text is split changes the audio, so the splits depend on the text alone, never on load. Playback
 # has no gaps on a machine whose real-time factor is at most this.
 REAL_TIME_FACTOR = 0.85
-MAX_PIECE = 300  # This and the next are in phonemes.
+MAX_PIECE = 300  # This and the next two are in phonemes.
 MIN_TAIL = 14
+LEADING_SILENCE = 6  # The stage trims up to 0.4 s from the first piece, which then fills less of the buffer.
 
 
 class KokoroAdapter(TTSAdapter):
@@ -83,6 +84,7 @@ class KokoroAdapter(TTSAdapter):
                 while phonemes:
                     piece = _next_piece(phonemes, self._piece_limit(buffered))
                     buffered = max(buffered - REAL_TIME_FACTOR * len(piece), 0) + len(piece)
+                    buffered -= 0 if tokens else LEADING_SILENCE
                     phonemes = phonemes[len(piece) :].lstrip()
                     samples = yield Call(
                         synthesize, piece.strip(), abort=partial(setattr, run_options, "terminate", True)

@@ -38,7 +38,7 @@ _TEMPLATE = (
 class MossTTS(CloningAdapter):
     default_params: SpeechSamplingParams = SpeechSamplingParams(temperature=1.7, top_k=25, top_p=0.8)
     needs_transcript = False
-    tags = r"\[pause [\d.]+s\]"
+    tags = pause_tags = r"\[pause [\d.]+s\]"
 
     def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
         self._config = config = json.loads((folder / "config.json").read_bytes())

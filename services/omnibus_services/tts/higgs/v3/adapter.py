@@ -30,6 +30,7 @@ class HiggsV3(HiggsAdapter):
     default_params = ExtraParams(temperature=1, top_k=50, top_p=0.95, ras_win_max_num_repeat=0)
     needs_transcript = False
     tags = _STEERING_TAGS
+    pause_tags = r"<\|prosody:\w*pause\|>"
     lasting_tags = tuple(
         rf"<\|{kind}\w+\|>"
         for kind in ("emotion:", "style:", "prosody:speed", "prosody:pitch", "prosody:expressive")

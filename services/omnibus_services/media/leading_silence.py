@@ -1,0 +1,80 @@
+"""Moves the silence at the start of a job's speech to its end, so that the first audio is audible.
+
+The speech keeps its length. So a client that sends each sentence as a request still hears the pauses.
+"""
+
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from omnibus.playback import first_audible
+from omnibus.protocol.frames import Audio, End
+from omnibus_services.runtime.jobs import Job
+
+# This much is kept before the first audible sample, so the speech starts below the level, with no click.
+LEAD_IN_SECONDS = 0.005
+# Speech that is still inaudible after this long may be a quiet voice, so it is sent as it is.
+MAX_SILENCE_SECONDS = 2.0
+
+
+class _Trimmer:
+    """Holds audio back until it is audible. The output does not depend on how the input is chunked."""
+
+    def __init__(self, keeps_silence: Callable[[], bool]) -> None:
+        self._keeps_silence = keeps_silence
+        self._has_started = False
+        self._held: list[Audio] = []  # Once the speech has started, this is the silence for its end.
+        self._held_samples = 0
+
+    def process(self, audio: Audio) -> Audio | None:
+        if self._has_started:
+            return audio
+        rate, offset = audio.sample_rate, self._held_samples
+        self._held.append(audio)
+        self._held_samples += len(audio.samples)
+        limit = 0 if self._keeps_silence() else round(MAX_SILENCE_SECONDS * rate)
+        if (index := first_audible(audio.samples[: limit - offset])) is not None:
+            return self._start_at(max(offset + index - round(LEAD_IN_SECONDS * rate), 0))
+        return self._start_at(0) if self._held_samples >= limit else None
+
+    def finish(self) -> Audio | None:
+        """Return the silence that was trimmed, or all of a stream that never became audible."""
+        return self._join_held() if self._held_samples else None
+
+    def _start_at(self, start: int) -> Audio:
+        audio = self._join_held()
+        silence = Audio(samples=np.zeros(start, np.float32), sample_rate=audio.sample_rate)
+        self._has_started, self._held, self._held_samples = True, [silence], start
+        return Audio(samples=audio.samples[start:], sample_rate=audio.sample_rate)
+
+    def _join_held(self) -> Audio:
+        samples = np.concatenate([audio.samples for audio in self._held])
+        return Audio(samples=samples, sample_rate=self._held[0].sample_rate)
+
+
+def trim_leading_silence(job: Job, keeps_silence: Callable[[], bool] = lambda: False) -> Job:
+    """Wrap a job of mono speech. Until it is audible the scheduler sees no audio, and treats it as new.
+
+    `keeps_silence` is asked once there is audio, since a text that asks for a pause may arrive late.
+    """
+    trimmer, resume = _Trimmer(keeps_silence), job.send
+    value: Any = None
+    with closing(job):
+        while True:
+            try:
+                item = resume(value)
+            except StopIteration:
+                return
+            resume, value = job.send, None
+            if isinstance(item, Audio):
+                if audio := trimmer.process(item):
+                    yield audio
+                continue
+            if isinstance(item, End) and (audio := trimmer.finish()):
+                yield audio
+            try:
+                value = yield item
+            except Exception as error:  # The scheduler raises a call's failure in its job.
+                resume, value = job.throw, error
