@@ -24,14 +24,14 @@ x-cpu-worker: &cpu-worker
   <<: *worker
   build: {context: ., dockerfile: deploy/Dockerfile, target: worker-cpu}
 
-# Compose would give every replica the same GPU. So each replica sees all GPUs, and locks one for itself.
+# Compose would give every replica the same GPU. So each worker sees all GPUs, and they divide them by size.
 x-gpu-worker: &gpu-worker
   <<: *worker
   build: {context: ., dockerfile: deploy/Dockerfile, target: worker-cuda}
   environment:
     <<: *environment
     OMNIBUS_GPU_LOCKS: /home/omnibus/gpus
-  volumes: [models:/home/omnibus/.cache/huggingface, gpus:/home/omnibus/gpus]
+  volumes: [models:/home/omnibus/.cache/huggingface, gpus:/home/omnibus/gpus, triton:/home/omnibus/.triton]
   deploy:
     resources:
       reservations:
@@ -172,3 +172,4 @@ volumes:
   nats:
   models:
   gpus:
+  triton: # Kernels are compiled once, and not at every start.

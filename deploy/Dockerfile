@@ -25,7 +25,7 @@ RUN useradd --create-home --uid 10001 omnibus
 USER 10001
 WORKDIR /home/omnibus
 # A new volume takes its owner from the folder that it is mounted on.
-RUN mkdir -p .cache/huggingface gpus
+RUN mkdir -p .cache/huggingface .triton gpus
 ENTRYPOINT ["omnibus"]
 
 FROM runtime AS worker-runtime
@@ -37,10 +37,17 @@ FROM worker-runtime AS worker
 COPY --from=packages /opt/omnibus /opt/omnibus
 
 FROM worker-runtime AS worker-cpu
+# A worker would otherwise stop at a GPU that this build of torch cannot use.
+ENV CUDA_VISIBLE_DEVICES=-1
 COPY --from=packages-cpu /opt/omnibus /opt/omnibus
 
 FROM worker-runtime AS worker-cuda
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# Triton compiles a launcher in C for each kernel. Python's headers come with the base image.
+USER root
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
+USER 10001
+RUN echo '#include <Python.h>' | gcc -fsyntax-only -x c $(python3-config --includes) -
 COPY --from=packages-cuda /opt/omnibus /opt/omnibus
 
 FROM runtime AS gateway

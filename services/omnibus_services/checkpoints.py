@@ -2,8 +2,11 @@
 
 import glob
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
+
+from safetensors import safe_open
 
 from omnibus_services.hub import Checkpoint, hub_file
 from omnibus_services.spec import explain_load_errors
@@ -91,6 +94,15 @@ def pipeline_folder(source: str, variant: str | None) -> Path:
 def weight_files(folder: Path) -> list[Path]:
     single, index = (folder / name for name in _WEIGHTS)
     return [single] if single.exists() or not index.exists() else [folder / name for name in _shards(index)]
+
+
+def loaded_bytes(file: Path, itemsize: int) -> int:
+    """Estimate a file's size in memory. Only safetensors can be counted without being read."""
+    if file.suffix != ".safetensors":
+        return file.stat().st_size
+    with explain_load_errors(file, "weights"), safe_open(file, "numpy") as tensors:
+        names = tensors.keys()
+        return itemsize * sum(math.prod(tensors.get_slice(name).get_shape()) for name in names)
 
 
 def has_files(folder: Path, *patterns: str) -> bool:

@@ -8,6 +8,7 @@ import shutil
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
@@ -23,11 +24,24 @@ _WILL_NOT_FIT = "Not enough free disk space"  # The hub's client warns of this, 
 # These are matched as text, because the Xet client's errors have no errno.
 _DISK_FULL = (_WILL_NOT_FIT, os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
 
+_fetched_files: ContextVar[set[Path]] = ContextVar("fetched_files")
+
 log = logging.getLogger(__name__)
 
 
 class NoSuchFileError(SetupError):
     """The repository exists, but the file does not."""
+
+
+@contextmanager
+def record_fetched_files() -> Iterator[set[Path]]:
+    """Collect the files that `Checkpoint.fetch` is asked for. A folder may hold others that nothing loads."""
+    files: set[Path] = set()
+    token = _fetched_files.set(files)
+    try:
+        yield files
+    finally:
+        _fetched_files.reset(token)
 
 
 def cached_file(repository: str, filename: str) -> Path | None:
@@ -95,6 +109,7 @@ class Checkpoint:
 
     def fetch(self, names: Sequence[str]) -> Path:
         """Download those of the files that are missing or damaged, and return the checkpoint's folder."""
+        _fetched_files.get(set()).update(self.folder / name for name in names)
         if not (repository := self._repository):
             return self.folder
         if missing := [name for name in names if not (self.folder / name).is_file()]:

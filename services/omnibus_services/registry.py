@@ -12,6 +12,7 @@ import re
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -21,8 +22,8 @@ from pydantic import BaseModel
 
 from omnibus import Client
 from omnibus.errors import SetupError, format_list
-from omnibus_services.checkpoints import PIPELINE_INDEX
-from omnibus_services.hub import NoSuchFileError, cached_file, hub_file
+from omnibus_services.checkpoints import PIPELINE_INDEX, loaded_bytes
+from omnibus_services.hub import NoSuchFileError, cached_file, hub_file, record_fetched_files
 from omnibus_services.runtime.service import Service
 from omnibus_services.spec import ModelSpec, explain_load_errors
 
@@ -68,6 +69,13 @@ class Family:
         with explain_load_errors(spec.source, f"a model of the {self.name} family"):
             importlib.import_module(f"{self.package}.files").fetch(spec)
 
+    def weight_bytes(self, spec: ModelSpec) -> int:
+        """Fetch the model, and estimate what its weights take on a GPU, without loading them."""
+        with record_fetched_files() as files:
+            self.fetch(spec)
+        itemsize = 4 if spec.dtype in ("float32", "float") else 2
+        return sum(loaded_bytes(file, itemsize) for file in files)
+
     def load(self, spec: ModelSpec, client: Client) -> Service:
         (service,) = self.services(spec, client)
         return service
@@ -82,11 +90,11 @@ class Family:
         stage = (spec.stage or self.stages[0]).replace("-", "_")
         with explain_load_errors(spec.source, f"a model of the {self.name} family"):
             module = importlib.import_module(f"{self.package}.{stage if spec.stage else 'adapter'}")
+            context = copy_context()  # It takes the model's device to the threads that the stage starts.
             with ThreadPoolExecutor(1) as thread:
-                adapter = thread.submit(module.load, spec).result()
-            created = importlib.import_module(f"omnibus_services.{stage}.stage").create_service(
-                adapter, client
-            )
+                adapter = thread.submit(context.run, module.load, spec).result()
+            create_service = importlib.import_module(f"omnibus_services.{stage}.stage").create_service
+            created = context.run(create_service, adapter, client)
         services: list[Service] = created if isinstance(created, list) else [created]
         for service in services if spec.stage else ():
             # This lets any caller tell when a stage is missing.

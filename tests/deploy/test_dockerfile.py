@@ -13,3 +13,7 @@ def test_an_image_has_its_extras_a_health_check_and_no_root(target, extras):
     assert (made["extras"], made["USER"], made["ENTRYPOINT"]) == (extras, "10001", ["omnibus"])
     assert made["HEALTHCHECK"]
     assert f" {target}" in (ROOT / ".github" / "workflows" / "images.yml").read_text()
+
+
+def test_the_cuda_image_has_what_triton_compiles_with():
+    assert {"gcc", "libc6-dev"} <= set(image("worker-cuda")["apt"])

@@ -1,18 +1,55 @@
 import pytest
+import torch
+from safetensors.torch import save_file
 
-from omnibus_deploy.supervisor.gpus import assign_gpus
+from omnibus_deploy.supervisor.gpus import Demand, divide_gpus
+from omnibus_services.registry import family_by_name
+from omnibus_services.spec import ModelSpec
+from tests.support.hyperclovax import build_checkpoint
+
+
+def divide(models, cards, pinned=()):
+    """Sizes are in GB. The first models are on the cards that `pinned` numbers."""
+    gpus = {number: size * 10**9 for number, size in enumerate(cards)}
+    choices = [{number: gpus[number]} for number in pinned] + [gpus] * len(models)
+    places = divide_gpus({n: Demand(size * 1e9, choices[n]) for n, size in enumerate(models)})
+    return [places[n] for n in range(len(models))]
 
 
 @pytest.mark.parametrize(
-    ("devices", "gigabytes", "expected"),
+    ("models", "cards", "pinned", "expected"),
     [
-        ([None, None], [], [None, None]),
-        ([None, None], [16, 80], ["cuda:1", "cuda:0"]),
-        (["cuda:0", None, "cpu"], [80, 16], [None, "cuda:1", None]),
-        ([None] * 5, [24, 80], ["cuda:1", "cuda:0", "cuda:1", "cuda:1", "cuda:1"]),
-        ([None] * 3, [24, 24], ["cuda:0", "cuda:1", "cuda:0"]),
+        pytest.param([1, 16], [24, 80], [], [0, 1], id="the largest model gets the largest card"),
+        pytest.param([16, 1], [24, 80], [], [1, 0], id="in either order"),
+        pytest.param([1, 16], [24, 80], [1], [1, 0], id="a free card comes first"),
+        pytest.param([16, 16], [8, 80], [], [1, 1], id="unless it is too small"),
+        pytest.param([1, 12, 20], [24, 24], [], [1, 1, 0], id="the smaller models share"),
+        pytest.param([4] * 5, [24, 80], [], [1, 0, 1, 1, 1], id="replicas share by memory"),
     ],
 )
-def test_each_worker_gets_a_gpu_of_its_own_and_then_they_share_by_memory(devices, gigabytes, expected):
-    chosen = assign_gpus(dict(enumerate(devices)), gigabytes)
-    assert [chosen.get(worker) for worker in range(len(devices))] == expected
+def test_each_worker_gets_a_gpu_by_its_size(models, cards, pinned, expected):
+    assert [gpu for gpu, _ in divide(models, cards, pinned)] == expected
+
+
+def test_shares_hold_each_model_and_add_up_to_the_card():
+    assert divide([16], [24]) == divide([30], [24]) == [(0, 1)]
+    shares = [share for _, share in divide([16, 3, 0.1], [24])]
+    assert sum(shares) == pytest.approx(1, abs=1e-3)
+    assert all(24 * share > size + 1.4 for share, size in zip(shares, [16, 3, 0.1], strict=True))
+
+
+def test_a_models_size_is_that_of_the_files_that_it_loads_in_its_dtype(tmp_path):
+    for name in ("config.json", "tokenizer_config.json", "tokenizer.json"):
+        (tmp_path / name).touch()
+    for name in ("model", "unused"):
+        save_file({"weight": torch.zeros(1000, 3)}, tmp_path / f"{name}.safetensors")
+    family = family_by_name("smollm2")
+    assert family.weight_bytes(ModelSpec("m", str(tmp_path))) == 6000
+    assert family.weight_bytes(ModelSpec("m", str(tmp_path), dtype="float32")) == 12_000
+
+
+def test_each_stage_of_a_model_has_a_size_of_its_own():
+    family, folder = family_by_name("hyperclovax"), build_checkpoint("usual")
+    sizes = [family.weight_bytes(ModelSpec("m", str(folder), stage=stage)) for stage in family.stages[:3]]
+    assert len(set(sizes)) == 3
+    assert sizes[2] == sum(file.stat().st_size for file in folder.glob("decoder/audio/*.mar"))

@@ -23,6 +23,7 @@ def image(target):
     return {
         "extras": re.findall(r'pip install "/src(.*)"', packages)[-1],
         "sources": [name for line in re.findall(r"^COPY (.*) /src", packages, re.M) for name in line.split()],
+        "apt": [name for line in re.findall(r"apt-get install ([^&]*)", lines) for name in line.split()],
         "folders": re.search(r"mkdir -p (.*)", lines)[1].split(),
         "ENV": dict(re.findall(r"^ENV (\w+)=(\S+)", lines, re.M)),
         "USER": re.findall(r"^USER (.*)", lines, re.M)[-1],

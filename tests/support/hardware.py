@@ -1,15 +1,29 @@
 """Marks for tests that need a GPU or a checkpoint that not every machine has."""
 
+from contextlib import contextmanager
 from functools import reduce
 
 import pytest
 import torch
 from huggingface_hub import try_to_load_from_cache
 
+from tests.support.pretend_cuda import pretend_cuda
+
 _skip_without_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 each_device = pytest.mark.parametrize(
     "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, _skip_without_gpu])]
 )
+each_gpu = pytest.mark.parametrize(
+    "gpu", ["pretend", pytest.param("real", marks=[pytest.mark.gpu, _skip_without_gpu])]
+)
+
+
+@contextmanager
+def open_gpu(gpu):
+    """Yield a device's name, for a test that has `each_gpu`."""
+    exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)  # TF32 would not match a CPU.
+    with pretend_cuda() if gpu == "pretend" else exact:
+        yield "cuda"
 
 
 def needs_gpu(test):

@@ -2,6 +2,7 @@
 
 import gc
 import signal
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -16,7 +17,7 @@ from omnibus_deploy import logs
 from omnibus_deploy.cli import flags
 from omnibus_deploy.cli.server_common import SOURCE_HELP, apply_worker_flags
 from omnibus_deploy.stack.config import VOICES, Stack
-from omnibus_deploy.supervisor.gpus import lock_gpu
+from omnibus_deploy.supervisor.gpu_locks import claim_gpu
 from omnibus_services.pipeline.stage import PipelineStage
 from omnibus_services.runtime.worker import Worker
 
@@ -33,8 +34,11 @@ def worker(
     ] = None,
     gpu_locks: Annotated[
         Path | None,
-        flags.flag("gpu-locks", "A folder, through which the workers that share it each take another GPU."),
+        flags.flag("gpu-locks", "A folder, through which the workers that share it divide the GPUs."),
     ] = None,
+    gpu_share: Annotated[
+        float, flags.flag("gpu-share", "The part of its GPU's memory that it plans for.", min=0, max=1)
+    ] = 1.0,
     store_dir: Annotated[
         Path | None,
         flags.flag(
@@ -85,9 +89,8 @@ def worker(
         raise SetupError(
             f"{name} needs a worker for each of its stages. Give --stage: {format_list(family.stages)}."
         )
-    if gpu_locks and not spec.device:
-        lock_gpu(gpu_locks)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Otherwise Ctrl-C would wait for the loader thread.
+    spec = claim_gpu(gpu_locks, family, spec) if gpu_locks else replace(spec, gpu_share=gpu_share)
     services = [(name, service) for service in family.services(spec, client)]
     # A later garbage collection over all the libraries' objects would pause every stream for 0.3 s.
     gc.collect()

@@ -20,7 +20,7 @@ from omnibus.protocol.wire import DRAIN_SECONDS
 from omnibus.transport.ports import listen
 from omnibus_deploy.logs import LogFormat, LogLevel
 from omnibus_deploy.stack.config import VOICES, Stack, worker_label
-from omnibus_deploy.supervisor.gpus import assign_gpus, probe_gpu_memory
+from omnibus_deploy.supervisor.gpus import place_workers
 from omnibus_deploy.supervisor.nats_server import find_nats_server, read_version
 from omnibus_deploy.supervisor.process import Child, Supervisor
 from omnibus_deploy.supervisor.stuck_store import restart_when_stuck
@@ -142,21 +142,15 @@ def _build_commands(
     workers = {"voices service": [*omnibus, "worker", VOICES]}
     if not config.nats_url:
         workers["voices service"] += ["--store-dir", str(config.data_dir)]
-    gpu_workers = {
-        label: spec.device
-        for label, (family, spec) in models.items()
-        if family.torch and spec.stage != "pipeline"
-    }
-    assigned = assign_gpus(gpu_workers, probe_gpu_memory()) if None in gpu_workers.values() else {}
-    for label, (_, spec) in models.items():
-        device = spec.device or assigned.get(label)
+    for label, spec in place_workers(models).items():
         tier = pipelines if spec.stage == "pipeline" else workers
         tier[label] = [
             *omnibus,
             "worker",
             spec.name,
             *stack_flag,
-            *(["--device", device] if device else []),
+            *(["--device", spec.device] if spec.device else []),
+            *(["--gpu-share", str(spec.gpu_share)] if spec.gpu_share < 1 else []),
             *(["--stage", spec.stage] if spec.stage else []),
         ]
     for name, entry in stack.pipelines.items():

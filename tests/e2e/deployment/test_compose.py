@@ -91,6 +91,7 @@ def test_a_stack_has_a_service_for_each_worker_in_an_image_that_can_run_it(stack
         assert (service["restart"], service["logging"]) == ("unless-stopped", {"driver": "local"})
         if build == "worker-cuda":
             assert service["environment"]["OMNIBUS_GPU_LOCKS"] == volumes["gpus"]
+            assert volumes["triton"] == "/home/omnibus/.triton"
             assert service["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
 
 

@@ -1,13 +1,13 @@
-"""Capture and replay, with emulated graphs on a CPU and with real ones on a GPU."""
+"""Capture and replay, on a pretend GPU and on a real one."""
 
-from contextlib import nullcontext
+import gc
 
 import pytest
 import torch
 
-from omnibus_services.engine.runner.cuda_graph import CudaGraphRunner, doubling_buckets
-from tests.support.cuda_graphs import emulate_cuda_graphs
-from tests.support.hardware import each_device
+from omnibus_services.engine.runner.cuda_graph import CudaGraphRunner, batch_buckets, doubling_buckets
+from tests.support.hardware import each_gpu, open_gpu
+from tests.support.pretend_cuda import pretend_cuda
 
 PADDING_SLOT = 8
 
@@ -30,12 +30,12 @@ class Accumulator:
 
 
 @pytest.fixture
-def model(device, monkeypatch):
-    with emulate_cuda_graphs(monkeypatch) if device == "cpu" else nullcontext():
-        return Accumulator(device)
+def model(gpu):
+    with open_gpu(gpu) as device:
+        yield Accumulator(device)
 
 
-@each_device
+@each_gpu
 def test_a_replay_reads_new_inputs_and_runs_no_python(model):
     assert model.python_calls == [8, 8, 4, 4, 1, 1]  # Each bucket has a warm-up and a capture.
     model.python_calls.clear()
@@ -44,14 +44,14 @@ def test_a_replay_reads_new_inputs_and_runs_no_python(model):
     assert model.python_calls == []
 
 
-@each_device
+@each_gpu
 def test_rows_from_a_larger_batch_are_not_replayed_as_padding(model):
     model.add([0, 1, 2, 3], 1)
     model.add([0, 1], 10)
     assert model.sums[:4].tolist() == [11, 11, 1, 1]
 
 
-@each_device
+@each_gpu
 @pytest.mark.parametrize(("rows", "bucket"), [(1, 1), (2, 4), (4, 4), (5, 8), (8, 8)])
 def test_a_batch_replays_the_smallest_bucket_that_holds_it(model, rows, bucket):
     before = model.sums[PADDING_SLOT].item()
@@ -59,24 +59,50 @@ def test_a_batch_replays_the_smallest_bucket_that_holds_it(model, rows, bucket):
     assert model.sums[PADDING_SLOT].item() - before == bucket - rows
 
 
-@each_device
+@each_gpu
 def test_a_result_survives_the_next_replay(model):
     first = model.add([0, 1], 1)
     model.add([2, 3], 7)
     assert first.tolist() == [1, 1]
 
 
-def test_runners_can_share_one_memory_pool(monkeypatch):
-    with emulate_cuda_graphs(monkeypatch) as graphs:
-        pool = Accumulator("cpu").runner.pool
-        Accumulator("cpu", pool)
+def test_runners_can_share_one_memory_pool():
+    with pretend_cuda() as machine:
+        pool = Accumulator("cuda").runner.pool
+        Accumulator("cuda", pool)
     assert pool is not None
-    assert [graph.pool for graph in graphs] == [pool] * 6
+    assert machine.pools == [pool] * 6
 
 
-def test_the_emulation_refuses_a_step_that_reads_from_the_device(monkeypatch):
-    with emulate_cuda_graphs(monkeypatch), pytest.raises(RuntimeError, match="cannot be captured"):
-        CudaGraphRunner(lambda values: values * values.sum().item(), [torch.ones(1)], [1])
+def test_one_process_can_capture_on_two_gpus():
+    with pretend_cuda():
+        for gpu in (0, 1):
+            torch.cuda.set_device(gpu)
+            assert Accumulator("cuda").add([0], 3).tolist() == [3]
+
+
+@each_gpu
+def test_an_earlier_models_graphs_are_not_collected_during_a_capture(gpu):
+    def step(values):
+        if torch.cuda.is_current_stream_capturing():
+            earlier.clear()  # The model refers to itself, so only the collector can free it.
+            cycles = [[] for _ in range(200_000)]  # These make the collector run.
+            return values + len(cycles)
+        return values
+
+    with open_gpu(gpu) as device:
+        gc.collect()
+        earlier = [Accumulator(device)]
+        runner = CudaGraphRunner(step, [torch.zeros(1, device=device)], [1])
+        assert runner(torch.ones(1)).tolist() == [200_001]
+    assert gc.isenabled()
+
+
+def test_batch_buckets_have_a_size_between_the_powers_of_two():
+    assert batch_buckets(64) == [1, 2, 4, 8, 12, 16, 24, 32, 48, 64]
+    assert batch_buckets(20) == [1, 2, 4, 8, 12, 16, 20]
+    assert batch_buckets(12) == [1, 2, 4, 8, 12]
+    assert batch_buckets(1) == [1]
 
 
 def test_buckets_double_and_end_at_the_limit():

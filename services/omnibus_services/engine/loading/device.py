@@ -1,9 +1,11 @@
 """Chooses a model's device and dtype, and turns device failures into errors."""
 
+import json
 import logging
 import os
 import secrets
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,9 @@ import torch
 from numpy.typing import NDArray
 
 from omnibus.errors import OmnibusError, SetupError, format_list
+from omnibus_services.engine.kernels.selection import select_kernels
+from omnibus_services.engine.loading.nvidia import driver_version
+from omnibus_services.runtime.device_threads import select_device
 from omnibus_services.runtime.jobs import Job
 from omnibus_services.spec import ModelSpec, is_out_of_memory
 
@@ -27,6 +32,7 @@ class Placement:
     graphs: bool  # If true, steps are padded to buckets and replayed as CUDA graphs.
     packed: bool = False  # If true, linear layers keep their weights packed as float16.
     kernels: frozenset[str] = frozenset()  # These run in Triton, and the others as their torch references.
+    gpu_share: float = 1.0  # The rest of the GPU's memory is meant for other workers.
 
     @property
     def can_sync(self) -> bool:
@@ -43,23 +49,53 @@ class Placement:
 
 
 def choose_placement(spec: ModelSpec, gpu_dtype: torch.dtype) -> Placement:
-    """The default is a GPU in `gpu_dtype` if there is one, and otherwise the CPU in float32."""
-    name = spec.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        device = torch.zeros(1, device=name).device
-    except (AssertionError, ImportError, RuntimeError) as error:
-        cause = str(error).partition("\n")[0].partition(". ")[0]
-        raise SetupError(f"{spec.name} cannot run on {name!r} ({cause}). Choose another --device.") from None
+    """The default is a GPU in `gpu_dtype` if the machine has one, and otherwise the CPU in float32."""
+    device = open_device(spec)
     dtypes = _DTYPES | {"auto": torch.float32 if device.type == "cpu" else gpu_dtype}
     if (dtype := dtypes.get(spec.dtype or "auto")) is None:
         raise SetupError(f"{spec.name} cannot run in {spec.dtype!r}. The dtypes: {format_list(dtypes)}.")
     on_cuda = device.type == "cuda"
-    if on_cuda:
-        torch.cuda.set_device(device)
-        torch.cuda.set_per_process_memory_fraction(spec.gpu_memory_utilization or 1.0, device)
+    card = f" ({torch.cuda.get_device_name(device)}, {spec.gpu_share:.0%} of its memory)" if on_cuda else ""
+    log.info("Loading %s on %s%s in %s.", spec.name, device, card, str(dtype).removeprefix("torch."))
     can_pack = device.type == "cpu" and "fbgemm" in torch.backends.quantized.supported_engines
     packed = can_pack and spec.dtype in (None, "auto")
-    return Placement(device, dtype, graphs=on_cuda and not spec.enforce_eager, packed=packed)
+    graphs = on_cuda and not spec.enforce_eager
+    placement = Placement(device, dtype, graphs, packed, gpu_share=spec.gpu_share)
+    if on_cuda:
+        placement = select_kernels(placement)
+        kernels = ", ".join(sorted(placement.kernels)) or "none"
+        log.info("Triton kernels: %s. CUDA graphs: %s.", kernels, "on" if placement.graphs else "off")
+    return placement
+
+
+def open_device(spec: ModelSpec) -> torch.device:
+    """Set the device up for this thread and the model's own. An unusable GPU never gives way to the CPU."""
+    name = spec.device or ("cuda" if torch.cuda.is_available() or driver_version() else "cpu")
+    try:
+        # A GPU that this build of torch has no code for fails only when a kernel is launched.
+        device = (torch.ones(1, device=name) + 1).device
+    except (AssertionError, ImportError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0].partition(". ")[0]
+        raise SetupError(f"{spec.name} cannot run on {name!r} ({cause}). {_advice(name)}") from None
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        select_device.set(partial(torch.cuda.set_device, device))
+        torch.cuda.set_per_process_memory_fraction(spec.gpu_memory_utilization or 1.0, device)
+        # cuDNN's attention builds a plan for each new shape, which would stall every stream.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    return device
+
+
+def _advice(device: str) -> str:
+    if not (device.startswith("cuda") and (driver := driver_version())):
+        return "Choose another --device."
+    build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return (
+        f"torch {torch.__version__} is built {build}, and NVIDIA's driver is {driver}. "
+        + (f"CUDA_VISIBLE_DEVICES is {visible}. " if visible else "")
+        + "See GPUs in docs/configuration.md, or choose another --device, such as cpu."
+    )
 
 
 def make_generator(seed: int | None) -> torch.Generator:
@@ -95,5 +131,6 @@ def overflow_error(advice: str) -> OmnibusError:
     return OmnibusError("internal", f"The model's numbers overflowed. {advice}")
 
 
-if __name__ == "__main__":  # `omnibus serve` runs this, to keep torch out of its own process.
-    print(*(torch.cuda.get_device_properties(gpu).total_memory for gpu in range(torch.cuda.device_count())))
+if __name__ == "__main__":  # The supervisor runs this, to keep torch out of its own process.
+    cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    print(json.dumps({str(card.uuid): card.total_memory for card in cards}))

@@ -1,7 +1,10 @@
 """Captures a step as a CUDA graph and replays it, which saves launching each kernel from Python."""
 
+import gc
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -27,11 +30,19 @@ class CudaGraphRunner:
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         if padding[0].is_cuda:
             self.pool = pool or torch.cuda.graph_pool_handle()
+            self._capture(_capture_stream(padding[0].device))
+
+    def _capture(self, stream: torch.cuda.Stream) -> None:
+        stream.wait_stream(torch.cuda.current_stream(stream.device))
+        with torch.cuda.stream(stream), _collection_paused():
             for size in reversed(self._buckets):  # The smaller graphs reuse the memory of the largest.
-                self._run_padded(size)  # Libraries initialise on first use, which cannot be captured.
+                # Libraries initialise on their first use of a stream, which cannot be captured.
+                self._run_padded(size)
                 graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graph, pool=self.pool):
+                # In the default mode, a call to CUDA from any other thread would void the capture.
+                with torch.cuda.graph(graph, self.pool, stream, capture_error_mode="thread_local"):
                     self._graphs[size] = graph, self._run_padded(size)
+        torch.cuda.current_stream(stream.device).wait_stream(stream)
 
     @torch.inference_mode()
     def __call__(self, *inputs: Tensor) -> Tensor:
@@ -49,6 +60,30 @@ class CudaGraphRunner:
 
     def _run_padded(self, size: int) -> Tensor:
         return self._run(*(buffer[:size] for buffer in self._inputs))
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """Graphs share memory only if they share a stream. torch's own stays on the first GPU that captured."""
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
+@contextmanager
+def _collection_paused() -> Iterator[None]:
+    """The collector may free an earlier model's graph, and doing so during a capture voids it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def batch_buckets(last: int) -> list[int]:
+    """Return 1, 2, 4, 8, 12, 16, 24, 32, 48 and so on, so that under a third of any batch is padding."""
+    powers = doubling_buckets(1, last)
+    return sorted({*powers, *(size * 3 // 2 for size in powers if 8 <= size < last * 2 / 3)})
 
 
 def doubling_buckets(first: int, last: int) -> list[int]:

@@ -2,14 +2,13 @@
 
 from pathlib import Path
 
-from omnibus.errors import SetupError
-from omnibus_services.checkpoints import checkpoint_file, checkpoint_files, checkpoint_folder
+from omnibus_services.checkpoints import checkpoint_files, checkpoint_folder
 from omnibus_services.spec import ModelSpec
 from omnibus_services.thinker.options import ThinkerOptions
 
 REPOSITORY = "naver-hyperclovax/HyperCLOVAX-SEED-Omni-8B"
 FIXED_VOICES, CLONING = "NCCosybigvganDecoder.mar", "NCZSCosybigvganDecoder.mar"
-_VISION = "decoder/vision"
+_AUDIO, _VISION = "decoder/audio", "decoder/vision"
 
 Options = ThinkerOptions
 
@@ -26,8 +25,6 @@ def fetch(spec: ModelSpec) -> Path:
             scheduler = f"{_VISION}/scheduler/*.json"
             return checkpoint_files(source, scheduler, *needed, optional=optional) / _VISION
         case "audio-decoder":
-            for name in (FIXED_VOICES, CLONING):
-                if not (archive := checkpoint_file(source, f"decoder/audio/{name}")).is_file():
-                    raise SetupError(f"There is no {archive}. Download it again.")
-            return archive.parent
+            archives = (f"{_AUDIO}/{name}" for name in (FIXED_VOICES, CLONING))
+            return checkpoint_files(source, *archives) / _AUDIO
     return checkpoint_folder(source, ["tokenizer.json"], ["preprocessor_config.json"])
