@@ -10,22 +10,26 @@ import torch
 import transformers
 
 from omnibus import OmnibusError, Text
-from omnibus.errors import SetupError
-from omnibus_services.engine.kvcache.attention import CudaGraphAttention, EagerAttention
+from omnibus_services.engine.kvcache.attention import CpuAttention, Span
+from omnibus_services.engine.kvcache.paged_attention import PagedAttention
 from omnibus_services.engine.kvcache.pool import KVCache
-from omnibus_services.engine.kvcache.sizing import size_kv_cache
+from omnibus_services.engine.kvcache.sizing import CacheSize, size_kv_cache
 from omnibus_services.engine.layers import backbone
 from omnibus_services.engine.layers.backbone import Backbone
 from omnibus_services.engine.layers.linear import linear
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.llm_engine import LLMEngine, MediaEmbeddings, Prompt
+from omnibus_services.engine.runner.model_runner import DecodeRunner, PrefillRunner
 from omnibus_services.engine.sampling import SamplingParams
+from omnibus_services.runtime.jobs import YIELD_SLOT, run_inline_for_result
 from omnibus_services.runtime.scheduler import Scheduler
 from tests.support.checkpoints import tiny_chat
 from tests.support.cuda_graphs import emulate_cuda_graphs
+from tests.support.engines import core_of, run_blank_passes
 from tests.support.hardware import needs_gpu
 from tests.support.pacing import wait_for_event_loop
+from tests.support.speaking import watch
 
 EAGER = Placement(torch.device("cpu"), torch.float32, graphs=False)
 PADDED = replace(EAGER, graphs=True)
@@ -60,21 +64,26 @@ def load_parts(folder, placement=EAGER):
 
 
 class Generator:
-    def __init__(self, folder, placement=EAGER, slots=6):
-        self.engine = LLMEngine(*load_parts(folder, placement), placement, slots, context=512)
+    def __init__(self, folder, placement=EAGER, slots=6, tokens=1 << 20):
+        size = size_kv_cache(placement, slots, 512, tokens)
+        self.engine = LLMEngine(*load_parts(folder, placement), placement, size)
         self.scheduler = Scheduler(cache_slots=slots)
-        self.reused = []
+        self.reused = []  # This has the cached tokens of each start, and of each resumption.
 
     async def __call__(self, prompt, allowed=None, new=NEW_TOKENS, **sampling):
+        prompt, params = prompt if isinstance(prompt, Prompt) else Prompt(prompt), SamplingParams(**sampling)
+
         def job():
-            with self.engine.open_sequence(
-                prompt if isinstance(prompt, Prompt) else Prompt(prompt), SamplingParams(**sampling)
-            ) as sequence:
-                self.reused.append(sequence.num_cached_tokens)
-                if allowed is not None:
-                    self.engine.restrict(sequence, allowed)
-                for _ in range(new):
-                    yield Text(text="", token_ids=[(yield from self.engine.next_token(sequence))])
+            output = []
+            while len(output) < new:
+                with self.engine.open_chat(prompt, params, output) as chat:
+                    if allowed is not None:
+                        self.engine.restrict(chat, allowed)
+                    while len(output) < new and (len(chat.tokens) == 1 or self.engine.make_room(chat)):
+                        output.append((yield from self.engine.next_token(chat)))
+                        yield Text(text="", token_ids=output[-1:])
+                    self.reused.append(chat.sequence.num_cached_tokens)
+                yield YIELD_SLOT
 
         return [frame.token_ids[0] async for frame in self.scheduler.run(job())]
 
@@ -87,7 +96,7 @@ class Generator:
             wait_for_event_loop(loop)
             return hidden, residual
 
-        self.engine._backbone.layers.append(note_shape)
+        self.engine._model.backbone.layers.append(note_shape)
         return shapes
 
 
@@ -121,9 +130,9 @@ def test_embeddings_give_the_hidden_states_of_transformers_unless_a_part_is_brok
     @torch.inference_mode()
     def error():
         decoder, _ = load_parts(checkpoint(layout))
-        kv_cache = KVCache(EAGER, 1, 2, decoder.config.num_kv_heads, 128, decoder.config.head_dim)
+        kv_cache = KVCache(EAGER, decoder.config, CacheSize(slots=1, context=128, pages=2, page_size=64))
         chunks = [
-            decoder(embeddings[:, a:b], EagerAttention(kv_cache, [0], [a], b - a))
+            decoder(embeddings[:, a:b], CpuAttention(kv_cache, [Span(0, [1, 0], a, b)], rows=1))
             for a, b in ((0, 60), (60, 99), (99, 100))
         ]
         return (torch.cat(chunks, 1) - expected).abs().max()
@@ -158,27 +167,27 @@ async def test_emulated_graphs_give_the_tokens_of_transformers(checkpoint, monke
 
 
 async def test_padded_steps_read_buffers_whose_addresses_never_change(checkpoint, monkeypatch):
-    seen, real = set(), CudaGraphAttention.__init__
+    seen, real = set(), PagedAttention.__init__
 
-    def note(self, cache, slots, positions, length):
+    def note(self, cache, slots, positions, length=None):
         if positions.shape[1] == 1:  # This is decode, and not prefill.
-            seen.add((length, slots.data_ptr(), positions.data_ptr(), cache.tensor.data_ptr()))
+            seen.add((length, slots.data_ptr(), positions.data_ptr(), cache.page_table.data_ptr()))
         real(self, cache, slots, positions, length)
 
-    monkeypatch.setattr(CudaGraphAttention, "__init__", note)
+    monkeypatch.setattr(PagedAttention, "__init__", note)
     generate = Generator(checkpoint("llama"), PADDED)
     await generate(PROMPTS[1])
     await asyncio.gather(*map(generate, PROMPTS))
-    assert sorted(length for length, *_ in seen) == [256, 512]
+    assert [length for length, *_ in seen] == [None]
 
 
 @each_layout
 def test_a_step_reads_nothing_back_from_its_device(checkpoint, layout):
     """On the meta device, any look at a value raises."""
     meta = replace(PADDED, device=torch.device("meta"))
-    engine = LLMEngine(*load_parts(checkpoint(layout), meta), meta, num_slots=4, context=512)
-    chosen = engine._decode_runner([0, 2, 3], [5, 300, 7], torch.ones(3, 1, dtype=int), torch.ones(3, 8))
-    assert chosen.shape == (3,)
+    engine = LLMEngine(*load_parts(checkpoint(layout), meta), meta, size_kv_cache(meta, 4, 512, 2048))
+    chosen = run_blank_passes(engine, [5, 300, 7])
+    assert chosen.shape == (3, 2)
     assert chosen.is_meta
 
 
@@ -192,10 +201,11 @@ async def test_a_seed_gives_the_same_tokens_alone_and_in_a_batch(checkpoint):
     assert await asyncio.gather(*(generate(PROMPTS[1], **each) for each in settings)) == alone
 
 
-async def test_an_overflow_fails_its_request_and_leaves_nothing_in_its_slot(checkpoint):
-    generate = Generator(checkpoint("llama"), PADDED, slots=1)
+@pytest.mark.parametrize("placement", [EAGER, PADDED], ids=["eager", "padded"])
+async def test_an_overflow_fails_its_request_and_leaves_nothing_in_its_pages(checkpoint, placement):
+    generate = Generator(checkpoint("llama"), placement, slots=1)
     expected = await generate(PROMPTS[1])
-    generate.engine._cache.tensor[0, 0, :, :, 200] = torch.nan
+    core_of(generate.engine)._cache.tensor[0, 0, :, :, 20] = torch.nan
     with pytest.raises(OmnibusError, match="overflowed"):
         await generate(PROMPTS[1])
     assert await generate(PROMPTS[1]) == expected
@@ -249,12 +259,65 @@ async def test_media_are_part_of_a_prefixs_cache_key(checkpoint):
     assert generate.reused == [0, 100, 199]
 
 
-def test_the_cache_is_sized_to_the_memory(checkpoint):
-    decoder, _ = load_parts(checkpoint("llama"))  # A token takes 512 bytes.
-    assert size_kv_cache(decoder.config, EAGER, 16, 1000, megabytes=2.6, shrink=False) == (4, 1000)
-    assert size_kv_cache(decoder.config, EAGER, 16, 32_768, megabytes=40, shrink=True) == (8, 8192)
-    with pytest.raises(SetupError, match=r"holds 488 tokens\. Set max_context"):
-        size_kv_cache(decoder.config, EAGER, 16, 1000, megabytes=0.5, shrink=False)
+@pytest.mark.parametrize("placement", [EAGER, PADDED], ids=["eager", "padded"])
+async def test_chats_that_outgrow_the_cache_are_preempted_and_give_the_same_tokens(
+    checkpoint, monkeypatch, placement
+):
+    prompts = [random_tokens(40 + n, seed=n) for n in range(4)]
+    settings = [{"new": 220, "temperature": 1.0, "seed": n, "frequency_penalty": 0.5} for n in range(4)]
+    roomy, tight = Generator(checkpoint("llama")), Generator(checkpoint("llama"), placement, 9, tokens=576)
+
+    def run(generate):
+        return asyncio.gather(
+            *(generate(prompt, **each) for prompt, each in zip(prompts, settings, strict=True))
+        )
+
+    expected, steps = await run(roomy), watch(monkeypatch, DecodeRunner, "__call__")
+    assert await run(tight) == expected
+    assert len(tight.reused) > len(roomy.reused) == 4
+    assert max(len(rows) for _, rows in steps) == 3  # The cache holds only one whole context.
+
+
+async def test_the_prompts_of_several_requests_share_a_pass(checkpoint, monkeypatch):
+    generate, prompts = Generator(checkpoint("qwen2"), PADDED), [PROMPTS[n] for n in (1, 2, 4)]
+    passes = watch(monkeypatch, PrefillRunner, "__call__")
+    with generate.scheduler._changed:  # The device thread sees all three at once.
+        tasks = [asyncio.create_task(generate(prompt)) for prompt in prompts]
+        await asyncio.sleep(0)
+    assert await asyncio.gather(*tasks) == [expected_tokens(checkpoint("qwen2"))[n] for n in (1, 2, 4)]
+    assert [len(spans) for _, spans, _ in passes] == [3]
+
+
+@pytest.mark.parametrize(("placement", "lead"), [(EAGER, 0), (PADDED, 1)], ids=["eager", "padded"])
+def test_a_device_starts_the_next_step_before_the_last_is_read(checkpoint, monkeypatch, placement, lead):
+    engine, steps = (
+        Generator(checkpoint("llama"), placement).engine,
+        watch(monkeypatch, DecodeRunner, "__call__"),
+    )
+    with engine.open_chat(Prompt(PROMPTS[1]), SamplingParams()) as chat:
+        started = [run_inline_for_result(engine.next_token(chat)) and len(steps) for _ in range(4)]
+    assert started == [1, 2 + lead, 3 + lead, 4 + lead]  # The first token waits for no other step.
+
+
+@pytest.mark.parametrize("placement", [EAGER, PADDED], ids=["eager", "padded"])
+async def test_a_shared_pass_that_runs_out_of_memory_fails_no_request_that_fits_alone(checkpoint, placement):
+    settings = {"temperature": 1.0, "seed": 1, "frequency_penalty": 2.0}
+    expected = [await Generator(checkpoint("llama"))(prompt, **settings) for prompt in PROMPTS[1:4]]
+    generate, failures = Generator(checkpoint("llama"), placement), []
+    model, loop = generate.engine._model, asyncio.get_running_loop()
+    step = model.step
+
+    def fail_after_sampling(attention, **inputs):
+        output = step(attention, **inputs)
+        wait_for_event_loop(loop)
+        if len(attention.slots) > 1:
+            failures.append(len(attention.slots))
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return output
+
+    model.step = fail_after_sampling
+    assert await asyncio.gather(*(generate(prompt, **settings) for prompt in PROMPTS[1:4])) == expected
+    assert failures
 
 
 @needs_gpu

@@ -43,9 +43,9 @@ def test_tokens_come_as_often_as_transformers_would_draw_them(settings, graphs):
         SamplingParams(**settings, seed=1),
     )
     sample.begin(0, sampling, prompt[0].tolist())
-    rows = torch.tensor([sampling.as_row(step) for step in range(DRAWS)])
-    shares = (
-        sample(LOGITS.repeat(DRAWS, 1), torch.zeros(DRAWS, dtype=int), rows).bincount(minlength=30) / DRAWS
-    )
+    params = torch.tensor(sampling.as_row()).repeat(DRAWS, 1)
+    uniform = torch.rand(DRAWS, generator=torch.Generator().manual_seed(1))
+    tokens = sample(LOGITS.repeat(DRAWS, 1), torch.zeros(DRAWS, dtype=int), params, uniform)
+    shares = tokens.bincount(minlength=30) / DRAWS
     assert (shares - expected).abs().max() < 0.025
     assert not shares[expected == 0].any()

@@ -23,6 +23,7 @@ from omnibus_services.thinker.llama import adapter as chat_adapter
 from tests.support import hyperclovax
 from tests.support.checkpoints import tiny_chat, tiny_diffusion, voxtral_tts
 from tests.support.checkpoints.layouts import empty_weights, hollow_out_checkpoints
+from tests.support.engines import run_blank_passes
 from tests.support.families import BY_NAME
 from tests.support.published import published_copy
 from tests.support.tts_stages import load_on_meta, step_on_meta
@@ -171,8 +172,7 @@ def test_a_chat_model_loads_with_its_template_and_its_sampling_defaults(monkeypa
     request = ChatRequest.parse({"messages": [tiny_chat.ASK], "tools": tiny_chat.TOOLS})
     assert model.template.render(request).endswith("Oslo?<|im_end|>\n<|im_start|>assistant\n")
     assert (model.capabilities["tools"], model._defaults["top_k"]) == (True, 20)
-    chosen = model.engine._decode_runner([0, 1], [5, 300], torch.ones(2, 1, dtype=int), torch.ones(2, 8))
-    assert chosen.shape == (2,)
+    assert run_blank_passes(model.engine, [5, 300]).shape == (2, 2)
 
 
 async def test_hyperclovax_answers_with_its_published_template_and_processor(tmp_path):

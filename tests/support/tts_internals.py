@@ -2,9 +2,9 @@
 
 import math
 
-from omnibus_services.engine.kvcache.prefix_cache import PrefixCache
 from omnibus_services.runtime.jobs import Listener, run_inline_for_result
 from omnibus_services.tts.cosyvoice3.codec import CosyVoiceReference
+from tests.support.engines import core_of, forget_prefixes
 from tests.support.processes import wait_until
 
 
@@ -13,7 +13,7 @@ def adapter_of(stage):
 
 
 def model_of(adapter):
-    return adapter.engine._model
+    return core_of(adapter.engine)._model
 
 
 def tokenizer_of(adapter):
@@ -22,12 +22,13 @@ def tokenizer_of(adapter):
 
 def runners_of(adapter):
     """Return the prefill runner, the decode runner and the codec's decoder."""
-    return adapter.engine._prefill_runner, adapter.engine._decode_runner, adapter.engine._codec_decoder
+    core = core_of(adapter.engine)
+    return core._prefill_runner, core._decode_runner, adapter.engine._decoder
 
 
 def graph_runners_of(runner):
-    """Return a runner's `CudaGraphRunner`s, by context length or by chunk size."""
-    return runner._graphs
+    """Return a runner's `CudaGraphRunner`s, by chunk size for a codec."""
+    return runner._graphs if isinstance(runner._graphs, dict) else {None: runner._graphs}
 
 
 def captured_graphs_of(graph_runner):
@@ -39,14 +40,14 @@ def count_waiters(reference_cache):
 
 
 def clear_caches(adapter):
-    """Forget the cached prefixes and openings, and hand out the slots from the first again."""
-    adapter.engine._prefix_cache = PrefixCache(adapter.engine.num_slots)
+    """Forget the cached prefixes and openings, and hand out the pages from the first again."""
+    forget_prefixes(adapter.engine)
     adapter._opening_cache.clear()
 
 
 def allow_long_codec_passes(monkeypatch, adapter):
     """Lift the limit of eight frames a pass that a stateful codec has on a CPU."""
-    decoder = adapter.engine._codec_decoder
+    decoder = adapter.engine._decoder
     monkeypatch.setattr(decoder, "chunk_sizes", [2**n for n in range(8)], raising=False)
     monkeypatch.setattr(decoder, "max_frames", 512, raising=False)
 

@@ -21,9 +21,10 @@ from omnibus_services.tts.stage import SpeechStage
 from omnibus_services.voices.reference_cache import ReferenceCache
 from omnibus_services.voices.voice import Voice
 from tests.support.checkpoints.folders import make_folder
+from tests.support.engines import run_blank_passes
 from tests.support.reference_audio import make_reference_audio
 from tests.support.texts import EIGHT
-from tests.support.tts_internals import adapter_of, clear_caches, graph_runners_of, model_of, runners_of
+from tests.support.tts_internals import adapter_of, clear_caches, graph_runners_of, runners_of
 
 
 @cache
@@ -83,13 +84,7 @@ def load_on_meta(folder, graphs, **options):
 
 def step_on_meta(adapter, kind):
     """Run a prefill, a decode step of three rows and the codec, and return the step's output."""
-    model, (prefill, decode, decoder) = model_of(adapter), runners_of(adapter)
-
-    def repeat(padding, count):
-        return [tensor.repeat_interleave(count, dim=0) for tensor in padding]
-
-    prefill(1, 7, *repeat(model.prefill_padding, 20))
-    rows = decode([0, 2, 3], [5, 300, 7], *repeat(model.decode_padding, 3))
+    rows, decoder = run_blank_passes(adapter.engine, [5, 300, 7]), runners_of(adapter)[2]
     assert rows.is_meta
     if kind.codec_uses_graphs:
         packed = torch.zeros(3, 16 + 8 * adapter.codec.frame_width, dtype=torch.uint8)
@@ -130,7 +125,7 @@ def build_utterance(adapter, request=(), **fields):
     """Return the utterance of a request's first segment, in the model's first voice."""
     request = SpeechRequest(**dict(request, **fields))
     voice = Voice(next(iter(adapter.capabilities.supported_speakers), None), ref_text=request.ref_text)
-    return adapter.utterance(request, voice, request.input, torch.Generator())
+    return adapter.utterance(request, voice, request.input)
 
 
 def prompt_of(stage, request=(), **fields):

@@ -1,21 +1,22 @@
 """Samples the next token of many sequences at once, each with its own sampling parameters and seed.
 
-A new option is a field of `SamplingParams`, a column of its `as_row`, and a step in `Sampler.sample`. Its
-column goes just before the random number, which callers expect to be last. A step in `Sampler.__call__`
-can use the slot's state, but most speech networks call `sample` directly and so skip it.
+A new option is a field of `SamplingParams`, a column of its `as_row`, and a step in `Sampler.sample`. A step
+in `Sampler.__call__` can use the slot's state, but most speech networks call `sample` and so skip it.
 """
 
-import hashlib
 import secrets
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from omnibus_services.engine.kvcache.pool import allocate_pool
 from omnibus_services.engine.loading.device import Placement
+from omnibus_services.engine.runner.transfer import upload
 
 # Below this, dividing by the temperature overflows, and the choice is greedy anyway.
 _MIN_TEMPERATURE = 1e-4
@@ -33,22 +34,17 @@ class SamplingParams:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int = field(default_factory=lambda: secrets.randbits(63))
 
-    def as_row(self, step: int) -> list[float]:
-        """Pack the parameters for `Sampler`, followed by the step's random number.
-
-        That number comes from (seed, step), so sampling does not depend on the batch.
-        """
-        uniform = (
-            int.from_bytes(hashlib.blake2b(f"{self.seed} {step}".encode(), digest_size=3).digest()) / 2**24
-        )
+    def as_row(self) -> NDArray[np.float32]:
+        """Pack the parameters for `Sampler`."""
         penalties = (self.frequency_penalty, self.presence_penalty, self.repetition_penalty)
-        return [self.temperature, self.top_k, self.top_p, self.min_p, *penalties, uniform]
+        return np.array([self.temperature, self.top_k, self.top_p, self.min_p, *penalties], np.float32)
 
 
 class Sampler:
-    """Keeps the token counts, logit bias and token mask of each sequence by slot."""
+    """Keeps the token counts, logit bias and token mask of each sequence by slot.
 
-    NUM_PARAMS = len(SamplingParams().as_row(0))
+    Its methods take a row of `params` and a `uniform` random number for each row of logits.
+    """
 
     def __init__(self, placement: Placement, num_slots: int = 0, vocab_size: int = 1) -> None:
         """A sampler that is used without penalties, biases or masks needs no slots."""
@@ -66,10 +62,9 @@ class Sampler:
         """Reset the slot. `output` holds the tokens so far of a sequence that was preempted."""
         for pool in (self._bias, self._output_counts, self._in_prompt, self._banned):
             pool[slot] = 0
-        self._bias[slot, list(params.logit_bias)] = self._bias.new_tensor(list(params.logit_bias.values()))
-        self._in_prompt[slot, list(prompt)] = True
-        counts = Counter(output)
-        self._output_counts[slot, list(counts)] = self._output_counts.new_tensor(list(counts.values()))
+        _set_entries(self._bias[slot], params.logit_bias)
+        _set_entries(self._in_prompt[slot], dict.fromkeys(prompt, True))
+        _set_entries(self._output_counts[slot], Counter(output))
         self._has_bias_or_mask[slot] = bool(params.logit_bias)
 
     def restrict(self, slot: int, allowed: Tensor | None) -> None:
@@ -77,8 +72,8 @@ class Sampler:
         self._banned[slot] = False if allowed is None else ~allowed
         self._has_bias_or_mask[slot] = True
 
-    def __call__(self, logits: Tensor, slots: Tensor, params_rows: Tensor) -> Tensor:
-        frequency, presence, repetition = params_rows[:, 4:7, None].unbind(1)
+    def __call__(self, logits: Tensor, slots: Tensor, params: Tensor, uniform: Tensor) -> Tensor:
+        frequency, presence, repetition = params[:, 4:7, None].unbind(1)
         logits = logits.float()
         if self._any_row_needs((frequency != 0) | (presence != 0) | (repetition != 1)):
             counts = self._output_counts[slots]
@@ -88,13 +83,15 @@ class Sampler:
         if self._any_row_needs(self._has_bias_or_mask[slots]):
             logits = logits + self._bias.index_select(0, slots)
             logits.masked_fill_(self._banned.index_select(0, slots), -torch.inf)
-        tokens = self.sample(logits, params_rows)
-        self._output_counts[slots, tokens] += 1
-        return tokens
+        return self.sample(logits, params, uniform)
 
-    def sample(self, logits: Tensor, params_rows: Tensor) -> Tensor:
-        """Apply temperature, top-k, top-p and min-p. This neither reads nor updates the state of a slot."""
-        temperature, top_k, top_p, min_p, *_, uniform = params_rows[..., None].unbind(1)
+    def count(self, slots: Tensor, tokens: Tensor) -> None:
+        """Count each slot's new token for the penalties."""
+        self._output_counts[slots, tokens] += 1
+
+    def sample(self, logits: Tensor, params: Tensor, uniform: Tensor) -> Tensor:
+        """Apply temperature, top-k, top-p and min-p. This does not read the state of a slot."""
+        temperature, top_k, top_p, min_p = params[:, :4, None].unbind(1)
         logits = logits.float()
         best, tokens = logits.max(-1, keepdim=True)
         if self._any_row_needs(temperature >= _MIN_TEMPERATURE):
@@ -104,30 +101,34 @@ class Sampler:
             if self._any_row_needs((top_k > 0) | (top_p < 1)):
                 cutoff = torch.maximum(cutoff, _top_k_top_p_cutoff(probs, top_k, top_p))
             cumulative = probs.masked_fill_(probs < cutoff, 0).cumsum(-1)
-            sampled = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
+            sampled = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)
             tokens = torch.where(
                 temperature >= _MIN_TEMPERATURE, sampled.clamp(max=logits.shape[-1] - 1), tokens
             )
         return tokens[:, 0]
 
+    def sample_codebooks(self, logits: Tensor, params: Tensor, uniform: Tensor) -> Tensor:
+        """Sample from [rows, codebooks, vocab]. A row's codebooks share its `params`."""
+        by_codebook = params[:, None].expand(-1, logits.shape[1], -1).flatten(0, 1)
+        return self.sample(logits.flatten(0, 1), by_codebook, uniform.flatten()).view(len(logits), -1)
+
     def sample_with_ras(
         self,
         logits: Tensor,
-        params_rows: Tensor,
+        params: Tensor,
+        uniform: Tensor,
         recent: Tensor,
         max_repeats: Tensor,
         exclude_repeat: bool = False,
     ) -> Tensor:
         """Repetition-aware sampling (RAS) resamples a token that occurs `max_repeats` times in `recent`.
 
-        `logits` is [rows, codebooks, vocab], `recent` is [rows, steps, codebooks], and `params_rows` is
-        [rows, 2 attempts, codebooks, NUM_PARAMS]. With `exclude_repeat`, the second attempt must differ.
+        `logits` is [rows, codebooks, vocab], and `recent` is [rows, steps, codebooks]. `params` and `uniform`
+        have an axis for the two attempts after the rows. With `exclude_repeat`, the second must differ.
         """
 
         def sample_once(attempt: int, logits: Tensor) -> Tensor:
-            return self.sample(logits.flatten(0, 1), params_rows[:, attempt].flatten(0, 1)).view(
-                len(logits), -1
-            )
+            return self.sample_codebooks(logits, params[:, attempt], uniform[:, attempt])
 
         tokens = sample_once(0, logits)
         repeated = (recent == tokens[:, None]).sum(1) >= max_repeats[:, None]
@@ -141,6 +142,12 @@ class Sampler:
 
     def _any_row_needs(self, by_row: Tensor) -> bool:
         return not self._can_sync or bool(by_row.any())
+
+
+def _set_entries(row: Tensor, entries: Mapping[int, float]) -> None:
+    if entries:
+        tokens, values = np.array(list(entries)), np.array(list(entries.values()), np.float32)
+        row[upload(tokens, row.device)] = upload(values, row.device).to(row.dtype)
 
 
 def _top_k_top_p_cutoff(probs: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Defines the types with which a model's code for one request is written.
 
 A job is a plain generator. It yields a `Call` to run work on a device thread, a `Wait` to await something on
-the event loop, and frames for its caller, the last of which is an `End`.
+the event loop, an `Until` to wait for memory, and frames for its caller, the last of which is an `End`.
 """
 
 import asyncio
@@ -18,11 +18,19 @@ ResultT = TypeVar("ResultT")
 
 @dataclass(frozen=True)
 class Batched:
-    """A batched operation runs once over the arguments of several jobs, and gives a result for each."""
+    """A batched operation runs once over the arguments of several jobs, and gives a result for each.
+
+    A result that is an exception is raised in its job alone.
+    """
 
     run: Callable[[list[Any]], Sequence[Any]]
     max_batch: int
-    stateless: bool  # A stateless batch that fails is retried one call at a time.
+    stateless: bool  # A batch that fails has changed nothing, so it is retried one call at a time.
+    prefill: bool = False  # New streams make this call before the ones that they can share with the others.
+
+
+# This result of a batched operation leaves the call queued, so its job is resumed only when there is output.
+AGAIN = object()
 
 
 @dataclass(frozen=True)
@@ -56,10 +64,17 @@ class Wait:
     on: Callable[[], Awaitable[Any]]
 
 
+@dataclass(frozen=True)
+class Until:
+    """Pause until other jobs have freed memory. The device thread checks the condition, so keep it quick."""
+
+    condition: Callable[[], bool]
+
+
 # A job yields this between segments, to let a waiting job have a slot of the KV cache.
 YIELD_SLOT = Wait(lambda: asyncio.sleep(0))
 
-Job = Generator[Call | Wait | Frame, Any, None]
+Job = Generator[Call | Wait | Until | Frame, Any, None]
 
 
 def run_inline(job: Job) -> list[Frame]:
@@ -80,7 +95,10 @@ def run_inline_for_result(
         except StopIteration as end:
             return cast("ResultT", end.value)
         if isinstance(item, Call):
-            (result,) = run_calls([item], report)
+            while (result := run_calls([item], report)[0]) is AGAIN:
+                pass
+            if isinstance(result, Exception):
+                raise result
         elif isinstance(item, Frame):
             report(item)
 

@@ -14,7 +14,7 @@ from typing import Any
 from omnibus.errors import OmnibusError
 from omnibus.protocol.frames import Audio, End, Frame
 from omnibus_services.runtime.device_share import DeviceShare
-from omnibus_services.runtime.jobs import Batched, Call, Job, Listener, Wait, run_calls
+from omnibus_services.runtime.jobs import AGAIN, Batched, Call, Job, Listener, Until, Wait, run_calls
 from omnibus_services.runtime.metrics import batch_sizes
 from omnibus_services.runtime.service import Frames
 from omnibus_services.runtime.watchdog import WatchedCall, watch_call
@@ -25,6 +25,8 @@ from omnibus_services.runtime.workload import Workload, current_workload
 HEADROOM_SECONDS = 0.5
 # A new stream is also due once it has waited this long.
 MAX_START_DELAY_SECONDS = 3.0
+# A new stream's first decode step waits this long at most for the prefill of others that arrived with it.
+PREFILL_WAIT_SECONDS = 0.015
 # A job without a listener is due this long after its last call, or as long as that call took if longer.
 OFFLINE_DEADLINE_SECONDS = 0.25
 # A job pauses at this many unsent frames. With a limit of one, it would lose its turn at every frame.
@@ -33,13 +35,12 @@ MAX_UNSENT = 2
 MAX_CALL_SECONDS = 600.0
 _POLL_SECONDS = 0.05
 
-Step = Callable[[], Call | Wait | Frame]
+Step = Callable[[], Call | Wait | Until | Frame]
 
 
 class _Rank(IntEnum):
     """Jobs run in this order, and by deadline within each rank."""
 
-    BETWEEN_CALLS = auto()  # Advancing a generator is quick, and lets the job end or join a batch.
     DUE = auto()
     YIELDING = auto()  # This is long work that owes short work device time.
     BUFFERED = auto()  # This is a stream whose listener has audio to spare.
@@ -57,22 +58,21 @@ class _Task:
     context: Context = field(default_factory=copy_context)
     workload: Workload = field(default_factory=lambda: current_workload.get() or Workload())
     closed: asyncio.Event = field(default_factory=asyncio.Event)
-    pending: Step | Call | None = None  # A device thread does this next. It is None during a `Wait`.
+    # A job is at one of these, or at none of them during a `Wait`.
+    step: Step | None = None  # A device thread advances the generator with this.
+    call: Call | None = None
+    until: Until | None = None
     on_device: bool = False
     resumed_at: float = 0.0
     due_at: float = 0.0  # This is the deadline of a job without a listener.
     unsent: int = 0
     cancelled: bool = False
-    has_run_batched: bool = False
+    has_decoded: bool = False
     holds_slot: bool = False
 
     @property
     def awaits_first_audio(self) -> bool:
         return self.listener is not None and self.listener.underrun_at is None
-
-    @property
-    def call(self) -> Call | None:
-        return self.pending if isinstance(self.pending, Call) and not self.cancelled else None
 
     def deadline(self, now: float, headroom: float) -> float:
         if self.listener is None:
@@ -101,6 +101,7 @@ class Scheduler:
         self._max_call_seconds = max_call_seconds
         self._free_slots = asyncio.Semaphore(cache_slots) if cache_slots else None
         self._jobs_without_slot = 0
+        self._jobs_without_memory = 0
         self._share = DeviceShare()
         self._tasks: list[_Task] = []  # The order of arrival breaks ties.
         self._changed = threading.Condition()
@@ -136,8 +137,12 @@ class Scheduler:
             await task.closed.wait()
 
     def needs_slot_of(self, workload: Workload | None) -> bool:
-        """Return whether this request is suspended while another waits for a slot of the KV cache."""
-        return workload is not None and workload.suspended and self._jobs_without_slot > 0
+        """Return whether this request is suspended while another waits for room in the KV cache."""
+        return workload is not None and workload.suspended and self._is_short_of_memory
+
+    @property
+    def _is_short_of_memory(self) -> bool:
+        return self._jobs_without_slot > 0 or self._jobs_without_memory > 0
 
     async def _take_slot(self, task: _Task) -> None:
         if self._free_slots:
@@ -155,16 +160,28 @@ class Scheduler:
             task.holds_slot = False
             task.loop.call_soon_threadsafe(self._free_slots.release)
 
-    def _is_runnable(self, task: _Task) -> bool:
-        """A suspended job whose slot is needed runs on to its next `Wait`, and its frames are buffered."""
-        can_go_on = task.pending is not None and (
-            task.unsent < MAX_UNSENT or self.needs_slot_of(task.workload)
-        )
-        return not task.on_device and (task.cancelled or can_go_on)
+    def _runnable(self) -> list[_Task]:
+        """A suspended job whose memory is needed runs on to its next `Wait`, and its frames are buffered."""
+        self._jobs_without_memory = 0
+        for task in self._tasks:
+            if task.until and task.until.condition():
+                task.until, task.step = None, partial(task.job.send, None)
+            elif task.until:
+                self._jobs_without_memory += 1
+        return [
+            task
+            for task in self._tasks
+            if not task.on_device
+            and (
+                task.cancelled
+                or (
+                    (task.call or task.step)
+                    and (task.unsent < MAX_UNSENT or self.needs_slot_of(task.workload))
+                )
+            )
+        ]
 
     def _urgency(self, task: _Task, now: float, delays: dict[str, float]) -> tuple[_Rank, float]:
-        if task.call is None:
-            return _Rank.BETWEEN_CALLS, 0.0
         deadline = task.deadline(now, self._headroom)
         if task.listener and deadline > now + self._headroom:
             return _Rank.BUFFERED, deadline
@@ -173,69 +190,83 @@ class Scheduler:
 
     def _resume(self, task: _Task, value: Any) -> None:
         with self._changed:
-            task.pending = partial(task.job.send, value)
+            task.step = partial(task.job.send, value)
             task.resumed_at = time.monotonic()
             task.due_at = task.resumed_at + OFFLINE_DEADLINE_SECONDS
             self._changed.notify()
 
     def _device_loop(self) -> None:
         while True:
-            batch = self._schedule()
-            with watch_call(self._max_call_seconds) as watched:
-                self._step_batch(batch, watched)
-            del batch  # The thread may now wait for hours, and would keep the last request in memory.
+            self._run_next()
 
-    def _schedule(self) -> list[_Task]:
-        """Pick the job with the earliest deadline, and the jobs that can share its batch."""
+    def _run_next(self) -> None:
+        """Nothing of a batch outlives this, since the thread may then wait for hours."""
+        batch, calls = self._schedule()
+        with watch_call(self._max_call_seconds) as watched:
+            for task in self._run_calls(batch, calls, watched) if calls else batch:
+                self._advance(task)
+
+    def _schedule(self) -> tuple[list[_Task], list[Call]]:
+        """Return the next jobs to run, and their calls if they are at one."""
         with self._changed:
-            while not (runnable := list(filter(self._is_runnable, self._tasks))):
+            while not (runnable := self._runnable()):
                 # Nothing signals that admission control has suspended a job.
-                self._changed.wait(_POLL_SECONDS if self._jobs_without_slot else None)
-            now = time.monotonic()
-            delays = self._share.delays([task.workload for task in self._tasks])
-            runnable.sort(key=lambda task: self._urgency(task, now, delays))
-            batch = runnable[:1]
-            if batch[0].call and batch[0].awaits_first_audio and batch[0].has_run_batched:
-                # This stream needs several decode steps before any audio, as with a delay pattern. Prefill
-                # newer requests first, so that they join its batch.
-                batch = [task for task in runnable if task.awaits_first_audio and not task.has_run_batched][
-                    :1
-                ] or batch
-            if (call := batch[0].call) and isinstance(call.operation, Batched):
-                batch_key = (call.operation, call.key)
-                batch = [
-                    task
-                    for task in runnable
-                    if task.call and (task.call.operation, task.call.key) == batch_key
-                ]
-                del batch[call.operation.max_batch :]
-                for task in batch:
-                    task.has_run_batched = True
+                self._changed.wait(_POLL_SECONDS if self._is_short_of_memory else None)
+            # Advancing a generator is quick, and lets the job end or join a batch.
+            if batch := [task for task in runnable if task.step or task.cancelled]:
+                calls = []
+            else:
+                batch = self._most_urgent_batch(runnable)
+                calls = [task.call for task in batch if task.call]
             for task in batch:
                 task.on_device = True
             if len(batch) < len(runnable):
                 self._changed.notify()
-            return batch
+            return batch, calls
 
-    def _step_batch(self, batch: list[_Task], watched: WatchedCall) -> None:
-        if task_calls := [(task, call) for task in batch if (call := task.call)]:
-            if isinstance(task_calls[0][1].operation, Batched) and (
-                sizes := batch[0].context.get(batch_sizes)
-            ):
-                sizes.observe(len(task_calls))
-            started = time.monotonic()
-            outcomes = _run_batch([call for _, call in task_calls], partial(self._report, batch[0], watched))
-            now = time.monotonic()
-            with self._changed:
-                workloads = [task.workload for task, _ in task_calls]
-                self._share.record_call(workloads, now - started, is_stream=batch[0].listener is not None)
-            for (task, _), outcome in zip(task_calls, outcomes, strict=True):
-                task.due_at = now + max(OFFLINE_DEADLINE_SECONDS, now - started)
-                task.pending = partial(
-                    task.job.throw if isinstance(outcome, Exception) else task.job.send, outcome
-                )
-        for task in batch:
-            self._advance(task)
+    def _most_urgent_batch(self, runnable: list[_Task]) -> list[_Task]:
+        """Pick the job with the earliest deadline, and the jobs that can share its call."""
+        now = time.monotonic()
+        delays = self._share.delays([task.workload for task in self._tasks])
+        runnable.sort(key=lambda task: self._urgency(task, now, delays))
+        first = runnable[0]
+        # A stream that needs several steps for its first audio, as with a delay pattern, always waits.
+        if first.awaits_first_audio and (first.has_decoded or now < first.resumed_at + PREFILL_WAIT_SECONDS):
+            newcomers = (task for task in runnable if task.awaits_first_audio and not task.has_decoded)
+            first = next((task for task in newcomers if not _is_decode(task.call)), first)
+        if not (first.call and isinstance(operation := first.call.operation, Batched)):
+            return [first]
+        key = first.call.key
+        batch = [
+            task
+            for task in runnable
+            if (call := task.call) and call.operation is operation and call.key == key
+        ]
+        del batch[operation.max_batch :]
+        if not operation.prefill:
+            for task in batch:
+                task.has_decoded = True
+        return batch
+
+    def _run_calls(self, batch: list[_Task], calls: list[Call], watched: WatchedCall) -> list[_Task]:
+        """Run one batch, and return the jobs that have a result."""
+        if _is_decode(calls[0]) and (sizes := batch[0].context.get(batch_sizes)):
+            sizes.observe(len(batch))
+        started = time.monotonic()
+        outcomes = _run_batch(calls, partial(self._report, batch[0], watched))
+        now = time.monotonic()
+        due_at = now + max(OFFLINE_DEADLINE_SECONDS, now - started)
+        with self._changed:
+            workloads = [task.workload for task in batch]
+            self._share.record_call(workloads, now - started, is_stream=batch[0].listener is not None)
+            for task, outcome in zip(batch, outcomes, strict=True):
+                task.due_at = due_at
+                if outcome is AGAIN:
+                    task.on_device = False
+                else:
+                    resume = task.job.throw if isinstance(outcome, Exception) else task.job.send
+                    task.call, task.step = None, partial(resume, outcome)
+            return [task for task in batch if task.step]
 
     def _report(self, task: _Task, watched: WatchedCall, frame: Frame) -> None:
         watched.seconds = 0
@@ -249,8 +280,8 @@ class Scheduler:
         """Run a job to its next yield, or to its end."""
         item = None
         try:
-            if callable(task.pending) and not task.cancelled:
-                item = task.context.run(task.pending)
+            if task.step and not task.cancelled:
+                item = task.context.run(task.step)
             # Close the job now, so that its end never waits for another job's call.
             if item is None or isinstance(item, End):
                 task.job.close()
@@ -259,7 +290,7 @@ class Scheduler:
         except Exception as error:
             task.post(error)
         with self._changed:
-            task.on_device = False
+            task.on_device, task.step = False, None
             if item is None or isinstance(item, End):
                 self._tasks.remove(task)
                 self._share.keep_only([other.workload for other in self._tasks])
@@ -268,17 +299,22 @@ class Scheduler:
                 task.post(None)
                 task.loop.call_soon_threadsafe(task.closed.set)
             elif isinstance(item, Call):
-                task.pending = item
+                task.call = item
+            elif isinstance(item, Until):
+                task.until = item
             elif isinstance(item, Wait):
-                task.pending = None
                 self._free_slot(task)
                 task.post(item)
             else:
                 if isinstance(item, Audio) and task.listener:
                     task.listener.add_audio(item.seconds)
-                task.pending = partial(task.job.send, None)
+                task.step = partial(task.job.send, None)
                 task.unsent += 1
                 task.post(item)
+
+
+def _is_decode(call: Call | None) -> bool:
+    return call is not None and isinstance(call.operation, Batched) and not call.operation.prefill
 
 
 def _run_batch(calls: list[Call], report: Callable[[Frame], None]) -> list[Any]:

@@ -9,15 +9,11 @@ from typing import Any
 
 from tokenizers.decoders import DecodeStream
 
-from omnibus.errors import OmnibusError, SetupError, invalid_field, unsupported_field
+from omnibus.errors import OmnibusError, invalid_field, unsupported_field
 from omnibus.protocol.frames import End, Usage
 from omnibus.protocol.json_values import text_size
 from omnibus.protocol.requests.chat import ChatRequest
-from omnibus_services.engine.kvcache.sizing import size_kv_cache
-from omnibus_services.engine.layers.backbone import Backbone
-from omnibus_services.engine.layers.linear import linear
 from omnibus_services.engine.loading.device import guard_device
-from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.llm_engine import LLMEngine, Prompt
 from omnibus_services.engine.sampling import SamplingParams
 from omnibus_services.runtime.jobs import YIELD_SLOT, Job, run_inline
@@ -29,7 +25,6 @@ from omnibus_services.thinker.output_parser import THINK_TAG, TOOL_CALL_TAG, Out
 from omnibus_services.thinker.template import ChatTemplate, prompt_texts
 from omnibus_services.thinker.token_router import TokenRouter
 
-CPU_SLOTS, GPU_SLOTS = 16, 64
 _CHEAP_PROMPT_BYTES, _PIECE_CHARACTERS = 64 * 1024, 8 * 1024
 _SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)}
 
@@ -130,13 +125,13 @@ class ChatModel:
         while not parser.done:
             if output:
                 yield YIELD_SLOT
-            with self.engine.open_sequence(prompt, params, output) as sequence:
-                num_cached = num_cached if output else sequence.num_cached_tokens
+            with self.engine.open_chat(prompt, params, output) as chat:
                 mask, preempted = None, False
                 while not (parser.done or preempted):
                     if router.allowed_tokens is not mask:
-                        self.engine.restrict(sequence, mask := router.allowed_tokens)
-                    output.append(token := (yield from self.engine.next_token(sequence)))
+                        self.engine.restrict(chat, mask := router.allowed_tokens)
+                    output.append(token := (yield from self.engine.next_token(chat)))
+                    num_cached = num_cached if len(output) > 1 else chat.sequence.num_cached_tokens
                     yield from router.route(token)
                     finished = token in eos_token_ids or router.done
                     truncated = not finished and len(output) + router.tokens_needed > limit
@@ -148,27 +143,11 @@ class ChatModel:
                     if frame.text or frame.reasoning or frame.tool_calls or parser.done:
                         frame.token_ids, num_sent = output[num_sent:], len(output)
                         yield frame
-                    preempted = self._scheduler.needs_slot_of(current_workload.get())
+                    preempted = self._scheduler.needs_slot_of(
+                        current_workload.get()
+                    ) or not self.engine.make_room(chat)
         usage = Usage(input_tokens=len(prompt.tokens), output_tokens=len(output), cached_tokens=num_cached)
         return End(finish_reason="length" if truncated and not parser.stopped else "stop", usage=usage)
 
     def _reply(self, request: ChatRequest, prompt: Prompt, parser: OutputParser) -> Job:
         yield (yield from self.generate_reply(request, prompt, parser, TokenRouter()))
-
-
-def build_engine(config: Any, weights: Weights, options: ThinkerOptions, prefix: str = "") -> LLMEngine:
-    """Build the LLM engine. Call this last, since its KV cache takes a share of the memory that is left."""
-    if getattr(config, "quantization_config", None):
-        raise SetupError(
-            "The checkpoint is quantized. Serve the plain one, or forward to a server that runs it."
-        )
-    placement, backbone = weights.placement, Backbone(config, weights, f"{prefix}model")
-    tied = config.tie_word_embeddings
-    head = linear(backbone.embed.rows, None, placement) if tied else weights.linear(f"{prefix}lm_head")
-    weights.check_all_taken("lm_head.weight", "rotary_emb.inv_freq")
-    slots = options.max_batch or (CPU_SLOTS if placement.device.type == "cpu" else GPU_SLOTS)
-    context = min(options.max_context or config.max_position_embeddings, config.max_position_embeddings)
-    size = size_kv_cache(
-        backbone.config, placement, slots, context, options.cache_megabytes, shrink=not options.max_context
-    )
-    return LLMEngine(backbone, head, placement, *size)

@@ -5,7 +5,7 @@ from pydantic import BaseModel, Field
 
 class ThinkerOptions(BaseModel):
     max_context: int | None = Field(default=None, ge=16)  # tokens
-    max_batch: int | None = Field(default=None, ge=1)  # This is the number of KV cache slots.
+    max_batch: int | None = Field(default=None, ge=1)  # This many chats can share a step.
     cache_megabytes: float | None = Field(default=None, gt=0)
     # These defaults replace the checkpoint's, and a request can override them.
     max_tokens: int | None = Field(default=None, ge=1)

@@ -8,7 +8,8 @@ from omnibus.protocol.frames import Codes
 class TokenRouter:
     """Routes a reply's tokens to text or to `Codes` frames. This base class treats every token as text."""
 
-    allowed_tokens: Tensor | None = None  # This vocabulary mask restricts the next token.
+    # This vocabulary mask restricts the next token. A router that ever has one must have one from the start.
+    allowed_tokens: Tensor | None = None
     tokens_needed = 1  # The output in progress needs at least this many more tokens to finish.
     done = False
     skips_special_tokens = True

@@ -8,21 +8,20 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from omnibus.errors import invalid_field
 from omnibus.protocol.frames import End, Usage
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.loading.device import guard_device, make_generator
+from omnibus_services.engine.loading.device import guard_device
 from omnibus_services.engine.runner.speech_engine import SpeechEngine, Utterance
 from omnibus_services.runtime.jobs import YIELD_SLOT, Call, Job, Listener, run_inline, run_inline_for_result
 from omnibus_services.text.languages import language_code
 from omnibus_services.text.stream import SEGMENT_BYTES
 from omnibus_services.tts.adapter import TTSAdapter
 from omnibus_services.tts.frame_format import FrameFormat
-from omnibus_services.tts.sampling_params import apply_extra_params
+from omnibus_services.tts.sampling_params import apply_extra_params, segment_seeds
 from omnibus_services.tts.script import Script
 from omnibus_services.tts.voice_continuity import OpeningCache, OpeningSegments, check_opening
 from omnibus_services.voices.voice import Voice
@@ -41,10 +40,8 @@ class FrameAdapter(TTSAdapter):
         self._opening_cache = OpeningCache()
 
     @abstractmethod
-    def utterance(
-        self, request: SpeechRequest, voice: Voice, text: str, generator: torch.Generator
-    ) -> Utterance:
-        """Build the prompt of one segment, and the function that feeds each decode step."""
+    def utterance(self, request: SpeechRequest, voice: Voice, text: str) -> Utterance:
+        """Build the prompt of one segment, and the inputs of its decode steps."""
 
     def features_of(self, frames: NDArray[np.float32]) -> Generator[Call, Any, Any]:
         """Turn the frames of an unconditioned voice into the reference for its later segments."""
@@ -73,7 +70,7 @@ class FrameAdapter(TTSAdapter):
         return guard_device(self._speak(request, voice, script, listener), "Lower the model's max_batch.")
 
     def _speak(self, request: SpeechRequest, voice: Voice, script: Script, listener: Listener) -> Job:
-        generator, max_frames = make_generator(request.seed), request.max_new_tokens
+        seeds, max_frames = segment_seeds(request), request.max_new_tokens
         opening = OpeningSegments(self, self._opening_cache, request, voice)
         yield from opening.restore(listener)
         tokens = frames = 0
@@ -86,7 +83,7 @@ class FrameAdapter(TTSAdapter):
                 yield YIELD_SLOT
             text = self._carry_over_tags(text, segment) + segment
             voice = yield from opening.update_voice()
-            utterance = self.prepare_utterance(request, voice, text, generator)
+            utterance = self.prepare_utterance(request, voice, text, next(seeds))
             first_chunk = 1 if frames else request.initial_codec_chunk_frames or 1
             output = yield from self.engine.speak(
                 replace(utterance, limit=max_frames - frames) if max_frames else utterance,
@@ -105,10 +102,10 @@ class FrameAdapter(TTSAdapter):
         return "".join(tag for kind in kinds for tag in re.findall(kind, previous)[-1:])
 
     def prepare_utterance(
-        self, request: SpeechRequest, voice: Voice, text: str, generator: torch.Generator
+        self, request: SpeechRequest, voice: Voice, text: str, seed: int | None
     ) -> Utterance:
         """Call `utterance`, refuse a prompt that is too long, and key its cached prefix by the voice."""
-        utterance = self.utterance(request, voice, text, generator)
+        utterance = self.utterance(request, voice, text)
         if (length := len(utterance.keys)) > self.engine.context * 3 // 4:
             sizes = {"input": SEGMENT_BYTES, "instructions": len((request.instructions or "").encode())}
             sizes["opening"] = sum(len(s.text.encode()) + len(s.frames) for s in request.spoken_opening)
@@ -118,7 +115,7 @@ class FrameAdapter(TTSAdapter):
                 f"The prompt takes {length} of the model's {self.engine.context} positions, which leaves too "
                 "few for speech. Shorten it, or raise the model's max_context.",
             )
-        return replace(utterance, keys=[(voice.key, utterance.keys[0]), *utterance.keys[1:]])
+        return replace(utterance, keys=[(voice.key, utterance.keys[0]), *utterance.keys[1:]], seed=seed)
 
     def warm_up(self, voice: Voice) -> None:
         if self.cloner:

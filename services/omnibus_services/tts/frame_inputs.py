@@ -5,18 +5,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-
-from omnibus_services.engine.codec.streaming import CodecFrame
 
 Position = tuple[int, tuple[int, ...]]  # A prompt position is a token and one code for each codebook.
 
 
-def to_columns(positions: Sequence[Sequence[Any]]) -> list[torch.Tensor]:
-    """Transpose prompt positions into one tensor for each input of `read`."""
-    return [torch.from_numpy(np.array(column)) for column in zip(*positions, strict=True)]
+def to_columns(positions: Sequence[Sequence[Any]], *names: str) -> dict[str, torch.Tensor]:
+    """Transpose prompt positions into one tensor for each named input of `read`."""
+    columns = zip(names, zip(*positions, strict=True), strict=True)
+    return {name: torch.from_numpy(np.array(column)) for name, column in columns}
 
 
-def recent_semantic_tokens(rows: list[CodecFrame], count: int) -> NDArray[np.int64]:
-    """Return the last codes of the first codebook as [count, 1], padded on the left with -1."""
-    return np.array(([[-1]] * count + [row[:1] for row in rows[-count:]])[-count:], np.int64)
+def true_from_step(step: int) -> list[bool]:
+    """Return the values of a step input that is false in the first `step` steps."""
+    return [False] * step + [True]

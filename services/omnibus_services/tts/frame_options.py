@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field
 
 
 class FrameOptions(BaseModel):
-    max_batch: int | None = Field(default=None, ge=1)  # This is the number of KV cache slots.
+    max_batch: int | None = Field(default=None, ge=1)  # This many requests can share a step.
     # This bounds one segment's prompt and generated frames together.
     max_context: int = Field(default=2048, ge=256)
     cache_megabytes: float | None = Field(default=None, gt=0)

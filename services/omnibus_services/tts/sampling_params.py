@@ -1,9 +1,10 @@
 """Validates a family's sampling parameters, and the `extra_params` that override them."""
 
+from collections.abc import Iterator
 from dataclasses import fields
+from itertools import count
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, ValidationError
 
@@ -12,6 +13,7 @@ from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.sampling import SamplingParams
 
 _SAMPLER_FIELDS = {field.name for field in fields(SamplingParams)}
+_SEED_STRIDE = 0x9E3779B9  # This is large, so that nearby seeds share no segment's noise.
 
 
 class SpeechSamplingParams(BaseModel, allow_inf_nan=False):
@@ -21,19 +23,19 @@ class SpeechSamplingParams(BaseModel, allow_inf_nan=False):
     top_k: int = Field(ge=-1, le=2**20)
     top_p: float = Field(gt=0, le=1)
 
-    def param_rows(self, count: int, generator: torch.Generator) -> NDArray[np.float32]:
-        """Return `count` rows of parameters for `Sampler`, each with its own random number."""
-        shared = {name: value for name, value in self if name in _SAMPLER_FIELDS}
-        rows = np.array([SamplingParams(**shared, seed=0).as_row(0)] * count, np.float32)
-        rows[:, -1] = torch.rand(count, generator=generator).numpy()
-        return rows
+    def as_row(self) -> NDArray[np.float32]:
+        return SamplingParams(**{name: value for name, value in self if name in _SAMPLER_FIELDS}).as_row()
 
-    def ras_param_rows(
-        self, count: int, generator: torch.Generator, top_k: int = 0, top_p: float = 1
-    ) -> NDArray[np.float32]:
+    def ras_rows(self, top_k: int = 0, top_p: float = 1) -> NDArray[np.float32]:
         """Return rows for both attempts of RAS. The second has temperature 1, unless the first is greedy."""
-        retry = SpeechSamplingParams(temperature=1 if self.temperature else 0, top_k=top_k, top_p=top_p)
-        return np.stack([self.param_rows(count, generator), retry.param_rows(count, generator)])
+        retry = SamplingParams(temperature=1 if self.temperature else 0, top_k=top_k, top_p=top_p)
+        return np.stack([self.as_row(), retry.as_row()])
+
+
+def segment_seeds(request: SpeechRequest) -> Iterator[int | None]:
+    """Each segment has its own seed, so its noise does not depend on the lengths of those before it."""
+    for segment in count():
+        yield None if request.seed is None else (request.seed + segment * _SEED_STRIDE) % 2**64
 
 
 def apply_extra_params(defaults: SchemaT, request: SpeechRequest) -> SchemaT:

@@ -11,7 +11,6 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
-import torch
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
@@ -23,11 +22,11 @@ from omnibus.protocol.requests.speech import (
     SpokenText,
 )
 from omnibus_services.engine.codec.streaming import CodecFrame
-from omnibus_services.engine.loading.device import make_generator
 from omnibus_services.engine.runner.speech_engine import SpeechEngine, SpeechOutput, Utterance
 from omnibus_services.runtime.jobs import Call, Listener
 from omnibus_services.text.stream import SEGMENT_BYTES, join_sentences
 from omnibus_services.tts.frame_format import FrameFormat
+from omnibus_services.tts.sampling_params import segment_seeds
 from omnibus_services.tts.script import Script
 from omnibus_services.voices.voice import Voice
 
@@ -53,7 +52,7 @@ class _Adapter(Protocol):
     def script(self, request: SpeechRequest, voice: Voice, text: str) -> Script: ...
 
     def prepare_utterance(
-        self, request: SpeechRequest, voice: Voice, text: str, generator: torch.Generator
+        self, request: SpeechRequest, voice: Voice, text: str, seed: int | None
     ) -> Utterance: ...
 
     def features_of(self, frames: NDArray[np.float32]) -> Generator[Call, Any, Any]: ...
@@ -131,12 +130,13 @@ class OpeningSegments:
 
     def _replay_input(self, earlier_input: str, listener: Listener) -> Generator[Any, Any, None]:
         adapter, request = self._adapter, self._request
-        script, generator = adapter.script(request, self._voice, earlier_input), make_generator(request.seed)
+        script, seeds = adapter.script(request, self._voice, earlier_input), segment_seeds(request)
         while self.needs_more and (text := (yield from script.next_segment(SEGMENT_BYTES))):
+            seed = next(seeds)
             if (output := self._cache.get(self._cache_key(text))) is None:
                 voice = yield from self.update_voice()
                 try:
-                    utterance = adapter.prepare_utterance(request, voice, text, generator)
+                    utterance = adapter.prepare_utterance(request, voice, text, seed)
                 except OmnibusError:  # The earlier request was refused at this segment too.
                     break
                 utterance = replace(utterance, limit=request.max_new_tokens or utterance.limit)

@@ -1,5 +1,6 @@
 """`Sampler.sample_with_ras`, with random numbers that are chosen so that each attempt's token is known."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -17,11 +18,10 @@ def sampler(request):
 def sample(sampler, first, second, recent, max_repeats, **options):
     """From even odds, the attempts draw `first` and `second`, which are [rows, codebooks]."""
     drawn = torch.tensor([first, second]).transpose(0, 1)
-    params = torch.tensor(SamplingParams(temperature=1).as_row(0)).repeat(*drawn.shape, 1)
-    params[..., -1] = (drawn + 0.5) / VOCAB
+    params = torch.tensor(SamplingParams(temperature=1).as_row()).repeat(len(first), 2, 1)
     logits = torch.zeros(len(first), len(first[0]), VOCAB)
     return sampler.sample_with_ras(
-        logits, params, torch.tensor(recent), torch.tensor(max_repeats), **options
+        logits, params, (drawn + 0.5) / VOCAB, torch.tensor(recent), torch.tensor(max_repeats), **options
     ).tolist()
 
 
@@ -53,11 +53,14 @@ def test_each_row_has_its_own_history_and_threshold(sampler):
 
 def test_the_second_attempt_has_its_own_parameters(sampler):
     greedy, unrestricted = (
-        SamplingParams(temperature=1, top_k=1).as_row(0),
-        SamplingParams(temperature=1).as_row(0),
+        SamplingParams(temperature=1, top_k=1).as_row(),
+        SamplingParams(temperature=1).as_row(),
     )
-    params = torch.tensor([[[greedy], [unrestricted]]])
-    params[..., -1] = 0.99
+    params, uniform = torch.tensor(np.array([[greedy, unrestricted]])), torch.full((1, 2, 1), 0.99)
     logits = torch.eye(VOCAB)[3].view(1, 1, VOCAB)
-    assert sampler.sample_with_ras(logits, params, torch.tensor([[[1]]]), torch.tensor([1])).item() == 3
-    assert sampler.sample_with_ras(logits, params, torch.tensor([[[3]]]), torch.tensor([1])).item() == 9
+    assert (
+        sampler.sample_with_ras(logits, params, uniform, torch.tensor([[[1]]]), torch.tensor([1])).item() == 3
+    )
+    assert (
+        sampler.sample_with_ras(logits, params, uniform, torch.tensor([[[3]]]), torch.tensor([1])).item() == 9
+    )

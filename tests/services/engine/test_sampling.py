@@ -25,6 +25,8 @@ def test_penalties_count_the_generated_tokens(settings, expected):
     logits[0, :2] = torch.tensor([3, 2])
     for _ in range(2):  # The slot's second request starts afresh.
         sample.begin(0, sampling)
-        assert [
-            int(sample(logits, torch.tensor([0]), torch.tensor([sampling.as_row(n)]))) for n in range(4)
-        ] == expected
+        tokens, slots, params = [], torch.tensor([0]), torch.tensor(sampling.as_row()[None])
+        for uniform in torch.tensor([[0.1], [0.9], [0.5], [0.99]]):
+            sample.count(slots, token := sample(logits, slots, params, uniform))
+            tokens.append(int(token))
+        assert tokens == expected

@@ -5,6 +5,7 @@ import asyncio
 import torch
 
 from omnibus_services.engine.runner.model_runner import DecodeRunner, PrefillRunner
+from tests.support.engines import core_of
 from tests.support.families import NETWORKS, REPRESENTATIVES, VOICED_NETWORKS, each_head_and_codec, each_kind
 from tests.support.hardware import each_device
 from tests.support.speaking import alike, difference, synthesize, watch
@@ -15,7 +16,6 @@ from tests.support.tts_internals import (
     clear_caches,
     graph_runners_of,
     hold_until_all_arrive,
-    model_of,
     runners_of,
 )
 from tests.support.tts_stages import fresh_stage, load_stage, short_request, tiny_checkpoint, voiced_request
@@ -91,17 +91,19 @@ async def test_batches_padded_to_a_graphs_size_equal_eager_runs(monkeypatch, kin
 
 
 @each_head_and_codec(VOICED_NETWORKS)
-async def test_an_overflow_fails_only_its_own_request_and_leaves_its_slot_clean(monkeypatch, kind):
-    """Padded attention reads a slot past the sequence's end, so it would meet a NaN that was left there."""
+async def test_an_overflow_fails_only_its_own_request_and_leaves_its_pages_clean(monkeypatch, kind):
+    """The step after the overflow has started before the host sees it, on a history of NaNs."""
     stage = load_stage(tiny_checkpoint(kind, ends=False), graphs=True, max_batch=2, max_context=512)
     short = short_request(kind)
-    expected, cache = await synthesize(stage, short), model_of(adapter_of(stage)).cache
+    expected, cache = await synthesize(stage, short), core_of(adapter_of(stage).engine)._cache
     prefill, position = PrefillRunner.__call__, expected.end.usage.input_tokens + 12
 
-    def prefill_and_overflow(runner, slot, start, *inputs):
-        prefill(runner, slot, start, *inputs)
-        if start + len(inputs[0]) > position:  # Only the long prompt reaches this position.
-            cache.tensor[0, slot, :, :, position] = torch.nan
+    def prefill_and_overflow(runner, spans, prompts):
+        prefill(runner, spans, prompts)
+        for span in spans:
+            if span.stop > position:  # Only the long prompt reaches this position.
+                page, offset = divmod(position, cache.page_size)
+                cache.tensor[0, span.pages[page], :, :, offset] = torch.nan
 
     monkeypatch.setattr(PrefillRunner, "__call__", prefill_and_overflow)
     failure, neighbour = await asyncio.gather(
@@ -109,6 +111,7 @@ async def test_an_overflow_fails_only_its_own_request_and_leaves_its_slot_clean(
     )
     assert "overflowed" in failure.message
     assert alike(neighbour, expected)
+    assert cache.tensor[:, : cache.padding_page].isfinite().all()
 
     hold_until_all_arrive(monkeypatch, stage, 2)  # This makes the next two requests take both slots.
     for speech in await asyncio.gather(synthesize(stage, short), synthesize(stage, short)):

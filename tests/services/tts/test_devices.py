@@ -2,8 +2,8 @@
 
 import torch
 
-from omnibus_services.engine.kvcache.attention import EagerAttention
 from tests.support.checkpoints.layouts import hollow_out_checkpoints
+from tests.support.engines import core_of
 from tests.support.families import VOICED_NETWORKS, Codec, each_kind, having
 from tests.support.hardware import each_device
 from tests.support.speaking import synthesize
@@ -22,9 +22,12 @@ from tests.support.tts_stages import (
 
 @torch.inference_mode()
 def run_prefill(adapter):
-    model, prompt = model_of(adapter), build_utterance(adapter, input=EIGHT[0]).prompt
-    attention = EagerAttention(model.cache, [0], [0], len(prompt[0]))
-    return model.read(attention, *(each[None].to(model.cache.tensor.device) for each in prompt))
+    core, utterance = core_of(adapter.engine), build_utterance(adapter, input=EIGHT[0])
+    tokens = len(utterance.keys)
+    with core.scratch_attention(0, tokens) as attention:
+        device, join = attention.positions.device, core._prefill_runner._join
+        inputs = {name: join([tensor]).to(device) for name, tensor in utterance.prompt.items()}
+        return model_of(adapter).read(attention, **inputs).flatten(0, 1)[:tokens]
 
 
 @torch.inference_mode()

@@ -1,7 +1,5 @@
 """A speech request's sampling parameters reach the sampler by name."""
 
-import torch
-
 from omnibus_services.engine.sampling import SamplingParams
 from omnibus_services.tts.sampling_params import SpeechSamplingParams
 
@@ -11,6 +9,5 @@ def test_a_field_that_the_sampler_knows_is_passed_on_and_any_other_is_left_out()
         min_p: float = 0.5
         window: int = 7
 
-    (row,) = Extended(temperature=0.75, top_k=5, top_p=0.25).param_rows(1, torch.Generator())
-    expected = SamplingParams(temperature=0.75, top_k=5, top_p=0.25, min_p=0.5).as_row(0)
-    assert row.tolist()[:-1] == expected[:-1]
+    row = Extended(temperature=0.75, top_k=5, top_p=0.25).as_row()
+    assert row.tolist() == SamplingParams(temperature=0.75, top_k=5, top_p=0.25, min_p=0.5).as_row().tolist()

@@ -19,7 +19,7 @@ async def collect_segments(monkeypatch, kind, text):
     monkeypatch.setattr(SpeechEngine, "speak", speak_one_frame)
     utterances = watch(monkeypatch, adapter_of(stage), "utterance")
     await synthesize(stage, short_request(kind, input=text, language="en", max_new_tokens=None))
-    return [segment for _, _, segment, _ in utterances]
+    return [segment for _, _, segment in utterances]
 
 
 @each_kind(having("tagged_text"))

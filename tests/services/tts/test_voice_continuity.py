@@ -51,7 +51,7 @@ def test_later_segments_are_cloned_from_the_first(monkeypatch, kind):
     segments, text = watch(monkeypatch, adapter, "utterance"), " ".join([*EIGHT, *EIGHT[:3]])
     request = SpeechRequest(input=text, instructions="An old man.", seed=1)
     *_, end = run_inline(adapter.speak(request, Voice("default"), Script(text), Listener()))
-    first, second, third = (voice for _, voice, _, _ in segments)
+    first, second, third = (voice for _, voice, _ in segments)
     texts = [segment for _, _, segment, _ in segments]
     assert " ".join(texts) == text
     assert end.finish_reason == "stop"
@@ -193,7 +193,7 @@ async def test_an_opening_without_its_frames_is_spoken_again_from_the_seed(monke
         await synthesize(stage, request)
     segments = watch(monkeypatch, adapter_of(stage), "utterance")
     cached = await synthesize(stage, last)
-    assert [(voice.ref_text, text) for _, voice, text, _ in segments] == [("It is 2. So.", "Go.")]
+    assert [(voice.ref_text, text) for _, voice, text in segments] == [("It is 2. So.", "Go.")]
 
     other_worker = fresh_stage(kind, ends=False)
     regenerated = await synthesize(other_worker, last)

@@ -1,9 +1,8 @@
-"""Implements the attention backends that read and write the KV cache: one eager, and one for CUDA graphs."""
+"""Defines how a forward pass reads and writes the KV cache, and implements that for a CPU."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache as memoize
-from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -11,94 +10,130 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from omnibus_services.engine.kvcache.pool import KVCache
-from omnibus_services.engine.layers.attention import (
-    AttentionBackend,
-    causal_mask,
-    group_queries,
-    grouped_attention,
-    ungroup_output,
-)
+from omnibus_services.engine.layers.attention import AttentionBackend, causal_mask
 
 # On a CPU, attending to this many masked positions costs about as much as one more SDPA call.
 _MAX_LENGTH_GAP = 128
 
 
 class CachedAttention(AttentionBackend, Protocol):
-    """Each row continues the sequence in one slot of the KV cache."""
+    """Each token continues the sequence in one slot of the KV cache."""
 
-    slots: Tensor  # [rows]
+    slots: Tensor  # A decode step has one for each row.
 
     def cross_attend(self, memory: Tensor, queries: Tensor) -> Tensor:
         """Attend to an encoder's keys and values, which are [slots, 2, num_kv_heads, length, head_dim]."""
 
 
-class EagerAttention:
-    """Reads the KV cache in place. Rows in adjacent slots and of similar length share one SDPA call."""
+class Span(NamedTuple):
+    """A pass computes the positions of one sequence from `start` to `stop`."""
 
-    def __init__(self, cache: KVCache, slots: Sequence[int], starts: Sequence[int], tokens: int = 1) -> None:
-        device = cache.tensor.device
-        self.slots = torch.tensor(slots, device=device)
-        self.positions = torch.tensor(np.add.outer(starts, range(tokens)), device=device)
+    slot: int
+    pages: Sequence[int]
+    start: int
+    stop: int
+
+
+class CpuAttention:
+    """Reads the pages in place with torch's own operations, and computes no padding.
+
+    The spans' tokens follow each other in the pass, which has the given number of `rows`.
+    """
+
+    def __init__(self, cache: KVCache, spans: Sequence[Span], rows: int) -> None:
+        size = cache.page_size
+        tokens = [(span.pages[at // size], at) for span in spans for at in range(span.start, span.stop)]
+        self._pages, positions = torch.from_numpy(np.array(tokens).T.copy())
+        self._offsets = positions % size
         self._cache = cache
-        self._slot_column = self.slots[:, None]
-        self._runs = [
-            _SlotRun(cache, rows, slots[rows.start], self.positions[rows], max(starts[rows]) + tokens)
-            for rows in _split_into_runs(slots, starts)
-        ]
+        self.slots = torch.tensor([span.slot for span in spans])
+        self.positions = positions.view(rows, -1)
+        self._runs = list(_split_into_runs(cache, spans, positions))
 
     def attend(self, layer: int, queries: Tensor, new_kv: Tensor, window: int | None = None) -> Tensor:
-        self._cache.layers[layer][self._slot_column, :, :, self.positions] = new_kv
-        grouped, group = group_queries(queries, new_kv.shape[3]), queries.shape[2] // new_kv.shape[3]
-        return ungroup_output([run.attend(layer, grouped, window, group) for run in self._runs], queries)
+        self._cache.layers[layer][self._pages, :, :, self._offsets] = new_kv.flatten(0, 1)
+        rows, tokens, _, head_dim = queries.shape
+        grouped = queries.reshape(rows * tokens, new_kv.shape[3], -1, head_dim)
+        parts = [run.attend(layer, grouped, window) for run in self._runs]
+        return (torch.cat(parts) if len(parts) > 1 else parts[0]).reshape(rows, tokens, -1)
 
     def cross_attend(self, memory: Tensor, queries: Tensor) -> Tensor:
-        grouped, parts = group_queries(queries, memory.shape[2]), []
-        for run in self._runs:
-            keys, values = memory[run.slots].unbind(1)
-            parts.append(scaled_dot_product_attention(grouped[run.rows], keys, values))
-        return ungroup_output(parts, queries)
+        rows, tokens, _, head_dim = queries.shape
+        grouped = queries.reshape(rows * tokens, memory.shape[2], -1, head_dim)
+        parts = [run.cross_attend(memory, grouped) for run in self._runs]
+        return (torch.cat(parts) if len(parts) > 1 else parts[0]).reshape(rows, tokens, -1)
 
 
-class _SlotRun:
-    """These rows have consecutive slots, so their keys are one view of the KV cache."""
+class _Run:
+    """A run is one span, or several of one token each whose pages are adjacent and so form one view."""
 
-    def __init__(self, cache: KVCache, rows: slice, slot: int, positions: Tensor, length: int) -> None:
-        self.rows = rows
-        self.slots = slice(slot, slot + len(positions))
-        keys, values = cache.tensor[:, self.slots, :, :, :length].unbind(2)
-        self._keys, self._values = keys.unbind(), values.unbind()
-        self._mask = memoize(partial(causal_mask, positions, length, keys.dtype))
+    def __init__(self, cache: KVCache, spans: Sequence[Span], tokens: slice, positions: Tensor) -> None:
+        self._tokens = tokens
+        self._slots = [span.slot for span in spans]
+        self._is_prefill = tokens.stop - tokens.start > len(spans)
+        length, size = max(span.stop for span in spans), cache.page_size
+        views = [
+            cache.tensor[:, page : page + len(spans), :, :, : length - start]
+            for page, start in zip(spans[0].pages, range(0, length, size), strict=False)
+        ]
+        # These are indexed by layer and then by page.
+        self._keys, self._values = (
+            list(zip(*(view[:, :, half].unbind() for view in views), strict=True)) for half in (0, 1)
+        )
+        by_row = positions[tokens].view(len(spans), -1)
+        self._mask = memoize(
+            lambda window, group: causal_mask(
+                by_row.repeat_interleave(group, 1), length, cache.tensor.dtype, window, 1
+            )
+        )
 
-    def attend(self, layer: int, grouped: Tensor, window: int | None, group: int) -> Tensor:
-        mask = self._mask(window, group)
-        return scaled_dot_product_attention(grouped[self.rows], self._keys[layer], self._values[layer], mask)
+    def attend(self, layer: int, grouped: Tensor, window: int | None) -> Tensor:
+        """`grouped` and the result are [tokens, num_kv_heads, group, head_dim]."""
+        queries, keys, values = self._queries(grouped), self._keys[layer], self._values[layer]
+        mask = self._mask(window, grouped.shape[2])
+        if len(keys) == 1:
+            return self._by_token(scaled_dot_product_attention(queries, keys[0], values[0], mask))
+        queries = queries * queries.shape[-1] ** -0.5
+        weights = torch.cat([queries @ page.mT for page in keys], -1).add_(mask).softmax(-1)
+        parts = zip(torch.split(weights, keys[0].shape[2], -1), values, strict=True)
+        return self._by_token(torch.stack([part @ page for part, page in parts]).sum(0))
+
+    def cross_attend(self, memory: Tensor, grouped: Tensor) -> Tensor:
+        queries, first = self._queries(grouped), self._slots[0]
+        parts = [(queries, memory[first : first + len(queries)])]
+        if self._slots != list(range(first, first + len(queries))):
+            parts = [(queries[row, None], memory[slot, None]) for row, slot in enumerate(self._slots)]
+        attended = [scaled_dot_product_attention(own, kv[:, 0], kv[:, 1]) for own, kv in parts]
+        return self._by_token(torch.cat(attended))
+
+    def _queries(self, grouped: Tensor) -> Tensor:
+        """Heads that share a KV head are more queries of that head, so that its keys are read once."""
+        own = grouped[self._tokens]
+        return own.transpose(0, 1).flatten(1, 2)[None] if self._is_prefill else own
+
+    def _by_token(self, attended: Tensor) -> Tensor:
+        count = self._tokens.stop - self._tokens.start
+        return torch.unflatten(attended[0], 1, (count, -1)).transpose(0, 1) if self._is_prefill else attended
 
 
-def _split_into_runs(slots: Sequence[int], starts: Sequence[int]) -> Iterator[slice]:
-    first = 0
-    for row in range(1, len(slots)):
-        if slots[row] != slots[row - 1] + 1 or abs(starts[row] - starts[first]) > _MAX_LENGTH_GAP:
-            yield slice(first, row)
-            first = row
-    yield slice(first, len(slots))
+def _split_into_runs(cache: KVCache, spans: Sequence[Span], positions: Tensor) -> Iterator[_Run]:
+    def is_one_token_in_one_page(span: Span) -> bool:
+        return span.start + 1 == span.stop <= cache.page_size
 
-
-class CudaGraphAttention:
-    """Every row attends to `length` positions under a mask, because a CUDA graph needs static shapes."""
-
-    def __init__(self, cache: KVCache, slots: Tensor, positions: Tensor, length: int) -> None:
-        self.slots = slots
-        self.positions = positions
-        self._cache = cache
-        self._length = length
-        self._mask = memoize(partial(causal_mask, positions, length, cache.tensor.dtype))
-
-    def attend(self, layer: int, queries: Tensor, new_kv: Tensor, window: int | None = None) -> Tensor:
-        stored = self._cache.layers[layer]
-        stored[self.slots[:, None], :, :, self.positions] = new_kv
-        mask = self._mask(window, queries.shape[2] // new_kv.shape[3])
-        return self.cross_attend(stored[:, :, :, : self._length], queries, mask)
-
-    def cross_attend(self, memory: Tensor, queries: Tensor, mask: Tensor | None = None) -> Tensor:
-        keys, values = memory[self.slots].unbind(1)
-        return grouped_attention(queries, keys, values, mask)
+    groups: list[list[Span]] = []
+    for span in spans:
+        if (
+            groups
+            and is_one_token_in_one_page(span)
+            and is_one_token_in_one_page(first := groups[-1][0])
+            and span.pages[0] == first.pages[0] + len(groups[-1])
+            and abs(span.start - first.start) <= _MAX_LENGTH_GAP
+        ):
+            groups[-1].append(span)
+        else:
+            groups.append([span])
+    start = 0
+    for group in groups:
+        stop = start + sum(span.stop - span.start for span in group)
+        yield _Run(cache, group, slice(start, stop), positions)
+        start = stop

@@ -1,47 +1,51 @@
-"""Implements the KV cache: the keys and values of every sequence, in one preallocated tensor."""
+"""Implements the paged KV cache: the keys and values of every sequence, in one preallocated tensor."""
 
 import math
 import mmap
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from omnibus.errors import OmnibusError
-from omnibus_services.engine.kvcache.prefix_cache import CacheSlot
-from omnibus_services.engine.loading.device import Placement, overflow_error
+from omnibus_services.engine.kvcache.sizing import CacheShape, CacheSize
+from omnibus_services.engine.loading.device import Placement
+from omnibus_services.engine.runner.transfer import upload
 
 
 def allocate_pool(placement: Placement, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-    """Allocate zeros. On a CPU, a page takes memory only once it is written."""
+    """Allocate zeros. On a CPU, they take memory only once they are written."""
     dtype = dtype or placement.dtype
     if placement.device.type != "cpu":
         return torch.zeros(shape, dtype=dtype, device=placement.device)
-    pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
-    return torch.frombuffer(pages, dtype=dtype).view(shape)
+    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
 class KVCache:
-    """Each sequence has one slot, with room for `context` tokens."""
+    """The page table lists the pages of the sequence in each slot. Padding has its own slot and page."""
 
-    def __init__(
-        self,
-        placement: Placement,
-        num_slots: int,
-        num_layers: int,
-        num_kv_heads: int,
-        context: int,
-        head_dim: int,
-    ) -> None:
-        self.context = context
-        self.num_slots = num_slots
-        self.padding_slot = num_slots  # The padding rows of a batch write to this extra slot.
-        self.tensor = allocate_pool(placement, num_layers, num_slots + 1, 2, num_kv_heads, context, head_dim)
+    def __init__(self, placement: Placement, shape: CacheShape, size: CacheSize) -> None:
+        self.page_size = size.page_size
+        self.padding_slot, self.padding_page = size.slots, size.pages
+        self.tensor = allocate_pool(
+            placement, shape.num_layers, size.pages + 1, 2, shape.num_kv_heads, size.page_size, shape.head_dim
+        )
         self.layers = self.tensor.unbind()
+        self.page_table = torch.full(
+            (size.slots + 1, size.pages_for(size.context)),
+            self.padding_page,
+            dtype=torch.int32,
+            device=placement.device,
+        )
 
-    def clear_overflow(self, slot: CacheSlot) -> OmnibusError:
-        """Empty the slot and return the error to raise. No mask would hide a NaN from the next sequence."""
-        self.tensor[:, slot.index], slot.cached_keys = 0, []
-        return overflow_error("Serve it in a wider --dtype.")
+    def assign(self, slot: int, pages: Sequence[int]) -> None:
+        row = np.full(self.page_table.shape[1], self.padding_page, np.int32)
+        row[: len(pages)] = pages
+        self.page_table[slot] = upload(row, self.tensor.device)
 
     def copy(self, source: int, target: int, length: int) -> None:
         self.tensor[:, target, :, :, :length] = self.tensor[:, source, :, :, :length]
+
+    def clear(self, page: int) -> None:
+        self.tensor[:, page].zero_()

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
-
-FREE = -1
+from torch import Tensor
 
 
 def apply_delay_pattern(frames: NDArray[Any], before: int, after: int) -> NDArray[np.int64]:
@@ -18,10 +18,12 @@ def apply_delay_pattern(frames: NDArray[Any], before: int, after: int) -> NDArra
     return rows
 
 
-def forced_codes(step: int, length: float, num_codebooks: int, before: int, after: int) -> NDArray[np.int64]:
-    """Return the codes that the pattern forces at `step` of `length` frames. The others are `FREE`."""
-    frames = step - np.arange(num_codebooks)
-    return np.select([frames < 0, frames >= length], [before, after], FREE)
+def force_codes(codes: Tensor, step: Tensor, num_ended: Tensor, before: int, after: int) -> Tensor:
+    """Replace the codes of each row's first `num_ended` codebooks, and of those not yet started at `step`."""
+    codebooks = torch.arange(codes.shape[1], device=codes.device)
+    return codes.masked_fill(codebooks < num_ended[:, None], after).masked_fill_(
+        codebooks > step[:, None], before
+    )
 
 
 def revert_delay_pattern(rows: Sequence[NDArray[Any]], num_codebooks: int) -> list[NDArray[Any]]:

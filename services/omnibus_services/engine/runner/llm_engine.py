@@ -1,24 +1,29 @@
-"""Continuous batching for text: a job prefills its prompt in chunks, then shares each decode step."""
+"""Runs a chat model on the engine: prompts with media, sampling with penalties, and preemption."""
 
 from collections.abc import Generator, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from omnibus_services.engine.kvcache.attention import CachedAttention
-from omnibus_services.engine.kvcache.pool import KVCache
-from omnibus_services.engine.kvcache.prefix_cache import CacheSlot, PrefixCache
+from omnibus_services.engine.kvcache.sizing import CacheSize
 from omnibus_services.engine.layers.backbone import Backbone
 from omnibus_services.engine.layers.linear import Linear
 from omnibus_services.engine.loading.device import Placement
-from omnibus_services.engine.runner.model_runner import DecodeRunner, PrefillRunner
+from omnibus_services.engine.runner.engine import Engine
+from omnibus_services.engine.runner.model import AutoregressiveModel, StepOutput
+from omnibus_services.engine.runner.sequence import SequenceInputs, SequenceState
+from omnibus_services.engine.runner.transfer import upload
 from omnibus_services.engine.sampling import Sampler, SamplingParams
-from omnibus_services.runtime.jobs import Batched, Call
+from omnibus_services.runtime.jobs import Call, Until
 
-_OVERFLOW = -1  # A decode step returns this instead of a token.
+# A chat is admitted with room for this much of its reply, and takes further pages as it needs them.
+RESERVED_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -46,93 +51,97 @@ class Prompt:
 
 
 @dataclass
-class TextSequence:
-    slot: CacheSlot
-    prompt: Prompt
-    params: SamplingParams
-    num_cached_tokens: int  # The prefix cache held this many of the prompt's tokens.
-    token: int  # The latest token is not yet in the KV cache.
-    num_output_tokens: int = 0
+class Chat:
+    sequence: SequenceState
+    # This has the prompt's last token and then the reply. All but the latest are in the KV cache.
+    tokens: list[int] = field(default_factory=list)
+    is_restricted: bool = False
+
+
+class _TextModel(AutoregressiveModel):
+    history_shape = (1, 1)
+
+    def __init__(self, backbone: Backbone, head: Linear, placement: Placement, num_slots: int) -> None:
+        self.backbone, self._head = backbone, head
+        vocab_size, width = backbone.embed.rows.shape
+        self.sampler = Sampler(placement, num_slots, vocab_size)
+        self.cache_shape = backbone.config
+        self.prefill_padding = {"embedded": torch.zeros(width, dtype=placement.dtype)}
+        self.decode_padding = {"params": SamplingParams().as_row(), "uniform": np.float32(0)}
+
+    def read(self, attention: CachedAttention, embedded: Tensor) -> Tensor:
+        return self.backbone(embedded, attention)
+
+    def step(
+        self, attention: CachedAttention, history: Tensor, params: Tensor, uniform: Tensor
+    ) -> StepOutput:
+        hidden = self.backbone(self.backbone.embed(history[:, 0].long()), attention)[:, 0]
+        return StepOutput(self.sampler(self._head(hidden), attention.slots, params, uniform)[:, None], hidden)
+
+    def record(self, slots: Tensor, values: Tensor) -> None:
+        self.sampler.count(slots, values[:, 0])
 
 
 class LLMEngine:
-    def __init__(
-        self, backbone: Backbone, head: Linear, placement: Placement, num_slots: int, context: int
-    ) -> None:
-        self.num_slots = num_slots
-        self.context = context
+    def __init__(self, backbone: Backbone, head: Linear, placement: Placement, size: CacheSize) -> None:
+        self.num_slots, self.context = size.slots, size.context
         self.vocab_size = len(backbone.embed.rows)
-        self._backbone = backbone
-        self._head = head
         self._device = placement.device
-        self._prefix_cache = PrefixCache(num_slots)
-        config = backbone.config
-        self._cache = KVCache(
-            placement, num_slots, config.num_layers, config.num_kv_heads, context, config.head_dim
-        )
-        blank = torch.zeros(1, backbone.embed.rows.shape[1], dtype=placement.dtype)
-        self._prefill_runner = PrefillRunner(
-            lambda attention, hidden: backbone(hidden, attention), self._cache, placement, [blank]
-        )
-        self._sampler = Sampler(placement, num_slots, self.vocab_size)
-        padding = torch.tensor([[0]]), torch.tensor([SamplingParams().as_row(0)])
-        self._decode_runner = DecodeRunner(self._decode_step, self._cache, placement, padding)
-        self._decode = Batched(self._decode_batch, max_batch=num_slots, stateless=False)
+        self._model = _TextModel(backbone, head, placement, size.slots)
+        self._engine = Engine(self._model, placement, size)
 
     @contextmanager
-    def open_sequence(
-        self, prompt: Prompt, params: SamplingParams, output: Sequence[int] = ()
-    ) -> Iterator[TextSequence]:
-        """Claim a slot of the KV cache. Call this from a job, which runs on the device thread.
+    def open_chat(self, prompt: Prompt, params: SamplingParams, output: Sequence[int] = ()) -> Iterator[Chat]:
+        """Claim a slot. Call this from a job, which runs on the device thread.
 
-        A preempted sequence resumes with its `output` so far, and recomputes what the cache has lost.
+        A preempted chat resumes with its `output` so far, and recomputes what the cache has lost.
         """
         whole = Prompt([*prompt.tokens, *output], prompt.media)
-        with self._prefix_cache.claim(whole.keys[:-1], self._cache.copy) as slot:
-            self._sampler.begin(slot.index, params, prompt.tokens, output)
-            yield TextSequence(slot, whole, params, len(slot.cached_keys), whole.tokens[-1], len(output))
+        inputs = SequenceInputs(
+            whole.keys[:-1],
+            partial(self._embed, whole),
+            {"params": [params.as_row()]},
+            history=whole.tokens[-1],
+            num_steps=RESERVED_TOKENS,
+            seed=params.seed,
+            first_step=len(output),
+        )
+        with self._engine.claim_slot() as slot, self._engine.open_sequence(slot, inputs) as sequence:
+            self._model.sampler.begin(slot, params, prompt.tokens, output)
+            chat = Chat(sequence, [whole.tokens[-1]])
+            try:
+                yield chat
+            finally:
+                self._engine.cache_outputs(sequence, chat.tokens[:-1])
 
-    def restrict(self, sequence: TextSequence, allowed: Tensor | None) -> None:
-        """Limit the sequence's next tokens to a mask over the vocabulary."""
-        self._sampler.restrict(sequence.slot.index, allowed)
+    def restrict(self, chat: Chat, allowed: Tensor | None) -> None:
+        """Limit the next tokens to a mask over the vocabulary. The first call must precede the first token.
 
-    def next_token(self, sequence: TextSequence) -> Generator[Call, Any, int]:
-        """Prefill what is left of the prompt, then decode one token. Use it with `yield from` in a job."""
-        while len(sequence.slot.cached_keys) < len(sequence.prompt.tokens) - 1:
-            yield Call(self._prefill_chunk, sequence)
-        token: int = yield Call(self._decode, sequence)
-        if token == _OVERFLOW:
-            raise self._cache.clear_overflow(sequence.slot)
-        return token
+        No step of such a chat starts before the last is read, since that token may change the mask.
+        """
+        chat.is_restricted = True
+        self._model.sampler.restrict(chat.sequence.slot, allowed)
+
+    def next_token(self, chat: Chat) -> Generator[Call | Until, Any, int]:
+        """Prefill the prompt the first time, then decode one token. Use it with `yield from` in a job."""
+        if is_first := len(chat.tokens) == 1:
+            yield from self._engine.prefill(chat.sequence)
+        (token,) = yield from self._engine.next_output(chat.sequence, not (is_first or chat.is_restricted))
+        chat.tokens.append(int(token))
+        return chat.tokens[-1]
+
+    def make_room(self, chat: Chat) -> bool:
+        """Return whether the KV cache has room for the next token. If not, close the chat and resume it."""
+        return self._engine.reserve(chat.sequence, chat.sequence.length + 1)
 
     @torch.inference_mode()
-    def _prefill_chunk(self, sequence: TextSequence) -> None:
-        prompt, start = sequence.prompt, len(sequence.slot.cached_keys)
-        stop = min(start + self._prefill_runner.chunk_size, len(prompt.tokens) - 1)
-        hidden = self._backbone.embed(torch.tensor(prompt.tokens[start:stop], device=self._device))
+    def _embed(self, prompt: Prompt, span: slice) -> dict[str, Tensor]:
+        start, stop = span.start, span.stop
+        embedded = self._model.backbone.embed(upload(np.array(prompt.tokens[span]), self._device))
         for item in prompt.media:
             first, last = max(item.start, start), min(item.start + len(item.embeddings), stop)
             if first < last:
-                hidden[first - start : last - start] = item.embeddings[first - item.start : last - item.start]
-        self._prefill_runner(sequence.slot.index, start, hidden)
-        sequence.slot.cached_keys += prompt.keys[start:stop]
-
-    def _decode_batch(self, sequences: list[TextSequence]) -> list[int]:
-        chosen: list[int] = self._decode_runner(
-            [sequence.slot.index for sequence in sequences],
-            [len(sequence.slot.cached_keys) for sequence in sequences],
-            torch.tensor([[sequence.token] for sequence in sequences]),
-            torch.tensor([sequence.params.as_row(sequence.num_output_tokens) for sequence in sequences]),
-        ).tolist()  # This is the step's only copy to the host.
-        for sequence, token in zip(sequences, chosen, strict=True):
-            sequence.slot.cached_keys.append(
-                sequence.token if sequence.num_output_tokens else sequence.prompt.keys[-1]
-            )
-            sequence.token, sequence.num_output_tokens = token, sequence.num_output_tokens + 1
-        return chosen
-
-    def _decode_step(self, attention: CachedAttention, tokens: Tensor, params_rows: Tensor) -> Tensor:
-        hidden = self._backbone(self._backbone.embed(tokens), attention)[:, 0]
-        return self._sampler(self._head(hidden), attention.slots, params_rows).masked_fill_(
-            hidden.isnan().any(-1), _OVERFLOW
-        )
+                embedded[first - start : last - start] = item.embeddings[
+                    first - item.start : last - item.start
+                ]
+        return {"embedded": embedded}

@@ -1,96 +1,135 @@
-"""Runs prefill and decode over the KV cache, either eagerly or as CUDA graphs."""
+"""Runs a model's prefill and decode passes over the KV cache, either eagerly or as CUDA graphs."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from omnibus_services.engine.kvcache.attention import CudaGraphAttention, EagerAttention
-from omnibus_services.engine.kvcache.pool import KVCache
+from omnibus_services.engine.kvcache.attention import CachedAttention, CpuAttention, Span
+from omnibus_services.engine.kvcache.paged_attention import PagedAttention
+from omnibus_services.engine.kvcache.pool import KVCache, allocate_pool
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.runner.cuda_graph import CudaGraphRunner, doubling_buckets
+from omnibus_services.engine.runner.model import AutoregressiveModel
+from omnibus_services.engine.runner.sequence import SequenceState
+from omnibus_services.engine.runner.step_inputs import StepInputs
+from omnibus_services.engine.runner.transfer import InputLayout, upload
 
-# The other sequences wait while a chunk of this many tokens runs, so it is the shortest efficient size.
-CPU_PREFILL_CHUNK, GPU_PREFILL_CHUNK = 128, 1024
-_SHORTEST_CHUNK, _SHORTEST_LENGTH = 32, 256
+# The running sequences wait while a pass of this many tokens runs, so it is the shortest efficient size.
+CPU_PREFILL_TOKENS, GPU_PREFILL_TOKENS = 128, 1024
+_ROW_TOKENS = (
+    16  # A GPU's prefill cuts its prompts into rows of this many tokens, which are attention's tiles.
+)
 
 
-class _ModelRunner:
-    def __init__(
-        self, run: Callable[..., Tensor], cache: KVCache, placement: Placement, padding: Sequence[Tensor]
-    ) -> None:
-        """`run(attention, *inputs)` must not sync with the host. `padding` has one row of each input."""
-        self._run = run
-        self._cache = cache
-        self._device = placement.device
-        self._graphs: dict[int, CudaGraphRunner] = {}  # The key is the padded context length.
+class PrefillRunner:
+    """Runs parts of several prompts in one pass, of at most `max_rows` rows of `row_tokens` tokens."""
+
+    def __init__(self, model: AutoregressiveModel, cache: KVCache, placement: Placement) -> None:
+        self._model, self._cache, self._placement = model, cache, placement
+        self.row_tokens = 1 if placement.can_sync else _ROW_TOKENS
+        budget = CPU_PREFILL_TOKENS if placement.device.type == "cpu" else GPU_PREFILL_TOKENS
+        self.max_rows = budget // self.row_tokens
+        self._layout = InputLayout({"slot": cache.padding_slot, "positions": [-1] * self.row_tokens})
+        self._graphs = None
         if placement.graphs:
-            row = [
-                tensor.to(self._device) for tensor in (*_index_tensors([cache.padding_slot], [0]), *padding)
+            inputs = [
+                torch.stack([tensor] * self.row_tokens)[None] for tensor in model.prefill_padding.values()
             ]
-            pool = None
-            for length in reversed(doubling_buckets(_SHORTEST_LENGTH, cache.context)):
-                self._graphs[length] = CudaGraphRunner(
-                    partial(self._run_padded, length), row, self._buckets(length), pool
-                )
-                pool = self._graphs[length].pool
-
-    def _replay(self, last_position: int, slots: list[int], positions: list[int], *inputs: Tensor) -> Tensor:
-        length = min(length for length in self._graphs if length > last_position)
-        return self._graphs[length](*_index_tensors(slots, positions), *inputs)
-
-    def _buckets(self, length: int) -> list[int]:
-        raise NotImplementedError
-
-    def _run_padded(self, length: int, slots: Tensor, positions: Tensor, *inputs: Tensor) -> Tensor:
-        raise NotImplementedError
-
-
-class DecodeRunner(_ModelRunner):
-    """Runs one decode step: one position for each of many sequences."""
+            row = [self._layout.pack(self._layout.padding, placement.device), *inputs]
+            self._graphs = CudaGraphRunner(
+                self._run_paged, [t.to(placement.device) for t in row], doubling_buckets(1, self.max_rows)
+            )
 
     @torch.inference_mode()
-    def __call__(self, slots: list[int], positions: list[int], *inputs: Tensor) -> Tensor:
+    def __call__(self, spans: Sequence[Span], prompts: Sequence[Mapping[str, Tensor]]) -> None:
+        inputs = {name: self._join([each[name] for each in prompts]) for name in self._model.prefill_padding}
         if self._graphs:
-            return self._replay(max(positions), slots, positions, *inputs)
-        order = np.argsort(slots)  # Adjacent slots can then share an attention call.
-        attention = EagerAttention(self._cache, sorted(slots), [positions[row] for row in order])
-        return self._run(attention, *(tensor[order].to(self._device) for tensor in inputs))[order.argsort()]
-
-    def _buckets(self, length: int) -> list[int]:
-        return doubling_buckets(1, self._cache.num_slots)
-
-    def _run_padded(self, length: int, slots: Tensor, positions: Tensor, *inputs: Tensor) -> Tensor:
-        return self._run(CudaGraphAttention(self._cache, slots, positions, length), *inputs)
-
-
-class PrefillRunner(_ModelRunner):
-    """Runs one prefill chunk: up to `chunk_size` positions of one sequence's prompt."""
-
-    @property
-    def chunk_size(self) -> int:
-        return CPU_PREFILL_CHUNK if self._device.type == "cpu" else GPU_PREFILL_CHUNK
-
-    @torch.inference_mode()
-    def __call__(self, slot: int, start: int, *inputs: Tensor) -> None:
-        tokens = len(inputs[0])
-        if self._graphs:
-            self._replay(start + tokens, [slot] * tokens, [start] * tokens, *inputs)
+            self._graphs(self._pack(spans), *inputs.values())
         else:
-            attention = EagerAttention(self._cache, [slot], [start], tokens)
-            self._run(attention, *(tensor[None].to(self._device) for tensor in inputs))
+            device = self._placement.device
+            self._model.read(
+                self.attention(spans), **{name: each.to(device) for name, each in inputs.items()}
+            )
 
-    def _buckets(self, length: int) -> list[int]:
-        return doubling_buckets(_SHORTEST_CHUNK, min(self.chunk_size, length))
+    def attention(self, spans: Sequence[Span]) -> CachedAttention:
+        """Return the backend of a pass that runs without a graph."""
+        if self._placement.can_sync:
+            return CpuAttention(self._cache, spans, rows=1)
+        rows = self._layout.unpack(self._pack(spans).to(self._placement.device, non_blocking=True))
+        return PagedAttention(self._cache, rows["slot"], rows["positions"], max(span.stop for span in spans))
 
-    def _run_padded(self, length: int, slots: Tensor, positions: Tensor, *inputs: Tensor) -> Tensor:
-        # The padding goes after the prompt, where decoding overwrites each position before reading it.
-        positions = (positions[:1] + torch.arange(len(slots), device=self._device)).clamp(max=length - 1)
-        attention = CudaGraphAttention(self._cache, slots[:1], positions, length)
-        return self._run(attention, *(tensor[None] for tensor in inputs))[0]
+    def _join(self, parts: Sequence[Tensor]) -> Tensor:
+        """Lay one input out as [rows, tokens, ...]. Each prompt starts a row of its own."""
+        if self._placement.can_sync:
+            return torch.cat(list(parts))[None]
+        size, shape = self.row_tokens, parts[0].shape[1:]
+        padded = [piece for part in parts for piece in (part, part.new_zeros(-len(part) % size, *shape))]
+        return torch.cat(padded).view(-1, size, *shape)
+
+    def _pack(self, spans: Sequence[Span]) -> Tensor:
+        rows = [(s.slot, start, s.stop) for s in spans for start in range(s.start, s.stop, self.row_tokens)]
+        (slots, starts, stops), records = np.array(rows).T, self._layout.records(len(rows))
+        positions = starts[:, None] + np.arange(self.row_tokens)
+        records["slot"], records["positions"] = slots, np.where(positions < stops[:, None], positions, -1)
+        return self._layout.pack(records, self._placement.device)
+
+    def _run_paged(self, packed: Tensor, *inputs: Tensor) -> Tensor:
+        rows = self._layout.unpack(packed)
+        attention = PagedAttention(self._cache, rows["slot"], rows["positions"])
+        hidden = self._model.read(attention, **dict(zip(self._model.prefill_padding, inputs, strict=True)))
+        return hidden[:, 0, 0]  # Only the KV cache is wanted, so there is little to copy out of the graph.
 
 
-def _index_tensors(slots: list[int], positions: list[int]) -> tuple[Tensor, Tensor]:
-    return torch.tensor(slots), torch.tensor(positions)[:, None]
+class DecodeRunner:
+    """Runs one decode step of many sequences. The outputs stay on the device as the next step's history."""
+
+    def __init__(self, model: AutoregressiveModel, cache: KVCache, placement: Placement) -> None:
+        self._model, self._cache, self._placement = model, cache, placement
+        num_slots = cache.padding_slot
+        self._inputs = StepInputs(model.decode_padding, num_slots)
+        self._layout = self._inputs.layout
+        self._history = allocate_pool(placement, num_slots + 1, *model.history_shape, dtype=torch.float32)
+        self._graphs = None
+        if placement.graphs:
+            row = self._layout.pack(self._layout.padding, placement.device).to(placement.device)
+            self._graphs = CudaGraphRunner(self._run, [row], doubling_buckets(1, num_slots))
+
+    def begin(self, sequence: SequenceState) -> None:
+        self._inputs.begin(sequence)
+        self._set_history(sequence.slot, sequence.inputs.history)
+
+    @torch.inference_mode()
+    def __call__(self, sequences: Sequence[SequenceState]) -> Tensor:
+        """Return a float32 row for each sequence: its finish flag, or NaN on overflow, and its output."""
+        device = self._placement.device
+        packed = self._layout.pack(self._inputs.next_records(sequences), device)
+        if self._graphs:
+            return self._graphs(packed)
+        return self._run(packed.to(device, non_blocking=True), [sequence.span(1) for sequence in sequences])
+
+    def _set_history(self, slot: int, history: ArrayLike) -> None:
+        rows = np.empty(self._model.history_shape, np.float32)
+        rows[:] = history
+        self._history[slot] = upload(rows, self._placement.device)
+
+    def _run(self, packed: Tensor, spans: Sequence[Span] = ()) -> Tensor:
+        inputs = self._layout.unpack(packed)
+        slots, positions = inputs.pop("slot"), inputs.pop("position")
+        attention: CachedAttention
+        if self._placement.can_sync:
+            attention = CpuAttention(self._cache, spans, len(spans))
+        else:
+            length = max((span.stop for span in spans), default=None)
+            attention = PagedAttention(self._cache, slots, positions[:, None], length)
+        history = self._history[slots]
+        values, hidden, finish_flag = self._model.step(attention, history=history, **inputs)
+        flags = hidden.flatten(1).sum(1, dtype=torch.float32).mul_(0).add_(finish_flag)
+        rows = torch.cat([flags[:, None], values], 1)
+        # The next step may start before the host has seen an overflow, and must not index by a NaN.
+        history = torch.cat([history[:, 1:], rows[:, None, 1:].nan_to_num(0, 0, 0)], 1)
+        self._model.record(slots, values)
+        self._history[slots] = history
+        return rows

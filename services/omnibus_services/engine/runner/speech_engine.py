@@ -1,163 +1,132 @@
-"""Continuous batching for speech: a job prefills its prompt in chunks, then shares each decode step."""
+"""Runs a speech model on the engine, and hands its frames to the codec."""
 
-from collections.abc import Callable, Generator, Hashable, Sequence
+from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import compress
-from typing import Any, Protocol
+from typing import Any
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from omnibus.protocol.frames import Audio
 from omnibus_services.engine.codec.decoder import CodecFrame, CodecState, Decoder, DecoderStream
-from omnibus_services.engine.kvcache.attention import CachedAttention
-from omnibus_services.engine.kvcache.pool import KVCache
-from omnibus_services.engine.kvcache.prefix_cache import CacheSlot, PrefixCache
+from omnibus_services.engine.kvcache.sizing import CacheSize
 from omnibus_services.engine.loading.device import Placement
-from omnibus_services.engine.runner.model_runner import DecodeRunner, PrefillRunner
-from omnibus_services.runtime.jobs import Batched, Call, Listener
+from omnibus_services.engine.runner.engine import Engine
+from omnibus_services.engine.runner.model import MORE_FRAMES, NO_FRAME, AutoregressiveModel
+from omnibus_services.engine.runner.sequence import SequenceInputs, SequenceState
+from omnibus_services.runtime.jobs import AGAIN, Batched, Call, Listener, Until
 
-# A decode step returns one of these finish flags with each frame.
-MORE_FRAMES, LAST_FRAME, NO_FRAME = 0, 1, 2
+FrameModel = AutoregressiveModel  # Its steps output codec frames.
 
-
-class FrameModel(Protocol):
-    """`read` is the prefill and `step` is the decode step.
-
-    Both are captured as CUDA graphs, so neither may copy to or from the host.
-    """
-
-    cache: KVCache
-    prefill_padding: list[Tensor]  # It has one position of each input of `read`.
-    decode_padding: list[Tensor]  # It has one row of each input of `step`.
-
-    def begin(self, slot: int) -> None:
-        """Reset any state that the slot's last sequence left outside the KV cache."""
-        return
-
-    def read(self, attention: CachedAttention, *inputs: Any) -> Tensor:
-        """Prefill one chunk of a prompt, [1, positions, ...], into the KV cache."""
-
-    def step(self, attention: CachedAttention, *inputs: Any) -> Tensor:
-        """Decode one position of each sequence. Each float32 row is a finish flag followed by the frame.
-
-        An overflow must show as a NaN or an infinity in its row.
-        """
+_STEPS_WITHOUT_FRAMES = 64  # The KV cache reserves these too, for a delay pattern and for dropped silence.
 
 
 @dataclass(frozen=True)
 class Utterance:
-    """An utterance is one segment. `prompt` omits its last position, which `feed` gives the first step."""
+    """An utterance is one segment. `prompt` omits its last position, which is the first step's input."""
 
-    prompt: Sequence[Tensor]  # These are the inputs of `read`, by position.
+    prompt: Mapping[str, Tensor]  # These are the inputs of `read`, by name and then by position.
     keys: Sequence[Hashable]  # Two prompts share a cached prefix as far as their keys are equal.
-    # This builds the inputs of the next `step` from the outputs of the earlier ones.
-    feed: Callable[[list[CodecFrame]], Sequence[NDArray[Any]]]
+    # These are the inputs of `step`, each as a list by step whose last value holds for all later steps.
+    steps: Mapping[str, Sequence[Any]]
     limit: int  # Generation stops at this many frames, which is more than the text can need.
+    history: ArrayLike = 0  # The first step gets this in place of earlier outputs.
     codec_state: CodecState = field(default_factory=CodecState)
     # This returns the codec frames that the latest step has completed.
     frames_of: Callable[[list[CodecFrame]], Sequence[CodecFrame]] = lambda rows: rows[-1:]
+    seed: int | None = None
 
 
 @dataclass(frozen=True)
 class SpeechOutput:
     frames: list[CodecFrame]
     truncated: bool  # A limit ended it, rather than the model.
-    codec_state: CodecState  # This is empty unless `keep_state` was set.
 
 
-@dataclass
-class _SpeechSequence:
+@dataclass(eq=False)
+class _Speech:
     utterance: Utterance
-    slot: CacheSlot
+    sequence: SequenceState
     stream: DecoderStream
-    capacity: int  # The KV cache has room for this many decode steps.
+    listener: Listener
     step_outputs: list[CodecFrame] = field(default_factory=list)
     frames: list[CodecFrame] = field(default_factory=list)
-    stopped: bool = False  # The model itself has ended the speech, rather than a limit.
-
-    @property
-    def finished(self) -> bool:
-        return (
-            self.stopped
-            or len(self.frames) >= self.utterance.limit
-            or len(self.step_outputs) >= self.capacity
-        )
+    finished: bool = False
+    truncated: bool = True
 
 
 class SpeechEngine:
-    def __init__(self, model: FrameModel, decoder: Decoder, placement: Placement) -> None:
-        self.num_slots = model.cache.num_slots
-        self.context = model.cache.context
+    def __init__(self, model: FrameModel, decoder: Decoder, placement: Placement, size: CacheSize) -> None:
+        self.num_slots, self.context = size.slots, size.context
         self.sample_rate = decoder.sample_rate
         self.frame_rate = decoder.sample_rate / decoder.frame_samples
-        self._model = model
-        self._prefix_cache = PrefixCache(self.num_slots)
-        self._prefill_runner = PrefillRunner(model.read, model.cache, placement, model.prefill_padding)
-        self._decode_runner = DecodeRunner(model.step, model.cache, placement, model.decode_padding)
-        self._codec_decoder = decoder
-        # The codec runs within the step, so that all streams wait for the same call and stay in one batch.
-        self._decode = Batched(self._decode_batch, max_batch=self.num_slots, stateless=False)
+        self._engine = Engine(model, placement, size)
+        self._decoder = decoder
+        # A streaming codec runs within the step, so that all streams wait for one call and stay in one batch.
+        self._decode = Batched(self._decode_batch, max_batch=size.slots, stateless=True)
 
     def speak(
         self,
         utterance: Utterance,
         listener: Listener,
         first_chunk: int = 1,
-        keep_state: bool = False,
         emit_audio: bool = True,
-    ) -> Generator[Call | Audio, Any, SpeechOutput]:
+    ) -> Generator[Call | Until | Audio, Any, SpeechOutput]:
         """Use this with `yield from` in a job. Without `emit_audio`, it is still scheduled as a stream."""
-        with self._prefix_cache.claim(utterance.keys, self._model.cache.copy) as slot:
-            self._model.begin(slot.index)
-            stream = self._codec_decoder.open(slot.index, utterance.codec_state, listener, first_chunk)
-            sequence = _SpeechSequence(utterance, slot, stream, self.context - len(utterance.keys))
-            while len(slot.cached_keys) < len(utterance.keys):
-                yield Call(self._prefill_chunk, sequence)
-            while not sequence.finished:
-                if not (yield Call(self._decode, sequence)):
-                    raise self._model.cache.clear_overflow(slot)
-                if (audio := (yield from stream.take())) is not None:
-                    if emit_audio:
-                        yield Audio(samples=audio, sample_rate=self.sample_rate)
-                    else:
-                        listener.add_audio(len(audio) / self.sample_rate)
-            return SpeechOutput(
-                sequence.frames,
-                not sequence.stopped,
-                stream.state() if keep_state else CodecState(),
-            )
-
-    def _prefill_chunk(self, sequence: _SpeechSequence) -> None:
-        start = len(sequence.slot.cached_keys)
-        span = slice(start, start + self._prefill_runner.chunk_size)
-        self._prefill_runner(
-            sequence.slot.index, start, *(tensor[span] for tensor in sequence.utterance.prompt)
+        inputs = SequenceInputs(
+            utterance.keys,
+            lambda span: {name: tensor[span] for name, tensor in utterance.prompt.items()},
+            utterance.steps,
+            utterance.history,
+            # Speech is never preempted, so it reserves all that it can need.
+            utterance.limit + _STEPS_WITHOUT_FRAMES,
+            utterance.seed,
         )
-        sequence.slot.cached_keys += sequence.utterance.keys[span]
+        with self._engine.claim_slot() as slot, self._engine.open_sequence(slot, inputs) as sequence:
+            yield from self._engine.prefill(sequence)
+            stream = self._decoder.open(slot, utterance.codec_state, listener, first_chunk)
+            speech = _Speech(utterance, sequence, stream, listener)
+            while not speech.finished:
+                yield Call(self._decode, speech)
+                if sequence.overflowed:
+                    raise self._engine.overflow_error()
+                if (audio := (yield from stream.take())) is None:
+                    continue
+                if emit_audio:
+                    yield Audio(samples=audio, sample_rate=self.sample_rate)
+                else:
+                    listener.add_audio(len(audio) / self.sample_rate)
+            return SpeechOutput(speech.frames, speech.truncated)
 
-    def _decode_batch(self, sequences: list[_SpeechSequence]) -> list[bool]:
-        """Run one decode step and the codec. Returns whether each sequence's output is finite."""
-        inputs = zip(*(sequence.utterance.feed(sequence.step_outputs) for sequence in sequences), strict=True)
-        outputs = self._decode_runner(
-            [sequence.slot.index for sequence in sequences],
-            [len(sequence.slot.cached_keys) + len(sequence.step_outputs) for sequence in sequences],
-            *(torch.from_numpy(np.stack(rows)) for rows in inputs),
+    def _decode_batch(self, batch: list[_Speech]) -> list[object]:
+        # A step that ran ahead would keep the device from a new stream's first chunk.
+        run_ahead = all(speech.listener.underrun_at is not None for speech in batch)
+        self._engine.step([speech.sequence for speech in batch], run_ahead)
+        for speech in batch:
+            while speech.sequence.unread and not speech.finished:
+                self._add_output(speech, *speech.sequence.unread.popleft())
+        self._decoder.decode_due([speech.stream for speech in batch])
+        return [None if s.stream.ready or s.finished or s.sequence.overflowed else AGAIN for s in batch]
+
+    def _add_output(self, speech: _Speech, finish_flag: int, output: CodecFrame) -> None:
+        utterance, remaining = speech.utterance, speech.utterance.limit - len(speech.frames)
+        frames: Sequence[CodecFrame] = ()
+        if finish_flag != NO_FRAME:
+            speech.step_outputs.append(output)
+            frames = utterance.frames_of(speech.step_outputs)
+            speech.frames += (kept := frames[:remaining])
+            speech.stream.add(kept)
+        next_position = len(utterance.keys) + len(speech.step_outputs)
+        if (
+            finish_flag != MORE_FRAMES
+            or len(frames) >= remaining
+            or not self._has_room(speech, next_position)
+        ):
+            speech.finished, speech.truncated = True, finish_flag == MORE_FRAMES or len(frames) > remaining
+            speech.stream.end()
+
+    def _has_room(self, speech: _Speech, position: int) -> bool:
+        sequence = speech.sequence
+        return position < sequence.capacity or (
+            position < self.context and self._engine.reserve(sequence, position + 1)
         )
-        rows = outputs.cpu().numpy()  # This is the step's only copy to the host.
-        are_finite: list[bool] = np.isfinite(rows).all(1).tolist()
-        for sequence, row in compress(zip(sequences, rows, strict=True), are_finite):
-            sequence.stopped = bool(row[0] != MORE_FRAMES)
-            if row[0] != NO_FRAME:
-                sequence.step_outputs.append(row[1:].copy())
-                frames = sequence.utterance.frames_of(sequence.step_outputs)
-                remaining = sequence.utterance.limit - len(sequence.frames)
-                sequence.frames += frames[:remaining]
-                sequence.stream.add(frames[:remaining])
-                sequence.stopped &= len(frames) <= remaining
-            if sequence.finished:
-                sequence.stream.end()
-        self._codec_decoder.decode_due([sequence.stream for sequence in sequences])
-        return are_finite

@@ -44,7 +44,8 @@ from omnibus_services.omni.hyperclovax.vision_encoder import ImageInputs, Vision
 from omnibus_services.omni.hyperclovax.vocabulary import OmniVocabulary
 from omnibus_services.runtime.jobs import Call, Job
 from omnibus_services.spec import ModelSpec
-from omnibus_services.thinker.chat_model import ChatModel, build_engine
+from omnibus_services.thinker.chat_engine import build_engine
+from omnibus_services.thinker.chat_model import ChatModel
 from omnibus_services.thinker.output_parser import THINK_TAG, TOOL_CALL_TAG
 
 _ENCODER_CACHE_SIZE = 32  # Each turn of a chat sends the earlier turns' media again.

@@ -6,7 +6,8 @@ import transformers
 from omnibus_services.engine.loading.device import choose_placement
 from omnibus_services.engine.loading.weights import Weights, silence_logging
 from omnibus_services.spec import ModelSpec
-from omnibus_services.thinker.chat_model import ChatModel, build_engine
+from omnibus_services.thinker.chat_engine import build_engine
+from omnibus_services.thinker.chat_model import ChatModel
 from omnibus_services.thinker.llama.files import Options, fetch
 
 

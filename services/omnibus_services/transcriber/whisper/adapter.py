@@ -15,13 +15,12 @@ from omnibus.encoders import Samples
 from omnibus.errors import format_list, quote_text, unsupported_field
 from omnibus.protocol.frames import End, Text, Usage
 from omnibus.transcripts import TranscriptionRequest
-from omnibus_services.engine.kvcache.prefix_cache import PrefixCache
 from omnibus_services.engine.loading.device import choose_placement
 from omnibus_services.engine.loading.tokenizer import unwrap_tokenizer
 from omnibus_services.engine.loading.weights import load_network, silence_logging
 from omnibus_services.engine.sampling import SamplingParams
 from omnibus_services.media.vad import SAMPLE_RATE, leading_silence, may_contain_speech, trim_silence
-from omnibus_services.runtime.jobs import Call, Job, Wait
+from omnibus_services.runtime.jobs import Call, Job, Until, Wait
 from omnibus_services.spec import ModelSpec
 from omnibus_services.text.languages import language_code
 from omnibus_services.transcriber.chunker import AudioChunker
@@ -60,11 +59,10 @@ class _RequestState:
 
 class WhisperAdapter:
     def __init__(self, decoder: WindowDecoder, tokenizer: Any, max_jobs: int) -> None:
-        self.max_jobs, self.cache_slots = max_jobs, decoder.num_slots
+        self.max_jobs, self.cache_slots = max_jobs, decoder.engine.size.slots
         self._decoder = decoder
         self._vocabulary = decoder.vocabulary
         self._tokenizer = unwrap_tokenizer(tokenizer)
-        self._slots = PrefixCache(decoder.num_slots)
         self.capabilities = {"languages": list(self._vocabulary.languages or ["en"])}
 
     def check(self, request: TranscriptionRequest) -> None:
@@ -83,12 +81,8 @@ class WhisperAdapter:
         while not chunker.ended:
             window = chunker.window
             skipped = leading_silence(window) if may_contain_speech(window) else len(window)
-            slot, _ = self._slots.acquire()
-            state.slot = slot.index
-            try:
+            with self._decoder.engine.claim_slot() as state.slot:
                 consumed = skipped or (yield from self._transcribe_window(state, window))
-            finally:
-                self._slots.release(slot)
             yield Wait(partial(asyncio.to_thread, chunker.advance, consumed))
         language = state.language  # OpenAI's API names it as Whisper's own table does.
         yield End(
@@ -96,7 +90,9 @@ class WhisperAdapter:
             result={"language": language, "language_name": LANGUAGES.get(language)} if language else None,
         )
 
-    def _transcribe_window(self, state: _RequestState, window: Samples) -> Generator[Call | Text, Any, int]:
+    def _transcribe_window(
+        self, state: _RequestState, window: Samples
+    ) -> Generator[Call | Until | Text, Any, int]:
         """Yield a window's segments, and return how many of its samples they cover."""
         detected_language, no_speech_prob = yield Call(partial(self._decoder.encode, state.slot), window)
         hypothesis = yield from self._decode_with_fallback(
@@ -130,7 +126,7 @@ class WhisperAdapter:
 
     def _decode_with_fallback(
         self, state: _RequestState, language: str, needs_timestamps: bool
-    ) -> Generator[Call, Any, Hypothesis]:
+    ) -> Generator[Call | Until, Any, Hypothesis]:
         """Decode a window with temperature fallback.
 
         A hypothesis that fills the context has nearly always fallen into a loop, which sampling breaks.

@@ -2,19 +2,22 @@
 
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from omnibus.encoders import Samples
-from omnibus_services.engine.kvcache.attention import CachedAttention, EagerAttention
+from omnibus_services.engine.kvcache.attention import CachedAttention
+from omnibus_services.engine.kvcache.sizing import GPU_PAGE_SIZE, size_kv_cache
 from omnibus_services.engine.loading.device import Placement
-from omnibus_services.engine.runner.model_runner import DecodeRunner
+from omnibus_services.engine.runner.engine import Engine
+from omnibus_services.engine.runner.model import NO_FRAME, AutoregressiveModel, StepOutput
+from omnibus_services.engine.runner.sequence import SequenceInputs
 from omnibus_services.engine.sampling import Sampler, SamplingParams
 from omnibus_services.media.vad import SAMPLE_RATE
-from omnibus_services.runtime.jobs import Batched, Call
+from omnibus_services.runtime.jobs import Call, Until
 from omnibus_services.transcriber.whisper.network import QueryHook, WhisperNetwork
 from omnibus_services.transcriber.whisper.vocabulary import WhisperVocabulary
 from omnibus_services.transcriber.whisper.words import token_starts
@@ -37,6 +40,46 @@ class Hypothesis:
         return self.logprob / (len(self.tokens) + 1)
 
 
+class _DecoderModel(AutoregressiveModel):
+    """A step outputs its token, that token's log-probability, and the largest token so far."""
+
+    history_shape = (2, 3)
+
+    def __init__(self, network: WhisperNetwork, vocabulary: WhisperVocabulary, placement: Placement) -> None:
+        self._network, self._vocabulary = network, vocabulary
+        self._sampler = Sampler(placement)
+        self.cache_shape = network
+        self.prefill_padding = {"tokens": torch.tensor(0)}
+        self.decode_padding = {
+            "first_token": 0,
+            "with_timestamps": False,
+            "params": SamplingParams().as_row(),
+            "uniform": np.float32(0),
+        }
+
+    def read(self, attention: CachedAttention, tokens: Tensor) -> Tensor:
+        return self._network(tokens, attention)
+
+    def step(
+        self,
+        attention: CachedAttention,
+        history: Tensor,
+        first_token: Tensor,
+        with_timestamps: Tensor,
+        params: Tensor,
+        uniform: Tensor,
+    ) -> StepOutput:
+        recent, largest = history[:, :, 0].long(), history[:, -1, 2].long()
+        tokens = torch.where(recent[:, -1] < 0, first_token, recent[:, -1])
+        hidden = self._network(tokens[:, None], attention)[:, 0]
+        logprobs = self._vocabulary.masked_logprobs(
+            self._network.head(hidden), recent, largest, with_timestamps
+        )
+        chosen = self._sampler.sample(logprobs, params, uniform)[:, None]
+        values = torch.cat([chosen, logprobs.gather(1, chosen), chosen.maximum(largest[:, None])], 1)
+        return StepOutput(values, hidden, (chosen[:, 0] == self._vocabulary.eot) * NO_FRAME)
+
+
 class WindowDecoder:
     def __init__(self, model: Any, extractor: Any, placement: Placement, slots: int) -> None:
         self.vocabulary = WhisperVocabulary(
@@ -45,20 +88,13 @@ class WindowDecoder:
         self.alignment_heads: list[list[int]] = (
             getattr(model.generation_config, "alignment_heads", None) or []
         )
-        self.num_slots = slots
         self._extractor = extractor
         self._device = placement.device
         self._network = WhisperNetwork(model, placement, slots)
-        self._sampler = Sampler(placement, slots, model.config.vocab_size)
-        padding = (
-            [[0]],
-            [self.vocabulary.token_rule([], with_timestamps=False)],
-            [SamplingParams().as_row(0)],
-        )
-        self._decode_runner = DecodeRunner(
-            self._decode_step, self._network.cache, placement, list(map(torch.tensor, padding))
-        )
-        self._decode_token = Batched(self._decode_batch, max_batch=slots, stateless=True)
+        # The context is short, so every slot has room for all of it and no window waits for pages.
+        context = model.config.max_target_positions
+        size = size_kv_cache(placement, slots, context, tokens=slots * (context + GPU_PAGE_SIZE))
+        self.engine = Engine(_DecoderModel(self._network, self.vocabulary, placement), placement, size)
 
     @torch.inference_mode()
     def encode(self, slot: int, samples: Samples) -> tuple[str, float]:
@@ -67,63 +103,55 @@ class WindowDecoder:
             samples, sampling_rate=SAMPLE_RATE, return_tensors="pt", device=str(self._device)
         )
         self._network.encode(features.input_features, slot)
-        logits = self._network.head(self._prefill(slot, [self.vocabulary.sot]))[0, 0]
+        logits = self._network.head(self._run_whole(slot, [self.vocabulary.sot]))[0, 0]
         probs = logits.float().softmax(-1).cpu().numpy()
         languages = self.vocabulary.languages
         language = max(languages, key=lambda code: probs[languages[code]], default="en")
         return language, float(probs[self.vocabulary.no_speech])
 
-    def decode(self, hypothesis: Hypothesis) -> Generator[Call, Any, Hypothesis]:
-        yield Call(partial(self._prefill, hypothesis.slot), hypothesis.prompt)
-        while (
-            not hypothesis.finished
-            and len(hypothesis.prompt) + len(hypothesis.tokens) < self._network.cache.context
-        ):
-            token, logprob = yield Call(self._decode_token, hypothesis)
-            hypothesis.logprob += logprob
-            if token == self.vocabulary.eot:
-                hypothesis.finished = True
-            else:
-                hypothesis.tokens.append(int(token))
+    def decode(self, hypothesis: Hypothesis) -> Generator[Call | Until, Any, Hypothesis]:
+        prompt, max_tokens = hypothesis.prompt, self.engine.size.context - len(hypothesis.prompt)
+        steps: dict[str, list[Any]] = {
+            "first_token": prompt[-1:],
+            "with_timestamps": [hypothesis.with_timestamps],
+            "params": [hypothesis.sampling.as_row()],
+        }
+        inputs = SequenceInputs(
+            prompt[:-1],
+            lambda span: {"tokens": torch.tensor(prompt[span])},
+            steps,
+            history=-1,
+            num_steps=max_tokens,
+            seed=hypothesis.sampling.seed,
+            shares_prefix=False,  # The keys and values depend on the audio too.
+        )
+        with self.engine.open_sequence(hypothesis.slot, inputs) as sequence:
+            yield from self.engine.prefill(sequence)
+            while not hypothesis.finished and len(hypothesis.tokens) < max_tokens:
+                token, logprob, _ = (yield from self.engine.next_output(sequence)).tolist()
+                hypothesis.logprob += logprob
+                if token == self.vocabulary.eot:
+                    hypothesis.finished = True
+                else:
+                    hypothesis.tokens.append(int(token))
         return hypothesis
 
     @torch.inference_mode()
     def align(self, slot: int, prompt: list[int], frames: int, tokens: list[int]) -> list[int]:
         """Return the frame at which each token begins, followed by the frame at which the last one ends."""
-        scores = []
+        scores, length = [], len(prompt) + len(tokens)
 
         def collect_scores(layer: int, queries: Tensor) -> None:
             for head in (head for head_layer, head in self.alignment_heads if head_layer == layer):
                 keys = self._network.cross_kv[layer, slot, 0, head, :frames]
-                scores.append(queries[0, len(prompt) - 1 :, head] @ keys.T / keys.shape[-1] ** 0.5)
+                own = queries.flatten(0, 1)[len(prompt) - 1 : length, head]
+                scores.append(own @ keys.T / keys.shape[-1] ** 0.5)
 
-        self._prefill(slot, [*prompt, *tokens], collect_scores)
+        self._run_whole(slot, [*prompt, *tokens], collect_scores)
         return token_starts(torch.stack(scores))
 
-    @torch.inference_mode()
-    def _prefill(self, slot: int, tokens: Sequence[int], query_hook: QueryHook | None = None) -> Tensor:
-        attention = EagerAttention(self._network.cache, [slot], [0], len(tokens))
-        return self._network(torch.tensor([tokens], device=self._device), attention, query_hook)
-
-    def _decode_batch(self, hypotheses: list[Hypothesis]) -> list[list[float]]:
-        return self._decode_runner(
-            [hypothesis.slot for hypothesis in hypotheses],
-            [len(hypothesis.prompt) + len(hypothesis.tokens) - 1 for hypothesis in hypotheses],
-            torch.tensor([(hypothesis.tokens or hypothesis.prompt)[-1:] for hypothesis in hypotheses]),
-            torch.tensor(
-                [
-                    self.vocabulary.token_rule(hypothesis.tokens, hypothesis.with_timestamps)
-                    for hypothesis in hypotheses
-                ]
-            ),
-            torch.tensor([hypothesis.sampling.as_row(len(hypothesis.tokens)) for hypothesis in hypotheses]),
-        ).tolist()
-
-    def _decode_step(
-        self, attention: CachedAttention, tokens: Tensor, rules: Tensor, sampling_rows: Tensor
-    ) -> Tensor:
-        logprobs = self.vocabulary.masked_logprobs(
-            self._network.head(self._network(tokens, attention)[:, 0]), rules
-        )
-        chosen = self._sampler(logprobs, attention.slots, sampling_rows)[:, None]
-        return torch.cat([chosen, logprobs.gather(1, chosen)], 1)
+    def _run_whole(self, slot: int, tokens: Sequence[int], query_hook: QueryHook | None = None) -> Tensor:
+        with self.engine.scratch_attention(slot, len(tokens)) as attention:
+            padded = [*tokens, *[0] * (attention.positions.numel() - len(tokens))]
+            by_row = torch.tensor(padded, device=self._device).view_as(attention.positions)
+            return self._network(by_row, attention, query_hook)

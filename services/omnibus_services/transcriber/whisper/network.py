@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import gelu
 
 from omnibus_services.engine.kvcache.attention import CachedAttention
-from omnibus_services.engine.kvcache.pool import KVCache, allocate_pool
+from omnibus_services.engine.kvcache.pool import allocate_pool
 from omnibus_services.engine.layers.linear import Linear, linear
 from omnibus_services.engine.loading.device import Placement
 
@@ -27,9 +27,7 @@ class WhisperNetwork:
         self._norm = decoder.layer_norm
         self._layers = [_DecoderLayer(layer, placement, head_dim) for layer in decoder.layers]
         self.head = linear(model.proj_out.weight, None, placement)
-        self.cache = KVCache(
-            placement, slots, len(self._layers), num_heads, config.max_target_positions, head_dim
-        )
+        self.num_layers, self.num_kv_heads, self.head_dim = len(self._layers), num_heads, head_dim
         # This holds the cross-attention keys and values of each slot's audio.
         self.cross_kv = allocate_pool(
             placement, len(self._layers), slots + 1, 2, num_heads, config.max_source_positions, head_dim

@@ -51,34 +51,28 @@ class WhisperVocabulary:
             *([] if with_timestamps else [self.no_timestamps]),
         ]
 
-    def token_rule(self, output: Sequence[int], with_timestamps: bool) -> list[int]:
-        """Return one row of rules for `masked_logprobs`.
+    def masked_logprobs(
+        self, logits: Tensor, recent: Tensor, largest: Tensor, with_timestamps: Tensor
+    ) -> Tensor:
+        """Return log-probabilities over the tokens that may come next.
 
-        The row holds whether this is the first token, the lowest allowed token that is not a timestamp, and
-        the start and stop of the range of allowed timestamps.
+        `recent` has each row's last two tokens, or -1 before the first. `largest` is the largest so far.
         """
-        if not with_timestamps:
-            return [not output, 0, 0, 0]
-        if not output:
-            begin = self.timestamp_begin
-            return [True, begin, begin, begin + _MAX_INITIAL_TIMESTAMP + 1]
-        latest = max(output)
-        # This is inside a segment, which must end later than it began.
-        if output[-1] < self.timestamp_begin:
-            return [False, 0, latest + 1, self._vocab_size]
-        if len(output) == 1 or output[-2] >= self.timestamp_begin:  # A segment has just begun.
-            return [False, 0, 0, 0]
-        return [False, self.eot, latest, self._vocab_size]
-
-    def masked_logprobs(self, logits: Tensor, rules: Tensor) -> Tensor:
-        """Return log-probabilities over the tokens that each row's rule allows."""
-        is_first, lowest, earliest, latest = rules[..., None].unbind(1)
-        tokens = self._token_ids
+        begin, tokens = self.timestamp_begin, self._token_ids
+        before, last = recent[..., None].unbind(1)
+        largest, with_timestamps = largest[:, None], with_timestamps[:, None]
+        is_first = last < 0
+        has_begun = (last >= begin) & ((before < 0) | (before >= begin))  # Text follows a segment's start.
+        has_ended = (last >= begin) & ~has_begun  # The next segment's start or the end follows.
+        lowest = (is_first * begin + has_ended * self.eot) * with_timestamps
+        earliest = largest + ~has_ended  # A segment must end later than it began.
+        latest = torch.where(is_first, begin + _MAX_INITIAL_TIMESTAMP + 1, self._vocab_size)
+        latest = latest * (with_timestamps & ~has_begun)
         allowed = torch.where(
             tokens < self.timestamp_begin, tokens >= lowest, (tokens >= earliest) & (tokens < latest)
         )
         logits = logits.float().masked_fill(
-            ~allowed | self._suppressed | (self._suppressed_at_begin & (is_first > 0)), -torch.inf
+            ~allowed | self._suppressed | (self._suppressed_at_begin & is_first), -torch.inf
         )
         # A timestamp's probability is spread over its neighbours, so their sum competes with each text token.
         text_logits, timestamp_logits = logits[:, : self.timestamp_begin], logits[:, self.timestamp_begin :]

@@ -5,9 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
 from transformers import Qwen2Config, Qwen2Tokenizer
 
 from omnibus.errors import invalid_field
@@ -17,7 +14,7 @@ from omnibus_services.engine.codec.token2wav import Token2Wav
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.tokenizer import PromptTokenizer
 from omnibus_services.engine.loading.weights import Weights
-from omnibus_services.engine.runner.speech_engine import SpeechEngine, Utterance
+from omnibus_services.engine.runner.speech_engine import Utterance
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.cloning_adapter import CloningAdapter
 from omnibus_services.tts.cosyvoice3.codec import (
@@ -26,9 +23,10 @@ from omnibus_services.tts.cosyvoice3.codec import (
     CosyVoiceReferenceEncoder,
 )
 from omnibus_services.tts.cosyvoice3.files import BACKBONE, Options, fetch
-from omnibus_services.tts.cosyvoice3.network import RAS_WINDOW, CosyVoiceNetwork
+from omnibus_services.tts.cosyvoice3.network import CosyVoiceNetwork
 from omnibus_services.tts.cosyvoice3.tags import TAGS
-from omnibus_services.tts.frame_inputs import recent_semantic_tokens, to_columns
+from omnibus_services.tts.frame_engine import build_engine
+from omnibus_services.tts.frame_inputs import to_columns, true_from_step
 from omnibus_services.tts.frame_loader import load_frame_adapter
 from omnibus_services.tts.sampling_params import SpeechSamplingParams, apply_extra_params
 from omnibus_services.voices.voice import Voice
@@ -48,9 +46,9 @@ class CosyVoice3(CloningAdapter):
     def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
         weights = Weights(folder / "llm.pt", placement)
         self.codec = CosyVoiceCodecDecoder(folder, placement)
-        self.network = CosyVoiceNetwork(Qwen2Config.from_pretrained(folder / BACKBONE), weights, options)
+        self.network = CosyVoiceNetwork(Qwen2Config.from_pretrained(folder / BACKBONE), weights)
         weights.check_all_taken()
-        engine = SpeechEngine(self.network, Token2Wav(self.codec), placement)
+        engine = build_engine(self.network, Token2Wav(self.codec), placement, options)
         super().__init__(engine, CosyVoiceReferenceEncoder(name, folder), _LANGUAGES)
         self.capabilities = replace(self.capabilities, supported_speakers=())
         tokenizer = Qwen2Tokenizer.from_pretrained(folder / BACKBONE).backend_tokenizer
@@ -65,9 +63,7 @@ class CosyVoice3(CloningAdapter):
     def is_unconditioned(self, voice: Voice) -> bool:
         return False
 
-    def utterance(
-        self, request: SpeechRequest, voice: Voice, text: str, generator: torch.Generator
-    ) -> Utterance:
+    def utterance(self, request: SpeechRequest, voice: Voice, text: str) -> Utterance:
         reference = voice.features or CosyVoiceReference()  # Only the warm-up has no features.
         task, separator, transcript = (voice.ref_text or "").strip().rpartition(_END_OF_PROMPT)
         template = "{task}" + _END_OF_PROMPT + "{transcript}"
@@ -84,24 +80,19 @@ class CosyVoice3(CloningAdapter):
         if transcript.strip():  # With an instruction alone, the reference gives only its timbre.
             prompt += [(token, False) for token in reference.tokens.tolist()]
         params = apply_extra_params(self.default_params, request)
-
-        def feed(rows: list[CodecFrame]) -> tuple[NDArray[Any], ...]:
-            recent = recent_semantic_tokens(rows, RAS_WINDOW)
-            token = recent[-1, 0] if rows else prompt[-1][0]
-            return (
-                np.array(token),
-                recent,
-                params.ras_param_rows(1, generator),
-                np.array(len(rows) >= _MIN_TOKEN_RATIO * len(text_tokens)),
-            )
-
+        steps: dict[str, list[Any]] = {
+            "first_token": [prompt.pop()[0]],
+            "params": [params.ras_rows()],
+            "may_end": true_from_step(_MIN_TOKEN_RATIO * len(text_tokens)),
+        }
         return Utterance(
-            to_columns(prompt[:-1]),
-            prompt[:-1],
-            feed,
+            to_columns(prompt, "tokens", "is_text"),
+            prompt,
+            steps,
             _MAX_TOKEN_RATIO * len(text_tokens),
-            reference,
-            _drop_long_silence,
+            history=-1,
+            codec_state=reference,
+            frames_of=_drop_long_silence,
         )
 
 

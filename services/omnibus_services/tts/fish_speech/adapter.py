@@ -5,25 +5,22 @@ import re
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
-
 from omnibus.errors import invalid_field, quote_text
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.codec.streaming import CodecFrame, StreamingDecoder
+from omnibus_services.engine.codec.streaming import StreamingDecoder
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.tokenizer import PromptTokenizer
 from omnibus_services.engine.loading.weights import Weights
-from omnibus_services.engine.runner.speech_engine import SpeechEngine, Utterance
+from omnibus_services.engine.runner.speech_engine import Utterance
 from omnibus_services.spec import ModelSpec
 from omnibus_services.text.languages import EVERY_LANGUAGE
 from omnibus_services.tts.cloning_adapter import CloningAdapter
 from omnibus_services.tts.fish_speech.codec import FishCodecDecoder, FishReferenceEncoder, load_quantizer
 from omnibus_services.tts.fish_speech.files import CODEC, Options, fetch
-from omnibus_services.tts.fish_speech.network import AUDIO_TOKEN, RAS_WINDOW, FishSpeechNetwork
+from omnibus_services.tts.fish_speech.network import AUDIO_TOKEN, FishSpeechNetwork
+from omnibus_services.tts.frame_engine import build_engine, max_slots
 from omnibus_services.tts.frame_format import FrameFormat
-from omnibus_services.tts.frame_inputs import Position, recent_semantic_tokens, to_columns
+from omnibus_services.tts.frame_inputs import Position, to_columns
 from omnibus_services.tts.frame_loader import load_frame_adapter
 from omnibus_services.tts.sampling_params import SpeechSamplingParams, apply_extra_params
 from omnibus_services.voices.voice import Voice
@@ -42,15 +39,17 @@ class FishSpeech(CloningAdapter):
     def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
         config, weights = json.loads((folder / "config.json").read_bytes()), Weights(folder, placement)
         self._tokenizer = PromptTokenizer((folder / "tokenizer.json").read_bytes(), _USER_TAGS)
-        self.network = FishSpeechNetwork(config, self._tokenizer.tag_id("<|im_end|>"), weights, options)
+        self.network = FishSpeechNetwork(config, self._tokenizer.tag_id("<|im_end|>"), weights)
         weights.check_all_taken()
         codec_weights = Weights(folder / CODEC, placement.as_fp32)
         quantizer = load_quantizer(codec_weights)
-        self.codec = FishCodecDecoder(codec_weights, quantizer, self.network.cache.num_slots)
+        self.codec = FishCodecDecoder(codec_weights, quantizer, max_slots(placement, options))
         cloner = FishReferenceEncoder(name, codec_weights, quantizer)
         codec_weights.check_all_taken()
         super().__init__(
-            SpeechEngine(self.network, StreamingDecoder(self.codec), placement), cloner, EVERY_LANGUAGE
+            build_engine(self.network, StreamingDecoder(self.codec), placement, options),
+            cloner,
+            EVERY_LANGUAGE,
         )
         # All codebooks share one head, so the model also makes codes that the codec lacks.
         sizes = [config["audio_decoder_config"]["vocab_size"]] * self.network.num_codebooks
@@ -66,9 +65,7 @@ class FishSpeech(CloningAdapter):
                         field, f"Take out {quote_text(tag)}. Only speaker and phoneme tags are taken."
                     )
 
-    def utterance(
-        self, request: SpeechRequest, voice: Voice, text: str, generator: torch.Generator
-    ) -> Utterance:
+    def utterance(self, request: SpeechRequest, voice: Voice, text: str) -> Utterance:
         frames, transcript = self.reference(request, voice)
         prompt = self._text_positions("<|im_start|>system\n")
         if frames is None:
@@ -86,20 +83,13 @@ class FishSpeech(CloningAdapter):
         )
         prompt += self._text_positions("<|im_end|>\n<|im_start|>assistant\n<|voice|>")
         params = apply_extra_params(self.default_params, request)
-
-        def feed(rows: list[CodecFrame]) -> tuple[NDArray[Any], ...]:
-            token, frame = (AUDIO_TOKEN, rows[-1]) if rows else prompt[-1]
-            params_rows = params.ras_param_rows(
-                self.network.num_codebooks, generator, params.top_k, top_p=0.9
-            )
-            return (
-                np.array(token),
-                np.array(frame, np.int64),
-                recent_semantic_tokens(rows, RAS_WINDOW),
-                params_rows,
-            )
-
-        return Utterance(to_columns(prompt[:-1]), prompt[:-1], feed, self.frame_limit(text))
+        steps: dict[str, list[Any]] = {
+            "tokens": [prompt.pop()[0], AUDIO_TOKEN],
+            "params": [params.ras_rows(params.top_k, top_p=0.9)],
+        }
+        return Utterance(
+            to_columns(prompt, "tokens", "frames"), prompt, steps, self.frame_limit(text), history=-1
+        )
 
     def _text_positions(self, template: str, text: str = "") -> list[Position]:
         return [

@@ -5,6 +5,7 @@ other codes.
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,16 +15,15 @@ from omnibus_services.engine.layers.codebooks import CodebookEmbedding
 from omnibus_services.engine.layers.embedding import Embedding
 from omnibus_services.engine.layers.linear import linear
 from omnibus_services.engine.loading.weights import Weights
-from omnibus_services.engine.runner.speech_engine import NO_FRAME, FrameModel
-from omnibus_services.engine.sampling import Sampler
+from omnibus_services.engine.runner.model import NO_FRAME, StepOutput
+from omnibus_services.engine.runner.speech_engine import FrameModel
+from omnibus_services.engine.sampling import Sampler, SamplingParams
 from omnibus_services.engine.transformer import (
     META_LLAMA_KEYS,
     Transformer,
     TransformerConfig,
     rotary_frequencies,
 )
-from omnibus_services.tts.frame_cache import allocate_kv_cache
-from omnibus_services.tts.frame_options import FrameOptions
 
 AUDIO_TOKEN = -1  # This takes the place of a token where a position holds a codec frame.
 RAS_WINDOW = 10  # A semantic code that repeats within this many steps is sampled again.
@@ -31,9 +31,7 @@ _SLOW, _FAST = "text_model.model", "audio_decoder"
 
 
 class FishSpeechNetwork(FrameModel):
-    def __init__(
-        self, config: dict[str, Any], eos_token: int, weights: Weights, options: FrameOptions
-    ) -> None:
+    def __init__(self, config: dict[str, Any], eos_token: int, weights: Weights) -> None:
         """`eos_token` is the token that closes a chat turn."""
         weights.rename(META_LLAMA_KEYS)
         fast, placement = config["audio_decoder_config"], weights.placement
@@ -63,14 +61,18 @@ class FishSpeechNetwork(FrameModel):
         )
         self._fast_head = weights.linear(f"{_FAST}.output")
 
-        self.cache = allocate_kv_cache(self._slow.config, placement, options)
+        self.cache_shape = self._slow.config
         self._sampler = Sampler(placement)
-        self.prefill_padding = [torch.tensor([0]), torch.zeros(1, self.num_codebooks, dtype=torch.long)]
-        self.decode_padding = [
-            *self.prefill_padding,
-            torch.zeros(1, RAS_WINDOW, 1, dtype=torch.long),
-            torch.zeros(1, 2, self.num_codebooks, Sampler.NUM_PARAMS),
-        ]
+        self.history_shape = (RAS_WINDOW, self.num_codebooks)
+        self.prefill_padding = {
+            "tokens": torch.tensor(0),
+            "frames": torch.zeros(self.num_codebooks, dtype=torch.long),
+        }
+        self.decode_padding = {
+            "tokens": 0,
+            "params": [SamplingParams().as_row()] * 2,
+            "uniform": np.zeros((2, self.num_codebooks), np.float32),
+        }
 
     def read(self, attention: CachedAttention, tokens: Tensor, frames: Tensor) -> Tensor:
         is_frame = tokens == AUDIO_TOKEN
@@ -79,13 +81,17 @@ class FishSpeechNetwork(FrameModel):
         return self._slow(torch.where(is_frame[..., None], audio, text), attention)
 
     def step(
-        self, attention: CachedAttention, tokens: Tensor, frames: Tensor, recent: Tensor, params_rows: Tensor
-    ) -> Tensor:
-        hidden = self.read(attention, tokens[:, None], frames[:, None])
+        self, attention: CachedAttention, history: Tensor, tokens: Tensor, params: Tensor, uniform: Tensor
+    ) -> StepOutput:
+        """`history` is -1 before the first frame."""
+        recent = history.long()
+        hidden = self.read(attention, tokens[:, None], recent[:, -1:].clamp(min=0))
         logits = self._head(hidden)
         logits[:, 0, -1].masked_fill_(tokens != AUDIO_TOKEN, -torch.inf)  # The first step cannot end.
         max_repeats = torch.ones_like(tokens)
-        semantic = self._sampler.sample_with_ras(logits, params_rows[:, :, :1], recent, max_repeats)[:, 0]
+        semantic = self._sampler.sample_with_ras(
+            logits, params, uniform[:, :, :1], recent[:, :, :1], max_repeats
+        )[:, 0]
         codes = [semantic.clamp(max=self._eos_index - 1)]
         depth_cache = DepthCache(hidden.device, self.num_codebooks)
         for codebook in range(1, self.num_codebooks):
@@ -93,11 +99,11 @@ class FishSpeechNetwork(FrameModel):
             inputs = latest if codebook > 1 else torch.cat([hidden, latest], 1)
             predicted = self._fast(inputs, depth_cache.advance(inputs.shape[1]))[:, -1]
             codes.append(
-                self._sampler.sample(self._fast_head(predicted.contiguous()), params_rows[:, 0, codebook])
+                self._sampler.sample(
+                    self._fast_head(predicted.contiguous()), params[:, 0], uniform[:, 0, codebook]
+                )
             )
-        # Adding 0 * predicted exposes a NaN, which sampling would hide.
-        finish_flag = (semantic == self._eos_index) * NO_FRAME + 0 * predicted[:, 0].float()
-        return torch.stack([finish_flag, *(code.float() for code in codes)], 1)
+        return StepOutput(torch.stack(codes, 1), predicted, (semantic == self._eos_index) * NO_FRAME)
 
 
 def _transformer_config(sizes: dict[str, Any]) -> TransformerConfig:

@@ -17,16 +17,18 @@ from pydantic_core import from_json
 
 from omnibus.errors import SetupError, format_list, invalid_field, quote_text
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.codec.streaming import CodecFrame, StreamingDecoder
+from omnibus_services.engine.codec.streaming import StreamingDecoder
 from omnibus_services.engine.layers import campplus
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.tokenizer import PromptTokenizer
 from omnibus_services.engine.loading.weights import Weights
-from omnibus_services.engine.runner.speech_engine import SpeechEngine, Utterance
+from omnibus_services.engine.runner.speech_engine import Utterance
 from omnibus_services.runtime.jobs import Call
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.cloning_adapter import CloningAdapter
+from omnibus_services.tts.frame_engine import build_engine, max_slots
 from omnibus_services.tts.frame_format import FrameFormat
+from omnibus_services.tts.frame_inputs import true_from_step
 from omnibus_services.tts.frame_loader import load_frame_adapter
 from omnibus_services.tts.ming_tts.files import Options, fetch
 from omnibus_services.tts.ming_tts.network import AUDIO_TOKEN, MingNetwork
@@ -64,13 +66,13 @@ class MingTTS(CloningAdapter):
                 f"{folder} is a Ming of a layout that is not served. Serve `ming-tts`, the dense 0.5B."
             )
         sizes, vae = config["audio_tokenizer_config"], weights.part("audio.", placement.as_fp32)
-        self.network = network = MingNetwork(config, weights, options)
-        self.codec = MingVAEDecoder(sizes, vae, network.cache.num_slots)
+        self.network = network = MingNetwork(config, weights)
+        self.codec = MingVAEDecoder(sizes, vae, max_slots(placement, options))
         cloner = MingReferenceEncoder(name, folder, sizes, vae, network)
         weights.check_all_taken()
         vae.check_all_taken()
         super().__init__(
-            SpeechEngine(network, StreamingDecoder(self.codec), placement),
+            build_engine(network, StreamingDecoder(self.codec), placement, options),
             cloner,
             ("zh", "en"),
             instructions=True,
@@ -92,15 +94,11 @@ class MingTTS(CloningAdapter):
     def features_of(self, frames: NDArray[np.float32]) -> Generator[Call, Any, MingReference]:
         return (yield from self.cloner.build_reference(frames))
 
-    def utterance(
-        self, request: SpeechRequest, voice: Voice, text: str, generator: torch.Generator
-    ) -> Utterance:
+    def utterance(self, request: SpeechRequest, voice: Voice, text: str) -> Utterance:
         network, put, tokenizer = self.network, self._placement.put, self._tokenizer
         reference: MingReference = voice.features or MingReference(voice.embedding)
         latents = (
-            np.zeros((0, network.history_shape[1]), np.float32)
-            if reference.latents is None
-            else reference.latents
+            np.zeros((0, network.latent_dim), np.float32) if reference.latents is None else reference.latents
         )
         prefix = [
             *tokenizer.encode_template(_CHAT_PREFIX),
@@ -137,20 +135,20 @@ class MingTTS(CloningAdapter):
         keys += [
             latents[n : n + network.patch_size].tobytes() for n in range(0, len(latents), network.patch_size)
         ]
-        length, width = network.history_shape
-        initial_history = np.pad(latents, ((length, 0), (0, 0)))[-length:]
-        cfg = np.array(apply_extra_params(self.default_params, request).cfg, np.float32)
-
-        def feed(rows: list[CodecFrame]) -> tuple[NDArray[Any], ...]:
-            history = np.concatenate([initial_history.ravel(), *rows[-length:]]).reshape(-1, width)[-length:]
-            # The reference implementation draws its noise in this shape and order.
-            noise = torch.randn(width, network.patch_size, generator=generator).T.contiguous().numpy()
-            token = AUDIO_TOKEN if rows or len(latents) else suffix[-1]
-            return np.array(token), history, noise, cfg, np.array(len(rows) + 1 >= _MIN_PATCHES)
-
-        limit = min(self.frame_limit(text), _MAX_PATCHES * network.patch_size)
+        length = network.history_shape[0] * network.patch_size
+        history = np.pad(latents, ((length, 0), (0, 0)))[-length:].reshape(network.history_shape)
+        steps: dict[str, list[Any]] = {
+            "tokens": [AUDIO_TOKEN if len(latents) else suffix[-1], AUDIO_TOKEN],
+            "cfg": [apply_extra_params(self.default_params, request).cfg],
+            "may_end": true_from_step(_MIN_PATCHES - 1),
+        }
         return Utterance(
-            [embedded[:-1]], keys[:-1], feed, limit, frames_of=lambda rows: list(rows[-1].reshape(-1, width))
+            {"embedded": embedded[:-1]},
+            keys[:-1],
+            steps,
+            min(self.frame_limit(text), _MAX_PATCHES * network.patch_size),
+            history,
+            frames_of=lambda rows: list(rows[-1].reshape(-1, network.latent_dim)),
         )
 
 

@@ -7,6 +7,7 @@ import math
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import gelu
@@ -19,10 +20,9 @@ from omnibus_services.engine.kvcache.attention import CachedAttention
 from omnibus_services.engine.layers.attention import BidirectionalAttention
 from omnibus_services.engine.layers.backbone import Backbone
 from omnibus_services.engine.loading.weights import Weights
-from omnibus_services.engine.runner.speech_engine import LAST_FRAME, FrameModel
+from omnibus_services.engine.runner.model import LAST_FRAME, StepOutput
+from omnibus_services.engine.runner.speech_engine import FrameModel
 from omnibus_services.engine.transformer import Transformer, TransformerConfig, rotary_frequencies
-from omnibus_services.tts.frame_cache import allocate_kv_cache
-from omnibus_services.tts.frame_options import FrameOptions
 
 AUDIO_TOKEN = -1  # This takes the place of a token where a position holds a patch.
 _FLOW, _AGGREGATOR = "flowloss.cfm.model", "linear_proj_audio"
@@ -39,14 +39,13 @@ _KEY_RENAMES = {
 
 
 class MingNetwork(FrameModel):
-    def __init__(self, config: dict[str, Any], weights: Weights, options: FrameOptions) -> None:
+    def __init__(self, config: dict[str, Any], weights: Weights) -> None:
         weights.rename(_KEY_RENAMES)
         flow, self._placement = config["ditar_config"], weights.placement
         self.patch_size: int = flow["patch_size"]
-        self.history_shape: tuple[int, int] = (
-            flow.get("history_patch_size", self.patch_size),
-            config["audio_tokenizer_config"]["enc_kwargs"]["latent_dim"],
-        )
+        self.latent_dim: int = config["audio_tokenizer_config"]["enc_kwargs"]["latent_dim"]
+        self._flow_context: int = flow.get("history_patch_size", self.patch_size)  # latents
+        self.history_shape = (-(-self._flow_context // self.patch_size), self.patch_size * self.latent_dim)
         self.backbone = Backbone(Qwen2Config(**config["llm_config"]), weights, "model.model")
         self.speaker_proj, self._stop_head = weights.linear("spk_head"), weights.linear("stop_head")
         self._cls_token = weights.put(f"{_AGGREGATOR}.word_embedder.weight")
@@ -60,16 +59,17 @@ class MingNetwork(FrameModel):
         )
         weights.skip("model.lm_head.", f"{_FLOW}.rotary_embed.", f"{_AGGREGATOR}.rotary_embed.")
 
-        self.cache = allocate_kv_cache(self.backbone.config, self._placement, options)
-        history = torch.zeros(1, *self.history_shape)
-        self.prefill_padding = [self._placement.put(torch.zeros(1, config["llm_config"]["hidden_size"]))]
-        self.decode_padding = [
-            torch.tensor([0]),
-            history,
-            history[:, : self.patch_size],
-            torch.ones(1),
-            torch.tensor([False]),
-        ]
+        self.cache_shape = self.backbone.config
+        self.prefill_padding = {
+            "embedded": self._placement.put(torch.zeros(config["llm_config"]["hidden_size"]))
+        }
+        self.decode_padding = {
+            "tokens": 0,
+            # The reference implementation draws its noise in this shape.
+            "normal": np.zeros((self.latent_dim, self.patch_size), np.float32),
+            "cfg": np.float32(1),
+            "may_end": False,
+        }
 
     def embed_patches(self, patches: Tensor) -> Tensor:
         latents = self._aggregator.in_proj(self._placement.put(patches).contiguous())
@@ -83,18 +83,19 @@ class MingNetwork(FrameModel):
     def step(
         self,
         attention: CachedAttention,
-        tokens: Tensor,
         history: Tensor,
-        noise: Tensor,
+        tokens: Tensor,
+        normal: Tensor,
         cfg: Tensor,
         may_end: Tensor,
-    ) -> Tensor:
-        patches = self.embed_patches(history[:, -self.patch_size :])
+    ) -> StepOutput:
+        latents = history.view(len(history), -1, self.latent_dim)[:, -self._flow_context :].contiguous()
+        patches = self.embed_patches(latents[:, -self.patch_size :])
         text = self.backbone.embed(tokens.clamp(min=0))
         hidden = self.backbone(torch.where(tokens[:, None] == AUDIO_TOKEN, patches, text)[:, None], attention)
-        finish_flag = self._stop_head(hidden).argmax(-1) * may_end[:, None] * LAST_FRAME
-        return torch.cat(
-            [finish_flag.float(), self._solve_flow(hidden, history, noise, cfg[:, None, None]).flatten(1)], 1
+        patch = self._solve_flow(hidden, latents, normal.mT.contiguous(), cfg[:, None, None])
+        return StepOutput(
+            patch.flatten(1), hidden, self._stop_head(hidden)[:, 0].argmax(-1) * may_end * LAST_FRAME
         )
 
     def _solve_flow(self, hidden: Tensor, history: Tensor, noise: Tensor, cfg: Tensor) -> Tensor:

@@ -4,20 +4,16 @@ import json
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
-
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.codec.streaming import CodecFrame, StreamingDecoder
+from omnibus_services.engine.codec.streaming import StreamingDecoder
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.tokenizer import PromptTokenizer
 from omnibus_services.engine.loading.weights import Weights
-from omnibus_services.engine.runner.speech_engine import SpeechEngine, Utterance
+from omnibus_services.engine.runner.speech_engine import Utterance
 from omnibus_services.spec import ModelSpec
 from omnibus_services.text.languages import language_name
 from omnibus_services.tts.cloning_adapter import CloningAdapter
-from omnibus_services.tts.frame_cache import max_slots
+from omnibus_services.tts.frame_engine import build_engine, max_slots
 from omnibus_services.tts.frame_format import FrameFormat
 from omnibus_services.tts.frame_inputs import Position, to_columns
 from omnibus_services.tts.frame_loader import load_frame_adapter
@@ -42,7 +38,6 @@ class MossTTS(CloningAdapter):
 
     def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
         self._config = config = json.loads((folder / "config.json").read_bytes())
-        # The codec is large, so it loads first: the KV cache is sized from the memory that is left.
         codec = codec_folder(folder, config, options)
         sizes = json.loads((codec / "config.json").read_bytes())
         codec_weights = Weights(codec, placement.as_fp32)
@@ -51,10 +46,10 @@ class MossTTS(CloningAdapter):
         cloner = MossReferenceEncoder(name, sizes, codec_weights, quantizer)
         codec_weights.check_all_taken()
         weights = Weights(folder, placement)
-        self.network = (MossLocalNetwork if is_local(config) else MossDelayNetwork)(config, weights, options)
+        self.network = (MossLocalNetwork if is_local(config) else MossDelayNetwork)(config, weights)
         weights.check_all_taken()
         super().__init__(
-            SpeechEngine(self.network, StreamingDecoder(self.codec), placement),
+            build_engine(self.network, StreamingDecoder(self.codec), placement, options),
             cloner,
             _LANGUAGES.split(),
             instructions=True,
@@ -63,9 +58,7 @@ class MossTTS(CloningAdapter):
         self.frame_format = FrameFormat.of_codes(self.codec.codebooks.sizes)
         self.add_profiles(options, "moss_tts", list(self.codec.codebooks.sizes))
 
-    def utterance(
-        self, request: SpeechRequest, voice: Voice, text: str, generator: torch.Generator
-    ) -> Utterance:
+    def utterance(self, request: SpeechRequest, voice: Voice, text: str) -> Utterance:
         network, frames = self.network, self.reference(request, voice)[0]
         start, end, audio_token = (
             self._config[f"audio_{name}_token_id"] for name in ("start", "end", "user_slot")
@@ -89,14 +82,18 @@ class MossTTS(CloningAdapter):
         stop_params = SpeechSamplingParams(
             temperature=network.stop_temperature if params.temperature else 0, top_k=0, top_p=1
         )
-
-        def feed(rows: list[CodecFrame]) -> tuple[NDArray[Any], ...]:
-            stop_row = stop_params.param_rows(1, generator)
-            code_rows = params.param_rows(network.num_codebooks, generator)
-            return np.vstack([stop_row, code_rows]), *network.step_inputs(rows, start)
-
+        steps: dict[str, list[Any]] = {
+            "tokens": [start, network.gen_token],
+            "stop_params": [stop_params.as_row()],
+            "params": [params.as_row()],
+        }
         return Utterance(
-            to_columns(prompt), prompt, feed, self.frame_limit(text), frames_of=network.frames_of
+            to_columns(prompt, "tokens", "rows"),
+            prompt,
+            steps,
+            self.frame_limit(text),
+            network.first_history,
+            frames_of=network.frames_of,
         )
 
     def _text_positions(self, *pieces: str) -> list[Position]:

@@ -15,11 +15,12 @@ from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.codec.streaming import StreamingDecoder
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.weights import Weights
-from omnibus_services.engine.runner.speech_engine import SpeechEngine, Utterance
+from omnibus_services.engine.runner.speech_engine import Utterance
 from omnibus_services.runtime.jobs import Call
 from omnibus_services.spec import ModelSpec
 from omnibus_services.text.languages import language_code
 from omnibus_services.tts.frame_adapter import FrameAdapter
+from omnibus_services.tts.frame_engine import build_engine, max_slots
 from omnibus_services.tts.frame_format import FrameFormat
 from omnibus_services.tts.frame_loader import load_frame_adapter, load_precomputed_voices
 from omnibus_services.tts.qwen3_tts.codec import Qwen3CodecDecoder
@@ -43,8 +44,8 @@ class Qwen3TTS(FrameAdapter):
         weights, codec_weights = Weights(folder, placement), Weights(folder / CODEC_FOLDER, placement)
         self._talker_config = talker_config = config["talker_config"]
         self._task = _TASKS[config["tts_model_type"]]
-        self.talker = Talker(talker_config, weights, options)
-        self.codec = Qwen3CodecDecoder(codec_config, codec_weights, self.talker.cache.num_slots)
+        self.talker = Talker(talker_config, weights, max_slots(placement, options))
+        self.codec = Qwen3CodecDecoder(codec_config, codec_weights, max_slots(placement, options))
         self.frame_format = FrameFormat.of_codes([self.codec.codebook_size] * self.codec.frame_width)
         self._profiles: dict[str, Voice] = {}
         if self._task == "Base":
@@ -58,7 +59,7 @@ class Qwen3TTS(FrameAdapter):
             )
         weights.check_all_taken()
         codec_weights.check_all_taken("input_proj.weight", under="decoder.")
-        super().__init__(SpeechEngine(self.talker, StreamingDecoder(self.codec), placement))
+        super().__init__(build_engine(self.talker, StreamingDecoder(self.codec), placement, options))
 
         self._prompt_builder = PromptBuilder(
             config, transformers.Qwen2Tokenizer.from_pretrained(folder), self.talker
@@ -112,9 +113,7 @@ class Qwen3TTS(FrameAdapter):
                 "ref_text", "Send what `ref_audio` says, or set `x_vector_only_mode` to true."
             )
 
-    def utterance(
-        self, request: SpeechRequest, voice: Voice, text: str, generator: torch.Generator
-    ) -> Utterance:
+    def utterance(self, request: SpeechRequest, voice: Voice, text: str) -> Utterance:
         voice = self._profiles.get(voice.name or "", voice)
         reference: Qwen3Reference = voice.features or Qwen3Reference(voice.embedding)
         if request.x_vector_only_mode:
@@ -134,7 +133,7 @@ class Qwen3TTS(FrameAdapter):
         )
         params = apply_extra_params(self.default_params, request)
         return self._prompt_builder.utterance(
-            prefix, text, reference, (voice.ref_text or "").strip(), whole_text_first, params, generator
+            prefix, text, reference, (voice.ref_text or "").strip(), whole_text_first, params
         )
 
     def is_unconditioned(self, voice: Voice) -> bool:

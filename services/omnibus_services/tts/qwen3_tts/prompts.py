@@ -7,11 +7,10 @@ import torch
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
-from omnibus_services.engine.codec.streaming import CodecFrame
 from omnibus_services.engine.loading.tokenizer import unwrap_tokenizer
 from omnibus_services.engine.runner.speech_engine import Utterance
 from omnibus_services.engine.sampling import SamplingParams
-from omnibus_services.tts.frame_inputs import Position, to_columns
+from omnibus_services.tts.frame_inputs import Position, to_columns, true_from_step
 from omnibus_services.tts.qwen3_tts.reference_encoder import Qwen3Reference
 from omnibus_services.tts.qwen3_tts.talker import Talker
 
@@ -33,17 +32,15 @@ class ExtraParams(BaseModel, allow_inf_nan=False):
     subtalker_top_k: int = Field(default=50, ge=-1, le=2**20)
     subtalker_top_p: float = Field(default=1.0, gt=0, le=1)
 
-    def param_rows(self, num_codebooks: int) -> NDArray[np.float32]:
-        first = SamplingParams(
-            self.temperature * self.do_sample,
-            self.top_k,
-            self.top_p,
-            repetition_penalty=self.repetition_penalty,
-        )
-        rest = SamplingParams(
-            self.subtalker_temperature * self.subtalker_dosample, self.subtalker_top_k, self.subtalker_top_p
-        )
-        return np.array([first.as_row(0), *[rest.as_row(0)] * (num_codebooks - 1)], np.float32)
+    def talker_row(self) -> NDArray[np.float32]:
+        temperature = self.temperature * self.do_sample
+        return SamplingParams(
+            temperature, self.top_k, self.top_p, repetition_penalty=self.repetition_penalty
+        ).as_row()
+
+    def predictor_row(self) -> NDArray[np.float32]:
+        temperature = self.subtalker_temperature * self.subtalker_dosample
+        return SamplingParams(temperature, self.subtalker_top_k, self.subtalker_top_p).as_row()
 
 
 class PromptBuilder:
@@ -92,7 +89,6 @@ class PromptBuilder:
         transcript: str,
         whole_text_first: bool,
         params: ExtraParams,
-        generator: torch.Generator,
     ) -> Utterance:
         talker, text_tokens = self._talker, self._tokenize(text)
         tokens, codes = [*text_tokens, self._eos], [self._tags["bos"]]
@@ -105,28 +101,25 @@ class PromptBuilder:
         tokens, trailing_tokens = tokens[: len(codes)], tokens[len(codes) :]
         tokens += [self._pad] * (len(codes) - len(tokens))
         positions = [*prefix, *zip(tokens, codes, strict=True)]
-        last = positions.pop()
-        params_rows = params.param_rows(talker.num_codebooks)
-
-        def feed(frames: list[CodecFrame]) -> tuple[NDArray[Any], ...]:
-            token, frame = last
-            if frames:
-                token = trailing_tokens[len(frames) - 1] if len(frames) <= len(trailing_tokens) else self._pad
-            params_rows[:, -1] = torch.rand(len(params_rows), generator=generator).numpy()
-            latest = talker.rows_of(frames[-1]) if frames else np.array(frame)
-            return np.array(token), latest, params_rows, np.array(len(frames) >= _MIN_FRAMES)
-
+        last_token, last_rows = positions.pop()
+        steps: dict[str, list[Any]] = {
+            "tokens": [last_token, *trailing_tokens, self._pad],
+            "params": [params.talker_row()],
+            "predictor_params": [params.predictor_row()],
+            "may_end": true_from_step(_MIN_FRAMES),
+        }
         keys: list[Any] = list(positions)
         speaker = torch.zeros(len(positions), talker.width)
         if reference.xvector is not None:
             speaker[len(prefix) - 2] = torch.from_numpy(reference.xvector)
             keys[len(prefix) - 2] = reference.xvector.tobytes()
-        prompt = [*to_columns(positions), speaker]
+        prompt = to_columns(positions, "tokens", "rows") | {"speaker": speaker}
         return Utterance(
             prompt,
             keys,
-            feed,
+            steps,
             max(_MIN_FRAME_LIMIT, _FRAMES_PER_TOKEN * len(text_tokens)),
+            talker.frame_of(last_rows),
             reference.codec_state,
         )
 

@@ -1,5 +1,6 @@
 """The talker samples the first code of each frame, and the code predictor samples the others."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,20 +13,19 @@ from omnibus_services.engine.kvcache.attention import CachedAttention
 from omnibus_services.engine.layers.attention import DepthCache
 from omnibus_services.engine.layers.embedding import Embedding
 from omnibus_services.engine.loading.weights import Weights
-from omnibus_services.engine.runner.speech_engine import NO_FRAME
+from omnibus_services.engine.runner.model import NO_FRAME, StepOutput
+from omnibus_services.engine.runner.speech_engine import FrameModel
 from omnibus_services.engine.sampling import Sampler, SamplingParams
 from omnibus_services.engine.transformer import Transformer, TransformerConfig, rotary_frequencies
-from omnibus_services.tts.frame_cache import allocate_kv_cache
-from omnibus_services.tts.frame_options import FrameOptions
 
 _CONTROL_CODES = 1024  # These end the talker's vocabulary, and hold tags, languages and speakers.
 _PREDICTOR = "talker.code_predictor"
 
 
-class Talker:
+class Talker(FrameModel):
     """A position is a text token plus, for each codebook, a row of one shared embedding table."""
 
-    def __init__(self, config: dict[str, Any], weights: Weights, options: FrameOptions) -> None:
+    def __init__(self, config: dict[str, Any], weights: Weights, num_slots: int) -> None:
         placement = weights.placement
         self.num_codebooks: int = config["num_code_groups"]
         self.width: int = config["hidden_size"]
@@ -57,47 +57,64 @@ class Talker:
         self._eos_code: int = config["codec_eos_token_id"]
         codes = torch.arange(config["vocab_size"], device=placement.device)
         self._is_eos, self._is_control = codes == self._eos_code, codes >= len(codes) - _CONTROL_CODES
-        self.cache = allocate_kv_cache(self._backbone.config, placement, options)
-        self._sampler = Sampler(placement, self.cache.num_slots, len(codes))
-        position = torch.tensor([0]), torch.zeros(1, self.num_codebooks, dtype=torch.long)
-        self.prefill_padding = [*position, torch.zeros(1, self.width)]
-        self.decode_padding = [
-            *position,
-            torch.tensor([[SamplingParams().as_row(0)] * self.num_codebooks]),
-            torch.tensor([False]),
-        ]
+        self.cache_shape = self._backbone.config
+        self._sampler = Sampler(placement, num_slots, len(codes))
+        self._first_rows = torch.tensor(self._codebook_offsets, device=placement.device)
+        self.history_shape = (1, self.num_codebooks)
+        self.prefill_padding = {
+            "tokens": torch.tensor(0),
+            "rows": torch.zeros(self.num_codebooks, dtype=torch.long),
+            "speaker": torch.zeros(self.width),
+        }
+        self.decode_padding = {
+            "tokens": 0,
+            "params": SamplingParams().as_row(),
+            "predictor_params": SamplingParams().as_row(),
+            "uniform": np.zeros(self.num_codebooks, np.float32),
+            "may_end": False,
+        }
 
     def rows_of(self, frames: NDArray[Any]) -> NDArray[np.int64]:
         rows: NDArray[np.int64] = frames.astype(np.int64) + self._codebook_offsets
         return rows
 
+    def frame_of(self, rows: Sequence[int]) -> NDArray[np.int64]:
+        frame: NDArray[np.int64] = np.subtract(rows, self._codebook_offsets)
+        return frame
+
     def begin(self, slot: int) -> None:
         self._sampler.begin(slot, SamplingParams())
+
+    def record(self, slots: Tensor, values: Tensor) -> None:
+        self._sampler.count(slots, values[:, 0])
 
     def read(self, attention: CachedAttention, tokens: Tensor, rows: Tensor, speaker: Tensor) -> Tensor:
         hidden = self._embed(tokens, rows)
         return self._backbone(hidden + speaker.to(hidden.dtype), attention)
 
     def step(
-        self, attention: CachedAttention, tokens: Tensor, rows: Tensor, params_rows: Tensor, may_end: Tensor
-    ) -> Tensor:
-        """Run one decode step. `params_rows` has a row of `SamplingParams` for each codebook."""
-        hidden = self._backbone(self._embed(tokens, rows)[:, None], attention)
+        self,
+        attention: CachedAttention,
+        history: Tensor,
+        tokens: Tensor,
+        params: Tensor,
+        predictor_params: Tensor,
+        uniform: Tensor,
+        may_end: Tensor,
+    ) -> StepOutput:
+        hidden = self._backbone(self._embed(tokens[:, None], history.long() + self._first_rows), attention)
         banned = self._is_control & ~(self._is_eos & may_end[:, None])
-        codes = [
-            self._sampler(
-                self._head(hidden[:, 0]).masked_fill_(banned, -torch.inf), attention.slots, params_rows[:, 0]
-            )
-        ]
+        logits = self._head(hidden[:, 0]).masked_fill_(banned, -torch.inf)
+        codes = [self._sampler(logits, attention.slots, params, uniform[:, 0])]
         depth_cache = DepthCache(hidden.device, self.num_codebooks)
         for codebook, head in enumerate(self._heads):
             latest = self._embed_codes(codes[-1] + self._codebook_offsets[codebook])[:, None]
             inputs = latest if codebook else torch.cat([hidden, latest], 1)
             predicted = self._predictor(self._predictor_proj(inputs), depth_cache.advance(inputs.shape[1]))
-            codes.append(self._sampler.sample(head(predicted[:, -1]), params_rows[:, codebook + 1]))
-        # Adding 0 * predicted exposes a NaN, which sampling would hide.
-        finish_flag = (codes[0] == self._eos_code) * NO_FRAME + 0 * predicted[:, -1, 0].float()
-        return torch.stack([finish_flag, *(code.float() for code in codes)], 1)
+            codes.append(
+                self._sampler.sample(head(predicted[:, -1]), predictor_params, uniform[:, codebook + 1])
+            )
+        return StepOutput(torch.stack(codes, 1), predicted, (codes[0] == self._eos_code) * NO_FRAME)
 
     def _embed(self, tokens: Tensor, rows: Tensor) -> Tensor:
         return self._text_fc2(silu(self._text_fc1(self._embed_tokens(tokens)))) + self._embed_codes(rows).sum(

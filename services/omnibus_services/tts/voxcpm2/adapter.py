@@ -13,15 +13,17 @@ from tokenizers import Tokenizer
 
 from omnibus.errors import invalid_field, unsupported_field
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.codec.streaming import CodecFrame, StreamingDecoder
+from omnibus_services.engine.codec.streaming import StreamingDecoder
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.weights import Weights
-from omnibus_services.engine.runner.speech_engine import SpeechEngine, Utterance
+from omnibus_services.engine.runner.speech_engine import Utterance
 from omnibus_services.runtime.jobs import Call
 from omnibus_services.spec import ModelSpec
 from omnibus_services.text.stream import join_sentences
 from omnibus_services.tts.frame_adapter import FrameAdapter
+from omnibus_services.tts.frame_engine import build_engine, max_slots
 from omnibus_services.tts.frame_format import FrameFormat
+from omnibus_services.tts.frame_inputs import true_from_step
 from omnibus_services.tts.frame_loader import load_frame_adapter, load_precomputed_voices
 from omnibus_services.tts.sampling_params import apply_extra_params
 from omnibus_services.tts.voxcpm2.files import VAE_FILES, Options, fetch
@@ -51,12 +53,12 @@ class VoxCPM2(FrameAdapter):
         vae_file = next(folder / file for file in VAE_FILES if (folder / file).exists())
         vae = Weights(vae_file, placement.as_fp32)
         sizes = config.get("audio_vae_config") or {}
-        self.codec = VoxCPM2VAEDecoder(sizes, vae, network.cache.num_slots, network.patch_shape)
+        self.codec = VoxCPM2VAEDecoder(sizes, vae, max_slots(placement, options), network.patch_shape)
         self.cloner = VoxCPM2ReferenceEncoder(
             name, network, VoxCPM2VAEEncoder(sizes, vae, network.patch_shape[0]), self.codec
         )
         vae.check_all_taken("fc_logvar.weight_g", "fc_logvar.weight_v", "fc_logvar.bias")
-        super().__init__(SpeechEngine(network, StreamingDecoder(self.codec), placement))
+        super().__init__(build_engine(network, StreamingDecoder(self.codec), placement, options))
 
         self.frame_format = FrameFormat(self.codec.frame_width)
         self._placement = placement
@@ -90,9 +92,7 @@ class VoxCPM2(FrameAdapter):
         if mode not in (None, "reference") and (request.instructions or "").strip():
             raise unsupported_field("instructions", f"The mode {mode} takes its style from the sample alone.")
 
-    def utterance(
-        self, request: SpeechRequest, voice: Voice, text: str, generator: torch.Generator
-    ) -> Utterance:
+    def utterance(self, request: SpeechRequest, voice: Voice, text: str) -> Utterance:
         voice = self._profiles.get(voice.name or "", voice)
         reference: VoxCPM2Reference = voice.features or VoxCPM2Reference()
         if style := " ".join(re.sub("[()（）]", " ", request.instructions or "").split()):
@@ -110,7 +110,7 @@ class VoxCPM2(FrameAdapter):
         ]
         tokens += [AUDIO_TOKEN] * len(continuation.patches) if continuation else []
 
-        shape, clips = self.network.patch_shape, [clip for clip in (ref_clip, continuation) if clip]
+        clips = [clip for clip in (ref_clip, continuation) if clip]
         patches = iter([patch for clip in clips for patch in clip.patches])
         keys: list[Hashable] = [
             next(patches).tobytes() if token == AUDIO_TOKEN else token for token in tokens
@@ -118,18 +118,18 @@ class VoxCPM2(FrameAdapter):
         embedded = self._placement.put(torch.zeros(len(tokens), self.network.width))
         if clips:
             embedded[torch.tensor(tokens) == AUDIO_TOKEN] = torch.cat([clip.embedded for clip in clips])
-        last_patch = continuation.patches[-1] if continuation else np.zeros(shape, np.float32)
-        guidance_scale = np.array(apply_extra_params(ExtraParams(), request).cfg_value, np.float32)
-
-        def feed(frames: list[CodecFrame]) -> tuple[NDArray[Any], ...]:
-            token, patch = (AUDIO_TOKEN, frames[-1].reshape(shape)) if frames else (tokens[-1], last_patch)
-            # The reference implementation draws its noise in this shape and order.
-            noise = torch.randn(shape[::-1], generator=generator).T.numpy()
-            return np.array(token), patch, noise, guidance_scale, np.array(len(frames) + 1 >= _MIN_PATCHES)
-
-        limit = _PATCHES_PER_TOKEN * len(self._tokenize(text)) + _EXTRA_PATCHES
+        steps: dict[str, list[Any]] = {
+            "tokens": [tokens[-1], AUDIO_TOKEN],
+            "guidance_scale": [apply_extra_params(ExtraParams(), request).cfg_value],
+            "may_end": true_from_step(_MIN_PATCHES - 1),
+        }
         return Utterance(
-            [torch.tensor(tokens[:-1]), embedded[:-1]], keys[:-1], feed, limit, reference.codec_state
+            {"tokens": torch.tensor(tokens[:-1]), "embedded_patches": embedded[:-1]},
+            keys[:-1],
+            steps,
+            _PATCHES_PER_TOKEN * len(self._tokenize(text)) + _EXTRA_PATCHES,
+            continuation.patches[-1].ravel() if continuation else 0,
+            reference.codec_state,
         )
 
     def is_unconditioned(self, voice: Voice) -> bool:

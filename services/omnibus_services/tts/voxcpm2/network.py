@@ -4,19 +4,19 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
 from omnibus.errors import SetupError
 from omnibus_services.engine.kvcache.attention import CachedAttention
-from omnibus_services.engine.kvcache.pool import KVCache
 from omnibus_services.engine.layers.attention import BidirectionalAttention
 from omnibus_services.engine.layers.embedding import Embedding
 from omnibus_services.engine.loading.weights import Weights
-from omnibus_services.engine.runner.speech_engine import LAST_FRAME, FrameModel
+from omnibus_services.engine.runner.model import LAST_FRAME, StepOutput
+from omnibus_services.engine.runner.speech_engine import FrameModel
 from omnibus_services.engine.transformer import Transformer, TransformerConfig, rotary_frequencies
-from omnibus_services.tts.frame_cache import kv_cache_size
 from omnibus_services.tts.voxcpm2.files import Options
 from omnibus_services.tts.voxcpm2.flow import VoxCPM2Flow
 
@@ -57,14 +57,21 @@ class VoxCPM2Network(FrameModel):
         mean_mode = bool(dit.get("dit_mean_mode"))
         self._flow = VoxCPM2Flow(_local_config(lm, dit), weights, options.inference_timesteps, mean_mode)
 
-        combined = replace(transformer_config, num_layers=transformer_config.num_layers + residual.num_layers)
-        slots, context = kv_cache_size(combined, placement, options)
-        self.cache = KVCache(
-            placement, slots, combined.num_layers, combined.num_kv_heads, context, combined.head_dim
+        self.cache_shape = replace(
+            transformer_config, num_layers=transformer_config.num_layers + residual.num_layers
         )
-        token, patch = torch.tensor([0]), torch.zeros(1, *self.patch_shape)
-        self.prefill_padding = [token, torch.zeros(1, self.width, dtype=placement.dtype)]
-        self.decode_padding = [token, patch, patch, torch.ones(1), torch.tensor([False])]
+        self.history_shape = (1, math.prod(self.patch_shape))
+        self.prefill_padding = {
+            "tokens": torch.tensor(0),
+            "embedded_patches": torch.zeros(self.width, dtype=placement.dtype),
+        }
+        self.decode_padding = {
+            "tokens": 0,
+            # The reference implementation draws its noise in this shape.
+            "normal": np.zeros(self.patch_shape[::-1], np.float32),
+            "guidance_scale": np.float32(1),
+            "may_end": False,
+        }
         self._placement = placement
 
     def embed_patches(self, patches: Tensor) -> Tensor:
@@ -78,19 +85,19 @@ class VoxCPM2Network(FrameModel):
     def step(
         self,
         attention: CachedAttention,
+        history: Tensor,
         tokens: Tensor,
-        patches: Tensor,
-        noise: Tensor,
+        normal: Tensor,
         guidance_scale: Tensor,
         may_end: Tensor,
-    ) -> Tensor:
-        """Run one decode step. `patches` is zero where a row has a text token."""
+    ) -> StepOutput:
+        """`history` is zero where a row has a text token."""
+        patches = history.view(-1, *self.patch_shape)
         base, residual = self._hidden_states(attention, tokens[:, None], self.embed_patches(patches)[:, None])
         conditions = torch.cat([self._base_out(base), self._residual_out(residual)], 1)
-        finish_flag = self._stop_head(silu(self._stop_proj(base))).argmax(-1) * may_end[:, None] * LAST_FRAME
-        return torch.cat(
-            [finish_flag.float(), self._flow(conditions, patches, noise, guidance_scale).flatten(1)], 1
-        )
+        finish_flag = self._stop_head(silu(self._stop_proj(base)))[:, 0].argmax(-1) * may_end * LAST_FRAME
+        patch = self._flow(conditions, patches, normal.mT.contiguous(), guidance_scale)
+        return StepOutput(patch.flatten(1), residual, finish_flag)
 
     def _hidden_states(
         self, attention: CachedAttention, tokens: Tensor, embedded_patches: Tensor

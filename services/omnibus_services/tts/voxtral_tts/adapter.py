@@ -8,21 +8,20 @@ import json
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tiktoken
 import torch
-from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
 from omnibus.errors import unsupported_field
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.codec.streaming import CodecFrame, StreamingDecoder
+from omnibus_services.engine.codec.streaming import StreamingDecoder
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.weights import Weights
-from omnibus_services.engine.runner.speech_engine import SpeechEngine, Utterance
+from omnibus_services.engine.runner.speech_engine import Utterance
 from omnibus_services.engine.transformer import META_LLAMA_KEYS
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.frame_adapter import FrameAdapter
+from omnibus_services.tts.frame_engine import build_engine, max_slots
 from omnibus_services.tts.frame_loader import load_frame_adapter
 from omnibus_services.tts.sampling_params import apply_extra_params
 from omnibus_services.tts.voxtral_tts.codec import VoxtralCodecDecoder
@@ -44,13 +43,13 @@ class VoxtralTTS(FrameAdapter):
         weights = Weights(folder / WEIGHTS, placement)
         weights.rename({r"^mm_audio_embeddings\.": "", r"^(layers|norm)\.": r"model.\1."} | META_LLAMA_KEYS)
         sizes, codec_weights = params["multimodal"]["audio_tokenizer_args"], weights.part("audio_tokenizer.")
-        self.network = VoxtralNetwork(params, weights, options)
-        self.codec = VoxtralCodecDecoder(sizes, codec_weights, self.network.cache.num_slots)
+        self.network = VoxtralNetwork(params, weights)
+        self.codec = VoxtralCodecDecoder(sizes, codec_weights, max_slots(placement, options))
         weights.skip("output.", "acoustic_transformer.time_embedding.")
         codec_weights.skip("input_proj.", "encoder_blocks.")
         weights.check_all_taken()
         codec_weights.check_all_taken()
-        super().__init__(SpeechEngine(self.network, StreamingDecoder(self.codec), placement))
+        super().__init__(build_engine(self.network, StreamingDecoder(self.codec), placement, options))
 
         self._device = placement.device
         self._load_tokenizer(json.loads((folder / "tekken.json").read_bytes()))
@@ -69,9 +68,7 @@ class VoxtralTTS(FrameAdapter):
             field = "ref_text" if request.ref_text else "task_type"
             raise unsupported_field(field, f"This model cannot clone a voice. {self.cloning_advice}")
 
-    def utterance(
-        self, request: SpeechRequest, voice: Voice, text: str, generator: torch.Generator
-    ) -> Utterance:
+    def utterance(self, request: SpeechRequest, voice: Voice, text: str) -> Utterance:
         special, network, speaker = self._special_tokens, self.network, self._voices[voice.name or ""]
         prefix = [special["<s>"], special["[BEGIN_AUDIO]"]]
         text_tokens = [token + self._num_special_tokens for token in self._encoding.encode_ordinary(text)]
@@ -79,24 +76,16 @@ class VoxtralTTS(FrameAdapter):
         prefix_embedded, suffix_embedded = (
             network.embed_tokens(torch.tensor(tokens, device=self._device)) for tokens in (prefix, suffix)
         )
-        guidance_scale = np.array(apply_extra_params(self.default_params, request).cfg_alpha, np.float32)
-
-        def feed(frames: list[CodecFrame]) -> tuple[NDArray[Any], ...]:
-            token, frame = (
-                (AUDIO_TOKEN, frames[-1])
-                if frames
-                else (special["[BEGIN_AUDIO]"], np.zeros(1 + network.acoustic_dim, np.float32))
-            )
-            return (
-                np.array(token),
-                frame,
-                torch.randn(network.acoustic_dim, generator=generator).numpy(),
-                guidance_scale,
-            )
-
+        steps: dict[str, list[Any]] = {
+            "tokens": [special["[BEGIN_AUDIO]"], AUDIO_TOKEN],
+            "guidance_scale": [apply_extra_params(self.default_params, request).cfg_alpha],
+        }
         keys = [*prefix, *[voice.name] * len(speaker), *suffix]
         return Utterance(
-            [torch.cat([prefix_embedded, speaker, suffix_embedded])], keys, feed, self.frame_limit(text)
+            {"embedded": torch.cat([prefix_embedded, speaker, suffix_embedded])},
+            keys,
+            steps,
+            self.frame_limit(text),
         )
 
     def _load_tokenizer(self, tekken: dict[str, Any]) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,10 +15,9 @@ from omnibus_services.engine.layers.attention import BidirectionalAttention
 from omnibus_services.engine.layers.codebooks import CodebookEmbedding
 from omnibus_services.engine.layers.embedding import Embedding
 from omnibus_services.engine.loading.weights import Weights
-from omnibus_services.engine.runner.speech_engine import NO_FRAME, FrameModel
+from omnibus_services.engine.runner.model import NO_FRAME, StepOutput
+from omnibus_services.engine.runner.speech_engine import FrameModel
 from omnibus_services.engine.transformer import Transformer, TransformerConfig, rotary_frequencies
-from omnibus_services.tts.frame_cache import allocate_kv_cache
-from omnibus_services.tts.frame_options import FrameOptions
 
 AUDIO_TOKEN = -1  # This takes the place of a token where a position holds a codec frame.
 _NUM_SPECIAL_CODES = 2  # Each codebook starts with two special codes: empty and end.
@@ -31,7 +31,7 @@ def build_transformer_config(sizes: dict[str, Any], layers: int) -> TransformerC
 
 
 class VoxtralNetwork(FrameModel):
-    def __init__(self, params: dict[str, Any], weights: Weights, options: FrameOptions) -> None:
+    def __init__(self, params: dict[str, Any], weights: Weights) -> None:
         audio, placement = params["multimodal"]["audio_model_args"], weights.placement
         self.width: int = params["dim"]
         self.acoustic_dim: int = audio["n_acoustic_codebook"]
@@ -60,14 +60,14 @@ class VoxtralNetwork(FrameModel):
         sinusoids = sinusoidal_embedding(torch.arange(steps) / steps, flow["dim"], cos_first=True)
         self._time_embeddings = time_proj(placement.put(sinusoids))
 
-        self.cache = allocate_kv_cache(transformer_config, placement, options)
-        self.prefill_padding = [placement.put(torch.zeros(1, self.width))]
-        self.decode_padding = [
-            torch.tensor([0]),
-            torch.zeros(1, 1 + self.acoustic_dim),
-            torch.zeros(1, self.acoustic_dim),
-            torch.ones(1),
-        ]
+        self.cache_shape = transformer_config
+        self.history_shape = (1, 1 + self.acoustic_dim)
+        self.prefill_padding = {"embedded": placement.put(torch.zeros(self.width))}
+        self.decode_padding = {
+            "tokens": 0,
+            "normal": np.zeros(self.acoustic_dim, np.float32),
+            "guidance_scale": np.float32(1),
+        }
 
     def read(self, attention: CachedAttention, embedded: Tensor) -> Tensor:
         return self._backbone(embedded, attention)
@@ -75,14 +75,14 @@ class VoxtralNetwork(FrameModel):
     def step(
         self,
         attention: CachedAttention,
+        history: Tensor,
         tokens: Tensor,
-        frames: Tensor,
-        noise: Tensor,
+        normal: Tensor,
         guidance_scale: Tensor,
-    ) -> Tensor:
+    ) -> StepOutput:
         embedded = torch.where(
             tokens[:, None] == AUDIO_TOKEN,
-            self._embed_codes(frames + _NUM_SPECIAL_CODES),
+            self._embed_codes(history[:, 0] + _NUM_SPECIAL_CODES),
             self.embed_tokens(tokens.clamp(min=0)),
         )
         hidden = self._backbone(embedded[:, None], attention)[:, 0]
@@ -91,9 +91,9 @@ class VoxtralNetwork(FrameModel):
             self._head(hidden)[:, 1 : self._semantic_size + _NUM_SPECIAL_CODES].argmax(-1, keepdim=True) - 1
         )
         levels = (
-            (self._solve_flow(hidden, noise, guidance_scale).clamp(-1, 1) + 1) / 2 * (self._levels - 1)
+            (self._solve_flow(hidden, normal, guidance_scale).clamp(-1, 1) + 1) / 2 * (self._levels - 1)
         ).round()
-        return torch.cat([(semantic < 0) * float(NO_FRAME), semantic.float(), levels], 1)
+        return StepOutput(torch.cat([semantic, levels], 1), hidden, (semantic[:, 0] < 0) * NO_FRAME)
 
     def _solve_flow(self, hidden: Tensor, noise: Tensor, guidance_scale: Tensor) -> Tensor:
         conditions = append_unconditional(self._condition_proj(hidden))

@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 
 import numpy as np
-import torch
 from transformers import HiggsAudioV2Config
 
 from omnibus.errors import unsupported_field
@@ -42,11 +41,11 @@ class HiggsV2(HiggsAdapter):
         rows = weights.take("model.embed_audio_tokens.embed_audio_tokens.weight")
         codes = CodebookEmbedding(rows, [config.codebook_size] * config.num_codebooks, placement)
         backbone = Backbone(config, weights, dual_ffn_prefix="audio_")
-        network = HiggsNetwork(backbone, codes, weights.linear("audio_lm_head"), placement, options)
+        network = HiggsNetwork(backbone, codes, weights.linear("audio_lm_head"), placement)
         weights.skip("text_lm_head.", "audio_decoder_proj.")  # The second holds copies of the heads.
         weights.check_all_taken()
         codec_weights = Weights(codec_folder(folder, options), placement.as_fp32)
-        super().__init__(name, network, codec_weights, placement, ("en", "zh", "ko", "de", "es"))
+        super().__init__(name, network, codec_weights, placement, options, ("en", "zh", "ko", "de", "es"))
         self._tokenizer = PromptTokenizer((folder / "tokenizer.json").read_bytes())
         self.add_profiles(options, "higgs_audio_v2", list(self.codec.codebooks.sizes))
 
@@ -59,9 +58,7 @@ class HiggsV2(HiggsAdapter):
                     field, "Several speakers are not served. Take out the [SPEAKERn] tags."
                 )
 
-    def utterance(
-        self, request: SpeechRequest, voice: Voice, text: str, generator: torch.Generator
-    ) -> Utterance:
+    def utterance(self, request: SpeechRequest, voice: Voice, text: str) -> Utterance:
         encode_template, network = self._tokenizer.encode_template, self.network
         frames, transcript = self.reference(request, voice)
         bos_row, eos_row = (
@@ -75,7 +72,7 @@ class HiggsV2(HiggsAdapter):
             )
             prompt += self.text_positions(encode_template("<|audio_eos|><|eot_id|>"))
         prompt += self.text_positions(encode_template(_TURN, text=text)) + self.audio_positions(bos_row)
-        return self.utterance_from_prompt(prompt, request, text, generator)
+        return self.utterance_from_prompt(prompt, request, text)
 
 
 def load(spec: ModelSpec) -> HiggsV2:

@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-import torch
 from transformers import Qwen3Config
 
 from omnibus.protocol.requests.speech import SpeechRequest
@@ -50,14 +49,12 @@ class HiggsV3(HiggsAdapter):
         codec_weights = weights.part(f"{_AUDIO_PREFIX}.model.", placement.as_fp32)
         weights.skip("tied.head.")
         weights.check_all_taken()
-        network = HiggsNetwork(backbone, codes, head, placement, options)
-        super().__init__(name, network, codec_weights, placement, EVERY_LANGUAGE)
+        network = HiggsNetwork(backbone, codes, head, placement)
+        super().__init__(name, network, codec_weights, placement, options, EVERY_LANGUAGE)
         self._tokenizer = PromptTokenizer((folder / "tokenizer.json").read_bytes(), _STEERING_TAGS)
         self.add_profiles(options, "higgs_audio_v3", list(self.codec.codebooks.sizes))
 
-    def utterance(
-        self, request: SpeechRequest, voice: Voice, text: str, generator: torch.Generator
-    ) -> Utterance:
+    def utterance(self, request: SpeechRequest, voice: Voice, text: str) -> Utterance:
         encode_template = self._tokenizer.encode_template
         frames, transcript = self.reference(request, voice)
         prompt = self.text_positions(encode_template("<|tts|>"))
@@ -68,7 +65,7 @@ class HiggsV3(HiggsAdapter):
                 apply_delay_pattern(frames, self.network.bos_code, self.network.eos_code)
             )
         prompt += self.text_positions(encode_template("<|text|>{text}<|audio|>", text=text))
-        return self.utterance_from_prompt(prompt, request, text, generator)
+        return self.utterance_from_prompt(prompt, request, text)
 
 
 def load(spec: ModelSpec) -> HiggsV3:

@@ -1,0 +1,192 @@
+"""Implements continuous batching for every autoregressive model: chats, speech and transcription.
+
+A job claims a slot, opens a sequence in it, prefills it, and then shares each decode step. Every method runs
+on the device thread.
+"""
+
+import logging
+from collections import deque
+from collections.abc import Generator, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from omnibus.errors import OmnibusError
+from omnibus_services.engine.kvcache.attention import CachedAttention, Span
+from omnibus_services.engine.kvcache.pool import KVCache
+from omnibus_services.engine.kvcache.prefix_cache import Page, PrefixCache
+from omnibus_services.engine.kvcache.sizing import CacheSize
+from omnibus_services.engine.loading.device import Placement, make_generator, overflow_error
+from omnibus_services.engine.runner.model import MORE_FRAMES, AutoregressiveModel
+from omnibus_services.engine.runner.model_runner import DecodeRunner, PrefillRunner
+from omnibus_services.engine.runner.sequence import SequenceInputs, SequenceState
+from omnibus_services.engine.runner.transfer import Download
+from omnibus_services.runtime.jobs import AGAIN, Batched, Call, Until
+
+log = logging.getLogger(__name__)
+
+
+class Engine:
+    def __init__(self, model: AutoregressiveModel, placement: Placement, size: CacheSize) -> None:
+        self.size = size
+        self._model = model
+        self._cache = KVCache(placement, model.cache_shape, size)
+        self._prefix_cache = PrefixCache(self._cache, size.pages)
+        self._free_slots = set(range(size.slots))
+        self._waiting: deque[SequenceState] = deque()  # These wait for pages, in order.
+        self._prefill_runner = PrefillRunner(model, self._cache, placement)
+        self._decode_runner = DecodeRunner(model, self._cache, placement)
+        self._runs_ahead = not placement.can_sync  # A CPU has no device to keep busy meanwhile.
+        self._in_flight: tuple[list[SequenceState], Download] | None = None
+        self._prefill = Batched(self._prefill_batch, size.slots, stateless=True, prefill=True)
+        self._decode = Batched(self._decode_batch, size.slots, stateless=True)
+        log.info(
+            "The KV cache takes up to %.2f GB: %s tokens, for up to %d sequences of up to %s.",
+            self._cache.tensor.nbytes / 1e9,
+            f"{size.pages * size.page_size:,}",
+            size.slots,
+            f"{size.context:,}",
+        )
+
+    @contextmanager
+    def claim_slot(self) -> Iterator[int]:
+        """A slot is always free here, because the scheduler starts no more jobs than there are slots."""
+        self._free_slots.remove(slot := min(self._free_slots))
+        try:
+            self._model.begin(slot)
+            yield slot
+        finally:
+            self._free_slots.add(slot)
+
+    @contextmanager
+    def open_sequence(self, slot: int, inputs: SequenceInputs) -> Iterator[SequenceState]:
+        sequence = SequenceState(slot, inputs, make_generator(inputs.seed))
+        try:
+            self._decode_runner.begin(sequence)
+            yield sequence
+        finally:
+            sequence.stopped = True
+            self._prefix_cache.release(sequence.pages, tainted=sequence.overflowed)
+
+    def prefill(self, sequence: SequenceState) -> Generator[Call | Until, Any, None]:
+        """Wait for room in the KV cache, then prefill what the prefix cache lacks."""
+        inputs = sequence.inputs
+        tokens = min(len(inputs.keys) + inputs.num_steps, self.size.context)
+
+        def has_room() -> bool:
+            return self._waiting[0] is sequence and self.size.pages_for(tokens) <= self._prefix_cache.num_idle
+
+        # A preempted sequence has waited once already.
+        self._waiting.insert(0 if inputs.first_step else len(self._waiting), sequence)
+        try:
+            while not has_room():
+                yield Until(has_room)
+        finally:
+            self._waiting.remove(sequence)
+        if inputs.shares_prefix:
+            sequence.length = sequence.num_cached_tokens = self._prefix_cache.claim(
+                sequence.pages, inputs.keys
+            )
+        self.reserve(sequence, tokens)
+        if sequence.length < len(inputs.keys):
+            yield Call(self._prefill, sequence)
+
+    def reserve(self, sequence: SequenceState, tokens: int) -> bool:
+        """Make room for this many positions in all, up to the context. Return whether there was memory."""
+        if (tokens := min(tokens, self.size.context)) <= sequence.capacity:
+            return True
+        count = self.size.pages_for(tokens)
+        if count - len(sequence.pages) > self._prefix_cache.num_idle:
+            return False
+        self._prefix_cache.extend(sequence.pages, count)
+        self._cache.assign(sequence.slot, [page.index for page in sequence.pages])
+        sequence.capacity = min(count * self.size.page_size, self.size.context)
+        return True
+
+    def cache_outputs(self, sequence: SequenceState, keys: Sequence[Hashable]) -> None:
+        """Let later prompts reuse the first decoded positions too, whose inputs have these keys."""
+        prompt = sequence.inputs.keys
+        self._prefix_cache.commit(sequence.pages, [*prompt, *keys], len(prompt), len(prompt) + len(keys))
+
+    @contextmanager
+    def scratch_attention(self, slot: int, tokens: int) -> Iterator[CachedAttention]:
+        """Lend pages for one pass that the caller runs itself, in a cache that has room for every slot."""
+        pages: list[Page] = []
+        self._prefix_cache.extend(pages, self.size.pages_for(tokens))
+        try:
+            self._cache.assign(slot, indexes := [page.index for page in pages])
+            yield self._prefill_runner.attention([Span(slot, indexes, 0, tokens)])
+        finally:
+            self._prefix_cache.release(pages)
+
+    def next_output(
+        self, sequence: SequenceState, run_ahead: bool = True
+    ) -> Generator[Call, Any, NDArray[np.float32]]:
+        """Return the next step's output. With `run_ahead`, the step after it may have started by then."""
+        if not (sequence.unread or sequence.overflowed):
+            yield Call(self._decode, (sequence, run_ahead))
+        if not sequence.unread:
+            raise self.overflow_error()
+        return sequence.unread.popleft()[1]
+
+    def step(self, sequences: Sequence[SequenceState], run_ahead: bool) -> None:
+        """Start a decode step, and add outputs to each sequence's `unread`. A failure changes nothing.
+
+        With `run_ahead`, they are those of the step before, so the device works while the host handles them.
+        """
+        rows = [each for each in sequences if each.length < each.capacity and not each.stopped]
+        rows.sort(key=lambda sequence: sequence.pages[0].index)  # A CPU reads adjacent pages in one call.
+        launched = (rows, Download(self._decode_runner(rows))) if rows else None
+        for sequence in rows:
+            sequence.length += 1
+        self._read_in_flight()
+        self._in_flight = launched
+        if not (run_ahead and self._runs_ahead):
+            self._read_in_flight()
+
+    @staticmethod
+    def overflow_error() -> OmnibusError:
+        return overflow_error("Serve it in a wider --dtype.")
+
+    def _read_in_flight(self) -> None:
+        if self._in_flight:
+            (sequences, download), self._in_flight = self._in_flight, None
+            rows = download.result().copy()  # The outputs would otherwise keep pinned memory in use.
+            are_finite, flags = np.isfinite(rows).all(1).tolist(), rows[:, 0].tolist()
+            for sequence, is_finite, flag, values in zip(
+                sequences, are_finite, flags, rows[:, 1:], strict=True
+            ):
+                if not sequence.stopped:
+                    sequence.stopped, sequence.overflowed = (
+                        flag != MORE_FRAMES or not is_finite,
+                        not is_finite,
+                    )
+                    if is_finite:
+                        sequence.unread.append((flag, values))
+
+    def _decode_batch(self, calls: list[tuple[SequenceState, bool]]) -> list[object]:
+        sequences = [sequence for sequence, _ in calls]
+        self.step(sequences, all(run_ahead for _, run_ahead in calls))
+        return [None if sequence.unread or sequence.overflowed else AGAIN for sequence in sequences]
+
+    def _prefill_batch(self, sequences: list[SequenceState]) -> list[object]:
+        """Prefill the shortest prompts first. The most urgent has a part of each pass, so none starves."""
+        runner = self._prefill_runner
+        left = {sequence: len(sequence.inputs.keys) - sequence.length for sequence in sequences}
+        needed = {sequence: -(-tokens // runner.row_tokens) for sequence, tokens in left.items()}
+        rows = {sequences[0]: min(needed[sequences[0]], runner.max_rows // 4)}
+        for sequence in sorted(sequences, key=left.__getitem__):
+            if spare := runner.max_rows - sum(rows.values()):
+                rows[sequence] = min(needed[sequence], rows.get(sequence, 0) + spare)
+        spans = {each: each.span(min(count * runner.row_tokens, left[each])) for each, count in rows.items()}
+        runner(
+            list(spans.values()),
+            [each.inputs.prompt(slice(span.start, span.stop)) for each, span in spans.items()],
+        )
+        for sequence, span in spans.items():
+            sequence.length = span.stop
+            if sequence.inputs.shares_prefix:
+                self._prefix_cache.commit(sequence.pages, sequence.inputs.keys, span.start, span.stop)
+        return [AGAIN if sequence.length < len(sequence.inputs.keys) else None for sequence in sequences]
