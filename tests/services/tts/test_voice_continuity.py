@@ -52,7 +52,7 @@ def test_later_segments_are_cloned_from_the_first(monkeypatch, kind):
     request = SpeechRequest(input=text, instructions="An old man.", seed=1)
     *_, end = run_inline(adapter.speak(request, Voice("default"), Script(text), Listener()))
     first, second, third = (voice for _, voice, _ in segments)
-    texts = [segment for _, _, segment, _ in segments]
+    texts = [segment for _, _, segment in segments]
     assert " ".join(texts) == text
     assert end.finish_reason == "stop"
     assert first.features is None
