@@ -30,11 +30,6 @@ RECORDED = np.load(FILE)
 each_checkpoint = pytest.mark.parametrize("name", ["usual", "other"])
 
 
-@pytest.fixture(autouse=True)
-def exact_convolutions(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-
-
 async def measure_speech_error(stage, name, voice):
     speech = await synthesize(stage, VOICES[voice], codes=UNITS)
     assert len(speech.samples) == 960 * len(UNITS)

@@ -1,7 +1,6 @@
 """Compares the Stable Audio stage with diffusers' pipeline, on the same checkpoint."""
 
 import pytest
-import torch
 
 from omnibus_services.audio_diffusion.stable_audio.files import REPOSITORY
 from omnibus_services.audio_diffusion.stable_audio.network import StableAudioDiT
@@ -74,8 +73,7 @@ async def test_the_comparison_fails_with_keys_and_values_swapped(stage, expected
 
 
 @needs_gpu
-async def test_on_a_gpu_graphs_give_the_waveform_of_diffusers(checkpoint, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+async def test_on_a_gpu_graphs_give_the_waveform_of_diffusers(checkpoint):
     pipeline = tiny_diffusion.reference(checkpoint).to("cuda")
     together = await generate_staggered(load_stage(checkpoint, "cuda", dtype="float32"), REQUESTS[:3])
     for ours, request in zip(together, REQUESTS, strict=False):

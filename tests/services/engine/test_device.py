@@ -88,11 +88,13 @@ def test_the_operator_can_choose_the_cpu_beside_such_a_gpu(
     assert caplog.messages == ["Loading model on cpu in float32."]
 
 
-def test_a_gpu_is_the_default_and_runs_without_cudnns_attention(unusable_gpu, caplog):
+def test_a_gpu_is_the_default_and_runs_without_cudnns_attention_or_tf32(unusable_gpu, caplog):
     torch.backends.cuda.enable_cudnn_sdp(True)
+    torch.backends.cudnn.allow_tf32 = True
     with pretend_cuda(), caplog.at_level("INFO"):
         assert choose_placement(ModelSpec("model", "source"), torch.float16).graphs
     assert not torch.backends.cuda.cudnn_sdp_enabled()
+    assert not torch.backends.cudnn.allow_tf32
     assert caplog.messages[0] == "Loading model on cuda:0 (Pretend GPU, 100% of its memory) in float16."
 
 

@@ -71,7 +71,6 @@ async def test_batching_changes_nothing_with_unpacked_linear_layers_either(monke
 @each_device
 async def test_batches_padded_to_a_graphs_size_equal_eager_runs(monkeypatch, kind, device):
     """A CPU runs the padded buffers directly. Only a GPU captures graphs and replays them."""
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     requests = make_requests(kind, 3)  # This is the smallest batch that needs a padding row.
     eager = await synthesize_alone(fresh_stage(kind, ends=False), requests)
     stage = load_stage(tiny_checkpoint(kind, ends=False), device, graphs=True, max_batch=8, max_context=512)

@@ -83,6 +83,8 @@ def open_device(spec: ModelSpec) -> torch.device:
         torch.cuda.set_per_process_memory_fraction(spec.gpu_memory_utilization or 1.0, device)
         # cuDNN's attention builds a plan for each new shape, which would stall every stream.
         torch.backends.cuda.enable_cudnn_sdp(False)
+        # Vocoders run in float32 for its precision, and TF32's rounding would differ from chunk to chunk.
+        torch.backends.cudnn.allow_tf32 = False
     return device
 
 

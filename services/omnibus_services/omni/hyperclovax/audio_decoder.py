@@ -70,7 +70,6 @@ def _decode(vocoder: BigVGAN, chunks: list[_UnitChunk]) -> list[Samples]:
 
 
 def load(spec: ModelSpec) -> HyperClovaxAudioDecoder:
-    torch.backends.cudnn.allow_tf32 = False  # TF32's rounding would differ from chunk to chunk.
     folder, placement = fetch(spec), choose_placement(spec, gpu_dtype=torch.float32)
     decoder = HyperClovaxAudioDecoder(
         spec.source, *(read_archive(folder / name, placement) for name in (FIXED_VOICES, CLONING))
