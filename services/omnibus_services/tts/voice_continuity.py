@@ -21,7 +21,7 @@ from omnibus.protocol.requests.speech import (
     SpeechRequest,
     SpokenText,
 )
-from omnibus_services.engine.codec.streaming import CodecFrame
+from omnibus_services.engine.codec.decoder import CodecFrame
 from omnibus_services.engine.runner.speech_engine import SpeechEngine, SpeechOutput, Utterance
 from omnibus_services.runtime.jobs import Call, Listener
 from omnibus_services.text.stream import SEGMENT_BYTES, join_sentences

@@ -45,10 +45,6 @@ class DecoderStream(ABC):
     def take(self) -> Generator[Call, Any, Samples | None]:
         """Return the audio that is ready, and after `end` all that is left. Raises if decoding failed."""
 
-    @abstractmethod
-    def state(self) -> CodecState:
-        """Return the state from which a later stream continues this one. Call it after the last `take`."""
-
     @property
     def is_newcomer(self) -> bool:
         """Leading silence is trimmed, so a listener may still wait after the first chunk."""

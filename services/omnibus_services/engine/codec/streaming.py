@@ -13,9 +13,7 @@ from torch import Tensor
 
 from omnibus.encoders import Samples
 from omnibus_services.engine.codec.conv_state import ConvState
-from omnibus_services.engine.codec.decoder import CodecFrame as CodecFrame
-from omnibus_services.engine.codec.decoder import CodecState as CodecState
-from omnibus_services.engine.codec.decoder import DecoderStream, join_chunks
+from omnibus_services.engine.codec.decoder import CodecState, DecoderStream, join_chunks
 from omnibus_services.engine.convolutions import Layer
 from omnibus_services.engine.runner.cuda_graph import CudaGraphRunner, doubling_buckets
 from omnibus_services.engine.runner.transfer import Download, InputLayout
@@ -203,9 +201,6 @@ class _Stream(DecoderStream):
             raise self.error
         chunks, self._released, self.ready = self._released, [], False
         return join_chunks([download.result()[row, first:] for download, row, first in chunks])
-
-    def state(self) -> CodecState:
-        return self._codec.conv_state.save(self.slot, self.start.frames + self.decoded)
 
 
 def encode_in_chunks(

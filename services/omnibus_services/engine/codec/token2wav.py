@@ -14,7 +14,7 @@ from omnibus_services.runtime.jobs import Batched, Call, Listener
 
 # A call has at most this many frames over all rows, unless one row has more.
 _CPU_FRAMES, _GPU_FRAMES = 512, 4096
-_LONGEST_CHUNK_SECONDS = 6
+_LONGEST_CHUNK_SECONDS = 5
 
 
 class BlockDecoding(Protocol):
@@ -63,7 +63,7 @@ class Token2Wav:
     def decode_due(self, streams: Sequence[DecoderStream]) -> None:
         for stream in cast("Sequence[_Stream]", streams):
             frames = stream.settled - self._codec.lag - stream.decoded
-            if frames > 0 and stream.fills_chunk(frames, self._longest):
+            if frames >= min(stream.shortest, self._longest) and stream.fills_chunk(frames, self._longest):
                 stream.ready = True
 
 
@@ -74,6 +74,7 @@ class _Stream(DecoderStream):
         super().__init__(listener, first_chunk, codec.frame_samples / codec.sample_rate)
         self._codec, self._reference = codec, reference
         self._decoding = codec.begin(reference)
+        self.shortest = 1  # The next chunk has at least this many frames.
 
     @property
     def settled(self) -> int:
@@ -91,7 +92,7 @@ class _Stream(DecoderStream):
             if stop > self.decoded:
                 start, self.decoded = self.decoded, stop
                 chunks.append((yield from self._decoding.decode(self.frames, settled, start, stop)))
+                # Once playback has stalled, short chunks would only put the stream further behind.
+                has_stalled = not (self.is_newcomer or self.listener.buffered_seconds)
+                self.shortest = 2 * (stop - start) if has_stalled else 1
         return join_chunks(chunks)
-
-    def state(self) -> CodecState:
-        return self._reference

@@ -26,7 +26,7 @@ from omnibus_services.voices.voice import ReferenceEncoder
 
 # The flow recomputes all that it attends to for each chunk. To bound that work, it starts afresh after this
 # many blocks, with the last one or two seconds of speech added to its reference.
-SPAN_BLOCKS = 6
+SPAN_BLOCKS = 5
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from transformers import Qwen3Config
 from transformers.activations import ACT2FN
 
-from omnibus_services.engine.codec.streaming import CodecFrame
+from omnibus_services.engine.codec.decoder import CodecFrame
 from omnibus_services.engine.kvcache.attention import CachedAttention
 from omnibus_services.engine.layers.attention import DepthCache
 from omnibus_services.engine.layers.backbone import Backbone

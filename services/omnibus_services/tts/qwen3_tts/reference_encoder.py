@@ -16,7 +16,7 @@ from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import ECAPA_TimeDel
 from omnibus.encoders import Samples
 from omnibus.errors import SetupError, format_list
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.codec.streaming import CodecState
+from omnibus_services.engine.codec.decoder import CodecState
 from omnibus_services.engine.layers.features import log_mel_spectrogram
 from omnibus_services.engine.loading.weights import Weights, check_shapes
 from omnibus_services.runtime.jobs import Call

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from omnibus.encoders import Samples
 from omnibus.protocol.requests.speech import SpeechRequest
-from omnibus_services.engine.codec.streaming import CodecState
+from omnibus_services.engine.codec.decoder import CodecState
 from omnibus_services.runtime.jobs import Call, run_inline_for_result
 from omnibus_services.tts.profiles import Profile, validate_tensor
 from omnibus_services.tts.sampling_params import apply_extra_params
