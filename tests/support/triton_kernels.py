@@ -8,7 +8,7 @@ import re
 import subprocess
 import tempfile
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -39,6 +39,9 @@ class Launch:
     grid: tuple
     arguments: tuple
     keywords: dict
+    # The interpreter adds the addresses of each load and each store.
+    loads: list = field(default_factory=list)
+    stores: list = field(default_factory=list)
 
     @property
     def name(self):
@@ -47,6 +50,17 @@ class Launch:
     @property
     def named(self):
         return dict(zip(self.function.arg_names, self.arguments, strict=False)) | self.keywords
+
+    @property
+    def variant(self):
+        """Triton compiles once for all the launches in which this is equal."""
+        from triton.backends.compiler import GPUTarget
+        from triton.compiler import make_backend
+        from triton.runtime.jit import create_function_from_signature
+
+        backend = make_backend(GPUTarget("cuda", 90, 32))
+        bind = create_function_from_signature(self.function.signature, self.function.params, backend)
+        return self.name, str(bind(*self.arguments, **self.keywords)[1:])
 
 
 @contextmanager
@@ -67,13 +81,14 @@ def interpreted():
 
     def run(launch):
         launches.append(launch)
-        interpret(launch)
+        _interpret(launch)
+        _check_bounds(launch)
 
     with on_launch(run):
         yield launches
 
 
-def interpret(launch):
+def _interpret(launch):
     triton = require_triton()
     from triton.runtime import interpreter
 
@@ -85,15 +100,48 @@ def interpret(launch):
         # Triton 3.6 calls int() on an array for a loop's bounds, which NumPy 2.4 refuses.
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
+    def load(pointers, mask, *rest):
+        launch.loads.append(pointers.data[mask.data.astype(bool)])
+        return type(builder).create_masked_load(builder, pointers, mask, *rest)
+
+    def store(pointers, values, mask, *rest):
+        launch.stores.append(pointers.data[mask.data.astype(bool)])
+        return type(builder).create_masked_store(builder, pointers, values, mask, *rest)
+
     builder, original = interpreter.interpreter_builder, interpreter._patch_lang_tensor
     with ExitStack() as stack:
         stack.enter_context(np.errstate(all="ignore"))
         stack.enter_context(patch.object(triton.JITFunction, "__call__", call))
         stack.enter_context(patch.multiple(builder, **_bfloat16_fixes(interpreter)))
+        stack.enter_context(patch.multiple(builder, create_masked_load=load, create_masked_store=store))
+        # The checks for integer overflow take half of the time, and report nothing outside a debug build.
+        stack.enter_context(
+            patch.object(builder, "options", replace(builder.options, sanitize_overflow=False))
+        )
         # Triton's own functions, such as `tl.sum`, are written with the names in `tl.core`.
         stack.callback(interpreter._patch_lang(triton.language.sum.fn).restore)
         stack.enter_context(patch.object(interpreter, "_patch_lang_tensor", patch_tensor))
         _interpreted(launch.function.fn)[launch.grid](*launch.arguments, **launch.keywords)
+
+
+def addresses_in(tensor, accesses):
+    """Return the distinct addresses among `accesses` that lie from the tensor's first element to its last."""
+    addresses = np.unique(np.concatenate([np.zeros(0, np.uint64), *accesses]))
+    return addresses[_is_inside(addresses, tensor)]
+
+
+def _is_inside(addresses, tensor):
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (addresses >= tensor.data_ptr()) & (addresses <= tensor.data_ptr() + last * tensor.itemsize)
+
+
+def _check_bounds(launch):
+    """An access outside its tensor may go unseen on a CPU, and would end the worker on a GPU."""
+    addresses = np.concatenate(launch.loads + launch.stores)
+    tensors = [value for value in launch.named.values() if isinstance(value, torch.Tensor)]
+    assert np.any([_is_inside(addresses, each) for each in tensors], 0).all(), (
+        f"{launch.name} is out of bounds"
+    )
 
 
 @cache

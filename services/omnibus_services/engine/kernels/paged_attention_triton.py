@@ -29,7 +29,8 @@ def paged_attention(queries: Tensor, pages: Pages, window: int | None = None) ->
     output = partial = queries.new_empty(rows, tokens, num_heads * head_dim)
     splits, log_sums = 1, None
     if tokens == 1 and pages.capacity > 2 * _SPLIT_KEYS:
-        splits = min(max(_PROGRAMS // (rows * num_kv_heads), _MIN_SPLITS), _MAX_SPLITS)
+        wanted = max(_PROGRAMS // (rows * num_kv_heads), _MIN_SPLITS)
+        splits = min(wanted, _MAX_SPLITS, triton.cdiv(pages.capacity, _SPLIT_KEYS))
         partial = queries.new_empty(rows, num_heads, splits, head_dim, dtype=torch.float32)
         log_sums = partial.new_empty(rows, num_heads, splits)
     _attend[(rows * tiles, num_kv_heads, splits)](
