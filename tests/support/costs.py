@@ -74,6 +74,9 @@ def launch_bytes(launch, keys):
         kv_heads, head = named["NUM_KV_HEADS"], sizes["heads"] // named["heads"].shape[2]
         sizes |= {"heads": 2 * (named["NUM_HEADS"] + kv_heads) * head, "table": 0}
         sizes["kv"] = 3 * kv_heads * head if "kv" in sizes else 0  # It reads the values, and writes both.
+    elif launch.name == "_penalise":  # This counts every row as one with penalties and a bias.
+        for name in ("output_counts", "in_prompt", "bias", "banned"):
+            sizes[name] = _size(named[name][0]) * len(named["slots"])
     elif launch.name == "_attend":
         if named["table"] is None:  # A depth transformer's positions are a slice of 0, 1, 2 and so on.
             keys = [named["positions"].storage_offset() + named["tokens"]] * len(named["slots"])

@@ -73,9 +73,10 @@ def fresh_stage(kind, ends=True, dtype="float32"):
     return SpeechStage(adapter, Client())
 
 
-def load_on_meta(folder, graphs, **options):
+def load_on_meta(folder, graphs, kernels=frozenset(), **options):
     """Load an adapter on the meta device, where reading a value raises, as does an operand on the host."""
-    family, placement = family_of(str(folder)), Placement(torch.device("meta"), torch.bfloat16, graphs)
+    family = family_of(str(folder))
+    placement = Placement(torch.device("meta"), torch.bfloat16, graphs, kernels=kernels)
     module = import_module(f"{family.package}.adapter")
     with patch.object(module, "load_frame_adapter", lambda adapter_class, *_: adapter_class):
         adapter_class = module.load(ModelSpec("model", str(folder)))

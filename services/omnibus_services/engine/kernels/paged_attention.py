@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from omnibus_services.engine.kernels.kernel import Kernel, RandomTensors
 from omnibus_services.engine.kernels.pages import Pages, example_pages
+from omnibus_services.engine.layers.attention import causal_mask, grouped_attention
+
+_MAX_COPIED_KEYS = 32_768  # The reference copies its rows' keys, so it takes only a few long rows at a time.
 
 
 def paged_attention(queries: Tensor, pages: Pages, window: int | None = None) -> Tensor:
@@ -16,16 +18,21 @@ def paged_attention(queries: Tensor, pages: Pages, window: int | None = None) ->
 
     `queries` is [rows, tokens, num_heads, head_dim], and the result is [rows, tokens, num_heads x head_dim].
     """
-    keys_and_values = pages.kv[pages.by_row()].permute(2, 0, 3, 1, 4, 5).flatten(3, 4)
-    distance = pages.positions[:, None, :, None] - torch.arange(pages.capacity, device=queries.device)
-    visible = (distance >= 0) & (distance < (window or pages.capacity))
+    rows = max(_MAX_COPIED_KEYS // pages.capacity, 1)
+    groups = zip(*(each.split(rows) for each in (queries, pages.by_row(), pages.positions)), strict=True)
+    return torch.cat([_attend_to_copy(pages.kv, *group, window) for group in groups])
+
+
+def _attend_to_copy(
+    kv: Tensor, queries: Tensor, table: Tensor, positions: Tensor, window: int | None
+) -> Tensor:
+    copy = kv[table].permute(2, 0, 3, 1, 4, 5).flatten(3, 4)
+    _, _, num_kv_heads, length, _ = copy.shape
     # A mask would not hide a NaN that another sequence left in a page.
-    keys, values = keys_and_values.masked_fill_(~visible.any(2)[..., None], 0)
-    is_padding = pages.positions[..., None] < 0
-    attended = scaled_dot_product_attention(
-        queries.transpose(1, 2), keys, values, visible | is_padding[:, None], enable_gqa=True
-    )
-    return attended.transpose(1, 2).flatten(2).masked_fill(is_padding, 0)
+    is_unwritten = torch.arange(length, device=kv.device) > positions.amax(1, keepdim=True)
+    keys, values = copy.masked_fill_(is_unwritten[:, None, :, None], 0)
+    mask = causal_mask(positions.clamp(min=0), length, kv.dtype, window, queries.shape[2] // num_kv_heads)
+    return grouped_attention(queries, keys, values, mask).masked_fill(positions[..., None] < 0, 0)
 
 
 def _examples(random: RandomTensors) -> Iterator[tuple[Any, ...]]:

@@ -12,6 +12,7 @@ from omnibus_services.engine.kernels.causal_convolution import CAUSAL_CONVOLUTIO
 from omnibus_services.engine.kernels.draw import DRAW
 from omnibus_services.engine.kernels.kernel import Kernel, RandomTensors
 from omnibus_services.engine.kernels.paged_attention import PAGED_ATTENTION
+from omnibus_services.engine.kernels.penalise import PENALISE
 from omnibus_services.engine.kernels.rotate_and_store import ROTATE_AND_STORE
 from omnibus_services.engine.kernels.snake import SNAKE
 from omnibus_services.engine.kernels.swiglu import SWIGLU
@@ -24,6 +25,7 @@ KERNELS: tuple[Kernel[..., Any], ...] = (
     CAUSAL_CONVOLUTION,
     DRAW,
     PAGED_ATTENTION,
+    PENALISE,
     ROTATE_AND_STORE,
     SNAKE,
     SWIGLU,

@@ -3,32 +3,36 @@
 import torch
 from torch import Tensor
 
+from omnibus_services.engine.kernels.paged_attention import PAGED_ATTENTION
+from omnibus_services.engine.kernels.pages import Pages
+from omnibus_services.engine.kernels.rotate_and_store import ROTATE_AND_STORE
 from omnibus_services.engine.kvcache.pool import KVCache
-from omnibus_services.engine.layers.attention import causal_mask, grouped_attention
+from omnibus_services.engine.layers.attention import PagedBackend
 
 
-class PagedAttention:
+class PagedAttention(PagedBackend):
     """Each row has consecutive positions of one slot's sequence. A position of -1 is padding."""
 
     def __init__(self, cache: KVCache, slots: Tensor, positions: Tensor, length: int | None = None) -> None:
         """Outside a graph, `length` says how many keys the longest row has."""
         self.slots = slots
         self.positions = positions
-        self._cache = cache
-        self._table = cache.page_table[slots, : length and -(-length // cache.page_size)].long()
-        self._live = positions.clamp(min=0)
-        pages = self._table.gather(1, self._live // cache.page_size)
-        self._pages = torch.where(positions < 0, cache.padding_page, pages)
+        self._layers, self._table = cache.layers, cache.page_table
+        self._store = ROTATE_AND_STORE.choose(cache.placement)
+        self._attend = PAGED_ATTENTION.choose(cache.placement)
+        self._last_of_memory: Tensor | None = None
+        if length and self._attend is PAGED_ATTENTION.reference:  # It copies every page in the table.
+            self._table = self._table[:, : -(-length // cache.page_size)]
+
+    def pages(self, layer: int, new_kv: Tensor) -> Pages:
+        return Pages(self._layers[layer], self._table, self.slots, self.positions)
 
     def attend(self, layer: int, queries: Tensor, new_kv: Tensor, window: int | None = None) -> Tensor:
-        stored = self._cache.layers[layer]
-        stored[self._pages, :, :, self._live % self._cache.page_size] = new_kv
-        both = stored[self._table].permute(2, 0, 3, 1, 4, 5).flatten(3, 4)
-        written = torch.arange(both.shape[3], device=both.device) <= self.positions.amax(1, keepdim=True)
-        keys, values = torch.where(written[:, None, :, None], both, 0)
-        mask = causal_mask(self._live, both.shape[3], both.dtype, window, queries.shape[2] // new_kv.shape[3])
-        return grouped_attention(queries, keys, values, mask)
+        pages = self.pages(layer, new_kv)
+        self._store(new_kv.flatten(2, 3), 0, None, None, pages)
+        return self._attend(queries, pages, window)
 
     def cross_attend(self, memory: Tensor, queries: Tensor) -> Tensor:
-        keys, values = memory[self.slots].unbind(1)
-        return grouped_attention(queries, keys, values)
+        if self._last_of_memory is None:  # A query at the memory's last position sees all of it.
+            self._last_of_memory = torch.where(self.positions < 0, self.positions, memory.shape[3] - 1)
+        return self._attend(queries, Pages(memory, None, self.slots, self._last_of_memory), None)

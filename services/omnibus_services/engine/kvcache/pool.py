@@ -26,6 +26,7 @@ class KVCache:
     """The page table lists the pages of the sequence in each slot. Padding has its own slot and page."""
 
     def __init__(self, placement: Placement, shape: CacheShape, size: CacheSize) -> None:
+        self.placement = placement
         self.page_size = size.page_size
         self.padding_slot, self.padding_page = size.slots, size.pages
         self.tensor = allocate_pool(

@@ -53,6 +53,12 @@ class Talker(FrameModel):
         self._embed_codes = Embedding(
             torch.cat([*embeddings, embeddings[0].new_zeros(1, self.width)]), placement
         )
+        # These are the predictor's inputs for each codebook but the last, with its projection folded in.
+        tables = self._embed_codes.rows.tensor_split(self._codebook_offsets[1:])[:-1]
+        self._embed_for_predictor = [
+            Embedding(self._predictor_proj(placement.put(table)) if widths_differ else table, placement)
+            for table in tables
+        ]
 
         self._eos_code: int = config["codec_eos_token_id"]
         codes = torch.arange(config["vocab_size"], device=placement.device)
@@ -108,9 +114,9 @@ class Talker(FrameModel):
         codes = [self._sampler(logits, attention.slots, params, uniform[:, 0])]
         depth_cache = DepthCache(hidden.device, self.num_codebooks)
         for codebook, head in enumerate(self._heads):
-            latest = self._embed_codes(codes[-1] + self._codebook_offsets[codebook])[:, None]
-            inputs = latest if codebook else torch.cat([hidden, latest], 1)
-            predicted = self._predictor(self._predictor_proj(inputs), depth_cache.advance(inputs.shape[1]))
+            latest = self._embed_for_predictor[codebook](codes[-1])[:, None]
+            inputs = latest if codebook else torch.cat([self._predictor_proj(hidden), latest], 1)
+            predicted = self._predictor(inputs, depth_cache.advance(inputs.shape[1]))
             codes.append(
                 self._sampler.sample(head(predicted[:, -1]), predictor_params, uniform[:, codebook + 1])
             )
