@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from tests.support.triton_kernels import on_launch
 
-# torch could decompose these, but on a GPU each is one kernel.
+# On a GPU each of these is one kernel. Outside inference mode, torch decomposes them before they are counted.
 _FUSED = {"linear", "rms_norm", "layer_norm", "scaled_dot_product_attention"}
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _GATHERS = {"embedding", "gather", "index", "index_select"}

@@ -7,7 +7,7 @@ import os
 import re
 import subprocess
 import tempfile
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.util import find_spec
@@ -54,13 +54,17 @@ class Launch:
     @property
     def variant(self):
         """Triton compiles once for all the launches in which this is equal."""
-        from triton.backends.compiler import GPUTarget
-        from triton.compiler import make_backend
-        from triton.runtime.jit import create_function_from_signature
+        return self.name, str(_binder(self.function)(*self.arguments, **self.keywords)[1:])
 
-        backend = make_backend(GPUTarget("cuda", 90, 32))
-        bind = create_function_from_signature(self.function.signature, self.function.params, backend)
-        return self.name, str(bind(*self.arguments, **self.keywords)[1:])
+
+@cache
+def _binder(function):
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import make_backend
+    from triton.runtime.jit import create_function_from_signature
+
+    backend = make_backend(GPUTarget("cuda", 90, 32))
+    return create_function_from_signature(function.signature, function.params, backend)
 
 
 @contextmanager
@@ -86,6 +90,11 @@ def interpreted():
 
     with on_launch(run):
         yield launches
+
+
+def kernels_on(device):
+    """Within this block, kernels run on `device`: in the interpreter if that is a CPU."""
+    return interpreted() if device == "cpu" else nullcontext()
 
 
 def _interpret(launch):

@@ -22,12 +22,13 @@ from omnibus_services.engine.kernels.swiglu import SWIGLU
 from omnibus_services.engine.kvcache.pool import allocate_pool
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.transformer import rotary_frequencies
-from tests.support.costs import launch_bytes
+from tests.support.costs import count_cost, launch_bytes
 from tests.support.hardware import each_device, needs_gpu
 from tests.support.triton_kernels import (
     addresses_in,
     compile_for,
     interpreted,
+    kernels_on,
     on_launch,
     require_triton,
     spilled_bytes,
@@ -56,18 +57,9 @@ each_shape = pytest.mark.parametrize("shape", HEADS.values(), ids=HEADS)
 
 
 @pytest.fixture
-def launches(device):
-    """On a CPU, kernels run in the interpreter."""
-    if device == "cuda":
-        yield None
-    else:
-        with interpreted() as launches:
-            yield launches
-
-
-@pytest.fixture
-def random(device, launches):
-    return RandomTensors(torch.device(device), torch.float32)
+def random(device):
+    with kernels_on(device):
+        yield RandomTensors(torch.device(device), torch.float32)
 
 
 def in_triton(kernel):
@@ -102,8 +94,9 @@ def draw_case(random, vocab_size, settings):
 @each_device
 @each_kernel
 @pytest.mark.parametrize("dtype", [HALF, BFLOAT], ids=str)
-def test_a_kernel_passes_the_check_at_start(device, launches, kernel, dtype, caplog):
-    placement = select_kernels(Placement(torch.device(device), dtype, graphs=False), [kernel])
+def test_a_kernel_passes_the_check_at_start(device, kernel, dtype, caplog):
+    with kernels_on(device):
+        placement = select_kernels(Placement(torch.device(device), dtype, graphs=False), [kernel])
     assert (placement.kernels, caplog.text) == ({kernel.name}, "")
 
 
@@ -135,6 +128,14 @@ def test_attention_matches_with_one_page_for_each_sequence(random, page_size, to
 def test_attention_matches_when_a_split_has_several_blocks_of_keys(random):
     pages = example_pages(random, 1, 16, [[4200], [129]])
     PAGED_ATTENTION.compare((random(2, 1, 20, 16), pages, None), random.dtype)
+
+
+def test_the_reference_of_attention_copies_one_long_row_at_a_time():
+    random = RandomTensors(torch.device("meta"), BFLOAT)
+    pages = example_pages(random, 1, 2, [[20_000]] * 3)
+    with torch.inference_mode(), count_cost() as cost:
+        PAGED_ATTENTION.reference(random(3, 1, 1, 2), pages)
+    assert cost.launches["scaled_dot_product_attention"] == 3
 
 
 @each_device

@@ -1,6 +1,7 @@
 """Whisper's decoder on random weights, so that a GPU can be tried without a download."""
 
 import numpy as np
+import pytest
 import torch
 import transformers
 
@@ -10,10 +11,11 @@ from omnibus_services.runtime.jobs import run_inline_for_result
 from omnibus_services.transcriber.whisper.decoding import Hypothesis, WindowDecoder
 from tests.support.checkpoints.weights import drawn
 from tests.support.hardware import each_device
+from tests.support.triton_kernels import kernels_on, with_all_kernels
 
 
-def decode_tokens(placement):
-    sizes = {"vocab_size": 400, "d_model": 32, "max_target_positions": 24, "pad_token_id": 300}
+def decode_tokens(placement, positions=24):
+    sizes = {"vocab_size": 400, "d_model": 32, "max_target_positions": positions, "pad_token_id": 300}
     for part in ("encoder", "decoder"):
         sizes |= {f"{part}_layers": 2, f"{part}_attention_heads": 2, f"{part}_ffn_dim": 64}
     model = drawn(transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**sizes)))
@@ -34,3 +36,14 @@ def test_padded_steps_give_the_tokens_of_eager_ones(device, monkeypatch):
     eager = decode_tokens(Placement(torch.device("cpu"), torch.float32, graphs=False))
     assert len(set(eager)) > 10
     assert decode_tokens(Placement(torch.device(device), torch.float32, graphs=True)) == eager
+
+
+@pytest.mark.slow
+@each_device
+def test_the_kernels_give_the_tokens_of_eager_steps(device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    eager = decode_tokens(Placement(torch.device("cpu"), torch.float32, graphs=False), positions=10)
+    with kernels_on(device):
+        placement = with_all_kernels(Placement(torch.device(device), torch.float32, graphs=True))
+        assert decode_tokens(placement, positions=10) == eager
+    assert len(set(eager)) > 2

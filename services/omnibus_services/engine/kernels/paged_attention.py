@@ -18,9 +18,14 @@ def paged_attention(queries: Tensor, pages: Pages, window: int | None = None) ->
 
     `queries` is [rows, tokens, num_heads, head_dim], and the result is [rows, tokens, num_heads x head_dim].
     """
-    rows = max(_MAX_COPIED_KEYS // pages.capacity, 1)
-    groups = zip(*(each.split(rows) for each in (queries, pages.by_row(), pages.positions)), strict=True)
-    return torch.cat([_attend_to_copy(pages.kv, *group, window) for group in groups])
+    table, count = pages.by_row(), max(_MAX_COPIED_KEYS // pages.capacity, 1)
+    groups = (slice(first, first + count) for first in range(0, len(queries), count))
+    return torch.cat(
+        [
+            _attend_to_copy(pages.kv, queries[rows], table[rows], pages.positions[rows], window)
+            for rows in groups
+        ]
+    )
 
 
 def _attend_to_copy(
