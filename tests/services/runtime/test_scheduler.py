@@ -9,7 +9,7 @@ import pytest
 
 from omnibus import Audio, End, Text
 from omnibus_services.runtime import scheduler as scheduling
-from omnibus_services.runtime.jobs import YIELD_SLOT, Batched, Call, Listener, Reporting, Wait
+from omnibus_services.runtime.jobs import AGAIN, YIELD_SLOT, Batched, Call, Listener, Reporting, Until, Wait
 from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.runtime.workload import Workload, current_workload
 
@@ -281,3 +281,49 @@ async def test_a_flood_of_short_requests_leaves_a_long_stream_that_is_running_dr
     long = asyncio.create_task(run("long", 40, Workload(audio_seconds=100), make_listener(0)))
     await asyncio.gather(long, *(flood() for _ in range(4)))
     assert 4 < order.count("short") <= 4 + order.count("long")
+
+
+async def test_a_job_is_resumed_only_when_its_call_has_a_result():
+    batches = []
+
+    def count_down(counters):
+        batches.append(len(counters))
+        return [AGAIN if next(counter) else ValueError() if len(batches) == 2 else "done" for counter in counters]
+
+    operation = Batched(count_down, 8, stateless=True)
+    first, failed, last = await run_together([(once(operation, iter(range(n, -1, -1))),) for n in (0, 1, 3)])
+    assert (first, type(failed), last) == (["done"], ValueError, ["done"])
+    assert batches == [3, 2, 1, 1]
+
+
+async def test_a_job_that_waits_for_memory_goes_on_when_another_frees_it():
+    scheduler, free, order = Scheduler(), [], []
+
+    def waiting():
+        yield Until(lambda: bool(free))
+        yield Call(order.append, "waiter")
+
+    waiter = asyncio.create_task(collect_texts(scheduler, waiting()))
+    await collect_texts(scheduler, once(order.append, "other"))
+    assert scheduler.needs_slot_of(Workload(suspended=True))
+    await collect_texts(scheduler, once(free.append, 1))
+    await waiter
+    assert order == ["other", "waiter"]
+    assert not scheduler.needs_slot_of(Workload(suspended=True))
+
+
+@pytest.mark.parametrize(("patience", "expected"), [(60, "pppd"), (0, "pdpdpd")])
+async def test_a_burst_is_prefilled_before_its_first_step_unless_that_takes_too_long(
+    monkeypatch, patience, expected
+):
+    monkeypatch.setattr(scheduling, "PREFILL_WAIT_SECONDS", patience)
+    order = []
+    prefill = Batched(lambda calls: [order.append("p")], 1, stateless=True, prefill=True)
+    decode = Batched(lambda calls: [order.append("d")] * len(calls), 8, stateless=True)
+
+    def job():
+        yield Call(prefill, None)
+        yield Call(decode, None)
+
+    await run_together([(job(), Listener()) for _ in range(3)])
+    assert "".join(order) == expected

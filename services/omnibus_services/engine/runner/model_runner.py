@@ -11,7 +11,7 @@ from omnibus_services.engine.kvcache.attention import CachedAttention, CpuAttent
 from omnibus_services.engine.kvcache.paged_attention import PagedAttention
 from omnibus_services.engine.kvcache.pool import KVCache, allocate_pool
 from omnibus_services.engine.loading.device import Placement
-from omnibus_services.engine.runner.cuda_graph import CudaGraphRunner, doubling_buckets
+from omnibus_services.engine.runner.cuda_graph import CudaGraphRunner, batch_buckets
 from omnibus_services.engine.runner.model import AutoregressiveModel
 from omnibus_services.engine.runner.sequence import SequenceState
 from omnibus_services.engine.runner.step_inputs import StepInputs
@@ -40,7 +40,7 @@ class PrefillRunner:
             ]
             row = [self._layout.pack(self._layout.padding, placement.device), *inputs]
             self._graphs = CudaGraphRunner(
-                self._run_paged, [t.to(placement.device) for t in row], doubling_buckets(1, self.max_rows)
+                self._run_paged, [t.to(placement.device) for t in row], batch_buckets(self.max_rows)
             )
 
     @torch.inference_mode()
@@ -95,7 +95,7 @@ class DecodeRunner:
         self._graphs = None
         if placement.graphs:
             row = self._layout.pack(self._layout.padding, placement.device).to(placement.device)
-            self._graphs = CudaGraphRunner(self._run, [row], doubling_buckets(1, num_slots))
+            self._graphs = CudaGraphRunner(self._run, [row], batch_buckets(num_slots))
 
     def begin(self, sequence: SequenceState) -> None:
         self._inputs.begin(sequence)
