@@ -37,7 +37,9 @@ def use_gpu_sizes(patches):
     for module in (streaming, model_runner):
         for name in vars(module).copy():
             if "CPU_" in name:
-                patches.enter_context(patch.object(module, name, getattr(module, name.replace("CPU_", "GPU_"))))
+                patches.enter_context(
+                    patch.object(module, name, getattr(module, name.replace("CPU_", "GPU_")))
+                )
 
 
 def record_steps(patches):

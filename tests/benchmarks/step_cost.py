@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from omnibus_services.engine.kernels.selection import KERNELS
+from tests.benchmarks import host_cost
 from tests.support.checkpoints import qwen3_tts
 from tests.support.checkpoints.layouts import hollow_out_checkpoints
 from tests.support.costs import count_cost
@@ -68,6 +69,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     as_json, figures = parser.parse_args().json, measure()
+    figures["steps_for_burst"] = host_cost.measure()["steps_for_burst"]
     print(
         json.dumps(figures) if as_json else "\n".join(f"{name}: {value}" for name, value in figures.items())
     )

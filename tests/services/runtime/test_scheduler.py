@@ -288,7 +288,9 @@ async def test_a_job_is_resumed_only_when_its_call_has_a_result():
 
     def count_down(counters):
         batches.append(len(counters))
-        return [AGAIN if next(counter) else ValueError() if len(batches) == 2 else "done" for counter in counters]
+        return [
+            AGAIN if next(counter) else ValueError() if len(batches) == 2 else "done" for counter in counters
+        ]
 
     operation = Batched(count_down, 8, stateless=True)
     first, failed, last = await run_together([(once(operation, iter(range(n, -1, -1))),) for n in (0, 1, 3)])

@@ -44,6 +44,6 @@ def size_kv_cache(
         page_size = min(context, max(tokens // slots, page_size))
     pages = min(tokens // page_size, slots * -(-context // page_size))
     if (room := pages * page_size) < (1 if shrink else context):
-        advice = f"Set max_context to {room:,} or less, or give it more." if room else "Give it more."
-        raise SetupError(f"The memory for the KV cache holds {room:,} tokens. {advice}")
+        advice = f"Set max_context to {room} or less, or give" if room else "Give"
+        raise SetupError(f"The memory for the KV cache holds {room:,} tokens. {advice} it more memory.")
     return CacheSize(slots, min(context, room), pages, page_size)
