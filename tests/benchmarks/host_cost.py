@@ -2,9 +2,9 @@
 
     .venv/bin/python -m tests.benchmarks.host_cost [--baseline REVISION] [--rounds 3]
 
-The real stage, scheduler, engine and codec run a tiny Qwen3-TTS with a GPU's batch sizes. In place of a graph's
-replay, the device thread sleeps and gets the graph's first output again, so its CPU time is the host's work alone.
-With `--baseline`, this file also runs on that revision's code, in turn with the working tree's.
+The real stage, scheduler, engine and codec run a tiny Qwen3-TTS with a GPU's batch sizes. In place of a
+graph's replay, the device thread sleeps and gets the graph's first output again. So its CPU time is the
+host's work alone. With `--baseline`, this file also runs on that revision's code, in turn with today's.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The page allocator, on a storage that holds each position's whole prefix in place of its keys and values."""
+"""The page allocator, on a storage that holds each position's whole prefix instead of keys and values."""
 
 import random
 
