@@ -7,9 +7,12 @@ import subprocess
 import pytest
 
 from omnibus.errors import SetupError
+from omnibus_deploy.cli import check as check_module
 from omnibus_deploy.cli.check import check, word_error_rate
+from omnibus_services.engine.kernels.selection import KERNELS
 from tests.support.families import KINDS, each_kind, having
 from tests.support.hardware import cached
+from tests.support.pretend_cuda import pretend_cuda
 from tests.support.processes import OMNIBUS, clean_environment, fork_omnibus
 from tests.support.texts import EIGHT
 from tests.support.tts_stages import tiny_checkpoint
@@ -46,6 +49,26 @@ def test_a_model_that_makes_noise_fails_and_one_that_only_clones_is_given_refere
     finally:
         signal.signal(signal.SIGINT, handler)
     assert read_error_rate(capsys.readouterr().out) > 50
+
+
+@pytest.mark.slow
+@pytest.mark.real_weights
+@each_kind(having("voices")[:1])
+def test_on_a_gpu_it_describes_the_machine_and_times_each_pass(capsys, monkeypatch, tmp_path, kind):
+    stack = tmp_path / "stack.toml"
+    stack.write_text(f'[models.tiny]\nsource = "{tiny_checkpoint(kind)}"\nmax_batch = 2\nmax_context = 256')
+    monkeypatch.setattr(check_module, "_TIMED_CROWDS", (1,))
+    monkeypatch.setattr(check_module, "_TIMED_FRAMES", 4)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    with pretend_cuda(), pytest.raises(SetupError, match="The check failed"):
+        check(str(stack), text=["Good day."], transcriber=TRANSCRIBER, device="cuda:1", dtype="float32")
+    report = capsys.readouterr().out
+    assert re.match(
+        r"torch \S+, CUDA \S+, Triton \S+\nNVIDIA driver: .*\nDevice: Pretend GPU, 80.0 GB", report
+    )
+    assert report.count("FAILED its check") == len(KERNELS)  # None of them runs on a pretend GPU.
+    timed = re.findall(r"\| (\w+).* \| 1 \| [\d,.]+ ms, batch of 1 \| [\d,.]+ ms", report)
+    assert set(timed) == {"Prefill", "Decode", "Codec"}
 
 
 @pytest.mark.parametrize(

@@ -25,10 +25,10 @@ from omnibus_services.engine.sampling import SamplingParams
 from omnibus_services.runtime.jobs import YIELD_SLOT, run_inline_for_result
 from omnibus_services.runtime.scheduler import Scheduler
 from tests.support.checkpoints import tiny_chat
-from tests.support.cuda_graphs import emulate_cuda_graphs
 from tests.support.engines import core_of, run_blank_passes
 from tests.support.hardware import needs_gpu
 from tests.support.pacing import wait_for_event_loop
+from tests.support.pretend_cuda import pretend_cuda
 from tests.support.speaking import watch
 
 EAGER = Placement(torch.device("cpu"), torch.float32, graphs=False)
@@ -159,11 +159,12 @@ async def test_greedy_tokens_are_those_of_transformers_alone_and_in_a_batch(chec
     assert max(rows for rows, _ in shapes) > 2
 
 
-async def test_emulated_graphs_give_the_tokens_of_transformers(checkpoint, monkeypatch):
-    with emulate_cuda_graphs(monkeypatch) as graphs:
-        generate = Generator(checkpoint("qwen2"), PADDED)
-    assert await asyncio.gather(*map(generate, PROMPTS)) == expected_tokens(checkpoint("qwen2"))
-    assert sum(graph.replays for graph in graphs) > NEW_TOKENS
+async def test_pretend_graphs_give_the_tokens_of_transformers(checkpoint):
+    expected = expected_tokens(checkpoint("qwen2"))
+    with pretend_cuda() as machine:
+        generate = Generator(checkpoint("qwen2"), replace(PADDED, device=torch.device("cuda", 0)))
+        assert await asyncio.gather(*map(generate, PROMPTS)) == expected
+    assert machine.replays > NEW_TOKENS
 
 
 async def test_padded_steps_read_buffers_whose_addresses_never_change(checkpoint, monkeypatch):

@@ -146,7 +146,16 @@ class _Devices(TorchFunctionMode):
         self.machine = machine
 
     def __torch_function__(self, function, types, arguments=(), keywords=None):
-        keywords, name = keywords or {}, getattr(function, "__name__", "")
+        keywords = keywords or {}
+        result = self._run(function, arguments, keywords)
+        if generator := keywords.get("generator"):
+            for tensor in _tensors([result]):
+                if gpu_of(tensor) != getattr(generator, "gpu", None):
+                    raise CudaRuleError("A tensor is drawn from a generator on another device.")
+        return result
+
+    def _run(self, function, arguments, keywords):
+        name = getattr(function, "__name__", "")
         if name == "__get__":
             return self._attribute(function, arguments[0])
         if function in (Tensor.to, Tensor.cpu, Tensor.cuda, Tensor.type_as):
@@ -262,8 +271,6 @@ class _Operators(TorchDispatchMode):
         self.machine.launch(gpu, traits.name)
         if traits.cpu_only:
             raise CudaRuleError(f"{operator} runs only on a CPU.")
-        if any(isinstance(value, torch.Generator) for value in (*arguments, *keywords.values())):
-            raise CudaRuleError(f"{traits.name} draws on the device from a generator on the host.")
         if traits.reads and keywords.get("output_size") is None:
             _refuse_in_capture(f"{traits.name}, which reads a value back from the device,")
             self.machine.wait()
@@ -282,7 +289,7 @@ class _Operators(TorchDispatchMode):
 
         written = [arguments[at] if at < len(arguments) else keywords[name] for at, name in traits.writes]
         if _thread.graph:
-            _thread.graph.before += [(tensor, tensor.clone()) for tensor in _tensors(written)]
+            _thread.graph.save(tensor.untyped_storage() for tensor in _tensors(written))
         result = operator(*arguments, **keywords)
         storages = [tensor.untyped_storage() for tensor in inputs]
         new = {
@@ -325,9 +332,12 @@ class _Graph:
 
     def __init__(self):
         self.operations = []
-        self.before = []  # This holds each tensor that the capture wrote to, and its earlier values.
+        self.saved = {}  # This holds each storage that the capture writes to, and its earlier bytes.
         self.gpu = None
         self.voided = False
+
+    def save(self, storages):
+        self.saved |= {id(each): (each, each.clone()) for each in storages if id(each) not in self.saved}
 
     def record(self, operator, arguments, keywords, results):
         keywords, results = ({key: _frozen(each[key]) for key in each} for each in (keywords, results))
@@ -345,6 +355,16 @@ class _Graph:
     def __del__(self):
         if _thread.graph:
             _thread.graph.voided = True
+
+
+class _Generator(torch.Generator):
+    """A generator on a GPU draws the same numbers as one on the CPU, which a real one does not."""
+
+    def __new__(cls, device="cpu"):
+        return super().__new__(cls)
+
+    def __init__(self, device="cpu"):
+        self.gpu = None if _place(device) == CPU else _place(device)
 
 
 class _Stream:
@@ -404,9 +424,9 @@ def _capture(graph, pool=None, stream=None, capture_error_mode="global"):
     if graph.voided:
         raise CudaRuleError("Another graph was freed during the capture, which voids it.")
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        while graph.before:
-            tensor, values = graph.before.pop()
-            tensor.copy_(values)
+        while graph.saved:
+            _, (storage, earlier) = graph.saved.popitem()
+            storage.copy_(earlier)
 
 
 def _functions(machine):
@@ -415,6 +435,9 @@ def _functions(machine):
         "set_device": lambda device: setattr(_thread, "current", _index(device)),
         "current_device": lambda: _thread.current,
         "get_device_name": lambda device=None: "Pretend GPU",
+        "get_device_properties": lambda device=None: SimpleNamespace(
+            name="Pretend GPU", total_memory=machine.memories[_index(device)], major=9, minor=0
+        ),
         "mem_get_info": lambda device=None: (
             machine.memories[_index(device)] - machine.reserved - machine.others,
             machine.memories[_index(device)],
@@ -448,6 +471,7 @@ def pretend_cuda(memories=(80e9, 80e9)):
 
     with ExitStack() as stack:
         stack.enter_context(patch.multiple(torch.cuda, **_functions(machine)))
+        stack.enter_context(patch.object(torch, "Generator", _Generator))
         stack.enter_context(patch.object(threading.Thread, "run", run_with_modes))
         stack.enter_context(patch.object(loading, "select_kernels", lambda placement: placement))
         stack.enter_context(patch.object(cuda_graph, "_capture_stream", cache(torch.cuda.Stream)))

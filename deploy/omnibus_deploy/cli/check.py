@@ -6,6 +6,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from statistics import median_low
 from typing import Annotated, Any
@@ -34,6 +36,7 @@ SENTENCES = [
 _REFERENCE_TEXT = "This is my voice. I hope that you can hear every word of it."
 _DESCRIPTION = "A calm, clear voice."
 _MAX_WORD_ERROR_RATE = 0.2  # A working model is far below this, and a broken one is near 1.
+_TIMED_CROWDS, _TIMED_FRAMES = (1, 64), 25
 _WORD = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]|[^\W\u3040-\u30ff\u4e00-\u9fff]+")
 
 
@@ -70,7 +73,7 @@ def check(
     if not all(map(_normalize_words, texts)):
         raise SetupError("Each --text needs a word to listen for.")
     tts_model = _resolve_only_model(SPEECH, model, device=device, dtype=dtype, enforce_eager=enforce_eager)
-    asr_model = _resolve_only_model(TRANSCRIPTION, transcriber)
+    asr_model = _resolve_only_model(TRANSCRIPTION, transcriber, device="cpu" if device == "cpu" else None)
     for family, spec in (tts_model, asr_model):
         family.fetch(spec)
     fields: dict[str, Any] = {
@@ -82,11 +85,18 @@ def check(
     if ref_audio:
         fields |= {"ref_audio": ref_audio.read_bytes(), "x_vector_only_mode": not ref_text}
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Otherwise Ctrl-C would wait for the loader thread.
-    with _explain_failure(tts_model[1].name):
+    tts_family, tts_spec = tts_model
+    with _explain_failure(tts_spec.name):
+        for line in _diagnostics().describe_machine(tts_spec) if tts_family.torch else ():
+            typer.echo(line)
         syntheses = uvloop.run(_synthesize_all(_load_stage(*tts_model), texts, fields))
     with _explain_failure(asr_model[1].name):
         transcripts = uvloop.run(_transcribe_all(_load_stage(*asr_model), syntheses))
-    if not _print_report(texts, syntheses, transcripts):
+    passed = _print_report(texts, syntheses, transcripts)
+    if tts_family.torch and _diagnostics().open_device(tts_spec).type == "cuda":
+        with _explain_failure(tts_spec.name):
+            _print_pass_times(tts_family, tts_spec, fields)
+    if not passed:
         advice = "Download it again." if dtype == "float32" else "Try --dtype float32."
         raise SetupError(f"The check failed: this is not what a working model says. {advice}")
 
@@ -121,11 +131,26 @@ def _explain_failure(name: str) -> Iterator[None]:
         raise SetupError(f"{name} loads, but fails a request ({describe_error(error)}).") from None
 
 
+def _diagnostics() -> Any:
+    """Import it only for a model that needs torch, as the registry does with adapters."""
+    return import_module("omnibus_services.engine.diagnostics")
+
+
 def _load_stage(family: Family, spec: ModelSpec) -> Service:
     return family.load(spec, Client())
 
 
+def _print_pass_times(family: Family, spec: ModelSpec, fields: dict[str, Any]) -> None:
+    def request(number: int) -> dict[str, Any]:
+        return fields | {"input": f"{number}. {SENTENCES[0]}", "max_new_tokens": _TIMED_FRAMES}
+
+    typer.echo("\nLoading the model twice more, to time its passes with and without the kernels.\n")
+    for line in _diagnostics().time_passes(partial(_load_stage, family), spec, request, _TIMED_CROWDS):
+        typer.echo(line)
+
+
 async def _synthesize_all(stage: Service, texts: list[str], fields: dict[str, Any]) -> list[_Synthesis]:
+    """This adds to `fields` what the model needs in order to speak."""
     capabilities = stage.capabilities
     own_voices = [*capabilities["supported_speakers"], *capabilities["precomputed_speakers"]]
     if "ref_audio" not in fields:

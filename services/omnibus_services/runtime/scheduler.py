@@ -14,6 +14,7 @@ from typing import Any
 from omnibus.errors import OmnibusError
 from omnibus.protocol.frames import Audio, End, Frame
 from omnibus_services.runtime.device_share import DeviceShare
+from omnibus_services.runtime.device_threads import start_device_thread
 from omnibus_services.runtime.jobs import AGAIN, Batched, Call, Job, Listener, Until, Wait, run_calls
 from omnibus_services.runtime.metrics import batch_sizes
 from omnibus_services.runtime.service import Frames
@@ -106,7 +107,7 @@ class Scheduler:
         self._tasks: list[_Task] = []  # The order of arrival breaks ties.
         self._changed = threading.Condition()
         for number in range(threads):
-            threading.Thread(target=self._device_loop, name=f"device-{number}", daemon=True).start()
+            start_device_thread(self._device_loop, f"device-{number}")
 
     async def run(self, job: Job, listener: Listener | None = None) -> Frames:
         """Yield a job's frames. The job runs only while they are consumed, and is closed with this."""

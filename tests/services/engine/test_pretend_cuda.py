@@ -37,7 +37,7 @@ def test_a_tensor_has_real_values_and_knows_its_device(values):
         (lambda x: x.numpy(), "NumPy"),
         (np.asarray, "NumPy"),
         (lambda x: x.pin_memory(), "pinned"),
-        (lambda x: torch.randn(2, device=x.device, generator=torch.Generator()), "generator on the host"),
+        (lambda x: torch.randn(2, device=x.device, generator=torch.Generator()), "generator on another"),
         (lambda x: x.to("cpu", non_blocking=True).numpy(), "before the event"),
         (lambda x: x.to("cpu", non_blocking=True)[0] + 1, "before the event"),
         (lambda x: torch.empty(2, pin_memory=True).copy_(x, non_blocking=True).tolist(), "before the event"),

@@ -15,6 +15,7 @@ from omnibus.encoders import Samples
 from omnibus_services.engine.codec.conv_state import ConvState
 from omnibus_services.engine.codec.decoder import CodecState, DecoderStream, join_chunks
 from omnibus_services.engine.convolutions import Layer
+from omnibus_services.engine.pass_timer import timed
 from omnibus_services.engine.runner.cuda_graph import CudaGraphRunner, doubling_buckets
 from omnibus_services.engine.runner.transfer import Download, InputLayout
 from omnibus_services.runtime.jobs import Call, Listener
@@ -126,6 +127,7 @@ class StreamingDecoder:
             for stream in streams:
                 stream.error, stream.ready = error, True
 
+    @timed("Codec, {1}-frame chunks")
     @torch.inference_mode()
     def _launch(self, streams: list["_Stream"], size: int) -> Download:
         layout, device = self._layout(size), self._placement.device

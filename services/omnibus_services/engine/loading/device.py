@@ -1,5 +1,6 @@
 """Chooses a model's device and dtype, and turns device failures into errors."""
 
+import gc
 import json
 import logging
 import os
@@ -61,7 +62,7 @@ def choose_placement(spec: ModelSpec, gpu_dtype: torch.dtype) -> Placement:
     packed = can_pack and spec.dtype in (None, "auto")
     graphs = on_cuda and not spec.enforce_eager
     placement = Placement(device, dtype, graphs, packed, gpu_share=spec.gpu_share)
-    if on_cuda:
+    if on_cuda and spec.kernels:
         placement = select_kernels(placement)
         kernels = ", ".join(sorted(placement.kernels)) or "none"
         log.info("Triton kernels: %s. CUDA graphs: %s.", kernels, "on" if placement.graphs else "off")
@@ -78,6 +79,7 @@ def open_device(spec: ModelSpec) -> torch.device:
         cause = str(error).partition("\n")[0].partition(". ")[0]
         raise SetupError(f"{spec.name} cannot run on {name!r} ({cause}). {_advice(name)}") from None
     if device.type == "cuda":
+        gc.collect()  # An earlier model of this process may still fill the GPU.
         torch.cuda.set_device(device)
         select_device.set(partial(torch.cuda.set_device, device))
         torch.cuda.set_per_process_memory_fraction(spec.gpu_memory_utilization or 1.0, device)

@@ -11,6 +11,7 @@ from omnibus_services.engine.kvcache.attention import CachedAttention, CpuAttent
 from omnibus_services.engine.kvcache.paged_attention import PagedAttention
 from omnibus_services.engine.kvcache.pool import KVCache, allocate_pool
 from omnibus_services.engine.loading.device import Placement
+from omnibus_services.engine.pass_timer import timed
 from omnibus_services.engine.runner.cuda_graph import CudaGraphRunner, batch_buckets
 from omnibus_services.engine.runner.model import AutoregressiveModel
 from omnibus_services.engine.runner.sequence import SequenceState
@@ -43,6 +44,7 @@ class PrefillRunner:
                 self._run_paged, [t.to(placement.device) for t in row], batch_buckets(self.max_rows)
             )
 
+    @timed("Prefill")
     @torch.inference_mode()
     def __call__(self, spans: Sequence[Span], prompts: Sequence[Mapping[str, Tensor]]) -> None:
         inputs = {name: self._join([each[name] for each in prompts]) for name in self._model.prefill_padding}
@@ -101,6 +103,7 @@ class DecodeRunner:
         self._inputs.begin(sequence)
         self._set_history(sequence.slot, sequence.inputs.history)
 
+    @timed("Decode step")
     @torch.inference_mode()
     def __call__(self, sequences: Sequence[SequenceState]) -> Tensor:
         """Return a float32 row for each sequence: its finish flag, or NaN on overflow, and its output."""
