@@ -10,9 +10,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -24,6 +22,7 @@ from omnibus import Client
 from omnibus.errors import SetupError, format_list
 from omnibus_services.checkpoints import PIPELINE_INDEX, loaded_bytes
 from omnibus_services.hub import NoSuchFileError, cached_file, hub_file, record_fetched_files
+from omnibus_services.runtime.device_threads import load_on_device_thread
 from omnibus_services.runtime.service import Service
 from omnibus_services.spec import ModelSpec, explain_load_errors
 
@@ -85,16 +84,13 @@ class Family:
         self.fetch(spec)  # This comes first, so that a mistake shows before the slow imports.
         # OpenMP threads spin while they wait for each other. A long spin halves a model's speed beside
         # another worker. No spin, which is what OpenMP falls back to when a second thread also has a team,
-        # costs a quarter. So the spin is short, and the model loads on a thread that then ends.
+        # costs a quarter. So the spin is short, and one thread both loads the model and runs it.
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
         stage = (spec.stage or self.stages[0]).replace("-", "_")
         with explain_load_errors(spec.source, f"a model of the {self.name} family"):
             module = importlib.import_module(f"{self.package}.{stage if spec.stage else 'adapter'}")
-            context = copy_context()  # It takes the model's device to the threads that the stage starts.
-            with ThreadPoolExecutor(1) as thread:
-                adapter = thread.submit(context.run, module.load, spec).result()
             create_service = importlib.import_module(f"omnibus_services.{stage}.stage").create_service
-            created = context.run(create_service, adapter, client)
+            created = load_on_device_thread(lambda: create_service(module.load(spec), client))
         services: list[Service] = created if isinstance(created, list) else [created]
         for service in services if spec.stage else ():
             # This lets any caller tell when a stage is missing.

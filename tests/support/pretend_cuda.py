@@ -18,7 +18,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from omnibus_services.engine.loading import device as loading
-from omnibus_services.engine.runner import cuda_graph
 from omnibus_services.runtime.device_threads import select_device
 
 aten = torch.ops.aten
@@ -333,7 +332,7 @@ class _Graph:
     def __init__(self):
         self.operations = []
         self.saved = {}  # This holds each storage that the capture writes to, and its earlier bytes.
-        self.gpu = None
+        self.stream = self.workspace = None
         self.voided = False
 
     def save(self, storages):
@@ -344,7 +343,9 @@ class _Graph:
         self.operations.append((operator, _frozen(arguments), keywords, results))
 
     def replay(self):
-        self.machine.launch(self.gpu, "A replay")
+        self.machine.launch(self.stream.device.index, "A replay")
+        if self.workspace != self.stream.workspace:
+            raise CudaRuleError("Freeing another graph of this stream has freed its cuBLAS workspace.")
         self.machine.replays += 1
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.inference_mode():
             for operator, arguments, keywords, targets in self.operations:
@@ -355,6 +356,8 @@ class _Graph:
     def __del__(self):
         if _thread.graph:
             _thread.graph.voided = True
+        if self.stream:
+            self.stream.workspace += 1
 
 
 class _Generator(torch.Generator):
@@ -370,6 +373,7 @@ class _Generator(torch.Generator):
 class _Stream:
     def __init__(self, machine, device=None):
         self.machine, self.device = machine, torch.device("cuda", _index(device))
+        self.workspace = 0  # As in torch 2.13, it is replaced whenever one of the stream's graphs is freed.
 
     def record_event(self, event=None):
         event = event or _Event(self.machine)
@@ -413,7 +417,7 @@ def _capture(graph, pool=None, stream=None, capture_error_mode="global"):
     machine.wait()
     if not stream:
         stream = machine.default_capture_stream = machine.default_capture_stream or _Stream(machine)
-    graph.gpu = stream.device.index
+    graph.stream, graph.workspace = stream, stream.workspace
     machine.pools.append(pool)
     with _on_stream(stream):
         _thread.graph = graph
@@ -474,7 +478,6 @@ def pretend_cuda(memories=(80e9, 80e9)):
         stack.enter_context(patch.object(torch, "Generator", _Generator))
         stack.enter_context(patch.object(threading.Thread, "run", run_with_modes))
         stack.enter_context(patch.object(loading, "select_kernels", lambda placement: placement))
-        stack.enter_context(patch.object(cuda_graph, "_capture_stream", cache(torch.cuda.Stream)))
         stack.callback(select_device.reset, select_device.set(select_device.get()))
         stack.callback(setattr, _thread, "current", 0)
         stack.enter_context(_Devices(machine))

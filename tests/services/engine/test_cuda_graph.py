@@ -70,8 +70,17 @@ def test_runners_can_share_one_memory_pool():
     with pretend_cuda() as machine:
         pool = Accumulator("cuda").runner.pool
         Accumulator("cuda", pool)
-    assert pool is not None
-    assert machine.pools == [pool] * 6
+    assert machine.pools == [pool.handle] * 6
+
+
+@each_gpu
+def test_a_model_outlives_another_whose_graphs_are_freed(gpu):
+    with open_gpu(gpu) as device:
+        weight = torch.eye(512, device=device)
+        runners = [CudaGraphRunner(lambda rows: rows @ weight, [weight[:1]], [8]) for _ in range(2)]
+        del runners[0]
+        torch.cuda.empty_cache()
+        assert runners[0](torch.ones(8, 512)).sum().item() == 8 * 512
 
 
 def test_one_process_can_capture_on_two_gpus():

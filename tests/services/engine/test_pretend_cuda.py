@@ -124,3 +124,13 @@ def test_a_graph_that_is_freed_during_a_capture_voids_it(values):
     gc.collect()
     with pytest.raises(CudaRuleError, match="freed"), torch.cuda.graph(torch.cuda.CUDAGraph()):
         earlier.clear()
+
+
+def test_freeing_a_graph_spoils_the_others_of_its_stream(values):
+    graphs = [torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()]
+    for number in range(2):
+        with torch.cuda.graph(graphs[number]):
+            values.sin()
+    del graphs[0]
+    with pytest.raises(CudaRuleError, match="workspace"):
+        graphs[0].replay()

@@ -4,11 +4,21 @@ import gc
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
+
+
+class GraphPool:
+    """Holds the memory and the capture stream of graphs that never run at once, and are freed together.
+
+    torch's own capture stream stays on the first GPU that captured. And freeing a graph may free its stream's
+    cuBLAS workspace, which any other model's graphs on that stream would go on using.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.handle = torch.cuda.graph_pool_handle()
+        self.stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
 class CudaGraphRunner:
@@ -19,7 +29,11 @@ class CudaGraphRunner:
 
     @torch.inference_mode()
     def __init__(
-        self, run: Callable[..., Tensor], padding: Sequence[Tensor], buckets: Sequence[int], pool: Any = None
+        self,
+        run: Callable[..., Tensor],
+        padding: Sequence[Tensor],
+        buckets: Sequence[int],
+        pool: GraphPool | None = None,
     ) -> None:
         """`padding` has one row of each input. Graphs that never run at once can share a `pool`."""
         self._run = run
@@ -29,10 +43,11 @@ class CudaGraphRunner:
         self._inputs = [tensor.repeat_interleave(self._buckets[-1], dim=0) for tensor in padding]
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         if padding[0].is_cuda:
-            self.pool = pool or torch.cuda.graph_pool_handle()
-            self._capture(_capture_stream(padding[0].device))
+            self.pool = pool or GraphPool(padding[0].device)
+            self._capture(self.pool)
 
-    def _capture(self, stream: torch.cuda.Stream) -> None:
+    def _capture(self, pool: GraphPool) -> None:
+        stream = pool.stream
         stream.wait_stream(torch.cuda.current_stream(stream.device))
         with torch.cuda.stream(stream), _collection_paused():
             for size in reversed(self._buckets):  # The smaller graphs reuse the memory of the largest.
@@ -40,7 +55,7 @@ class CudaGraphRunner:
                 self._run_padded(size)
                 graph = torch.cuda.CUDAGraph()
                 # In the default mode, a call to CUDA from any other thread would void the capture.
-                with torch.cuda.graph(graph, self.pool, stream, capture_error_mode="thread_local"):
+                with torch.cuda.graph(graph, pool.handle, stream, capture_error_mode="thread_local"):
                     self._graphs[size] = graph, self._run_padded(size)
         torch.cuda.current_stream(stream.device).wait_stream(stream)
 
@@ -60,12 +75,6 @@ class CudaGraphRunner:
 
     def _run_padded(self, size: int) -> Tensor:
         return self._run(*(buffer[:size] for buffer in self._inputs))
-
-
-@cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """Graphs share memory only if they share a stream. torch's own stays on the first GPU that captured."""
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
 @contextmanager
