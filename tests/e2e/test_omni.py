@@ -13,7 +13,7 @@ import openai
 import pytest
 from PIL import Image as PILImage
 
-from omnibus import Audio, Client, Codes, Image
+from omnibus import Audio, Client, Codes, Image, OmnibusError
 from omnibus_services.omni.hyperclovax.files import REPOSITORY
 from tests.support.checkpoints.hyperclovax import taught
 from tests.support.checkpoints.hyperclovax.taught import TOOLS, UNITS, tone
@@ -158,6 +158,10 @@ async def test_the_speech_route_reads_a_text_in_one_voice(sdk, client):
     assert len(read_wav(speak("..."))[0]) == 2400
     with pytest.raises(openai.InternalServerError, match="without speech"):
         speak("Never.")
+    opening = [{"text": "Hi.", "frames": np.zeros((1, 1), np.float32), "model": "another"}]
+    with pytest.raises(OmnibusError, match="takes no frames"):
+        async with client.speak(MODEL, "Good day.", opening=opening) as frames:
+            await anext(frames)
 
 
 async def test_streamed_speech_starts_before_the_thinker_ends_and_overtakes_an_image(stack, http):

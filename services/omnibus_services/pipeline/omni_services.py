@@ -70,6 +70,8 @@ class _SpeechService(_OmniService):
         if not next_input and not request.input.strip():
             raise invalid_field("input", "There is no text to speak.")
         _refuse_fields(request, "speaker_embedding", "word_timestamps", "extra_params", "max_new_tokens")
+        if request.spoken_opening:
+            raise unsupported_field("opening", "This model samples no voice, so it takes no frames.")
         if language_code(request.language) not in (None, *self._model.languages):
             raise unsupported_field("language", f"This model speaks {format_list(self._model.languages)}.")
         language = (language_code(request.language) or "und") if request.normalize else None
