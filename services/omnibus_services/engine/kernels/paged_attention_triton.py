@@ -51,10 +51,11 @@ def paged_attention(queries: Tensor, pages: Pages, window: int | None = None) ->
         HEAD_DIM=head_dim,
         SPLIT_KEYS=_SPLIT_KEYS,
         BLOCK_QUERIES=block_queries,
-        BLOCK_KEYS=32 if is_wide else 64,
+        BLOCK_KEYS=32 if is_wide or block_queries == 64 else 64,
         BLOCK_DIM=block_dim,
         num_warps=8 if is_wide else 4,
         num_stages=2,
+        maxnreg=255,  # Without a stated limit, ptxas spills a few registers to fit more programs at once.
     )
     if log_sums is not None:
         _merge[(rows * num_heads,)](partial, log_sums, output, splits, head_dim, _MAX_SPLITS, block_dim)

@@ -48,6 +48,7 @@ def rotate_and_store(
         BLOCK_HEADS=block_heads,
         BLOCK_PAIRS=block_pairs,
         num_warps=min(max(block_heads * block_pairs // 128, 1), 16),
+        maxnreg=128,  # Without a stated limit, ptxas spills a few registers to fit more programs at once.
     )
 
 
