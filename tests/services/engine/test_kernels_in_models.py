@@ -105,6 +105,19 @@ def test_no_batch_needs_a_kernel_that_one_short_request_has_not_compiled(kind):
     assert any(each.name == "_attend" for each in launches[warm_up:])
 
 
+def test_a_transformer_compiles_its_kernels_as_it_loads():
+    """No warm-up reaches those that encode a reference recording."""
+    loading, running = [], []
+    with on_launch(loading.append):
+        kind, names = BY_NAME["CustomVoice"], with_all_kernels(CPU).kernels
+        codec = load_on_meta(tiny_checkpoint(kind), False, names, max_context=512, cache_megabytes=100).codec
+    with on_launch(running.append):
+        codec.codec_state(torch.zeros(33, codec.frame_width))
+    needed = {each.variant for each in running if each.name in ("_add_norm", "_rotate_and_store", "_swiglu")}
+    assert len(needed) == 4
+    assert needed <= {each.variant for each in loading}
+
+
 def test_a_step_of_qwen3_tts_at_its_published_size_meets_its_targets():
     figures = step_cost.measure()
     assert 900 < figures["launches_1_row"] <= 1100

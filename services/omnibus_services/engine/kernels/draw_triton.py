@@ -25,6 +25,7 @@ def draw(logits: Tensor, params: Tensor, uniform: Tensor, can_sync: bool = False
         VOCAB=vocab_size,
         BLOCK=block,
         num_warps=max(block // 256, 1),
+        maxnreg=128,  # Without a stated limit, ptxas spills a few registers to fit more programs at once.
     )
     return tokens
 
