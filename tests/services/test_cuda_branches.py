@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from omnibus import Audio, Client, Image, Text
+from omnibus_services.engine.runner import model_runner
 from omnibus_services.registry import family_of
 from omnibus_services.spec import ModelSpec
 from tests.support import hyperclovax, stable_audio
@@ -49,7 +50,10 @@ def serve(source, device, dtype, requests, stage=None, eager=False, **options):
 
 
 @pytest.fixture
-def compare(gpu):
+def compare(gpu, monkeypatch):
+    if gpu == "pretend":  # Fewer graphs are quicker to record, and prompts then take several passes.
+        monkeypatch.setattr(model_runner, "GPU_PREFILL_TOKENS", 64)
+
     def run(source, requests, tolerance, graphs=True, **settings):
         expected = serve(source, "cpu", "float32", requests, **settings)
         with open_gpu(gpu) as device, count_replays() as replays:
@@ -73,22 +77,27 @@ def count_replays():
 
 @each_head_and_codec(FRAME_KINDS)
 def test_speech(compare, kind):
-    requests = [short_request(kind, max_new_tokens=6), short_request(kind, input=EIGHT[0], seed=2)]
-    other_voice = voice_fields(kind, 1) if kind.reference_rate or kind.voices else {}
+    voice = {"instructions": "An old man.", "opening": ["Hello."]} if kind.designs_voice else {}
+    requests = [short_request(kind, max_new_tokens=6) | voice, short_request(kind, input=EIGHT[0]) | voice]
+    other_voice = voice_fields(kind, 1) if kind.reference_rate or kind.voices else voice
     requests.append(short_request(kind, seed=3, max_new_tokens=5) | other_voice)
     compare(tiny_checkpoint(kind), requests, 1e-4, **SMALL)
 
 
-def test_a_chat_model(compare):
+def test_a_chat_model_with_shared_prefixes_and_a_cache_that_runs_out(compare):
     def chat(text, **fields):
-        return {"messages": [{"role": "user", "content": text}], "max_tokens": 8, "ignore_eos": True} | fields
+        return {
+            "messages": [{"role": "user", "content": text}],
+            "max_tokens": 80,
+            "ignore_eos": True,
+        } | fields
 
     requests = [
-        chat(EIGHT[0], temperature=0),
+        chat(EIGHT[0] + EIGHT[1], temperature=0),
         chat(EIGHT[0] + EIGHT[1], seed=1, top_p=0.9, repetition_penalty=1.2),
         chat("Hi", seed=2, top_k=20, presence_penalty=0.5),
     ]
-    compare(tiny_chat.checkpoint(make_folder()), requests, 0, **SMALL)
+    compare(tiny_chat.checkpoint(make_folder()), requests, 0, max_batch=4, cache_megabytes=0.34)
 
 
 @pytest.mark.slow
@@ -128,6 +137,8 @@ def test_stable_audio(compare, gpu):
 @pytest.mark.parametrize(
     "make", [tiny_diffusion.stable_diffusion, pytest.param(tiny_diffusion.flux, marks=pytest.mark.slow)]
 )
-def test_images(compare, make):
+def test_images(compare, make, tmp_path):
     request = {"prompt": "A red bus", "size": "64x64", "num_inference_steps": 2, "seed": 7}
-    compare(tiny_diffusion.saved(make(), make_folder()), [request, request | {"n": 2}], 1, graphs=False)
+    requests = [request, request | {"n": 2, "lora": {"name": "ink"}}]
+    lora = tiny_diffusion.save_lora(make, tmp_path, 0)
+    compare(tiny_diffusion.saved(make(), make_folder()), requests, 1, graphs=False, loras={"ink": str(lora)})

@@ -1,6 +1,6 @@
 """Marks for tests that need a GPU or a checkpoint that not every machine has."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import reduce
 
 import pytest
@@ -21,8 +21,7 @@ each_gpu = pytest.mark.parametrize(
 @contextmanager
 def open_gpu(gpu):
     """Yield a device's name, for a test that has `each_gpu`."""
-    exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)  # TF32 would not match a CPU.
-    with pretend_cuda() if gpu == "pretend" else exact:
+    with pretend_cuda() if gpu == "pretend" else nullcontext():
         yield "cuda"
 
 

@@ -28,6 +28,8 @@ _DYNAMIC = {"nonzero", "nonzero_numpy", "argwhere", "masked_select", "bincount",
 _DYNAMIC |= {"_unique2", "unique_dim", "where.default", "repeat_interleave.Tensor"}
 _DYNAMIC |= {"repeat_interleave.self_Tensor"}
 _READS = {"item", "_local_scalar_dense", "is_nonzero", "equal", "allclose"}
+# A worker tries a GPU before it selects it, and libraries copy weights on threads of their own.
+_FROM_ANY_THREAD = {"ones", "add", "to", "_to_copy"}
 _NUMPY = {Tensor.numpy, Tensor.__array__}
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray}
 
@@ -99,7 +101,7 @@ class Machine:
             raise RuntimeError("CUDA error: invalid device ordinal")
         self.launched += 1
         # torch's own operators would switch to the tensor's GPU, but not Triton's kernels, streams or events.
-        if gpu != _thread.current and what not in ("ones", "add"):
+        if gpu != _thread.current and what not in _FROM_ANY_THREAD:
             thread = threading.current_thread().name
             raise CudaRuleError(f"{what} is on cuda:{gpu}, but {thread} has cuda:{_thread.current} current.")
         if _thread.graph and gpu != _thread.stream.device.index:
