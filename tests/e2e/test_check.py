@@ -64,7 +64,8 @@ def test_on_a_gpu_it_describes_the_machine_and_times_each_pass(capsys, monkeypat
         check(str(stack), text=["Good day."], transcriber=TRANSCRIBER, device="cuda:1", dtype="float32")
     report = capsys.readouterr().out
     assert re.match(
-        r"torch \S+, CUDA \S+, Triton \S+\nNVIDIA driver: .*\nDevice: Pretend GPU, 80.0 GB", report
+        r"torch \S+, CUDA \S+, Triton \S+\nNVIDIA driver: .*\nDevice: cuda:1, in float32\nCard: Pretend",
+        report,
     )
     assert report.count("FAILED its check") == len(KERNELS)  # None of them runs on a pretend GPU.
     timed = re.findall(r"\| (\w+).* \| 1 \| [\d,.]+ ms, batch of 1 \| [\d,.]+ ms", report)

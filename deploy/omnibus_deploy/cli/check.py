@@ -1,5 +1,6 @@
 """`omnibus check` transcribes a speech model's output and scores it. It needs no running stack."""
 
+import logging
 import re
 import signal
 import time
@@ -123,12 +124,16 @@ def _resolve_only_model(kind: Kind, source: str, **settings: Any) -> tuple[Famil
 @contextmanager
 def _explain_failure(name: str) -> Iterator[None]:
     """A checkpoint may pass its warm-up and still be broken, and here no worker catches what it raises."""
+    engine_log = logging.getLogger("omnibus_services.engine")
+    engine_log.setLevel(logging.WARNING)  # The report names the device, and a failure is then one line.
     try:
         yield
     except (SetupError, OmnibusError):
         raise
     except Exception as error:
         raise SetupError(f"{name} loads, but fails a request ({describe_error(error)}).") from None
+    finally:
+        engine_log.setLevel(logging.NOTSET)
 
 
 def _diagnostics() -> Any:

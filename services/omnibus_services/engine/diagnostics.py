@@ -29,11 +29,11 @@ def describe_machine(spec: ModelSpec) -> Iterator[str]:
     yield f"torch {torch.__version__}, CUDA {torch.version.cuda or 'none'}, Triton {triton}"
     yield f"NVIDIA driver: {driver_version() or 'none'}"
     placement = choose_placement(spec, gpu_dtype=torch.bfloat16)
+    yield f"Device: {placement.device}, in {str(placement.dtype).removeprefix('torch.')}"
     if placement.device.type != "cuda":
-        yield f"Device: {placement.device}, which uses no Triton kernels"
         return
     card = torch.cuda.get_device_properties(placement.device)
-    yield f"Device: {card.name}, {card.total_memory / 1e9:.1f} GB, sm_{card.major}{card.minor}"
+    yield f"Card: {card.name}, {card.total_memory / 1e9:.1f} GB, sm_{card.major}{card.minor}"
     for kernel in KERNELS:
         yield f"Kernel {kernel.name}: {'passed' if kernel.name in placement.kernels else 'FAILED'} its check"
 

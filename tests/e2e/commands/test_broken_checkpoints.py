@@ -83,7 +83,12 @@ def test_a_pipeline_names_the_cause(tmp_path, file, change, cause):
 
 def test_a_wrong_shape_that_shows_only_in_the_warm_up_is_one_line_from_a_worker(tmp_path):
     narrow(tiny_chat.checkpoint(tmp_path) / "model.safetensors", "down_proj.weight")
-    assert f"{tmp_path} does not load as a model of the llama family (" in only_line("worker", tmp_path)
+    result = fork_omnibus("worker", tmp_path)
+    placement, cache, error = result.stderr.splitlines()
+    assert result.returncode == 1
+    assert placement == f"Loading {tmp_path} on cpu in float32."
+    assert cache.startswith("The KV cache")
+    assert f"{tmp_path} does not load as a model of the llama family (" in error
 
 
 @pytest.mark.real_weights
