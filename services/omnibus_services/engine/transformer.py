@@ -191,13 +191,10 @@ def _run_branch(
     use_dual_ffn: Tensor | bool,
 ) -> tuple[Tensor, Tensor]:
     """Return each token's output of its own norm and MLP, and the sum of `hidden` and `residual`."""
-
-    def run(branch: int, hidden: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-        normed, total = norms[branch](hidden, residual)
-        return mlps[branch](normed) if mlps else normed, total
-
     if isinstance(use_dual_ffn, bool):
-        return run(use_dual_ffn, hidden, residual)
+        normed, total = norms[use_dual_ffn](hidden, residual)
+        return mlps[use_dual_ffn](normed) if mlps else normed, total
     # Both branches run, so that the shapes are static.
-    first, total = run(0, hidden, residual)
-    return torch.where(use_dual_ffn[..., None], run(1, total, None)[0], first), total
+    first, total = _run_branch(norms, mlps, hidden, residual, False)
+    second, _ = _run_branch(norms, mlps, total, None, True)
+    return torch.where(use_dual_ffn[..., None], second, first), total
