@@ -53,14 +53,14 @@ async def measure(port, model, frame_rate, load, has_targets):
         )
 
     wait = median([(await speak(load.seconds / 4)).first_audio for _ in range(load.alone)])
-    row("first audio, alone", ms(wait), None, "under 35 ms", wait < 0.035)
+    row("first audio, alone", ms(wait), None, "under 25 ms", wait < 0.025)
 
     generator, span = random.Random(1), load.arrivals / ARRIVALS_A_SECOND
     heard = await asyncio.gather(
         *(speak(load.seconds, generator.uniform(0, span)) for _ in range(load.arrivals))
     )
     wait, gaps = quantiles([each.first_audio for each in heard], n=20)[-1], sum(each.gaps for each in heard)
-    row(f"p95 of it, at {ARRIVALS_A_SECOND} requests a second", ms(wait), gaps, "under 50 ms", wait < 0.05)
+    row(f"p95 of it, at {ARRIVALS_A_SECOND} requests a second", ms(wait), gaps, "under 40 ms", wait < 0.04)
 
     started = time.perf_counter()
     heard = await asyncio.gather(*(speak(5 * load.seconds) for _ in range(load.listeners)))
@@ -72,8 +72,8 @@ async def measure(port, model, frame_rate, load, has_targets):
         f"real time, with {load.listeners} listeners",
         f"{pace:.1f} x",
         gaps,
-        "120 x, no gap",
-        pace >= 120 and not gaps,
+        "300 x, no gap",
+        pace >= 300 and not gaps,
     )
 
 

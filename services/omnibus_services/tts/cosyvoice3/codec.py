@@ -19,6 +19,7 @@ from omnibus_services.engine.layers.features import log_mel_spectrogram, resampl
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.onnx_session import OnnxEncoder
 from omnibus_services.engine.loading.weights import Weights
+from omnibus_services.engine.pass_timer import timed
 from omnibus_services.runtime.jobs import Call
 from omnibus_services.tts.cosyvoice3 import flow, vocoder
 from omnibus_services.tts.cosyvoice3.files import SPEECH_TOKENIZER
@@ -76,6 +77,7 @@ class CosyVoiceCodecDecoder:
         assert isinstance(reference, CosyVoiceReference)
         return CosyVoiceDecoding(self, reference)
 
+    @timed("Flow step")
     @torch.inference_mode()
     def _step_flow(self, rows: list[FlowStep]) -> list[FlowStep]:
         lengths = [len(row.mels) for row in rows]
@@ -93,6 +95,7 @@ class CosyVoiceCodecDecoder:
             for row, mels in zip(rows, batch, strict=True)
         ]
 
+    @timed("Vocoder")
     @torch.inference_mode()
     def decode(self, chunks: list[VocoderChunk]) -> list[tuple[Samples, float]]:
         """Return each chunk's audio, and the cycles that the pitch has made by its end."""
