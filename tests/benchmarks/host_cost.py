@@ -3,12 +3,13 @@
     .venv/bin/python -m tests.benchmarks.host_cost [--baseline REVISION] [--rounds 3]
 
 The real stage, scheduler, engine and codec run a tiny Qwen3-TTS with a GPU's batch sizes. In place of a
-graph's replay, the device thread sleeps and gets the graph's first output again. So its CPU time is the
-host's work alone. With `--baseline`, this file also runs on that revision's code, in turn with today's.
+graph's replay, the device thread gets the graph's first output again. So its CPU time is the host's work
+alone. With `--baseline`, this file also runs on that revision's code, in turn with today's.
 """
 
 import argparse
 import asyncio
+import gc
 import json
 import os
 import statistics
@@ -20,17 +21,17 @@ from contextlib import ExitStack
 from itertools import pairwise
 from unittest.mock import patch
 
+import uvloop
+
 from omnibus_services.engine.codec import streaming
 from omnibus_services.engine.runner import model_runner
 from omnibus_services.engine.runner.cuda_graph import CudaGraphRunner
 from tests.support.families import BY_NAME
 from tests.support.processes import ROOT
-from tests.support.speaking import synthesize
 from tests.support.texts import PARAGRAPH
 from tests.support.tts_stages import load_stage, tiny_checkpoint
 
-REQUESTS, FRAMES = 64, 250
-PASS_SECONDS = 0.005  # A GPU takes about this long for a pass, and the event loop runs meanwhile.
+REQUESTS, FRAMES, BURSTS = 64, 250, 5
 
 
 def use_gpu_sizes(patches):
@@ -52,7 +53,6 @@ def record_steps(patches):
         started = time.thread_time()
         if (runner, size) not in outputs:
             outputs[runner, size] = run(runner, size)
-        time.sleep(PASS_SECONDS)
         device_seconds += time.thread_time() - started
         return outputs[runner, size]
 
@@ -65,11 +65,16 @@ def record_steps(patches):
     return steps
 
 
+async def speak(stage, text):
+    """Drop each chunk as it comes, as a worker does once it has sent it."""
+    fields = {"input": text, "voice": "ryan", "max_new_tokens": FRAMES, "normalize": False}
+    async for frame in await stage.accept(fields, None):
+        assert frame.type == "audio" or frame.usage.output_tokens == FRAMES
+
+
 async def burst(stage, first_number):
     texts = [f"{first_number + number:04} {PARAGRAPH}"[:65] for number in range(REQUESTS)]
-    fields = {"voice": "ryan", "max_new_tokens": FRAMES, "normalize": False}
-    speeches = await asyncio.gather(*(synthesize(stage, fields, input=text) for text in texts))
-    assert {speech.frames for speech in speeches} == {FRAMES}
+    await asyncio.gather(*(speak(stage, text) for text in texts))
 
 
 def measure():
@@ -78,11 +83,16 @@ def measure():
         steps = record_steps(patches)
         checkpoint = tiny_checkpoint(BY_NAME["CustomVoice"], ends=False)
         stage = load_stage(checkpoint, graphs=True, warm_up=True, max_batch=REQUESTS, max_context=512)
-        for first_number in (0, 100):  # The first burst computes the output of most sizes of pass.
+        gc.freeze()  # A worker does so too, once it has loaded.
+        counts, seconds = [], []
+        for number in range(1 + BURSTS):  # The first computes the output of most sizes of pass.
             steps.clear()
-            asyncio.run(burst(stage, first_number))
-    full = [after - before for (rows, before), (_, after) in pairwise(steps) if rows == REQUESTS]
-    return {"steps_for_burst": len(steps), "host_ms_64_rows": round(1000 * statistics.mean(full), 3)}
+            uvloop.run(burst(stage, number * REQUESTS))
+            full = [after - before for (rows, before), (_, after) in pairwise(steps) if rows == REQUESTS]
+            counts.append(len(steps))
+            seconds.append(statistics.mean(full))
+    host_ms = round(1000 * statistics.median(seconds[1:]), 3)
+    return {"steps_for_burst": max(counts[1:]), "host_ms_64_rows": host_ms}
 
 
 def measure_in(tree):

@@ -7,7 +7,8 @@ number, bytes or a tuple, whose `repr` identifies it.
 import hashlib
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import compress, count, islice
+from operator import ne
 from typing import Protocol
 
 _MAX_CANDIDATES = 64  # A part of a page is sought among this many of the latest that follow the same prefix.
@@ -67,9 +68,9 @@ class PrefixCache:
         self.commit(pages, keys, start, start + shared)
         return start + shared
 
-    def extend(self, pages: list[Page], count: int) -> None:
-        """Add idle pages until there are `count`. The caller has checked that enough are idle."""
-        while len(pages) < count:
+    def extend(self, pages: list[Page], total: int) -> None:
+        """Add idle pages until there are `total`. The caller has checked that enough are idle."""
+        while len(pages) < total:
             self._forget(page := next(iter(self._idle)))
             pages.append(self._use(page))
 
@@ -120,7 +121,5 @@ def _digest(prefix: bytes, keys: Sequence[Hashable]) -> bytes:
 
 
 def _common_prefix_length(cached_keys: Sequence[Hashable], prompt: Sequence[Hashable]) -> int:
-    pairs = enumerate(zip(cached_keys, prompt, strict=False))
-    return next(
-        (length for length, (ours, theirs) in pairs if ours != theirs), min(len(cached_keys), len(prompt))
-    )
+    differences = compress(count(), map(ne, cached_keys, prompt))
+    return next(differences, min(len(cached_keys), len(prompt)))

@@ -110,23 +110,17 @@ class SpeechEngine:
 
     def _add_output(self, speech: _Speech, finish_flag: int, output: CodecFrame) -> None:
         utterance, remaining = speech.utterance, speech.utterance.limit - len(speech.frames)
-        frames: Sequence[CodecFrame] = ()
+        num_frames = 0
         if finish_flag != NO_FRAME:
             speech.step_outputs.append(output)
-            frames = utterance.frames_of(speech.step_outputs)
+            num_frames = len(frames := utterance.frames_of(speech.step_outputs))
             speech.frames += (kept := frames[:remaining])
             speech.stream.add(kept)
-        next_position = len(utterance.keys) + len(speech.step_outputs)
-        if (
-            finish_flag != MORE_FRAMES
-            or len(frames) >= remaining
-            or not self._has_room(speech, next_position)
-        ):
-            speech.finished, speech.truncated = True, finish_flag == MORE_FRAMES or len(frames) > remaining
+        position = len(utterance.keys) + len(speech.step_outputs)
+        has_room = position < speech.sequence.capacity or self._grow(speech.sequence, position + 1)
+        if finish_flag != MORE_FRAMES or num_frames >= remaining or not has_room:
+            speech.finished, speech.truncated = True, finish_flag == MORE_FRAMES or num_frames > remaining
             speech.stream.end()
 
-    def _has_room(self, speech: _Speech, position: int) -> bool:
-        sequence = speech.sequence
-        return position < sequence.capacity or (
-            position < self.context and self._engine.reserve(sequence, position + 1)
-        )
+    def _grow(self, sequence: SequenceState, tokens: int) -> bool:
+        return tokens <= self.context and self._engine.reserve(sequence, tokens)

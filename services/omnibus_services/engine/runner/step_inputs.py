@@ -49,7 +49,8 @@ class StepInputs:
         if "step" in self._shapes:
             block["step"] = np.arange(_BLOCK) + first
         for name, values in sequence.inputs.steps.items():
-            block[name] = values[-1]
+            if first < len(values) - 1 + _BLOCK:  # Later blocks would only repeat the last value.
+                block[name] = values[-1]
             if early := values[first : first + _BLOCK]:
                 block[name][: len(early)] = early
         for name, noise in self._draw_noise(sequence.generator, _BLOCK).items():
