@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
 
@@ -22,8 +23,9 @@ from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.llm_engine import LLMEngine, MediaEmbeddings, Prompt
 from omnibus_services.engine.runner.model_runner import DecodeRunner, PrefillRunner
 from omnibus_services.engine.sampling import SamplingParams
-from omnibus_services.runtime.jobs import YIELD_SLOT, run_inline_for_result
+from omnibus_services.runtime.jobs import YIELD_SLOT, Call, Until, run_inline_for_result
 from omnibus_services.runtime.scheduler import Scheduler
+from omnibus_services.runtime.workload import Workload, current_workload
 from tests.support.checkpoints import tiny_chat
 from tests.support.engines import core_of, run_blank_passes
 from tests.support.hardware import needs_gpu
@@ -277,6 +279,37 @@ async def test_chats_that_outgrow_the_cache_are_preempted_and_give_the_same_toke
     assert await run(tight) == expected
     assert len(tight.reused) > len(roomy.reused) == 4
     assert max(len(rows) for _, rows in steps) == 3  # The cache holds only one whole context.
+
+
+@pytest.mark.parametrize("placement", [EAGER, PADDED], ids=["eager", "padded"])
+async def test_a_caller_who_fills_the_cache_gives_way_to_another(checkpoint, placement):
+    generate, finished = Generator(checkpoint("llama"), placement, 9, tokens=576), []
+    shapes = generate.watch_passes()
+
+    async def chat(caller, prompt, new):
+        current_workload.set(Workload(caller))
+        tokens = await generate(prompt, new=new)
+        finished.append(caller)
+        return tokens[:NEW_TOKENS]
+
+    crowd = [asyncio.create_task(chat("many", random_tokens(40, seed), 100)) for seed in range(6)]
+    while len(shapes) < 5:
+        await asyncio.sleep(0.001)
+    assert await chat("one", PROMPTS[1], 2) == expected_tokens(checkpoint("llama"))[1][:2]
+    expected = [run_reference(checkpoint("llama"), random_tokens(40, seed)) for seed in range(6)]
+    assert await asyncio.gather(*crowd) == expected
+    assert finished[0] == "one"
+
+
+def test_pages_that_a_running_chat_shares_count_once_for_admission(checkpoint):
+    engine, system = Generator(checkpoint("llama"), PADDED, tokens=11 * 64).engine, random_tokens(320)
+    with ExitStack() as stack:
+        first, second, third = (
+            stack.enter_context(engine.open_chat(Prompt([*system, n, n]), SamplingParams())) for n in range(3)
+        )
+        run_inline_for_result(engine.next_token(first))  # It takes eight pages, of which five are shared.
+        assert isinstance(next(engine.next_token(second)), Call)
+        assert isinstance(next(engine.next_token(third)), Until)
 
 
 async def test_the_prompts_of_several_requests_share_a_pass(checkpoint, monkeypatch):

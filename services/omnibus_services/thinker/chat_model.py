@@ -143,9 +143,8 @@ class ChatModel:
                     if frame.text or frame.reasoning or frame.tool_calls or parser.done:
                         frame.token_ids, num_sent = output[num_sent:], len(output)
                         yield frame
-                    preempted = self._scheduler.needs_slot_of(
-                        current_workload.get()
-                    ) or not self.engine.make_room(chat)
+                    is_paused = self._scheduler.needs_slot_of(current_workload.get())
+                    preempted = is_paused or not self.engine.make_room(chat)
         usage = Usage(input_tokens=len(prompt.tokens), output_tokens=len(output), cached_tokens=num_cached)
         return End(finish_reason="length" if truncated and not parser.stopped else "stop", usage=usage)
 

@@ -5,9 +5,9 @@ number, bytes or a tuple, whose `repr` identifies it.
 """
 
 import hashlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import compress, count, islice
+from itertools import compress, count, islice, takewhile
 from operator import ne
 from typing import Protocol
 
@@ -44,15 +44,26 @@ class PrefixCache:
     def num_idle(self) -> int:
         return len(self._idle)
 
+    def page_digests(self, keys: Sequence[Hashable]) -> Iterator[bytes]:
+        """Yield the digest of each full page of a prompt."""
+        digest = b""
+        for stop in range(self._page_size, len(keys) + 1, self._page_size):
+            yield (digest := _digest(digest, keys[stop - self._page_size : stop]))
+
+    def count_in_use(self, digests: Iterable[bytes]) -> int:
+        """Return how many of a prompt's pages it would share with running sequences, at no cost."""
+        cached = takewhile(self._by_digest.__contains__, digests)
+        return sum(self._by_digest[digest].users > 0 for digest in cached)
+
     def claim(self, pages: list[Page], keys: Sequence[Hashable]) -> int:
         """Put the longest cached prefix of `keys` in the empty list `pages`, and return its length.
 
         Full pages are shared. The rest of the prefix is in a page of the caller's own.
         """
-        prefix, start = b"", 0
-        while page := self._by_digest.get(digest := _digest(prefix, keys[start : start + self._page_size])):
-            pages.append(self._use(page))
-            prefix, start = digest, start + self._page_size
+        prefix = b""
+        for digest in takewhile(self._by_digest.__contains__, self.page_digests(keys)):
+            pages.append(self._use(self._by_digest[prefix := digest]))
+        start = len(pages) * self._page_size
         rest = keys[start : start + self._page_size]
         candidates = islice(reversed(self._by_prefix.get(prefix, {})), _MAX_CANDIDATES)
         matches = ((_common_prefix_length(page.keys, rest), page) for page in candidates)

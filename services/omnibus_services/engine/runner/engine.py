@@ -5,9 +5,9 @@ on the device thread.
 """
 
 import logging
-from collections import deque
 from collections.abc import Generator, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -21,9 +21,11 @@ from omnibus_services.engine.kvcache.sizing import CacheSize
 from omnibus_services.engine.loading.device import Placement, make_generator, overflow_error
 from omnibus_services.engine.runner.model import MORE_FRAMES, AutoregressiveModel
 from omnibus_services.engine.runner.model_runner import DecodeRunner, PrefillRunner
+from omnibus_services.engine.runner.page_queue import PageQueue
 from omnibus_services.engine.runner.sequence import SequenceInputs, SequenceState
 from omnibus_services.engine.runner.transfer import Download
 from omnibus_services.runtime.jobs import AGAIN, Batched, Call, Until
+from omnibus_services.runtime.workload import current_workload
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +37,7 @@ class Engine:
         self._cache = KVCache(placement, model.cache_shape, size)
         self._prefix_cache = PrefixCache(self._cache, size.pages)
         self._free_slots = set(range(size.slots))
-        self._waiting: deque[SequenceState] = deque()  # These wait for pages, in order.
+        self.queue = PageQueue()
         self._prefill_runner = PrefillRunner(model, self._cache, placement)
         self._decode_runner = DecodeRunner(model, self._cache, placement)
         self._runs_ahead = not placement.can_sync  # A CPU has no device to keep busy meanwhile.
@@ -62,29 +64,27 @@ class Engine:
 
     @contextmanager
     def open_sequence(self, slot: int, inputs: SequenceInputs) -> Iterator[SequenceState]:
-        sequence = SequenceState(slot, inputs, make_generator(inputs.seed))
+        caller = workload.caller if (workload := current_workload.get()) else ""
+        sequence = SequenceState(slot, inputs, make_generator(inputs.seed), caller)
         try:
             self._decode_runner.begin(sequence)
             yield sequence
         finally:
             sequence.stopped = True
             self._prefix_cache.release(sequence.pages, tainted=sequence.overflowed)
+            self.queue.leave(sequence)
 
     def prefill(self, sequence: SequenceState) -> Generator[Call | Until, Any, None]:
         """Wait for room in the KV cache, then prefill what the prefix cache lacks."""
         inputs = sequence.inputs
         tokens = min(len(inputs.keys) + inputs.num_steps, self.size.context)
+        digests = cache(lambda: list(self._prefix_cache.page_digests(inputs.keys)))
 
         def has_room() -> bool:
-            return self._waiting[0] is sequence and self.size.pages_for(tokens) <= self._prefix_cache.num_idle
+            lacking = self.size.pages_for(tokens) - self._prefix_cache.num_idle
+            return lacking <= 0 or lacking <= self._prefix_cache.count_in_use(digests())
 
-        # A preempted sequence has waited once already.
-        self._waiting.insert(0 if inputs.first_step else len(self._waiting), sequence)
-        try:
-            while not has_room():
-                yield Until(has_room)
-        finally:
-            self._waiting.remove(sequence)
+        yield from self.queue.enter(sequence, has_room)
         if inputs.shares_prefix:
             sequence.length = sequence.num_cached_tokens = self._prefix_cache.claim(
                 sequence.pages, inputs.keys

@@ -131,8 +131,9 @@ class LLMEngine:
         return chat.tokens[-1]
 
     def make_room(self, chat: Chat) -> bool:
-        """Return whether the KV cache has room for the next token. If not, close the chat and resume it."""
-        return self._engine.reserve(chat.sequence, chat.sequence.length + 1)
+        """Return whether the chat may have room for its next token. If not, close the chat and resume it."""
+        engine, sequence = self._engine, chat.sequence
+        return not engine.queue.should_give_way(sequence) and engine.reserve(sequence, sequence.length + 1)
 
     @torch.inference_mode()
     def _embed(self, prompt: Prompt, span: slice) -> dict[str, Tensor]:

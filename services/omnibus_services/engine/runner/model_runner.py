@@ -20,9 +20,8 @@ from omnibus_services.engine.runner.transfer import InputLayout, upload
 
 # The running sequences wait while a pass of this many tokens runs, so it is the shortest efficient size.
 CPU_PREFILL_TOKENS, GPU_PREFILL_TOKENS = 128, 1024
-_ROW_TOKENS = (
-    16  # A GPU's prefill cuts its prompts into rows of this many tokens, which are attention's tiles.
-)
+# A GPU's prefill cuts its prompts into rows of this many tokens, which are attention's tiles.
+_ROW_TOKENS = 16
 
 
 class PrefillRunner:

@@ -33,6 +33,7 @@ class SequenceState:
     slot: int
     inputs: SequenceInputs
     generator: torch.Generator
+    caller: str = ""
     pages: list[Page] = field(default_factory=list)
     capacity: int = 0  # The pages have room for this many positions.
     length: int = 0  # This many positions are computed, or are being computed on the device.

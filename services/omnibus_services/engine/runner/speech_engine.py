@@ -60,6 +60,7 @@ class SpeechEngine:
         self.num_slots, self.context = size.slots, size.context
         self.sample_rate = decoder.sample_rate
         self.frame_rate = decoder.sample_rate / decoder.frame_samples
+        self.min_first_chunk = decoder.min_first_chunk
         self._engine = Engine(model, placement, size)
         self._decoder = decoder
         # A streaming codec runs within the step, so that all streams wait for one call and stay in one batch.
