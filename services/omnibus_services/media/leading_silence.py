@@ -22,8 +22,9 @@ MAX_SILENCE_SECONDS = 2.0
 class _Trimmer:
     """Holds audio back until it is audible. The output does not depend on how the input is chunked."""
 
-    def __init__(self, keeps_silence: Callable[[], bool]) -> None:
-        self._keeps_silence = keeps_silence
+    def __init__(self, keeps_silence: Callable[[], bool], min_seconds: float) -> None:
+        self._keeps_silence, self._min_seconds = keeps_silence, min_seconds
+        self._start: int | None = None  # The speech starts at this sample.
         self._has_started = False
         self._held: list[Audio] = []  # Once the speech has started, this is the silence for its end.
         self._held_samples = 0
@@ -31,35 +32,47 @@ class _Trimmer:
     def process(self, audio: Audio) -> Audio | None:
         if self._has_started:
             return audio
-        rate, offset = audio.sample_rate, self._held_samples
+        if self._start is None:
+            self._start = self._find_start(audio)
         self._held.append(audio)
         self._held_samples += len(audio.samples)
-        limit = 0 if self._keeps_silence() else round(MAX_SILENCE_SECONDS * rate)
-        if (index := first_audible(audio.samples[: limit - offset])) is not None:
-            return self._start_at(max(offset + index - round(LEAD_IN_SECONDS * rate), 0))
-        return self._start_at(0) if self._held_samples >= limit else None
+        if self._start is None or self._held_samples - self._start < round(
+            self._min_seconds * audio.sample_rate
+        ):
+            return None
+        audio, start = self._join_held(), self._start
+        silence = Audio(samples=np.zeros(start, np.float32), sample_rate=audio.sample_rate)
+        self._has_started, self._held, self._held_samples, self._start = True, [silence], start, None
+        return Audio(samples=audio.samples[start:], sample_rate=audio.sample_rate)
 
     def finish(self) -> Audio | None:
-        """Return the silence that was trimmed, or all of a stream that never became audible."""
-        return self._join_held() if self._held_samples else None
+        """Return the silence that was trimmed, after any audio that is still held."""
+        if not self._held_samples:
+            return None
+        audio, start = self._join_held(), self._start or 0
+        return Audio(samples=np.pad(audio.samples[start:], (0, start)), sample_rate=audio.sample_rate)
 
-    def _start_at(self, start: int) -> Audio:
-        audio = self._join_held()
-        silence = Audio(samples=np.zeros(start, np.float32), sample_rate=audio.sample_rate)
-        self._has_started, self._held, self._held_samples = True, [silence], start
-        return Audio(samples=audio.samples[start:], sample_rate=audio.sample_rate)
+    def _find_start(self, audio: Audio) -> int | None:
+        rate, offset = audio.sample_rate, self._held_samples
+        limit = 0 if self._keeps_silence() else round(MAX_SILENCE_SECONDS * rate)
+        if (index := first_audible(audio.samples[: max(limit - offset, 0)])) is not None:
+            return max(offset + index - round(LEAD_IN_SECONDS * rate), 0)
+        return 0 if offset + len(audio.samples) >= limit else None
 
     def _join_held(self) -> Audio:
         samples = np.concatenate([audio.samples for audio in self._held])
         return Audio(samples=samples, sample_rate=self._held[0].sample_rate)
 
 
-def trim_leading_silence(job: Job, keeps_silence: Callable[[], bool] = lambda: False) -> Job:
+def trim_leading_silence(
+    job: Job, keeps_silence: Callable[[], bool] = lambda: False, min_seconds: float = 0
+) -> Job:
     """Wrap a job of mono speech. Until it is audible the scheduler sees no audio, and treats it as new.
 
-    `keeps_silence` is asked once there is audio, since a text that asks for a pause may arrive late.
+    `keeps_silence` is asked once there is audio, since a text that asks for a pause may arrive late. The
+    first chunk is held until it has `min_seconds` of audio.
     """
-    trimmer, resume = _Trimmer(keeps_silence), job.send
+    trimmer, resume = _Trimmer(keeps_silence, min_seconds), job.send
     value: Any = None
     with closing(job):
         while True:

@@ -68,6 +68,10 @@ class TTSAdapter(HasVoices, ABC):
         language = self.language(request, voice) if request.normalize else None
         return Script(text, next_input, language, self.tags)
 
+    def min_first_seconds(self, request: SpeechRequest) -> float:
+        """Return how much audible audio the first chunk must have."""
+        return 0
+
     @abstractmethod
     def language(self, request: SpeechRequest, voice: Voice) -> str:
         """Return the code of the language in which numbers and abbreviations are read."""

@@ -59,6 +59,10 @@ class FrameAdapter(TTSAdapter):
         """Return a default limit in frames: three times what the text needs in any script, plus 10 s."""
         return round(self.engine.frame_rate * (10 + len(text.encode()) / 5))
 
+    def min_first_seconds(self, request: SpeechRequest) -> float:
+        frames = max(request.initial_codec_chunk_frames or 0, self.engine.min_first_chunk)
+        return frames / self.engine.frame_rate
+
     def language(self, request: SpeechRequest, voice: Voice) -> str:
         """For `und` (undetermined), numbers stay as digits and the model reads them itself."""
         return language_code(request.language) or "und"

@@ -56,6 +56,7 @@ class SpeechStage:
         job = trim_leading_silence(
             self._adapter.speak(request, voice, script, listener),
             lambda: self._adapter.starts_with_pause(script.first_sentence),
+            self._adapter.min_first_seconds(request),
         )
         async with aclosing(self._scheduler.run(job, listener)) as frames:
             async for frame in frames:

@@ -18,9 +18,9 @@ def speech(silent, audible):
     return (AUDIBLE_LEVEL * np.concatenate([hiss, -1.001 - np.arange(audible)])).astype(np.float32)
 
 
-def trim(chunks):
+def trim(chunks, min_seconds=0):
     frames = [*(Audio(samples=chunk, sample_rate=RATE) for chunk in chunks), End()]
-    *audio, end = run_inline(trim_leading_silence(frame for frame in frames))
+    *audio, end = run_inline(trim_leading_silence((frame for frame in frames), min_seconds=min_seconds))
     assert isinstance(end, End)
     return [frame.samples for frame in audio]
 
@@ -37,12 +37,18 @@ def trim(chunks):
         (2 * LIMIT, 0, 0),
     ],
 )
-def test_the_result_is_the_same_in_any_chunks(silent, audible, trimmed):
+@pytest.mark.parametrize("min_seconds", [0, 0.2])
+def test_the_result_is_the_same_in_any_chunks(silent, audible, trimmed, min_seconds):
     samples, random = speech(silent, audible), np.random.default_rng(1)
     expected = np.pad(samples[trimmed:], (0, trimmed))
     cuts = [[], range(len(samples)), *(np.sort(random.integers(0, len(samples), 5)) for _ in range(30))]
     for each in cuts:
-        np.testing.assert_array_equal(np.concatenate(trim(np.split(samples, each))), expected)
+        np.testing.assert_array_equal(np.concatenate(trim(np.split(samples, each), min_seconds)), expected)
+
+
+def test_the_first_chunk_keeps_its_minimum_length():
+    chunks = trim(np.split(speech(250, 350), 6), min_seconds=0.2)
+    assert list(map(len, chunks)) == [250 + LEAD_IN, 100, 250 - LEAD_IN]
 
 
 def test_a_quiet_voice_is_held_back_only_until_the_limit():

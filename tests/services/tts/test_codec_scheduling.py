@@ -103,14 +103,6 @@ def test_with_graphs_the_host_waits_only_for_newcomers_and_ended_streams(monkeyp
     assert streams.step(ending=[playing]) == [3, 1]
 
 
-def test_a_stream_that_ends_outside_a_step_decodes_the_rest_in_a_call_of_its_own():
-    streams = Streams(fresh_stage(KIND))
-    playing = streams.start_playing(buffered_seconds=9)
-    assert [streams.step() for _ in range(3)] == [[0]] * 3
-    playing.end()
-    assert streams.take(playing) == 3
-
-
 def fail_passes(monkeypatch, codec, should_fail, error):
     """Fail a pass once it has updated the codec's state. Returns the rows of each failed pass."""
     decode, failed = codec.decode, []

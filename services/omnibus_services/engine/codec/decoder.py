@@ -38,7 +38,7 @@ class DecoderStream(ABC):
         self.frames += frames
 
     def end(self) -> None:
-        """Mark that no more frames will come."""
+        """Mark that no more frames will come, before that step's `decode_due`."""
         self.ended = self.ready = True
 
     @abstractmethod
@@ -64,6 +64,7 @@ class DecoderStream(ABC):
 class Decoder(Protocol):
     sample_rate: int
     frame_samples: int
+    min_first_chunk: int  # Fewer audible frames than this would leave a gap before the second chunk.
 
     def open(self, slot: int, codec_state: CodecState, listener: Listener, first_chunk: int) -> DecoderStream:
         """Start a stream, whose first chunk has at least `first_chunk` frames."""

@@ -45,6 +45,7 @@ class StreamingDecoder:
 
     def __init__(self, codec: Codec) -> None:
         self.codec = codec
+        self.min_first_chunk = 0
         self.sample_rate, self.frame_samples = codec.sample_rate, codec.frame_samples
         self._placement = placement = codec.conv_state.placement
         self.frame_seconds = codec.frame_samples / codec.sample_rate
@@ -195,9 +196,8 @@ class _Stream(DecoderStream):
         self.decoded, self.max_frames = 0, max_frames
 
     def take(self) -> Generator[Call, Any, Samples | None]:
+        yield from ()
         if self.ended:
-            if self.decoded < len(self.frames) and not self.error:  # It ended outside a decode step.
-                yield Call(self._decoder.decode_due, [self])
             self.release()
         if self.error:
             raise self.error

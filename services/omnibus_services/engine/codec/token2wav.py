@@ -54,11 +54,11 @@ class Token2Wav:
     def __init__(self, codec: BlockCodec) -> None:
         self.sample_rate, self.frame_samples = codec.sample_rate, codec.frame_samples
         self._codec = codec
+        self.min_first_chunk = codec.block // 3  # It must play until the next block is ready.
         self._longest = _LONGEST_CHUNK_SECONDS * codec.sample_rate // codec.frame_samples
 
     def open(self, slot: int, codec_state: CodecState, listener: Listener, first_chunk: int) -> DecoderStream:
-        # The first chunk must play until the next block is ready.
-        return _Stream(self._codec, codec_state, listener, max(first_chunk, self._codec.block // 3))
+        return _Stream(self._codec, codec_state, listener, max(first_chunk, self.min_first_chunk))
 
     def decode_due(self, streams: Sequence[DecoderStream]) -> None:
         for stream in cast("Sequence[_Stream]", streams):
@@ -85,14 +85,14 @@ class _Stream(DecoderStream):
         return visible - (self._reference.frames + visible) % self._codec.block
 
     def take(self) -> Generator[Call, Any, Samples | None]:
-        chunks = []
-        while self.ready:  # A step that was already running may add frames, or end the stream, meanwhile.
-            self.ready, settled = False, self.settled
-            stop = settled if self.ended else settled - self._codec.lag
-            if stop > self.decoded:
-                start, self.decoded = self.decoded, stop
-                chunks.append((yield from self._decoding.decode(self.frames, settled, start, stop)))
-                # Once playback has stalled, short chunks would only put the stream further behind.
-                has_stalled = not (self.is_newcomer or self.listener.buffered_seconds)
-                self.shortest = 2 * (stop - start) if has_stalled else 1
-        return join_chunks(chunks)
+        if not self.ready:
+            return None
+        self.ready, start, settled = False, self.decoded, self.settled
+        if (stop := settled if self.ended else settled - self._codec.lag) <= start:
+            return None
+        self.decoded = stop
+        samples = yield from self._decoding.decode(self.frames, settled, start, stop)
+        # Once playback has stalled, short chunks would only put the stream further behind.
+        has_stalled = not (self.is_newcomer or self.listener.buffered_seconds)
+        self.shortest = 2 * (stop - start) if has_stalled else 1
+        return join_chunks([samples])
