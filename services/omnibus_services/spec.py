@@ -29,7 +29,7 @@ class ModelSpec:
     options: dict[str, Any] = field(default_factory=dict)  # The family's `Options` validates these.
     stage: str | None = None  # This is set only for a model that has several stages.
     gpu_share: float = 1.0  # The rest of the GPU's memory is meant for other workers.
-    kernels: bool = True  # If false, a GPU runs the torch reference of each kernel, for comparison.
+    kernels: bool = True  # If false, a GPU runs the torch reference of each kernel, without graphs.
 
 
 def read_settings(schema: type[SchemaT], table: dict[str, Any], where: str) -> SchemaT:

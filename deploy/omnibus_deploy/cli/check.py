@@ -68,12 +68,15 @@ def check(
     device: flags.Device = None,
     dtype: flags.Dtype = None,
     enforce_eager: flags.EnforceEager = None,
+    kernels: flags.Kernels = None,
 ) -> None:
     """Have a model speak here, listen to it, and print its word error rate and its speed."""
     texts = text or SENTENCES
     if not all(map(_normalize_words, texts)):
         raise SetupError("Each --text needs a word to listen for.")
-    tts_model = _resolve_only_model(SPEECH, model, device=device, dtype=dtype, enforce_eager=enforce_eager)
+    tts_model = _resolve_only_model(
+        SPEECH, model, device=device, dtype=dtype, enforce_eager=enforce_eager, kernels=kernels
+    )
     asr_model = _resolve_only_model(TRANSCRIPTION, transcriber, device="cpu" if device == "cpu" else None)
     for family, spec in (tts_model, asr_model):
         family.fetch(spec)

@@ -77,6 +77,7 @@ GpuMemory = Annotated[
     float | None, _worker_flag("gpu-memory-utilization", "The share of its GPU that a GPU model may take.")
 ]
 EnforceEager = Annotated[bool | None, _worker_flag("enforce-eager", "Run a GPU model without CUDA graphs.")]
+Kernels = Annotated[bool | None, _worker_flag("kernels/--no-kernels", "Use Triton kernels on a GPU.")]
 
 # These are vLLM's flags. A command line copied from there either works or says what to change.
 Omni = Annotated[bool, flag("omni", "Does nothing.", hidden=True)]

@@ -57,6 +57,7 @@ def worker(
     max_queue: flags.MaxQueue = None,
     gpu_memory_utilization: flags.GpuMemory = None,
     enforce_eager: flags.EnforceEager = None,
+    kernels: flags.Kernels = None,
     omni: flags.Omni = False,
     trust_remote_code: flags.TrustRemoteCode = False,
     deploy_config: flags.DeployConfig = None,

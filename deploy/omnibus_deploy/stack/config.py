@@ -35,6 +35,7 @@ class ModelEntry(BaseModel):
     max_queue: int | None = Field(default=None, ge=0)
     gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
     enforce_eager: bool = False
+    kernels: bool = True
 
     def resolve(self, name: str, replica: int = 0, stage: str | None = None) -> tuple[Family, ModelSpec]:
         """Find the family and build the spec. A gateway, which may lack the files, never calls this."""
@@ -61,6 +62,7 @@ class ModelEntry(BaseModel):
             dtype=self.dtype,
             gpu_memory_utilization=self.gpu_memory_utilization,
             enforce_eager=self.enforce_eager,
+            kernels=self.kernels,
             options=self.model_extra or {},
             stage=stage if len(family.stages) > 1 else None,
         )

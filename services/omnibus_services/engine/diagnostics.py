@@ -34,7 +34,7 @@ def describe_machine(spec: ModelSpec) -> Iterator[str]:
         return
     card = torch.cuda.get_device_properties(placement.device)
     yield f"Card: {card.name}, {card.total_memory / 1e9:.1f} GB, sm_{card.major}{card.minor}"
-    for kernel in KERNELS:
+    for kernel in KERNELS if spec.kernels else ():
         yield f"Kernel {kernel.name}: {'passed' if kernel.name in placement.kernels else 'FAILED'} its check"
 
 
@@ -44,7 +44,7 @@ def time_passes(
     request: Callable[[int], dict[str, Any]],
     crowds: Sequence[int] = (1, 64),
 ) -> Iterator[str]:
-    """Yield a table of each pass's median time, with the kernels and with their references.
+    """Yield a table of each pass's median time, with the kernels and as `--no-kernels` runs it.
 
     `request` makes a different request from each number, so that no prompt is cached. They are sent in crowds
     of each size. A pass is timed at the largest batch that it reached, until the device has finished it.

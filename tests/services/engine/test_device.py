@@ -6,6 +6,7 @@ import torch
 
 from omnibus import OmnibusError
 from omnibus.errors import SetupError
+from omnibus_deploy.stack.config import ModelEntry
 from omnibus_services.engine.kernels.selection import KERNELS, select_kernels
 from omnibus_services.engine.loading import device as loading
 from omnibus_services.engine.loading.device import check_finite, choose_placement, guard_device
@@ -13,6 +14,7 @@ from omnibus_services.runtime.jobs import Call, run_inline
 from omnibus_services.spec import ModelSpec
 from tests.support.nvidia_smi import install_nvidia_smi
 from tests.support.pretend_cuda import pretend_cuda
+from tests.support.triton_kernels import with_all_kernels
 
 
 @pytest.mark.parametrize(
@@ -103,3 +105,15 @@ def test_a_gpus_worker_leaves_out_the_kernels_that_fail_their_check(caplog):
     with pretend_cuda(), patch.object(loading, "select_kernels", select_kernels):
         assert not choose_placement(ModelSpec("model", "source", "cuda"), torch.float16).kernels
     assert sum("failed its check" in message for message in caplog.messages) == len(KERNELS)
+
+
+def test_without_kernels_a_gpu_runs_as_it_does_when_attention_fails_its_check():
+    with pretend_cuda(), patch.object(loading, "select_kernels", with_all_kernels):
+        usual, plain = (
+            choose_placement(
+                ModelEntry(source="smollm2", device="cuda", kernels=kernels).resolve("m")[1], torch.half
+            )
+            for kernels in (True, False)
+        )
+    assert usual.kernels and usual.graphs
+    assert (plain.kernels, plain.graphs) == (frozenset(), False)

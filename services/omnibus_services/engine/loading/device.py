@@ -60,7 +60,7 @@ def choose_placement(spec: ModelSpec, gpu_dtype: torch.dtype) -> Placement:
     log.info("Loading %s on %s%s in %s.", spec.name, device, card, str(dtype).removeprefix("torch."))
     can_pack = device.type == "cpu" and "fbgemm" in torch.backends.quantized.supported_engines
     packed = can_pack and spec.dtype in (None, "auto")
-    graphs = on_cuda and not spec.enforce_eager
+    graphs = on_cuda and spec.kernels and not spec.enforce_eager
     placement = Placement(device, dtype, graphs, packed, gpu_share=spec.gpu_share)
     if on_cuda and spec.kernels:
         placement = select_kernels(placement)
