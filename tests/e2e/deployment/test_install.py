@@ -11,7 +11,11 @@ from tests.support.sound import read_wav
 IMPORT_EVERYTHING = """
 import importlib, pkgutil, omnibus_services
 for module in pkgutil.walk_packages(omnibus_services.__path__, "omnibus_services."):
-    importlib.import_module(module.name)
+    try:
+        importlib.import_module(module.name)
+    except ModuleNotFoundError as error:  # Triton comes with torch's CUDA build, and only a GPU loads these.
+        if not (error.name == "triton" and module.name.endswith("_triton")):
+            raise
 """
 
 

@@ -7,7 +7,6 @@ import pytest
 
 from omnibus.errors import SetupError
 from omnibus_services.tts.qwen3_tts.codec import Qwen3CodecDecoder
-from omnibus_services.tts.qwen3_tts.files import Options
 from omnibus_services.tts.qwen3_tts.talker import Talker
 from tests.support.checkpoints import qwen3_tts
 from tests.support.checkpoints.layouts import billions, empty_weights, save_profiles
@@ -163,7 +162,7 @@ def test_the_published_configuration_builds_and_is_the_size_that_is_benchmarked(
     assert shapes == qwen3_tts.talker_shapes(benchmarked)
     assert codec_shapes == qwen3_tts.codec_shapes(benchmarked_codec)
     assert billions(shapes) == {"CustomVoice": 1.92, "Base": 1.93}[task]
-    Talker(config["talker_config"], weights := empty_weights(monkeypatch, shapes), Options())
+    Talker(config["talker_config"], weights := empty_weights(monkeypatch, shapes), num_slots=2)
     weights.check_all_taken(under="talker.")
     codec = Qwen3CodecDecoder(codec_config, weights := empty_weights(monkeypatch, codec_shapes), slots=2)
     weights.check_all_taken("input_proj.weight", under="decoder.")
