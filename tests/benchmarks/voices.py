@@ -72,7 +72,7 @@ async def stored_voices(site, gateway):
 
         def add(number):
             return client.voices(
-                "add", name=f"Voice {number}", consent="yes", speaker_embedding=[0, 0, 0, 0], created_at=1
+                "add", name=f"Voice {number}", consent="yes", speaker_embedding=[1, 1, 1, 1], created_at=1
             )
 
         async def listing():
