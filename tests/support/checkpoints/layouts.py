@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from omnibus_services.engine.loading.device import Placement
-from omnibus_services.engine.loading.weights import Weights
+from omnibus_services.engine.loading.weights import Weights, flatten
 
 _NEAR_ONE = ("norm.weight", "cluster_usage", "scale_embed.weight", "initialized", "weight_g")
 _NEAR_ONE += ("norm1.weight", "norm2.weight", "ln_1.weight", "ln_2.weight", "ln_f.weight", "original0")
@@ -175,7 +175,7 @@ def hollow_out_checkpoints(monkeypatch):
 
     def readers(path):
         saved = torch.load(io.BytesIO(path.read_bytes()))
-        read[path] = saved.get("state_dict", saved)
+        read[path] = flatten(saved.get("state_dict", saved))
         return {name: tensor.clone for name, tensor in read[path].items()}
 
     def zeros_under(weights, prefix):

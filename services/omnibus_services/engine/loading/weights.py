@@ -123,9 +123,20 @@ class Weights:
 def _readers(path: Path) -> dict[str, Callable[[], Tensor]]:
     if path.suffix != ".safetensors":
         saved = torch.load(path, map_location="cpu", weights_only=True)  # This runs none of a pickle's code.
-        return {name: tensor.clone for name, tensor in saved.get("state_dict", saved).items()}
+        return {name: tensor.clone for name, tensor in flatten(saved.get("state_dict", saved)).items()}
     with safe_open(path, "pt") as file:
         return {name: partial(_read, path, name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+
+
+def flatten(saved: Mapping[Any, Any], prefix: str = "") -> dict[str, Tensor]:
+    """Return the tensors of nested dictionaries under dotted names, without a trainer's other values."""
+    tensors: dict[str, Tensor] = {}
+    for key, value in saved.items():
+        if isinstance(value, Mapping):
+            tensors |= flatten(value, f"{prefix}{key}.")
+        elif isinstance(value, Tensor):
+            tensors[f"{prefix}{key}"] = value
+    return tensors
 
 
 def _read(path: Path, name: str) -> Tensor:
