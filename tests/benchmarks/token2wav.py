@@ -19,6 +19,7 @@ from omnibus_services.engine.codec.token2wav import Token2Wav
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.runtime.jobs import Listener, run_inline_for_result
 from omnibus_services.tts.cosyvoice3 import codec as cosyvoice3
+from omnibus_services.tts.flow_reference import FlowReference
 from tests.support.checkpoints.cosyvoice3 import flow_shapes, vocoder_shapes
 from tests.support.checkpoints.layouts import drawn
 
@@ -41,7 +42,7 @@ def load_codec(device):
 
 def random_reference(seconds):
     frames, generator = round(seconds * FRAME_RATE), torch.Generator().manual_seed(0)
-    return cosyvoice3.CosyVoiceReference(
+    return FlowReference(
         frames,
         torch.randint(300, (frames,), generator=generator),
         torch.randn(2 * frames, 80, generator=generator),

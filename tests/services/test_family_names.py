@@ -15,15 +15,14 @@ SERVICES = "services/omnibus_services"
 # Families build on each other's architectures, so these words are barred only from code that they share.
 ARCHITECTURES = {"llama", "mistral", "qwen"}
 BRANDS = {re.match("[a-z]+", family.name)[0] for family in FAMILIES if "tts" in family.stages}
+FEATURES = "WhisperFeatureExtractor"  # This is transformers' mel spectrogram, which many encoders take.
 ALLOWED = {
     # These are a model name in OpenAI's API, the library that wraps espeak-ng, a table of tensor names,
-    # the name of a tool-call format in a message, and transformers' mel spectrogram.
+    # and the name of a tool-call format in a message.
     "shared/omnibus/protocol/kinds.py": r"whisper-1",
     f"{SERVICES}/text/phonemizer.py": r"^piper$|Piper(Config|Voice)",
     f"{SERVICES}/engine/transformer.py": r"META_LLAMA_KEYS",
     f"{SERVICES}/thinker/template.py": r"in Qwen's form",
-    f"{SERVICES}/tts/cosyvoice3/codec.py": r"WhisperFeatureExtractor",
-    f"{SERVICES}/omni/hyperclovax/audio_encoder.py": r"WhisperFeatureExtractor",
 }
 
 
@@ -57,7 +56,7 @@ def find_family_names(path, source):
         patterns += [*ARCHITECTURES, *(f"(?<![a-z]){brand}" for brand in BRANDS)]
         patterns += [f"(?-i:{brand.title()})" for brand in BRANDS]
     barred, allowed = re.compile("|".join(patterns), re.IGNORECASE), re.compile(ALLOWED.get(path, "^$"))
-    return {word for word in list_words(source) if barred.search(allowed.sub("", word))}
+    return {word for word in list_words(source) if barred.search(allowed.sub("", word).replace(FEATURES, ""))}
 
 
 def test_only_the_registry_names_a_family_outside_its_folder():

@@ -3,7 +3,7 @@
 import math
 
 from omnibus_services.runtime.jobs import Listener, run_inline_for_result
-from omnibus_services.tts.cosyvoice3.codec import CosyVoiceReference
+from omnibus_services.tts.flow_reference import FlowReference
 from tests.support.engines import core_of, forget_prefixes
 from tests.support.processes import wait_until
 
@@ -54,7 +54,7 @@ def allow_long_codec_passes(monkeypatch, adapter):
 
 def generate_mels(codec, frames):
     """Run a token-to-wav codec's flow without its vocoder, and without a reference."""
-    decoding = codec.begin(CosyVoiceReference())
+    decoding = codec.begin(FlowReference())
     run_inline_for_result(decoding.extend_mels(frames, len(frames)))
     return decoding.mels
 

@@ -16,6 +16,7 @@ from omnibus_services.voices.voice import ReferenceEncoder, TTSCapabilities, Voi
 
 class CloningAdapter(FrameAdapter):
     needs_transcript = True
+    only_clones = False  # If true, it has no voice without reference audio.
 
     def __init__(
         self,
@@ -27,8 +28,9 @@ class CloningAdapter(FrameAdapter):
         super().__init__(engine)
         self.cloner = cloner
         self._profiles: dict[str, Voice] = {}
+        speakers = () if self.only_clones else ("default",)
         self.capabilities = TTSCapabilities(
-            ("default",), tuple(languages), engine.frame_rate, reference_audio=True, instructions=instructions
+            speakers, tuple(languages), engine.frame_rate, reference_audio=True, instructions=instructions
         )
 
     def add_profiles(self, options: ProfileOptions, model_type: str, codebook_sizes: list[int]) -> None:
@@ -46,6 +48,8 @@ class CloningAdapter(FrameAdapter):
         self.capabilities = replace(self.capabilities, precomputed_speakers=tuple(self._profiles))
 
     def check(self, request: SpeechRequest, voice: Voice) -> None:
+        if self.only_clones and voice.sample is None and voice.name not in self._profiles:
+            raise invalid_field("ref_audio", "This model only clones. Send a sample, or name a stored voice.")
         super().check(request, voice)
         if self.is_unconditioned(voice) and (request.task_type == "Base" or request.ref_text):
             raise invalid_field(
@@ -66,4 +70,5 @@ class CloningAdapter(FrameAdapter):
         return voice.features, "" if request.x_vector_only_mode else (voice.ref_text or "").strip()
 
     def is_unconditioned(self, voice: Voice) -> bool:
-        return voice.sample is None and voice.features is None and voice.name not in self._profiles
+        has_reference = voice.sample is not None or voice.features is not None or voice.name in self._profiles
+        return not (self.only_clones or has_reference)

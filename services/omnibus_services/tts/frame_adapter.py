@@ -32,6 +32,7 @@ class FrameAdapter(TTSAdapter):
     # Each regex matches one kind of tag that holds until the next tag of that kind.
     lasting_tags: tuple[str, ...] = ()
     frame_format: FrameFormat  # A family that has unconditioned voices sets this.
+    segment_bytes = SEGMENT_BYTES  # A segment is the sentences that fit in this. With 0, it is one sentence.
     served_name = ""  # This marks the frames that a caller carries between requests.
 
     def __init__(self, engine: SpeechEngine) -> None:
@@ -79,7 +80,7 @@ class FrameAdapter(TTSAdapter):
         yield from opening.restore(listener)
         tokens = frames = 0
         truncated, text = False, ""
-        while segment := (yield from script.next_segment(SEGMENT_BYTES)):
+        while segment := (yield from script.next_segment(self.segment_bytes)):
             if frames == max_frames:
                 truncated = True
                 break

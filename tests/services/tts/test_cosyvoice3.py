@@ -44,8 +44,8 @@ async def test_each_text_token_gives_2_to_20_speech_tokens(monkeypatch):
     )
     endless = await synthesize(stage, request)
     network = adapter_of(stage).network
-    head, eager_to_end = network._head, 99.0 * (torch.arange(500) >= network.first_control_token)
-    monkeypatch.setattr(network, "_head", lambda hidden: head(hidden) + eager_to_end)
+    head, eager_to_end = network.head, 99.0 * (torch.arange(500) >= network.first_control_token)
+    monkeypatch.setattr(network, "head", lambda hidden: head(hidden) + eager_to_end)
     brief = await synthesize(stage, request)
     assert [(each.frames, each.end.finish_reason) for each in (endless, brief)] == [
         (60, "length"),
@@ -125,7 +125,7 @@ async def test_streams_at_different_solver_steps_share_a_call_and_survive_a_full
     frames = np.arange(12, dtype=np.float32)[:, None]
     jobs = [codec.begin(random_reference(0.4)).extend_mels(frames, settled) for settled in (12, 9)]
     ahead, behind = (next(job).argument for job in jobs)
-    run = codec.flow_steps.call(None, 20).operation.run
+    run = codec.flow_steps.call(None, 40).operation.run
     [ahead] = run([ahead])
     for together, alone in zip(run([ahead, behind]), run([ahead]) + run([behind]), strict=True):
         assert (together.mels - alone.mels).abs().max() < 1e-4

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -20,6 +20,7 @@ class CodecState:
     """A stream starts from silence with this. Each codec's subclass adds what continues earlier audio."""
 
     frames: int = 0  # This many frames precede the stream.
+    seed: int | None = field(default=None, kw_only=True)  # The engine sets this to the utterance's.
 
 
 class DecoderStream(ABC):
@@ -43,7 +44,7 @@ class DecoderStream(ABC):
 
     @abstractmethod
     def take(self) -> Generator[Call, Any, Samples | None]:
-        """Return the audio that is ready, and after `end` all that is left. Raises if decoding failed."""
+        """Return the audio that is ready, and leave `ready` set if more is. Raises if decoding failed."""
 
     @property
     def is_newcomer(self) -> bool:
@@ -63,8 +64,10 @@ class DecoderStream(ABC):
 
 class Decoder(Protocol):
     sample_rate: int
-    frame_samples: int
     min_first_chunk: int  # Fewer audible frames than this would leave a gap before the second chunk.
+
+    @property
+    def frame_samples(self) -> float: ...
 
     def open(self, slot: int, codec_state: CodecState, listener: Listener, first_chunk: int) -> DecoderStream:
         """Start a stream, whose first chunk has at least `first_chunk` frames."""

@@ -4,16 +4,13 @@ Such a model takes far longer than a decode step. So it runs in batched calls of
 scheduler serves other streams.
 """
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from typing import Any, Protocol, cast
 
 from omnibus.encoders import Samples
 from omnibus_services.engine.codec.decoder import CodecFrame, CodecState, DecoderStream, join_chunks
-from omnibus_services.engine.loading.device import Placement
-from omnibus_services.runtime.jobs import Batched, Call, Listener
+from omnibus_services.runtime.jobs import Call, Listener
 
-# A call has at most this many frames over all rows, unless one row has more.
-_CPU_FRAMES, _GPU_FRAMES = 512, 4096
 _LONGEST_CHUNK_SECONDS = 5
 
 
@@ -34,20 +31,6 @@ class BlockCodec(Protocol):
     lag: int  # The audio of this many frames at the end of a block needs the next block.
 
     def begin(self, reference: CodecState) -> BlockDecoding: ...
-
-
-class BatchedByLength:
-    """Batches calls whose lengths are within a factor of two, so that little of a batch is padding."""
-
-    def __init__(self, run: Callable[[list[Any]], Sequence[Any]], placement: Placement) -> None:
-        """`run` must keep no state, so that a batch that runs out of memory can be retried call by call."""
-        max_frames = _CPU_FRAMES if placement.device.type == "cpu" else _GPU_FRAMES
-        self._operations = [
-            Batched(run, max_frames >> bits, stateless=True) for bits in range(max_frames.bit_length())
-        ]
-
-    def call(self, argument: Any, frames: int) -> Call:
-        return Call(self._operations[min(frames.bit_length(), len(self._operations) - 1)], argument)
 
 
 class Token2Wav:

@@ -1,7 +1,7 @@
 """Runs a speech model on the engine, and hands its frames to the codec."""
 
 from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -85,10 +85,12 @@ class SpeechEngine:
         )
         with self._engine.claim_slot() as slot, self._engine.open_sequence(slot, inputs) as sequence:
             yield from self._engine.prefill(sequence)
-            stream = self._decoder.open(slot, utterance.codec_state, listener, first_chunk)
+            codec_state = replace(utterance.codec_state, seed=utterance.seed)
+            stream = self._decoder.open(slot, codec_state, listener, first_chunk)
             speech = _Speech(utterance, sequence, stream, listener)
-            while not speech.finished:
-                yield Call(self._decode, speech)
+            while stream.ready or not speech.finished:
+                if not speech.finished:
+                    yield Call(self._decode, speech)
                 if sequence.overflowed:
                     raise self._engine.overflow_error()
                 if (audio := (yield from stream.take())) is None:

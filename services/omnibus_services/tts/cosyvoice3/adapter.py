@@ -3,30 +3,25 @@
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from transformers import Qwen2Config, Qwen2Tokenizer
 
-from omnibus.errors import invalid_field
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.codec.decoder import CodecFrame
 from omnibus_services.engine.codec.token2wav import Token2Wav
+from omnibus_services.engine.layers.s3_tokenizer import OnnxS3Tokenizer
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.tokenizer import PromptTokenizer
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.speech_engine import Utterance
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.cloning_adapter import CloningAdapter
-from omnibus_services.tts.cosyvoice3.codec import (
-    CosyVoiceCodecDecoder,
-    CosyVoiceReference,
-    CosyVoiceReferenceEncoder,
-)
-from omnibus_services.tts.cosyvoice3.files import BACKBONE, Options, fetch
+from omnibus_services.tts.cosyvoice3.codec import CosyVoiceCodecDecoder
+from omnibus_services.tts.cosyvoice3.files import BACKBONE, SPEECH_TOKENIZER, Options, fetch
 from omnibus_services.tts.cosyvoice3.network import CosyVoiceNetwork
 from omnibus_services.tts.cosyvoice3.tags import TAGS
+from omnibus_services.tts.flow_reference import FlowReference, FlowReferenceEncoder
 from omnibus_services.tts.frame_engine import build_engine
-from omnibus_services.tts.frame_inputs import to_columns, true_from_step
 from omnibus_services.tts.frame_loader import load_frame_adapter
 from omnibus_services.tts.sampling_params import SpeechSamplingParams, apply_extra_params
 from omnibus_services.voices.voice import Voice
@@ -41,6 +36,7 @@ _MIN_TOKEN_RATIO, _MAX_TOKEN_RATIO = 2, 20  # These bound the speech tokens per 
 
 class CosyVoice3(CloningAdapter):
     default_params: SpeechSamplingParams = SpeechSamplingParams(temperature=1, top_k=25, top_p=0.8)
+    only_clones = True
     tags = "|".join(re.escape(tag) for tag in TAGS if re.fullmatch(_USER_TAGS, tag))
 
     def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
@@ -49,22 +45,14 @@ class CosyVoice3(CloningAdapter):
         self.network = CosyVoiceNetwork(Qwen2Config.from_pretrained(folder / BACKBONE), weights)
         weights.check_all_taken()
         engine = build_engine(self.network, Token2Wav(self.codec), placement, options)
-        super().__init__(engine, CosyVoiceReferenceEncoder(name, folder), _LANGUAGES)
-        self.capabilities = replace(self.capabilities, supported_speakers=())
+        cloner = FlowReferenceEncoder(name, folder, OnnxS3Tokenizer(folder / SPEECH_TOKENIZER))
+        super().__init__(engine, cloner, _LANGUAGES)
         tokenizer = Qwen2Tokenizer.from_pretrained(folder / BACKBONE).backend_tokenizer
         tokenizer.add_special_tokens(TAGS)
         self._tokenizer = PromptTokenizer(tokenizer.to_str(), _USER_TAGS)
 
-    def check(self, request: SpeechRequest, voice: Voice) -> None:
-        if voice.sample is None:
-            raise invalid_field("ref_audio", "This model only clones. Send a sample, or name a stored voice.")
-        super().check(request, voice)
-
-    def is_unconditioned(self, voice: Voice) -> bool:
-        return False
-
     def utterance(self, request: SpeechRequest, voice: Voice, text: str) -> Utterance:
-        reference = voice.features or CosyVoiceReference()  # Only the warm-up has no features.
+        reference = voice.features or FlowReference()  # Only the warm-up has no features.
         task, separator, transcript = (voice.ref_text or "").strip().rpartition(_END_OF_PROMPT)
         template = "{task}" + _END_OF_PROMPT + "{transcript}"
         text_tokens = self._tokenizer.encode(text)
@@ -72,28 +60,18 @@ class CosyVoice3(CloningAdapter):
             template, task=task if separator else "You are a helpful assistant.", transcript=transcript
         )
         sos_token, task_token = self.network.first_control_token, self.network.first_control_token + 2
-        prompt = [
-            (sos_token, False),
-            *((token, True) for token in prefix_tokens + text_tokens),
-            (task_token, False),
-        ]
+        first_text = self.network.first_text_token
+        prompt = [sos_token, *(first_text + token for token in prefix_tokens + text_tokens), task_token]
         if transcript.strip():  # With an instruction alone, the reference gives only its timbre.
-            prompt += [(token, False) for token in reference.tokens.tolist()]
-        params = apply_extra_params(self.default_params, request)
-        steps: dict[str, list[Any]] = {
-            "first_token": [prompt.pop()[0]],
-            "params": [params.ras_rows()],
-            "may_end": true_from_step(_MIN_TOKEN_RATIO * len(text_tokens)),
-        }
-        return Utterance(
-            to_columns(prompt, "tokens", "is_text"),
+            prompt += reference.tokens.tolist()
+        utterance = self.network.utterance(
             prompt,
-            steps,
-            _MAX_TOKEN_RATIO * len(text_tokens),
-            history=-1,
+            apply_extra_params(self.default_params, request).ras_rows(),
+            limit=_MAX_TOKEN_RATIO * len(text_tokens),
+            min_tokens=_MIN_TOKEN_RATIO * len(text_tokens),
             codec_state=reference,
-            frames_of=_drop_long_silence,
         )
+        return replace(utterance, frames_of=_drop_long_silence)
 
 
 def _drop_long_silence(rows: list[CodecFrame]) -> list[CodecFrame]:

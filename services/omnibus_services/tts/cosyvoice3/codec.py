@@ -1,42 +1,28 @@
-"""Implements CosyVoice3's token-to-wav decoder (a flow and a vocoder), and its reference encoder."""
+"""Implements CosyVoice3's token-to-wav decoder (a flow and a vocoder)."""
 
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from omnibus.encoders import Samples
 from omnibus_services.engine.codec.decoder import CodecFrame, CodecState
-from omnibus_services.engine.codec.token2wav import BatchedByLength
-from omnibus_services.engine.layers import campplus
-from omnibus_services.engine.layers.features import log_mel_spectrogram, resample
+from omnibus_services.engine.codec.padded_batch import BatchedByLength
 from omnibus_services.engine.loading.device import Placement
-from omnibus_services.engine.loading.onnx_session import OnnxEncoder
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.pass_timer import timed
 from omnibus_services.runtime.jobs import Call
 from omnibus_services.tts.cosyvoice3 import flow, vocoder
-from omnibus_services.tts.cosyvoice3.files import SPEECH_TOKENIZER
-from omnibus_services.voices.voice import ReferenceEncoder
+from omnibus_services.tts.flow_reference import FlowReference
 
 # The flow recomputes all that it attends to for each chunk. To bound that work, it starts afresh after this
 # many blocks, with the last one or two seconds of speech added to its reference.
 SPAN_BLOCKS = 5
-
-
-@dataclass(frozen=True)
-class CosyVoiceReference(CodecState):
-    """It has two mel frames for each speech token. The default is no reference, which the warm-up uses."""
-
-    tokens: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
-    mels: Tensor = field(default_factory=lambda: torch.zeros(0, flow.NUM_MELS))
-    speaker: Tensor = field(default_factory=lambda: torch.zeros(campplus.WIDTH))
 
 
 @dataclass(frozen=True)
@@ -74,7 +60,7 @@ class CosyVoiceCodecDecoder:
         self.vocoder_passes = BatchedByLength(lambda chunks: self.decode(chunks), placement)
 
     def begin(self, reference: CodecState) -> "CosyVoiceDecoding":
-        assert isinstance(reference, CosyVoiceReference)
+        assert isinstance(reference, FlowReference)
         return CosyVoiceDecoding(self, reference)
 
     @timed("Flow step")
@@ -117,7 +103,7 @@ class CosyVoiceCodecDecoder:
 class CosyVoiceDecoding:
     """Decodes one stream. Spans lie at fixed positions, so the samples do not depend on the chunk sizes."""
 
-    def __init__(self, codec: CosyVoiceCodecDecoder, reference: CosyVoiceReference) -> None:
+    def __init__(self, codec: CosyVoiceCodecDecoder, reference: FlowReference) -> None:
         self._codec, self._reference = codec, reference
         # A longer pass rounds the earlier mels differently, which would shift the phase, so they are kept.
         self.mels = torch.zeros(0, flow.NUM_MELS)
@@ -132,7 +118,7 @@ class CosyVoiceDecoding:
         chunk = VocoderChunk(
             self.mels[first:], first, slice(2 * start - first, 2 * stop - first), self._cycles
         )
-        result: tuple[Samples, float] = yield self._codec.vocoder_passes.call(chunk, len(chunk.mels) // 2)
+        result: tuple[Samples, float] = yield self._codec.vocoder_passes.call(chunk, len(chunk.mels))
         samples, self._cycles = result
         return samples
 
@@ -154,42 +140,8 @@ class CosyVoiceDecoding:
             self._codec.flow.noise(positions),
         )
         while row.step < flow.STEPS:
-            row = yield self._codec.flow_steps.call(row, len(positions) // 2)
+            row = yield self._codec.flow_steps.call(row, len(positions))
         self.mels = torch.cat([self.mels, row.mels[2 * (done - stop) :]])
-
-
-class CosyVoiceReferenceEncoder(ReferenceEncoder):
-    """Both of its networks are ONNX files, which run on the CPU."""
-
-    sample_rate = vocoder.RATE
-
-    def __init__(self, model: str, folder: Path) -> None:
-        self.model = model
-        self._speaker_encoder = campplus.CamPlusPlus(folder)
-        self._tokenizer = OnnxEncoder(folder / SPEECH_TOKENIZER)
-        self._feature_extractor = transformers.WhisperFeatureExtractor(feature_size=128)
-
-    def preprocess(self, samples: Samples) -> CosyVoiceReference:
-        speech = resample(samples, self.sample_rate, campplus.RATE)
-        features = self._feature_extractor(
-            speech, sampling_rate=campplus.RATE, padding="longest", return_tensors="np"
-        ).input_features
-        tokens = torch.from_numpy(self._tokenizer(features, np.array([features.shape[2]], np.int32))).long()
-        mels = log_mel_spectrogram(
-            samples,
-            self.sample_rate,
-            flow.NUM_MELS,
-            n_fft=4 * vocoder.SAMPLES_PER_MEL,
-            hop=vocoder.SAMPLES_PER_MEL,
-        )
-        length = min(len(tokens), len(mels) // 2)
-        return CosyVoiceReference(
-            length, tokens[:length], mels[: 2 * length], torch.from_numpy(self._speaker_encoder(speech))
-        )
-
-    def encode(self, reference: CosyVoiceReference, mode: str) -> Generator[Call, Any, CosyVoiceReference]:
-        yield from ()
-        return reference
 
 
 def _pad_to_length(rows: Sequence[Tensor], length: int, value: int = 0) -> Tensor:
