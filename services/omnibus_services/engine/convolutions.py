@@ -10,12 +10,12 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, layer_norm
 
 from omnibus_services.engine.codec.conv_state import ConvState, prepend_state
 from omnibus_services.engine.kernels.causal_convolution import CAUSAL_CONVOLUTION, unfold_windows
 from omnibus_services.engine.layers.linear import Linear, linear
 from omnibus_services.engine.layers.snake import snake_activation
+from omnibus_services.engine.layers.vocos import convnext_mlp
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.weights import Weights
 
@@ -88,14 +88,8 @@ def depthwise(conv_state: ConvState, weight: Tensor, bias: Tensor, dilation: int
 
 
 def convnext(conv_state: ConvState, weights: Weights, name: str) -> Layer:
-    gain, offset = map(weights.placement.put, weights.pair(f"{name}.norm"))
-    up_proj = weights.linear(f"{name}.pwconv1")
-    down_proj = weights.linear(f"{name}.pwconv2", scale=weights.take(f"{name}.gamma"))
     return residual(
-        depthwise(conv_state, *weights.pair(f"{name}.dwconv.conv")),
-        stateless(
-            lambda signal: down_proj(gelu(up_proj(layer_norm(signal, gain.shape, gain, offset, 1e-6))))
-        ),
+        depthwise(conv_state, *weights.pair(f"{name}.dwconv.conv")), stateless(convnext_mlp(weights, name))
     )
 
 

@@ -48,6 +48,12 @@ class ResidualQuantizer:
             self._stages.append((in_proj, normalize(codes), linear(codes, *out_proj)))
         self.codebooks = CodebookEmbedding.concatenate([rows for *_, rows in self._stages], weights.placement)
 
+    @classmethod
+    def factorised(cls, weights: Weights, name: str) -> Self:
+        """Load Amphion's factorised quantizer of one codebook, whose projections have other names."""
+        weights.rename({r"\.(in|out)_project\.": r".\1_proj."})
+        return cls(weights, [f"{name}.quantizers.0"])
+
     def __call__(self, latents: Tensor) -> Tensor:
         codes = []
         for in_proj, directions, rows in self._stages:
