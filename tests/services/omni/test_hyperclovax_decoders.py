@@ -14,6 +14,7 @@ from omnibus import Audio, OmnibusError, Progress
 from omnibus.errors import SetupError
 from omnibus.playback import first_audible
 from omnibus.protocol.frames import Input
+from omnibus_services.engine.layers import bigvgan
 from omnibus_services.media.leading_silence import LEAD_IN_SECONDS
 from omnibus_services.omni.hyperclovax import audio_decoder
 from omnibus_services.omni.hyperclovax.aspect_ratios import SIZES
@@ -100,7 +101,7 @@ async def test_requests_share_chunks_and_give_the_same_as_alone(load, monkeypatc
     voices = [{"voice": "MHWJ"}, {}, {"voice": "mphw"}, VOICES["cloned"]] * 2
     requests = [voice | {"codes": UNITS[n : 20 + n]} for n, voice in enumerate(voices)]
     alone = [await synthesize(stage, request) for request in requests]
-    batches = watch_batches(monkeypatch, audio_decoder, "decode_chunk", 1)
+    batches = watch_batches(monkeypatch, bigvgan, "decode_chunk", 1)
     together = await asyncio.gather(*(synthesize(stage, request) for request in requests))
     for by_itself, batched in zip(alone, together, strict=True):
         assert difference(by_itself.samples, batched.samples) < 1e-4

@@ -45,6 +45,15 @@ def input_spans(layers: Sequence[ChunkLayer], start: int, stop: int) -> list[tup
     return needs[:-1]
 
 
+def input_context(layers: Sequence[ChunkLayer]) -> tuple[int, int]:
+    """Return how many inputs before and after an input its outputs depend on."""
+    left = right = 0
+    for layer in reversed(layers):
+        left = -(-left // layer.stride) + layer.left_context
+        right = -(-right // layer.stride) + layer.right_context
+    return left, right
+
+
 @torch.inference_mode()
 def decode_chunk(layers: Sequence[ChunkLayer], latents: Tensor, start: int, stop: int) -> Tensor:
     """Return the outputs from `start` to `stop`.

@@ -7,10 +7,9 @@ from torch import Tensor
 
 from omnibus.encoders import Samples
 from omnibus_services.audio_decoder.stage import SHORT_CHUNK, VocoderAdapter
-from omnibus_services.engine.codec.chunked_decode import decode_chunk, input_spans
+from omnibus_services.engine.layers.bigvgan import BigVGAN
 from omnibus_services.engine.loading.device import choose_placement
 from omnibus_services.omni.hyperclovax.archives import TorchServeArchive, read_archive
-from omnibus_services.omni.hyperclovax.bigvgan import BigVGAN
 from omnibus_services.omni.hyperclovax.files import CLONING, FIXED_VOICES, fetch
 from omnibus_services.omni.hyperclovax.prompt import LANGUAGES
 from omnibus_services.omni.hyperclovax.speaker_encoder import EcapaSpeakerEncoder
@@ -25,9 +24,22 @@ _MAX_BATCH = 16
 _UnitChunk = tuple[list[int], Tensor, int, int]
 
 
+class UnitVocoder(BigVGAN):
+    def __init__(self, archive: TorchServeArchive) -> None:
+        config, weights = archive.config, archive.weights
+        weights.rename({r"^((?:conv_p|ups|resblocks).*)\.(?:de)?conv\.": r"\1."})
+        super().__init__(config, weights, upsample_padding="replicate")
+        self.unit_embeddings = weights.put("unit_emb.weight") * config["unit_emb_dim"] ** -0.5
+
+    def inputs(self, units: Tensor, speakers: Tensor) -> Tensor:
+        """Build the first layer's input from units [rows, time] and speaker embeddings [rows, width]."""
+        speakers = speakers[:, None].expand(-1, units.shape[1], -1)
+        return torch.cat([self.unit_embeddings[units], speakers], -1).transpose(1, 2)
+
+
 class HyperClovaxAudioDecoder(VocoderAdapter):
     def __init__(self, model: str, fixed: TorchServeArchive, cloning: TorchServeArchive) -> None:
-        self.fixed, self.cloning = BigVGAN(fixed), BigVGAN(cloning)
+        self.fixed, self.cloning = UnitVocoder(fixed), UnitVocoder(cloning)
         self.cloner = EcapaSpeakerEncoder(model, cloning)
         self._speakers = dict(zip(fixed.speakers, fixed.weights.put("spk_emb.weight"), strict=False))
         for archive in (fixed, cloning):
@@ -46,27 +58,24 @@ class HyperClovaxAudioDecoder(VocoderAdapter):
         }
 
     def lookahead(self, voice: Voice) -> int:
-        vocoder = self._vocoder_for(voice)
-        return input_spans(vocoder.layers, 0, vocoder.hop_length)[0][1] - 1
+        return self._vocoder_for(voice).right_context
 
     def chunk_call(self, voice: Voice, units: list[int], start: int, stop: int) -> Call:
         vocoder = self._vocoder_for(voice)
-        hop = vocoder.hop_length
-        first, last = input_spans(vocoder.layers, start * hop, stop * hop)[0]
+        first, last = max(start - vocoder.left_context, 0), stop + vocoder.right_context
         speaker = self._speakers[voice.name] if voice.name else voice.features
         with_context, span = units[first:last], (start - first, stop - first)
         return Call(self._decode[vocoder], (with_context, speaker, *span), key=(len(with_context), span))
 
-    def _vocoder_for(self, voice: Voice) -> BigVGAN:
+    def _vocoder_for(self, voice: Voice) -> UnitVocoder:
         return self.fixed if voice.name else self.cloning
 
 
 @torch.inference_mode()
-def _decode(vocoder: BigVGAN, chunks: list[_UnitChunk]) -> list[Samples]:
+def _decode(vocoder: UnitVocoder, chunks: list[_UnitChunk]) -> list[Samples]:
     units, speakers, (start, *_), (stop, *_) = zip(*chunks, strict=True)
     inputs = vocoder.inputs(torch.tensor(units, device=speakers[0].device), torch.stack(speakers))
-    waveforms = decode_chunk(vocoder.layers, inputs, start * vocoder.hop_length, stop * vocoder.hop_length)
-    return list(waveforms[:, 0].float().cpu().numpy())
+    return list(vocoder(inputs, start, stop).float().cpu().numpy())
 
 
 def load(spec: ModelSpec) -> HyperClovaxAudioDecoder:

@@ -3,32 +3,42 @@ decoded.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import conv1d, conv_transpose1d, pad
 
 from omnibus.errors import SetupError
-from omnibus_services.engine.codec.chunked_decode import ChunkLayer
+from omnibus_services.engine.codec.chunked_decode import ChunkLayer, decode_chunk, input_context
 from omnibus_services.engine.convolutions import chain, residual
 from omnibus_services.engine.layers.snake import snake_activation
-from omnibus_services.omni.hyperclovax.archives import TorchServeArchive
+from omnibus_services.engine.loading.weights import Weights
 
 # An anti-aliased activation resamples to twice the rate and back, with 12-tap filters.
 _FILTER_CONTEXT = 5
 
 
 class BigVGAN:
-    def __init__(self, archive: TorchServeArchive) -> None:
-        config, weights = archive.config, archive.weights
+    def __init__(
+        self,
+        config: Mapping[str, Any],
+        weights: Weights,
+        centred_input: bool = False,
+        upsample_padding: str = "constant",
+    ) -> None:
+        """`config` and the tensors have NVIDIA's names, and `config` may also say `causal`.
+
+        A causal one may still centre its first convolution, and pad its upsamplers in any of torch's modes.
+        """
         if (config["resblock"], config["activation"]) != ("1", "snakebeta"):
             raise SetupError("The vocoder's resblock must be 1, and its activation snakebeta.")
-        self._config, self._weights = config, weights
+        self._weights, self._upsample_padding = weights, upsample_padding
+        self._causal, self._log_scale = config.get("causal", False), config["snake_logscale"]
         self.hop_length: int = math.prod(config["upsample_rates"])
-        self.unit_embeddings = weights.put("unit_emb.weight") * config["unit_emb_dim"] ** -0.5
-        self.layers = [self._convolution("conv_pre")]
+        self.layers = [self._convolution("conv_pre", centred=centred_input)]
         dilations = config["resblock_dilation_sizes"]
         for stage, rate in enumerate(config["upsample_rates"]):
             blocks = [
@@ -36,17 +46,22 @@ class BigVGAN:
                 for n, block_dilations in enumerate(dilations)
             ]
             self.layers += [self._upsampling(f"ups.{stage}.0", rate), _mean(blocks)]
-        clip = torch.tanh if config["use_tanh_at_final"] else partial(torch.clamp, min=-1, max=1)
+        clip = torch.tanh if config.get("use_tanh_at_final", True) else partial(torch.clamp, min=-1, max=1)
         self.layers.append(
             _chain(
                 self._activation("activation_post"), self._convolution("conv_post"), ChunkLayer(clip, 0, 0)
             )
         )
+        # A frame's samples depend on at most this many frames before it and after it.
+        self.left_context, self.right_context = input_context(self.layers)
 
-    def inputs(self, units: Tensor, speakers: Tensor) -> Tensor:
-        """Build the first layer's input from units [rows, time] and speaker embeddings [rows, width]."""
-        speakers = speakers[:, None].expand(-1, units.shape[1], -1)
-        return torch.cat([self.unit_embeddings[units], speakers], -1).transpose(1, 2)
+    def __call__(self, frames: Tensor, start: int = 0, stop: int | None = None) -> Tensor:
+        """Map [rows, channels, time] to [rows, samples]: those of the frames from `start` to `stop`.
+
+        The other frames are context, which costs less than frames that are decoded.
+        """
+        stop = frames.shape[-1] if stop is None else stop
+        return decode_chunk(self.layers, frames, start * self.hop_length, stop * self.hop_length)[:, 0]
 
     def _amp_block(self, name: str, dilations: list[int]) -> ChunkLayer:
         pairs = (
@@ -60,10 +75,10 @@ class BigVGAN:
         )
         return _chain(*map(_residual, pairs))
 
-    def _convolution(self, name: str, dilation: int = 1) -> ChunkLayer:
-        weight, bias = self._weight_and_bias(f"{name}.conv")
+    def _convolution(self, name: str, dilation: int = 1, centred: bool = False) -> ChunkLayer:
+        weight, bias = self._weight_and_bias(name)
         span = (weight.shape[-1] - 1) * dilation
-        if self._config["causal"]:
+        if self._causal and not centred:
             return ChunkLayer(
                 lambda signal: conv1d(pad(signal, (span, 0)), weight, bias, dilation=dilation), span, 0
             )
@@ -74,12 +89,12 @@ class BigVGAN:
         )
 
     def _upsampling(self, name: str, rate: int) -> ChunkLayer:
-        weight, bias = self._weight_and_bias(f"{name}.deconv")
+        weight, bias = self._weight_and_bias(name)
         taps, run = weight.shape[-1], partial(conv_transpose1d, weight=weight, bias=bias, stride=rate)
-        if self._config["causal"]:
+        if self._causal:
             left_context = math.ceil(taps / rate) - 1
             return ChunkLayer(
-                lambda signal: run(pad(signal, (left_context, 0), "replicate"))[..., rate:-rate],
+                lambda signal: run(pad(signal, (left_context, 0), self._upsample_padding))[..., rate:-rate],
                 left_context,
                 0,
                 rate,
@@ -91,7 +106,7 @@ class BigVGAN:
     def _activation(self, name: str) -> ChunkLayer:
         weights = self._weights
         alpha, beta = (weights.put(f"{name}.act.{part}")[:, None] for part in ("alpha", "beta"))
-        alpha, beta = (alpha.exp(), beta.exp()) if self._config["snake_logscale"] else (alpha, beta)
+        alpha, beta = (alpha.exp(), beta.exp()) if self._log_scale else (alpha, beta)
         snake, channels = snake_activation(weights.placement, alpha, beta), len(alpha)
         up, down = (
             weights.put(f"{name}.{part}.filter").expand(channels, -1, -1).contiguous()
