@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from omnibus.errors import SetupError
 from omnibus_services.engine.kernels.add_norm import ADD_NORM
 from omnibus_services.engine.kernels.paged_attention import PAGED_ATTENTION
 from omnibus_services.engine.kernels.rotate_and_store import ROTATE_AND_STORE, HeadNorms, Rotation
@@ -177,6 +178,8 @@ class _Layer:
 
 def _build_mlp(weights: Weights, start: str, config: TransformerConfig, scale: Tensor | None) -> Linear:
     gated = f"{start}mlp.gate_proj.weight" in weights
+    if gated and config.activation is not silu:
+        raise SetupError("An MLP with a gate is served only with the activation silu.")
     up_proj = weights.linear(*[f"{start}mlp.gate_proj"] * gated, f"{start}mlp.up_proj")
     down_proj = weights.linear(f"{start}mlp.down_proj", scale=scale)
     activation = SWIGLU.choose(weights.placement) if gated else config.activation

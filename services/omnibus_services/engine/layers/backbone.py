@@ -4,12 +4,17 @@ from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
+from torch.nn.functional import relu, silu
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from omnibus.errors import SetupError
 from omnibus_services.engine.layers.embedding import Embedding
+from omnibus_services.engine.layers.linear import Linear
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.transformer import Transformer, TransformerConfig, rotary_frequencies
+
+# The checkpoint says whether an MLP has a gate. One with a gate must use silu.
+_ACTIVATIONS: dict[str, Linear] = {"silu": silu, "relu2": lambda hidden: relu(hidden).square()}
 
 
 class Backbone(Transformer):
@@ -21,8 +26,8 @@ class Backbone(Transformer):
 
 
 def convert_config(config: Any) -> TransformerConfig:
-    if config.hidden_act != "silu":
-        raise SetupError(f"The activation {config.hidden_act!r} is not served, only silu.")
+    if config.hidden_act not in _ACTIVATIONS:
+        raise SetupError(f"The activation {config.hidden_act!r} is not served, only silu and relu2.")
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     kinds = getattr(config, "layer_types", None)
     sliding = [n for n in range(config.num_hidden_layers) if not kinds or kinds[n] == "sliding_attention"]
@@ -31,9 +36,10 @@ def convert_config(config: Any) -> TransformerConfig:
         config.num_attention_heads,
         config.num_key_value_heads,
         head_dim,
-        config.rms_norm_eps,
+        getattr(config, "norm_eps", None) or config.rms_norm_eps,
         *_frequencies(config, head_dim),
         windows=dict.fromkeys(sliding, getattr(config, "sliding_window", None)),
+        activation=_ACTIVATIONS[config.hidden_act],
     )
 
 
