@@ -13,11 +13,12 @@ from torch.nn.utils.rnn import pad_sequence
 from omnibus.encoders import Samples
 from omnibus_services.engine.codec.decoder import CodecFrame, CodecState
 from omnibus_services.engine.codec.padded_batch import BatchedByLength
+from omnibus_services.engine.layers.hift import RATE, SAMPLES_PER_MEL, CausalHiFT
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.pass_timer import timed
 from omnibus_services.runtime.jobs import Call
-from omnibus_services.tts.cosyvoice3 import flow, vocoder
+from omnibus_services.tts.cosyvoice3 import flow
 from omnibus_services.tts.flow_reference import FlowReference
 
 # The flow recomputes all that it attends to for each chunk. To bound that work, it starts afresh after this
@@ -47,12 +48,12 @@ class VocoderChunk:
 
 
 class CosyVoiceCodecDecoder:
-    sample_rate, frame_samples = vocoder.RATE, 2 * vocoder.SAMPLES_PER_MEL
-    block, lookahead, lag = flow.BLOCK_TOKENS, flow.LOOKAHEAD_TOKENS, -(-vocoder.RIGHT_CONTEXT // 2)
+    sample_rate, frame_samples = RATE, 2 * SAMPLES_PER_MEL
+    block, lookahead, lag = flow.BLOCK_TOKENS, flow.LOOKAHEAD_TOKENS, -(-CausalHiFT.right_context // 2)
 
     def __init__(self, folder: Path, placement: Placement) -> None:
         weights = Weights(folder / "flow.pt", placement), Weights(folder / "hift.pt", placement.as_fp32)
-        self.flow, self.vocoder = flow.CosyVoiceFlow(weights[0]), vocoder.HiFTVocoder(weights[1])
+        self.flow, self.vocoder = flow.CosyVoiceFlow(weights[0]), CausalHiFT(weights[1])
         self._device = placement.device
         for part in weights:
             part.check_all_taken()
@@ -85,7 +86,7 @@ class CosyVoiceCodecDecoder:
     @torch.inference_mode()
     def decode(self, chunks: list[VocoderChunk]) -> list[tuple[Samples, float]]:
         """Return each chunk's audio, and the cycles that the pitch has made by its end."""
-        width = max(chunk.wanted.stop for chunk in chunks) + vocoder.RIGHT_CONTEXT
+        width = max(chunk.wanted.stop for chunk in chunks) + CausalHiFT.right_context
         inputs = (
             _pad_to_length([chunk.mels for chunk in chunks], width).mT,
             torch.tensor([chunk.position for chunk in chunks]),
@@ -114,7 +115,7 @@ class CosyVoiceDecoding:
     ) -> Generator[Call, Any, Samples]:
         while len(self.mels) < 2 * settled:
             yield from self.extend_mels(frames, settled)
-        first = max(2 * start - vocoder.LEFT_CONTEXT, 0)
+        first = max(2 * start - CausalHiFT.left_context, 0)
         chunk = VocoderChunk(
             self.mels[first:], first, slice(2 * start - first, 2 * stop - first), self._cycles
         )
