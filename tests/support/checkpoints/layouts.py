@@ -19,6 +19,7 @@ _NEAR_ONE = ("norm.weight", "cluster_usage", "scale_embed.weight", "initialized"
 _NEAR_ONE += ("norm1.weight", "norm2.weight", "ln_1.weight", "ln_2.weight", "ln_f.weight", "original0")
 _NEAR_ONE += ("norm_final.weight",)
 _NEAR_ONE += ("running_var", "bn1.weight", "bn2.weight", "shortcut.1.weight")
+_NEAR_ONE += ("norm_mha.weight", "norm_ff.weight", "norm_conv.weight")
 _TABLES = ("embedding", "embed_tokens", "embed_sum", "special_token")
 
 
