@@ -13,6 +13,7 @@ from omnibus_services.engine.kernels.paged_attention import PAGED_ATTENTION
 from omnibus_services.engine.kernels.rotate_and_store import ROTATE_AND_STORE, HeadNorms, Rotation
 from omnibus_services.engine.kernels.swiglu import SWIGLU
 from omnibus_services.engine.layers.attention import AttentionBackend, BidirectionalAttention, PagedBackend
+from omnibus_services.engine.layers.experts import MixtureOfExperts, Routing
 from omnibus_services.engine.layers.linear import Linear
 from omnibus_services.engine.loading.weights import Weights
 
@@ -49,6 +50,7 @@ class TransformerConfig:
     rotary_dtype: torch.dtype = torch.float32  # Training rounded the sines and cosines to this.
     # A dual FFN is a second set of norms and MLPs, whose tensor names start with this.
     dual_ffn_prefix: str | None = None
+    routing: Routing | None = None  # This is for the layers that have experts.
 
 
 def rotary_frequencies(theta: float, head_dim: int) -> Tensor:
@@ -177,6 +179,8 @@ class _Layer:
 
 
 def _build_mlp(weights: Weights, start: str, config: TransformerConfig, scale: Tensor | None) -> Linear:
+    if config.routing and f"{start}mlp.gate.weight" in weights:
+        return MixtureOfExperts(weights, f"{start}mlp", config.routing)
     gated = f"{start}mlp.gate_proj.weight" in weights
     if gated and config.activation is not silu:
         raise SetupError("An MLP with a gate is served only with the activation silu.")

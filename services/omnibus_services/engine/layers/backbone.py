@@ -9,6 +9,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from omnibus.errors import SetupError
 from omnibus_services.engine.layers.embedding import Embedding
+from omnibus_services.engine.layers.experts import Routing
 from omnibus_services.engine.layers.linear import Linear
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.transformer import Transformer, TransformerConfig, rotary_frequencies
@@ -31,6 +32,7 @@ def convert_config(config: Any) -> TransformerConfig:
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     kinds = getattr(config, "layer_types", None)
     sliding = [n for n in range(config.num_hidden_layers) if not kinds or kinds[n] == "sliding_attention"]
+    experts = getattr(config, "num_experts_per_tok", None)
     return TransformerConfig(
         config.num_hidden_layers,
         config.num_attention_heads,
@@ -40,6 +42,7 @@ def convert_config(config: Any) -> TransformerConfig:
         *_frequencies(config, head_dim),
         windows=dict.fromkeys(sliding, getattr(config, "sliding_window", None)),
         activation=_ACTIVATIONS[config.hidden_act],
+        routing=Routing(experts, config.norm_topk_prob) if experts else None,
     )
 
 
