@@ -21,7 +21,7 @@ Site.forks = True
 # The tests that share one of these fixtures, or the stages that a folder caches, run in the same process.
 SHARED_FIXTURES = {"shared_site", "piper_site", "voice_site"}
 SHARED_STAGES = {
-    "tts": ("tests/services/tts/", "tests/parity/test_tts.py"),
+    "tts": ("tests/families/", "tests/services/tts/", "tests/parity/test_tts.py"),
     "omni": ("tests/services/omni/", "tests/parity/test_hyperclovax.py"),
 }
 # These start first, so that no process is left to finish alone.

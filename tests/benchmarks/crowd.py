@@ -20,7 +20,8 @@ import uvloop
 
 from tests.benchmarks.listeners import listen
 from tests.benchmarks.report import heading, ms, report
-from tests.support.checkpoints import qwen3_tts, voxcpm2
+from tests.families.qwen3_tts import checkpoint as qwen3_tts
+from tests.families.voxcpm2 import checkpoint as voxcpm2
 from tests.support.processes import Site
 from tests.support.texts import PARAGRAPH
 

@@ -15,10 +15,11 @@ from pathlib import Path
 from tests.benchmarks.listeners import listen
 from tests.benchmarks.report import heading, ms, report
 from tests.parity.recorded import run_reference_library
-from tests.support.families import Codec, Head, having
+from tests.support.families import having
 from tests.support.processes import Site
 from tests.support.reference_audio import make_reference_audio
 from tests.support.texts import EIGHT
+from tests.support.traits import Codec, Head
 
 # These are the kinds whose builders have the published sizes.
 KINDS = {kind.name: kind for kind in having("billions")}

@@ -14,8 +14,9 @@ from statistics import median
 
 from tests.benchmarks.listeners import listen
 from tests.benchmarks.report import heading, ms, report
+from tests.families.qwen3_tts import checkpoint as qwen3_tts
+from tests.families.voxcpm2 import checkpoint as voxcpm2
 from tests.parity.recorded import run_reference_library
-from tests.support.checkpoints import qwen3_tts, voxcpm2
 from tests.support.processes import Site
 from tests.support.texts import EIGHT
 
@@ -44,7 +45,7 @@ class Bench:
         batches = [self.requests(frames, count, number) for number, count in enumerate(counts)]
         warm_up = self.requests(2, 1, 0)
         sounds, seconds, library = run_reference_library(
-            self.flags.python, self.family, self.checkpoint, [warm_up, *batches]
+            self.flags.python, f"{self.family}.library", self.checkpoint, [warm_up, *batches]
         )
         assert {round(len(sound) / rate, 3) for sound in sounds[1:]} == {round(self.seconds, 3)}
         return seconds[1:], library

@@ -11,7 +11,7 @@ from omnibus import Client
 from omnibus_services.engine.diagnostics import time_passes
 from omnibus_services.registry import family_of
 from omnibus_services.spec import ModelSpec
-from tests.support.checkpoints import qwen3_tts
+from tests.families.qwen3_tts import checkpoint as qwen3_tts
 from tests.support.texts import PARAGRAPH
 
 

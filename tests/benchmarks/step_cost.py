@@ -13,7 +13,7 @@ import torch
 
 from omnibus_services.engine.kernels.selection import KERNELS
 from tests.benchmarks import host_cost
-from tests.support.checkpoints import qwen3_tts
+from tests.families.qwen3_tts import checkpoint as qwen3_tts
 from tests.support.checkpoints.layouts import hollow_out_checkpoints
 from tests.support.costs import count_cost
 from tests.support.engines import blank_sequences, forget_prefixes

@@ -20,7 +20,7 @@ from omnibus_services.engine.loading.device import Placement
 from omnibus_services.runtime.jobs import Listener, run_inline_for_result
 from omnibus_services.tts.cosyvoice3 import codec as cosyvoice3
 from omnibus_services.tts.flow_reference import FlowReference
-from tests.support.checkpoints.cosyvoice3 import flow_shapes, vocoder_shapes
+from tests.families.cosyvoice3.checkpoint import flow_shapes, vocoder_shapes
 from tests.support.checkpoints.layouts import drawn
 
 FRAME_RATE = 25

@@ -14,8 +14,8 @@ import websockets
 
 from omnibus import Audio, Client
 from omnibus_deploy.cli.long_text import split_passages
-from tests.parity.recorded import CASES, distance_from_recording
-from tests.support.families import BY_NAME, KINDS, each_kind, having
+from tests.parity.recorded import distance_from_recording
+from tests.support.families import BY_NAME, CASES, KINDS, each_kind, having
 from tests.support.hub import hub
 from tests.support.processes import Site, fork_omnibus, sync_http, wait_until
 from tests.support.reference_audio import make_reference_audio
@@ -35,16 +35,15 @@ def model_of(kind):
 
 
 def publish(kind, folder):
-    """Return the hub repositories of a tiny checkpoint. A codec that is published apart has its own."""
+    """Return the hub repositories of a tiny checkpoint. A part that is published apart has its own."""
     checkpoint = shutil.copytree(tiny_checkpoint(kind), folder / kind.name)
     repositories = {model_of(kind): checkpoint}
-    if kind.codec_repository:
-        name, subfolder = kind.codec_repository
-        repositories[name] = folder / f"{kind.name} codec"
-        if subfolder:
-            repositories[name].mkdir()
-            (repositories[name] / "config.json").write_text("{}")
-        (checkpoint / "audio_tokenizer").rename(repositories[name] / subfolder)
+    for path, name, published_path in kind.published_apart:
+        repository = repositories.setdefault(name, folder / f"{kind.name} {name}")
+        (repository / published_path).parent.mkdir(parents=True, exist_ok=True)
+        (checkpoint / path).rename(repository / published_path)
+        if not (config := repository / "config.json").exists():
+            config.write_text("{}")
     return repositories
 
 

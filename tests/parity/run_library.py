@@ -1,6 +1,6 @@
 """Runs requests through a reference implementation, with the Python of that library's own environment.
 
-    python -m tests.parity.run_library FAMILY CHECKPOINT REQUESTS.json RESULTS.npz
+    python -m tests.parity.run_library LIBRARY CHECKPOINT REQUESTS.json RESULTS.npz
 
 Each item of the JSON is a batch: a list of our requests, with a path for `ref_audio`.
 """
@@ -18,7 +18,7 @@ import torch
 
 @torch.no_grad()
 def main(family, folder, requests, results):
-    speak, library = importlib.import_module(f"tests.parity.libraries.{family}").speaker(Path(folder))
+    speak, library = importlib.import_module(f"tests.families.{family}").speaker(Path(folder))
     sounds, seconds = [], []
     for batch in json.loads(Path(requests).read_text()):
         started = time.perf_counter()

@@ -6,64 +6,11 @@ import numpy as np
 import pytest
 
 from omnibus import Audio
-from tests.parity.recorded import CASES, STRIDE, distance_from_recording, kind_of, recording
+from tests.parity.recorded import STRIDE, distance_from_recording, kind_of, recording
 from tests.support.broken_tensors import reverse_tensor
-from tests.support.families import FRAME_KINDS, NETWORKS
+from tests.support.families import BROKEN, CASES, FRAME_KINDS, NETWORKS
 from tests.support.speaking import difference, synthesize
 from tests.support.tts_stages import fresh_stage, load_stage, tiny_checkpoint
-
-# Each of these cases must notice a fault in each of its tensors.
-BROKEN = {
-    "a speaker": [
-        "talker.model.layers.1.self_attn.k_norm.weight",
-        "talker.code_predictor.lm_head.14.weight",
-        "decoder.decoder.2.block.3.act1.beta",
-    ],
-    "a vector": ["speaker_encoder.fc.weight"],
-    "a clone": ["encoder.downsample.conv.weight"],
-    "plain": [
-        "residual_lm.layers.0.mlp.up_proj.weight",
-        "feat_decoder.estimator.delta_time_mlp.linear_1.bias",
-        "decoder.model.4.block.0.alpha",
-    ],
-    "a reference": ["encoder.fc_mu.weight_v"],
-    "Higgs v2, to its end": [
-        "model.layers.0.audio_mlp.up_proj.weight",
-        "acoustic_decoder.block.2.res_unit3.conv1.weight",
-    ],
-    "Higgs v2, a clone": ["semantic_model.feature_projection.projection.weight"],
-    "Higgs v3, a tag": ["body.layers.1.self_attn.o_proj.weight", "fc2.weight"],
-    "Higgs v3, a sample alone": ["fc.weight"],
-    "Voxtral, guided": [
-        "model.layers.0.self_attn.k_proj.weight",
-        "acoustic_transformer.time_projection.weight",
-        "decoder_blocks.3.layers.1.self_attn.v_proj.weight",
-    ],
-    "Ming, to its end": [
-        "linear_proj_audio.word_embedder.weight",
-        "flowloss.cfm.model.t_embedder.time_mlp.2.weight",
-        "decoder.decoder.layers.1.self_attn.q_proj.weight",
-    ],
-    "Ming, a vector": ["spk_head.weight"],
-    "Ming, a clone": ["encoder.cls_embed"],
-    "Fish, to its end": [
-        "text_model.model.layers.0.self_attn.qkv_proj.weight",
-        "audio_decoder.layers.1.mlp.up_proj.weight",
-        "quantizer.upsample.1.1.pwconv1.weight",
-    ],
-    "Fish, a clone": ["quantizer.downsample.0.0.conv.weight"],
-    "MOSS delay, a clone": ["emb_ext.5.weight", "encoder.3.transformer.layers.0.mlp.up_proj.weight"],
-    "MOSS local, a clone": [
-        "local_transformer.layers.0.self_attn.qkv_proj.weight",
-        "decoder.2.transformer.layers.0.self_attn.o_proj.weight",
-    ],
-    "CosyVoice3, tags": [
-        "llm.model.model.layers.0.self_attn.v_proj.weight",
-        "spk_embed_affine_layer.weight",
-        "decoder.estimator.transformer_blocks.1.attn.to_k.weight",
-        "f0_predictor.classifier.weight",
-    ],
-}
 
 
 def test_every_kind_has_a_recording_and_every_network_a_broken_tensor():

@@ -7,7 +7,7 @@ it proves that they have the published names and shapes.
 import hashlib
 import json
 import shutil
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import diffusers
 import pytest
@@ -20,72 +20,16 @@ from omnibus_services.engine.loading.device import Placement
 from omnibus_services.registry import family_of
 from omnibus_services.spec import ModelSpec
 from omnibus_services.thinker.llama import adapter as chat_adapter
+from tests.families.voxtral_tts import checkpoint as voxtral_tts
 from tests.support import hyperclovax
-from tests.support.checkpoints import tiny_chat, tiny_diffusion, voxtral_tts
+from tests.support.checkpoints import tiny_chat, tiny_diffusion
 from tests.support.checkpoints.layouts import empty_weights, hollow_out_checkpoints
 from tests.support.engines import run_blank_passes
-from tests.support.families import BY_NAME
+from tests.support.families import BY_NAME, PUBLISHED
 from tests.support.published import published_copy
 from tests.support.tts_stages import load_on_meta, step_on_meta
 
 META = Placement(torch.device("meta"), torch.bfloat16, graphs=True)
-WEIGHTS, CODEC_WEIGHTS = "model.safetensors", "audio_tokenizer/model.safetensors"
-
-
-@dataclass(frozen=True)
-class Published:
-    configs: dict  # Each file of the checkpoint maps to its published copy.
-    fingerprints: dict = field(default_factory=dict)  # Each file of weights maps to its key and its dtype.
-    size: str = "real"
-
-
-def qwen3_tts(task):
-    return Published(
-        {
-            "config.json": f"configs/qwen3-tts-12hz-1.7b-{task.lower()}.json",
-            "speech_tokenizer/config.json": "configs/qwen3-tts-tokenizer-12hz.json",
-            "generation_config.json": "published/qwen3-tts/generation_config.json",
-        },
-        {WEIGHTS: (f"1.7B-{task}", "BF16"), f"speech_tokenizer/{WEIGHTS}": ("codec", "F32")},
-        size="1b7",
-    )
-
-
-SPEECH = {
-    "Base": qwen3_tts("Base"),
-    "CustomVoice": qwen3_tts("CustomVoice"),
-    "VoxCPM2": Published(
-        {"config.json": "published/voxcpm2/config.json"},
-        {WEIGHTS: ("network", "BF16"), "audiovae.pth": ("vae", "F32")},
-    ),
-    "Higgs v2": Published(
-        {
-            "config.json": "published/higgs-v2/config.json",
-            "audio_tokenizer/config.json": "published/higgs-v3/higgs_audio_v2_tokenizer_config.json",
-        },
-        {WEIGHTS: ("lm", "BF16"), CODEC_WEIGHTS: ("codec", "F32")},
-    ),
-    "Higgs v3": Published({"config.json": "published/higgs-v3/config.json"}),
-    "Voxtral TTS": Published({"params.json": "published/voxtral-tts/params.json"}),
-    "Fish Speech": Published(
-        {"config.json": "published/fish-speech/config.json"},
-        {WEIGHTS: ("lm", "BF16"), "codec.pth": ("codec", None)},
-    ),
-    # The hashes that are given for MOSS's two language models are not those of these layouts, although the
-    # project that gives them builds tensors of the same names and shapes. So only their counts are compared.
-    "MOSS delay": Published(
-        {"audio_tokenizer/config.json": "published/moss-tts/codec-v1/config.json"},
-        {WEIGHTS: ("delay", None), CODEC_WEIGHTS: ("codec-v1", "F32")},
-    ),
-    "MOSS local": Published(
-        {
-            "config.json": "published/moss-tts/local-v1.5/config.json",
-            "audio_tokenizer/config.json": "published/moss-tts/codec-v2/config.json",
-        },
-        {WEIGHTS: ("local-v1.5", None), CODEC_WEIGHTS: ("codec-v2", "F32")},
-    ),
-    "CosyVoice3": Published({}, {f"{part}.pt": (part, "F32") for part in ("llm", "flow", "hift")}),
-}
 
 
 def read_published(name):
@@ -105,9 +49,9 @@ def header_hashes(tensors, dtype):
     return [hashlib.sha256(header.encode()).hexdigest() for header in headers]
 
 
-@pytest.mark.parametrize("name", SPEECH)
+@pytest.mark.parametrize("name", PUBLISHED)
 def test_a_speech_model_loads_and_steps_and_has_the_published_tensors(monkeypatch, tmp_path, name):
-    kind, published = BY_NAME[name], SPEECH[name]
+    kind, published = BY_NAME[name], PUBLISHED[name]
     configs = {file: published_copy(copy) for file, copy in published.configs.items()}
     fingerprints = published.fingerprints and read_published(f"{kind.family}/header_fingerprints.json")
     if "params.json" in configs:  # Each voice that it lists has a file.

@@ -1,9 +1,14 @@
 """Every use that the TTS tests make of a private attribute, so that a refactor breaks only this module."""
 
 import math
+from dataclasses import replace
 
+import numpy as np
+import torch
+
+from omnibus import SpeechRequest
 from omnibus_services.runtime.jobs import Listener, run_inline_for_result
-from omnibus_services.tts.flow_reference import FlowReference
+from omnibus_services.voices.voice import Voice
 from tests.support.engines import core_of, forget_prefixes
 from tests.support.processes import wait_until
 
@@ -52,11 +57,17 @@ def allow_long_codec_passes(monkeypatch, adapter):
     monkeypatch.setattr(decoder, "max_frames", 512, raising=False)
 
 
-def generate_mels(codec, frames):
-    """Run a token-to-wav codec's flow without its vocoder, and without a reference."""
-    decoding = codec.begin(FlowReference())
-    run_inline_for_result(decoding.extend_mels(frames, len(frames)))
-    return decoding.mels
+def decode_sentence(adapter, frames, codec_state=None):
+    """Return the samples that a codec of whole sentences makes of `frames`, by default without a voice."""
+    if not codec_state:
+        voice = Voice(next(iter(adapter.capabilities.supported_speakers), None))
+        codec_state = replace(adapter.utterance(SpeechRequest(input="Hi."), voice, "Hi.").codec_state, seed=1)
+    stream, chunks = adapter.engine._decoder.open(0, codec_state, Listener(), 1), []
+    stream.add(list(np.asarray(frames, np.float32)))
+    stream.end()
+    while (chunk := run_inline_for_result(stream.take())) is not None:
+        chunks.append(chunk)
+    return torch.from_numpy(np.concatenate(chunks))
 
 
 def hold_until_all_arrive(monkeypatch, stage, count):

@@ -4,12 +4,14 @@ import asyncio
 
 import torch
 
+from omnibus_services.engine.codec.padded_batch import PaddedBatch
 from omnibus_services.engine.runner.model_runner import DecodeRunner, PrefillRunner
 from tests.support.engines import core_of
 from tests.support.families import NETWORKS, REPRESENTATIVES, VOICED_NETWORKS, each_head_and_codec, each_kind
 from tests.support.hardware import each_device
 from tests.support.speaking import alike, difference, synthesize, watch
 from tests.support.texts import EIGHT
+from tests.support.traits import Codec
 from tests.support.tts_internals import (
     adapter_of,
     captured_graphs_of,
@@ -49,10 +51,13 @@ async def assert_batching_changes_nothing(monkeypatch, kind, dtype):
     stage, requests = fresh_stage(kind, ends=False, dtype=dtype), make_requests(kind, 8)
     alone = await synthesize_alone(stage, requests)
     codec_calls = watch(monkeypatch, adapter_of(stage).codec, "decode")
+    flow_calls = watch(monkeypatch, PaddedBatch, "_run_rows")
     together, batch_sizes = await synthesize_together(monkeypatch, stage, requests)
     for expected, batched in zip(alone, together, strict=True):
         assert difference(batched.samples, expected.samples) < 1e-4
     assert max(batch_sizes) >= 5
+    if kind.codec is Codec.SENTENCE:
+        codec_calls = [arguments for _, *arguments in flow_calls]
     assert max(len(rows) for rows, *_ in codec_calls) >= 2
 
 

@@ -10,7 +10,7 @@ from omnibus_services.engine.codec.decoder import CodecState
 from omnibus_services.engine.codec.streaming import StreamingDecoder
 from omnibus_services.engine.runner.transfer import Download
 from omnibus_services.runtime.jobs import Listener, run_inline_for_result
-from tests.support.families import BY_NAME, NETWORKS, Codec, each_head_and_codec
+from tests.support.families import BY_NAME, NETWORKS, each_head_and_codec
 from tests.support.speaking import alike, difference, synthesize, watch
 from tests.support.texts import EIGHT
 from tests.support.tts_internals import adapter_of, hold_until_all_arrive
@@ -118,7 +118,7 @@ def fail_passes(monkeypatch, codec, should_fail, error):
     return failed
 
 
-@each_head_and_codec([kind for kind in NETWORKS if kind.codec is not Codec.TOKEN2WAV])
+@each_head_and_codec([kind for kind in NETWORKS if kind.codec_uses_graphs])
 async def test_running_out_of_memory_in_a_shared_pass_changes_no_sample(monkeypatch, kind):
     stage = fresh_stage(kind, ends=False)
     requests = [voiced_request(kind, input=EIGHT[n], seed=n, max_new_tokens=14) for n in range(3)]

@@ -4,11 +4,12 @@ import torch
 
 from tests.support.checkpoints.layouts import hollow_out_checkpoints
 from tests.support.engines import core_of
-from tests.support.families import VOICED_NETWORKS, Codec, each_kind, having
+from tests.support.families import VOICED_NETWORKS, each_kind, having
 from tests.support.hardware import each_device
 from tests.support.speaking import synthesize
 from tests.support.texts import EIGHT
-from tests.support.tts_internals import adapter_of, generate_mels, model_of
+from tests.support.traits import Codec
+from tests.support.tts_internals import adapter_of, decode_sentence, model_of
 from tests.support.tts_stages import (
     build_utterance,
     fresh_stage,
@@ -33,8 +34,10 @@ def run_prefill(adapter):
 @torch.inference_mode()
 def run_codec(adapter, kind):
     codec = adapter.codec
-    if kind.codec is Codec.TOKEN2WAV:  # A vocoder turns a small error in pitch into a large one in phase.
-        return generate_mels(codec, [[0.0], [1.0], [2.0]])
+    if kind.codec_output:
+        return kind.codec_output(codec)
+    if kind.codec is Codec.SENTENCE:
+        return decode_sentence(adapter, torch.arange(3.0)[:, None].expand(-1, kind.step_width))
     codec.conv_state.restore(0)
     zero = torch.tensor([0], device=codec.conv_state.placement.device)
     frames = torch.arange(3.0 * codec.frame_width).view(1, 3, -1) % 5

@@ -1,14 +1,18 @@
 """A frame model's audio arrives in chunks, which join into what one pass of its codec gives."""
 
+import pytest
 import torch
 
+from omnibus_services.engine.codec.segments import WindowedVocoder
 from omnibus_services.runtime.jobs import Listener
 from tests.support.families import NETWORKS, each_head_and_codec, each_kind, having
 from tests.support.speaking import alike, difference, synthesize, watch
+from tests.support.traits import Codec
 from tests.support.tts_internals import adapter_of, allow_long_codec_passes
 from tests.support.tts_stages import fresh_stage, voiced_request
 
 PRIMED = having("codec_context_frames")
+BY_SENTENCE = [kind for kind in NETWORKS if kind.codec is Codec.SENTENCE]
 
 
 @torch.inference_mode()
@@ -17,7 +21,7 @@ def decode_from_silence(codec, frames):
     return codec.decode(torch.tensor([0]), torch.tensor([0]), frames)[0].numpy()
 
 
-@each_head_and_codec([kind for kind in NETWORKS if kind not in PRIMED])
+@each_head_and_codec([kind for kind in NETWORKS if kind not in PRIMED + BY_SENTENCE])
 async def test_the_chunks_of_a_stream_join_into_the_audio_of_a_single_chunk(monkeypatch, kind):
     stage, request = fresh_stage(kind, ends=False), voiced_request(kind, max_new_tokens=56)
     monkeypatch.setattr(Listener, "buffered_seconds", 0.3)  # The chunk sizes then ignore the machine's speed.
@@ -29,6 +33,22 @@ async def test_the_chunks_of_a_stream_join_into_the_audio_of_a_single_chunk(monk
     assert len(streamed.samples) == 56 * frame_samples
     assert len(streamed.chunks) > 2
     assert len(whole.chunks) == 1
+    assert difference(streamed.samples, whole.samples) < 1e-4
+
+
+@pytest.mark.parametrize("kind", BY_SENTENCE, ids=lambda kind: kind.name)
+async def test_a_sentences_windows_join_into_one_pass_of_its_vocoder(monkeypatch, kind):
+    stage, stream = fresh_stage(kind, ends=False), WindowedVocoder.__call__
+    request = voiced_request(kind, max_new_tokens=round(2.2 * kind.frame_rate))
+    streamed = await synthesize(stage, request)
+
+    def in_one_window(vocoder, frames):
+        monkeypatch.setattr(vocoder, "_first", len(frames))
+        return stream(vocoder, frames)
+
+    monkeypatch.setattr(WindowedVocoder, "__call__", in_one_window)
+    whole = await synthesize(stage, request)
+    assert (len(streamed.chunks), len(whole.chunks)) == (2, 1)
     assert difference(streamed.samples, whole.samples) < 1e-4
 
 

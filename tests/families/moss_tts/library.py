@@ -6,7 +6,7 @@ from importlib.metadata import version
 import mlx.core as mx
 import numpy as np
 
-from .loading import mlx_weights, one_by_one, sample_of
+from tests.parity.loading import mlx_weights, one_by_one, sample_of
 
 
 def speaker(folder):

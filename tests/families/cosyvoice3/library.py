@@ -8,7 +8,8 @@ from unittest.mock import patch
 import torch
 from torch.nn.functional import pad
 
-from .loading import do_without, one_by_one, plain_torchaudio, sample_of
+from tests.parity.loading import do_without, one_by_one, plain_torchaudio, sample_of
+
 from .ming_tts import without_masks
 
 

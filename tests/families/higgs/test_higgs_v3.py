@@ -3,9 +3,9 @@
 import pytest
 
 from omnibus.errors import SetupError
-from tests.parity.recorded import CASES, distance_from_recording
+from tests.parity.recorded import distance_from_recording
 from tests.support.checkpoints.layouts import save_tokenizer
-from tests.support.families import BY_NAME
+from tests.support.families import BY_NAME, CASES
 from tests.support.speaking import expect_refusal, synthesize
 from tests.support.tts_stages import copy_checkpoint, edit_json, fresh_stage, load_stage, prompt_of
 

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 from torch.nn.functional import pad
 
-from .loading import do_without, one_by_one, plain_torchaudio, sample_of
+from tests.parity.loading import do_without, one_by_one, plain_torchaudio, sample_of
 
 
 def without_masks(backbone):

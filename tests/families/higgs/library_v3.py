@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from .higgs_v2 import codec_of
-from .loading import mlx_weights, one_by_one, plain_torchaudio, sample_of
+from tests.families.higgs.library_v2 import codec_of
+from tests.parity.loading import mlx_weights, one_by_one, plain_torchaudio, sample_of
 
 
 def speaker(folder):

@@ -3,7 +3,7 @@ from importlib.metadata import version
 import torch
 from safetensors.torch import load_file
 
-from .loading import check_layout, do_without
+from tests.parity.loading import check_layout, do_without
 
 
 def speaker(folder):

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from .loading import do_without, mlx_weights, one_by_one
+from tests.parity.loading import do_without, mlx_weights, one_by_one
 
 
 def _codec(folder, params):

@@ -3,7 +3,7 @@
 import torch
 from safetensors.torch import load_file
 
-from .loading import check_layout, one_by_one, plain_torchaudio, sample_of
+from tests.parity.loading import check_layout, one_by_one, plain_torchaudio, sample_of
 
 _TURN = (
     "<|start_header_id|>user<|end_header_id|>\n\n{}<|eot_id|>"

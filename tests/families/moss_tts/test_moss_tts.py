@@ -5,8 +5,8 @@ import json
 import pytest
 
 from omnibus.errors import SetupError
-from tests.parity.recorded import CASES, distance_from_recording
-from tests.support.families import BY_NAME
+from tests.parity.recorded import distance_from_recording
+from tests.support.families import BY_NAME, CASES
 from tests.support.speaking import expect_refusal, synthesize
 from tests.support.tts_stages import (
     copy_checkpoint,

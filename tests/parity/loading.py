@@ -1,4 +1,4 @@
-"""Helps the modules beside it, each of which runs a family's checkpoint in a reference implementation.
+"""Helps each family's `library.py`, which runs its checkpoint in a reference implementation.
 
 `run_library.py` imports them in that implementation's environment. Each has a `speaker(folder)`, which
 returns a function from a batch of our requests to their audio, and the implementation's name.

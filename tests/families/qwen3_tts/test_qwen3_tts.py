@@ -8,7 +8,7 @@ import pytest
 from omnibus.errors import SetupError
 from omnibus_services.tts.qwen3_tts.codec import Qwen3CodecDecoder
 from omnibus_services.tts.qwen3_tts.talker import Talker
-from tests.support.checkpoints import qwen3_tts
+from tests.families.qwen3_tts import checkpoint as qwen3_tts
 from tests.support.checkpoints.layouts import billions, empty_weights, save_profiles
 from tests.support.families import BY_NAME
 from tests.support.published import published_file

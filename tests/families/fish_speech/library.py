@@ -7,7 +7,7 @@ from unittest.mock import patch
 import mlx.core as mx
 import torch
 
-from .loading import check_layout, mlx_weights, one_by_one, sample_of
+from tests.parity.loading import check_layout, mlx_weights, one_by_one, sample_of
 
 
 def _codec(folder):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.parity.recorded import CASES, distance_from_recording
-from tests.support.families import BY_NAME
+from tests.parity.recorded import distance_from_recording
+from tests.support.families import BY_NAME, CASES
 from tests.support.reference_audio import make_reference_audio
 from tests.support.speaking import alike, expect_refusal, synthesize
 from tests.support.tts_stages import (

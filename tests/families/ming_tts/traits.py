@@ -1,0 +1,47 @@
+"""What the tests of every family need to know of Ming-TTS."""
+
+import numpy as np
+
+from tests.families.ming_tts import checkpoint
+from tests.support.reference_audio import make_reference_audio
+from tests.support.traits import DRAWN, SEEDED, WHOLE, Codec, Head, Traits, clip
+
+KINDS = (
+    Traits(
+        name="Ming TTS",
+        family="ming-tts",
+        build=checkpoint.checkpoint,
+        sample_rate=44_100,
+        head=Head.FLOW,
+        codec=Codec.LOOKAHEAD,
+        frame_rate=12.5,
+        step_width=32,
+        first_chunk_frames=3,  # This is a patch of four, less the codec's lookahead.
+        batch_frames=tuple(range(14, 46, 4)),
+        reference_rate=44_100,
+        designs_voice=True,
+        library="ming_tts.library",
+        http_case="Ming, a clone",
+        billions=1.5,
+        repositories=("inclusionAI/Ming-omni-tts-0.5B",),
+    ),
+)
+CASES = {
+    "Ming, to its end": ("Ming TTS", SEEDED | WHOLE),
+    "Ming, instructions": (
+        "Ming TTS",
+        DRAWN | {"instructions": "An old man.", "extra_params": {"cfg": 1.5}},
+    ),
+    "Ming, a vector": ("Ming TTS", DRAWN | {"speaker_embedding": np.sin(np.arange(192)).tolist()}),
+    "Ming, a sample alone": ("Ming TTS", DRAWN | {"ref_audio": make_reference_audio(44_100)}),
+    "Ming, a clone": ("Ming TTS", DRAWN | clip(44_100, 3.1)),
+}
+BROKEN = {
+    "Ming, to its end": [
+        "linear_proj_audio.word_embedder.weight",
+        "flowloss.cfm.model.t_embedder.time_mlp.2.weight",
+        "decoder.decoder.layers.1.self_attn.q_proj.weight",
+    ],
+    "Ming, a vector": ["spk_head.weight"],
+    "Ming, a clone": ["encoder.cls_embed"],
+}
