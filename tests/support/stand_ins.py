@@ -18,6 +18,7 @@ import uvloop
 
 from omnibus import Audio, Client, End, Image, Text
 from omnibus.protocol import wire
+from omnibus.protocol.requests.speech import EXTRA_FIELDS
 from omnibus_deploy import logs
 from omnibus_services.runtime import admission, health, watchdog
 from omnibus_services.runtime.jobs import Batched, Call, Wait
@@ -92,10 +93,15 @@ class Tone(TTSAdapter):
 class Mimic(Tone):
     """Takes samples and embeddings of four values, and plays back the one that it was given."""
 
-    capabilities = TTSCapabilities(("builtin",), ("en",), 4, reference_audio=True, embedding_length=4)
+    capabilities = TTSCapabilities(
+        ("builtin",), ("en",), 4, reference_audio=True, embedding_length=4, extra_fields=EXTRA_FIELDS
+    )
 
     def speak(self, request, voice, script, listener):
-        digest = np.frombuffer(hashlib.sha256(voice.sample or b"").digest(), np.uint8).astype(np.float32)
+        given = (voice.sample or b"") + (request.ambient_sound or "").encode()
+        if voice.second:
+            given += voice.second.field.encode() + voice.second.sample
+        digest = np.frombuffer(hashlib.sha256(given).digest(), np.uint8) / np.float32(256)
         yield Audio(samples=digest if voice.embedding is None else voice.embedding, sample_rate=RATE)
         yield End()
 

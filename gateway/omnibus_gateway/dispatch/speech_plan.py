@@ -10,7 +10,7 @@ from omnibus.errors import invalid_field
 from omnibus.formats import FORMATS, get_audio_format
 from omnibus.protocol.kinds import SPEECH
 from omnibus.protocol.requests.base import Request
-from omnibus.protocol.requests.speech import SpeechFields
+from omnibus.protocol.requests.speech import SECOND_RECORDINGS, SpeechFields
 from omnibus.protocol.requests.voices import MAX_SAMPLE_BYTES, fold_name
 from omnibus.voice_store import VoiceStore
 from omnibus_gateway.dispatch.calls import AudioCall, Workers, choose_sample_rate
@@ -31,6 +31,12 @@ class _Reference(Request):
 class SpeechParams(SpeechFields):
     ref_audio: str | list[str] | None = Field(
         default=None, description="A recording to clone, as a `data:` URI or an allowed URL."
+    )
+    ref_audio_2: str | None = Field(
+        default=None, description="The same, for the second speaker of a dialogue."
+    )
+    emo_audio: str | None = Field(
+        default=None, description="The same, with the emotion to copy. It may also be in `extra_params`."
     )
     references: list[_Reference] | None = Field(
         default=None, max_length=1, description="`ref_audio` and `ref_text`."
@@ -66,7 +72,10 @@ class SpeechDispatcher(Workers):
         request.ref_text = params.ref_text or (reference.text if reference else None)
         uri = reference.audio_path if reference and not params.ref_audio else params.ref_audio
         if uri is not None:
-            request.ref_audio = await self._load_reference_audio(uri if isinstance(uri, list) else [uri])
+            request.ref_audio = await self._load_recording(uri, "ref_audio")
+        for field in SECOND_RECORDINGS:
+            if (uri := getattr(params, field)) is not None:
+                setattr(request, field, await self._load_recording(uri, field))
         request.sample_rate = choose_sample_rate(audio_format, params.sample_rate) or default_rate
         request.voice = self.resolve_voice(params.voice, openai_voice)
         chunked = openai_style or audio_format.name not in ("wav", "flac")
@@ -84,8 +93,9 @@ class SpeechDispatcher(Workers):
             return False
         return not await self.uploads.has(voice)
 
-    async def _load_reference_audio(self, uris: list[str]) -> bytes:
+    async def _load_recording(self, uri: str | list[str], field: str) -> bytes:
+        uris = uri if isinstance(uri, list) else [uri]
         if len(uris) != 1:
-            raise invalid_field("ref_audio", "Send one recording.")
-        files = await self.media.fetch(uris, "ref_audio", MAX_SAMPLE_BYTES)
-        return files.get(uris[0]) or await asyncio.to_thread(decode_data_uri, uris[0], "ref_audio")
+            raise invalid_field(field, "Send one recording.")
+        files = await self.media.fetch(uris, field, MAX_SAMPLE_BYTES)
+        return files.get(uris[0]) or await asyncio.to_thread(decode_data_uri, uris[0], field)

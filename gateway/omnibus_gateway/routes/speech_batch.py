@@ -16,6 +16,7 @@ from pydantic import Field
 from omnibus import OmnibusError
 from omnibus.audio import EncodedAudio
 from omnibus.errors import validate_fields
+from omnibus.protocol.requests.speech import SECOND_RECORDINGS
 from omnibus_gateway.dispatch.speech_plan import SpeechDispatcher, SpeechParams
 from omnibus_gateway.errors import ERROR_RESPONSES
 from omnibus_gateway.responses.audio import usage_fields
@@ -52,9 +53,10 @@ class _ItemAudio:
 )
 async def create_speech_batch(data: BatchBody, dispatcher: SpeechDispatcher) -> ASGIApp:
     default_plan = await dispatcher.plan(data)  # A bad default fails the call, not every item.
-    defaults = data.model_dump(exclude={"input", "items", "ref_audio", "references"})
-    # Each item under way holds its own copy of the reference audio.
-    copies = MAX_BODY_BYTES // len(default_plan.request.ref_audio or b" ")
+    # The default recordings are loaded only once, but each item under way holds its own copy of them.
+    recordings = {field: getattr(default_plan.request, field) for field in ("ref_audio", *SECOND_RECORDINGS)}
+    defaults = data.model_dump(exclude={"input", "items", "references", *recordings})
+    copies = max(1, MAX_BODY_BYTES // sum(len(file or b" ") for file in recordings.values()))
     semaphore = asyncio.Semaphore(min(_MAX_CONCURRENT_ITEMS, copies))
 
     async def synthesize(item: dict[str, Any], files: AsyncExitStack) -> _ItemAudio | OmnibusError:
@@ -64,9 +66,10 @@ async def create_speech_batch(data: BatchBody, dispatcher: SpeechDispatcher) -> 
         try:
             async with semaphore:
                 plan = await dispatcher.plan(validate_fields(SpeechParams, defaults | overrides))
-                if plan.request.ref_audio is None:  # The default reference audio is loaded only once.
-                    plan.request.ref_audio = default_plan.request.ref_audio
+                if plan.request.ref_audio is None:
                     plan.request.ref_text = plan.request.ref_text or default_plan.request.ref_text
+                for field, file in recordings.items():
+                    setattr(plan.request, field, getattr(plan.request, field) or file)
                 return _ItemAudio(
                     await files.enter_async_context(dispatcher.record_audio(plan)), plan.format.media_type
                 )

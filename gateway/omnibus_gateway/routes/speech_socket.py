@@ -124,6 +124,7 @@ class _Session:
         settings = _Settings(plan, config.stream_audio, VoiceContinuity())
         self._enqueue(settings, size_of([vars(plan.request), plan.requested_model]))
         self._splitter = TextSplitter(config.split_granularity)
+        self._makes_sound = bool(config.ambient_sound)
 
     async def _handle_event(self, event: dict[str, Any]) -> None:
         self._socket.backlog.check_room()
@@ -146,6 +147,8 @@ class _Session:
             case "input.done":
                 self._splitter.complete = True
                 self._enqueue_pieces()
+                if self._makes_sound and not self._num_characters:
+                    self._enqueue("", 0)
                 self._enqueue(_UtteranceEnd(), 0)
                 self._num_characters = 0
                 self._splitter = TextSplitter(self._splitter.granularity)

@@ -70,6 +70,7 @@ class _SpeechService(_OmniService):
         if not next_input and not request.input.strip():
             raise invalid_field("input", "There is no text to speak.")
         _refuse_fields(request, "speaker_embedding", "word_timestamps", "extra_params", "max_new_tokens")
+        _refuse_fields(request, *request.extra_fields)
         if request.spoken_opening:
             raise unsupported_field("opening", "This model samples no voice, so it takes no frames.")
         if language_code(request.language) not in (None, *self._model.languages):

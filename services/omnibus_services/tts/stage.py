@@ -1,12 +1,12 @@
 """The `tts` stage serves any family's adapter."""
 
 from contextlib import aclosing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from omnibus.client import Client
-from omnibus.errors import invalid_field, validate_fields
-from omnibus.protocol.requests.speech import SpeechRequest
+from omnibus.errors import invalid_field, unsupported_field, validate_fields
+from omnibus.protocol.requests.speech import SECOND_RECORDINGS, SpeechRequest
 from omnibus.voice_store import VoiceStore
 from omnibus_services.media.leading_silence import trim_leading_silence
 from omnibus_services.media.postprocess import postprocess
@@ -38,12 +38,15 @@ class SpeechStage:
 
     async def accept(self, fields: dict[str, Any], next_input: NextInput | None) -> Frames:
         request = validate_fields(SpeechRequest, fields)
-        if not next_input and not request.input.strip():
+        taken = self._adapter.capabilities.extra_fields
+        for field in (field for field in request.extra_fields if field not in taken):
+            raise unsupported_field(field, "This model has no use for it. Leave it out.")
+        if not next_input and not request.input.strip() and "ambient_sound" not in taken:
             raise invalid_field("input", "There is no text to speak.")
         self._adapter.check_task(request)
-        voice = await self._resolver.resolve(request)
+        voice = replace(await self._resolver.resolve(request), second=_second_recording(request))
         self._adapter.check(request, voice)
-        expect_audio(len(request.input.encode()) / BYTES_PER_SECOND)
+        expect_audio(request.duration_seconds or len(request.input.encode()) / BYTES_PER_SECOND)
         speech = self._synthesize(
             request, voice, self._adapter.script(request, voice, request.input, next_input)
         )
@@ -61,6 +64,13 @@ class SpeechStage:
         async with aclosing(self._scheduler.run(job, listener)) as frames:
             async for frame in frames:
                 yield frame
+
+
+def _second_recording(request: SpeechRequest) -> Voice | None:
+    fields = [field for field in request.extra_fields if field in SECOND_RECORDINGS]
+    if len(fields) > 1:
+        raise invalid_field(fields[1], f"Send this or `{fields[0]}`, not both.")
+    return Voice(sample=getattr(request, fields[0]), field=fields[0]) if fields else None
 
 
 create_service = SpeechStage  # The registry looks a stage up by this name.

@@ -35,18 +35,25 @@ class ReferenceCache:
 
     async def encode(self, request: SpeechRequest, voice: Voice) -> Voice:
         """Return the voice with the `features` of its reference audio filled in."""
+        voice = await self._encode_sample(request, voice)
+        if voice.second is None:
+            return voice
+        second = await self._encode_sample(request, voice.second)
+        return replace(voice, second=second, key=(voice.key or b"") + (second.key or b""))
+
+    async def _encode_sample(self, request: SpeechRequest, voice: Voice) -> Voice:
         if voice.sample is None:
             return voice
         mode = self._cloner.mode(request, voice)
         key = await asyncio.to_thread(_cache_key, self._cloner.model, mode, voice.sample)
         if key not in self._features:
-            self._features[key] = await self._encode_once(key, voice.sample, mode)
+            self._features[key] = await self._encode_once(key, voice.sample, voice.field, mode)
         return replace(voice, sample=None, key=key, features=self._features[key])
 
-    async def _encode_once(self, key: bytes, sample: bytes, mode: str) -> Any:
+    async def _encode_once(self, key: bytes, sample: bytes, field: str, mode: str) -> Any:
         """Start or join the encoding of a reference. It is cancelled when its last waiter leaves."""
         if key not in self._pending:
-            self._pending[key] = _PendingEncode(asyncio.create_task(self._encode(sample, mode)))
+            self._pending[key] = _PendingEncode(asyncio.create_task(self._encode(sample, field, mode)))
         encoding = self._pending[key]
         encoding.waiters += 1
         try:
@@ -56,8 +63,8 @@ class ReferenceCache:
             if not encoding.waiters:
                 self._pending.pop(key).task.cancel()
 
-    async def _encode(self, sample: bytes, mode: str) -> Any:
-        samples = await asyncio.to_thread(_decode_reference, sample, self._cloner.sample_rate)
+    async def _encode(self, sample: bytes, field: str, mode: str) -> Any:
+        samples = await asyncio.to_thread(_decode_reference, sample, field, self._cloner.sample_rate)
         inputs, results = await asyncio.to_thread(self._cloner.preprocess, samples), []
 
         def job() -> Job:
@@ -73,6 +80,6 @@ def _cache_key(model: str, mode: str, sample: bytes) -> bytes:
     return hashlib.sha256(repr((model, mode)).encode() + sample).digest()
 
 
-def _decode_reference(sample: bytes, rate: int) -> Samples:
-    check_reference_audio(sample, "ref_audio")
-    return decode_mono(sample, "ref_audio", rate, MAX_SECONDS)
+def _decode_reference(sample: bytes, field: str, rate: int) -> Samples:
+    check_reference_audio(sample, field)
+    return decode_mono(sample, field, rate, MAX_SECONDS)

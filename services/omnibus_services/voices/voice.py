@@ -30,6 +30,7 @@ class TTSCapabilities:
     reference_audio: bool = False
     embedding_length: int | None = None
     instructions: bool = False
+    extra_fields: tuple[str, ...] = ()  # It takes these of the protocol's `EXTRA_FIELDS`.
 
     @property
     def own_speakers(self) -> tuple[str, ...]:
@@ -45,7 +46,9 @@ class Voice:
     sample: bytes | None = None
     ref_text: str | None = None
     features: Any = None  # The `ReferenceEncoder`'s output is put here before `speak` is called.
-    key: bytes | None = None  # This is a digest of the sample, the model and the mode.
+    key: bytes | None = None  # This is a digest of the samples, the model and the mode.
+    field: str = "ref_audio"  # An error about the sample names this field of the request.
+    second: "Voice | None" = None  # This is the request's second recording, which is encoded like the first.
 
 
 class ReferenceEncoder(ABC):

@@ -39,7 +39,7 @@ async def play_back(client, voice, **fields):
 
 
 def digest(sample):
-    return list(hashlib.sha256(sample).digest())
+    return [byte / 256 for byte in hashlib.sha256(sample).digest()]
 
 
 async def test_a_voice_is_added_listed_replaced_and_deleted_through_two_gateways(

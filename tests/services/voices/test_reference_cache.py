@@ -93,6 +93,21 @@ async def test_the_key_is_of_content_mode_and_model():
     assert encode.encoded == [1, 2, 1]
 
 
+async def test_a_second_recording_shares_the_cache_and_counts_in_the_key():
+    encode = Counter()
+
+    def with_second(file):
+        voice = Voice(sample=ANN, second=Voice(sample=file, field="ref_audio_2"))
+        return encode.cache.encode(SpeechRequest(input=""), voice)
+
+    voices = [await voice for voice in (encode(ANN), encode(BOB), with_second(BOB), with_second(CAT))]
+    assert [(voice.features, voice.second.features) for voice in voices[2:]] == [(1, 2), (1, 3)]
+    assert len({voice.key for voice in voices}) == 4
+    assert encode.encoded == [1, 2, 3]
+    with pytest.raises(OmnibusError, match=r"ref_audio_2: .* at least 1 s"):
+        await with_second(make_reference_audio(8_000, 0.5))
+
+
 async def test_the_least_recently_used_reference_is_evicted(monkeypatch):
     monkeypatch.setattr(reference_cache, "CAPACITY", 2)
     encode = Counter()

@@ -2,7 +2,17 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Discriminator, Field, Tag, field_validator
+from pydantic import (
+    AliasChoices,
+    Discriminator,
+    Field,
+    Tag,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
 
 from omnibus.protocol.requests.base import (
     UNBATCH_EMBEDDING,
@@ -19,6 +29,23 @@ from omnibus.protocol.tensors import Tensor
 MAX_INPUT_CHARACTERS = 100_000
 MAX_OPENING_PIECES, MAX_OPENING_CHARACTERS = 8, 1024
 MAX_SPOKEN_CHARACTERS, MAX_OPENING_SECONDS = 4096, 120
+MAX_DURATION_SECONDS = 300
+SECOND_RECORDINGS = ("ref_audio_2", "emo_audio")
+# To ignore one of these fields would give other audio than was asked for, so a model takes it or refuses it.
+EXTRA_FIELDS = ("ambient_sound", "duration_seconds", *SECOND_RECORDINGS)
+_MAX_NUMBERS = 64
+
+
+def _check_setting(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    """The union's own error would name only its first member."""
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError(f"Send a boolean, a number, a text, or up to {_MAX_NUMBERS} numbers.") from None
+
+
+_Numbers = Annotated[list[float], Field(max_length=_MAX_NUMBERS)]
+_Setting = Annotated[bool | float | str | _Numbers | None, WrapValidator(_check_setting)]
 
 
 class SpeechFields(Request):
@@ -34,6 +61,17 @@ class SpeechFields(Request):
         default=None,
         max_length=4096,
         description="How to speak. A model that takes no instructions ignores them.",
+    )
+    ambient_sound: str | None = Field(
+        default=None,
+        max_length=4096,
+        description="The sound to make, for a model of sound effects. `input` may then be empty.",
+    )
+    duration_seconds: float | None = Field(
+        default=None,
+        gt=0,
+        le=MAX_DURATION_SECONDS,
+        description="How long the audio should be at speed 1, for a model that can aim at a length.",
     )
     speed: Speed = 1.0
     seed: Seed = None
@@ -70,7 +108,7 @@ class SpeechFields(Request):
         le=4096,
         description="The codec frames in the first chunk of audio. 0, or no value, means one.",
     )
-    extra_params: dict[str, bool | float | str | None] = Field(
+    extra_params: dict[str, _Setting] = Field(
         default={}, max_length=64, description="The model's own settings, such as `temperature`."
     )
     word_timestamps: bool = Field(
@@ -81,6 +119,16 @@ class SpeechFields(Request):
     @classmethod
     def _voice_name(cls, voice: Any) -> Any:
         return voice_name(voice)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lift_emo_audio(cls, fields: Any) -> Any:
+        """vLLM-Omni's clients send this recording among the `extra_params`."""
+        params = fields.get("extra_params") if isinstance(fields, dict) else None
+        if not isinstance(params, dict) or "emo_audio" not in params:
+            return fields
+        rest = {key: value for key, value in params.items() if key != "emo_audio"}
+        return fields | {"extra_params": rest, "emo_audio": fields.get("emo_audio") or params["emo_audio"]}
 
 
 class SpokenText(Request):
@@ -106,12 +154,23 @@ class SpeechRequest(SpeechFields):
     ref_audio: bytes | None = Field(
         default=None, strict=True, description="The bytes of an audio file with the voice to clone."
     )
+    ref_audio_2: bytes | None = Field(
+        default=None, strict=True, description="The same, for the second speaker of a dialogue."
+    )
+    emo_audio: bytes | None = Field(
+        default=None, strict=True, description="The bytes of an audio file with the emotion to copy."
+    )
     opening: list[_EarlierSpeech] = Field(
         default=[],
         max_length=MAX_OPENING_PIECES,
         description="What a text's first requests said, so that this one keeps their sampled voice: the "
         "`opening` of the latest result, or else their `input`.",
     )
+
+    @property
+    def extra_fields(self) -> list[str]:
+        """Return those of `EXTRA_FIELDS` that are set."""
+        return [name for name in EXTRA_FIELDS if getattr(self, name) not in (None, "")]
 
     @property
     def spoken_opening(self) -> list[SpokenText]:
