@@ -57,7 +57,7 @@ BROKEN = {
     "CosyVoice3, tags": [
         "llm.model.model.layers.0.self_attn.v_proj.weight",
         "spk_embed_affine_layer.weight",
-        "decoder.estimator.transformer_blocks.1.attn.to_k.weight",
+        "decoder.estimator.layers.1.k_proj.weight",
         "f0_predictor.classifier.weight",
     ],
 }

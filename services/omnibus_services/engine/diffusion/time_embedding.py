@@ -17,8 +17,17 @@ def sinusoidal_embedding(times: Tensor, width: int, *, cos_first: bool, frequenc
     return torch.cat([angles.cos(), angles.sin()] if cos_first else [angles.sin(), angles.cos()], -1)
 
 
-def embed_times(weights: Weights, first: str, second: str, times: Tensor) -> Tensor:
+def embed_times(
+    weights: Weights,
+    first: str,
+    second: str,
+    times: Tensor,
+    *,
+    scale: float = 1000,
+    cos_first: bool = False,
+    frequency_shift: int = 1,
+) -> Tensor:
     """Embed times from 0 to 1 through a two-layer MLP. A solver's times are fixed, so this runs at load."""
     width = weights.take(f"{first}.weight").shape[1]
-    waves = sinusoidal_embedding(1000 * times, width, cos_first=False, frequency_shift=1)
+    waves = sinusoidal_embedding(scale * times, width, cos_first=cos_first, frequency_shift=frequency_shift)
     return weights.linear(second)(silu(weights.linear(first)(weights.placement.put(waves))))
