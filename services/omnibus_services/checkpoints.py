@@ -64,7 +64,7 @@ def checkpoint_files(
 ) -> Path:
     """Return the folder of a checkpoint in a custom layout.
 
-    Each of `patterns` must match a file. `config` is a small file at the top, which fixes the commit.
+    Each of `patterns` must match a file. `config` is a small file, which fixes the commit.
     """
     checkpoint = Checkpoint(source, config)
     names = [name for pattern in patterns for name in checkpoint.require(pattern)]

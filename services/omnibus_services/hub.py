@@ -65,7 +65,9 @@ class Checkpoint:
         """The other files come from the commit of `config`, since a mirror's idea of `main` can lag."""
         self._repository = None if Path(source).is_dir() else source
         self._config = config
-        self.folder = hub_file(source, config).parent if self._repository else Path(source)
+        self.folder = (
+            hub_file(source, config).parents[config.count("/")] if self._repository else Path(source)
+        )
         self._listing: list[str] = []
         if self._repository:
             with suppress(hf.errors.CachedRepoTreeNotFoundError):
