@@ -162,10 +162,10 @@ FAMILIES = (
     Family(
         name="ming-tts",
         stages=("tts",),
-        package="omnibus_services.tts.ming_tts",
+        package="omnibus_services.tts.ming.dense",
         hub_names=r"inclusionAI/Ming-omni-tts-0\.5B",
         marker="config.json",
-        marker_says=r'"ditar_config"',
+        marker_says=r'(?s)^(?=.*"ditar_config").*"model_type":\s*"dense"',
         torch=True,
     ),
     Family(

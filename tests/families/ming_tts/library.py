@@ -1,4 +1,7 @@
-"""Runs inclusionAI/Ming-omni-tts, which must be on PYTHONPATH."""
+"""Runs inclusionAI/Ming-omni-tts at 200a156, which must be on PYTHONPATH.
+
+It needs transformers 4.57.3, diffusers 0.35.2, x_transformers, torchaudio, onnxruntime and loguru.
+"""
 
 import json
 from unittest.mock import patch
@@ -17,10 +20,18 @@ def without_masks(backbone):
     )
 
 
+def caption_of(request, front_end):
+    """A JSON object goes through the front end's template."""
+    if not (text := request.get("instructions")) or not text.startswith("{"):
+        return text
+    return json.dumps(front_end.create_instruction(None, json.loads(text)), ensure_ascii=False)
+
+
 def speaker(folder):
     plain_torchaudio()
     do_without("flash_attn", "torchtune", "modeling_bailing_moe")
     from configuration_bailingmm import BailingMMConfig
+    from cookbooks.test import MingAudio
     from diffusers.models.autoencoders import autoencoder_oobleck
     from modeling_bailingmm import BailingMMNativeForConditionalGeneration as Model
     from spkemb_extractor import SpkembExtractor
@@ -52,7 +63,7 @@ def speaker(folder):
             voice["prompt_waveform"] = pad(sound, (0, -sound.shape[1] % 14_112))
         rng = torch.Generator().manual_seed(request["seed"])
         settings = {
-            "instruction": request.get("instructions"),
+            "instruction": caption_of(request, MingAudio),
             "max_decode_steps": request["max_new_tokens"] // 4,
         } | request.get("extra_params", {})
         with patch.object(torch, "randn", lambda *shape, **_: randn(shape, generator=rng)):

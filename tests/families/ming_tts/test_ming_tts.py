@@ -49,9 +49,9 @@ async def test_the_frame_rate_follows_from_the_configuration(tmp_path):
     assert (speech.frames, len(speech.samples)) == (6, 6 * 882 * 4)
 
 
-def test_the_mixture_of_experts_variant_is_refused(tmp_path):
+def test_a_model_without_patches_is_refused(tmp_path):
     folder = copy_checkpoint(KIND, tmp_path)
-    edit_json(folder / "config.json", lambda config: config.update(model_type="bailingmm"))
+    edit_json(folder / "config.json", lambda config: config["ditar_config"].update(patch_size=1))
     with pytest.raises(SetupError, match="not served"):
         load_stage(folder)
 

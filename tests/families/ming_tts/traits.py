@@ -32,6 +32,10 @@ CASES = {
         "Ming TTS",
         DRAWN | {"instructions": "An old man.", "extra_params": {"cfg": 1.5}},
     ),
+    "Ming, a background": (
+        "Ming TTS",
+        SEEDED | {"input": "I have 2 cats", "instructions": '{"语速": "快速", "BGM": {"SNR": 10.0}}'},
+    ),
     "Ming, a vector": ("Ming TTS", DRAWN | {"speaker_embedding": np.sin(np.arange(192)).tolist()}),
     "Ming, a sample alone": ("Ming TTS", DRAWN | {"ref_audio": make_reference_audio(44_100)}),
     "Ming, a clone": ("Ming TTS", DRAWN | clip(44_100, 3.1)),

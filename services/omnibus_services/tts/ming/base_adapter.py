@@ -1,9 +1,8 @@
-"""Implements Ming-TTS's adapter.
+"""Implements the adapter that every Ming speech model shares.
 
 It samples a voice, follows a caption, or clones reference audio or an x-vector.
 """
 
-import json
 from collections.abc import Generator, Hashable
 from dataclasses import replace
 from pathlib import Path
@@ -13,40 +12,28 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
-from pydantic_core import from_json
 
-from omnibus.errors import SetupError, format_list, invalid_field, quote_text
+from omnibus.errors import invalid_field
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.codec.streaming import StreamingDecoder
 from omnibus_services.engine.layers import campplus
-from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.tokenizer import PromptTokenizer
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.speech_engine import Utterance
 from omnibus_services.runtime.jobs import Call
-from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.cloning_adapter import CloningAdapter
 from omnibus_services.tts.frame_engine import build_engine, max_slots
 from omnibus_services.tts.frame_format import FrameFormat
 from omnibus_services.tts.frame_inputs import true_from_step
-from omnibus_services.tts.frame_loader import load_frame_adapter
-from omnibus_services.tts.ming_tts.files import Options, fetch
-from omnibus_services.tts.ming_tts.network import AUDIO_TOKEN, MingNetwork
-from omnibus_services.tts.ming_tts.reference_encoder import MingReference, MingReferenceEncoder
-from omnibus_services.tts.ming_tts.vae import MingVAEDecoder
+from omnibus_services.tts.frame_options import FrameOptions
+from omnibus_services.tts.ming.caption import build_caption
+from omnibus_services.tts.ming.network import AUDIO_TOKEN, MingNetwork
+from omnibus_services.tts.ming.reference_encoder import MingReference, MingReferenceEncoder
+from omnibus_services.tts.ming.vae import MingVAEDecoder
 from omnibus_services.tts.sampling_params import apply_extra_params
 from omnibus_services.voices.voice import Voice
 
-_CHAT_PREFIX = "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n<|im_start|>user\n"
 _TASK = "Please generate speech based on the following description.\n"
-# The keys mean number, speaker, dialect, style, pace, pitch, volume, emotion, music, and a known character.
-_CAPTION: dict[str, Any] = {
-    "序号": 1,
-    "说话人": "speaker_1",
-    **dict.fromkeys(("方言", "风格", "语速", "基频", "音量", "情感")),
-    "BGM": dict.fromkeys(("Genre", "Mood", "Instrument", "Theme", "ENV", "SNR")),
-    "IP": None,
-}
 _MIN_PATCHES, _MAX_PATCHES = 5, 200
 
 
@@ -54,18 +41,29 @@ class ExtraParams(BaseModel, allow_inf_nan=False):
     cfg: float = Field(default=2, ge=0, le=10)
 
 
-class MingTTS(CloningAdapter):
+class MingAdapter(CloningAdapter):
     cloner: MingReferenceEncoder
     default_params = ExtraParams()
     needs_transcript = False
+    # Each pair is what stands before and after a part of the prompt.
+    user_turn = (
+        "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n<|im_start|>user\n",
+        "<|im_end|>\n<|im_start|>assistant\n",
+    )
+    speaker_tags = ("<|vision_start|>", "<|vision_end|>")
+    caption_end = "<|endoftext|>"
 
-    def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
-        config, weights = json.loads((folder / "config.json").read_bytes()), Weights(folder, placement)
-        if config["model_type"] != "dense" or config["ditar_config"]["patch_size"] == 1:
-            raise SetupError(
-                f"{folder} is a Ming of a layout that is not served. Serve `ming-tts`, the dense 0.5B."
-            )
-        sizes, vae = config["audio_tokenizer_config"], weights.part("audio.", placement.as_fp32)
+    def __init__(
+        self,
+        name: str,
+        folder: Path,
+        config: dict[str, Any],
+        weights: Weights,
+        vae: Weights,
+        options: FrameOptions,
+    ) -> None:
+        """`config` and the tensors have the dense model's names."""
+        sizes, placement = config["audio_tokenizer_config"], weights.placement
         self.network = network = MingNetwork(config, weights)
         self.codec = MingVAEDecoder(sizes, vae, max_slots(placement, options))
         cloner = MingReferenceEncoder(name, folder, sizes, vae, network)
@@ -84,7 +82,7 @@ class MingTTS(CloningAdapter):
 
     def check(self, request: SpeechRequest, voice: Voice) -> None:
         super().check(request, voice)
-        _build_caption(request.instructions)
+        build_caption(request.instructions)
         if request.ref_text and voice.sample is None:
             raise invalid_field("ref_text", "It goes with a sample, not with an embedding. Leave it out.")
 
@@ -101,16 +99,16 @@ class MingTTS(CloningAdapter):
             np.zeros((0, network.latent_dim), np.float32) if reference.latents is None else reference.latents
         )
         prefix = [
-            *tokenizer.encode_template(_CHAT_PREFIX),
+            *tokenizer.encode_template(self.user_turn[0]),
             *tokenizer.encode(_TASK),
-            *tokenizer.encode_template("  speaker_1:<|vision_start|>"),
+            *tokenizer.encode_template(f"  speaker_1:{self.speaker_tags[0]}"),
         ]
-        suffix = tokenizer.encode_template("<|vision_end|>\n") + tokenizer.encode(" Text input:\n")
+        suffix = tokenizer.encode_template(f"{self.speaker_tags[1]}\n") + tokenizer.encode(" Text input:\n")
         suffix += tokenizer.encode((voice.ref_text or "").strip() if len(latents) else "")
         suffix += tokenizer.encode(text)
-        suffix += tokenizer.encode_template("<|im_end|>\n<|im_start|>assistant\n")
-        if caption := _build_caption(request.instructions):
-            suffix += tokenizer.encode_template("{caption}<|endoftext|>", caption=caption)
+        suffix += tokenizer.encode_template(self.user_turn[1])
+        if caption := build_caption(request.instructions):
+            suffix += [*tokenizer.encode(caption), tokenizer.tag_id(self.caption_end)]
         suffix.append(tokenizer.tag_id("<audio>"))
 
         prefix_embedded, suffix_embedded = (
@@ -150,24 +148,3 @@ class MingTTS(CloningAdapter):
             history,
             frames_of=lambda rows: list(rows[-1].reshape(-1, network.latent_dim)),
         )
-
-
-def _build_caption(instructions: str | None) -> str:
-    """Fill the caption template that the model was trained on from a JSON object. Other text is unchanged."""
-    if not (text := (instructions or "").strip()).startswith("{"):
-        return text
-    try:
-        fields = from_json(text)
-    except ValueError as error:
-        raise invalid_field(
-            "instructions", f"Its JSON is broken ({error}). Mend it, or send plain text."
-        ) from None
-    for key in fields.keys() - _CAPTION.keys():
-        raise invalid_field(
-            "instructions", f"There is no key {quote_text(key)}. The keys: {format_list(_CAPTION)}."
-        )
-    return json.dumps({"audio_sequence": [_CAPTION | fields]}, ensure_ascii=False)
-
-
-def load(spec: ModelSpec) -> MingTTS:
-    return load_frame_adapter(MingTTS, spec, fetch(spec), Options)

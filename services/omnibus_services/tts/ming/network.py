@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import gelu
 from transformers import Qwen2Config
 
+from omnibus.errors import SetupError
 from omnibus_services.engine.diffusion.flow_matching import euler_solve
 from omnibus_services.engine.diffusion.guidance import append_unconditional
 from omnibus_services.engine.diffusion.time_embedding import embed_times
@@ -43,6 +44,8 @@ class MingNetwork(FrameModel):
         weights.rename(_KEY_RENAMES)
         flow, self._placement = config["ditar_config"], weights.placement
         self.patch_size: int = flow["patch_size"]
+        if self.patch_size == 1:
+            raise SetupError("A Ming whose patches have one latent is not served.")
         self.latent_dim: int = config["audio_tokenizer_config"]["enc_kwargs"]["latent_dim"]
         self._flow_context: int = flow.get("history_patch_size", self.patch_size)  # latents
         self.history_shape = (-(-self._flow_context // self.patch_size), self.patch_size * self.latent_dim)

@@ -12,11 +12,11 @@ from omnibus_services.engine.codec.conv_state import ConvState
 from omnibus_services.engine.codec.sliding_window import SlidingWindowTransformer
 from omnibus_services.engine.convolutions import Layer, chain, stateless
 from omnibus_services.engine.layers.backbone import convert_config
+from omnibus_services.engine.layers.vocos import inverse_fft
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.transformer import Transformer
 
 _ENCODER_LAYERS = 4
-_MAX_MAGNITUDE = 100  # This bounds each bin of the spectrum.
 
 
 class MingVAEDecoder:
@@ -31,7 +31,7 @@ class MingVAEDecoder:
             centred.interpolation(sizes["patch_size"], config["backbone"]["hidden_size"]),
             _transformer(self.conv_state, config["backbone"], weights, "decoder.decoder", centred.delay),
             stateless(weights.linear("decoder.head.out")),
-            stateless(_inverse_fft),
+            stateless(inverse_fft),
             centred.overlap_add(torch.hann_window(4 * config["output_dim"]), config["output_dim"]),
         ]
         weights.skip("decoder.head.istft.")
@@ -73,9 +73,3 @@ def _transformer(
         raise SetupError("A VAE with layers that have no sliding window is not served: it cannot stream.")
     weights.skip(f"{name}.embed_tokens.")
     return SlidingWindowTransformer(conv_state, Transformer(transformer_config, weights, name), delay=delay)
-
-
-def _inverse_fft(spectra: Tensor) -> Tensor:
-    magnitudes, phases = spectra.chunk(2, -1)
-    waves: Tensor = torch.fft.irfft(torch.polar(magnitudes.exp().clamp(max=_MAX_MAGNITUDE), phases))
-    return waves

@@ -20,8 +20,8 @@ from omnibus_services.engine.layers.features import resample
 from omnibus_services.engine.loading.device import make_generator
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.runtime.jobs import Call
-from omnibus_services.tts.ming_tts.network import MingNetwork
-from omnibus_services.tts.ming_tts.vae import build_encoder
+from omnibus_services.tts.ming.network import MingNetwork
+from omnibus_services.tts.ming.vae import build_encoder
 from omnibus_services.voices.voice import ReferenceEncoder, Voice
 
 _PATCHES_PER_CALL = 8

@@ -1,0 +1,1 @@
+"""Runs the Ming speech models, which share a flow head, a VAE and a prompt."""

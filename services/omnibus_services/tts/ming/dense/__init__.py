@@ -1,0 +1,1 @@
+"""Runs the dense Ming-TTS."""

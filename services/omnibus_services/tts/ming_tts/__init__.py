@@ -1,1 +1,0 @@
-"""Runs Ming-TTS, in its dense variant."""
