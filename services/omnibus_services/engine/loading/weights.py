@@ -65,6 +65,11 @@ class Weights:
             self._readers = {re.sub(pattern, replacement, name): read for name, read in self._readers.items()}
             self._unused = {re.sub(pattern, replacement, name) for name in self._unused}
 
+    def transpose(self, pattern: str) -> None:
+        """Transpose the matrices whose names match, as GPT-2's must be to serve as linear layers."""
+        for name in filter(re.compile(pattern).search, list(self._readers)):
+            self._readers[name] = partial(lambda read: read().T, self._readers[name])
+
     def part(self, prefix: str, placement: Placement | None = None) -> "Weights":
         """Hand over the tensors under `prefix`, with the prefix removed from their names."""
         part = copy.copy(self)
@@ -81,7 +86,8 @@ class Weights:
         old = f"{name}.weight_g" in self
         parts = ("weight_g", "weight_v") if old else (f"parametrizations.weight.original{n}" for n in (0, 1))
         gain, direction = (self.take(f"{name}.{part}").float() for part in parts)
-        weight: Tensor = direction * (gain / torch.linalg.vector_norm(direction, dim=(1, 2), keepdim=True))
+        norm = torch.linalg.vector_norm(direction, dim=tuple(range(1, direction.ndim)), keepdim=True)
+        weight: Tensor = direction * (gain / norm)
         return weight
 
     def under(self, prefix: str) -> dict[str, Tensor]:
