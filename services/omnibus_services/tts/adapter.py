@@ -68,6 +68,10 @@ class TTSAdapter(HasVoices, ABC):
         language = self.language(request, voice) if request.normalize else None
         return Script(text, next_input, language, self.tags)
 
+    def own_speed(self, request: SpeechRequest) -> float:
+        """Return the factor of `speed` that the model applies itself. The stage applies the rest."""
+        return 1
+
     def min_first_seconds(self, request: SpeechRequest) -> float:
         """Return how much audible audio the first chunk must have."""
         return 0
@@ -82,7 +86,7 @@ class TTSAdapter(HasVoices, ABC):
 
     @abstractmethod
     def speak(self, request: SpeechRequest, voice: Voice, script: Script, listener: Listener) -> Job:
-        """Yield mono float32 `Audio` at the model's native rate and speed, then an `End`."""
+        """Yield mono float32 `Audio` at the model's native rate and its `own_speed`, then an `End`."""
 
 
 def usable_cores() -> int:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from omnibus.errors import invalid_field
-from omnibus.protocol.frames import End, Usage
+from omnibus.protocol.frames import Audio, End, Usage
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.loading.device import guard_device
 from omnibus_services.engine.runner.speech_engine import SpeechEngine, Utterance
@@ -33,6 +33,7 @@ class FrameAdapter(TTSAdapter):
     lasting_tags: tuple[str, ...] = ()
     frame_format: FrameFormat  # A family that has unconditioned voices sets this.
     segment_bytes = SEGMENT_BYTES  # A segment is the sentences that fit in this. With 0, it is one sentence.
+    segment_pause = 0.0  # This many seconds of silence stand between two segments.
     served_name = ""  # This marks the frames that a caller carries between requests.
 
     def __init__(self, engine: SpeechEngine) -> None:
@@ -85,6 +86,8 @@ class FrameAdapter(TTSAdapter):
                 truncated = True
                 break
             if frames:
+                if pause := round(self.segment_pause * self.engine.sample_rate):
+                    yield Audio(samples=np.zeros(pause, np.float32), sample_rate=self.engine.sample_rate)
                 yield YIELD_SLOT
             text = self._carry_over_tags(text, segment) + segment
             voice = yield from opening.update_voice()

@@ -50,12 +50,13 @@ class SpeechStage:
         speech = self._synthesize(
             request, voice, self._adapter.script(request, voice, request.input, next_input)
         )
-        return postprocess(speech, request, self._adapter.sample_rate(voice))
+        rest = request.model_copy(update={"speed": request.speed / self._adapter.own_speed(request)})
+        return postprocess(speech, rest, self._adapter.sample_rate(voice))
 
     async def _synthesize(self, request: SpeechRequest, voice: Voice, script: Script) -> Frames:
         if self._reference_cache:
             voice = await self._reference_cache.encode(request, voice)
-        listener = Listener(request.speed)
+        listener = Listener(request.speed / self._adapter.own_speed(request))
         job = trim_leading_silence(
             self._adapter.speak(request, voice, script, listener),
             lambda: self._adapter.starts_with_pause(script.first_sentence),
