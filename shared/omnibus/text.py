@@ -19,6 +19,8 @@ _SENTENCE_END = re.compile(
 _LINE_BLOCK = re.compile(r"\s*+(?:#{1,6}[ \t]|\||```|~~~).*+\n")
 # A full stop after one of these, an initial or a list number does not end a sentence.
 _ABBREVIATION = re.compile(r"\b(?:Mr|Mrs|Ms|Dr|DR|Prof|Gen|Sen|Rev|St|Mt|vs|e\.g|i\.e|[A-HJ-Z])$")
+# Nor does one between the syllables of a pronunciation, as in `<going|G OW1 . IH0 NG>`.
+_IN_PRONUNCIATION = re.compile(r"<[^<>|]++\|[^<>|]*+(?<= )$")
 _LIST_NUMBER = re.compile(r"\s*\d{1,3}")
 _BEFORE_A_NUMBER = re.compile(
     r"\b(?:No|[Aa]pprox|Fig|[Vv]ol|pp|Jan|Feb|Mar|Apr|Jun|Jul|Aug|Sept?|Oct|Nov|Dec)$"
@@ -80,6 +82,7 @@ def _continues(text: str, start: int, end: re.Match[str]) -> bool:
     return bool(
         following.islower()
         or _ABBREVIATION.search(text, last_word, end.start())
+        or _IN_PRONUNCIATION.search(text, start, end.start())
         or _LIST_NUMBER.fullmatch(text, start, end.start())
         or (not following.isalpha() and _BEFORE_A_NUMBER.search(text, last_word, end.start()))
     )

@@ -27,6 +27,7 @@ def split_sentences(text, pieces=None, language=None):
     "expected",
     [
         ["One.", "Two!", "Three?", "Four"],
+        ["I am <going|G OW1 . IH0 NG> home.", "Is 1 < 2 | 3 true.", "It is."],
         ["Dr. Jones paid 3.50 at example.com, e.g. on Monday.", "J. Smith did not."],
         ['"Stop!"', "She stopped."],
         ["No.", "It is No. 5."],
