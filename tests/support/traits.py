@@ -56,6 +56,7 @@ class Traits:
     frame_rate: float | None = None
     step_width: int | None = None  # A decode step returns this many values after its finish flag.
     first_chunk_frames: int = 1
+    length_step: int = 0  # If a frame is no whole number of samples, a segment is cut to a multiple of this.
     # A clone's codec starts from this many of the reference's last frames, rather than from silence.
     codec_context_frames: int = 0
     # With these lengths, some of eight staggered requests reach the codec in the same call.
@@ -66,6 +67,7 @@ class Traits:
     voices: tuple[str, ...] = ()  # A kind that cannot clone is tested with two built-in voices.
     designs_voice: bool = False  # It samples a new voice from a description.
     reads_transcript: bool = True  # `ref_text` is part of its prompt.
+    reads_instructions: bool = True  # If `ref_text` is not, `instructions` are.
     any_language: bool = False
     codes_profile_type: str | None = None  # This is the `model_type` of profiles that hold only codes.
     tagged_text: str | None = None  # These are tags of its own, with digits or capitals inside.

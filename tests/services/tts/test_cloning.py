@@ -77,7 +77,7 @@ async def test_a_bad_request_names_its_field(kind, fields, param, hint):
     assert hint in message
 
 
-@each_kind(CLONERS)
+@each_kind([kind for kind in CLONERS if kind.reads_transcript or kind.reads_instructions])
 async def test_a_prompt_that_is_too_long_names_its_longest_field(kind):
     field = "ref_text" if kind.reads_transcript else "instructions"
     request = voiced_request(kind, non_streaming_mode=True) | {field: "Zq. " * 1000}

@@ -69,7 +69,10 @@ async def test_the_audio_matches_the_capabilities_and_the_usage_alone_or_beside_
     assert 0.1 < np.abs(samples).max() <= 1
     assert end.usage.audio_seconds == len(samples) / kind.sample_rate
     frame_rate = stage.capabilities["codec_frame_rate"]
-    assert end.usage.audio_seconds == pytest.approx(end.usage.output_tokens / frame_rate)
+    seconds = end.usage.output_tokens / frame_rate
+    if step := kind.length_step / kind.sample_rate:
+        seconds = seconds // step * step
+    assert end.usage.audio_seconds == pytest.approx(seconds)
 
     default_voice = next(map(str.upper, stage.capabilities["supported_speakers"]), None)
     _, beside = await asyncio.gather(

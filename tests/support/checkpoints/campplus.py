@@ -7,7 +7,7 @@ REAL = {"embedding_size": 192}
 TINY = REAL | {"growth_rate": 2, "bn_size": 2, "init_channels": 8}
 
 
-def shapes(embedding_size, growth_rate=32, bn_size=4, init_channels=128):
+def shapes(embedding_size, growth_rate=32, bn_size=4, init_channels=128, depths=(12, 24, 16)):
     found = _conv2d("head.conv1", "head.bn1", 1, 3) | _conv2d("head.conv2", "head.bn2", 32, 3)
     for stage in ("head.layer1", "head.layer2"):
         found |= _conv2d(f"{stage}.0.shortcut.0", f"{stage}.0.shortcut.1", 32, 1)
@@ -16,7 +16,7 @@ def shapes(embedding_size, growth_rate=32, bn_size=4, init_channels=128):
     width, narrow = init_channels, bn_size * growth_rate
     found |= linear("xvector.tdnn.linear", width, 320, 5, bias=False)
     found |= _norm("xvector.tdnn.nonlinear.batchnorm", width)
-    for block, depth in enumerate((12, 24, 16), 1):
+    for block, depth in enumerate(depths, 1):
         for name in (f"xvector.block{block}.tdnnd{n + 1}" for n in range(depth)):
             found |= _norm(f"{name}.nonlinear1.batchnorm", width) | _norm(
                 f"{name}.nonlinear2.batchnorm", narrow
