@@ -51,8 +51,9 @@ def test_the_windows_join_into_one_whole_pass(length, sizes):
     np.testing.assert_allclose(np.concatenate(chunks), whole, atol=1e-6)
 
 
-def test_a_segment_without_frames_has_no_audio_and_an_overflow_is_an_error():
-    assert decode([]) == []
+def test_a_segment_without_frames_and_an_overflow_are_errors():
+    with pytest.raises(OmnibusError, match="no speech"):
+        decode([])
     with pytest.raises(OmnibusError, match="overflowed"):
         decode(np.full((4, 1), np.inf, np.float32))
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from omnibus.encoders import Samples
+from omnibus.errors import OmnibusError
 from omnibus_services.engine.codec.decoder import CodecState, DecoderStream, join_chunks
 from omnibus_services.engine.codec.padded_batch import BatchedByLength
 from omnibus_services.engine.loading.device import Placement
@@ -53,8 +54,9 @@ class _Stream(DecoderStream):
         self._decoding = self._decode(codec, codec_state)
 
     def _decode(self, codec: SegmentCodec, codec_state: CodecState) -> Decoding:
-        if self.frames:
-            yield from codec.decode(torch.from_numpy(np.array(self.frames)), codec_state)
+        if not self.frames:  # The caller would otherwise miss a sentence without knowing.
+            raise OmnibusError("internal", "The model gave no speech for a sentence. Try another seed.")
+        yield from codec.decode(torch.from_numpy(np.array(self.frames)), codec_state)
 
     def take(self) -> Generator[Call, Any, Samples | None]:
         """Run the decoding up to its next chunk. The stream stays ready until that has ended."""
