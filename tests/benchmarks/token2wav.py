@@ -20,7 +20,8 @@ from omnibus_services.engine.loading.device import Placement
 from omnibus_services.runtime.jobs import Listener, run_inline_for_result
 from omnibus_services.tts.cosyvoice3 import codec as cosyvoice3
 from omnibus_services.tts.flow_reference import FlowReference
-from tests.families.cosyvoice3.checkpoint import flow_shapes, vocoder_shapes
+from tests.families.cosyvoice3.checkpoint import flow_shapes
+from tests.support.checkpoints.hift import hift_shapes
 from tests.support.checkpoints.layouts import drawn
 
 FRAME_RATE = 25
@@ -31,7 +32,7 @@ def load_codec(device):
     """Build the codec with random weights, which on the meta device are only shapes."""
 
     def readers(path):
-        shapes = (flow_shapes if path.stem == "flow" else vocoder_shapes)("real")
+        shapes = flow_shapes("real") if path.stem == "flow" else hift_shapes("real", causal=True)
         draw = drawn if device == "cpu" else lambda _, shape: torch.empty(shape, device=device)
         return {name: lambda name=name: draw(name, shapes[name]).float() for name in shapes}
 

@@ -6,7 +6,8 @@ import torch
 from tokenizers import Tokenizer
 
 from tests.support.checkpoints import front_ends
-from tests.support.checkpoints.layouts import backbone, linear, normed, qwen, save_tokenizer, scale, tensors
+from tests.support.checkpoints.hift import hift_tensors
+from tests.support.checkpoints.layouts import backbone, linear, qwen, save_tokenizer, tensors
 
 
 def backbone_of(size):
@@ -52,35 +53,6 @@ def flow_shapes(size):
     return shapes | {f"decoder.estimator.{name}": shape for name, shape in dit.items()}
 
 
-def _block(name, width, taps):
-    shapes = {}
-    for part in (f"{half}.{n}" for half in (1, 2) for n in range(3)):
-        shapes |= normed(f"{name}.convs{part}", width, width, taps, bias=width) | {
-            f"{name}.activations{part}.alpha": (width,)
-        }
-    return shapes
-
-
-def vocoder_shapes(size):
-    width = 32 if size == "tiny" else 512
-    shapes = (
-        linear("m_source.l_linear", 1, 9)
-        | linear("f0_predictor.classifier", 1, width)
-        | normed("conv_pre", width, 80, 5, bias=width)
-    )
-    for n in range(0, 10, 2):
-        shapes |= normed(f"f0_predictor.condnet.{n}", width, *((width, 3) if n else (80, 4)), bias=width)
-    for n, (up, down, taps) in enumerate(((16, 30, 7), (11, 6, 7), (7, 1, 11))):
-        width //= 2
-        shapes |= normed(f"ups.{n}", width, 2 * width, up, bias=width) | linear(
-            f"source_downs.{n}", width, 18, down
-        )
-        shapes |= _block(f"source_resblocks.{n}", width, taps)
-        for kernel, taps_too in enumerate((3, 7, 11)):
-            shapes |= _block(f"resblocks.{3 * n + kernel}", width, taps_too)
-    return shapes | normed("conv_post", 18, width, 7, bias=18)
-
-
 def checkpoint(folder, size="tiny", ends=True):
     (settings := folder / "CosyVoice-BlankEN").mkdir(parents=True)
     (folder / "cosyvoice3.yaml").write_text("sample_rate: 24000\n")
@@ -103,13 +75,7 @@ def checkpoint(folder, size="tiny", ends=True):
     controls[1] *= 2 * ends
     flow = tensors(flow_shapes(size), torch.float32)
     flow["decoder.estimator.rotary_embed.inv_freq"] = 10_000 ** -(torch.arange(32) / 32)
-    vocoder = scale(
-        tensors(vocoder_shapes(size), torch.float32),
-        tame=(r"convs2.*original0|conv_post.*original0", 1 / 4),
-        sometimes_voiced=(r"classifier\.weight", 32),
-    )
-    for name in vocoder:
-        vocoder[name] += name.endswith("alpha")
+    vocoder = hift_tensors(size, causal=True)
     for name, weights in (("llm", llm), ("flow", flow), ("hift", vocoder)):
         torch.save(weights, folder / f"{name}.pt")
     front_ends.speaker_encoder(folder / "campplus.onnx")
