@@ -120,6 +120,18 @@ class Sampler:
         )
 
 
+def penalise_recent(logits: Tensor, recent: Tensor, penalty: Tensor) -> Tensor:
+    """Apply a repetition penalty to [rows, codebooks, vocab], for the tokens in [rows, codebooks, steps].
+
+    The token `vocab` stands for none. If `recent` has one codebook, all share it.
+    """
+    seen = recent.new_zeros(*recent.shape[:2], logits.shape[2] + 1, dtype=torch.bool).scatter_(
+        2, recent, True
+    )
+    logits = logits.float()
+    return torch.where(seen[..., :-1], torch.where(logits > 0, logits / penalty, logits * penalty), logits)
+
+
 def _set_entries(row: Tensor, entries: Mapping[int, float]) -> None:
     if entries:
         tokens, values = np.array(list(entries)), np.array(list(entries.values()), np.float32)

@@ -15,7 +15,7 @@ from omnibus_services.engine.layers.linear import linear
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.runner.model import NO_FRAME, StepOutput
 from omnibus_services.engine.runner.speech_engine import FrameModel, Utterance
-from omnibus_services.engine.sampling import Sampler, SamplingParams
+from omnibus_services.engine.sampling import Sampler, SamplingParams, penalise_recent
 from omnibus_services.engine.transformer import Transformer
 
 _NO_TOKEN = -1
@@ -122,7 +122,7 @@ class TokenLM(FrameModel):
         config = self.config
         recent = self._columns[history.long().clamp(max=len(self._columns) - 1)]
         if config.penalty_window:
-            logits = _penalise(logits.float(), recent[:, -config.penalty_window :].mT, params[:, :1, -1:])
+            logits = penalise_recent(logits, recent[:, -config.penalty_window :].mT, params[:, :1, -1:])
         logits[:, 0, self._first_end :].masked_fill_((step < min_tokens)[:, None], -torch.inf)
         if config.ras_window:
             recent, once = recent[:, -config.ras_window :], torch.ones_like(step)
@@ -132,8 +132,3 @@ class TokenLM(FrameModel):
         else:
             columns = self._sampler.sample_codebooks(logits, params[:, 0], uniform[:, 0])
         return StepOutput(self._tokens[columns], hidden, (columns[:, 0] >= self._first_end) * NO_FRAME)
-
-
-def _penalise(logits: Tensor, recent: Tensor, penalty: Tensor) -> Tensor:
-    seen = logits.new_zeros(len(logits), 1, logits.shape[2] + 1, dtype=torch.bool).scatter_(2, recent, True)
-    return torch.where(seen[..., :-1], torch.where(logits > 0, logits / penalty, logits * penalty), logits)
