@@ -64,13 +64,15 @@ def server(chat, tmp_path):
         yield server
 
 
-def test_higgs_v2_is_published_whole_and_in_shards_and_is_fetched_once(tmp_path):
+@pytest.mark.parametrize("codec_path", ["", "audio_tokenizer/"])
+def test_higgs_v2_is_published_whole_and_in_shards_and_is_fetched_once(tmp_path, codec_path):
     folder = copy_checkpoint(BY_NAME["Higgs v2"], tmp_path)
     add_shards(folder)
     add_shards(folder / "audio_tokenizer")
-    with hub({MODEL: folder, "k2-fsa/OmniVoice": folder}, tmp_path / "cache") as server:
+    codec = (folder / "audio_tokenizer").rename(tmp_path / "codec") if codec_path == "" else folder
+    with hub({MODEL: folder, "bosonai/higgs-audio-v2-tokenizer": codec}, tmp_path / "cache") as server:
         assert pull(server).returncode == 0
-    assert weights_in(server.asked) == {"model.safetensors", "audio_tokenizer/model.safetensors"}
+    assert weights_in(server.asked) == {"model.safetensors", f"{codec_path}model.safetensors"}
 
 
 def test_only_the_shards_that_the_index_names_are_fetched(chat, tmp_path):

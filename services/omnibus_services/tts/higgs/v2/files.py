@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from omnibus_services.checkpoints import checkpoint_folder, network_folder
+from omnibus_services.hub import Checkpoint
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.frame_options import ProfileOptions
 
@@ -11,8 +12,7 @@ CODEC_FOLDER = "audio_tokenizer"
 
 
 class Options(ProfileOptions):
-    # This repository has the codec in transformers' layout, which the codec's own repository is said to lack.
-    codec: str = "k2-fsa/OmniVoice"
+    codec: str = "bosonai/higgs-audio-v2-tokenizer"
 
 
 def fetch(spec: ModelSpec) -> Path:
@@ -23,5 +23,6 @@ def fetch(spec: ModelSpec) -> Path:
 
 def codec_folder(checkpoint: Path, options: Options) -> Path:
     source = str(checkpoint) if (checkpoint / CODEC_FOLDER).is_dir() else options.codec
-    is_bare = Path(source).is_dir() and not Path(source, CODEC_FOLDER).is_dir()
-    return network_folder(source, "" if is_bare else CODEC_FOLDER)
+    listing = Checkpoint(source)
+    listing.fetch_listing()
+    return network_folder(source, CODEC_FOLDER if listing.find(f"{CODEC_FOLDER}/config.json") else "")
