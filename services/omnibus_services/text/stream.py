@@ -10,7 +10,7 @@ from omnibus.protocol.requests.speech import MAX_INPUT_CHARACTERS
 from omnibus.text import TextSplitter
 from omnibus_services.runtime.service import NextInput
 from omnibus_services.text.markdown import strip_markdown
-from omnibus_services.text.normalize_en import normalize_english
+from omnibus_services.text.numbers import Speller, spell_english
 
 SEGMENT_BYTES = 300  # This much UTF-8 is about 20 s of speech in any script.
 NO_TAGS = "(?!)"
@@ -21,10 +21,15 @@ _CONTROL_CHARACTERS = re.compile(r"\x1b\[[\d;]*m|[\x00-\x1f\x7f-\x9f]")
 
 class TextStream:
     def __init__(
-        self, text: str, next_input: NextInput | None = None, language: str | None = None, tags: str = NO_TAGS
+        self,
+        text: str,
+        next_input: NextInput | None = None,
+        language: str | None = None,
+        tags: str = NO_TAGS,
+        spell: Speller = spell_english,
     ) -> None:
         """Text is normalised only if a language is given, and matches of `tags` are never changed."""
-        self._language = language
+        self._language, self._spell = language, spell
         self._tags = re.compile(rf"(\s*+(?:{tags})\s*)")
         self._next_input = next_input
         self._splitter = TextSplitter()
@@ -74,7 +79,7 @@ class TextStream:
         if self._language:
             sentence = strip_markdown(sentence.replace("\0", " "))
         sentence = " ".join(_CONTROL_CHARACTERS.sub(" ", sentence).split())
-        return normalize_english(sentence) if self._language == "en" else sentence
+        return self._spell(sentence, self._language) if self._language else sentence
 
     def _append(self, more: Input) -> None:
         if more.codes is not None:

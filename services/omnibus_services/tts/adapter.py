@@ -10,6 +10,7 @@ from omnibus_services.runtime.jobs import Job, Listener
 from omnibus_services.runtime.scheduler import HEADROOM_SECONDS, MAX_CALL_SECONDS
 from omnibus_services.runtime.service import NextInput
 from omnibus_services.text.languages import language_code
+from omnibus_services.text.numbers import spell_english
 from omnibus_services.text.stream import NO_TAGS
 from omnibus_services.tts.script import Script
 from omnibus_services.voices.voice import HasVoices, TTSCapabilities, Voice
@@ -27,6 +28,7 @@ class TTSAdapter(HasVoices, ABC):
     headroom: float = HEADROOM_SECONDS
     tags: str = NO_TAGS  # This regex, which has no groups, matches the tags that steer the model.
     pause_tags: str = NO_TAGS  # This matches those of them that ask for a pause.
+    spell = staticmethod(spell_english)  # This writes out the numbers of a sentence, given its language.
 
     def check_task(self, request: SpeechRequest) -> None:
         """Refuse an unsupported task before the voice is looked up, since that would fail less clearly."""
@@ -66,7 +68,7 @@ class TTSAdapter(HasVoices, ABC):
         self, request: SpeechRequest, voice: Voice, text: str, next_input: NextInput | None = None
     ) -> Script:
         language = self.language(request, voice) if request.normalize else None
-        return Script(text, next_input, language, self.tags)
+        return Script(text, next_input, language, self.tags, self.spell)
 
     def own_speed(self, request: SpeechRequest) -> float:
         """Return the factor of `speed` that the model applies itself. The stage applies the rest."""

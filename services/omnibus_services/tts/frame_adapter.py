@@ -45,6 +45,10 @@ class FrameAdapter(TTSAdapter):
     def utterance(self, request: SpeechRequest, voice: Voice, text: str) -> Utterance:
         """Build the prompt of one segment, and the inputs of its decode steps."""
 
+    def prepare_text(self, text: str) -> str:
+        """Rewrite a segment's punctuation and tags as the model expects them, unless `normalize` is false."""
+        return text
+
     def features_of(self, frames: NDArray[np.float32]) -> Generator[Call, Any, Any]:
         """Turn the frames of an unconditioned voice into the reference for its later segments."""
         yield from ()
@@ -66,7 +70,7 @@ class FrameAdapter(TTSAdapter):
         return frames / self.engine.frame_rate
 
     def language(self, request: SpeechRequest, voice: Voice) -> str:
-        """For `und` (undetermined), numbers stay as digits and the model reads them itself."""
+        """For `und` (undetermined), most families leave numbers as digits, which their model reads itself."""
         return language_code(request.language) or "und"
 
     def sample_rate(self, voice: Voice) -> int:
@@ -113,7 +117,7 @@ class FrameAdapter(TTSAdapter):
         self, request: SpeechRequest, voice: Voice, text: str, seed: int | None
     ) -> Utterance:
         """Call `utterance`, refuse a prompt that is too long, and key its cached prefix by the voice."""
-        utterance = self.utterance(request, voice, text)
+        utterance = self.utterance(request, voice, self.prepare_text(text) if request.normalize else text)
         if (length := len(utterance.keys)) > self.engine.context * 3 // 4:
             sizes = {"input": SEGMENT_BYTES, "instructions": len((request.instructions or "").encode())}
             sizes["opening"] = sum(len(s.text.encode()) + len(s.frames) for s in request.spoken_opening)

@@ -1,4 +1,4 @@
-"""Runs FunAudioLLM/CosyVoice, which must be on PYTHONPATH with its Matcha-TTS."""
+"""Runs FunAudioLLM/CosyVoice at ace7c47, which must be on PYTHONPATH with its Matcha-TTS. It needs wetext."""
 
 from functools import partial
 from itertools import islice
@@ -8,9 +8,8 @@ from unittest.mock import patch
 import torch
 from torch.nn.functional import pad
 
+from tests.families.ming_tts.library import without_masks
 from tests.parity.loading import do_without, one_by_one, plain_torchaudio, sample_of
-
-from .ming_tts import without_masks
 
 
 def _networks(folder):
@@ -64,7 +63,6 @@ def _networks(folder):
 def speaker(folder):
     plain_torchaudio()
     do_without(
-        "wetext",
         "lightning",
         "hydra",
         "conformer",
@@ -109,7 +107,8 @@ def speaker(folder):
         prepare = front.frontend_instruct2 if told.endswith("<|endofprompt|>") else front.frontend_zero_shot
         nothing = {"llm_prompt_speech_token": torch.zeros(1, 0, dtype=torch.int32)}
         nothing["llm_prompt_speech_token_len"] = torch.tensor([0])
-        given = nothing | prepare(request["input"], told, request, 24_000, "")
+        (text,) = front.text_normalize(request["input"], text_frontend=request.get("normalize", True))
+        given = nothing | prepare(text, told, request, 24_000, "")
 
         def with_lengths(*names):
             return [given[name + suffix] for name in names for suffix in ("", "_len")]

@@ -46,6 +46,8 @@ CASES = {
         "CosyVoice3",
         COLD | WHOLE | clip(24_000, hiss=0.05) | {"input": "Good day to you, and to all the others."},
     ),
+    "CosyVoice3, numbers": ("CosyVoice3", COLD | clip(24_000, hiss=0.05) | {"input": "Take 23... or 5%"}),
+    "CosyVoice3, Chinese": ("CosyVoice3", COLD | clip(24_000, hiss=0.05) | {"input": "有 2 个（12.5元），"}),
     "CosyVoice3, tags": (
         "CosyVoice3",
         COLD

@@ -11,8 +11,8 @@ from transformers import (
 from tests.support.checkpoints.layouts import backbone, linear, qwen, save, save_tokenizer, scale, tensors
 
 AUDIO = "tied.embedding.modality_embeddings.0"
-_V2_TAGS = "begin_of_text start_header_id end_header_id eot_id audio_out_bos audio_eos AUDIO_OUT"
-_V2_TAGS += " reserved_special_token_6"
+_V2_TAGS = "scene_desc_start scene_desc_end begin_of_text start_header_id end_header_id eot_id"
+_V2_TAGS += " audio_out_bos audio_eos AUDIO_OUT reserved_special_token_6"
 _V2_IDS = [f"{name}_token_id" for name in ("pad", "eos", "audio", "audio_bos", "audio_delay")]
 _V3_TAGS = "endoftext tts ref_text ref_audio text audio emotion:anger"
 

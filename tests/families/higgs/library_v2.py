@@ -1,9 +1,15 @@
-"""Runs transformers' model, processor and codec. The chat's text is written out here from its template."""
+"""Runs transformers' model, processor and codec, on the messages that the makers' own script prepares.
+
+A clone of boson-ai/higgs-audio at f04f5df must be on PYTHONPATH. The chat template is written out here.
+"""
+
+from types import SimpleNamespace
+from unittest.mock import MagicMock, patch
 
 import torch
 from safetensors.torch import load_file
 
-from tests.parity.loading import check_layout, one_by_one, plain_torchaudio, sample_of
+from tests.parity.loading import check_layout, do_without, one_by_one, plain_torchaudio, sample_of
 
 _TURN = (
     "<|start_header_id|>user<|end_header_id|>\n\n{}<|eot_id|>"
@@ -17,6 +23,21 @@ def codec_of(config, weights):
     codec = HiggsAudioV2TokenizerModel(config).eval()
     codec.load_state_dict(weights)
     return codec
+
+
+def prepare_messages(text):
+    """Run the makers' command up to where it would generate, and return its system message and its text."""
+    do_without("boson_multimodal", "langid", "jieba")
+    from examples import generation
+
+    client = MagicMock()
+    client.generate.return_value = [0], 24_000, ""
+    with patch.multiple(
+        generation, HiggsAudioModelClient=lambda **_: client, Message=SimpleNamespace, sf=MagicMock()
+    ):
+        generation.main(["--transcript", text, "--device", "none"], standalone_mode=False)
+    given = client.generate.call_args.kwargs
+    return given["messages"][0].content, given["chunked_text"][0]
 
 
 def speaker(folder):
@@ -49,15 +70,12 @@ def speaker(folder):
     delays.__init__ = strict
 
     def speak(request):
-        text, samples = (
-            "<|begin_of_text|><|start_header_id|>system<|end_header_id|>\n\n"
-            "Generate audio following instruction.<|eot_id|>",
-            None,
-        )
+        (system, spoken), samples = prepare_messages(request["input"]), None
+        text = f"<|begin_of_text|><|start_header_id|>system<|end_header_id|>\n\n{system}<|eot_id|>"
         if "ref_audio" in request:
             text += _TURN.format(request["ref_text"]) + "<|AUDIO_OUT|><|audio_eos|><|eot_id|>"
             samples = [sample_of(request)]
-        inputs = processor(text + _TURN.format(request["input"]), samples, return_tensors="pt")
+        inputs = processor(text + _TURN.format(spoken), samples, return_tensors="pt")
         greedy = request.get("extra_params", {}).get("temperature") == 0
         sampling = {"do_sample": False} if greedy else {"do_sample": True, "top_k": 50, "top_p": 0.95}
         # `generate` takes these from the checkpoint's settings alone.
@@ -67,4 +85,4 @@ def speaker(folder):
             model.generate(**inputs, max_new_tokens=request["max_new_tokens"] + 8, **sampling)
         )
 
-    return one_by_one(speak), "transformers"
+    return one_by_one(speak), "transformers, boson-ai/higgs-audio"

@@ -23,7 +23,7 @@ _HIGGS_V2 = Traits(
     http_case="Higgs v2, a clone",
     billions=6.0,
     repositories=("bosonai/higgs-audio-v2-generation-3B-base",),
-    published_apart=(("audio_tokenizer", "k2-fsa/OmniVoice", "audio_tokenizer"),),
+    published_apart=(("audio_tokenizer", "bosonai/higgs-audio-v2-tokenizer", ""),),
 )
 
 KINDS = (
@@ -48,6 +48,10 @@ KINDS = (
 )
 CASES = {
     "Higgs v2, to its end": ("Higgs v2", COLD | WHOLE),
+    "Higgs v2, signs and sounds": (
+        "Higgs v2",
+        COLD | {"input": "[laugh] 你好，“Al”（3°C）… [sing start] la"},
+    ),
     "Higgs v2, a clone": ("Higgs v2", COLD | clip(24_000)),
     "Higgs v3, a tag": ("Higgs v3", COLD | {"input": "<|emotion:anger|>Good day.", "max_new_tokens": 12}),
     "Higgs v3, a clone": ("Higgs v3", COLD | clip(24_000)),

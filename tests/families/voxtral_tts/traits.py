@@ -23,6 +23,10 @@ KINDS = (
 )
 CASES = {
     "Voxtral, to its end": ("Voxtral TTS", SEEDED | WHOLE | {"voice": "casual_female"}),
+    "Voxtral, numbers and signs": (
+        "Voxtral TTS",
+        SEEDED | {"input": "3 cost $2.50 (or 1,200,000) - yes!! -- go", "voice": "casual_female"},
+    ),
     "Voxtral, guided": ("Voxtral TTS", DRAWN | {"voice": "FR_male", "extra_params": {"cfg_alpha": 2}}),
 }
 BROKEN = {

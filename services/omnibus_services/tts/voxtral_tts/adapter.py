@@ -20,6 +20,7 @@ from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.speech_engine import Utterance
 from omnibus_services.engine.transformer import META_LLAMA_KEYS
 from omnibus_services.spec import ModelSpec
+from omnibus_services.text.languages import language_code
 from omnibus_services.tts.frame_adapter import FrameAdapter
 from omnibus_services.tts.frame_engine import build_engine, max_slots
 from omnibus_services.tts.frame_loader import load_frame_adapter
@@ -27,7 +28,10 @@ from omnibus_services.tts.sampling_params import apply_extra_params
 from omnibus_services.tts.voxtral_tts.codec import VoxtralCodecDecoder
 from omnibus_services.tts.voxtral_tts.files import WEIGHTS, Options, fetch
 from omnibus_services.tts.voxtral_tts.network import AUDIO_TOKEN, VoxtralNetwork
+from omnibus_services.tts.voxtral_tts.text import prepare_text, spell_amounts
 from omnibus_services.voices.voice import TTSCapabilities, Voice
+
+_LANGUAGES = ("en", "fr", "es", "de", "it", "pt", "nl", "ar", "hi")
 
 
 class ExtraParams(BaseModel, allow_inf_nan=False):
@@ -37,6 +41,7 @@ class ExtraParams(BaseModel, allow_inf_nan=False):
 class VoxtralTTS(FrameAdapter):
     default_params = ExtraParams()
     cloning_advice = "Its open weights have no encoder. Name one of its own voices."
+    spell, prepare_text = staticmethod(spell_amounts), staticmethod(prepare_text)
 
     def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
         params = json.loads((folder / "params.json").read_bytes())
@@ -59,14 +64,18 @@ class VoxtralTTS(FrameAdapter):
             )
             for voice in sizes["voice"]
         }
-        languages = ("en", "fr", "es", "de", "it", "pt", "nl", "ar", "hi")
-        self.capabilities = TTSCapabilities(tuple(self._voices), languages, self.engine.frame_rate)
+        self.capabilities = TTSCapabilities(tuple(self._voices), _LANGUAGES, self.engine.frame_rate)
 
     def check(self, request: SpeechRequest, voice: Voice) -> None:
         super().check(request, voice)
         if request.task_type == "Base" or request.ref_text:
             field = "ref_text" if request.ref_text else "task_type"
             raise unsupported_field(field, f"This model cannot clone a voice. {self.cloning_advice}")
+
+    def language(self, request: SpeechRequest, voice: Voice) -> str:
+        """The name of a voice that is not English starts with its language."""
+        prefix = (voice.name or "").partition("_")[0]
+        return language_code(request.language) or (prefix if prefix in _LANGUAGES else "und")
 
     def utterance(self, request: SpeechRequest, voice: Voice, text: str) -> Utterance:
         special, network, speaker = self._special_tokens, self.network, self._voices[voice.name or ""]

@@ -20,11 +20,13 @@ from omnibus_services.tts.frame_loader import load_frame_adapter
 from omnibus_services.tts.higgs.base_adapter import ExtraParams, HiggsAdapter
 from omnibus_services.tts.higgs.network import HiggsNetwork
 from omnibus_services.tts.higgs.v2.files import Options, codec_folder, fetch
+from omnibus_services.tts.higgs.v2.text import SOUND_MARKS, TAGS, prepare_text
 from omnibus_services.voices.voice import Voice
 
 _SYSTEM = (
     "<|begin_of_text|><|start_header_id|>system<|end_header_id|>\n\n"
-    "Generate audio following instruction.<|eot_id|>"
+    "Generate audio following instruction.\n\n"
+    "<|scene_desc_start|>\nAudio is recorded from a quiet room.\n<|scene_desc_end|><|eot_id|>"
 )
 _TURN = (
     "<|start_header_id|>user<|end_header_id|>\n\n{text}<|eot_id|>"
@@ -35,6 +37,7 @@ _SPEAKER_TAG = re.compile(r"\[SPEAKER\d+\]", re.IGNORECASE)
 
 class HiggsV2(HiggsAdapter):
     default_params = ExtraParams(temperature=1, top_k=50, top_p=0.95, ras_win_max_num_repeat=2)
+    tags, prepare_text = TAGS, staticmethod(prepare_text)
 
     def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
         config, weights = HiggsAudioV2Config.from_pretrained(folder), Weights(folder, placement)
@@ -46,7 +49,7 @@ class HiggsV2(HiggsAdapter):
         weights.check_all_taken()
         codec_weights = Weights(codec_folder(folder, options), placement.as_fp32)
         super().__init__(name, network, codec_weights, placement, options, ("en", "zh", "ko", "de", "es"))
-        self._tokenizer = PromptTokenizer((folder / "tokenizer.json").read_bytes())
+        self._tokenizer = PromptTokenizer((folder / "tokenizer.json").read_bytes(), SOUND_MARKS)
         self.add_profiles(options, "higgs_audio_v2", list(self.codec.codebooks.sizes))
 
     def check_task(self, request: SpeechRequest) -> None:

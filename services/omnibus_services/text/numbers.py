@@ -1,0 +1,39 @@
+"""Spells out the numbers of a sentence. A family chooses the way in which its model was trained to get them.
+
+Each function takes the code of the request's language, which is `und` if the request names none.
+"""
+
+import re
+from collections.abc import Callable
+from functools import cache
+
+from omnibus_services.text.normalize_en import normalize_english
+
+Speller = Callable[[str, str], str]
+
+_HAN, _KANA = re.compile("[\u4e00-\u9fff]"), re.compile("[\u3040-\u30ff]")
+
+
+def guess_language(text: str) -> str:
+    """Tell Chinese and English from the letters. Any other letter leaves the language undetermined."""
+    if _HAN.search(text) and not _KANA.search(text):
+        return "zh"
+    return "en" if all(letter.isascii() for letter in text if letter.isalpha()) else "und"
+
+
+def spell_english(text: str, language: str) -> str:
+    return normalize_english(text) if language == "en" else text
+
+
+def spell_chinese_or_english(text: str, language: str) -> str:
+    """This is for a model that cannot read digits, so it does not wait for the request to name a language."""
+    language = guess_language(text) if language == "und" else language
+    return _chinese_normalizer()(text) if language == "zh" else spell_english(text, language)
+
+
+@cache
+def _chinese_normalizer() -> Callable[[str], str]:
+    from wetext import Normalizer  # Only the `torch` extra has it.
+
+    normalize: Callable[[str], str] = Normalizer(lang="zh", operator="tn").normalize
+    return normalize

@@ -1,0 +1,20 @@
+"""A model that cannot read digits gets them spelt out, in the language that the letters suggest."""
+
+import pytest
+
+from omnibus_services.text.numbers import spell_chinese_or_english
+
+
+@pytest.mark.parametrize(
+    ("text", "language", "spoken"),
+    [
+        ("I have 3 cats.", "und", "I have three cats."),
+        ("有2个人，涨了30%。", "und", "有两个人，涨了百分之三十。"),
+        ("2024年", "zh", "二零二四年"),
+        ("Ich habe 3 Katzen.", "de", "Ich habe 3 Katzen."),
+        ("J'ai 3 frères.", "und", "J'ai 3 frères."),
+        ("猫が3匹います。", "und", "猫が3匹います。"),
+    ],
+)
+def test_only_chinese_and_english_numbers_are_spelt_out(text, language, spoken):
+    assert spell_chinese_or_english(text, language) == spoken
