@@ -3,6 +3,8 @@
 A family's package has a light module, `files`, with `Options` and `fetch(spec)`, and a heavy module,
 `adapter`, with `load(spec)`. Only the family's own worker imports `adapter`. A family with several stages has
 a module named after each stage in place of `adapter`.
+
+An installed package adds a family through an entry point in the group `omnibus.families`.
 """
 
 import importlib
@@ -12,7 +14,8 @@ import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -27,6 +30,7 @@ from omnibus_services.runtime.service import Service
 from omnibus_services.spec import ModelSpec, explain_load_errors
 
 TORCH_EXTRA = "the extra `torch`: pip install 'omnibus-serve[torch]'"
+ENTRY_POINT_GROUP = "omnibus.families"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -248,9 +252,21 @@ FAMILIES = (
 )
 
 
+@cache
+def all_families() -> tuple[Family, ...]:
+    """Installed families come first, since a built-in one may claim every checkpoint of an architecture."""
+    installed = []
+    for entry in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda entry: entry.name):
+        with explain_load_errors(f"The entry point {entry.name} = {entry.value}", "a model family"):
+            if not isinstance(family := entry.load(), Family):
+                raise TypeError("it must name a `Family` of omnibus_services.registry")
+        installed.append(family)
+    return (*installed, *FAMILIES)
+
+
 def family_by_name(source: str) -> Family | None:
     """Return the family that has `source` as its short name or among its hub names."""
-    for family in FAMILIES:
+    for family in all_families():
         if family.hub_names and (source == family.short_name or re.fullmatch(family.hub_names, source)):
             return family
     return None
@@ -269,7 +285,9 @@ def family_of(source: str) -> Family:
             partial(_hub_marker_files, source, hub_file)
         )
     else:
-        names = format_list(family.short_name for family in FAMILIES if family.hub_names and family.marker)
+        names = format_list(
+            family.short_name for family in all_families() if family.hub_names and family.marker
+        )
         raise SetupError(f"There is no model, folder or stack file {source!r}. The models by name: {names}.")
     if not family:
         raise SetupError(
@@ -279,7 +297,7 @@ def family_of(source: str) -> Family:
 
 
 def _match_marker(files: Callable[[str], Iterable[Path]]) -> Family | None:
-    for family in (family for family in FAMILIES if family.marker):
+    for family in (family for family in all_families() if family.marker):
         for file in files(family.marker):
             if not family.marker_says:
                 return family

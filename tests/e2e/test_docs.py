@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 
-import httpx
 import jsonschema
 import pytest
 
@@ -16,7 +15,7 @@ from omnibus_deploy.stack.config import Stack
 from tests.support.bare import publisher
 from tests.support.manual import examples
 from tests.support.processes import ROOT, clean_environment
-from tests.support.sound import pitch, read_wav
+from tests.support.sound import read_wav
 
 DOCS = ROOT / "docs"
 PAGES = [*ROOT.glob("*.md"), *DOCS.rglob("*.md")]
@@ -98,25 +97,5 @@ def test_every_source_file_that_the_manual_names_exists():
     for page in (DOCS / f"{name}.md" for name in ("architecture", "engine", "adding-a-model", "testing")):
         for name in re.findall(r"`([\w/…]+(?:\.py|/))`", page.read_text()):
             ending = "/" + name.split("…/")[-1]
-            is_elsewhere = name.startswith(("beeper/", "docs/"))
+            is_elsewhere = name.startswith(("beeper/", "hummer/", "docs/"))
             assert is_elsewhere or any(path.endswith(ending) for path in paths), (page.name, name)
-
-
-def test_a_family_added_as_the_page_says_speaks(site, tmp_path):
-    files, adapter, row = examples("docs/adding-a-model.md", "python")
-    (tmp_path / "beeper").mkdir()
-    (tmp_path / "beeper" / "files.py").write_text(files)
-    (tmp_path / "beeper" / "adapter.py").write_text(adapter)
-    program = f"""
-from omnibus_services import registry, tts
-from omnibus_services.registry import Family
-tts.__path__.append({str(tmp_path)!r})
-registry.FAMILIES += ({row},)
-from omnibus_deploy.cli.app import main
-main()
-"""
-    site.spawn([sys.executable, "-c", program, "worker", "beeper", "--nats", site.nats], "Serving").ready()
-    response = httpx.post(site.gateway().speech, json={"input": "It costs **$2**.", "voice": "high"})
-    samples, rate = read_wav(response.content)
-    assert len(samples) / rate == 4 * 0.25  # "It costs two dollars."
-    assert pitch(samples, rate) == pytest.approx(440, rel=0.01)

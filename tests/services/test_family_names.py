@@ -6,6 +6,7 @@ Code means identifiers and string literals. Comments and docstrings may name any
 import ast
 import re
 
+import grimp
 import pytest
 
 from omnibus_services.registry import FAMILIES
@@ -68,6 +69,14 @@ def test_only_the_registry_names_a_family_outside_its_folder():
     }
     assert found.pop(f"{SERVICES}/registry.py")
     assert found == {}
+
+
+def test_no_family_imports_another():
+    """Variants that share a network are subfolders of one folder."""
+    graph = grimp.build_graph("omnibus_services", cache_dir=None)
+    folders = {".".join(family.package.split(".")[:3]) for family in FAMILIES}
+    assert graph.chain_exists("omnibus_services.tts.piper", "omnibus_services.text", as_packages=True)
+    assert graph.find_illegal_dependencies_for_layers([folders]) == set()
 
 
 @pytest.mark.parametrize(
