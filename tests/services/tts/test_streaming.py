@@ -42,9 +42,9 @@ async def test_a_sentences_windows_join_into_one_pass_of_its_vocoder(monkeypatch
     request = voiced_request(kind, max_new_tokens=round(2.2 * kind.frame_rate))
     streamed = await synthesize(stage, request)
 
-    def in_one_window(vocoder, frames):
+    def in_one_window(vocoder, frames, *start):
         monkeypatch.setattr(vocoder, "_first", len(frames))
-        return stream(vocoder, frames)
+        return stream(vocoder, frames, *start)
 
     monkeypatch.setattr(WindowedVocoder, "__call__", in_one_window)
     whole = await synthesize(stage, request)

@@ -90,8 +90,9 @@ class WindowedVocoder:
         self._first, self._later = (round(frame_rate * n) for n in (_FIRST_WINDOW_SECONDS, _WINDOW_SECONDS))
         self._batches = BatchedByLength(lambda rows: self._run_rows(rows), placement)
 
-    def __call__(self, frames: Tensor) -> Decoding:
-        start, size = 0, self._first
+    def __call__(self, frames: Tensor, start: int = 0) -> Decoding:
+        """The frames before `start` are only context."""
+        size = self._first
         while start < len(frames):
             # A rest that is shorter than the context would cost more as a window of its own.
             stop = start + size if start + size + self._context < len(frames) else len(frames)
