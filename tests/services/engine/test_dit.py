@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from omnibus_services.engine.diffusion.dit import F5, DiT, DiTConfig, LlamaDiT
+from omnibus_services.engine.diffusion.dit import F5, DiT, DiTConfig, RMSNormDiT
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.weights import Weights
 
@@ -16,8 +16,8 @@ PROJECTIONS = {f"{name}_proj": SQUARE for name in ("q", "k", "v", "o", "up", "do
 ADALN_ZERO = {"position_convs.0": (WIDTH, 4, 5), "position_convs.1": (WIDTH, 4, 5), "modulation": (32, WIDTH)}
 ADALN_ZERO_BLOCK = {"modulation": (9 * WIDTH, WIDTH), "q_norm": (HEAD,), "k_norm": (HEAD,)}
 ADALN_ZERO_BLOCK |= {"conv1": (*SQUARE, 3), "conv_norm": (WIDTH,), "conv2": (*SQUARE, 3)}
-LLAMA_BLOCK = {"attention_norm.modulation": (32, WIDTH), "mlp_norm.modulation": SQUARE}
-LLAMA_BLOCK |= {"gate_proj": SQUARE, "skip_proj": (WIDTH, 32)}
+RMS_NORM_BLOCK = {"attention_norm.modulation": (32, WIDTH), "mlp_norm.modulation": SQUARE}
+RMS_NORM_BLOCK |= {"gate_proj": SQUARE, "skip_proj": (WIDTH, 32)}
 
 
 @pytest.mark.parametrize(
@@ -25,7 +25,12 @@ LLAMA_BLOCK |= {"gate_proj": SQUARE, "skip_proj": (WIDTH, 32)}
     [
         (DiT, F5, ADALN_ZERO, ADALN_ZERO_BLOCK),
         (DiT, DiTConfig(block_frames=4), ADALN_ZERO, ADALN_ZERO_BLOCK),
-        (LlamaDiT, DiTConfig(rope_theta=100, interleaved=False), {"norm.modulation": SQUARE}, LLAMA_BLOCK),
+        (
+            RMSNormDiT,
+            DiTConfig(rope_theta=100, interleaved=False),
+            {"norm.modulation": SQUARE},
+            RMS_NORM_BLOCK,
+        ),
     ],
 )
 def test_padded_rows_with_fixed_times_equal_each_row_alone_with_its_embedding(network, config, outer, block):

@@ -106,7 +106,7 @@ class DiT:
         return signal.mT
 
 
-class LlamaDiT:
+class RMSNormDiT:
     """Has Llama's blocks, with adaptive RMS norms. Under `prefix`, it reads:
 
     - `norm`, the final norm;
@@ -120,7 +120,7 @@ class LlamaDiT:
     def __init__(self, config: DiTConfig, weights: Weights, prefix: str, times: Tensor | None = None) -> None:
         self._positions = _Positions(config, weights.placement)
         names = _numbered(weights, f"{prefix}.layers")
-        self._blocks = [_LlamaBlock(config, weights, name, times) for name in names]
+        self._blocks = [_RMSNormBlock(config, weights, name, times) for name in names]
         # U-ViT saves a projection in every block, but only those after the middle use theirs.
         weights.skip(*(f"{name}.skip_proj." for name in names[: len(names) // 2 + 1]))
         self._skip_projs = {
@@ -226,7 +226,7 @@ class _Block:
         return torch.addcmul(hidden, branch(_adaptive_layer_norm(hidden, shift, scale, self._eps)), gate)
 
 
-class _LlamaBlock:
+class _RMSNormBlock:
     def __init__(self, config: DiTConfig, weights: Weights, name: str, times: Tensor | None) -> None:
         self._attention_norm, self._mlp_norm = (
             _AdaptiveRMSNorm(weights, f"{name}.{part}_norm", times, config.norm_eps)
