@@ -3,11 +3,13 @@
 import asyncio
 import re
 import unicodedata
+from collections import deque
+from collections.abc import Iterator
 
 from omnibus.errors import invalid_field
 from omnibus.protocol.frames import Input
 from omnibus.protocol.requests.speech import MAX_INPUT_CHARACTERS
-from omnibus.text import TextSplitter
+from omnibus.text import TextSplitter, find_break
 from omnibus_services.runtime.service import NextInput
 from omnibus_services.text.markdown import strip_markdown
 from omnibus_services.text.numbers import Speller, spell_english
@@ -27,13 +29,15 @@ class TextStream:
         language: str | None = None,
         tags: str = NO_TAGS,
         spell: Speller = spell_english,
+        max_sentence_bytes: int | None = None,
     ) -> None:
         """Text is normalised only if a language is given, and matches of `tags` are never changed."""
         self._language, self._spell = language, spell
         self._tags = re.compile(rf"(\s*+(?:{tags})\s*)")
         self._next_input = next_input
         self._splitter = TextSplitter()
-        self._pushed_back: str | None = None
+        self._max_sentence_bytes = max_sentence_bytes
+        self._ready: deque[str] = deque()
         self._append(Input(text=text, last=next_input is None))
 
     async def read_segment(self, size: int) -> str | None:
@@ -50,7 +54,7 @@ class TextStream:
     def _extend_to_segment(self, segment: str | None, size: int) -> str | None:
         while segment and (sentence := self._ready_sentence()):
             if len((longer := join_sentences(segment, sentence)).encode()) > size:
-                self._pushed_back = sentence
+                self._ready.appendleft(sentence)
                 break
             segment = longer
         return segment
@@ -60,15 +64,22 @@ class TextStream:
 
         After many with nothing to pronounce this returns "", so that the caller can let other work run.
         """
-        if spoken := self._pushed_back:
-            self._pushed_back = None
-            return spoken
         for _ in range(_MAX_SKIPPED_AT_ONCE):
+            if self._ready:
+                return self._ready.popleft()
             if not (sentence := self._splitter.take()):
                 return None
-            if _has_words(sentence) and _has_words(spoken := self._normalize_around_tags(sentence)):
-                return spoken
+            if _has_words(sentence):
+                self._ready.extend(filter(_has_words, self._cut(self._normalize_around_tags(sentence))))
         return ""
+
+    def _cut(self, sentence: str) -> Iterator[str]:
+        """Cut a sentence that is too long for the model after a clause, or else after a word."""
+        while self._max_sentence_bytes and len(encoded := sentence.encode()) > self._max_sentence_bytes:
+            cut = find_break(encoded[: self._max_sentence_bytes].decode(errors="ignore"))
+            yield sentence[:cut].strip()
+            sentence = sentence[cut:].strip()
+        yield sentence
 
     def _normalize_around_tags(self, sentence: str) -> str:
         pieces = self._tags.split(sentence)

@@ -29,6 +29,7 @@ class TTSAdapter(HasVoices, ABC):
     tags: str = NO_TAGS  # This regex, which has no groups, matches the tags that steer the model.
     pause_tags: str = NO_TAGS  # This matches those of them that ask for a pause.
     spell = staticmethod(spell_english)  # This writes out the numbers of a sentence, given its language.
+    max_sentence_bytes: int | None = None  # A longer sentence is spoken in parts.
 
     def check_task(self, request: SpeechRequest) -> None:
         """Refuse an unsupported task before the voice is looked up, since that would fail less clearly."""
@@ -68,7 +69,7 @@ class TTSAdapter(HasVoices, ABC):
         self, request: SpeechRequest, voice: Voice, text: str, next_input: NextInput | None = None
     ) -> Script:
         language = self.language(request, voice) if request.normalize else None
-        return Script(text, next_input, language, self.tags, self.spell)
+        return Script(text, next_input, language, self.tags, self.spell, self.max_sentence_bytes)
 
     def own_speed(self, request: SpeechRequest) -> float:
         """Return the factor of `speed` that the model applies itself. The stage applies the rest."""
