@@ -1,5 +1,6 @@
 """Builds a frame model's engine, with a KV cache that is sized from its options."""
 
+from omnibus.errors import SetupError
 from omnibus_services.engine.codec.decoder import Decoder
 from omnibus_services.engine.kvcache.sizing import bytes_per_token, size_kv_cache
 from omnibus_services.engine.loading.device import Placement
@@ -18,7 +19,16 @@ def build_engine(
     model: FrameModel, decoder: Decoder, placement: Placement, options: FrameOptions
 ) -> SpeechEngine:
     """Call this once all weights are loaded, since the KV cache may take the memory that is left."""
-    budget = options.cache_megabytes * 1e6 if options.cache_megabytes else cache_budget(placement)
-    tokens = int(budget) // bytes_per_token(model.cache_shape, placement)
-    size = size_kv_cache(placement, max_slots(placement, options), options.max_context, tokens)
+    tokens = _cache_bytes(placement, options) // bytes_per_token(model.cache_shape, placement)
+    rows = 2 if model.has_twins else 1
+    size = size_kv_cache(placement, rows * max_slots(placement, options), options.max_context, tokens)
+    if size.pages < rows * size.pages_for(size.context):  # A long request would wait for pages forever.
+        raise SetupError(
+            f"The memory for the KV cache holds {size.pages * size.page_size:,} tokens, and a guided request "
+            "can take twice max_context. Lower that, or give it more memory."
+        )
     return SpeechEngine(model, decoder, placement, size)
+
+
+def _cache_bytes(placement: Placement, options: FrameOptions) -> int:
+    return int(options.cache_megabytes * 1e6 if options.cache_megabytes else cache_budget(placement))

@@ -36,7 +36,9 @@ class Engine:
         self._model = model
         self._cache = KVCache(placement, model.cache_shape, size)
         self._prefix_cache = PrefixCache(self._cache, size.pages)
-        self._free_slots = set(range(size.slots))
+        # Each slot has a second one for its twin, so no sequence holds one slot and waits for another.
+        self.num_slots = size.slots // 2 if model.has_twins else size.slots
+        self._free_slots = set(range(self.num_slots))
         self.queue = PageQueue()
         self._prefill_runner = PrefillRunner(model, self._cache, placement)
         self._decode_runner = DecodeRunner(model, self._cache, placement)
@@ -66,12 +68,16 @@ class Engine:
     def open_sequence(self, slot: int, inputs: SequenceInputs) -> Iterator[SequenceState]:
         caller = workload.caller if (workload := current_workload.get()) else ""
         sequence = SequenceState(slot, inputs, make_generator(inputs.seed), caller)
+        if inputs.twin:  # Being stopped, it has its outputs discarded.
+            sequence.twin = SequenceState(self.num_slots + slot, inputs.twin, make_generator(0), stopped=True)
         try:
-            self._decode_runner.begin(sequence)
+            for each in sequence.with_twin:
+                self._decode_runner.begin(each)
             yield sequence
         finally:
             sequence.stopped = True
-            self._prefix_cache.release(sequence.pages, tainted=sequence.overflowed)
+            for each in sequence.with_twin:
+                self._prefix_cache.release(each.pages, tainted=sequence.overflowed)
             self.queue.leave(sequence)
 
     def prefill(self, sequence: SequenceState) -> Generator[Call | Until, Any, None]:
@@ -81,27 +87,28 @@ class Engine:
         digests = cache(lambda: list(self._prefix_cache.page_digests(inputs.keys)))
 
         def has_room() -> bool:
-            lacking = self.size.pages_for(tokens) - self._prefix_cache.num_idle
+            lacking = self.size.pages_for(tokens) * len(sequence.with_twin) - self._prefix_cache.num_idle
             return lacking <= 0 or lacking <= self._prefix_cache.count_in_use(digests())
 
         yield from self.queue.enter(sequence, has_room)
-        if inputs.shares_prefix:
-            sequence.length = sequence.num_cached_tokens = self._prefix_cache.claim(
-                sequence.pages, inputs.keys
-            )
+        for each in sequence.with_twin:
+            if each.inputs.shares_prefix:
+                each.length = each.num_cached_tokens = self._prefix_cache.claim(each.pages, each.inputs.keys)
         self.reserve(sequence, tokens)
-        if sequence.length < len(inputs.keys):
-            yield Call(self._prefill, sequence)
+        for each in sequence.with_twin:
+            if each.length < len(each.inputs.keys):
+                yield Call(self._prefill, each)
 
     def reserve(self, sequence: SequenceState, tokens: int) -> bool:
         """Make room for this many positions in all, up to the context. Return whether there was memory."""
         if (tokens := min(tokens, self.size.context)) <= sequence.capacity:
             return True
         count = self.size.pages_for(tokens)
-        if count - len(sequence.pages) > self._prefix_cache.num_idle:
+        if sum(count - len(each.pages) for each in sequence.with_twin) > self._prefix_cache.num_idle:
             return False
-        self._prefix_cache.extend(sequence.pages, count)
-        self._cache.assign(sequence.slot, [page.index for page in sequence.pages])
+        for each in sequence.with_twin:
+            self._prefix_cache.extend(each.pages, count)
+            self._cache.assign(each.slot, [page.index for page in each.pages])
         sequence.capacity = min(count * self.size.page_size, self.size.context)
         return True
 
@@ -138,6 +145,8 @@ class Engine:
         """
         rows = [each for each in sequences if each.length < each.capacity and not each.stopped]
         rows.sort(key=lambda sequence: sequence.pages[0].index)  # A CPU reads adjacent pages in one call.
+        if self._model.has_twins:
+            rows = [row for sequence in rows for row in sequence.with_twin]
         launched = (rows, Download(self._decode_runner(rows))) if rows else None
         for sequence in rows:
             sequence.length += 1

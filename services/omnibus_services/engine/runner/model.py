@@ -31,6 +31,8 @@ class AutoregressiveModel(Protocol):
     decode_padding: Mapping[str, Any]
     # `step` also gets its sequence's latest outputs as `history`, which is float32 [rows, *history_shape].
     history_shape: tuple[int, int]
+    # If true, a sequence may have a twin, whose row directly follows its own in every step.
+    has_twins: bool = False
 
     @property
     def read(self) -> Callable[..., Tensor]: ...

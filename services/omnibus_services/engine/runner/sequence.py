@@ -26,6 +26,9 @@ class SequenceInputs:
     seed: int | None = None
     first_step: int = 0  # A preempted sequence resumes its noise here.
     shares_prefix: bool = True
+    # A twin has another prompt of the same length, and takes each step with this sequence, as classifier-free
+    # guidance needs. Its outputs are only its own history.
+    twin: "SequenceInputs | None" = None
 
 
 @dataclass(eq=False)
@@ -42,6 +45,11 @@ class SequenceState:
     unread: deque[tuple[int, NDArray[np.float32]]] = field(default_factory=deque)
     stopped: bool = False  # The model has finished or overflowed, so a step that ran ahead is discarded.
     overflowed: bool = False
+    twin: "SequenceState | None" = None
+
+    @property
+    def with_twin(self) -> "tuple[SequenceState, ...]":
+        return (self, self.twin) if self.twin else (self,)
 
     def span(self, tokens: int) -> Span:
         return Span(self.slot, [page.index for page in self.pages], self.length, self.length + tokens)

@@ -35,6 +35,20 @@ class Utterance:
     # This returns the codec frames that the latest step has completed.
     frames_of: Callable[[list[CodecFrame]], Sequence[CodecFrame]] = lambda rows: rows[-1:]
     seed: int | None = None
+    steps_per_frame: int = 1
+    twin: "Utterance | None" = None  # Only its prompt, steps and history count. See `SequenceInputs`.
+
+    def as_inputs(self) -> SequenceInputs:
+        return SequenceInputs(
+            self.keys,
+            lambda span: {name: tensor[span] for name, tensor in self.prompt.items()},
+            self.steps,
+            self.history,
+            # Speech is never preempted, so it reserves all that it can need.
+            self.limit * self.steps_per_frame + _STEPS_WITHOUT_FRAMES,
+            self.seed,
+            twin=self.twin.as_inputs() if self.twin else None,
+        )
 
 
 @dataclass(frozen=True)
@@ -57,14 +71,14 @@ class _Speech:
 
 class SpeechEngine:
     def __init__(self, model: FrameModel, decoder: Decoder, placement: Placement, size: CacheSize) -> None:
-        self.num_slots, self.context = size.slots, size.context
         self.sample_rate = decoder.sample_rate
         self.frame_rate = decoder.sample_rate / decoder.frame_samples
         self.min_first_chunk = decoder.min_first_chunk
         self._engine = Engine(model, placement, size)
+        self.num_slots, self.context = self._engine.num_slots, size.context
         self._decoder = decoder
         # A streaming codec runs within the step, so that all streams wait for one call and stay in one batch.
-        self._decode = Batched(self._decode_batch, max_batch=size.slots, stateless=True)
+        self._decode = Batched(self._decode_batch, max_batch=self.num_slots, stateless=True)
 
     def speak(
         self,
@@ -74,15 +88,7 @@ class SpeechEngine:
         emit_audio: bool = True,
     ) -> Generator[Call | Until | Audio, Any, SpeechOutput]:
         """Use this with `yield from` in a job. Without `emit_audio`, it is still scheduled as a stream."""
-        inputs = SequenceInputs(
-            utterance.keys,
-            lambda span: {name: tensor[span] for name, tensor in utterance.prompt.items()},
-            utterance.steps,
-            utterance.history,
-            # Speech is never preempted, so it reserves all that it can need.
-            utterance.limit + _STEPS_WITHOUT_FRAMES,
-            utterance.seed,
-        )
+        inputs = utterance.as_inputs()
         with self._engine.claim_slot() as slot, self._engine.open_sequence(slot, inputs) as sequence:
             yield from self._engine.prefill(sequence)
             codec_state = replace(utterance.codec_state, seed=utterance.seed)
