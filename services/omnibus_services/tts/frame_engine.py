@@ -30,5 +30,23 @@ def build_engine(
     return SpeechEngine(model, decoder, placement, size)
 
 
+def set_aside(
+    codec_bytes: int, model: FrameModel, placement: Placement, options: FrameOptions
+) -> FrameOptions:
+    """Return options whose KV cache leaves `codec_bytes` for each slot of a codec with a large state.
+
+    Unless `max_batch` is set, there are only as many slots as the memory holds at their full length.
+    """
+    budget = _cache_bytes(placement, options)
+    full_slot = codec_bytes + options.max_context * bytes_per_token(model.cache_shape, placement)
+    slots = options.max_batch or min(max_slots(placement, options), max(budget // full_slot, 1))
+    if (left := budget - slots * codec_bytes) <= 0:
+        raise SetupError(
+            f"The codec needs {codec_bytes / 1e6:,.0f} MB for each of {slots} requests, and the caches have "
+            f"{budget / 1e6:,.0f} MB. Lower max_batch or max_context, or give them more memory."
+        )
+    return options.model_copy(update={"max_batch": slots, "cache_megabytes": left / 1e6})
+
+
 def _cache_bytes(placement: Placement, options: FrameOptions) -> int:
     return int(options.cache_megabytes * 1e6 if options.cache_megabytes else cache_budget(placement))
