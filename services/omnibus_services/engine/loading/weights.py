@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,16 +23,20 @@ class Weights:
     """Hands out each tensor as the model is built, so only one tensor is in memory twice."""
 
     def __init__(
-        self, source: Path, placement: Placement, tensors: Mapping[str, Tensor] | None = None
+        self,
+        source: Path,
+        placement: Placement,
+        tensors: Mapping[str, Tensor] | None = None,
+        files: Sequence[Path] = (),
     ) -> None:
-        """`source` is a transformers folder or a file of tensors. With `tensors`, it only names them."""
+        """`source` is a transformers folder or a file of tensors. It only names `tensors` or `files`."""
         self.placement = placement
         self._source = source
         self._readers: dict[str, Callable[[], Tensor]] = {}
         if tensors is not None:
             self._readers = {name: tensor.clone for name, tensor in tensors.items()}
         else:
-            for path in weight_files(source) if source.is_dir() else [source]:
+            for path in files or (weight_files(source) if source.is_dir() else [source]):
                 with explain_load_errors(path, "weights"):
                     self._readers |= _readers(path)
         self._unused = set(self._readers)
