@@ -46,6 +46,7 @@ class Family:
     torch: bool = False  # The family needs the `torch` extra, and uses a GPU if there is one.
     # A family that is named after an architecture sets its default model's name here.
     default_model: str = ""
+    makes_sounds: bool = False  # This TTS family's worker also serves the `audio-diffusion` stage.
 
     @property
     def short_name(self) -> str:
@@ -80,8 +81,8 @@ class Family:
         return sum(loaded_bytes(file, itemsize) for file in files)
 
     def load(self, spec: ModelSpec, client: Client) -> Service:
-        (service,) = self.services(spec, client)
-        return service
+        """Return the service of the model's own stage."""
+        return self.services(spec, client)[0]
 
     def services(self, spec: ModelSpec, client: Client) -> list[Service]:
         """Load and warm up the model, and return its stage's services. A pipeline may have several."""
@@ -94,8 +95,13 @@ class Family:
         with explain_load_errors(spec.source, f"a model of the {self.name} family"):
             module = importlib.import_module(f"{self.package}.{stage if spec.stage else 'adapter'}")
             create_service = importlib.import_module(f"omnibus_services.{stage}.stage").create_service
-            created = load_on_device_thread(lambda: create_service(module.load(spec), client))
+            adapter, created = load_on_device_thread(
+                lambda: (loaded := module.load(spec), create_service(loaded, client))
+            )
         services: list[Service] = created if isinstance(created, list) else [created]
+        if self.makes_sounds:
+            sounds = importlib.import_module("omnibus_services.audio_diffusion.stage")
+            services.append(sounds.SoundsFromSpeech(adapter, created))
         for service in services if spec.stage else ():
             # This lets any caller tell when a stage is missing.
             service.capabilities["stages"] = list(self.stages)

@@ -21,7 +21,7 @@ def main(nats, *sources):
     gc.disable()  # Imports make little garbage, and looking for it is slow.
     for name, entry in stack.models.items():
         family, spec = entry.resolve(name)
-        services.append((name, family.load(spec, client)))
+        services += [(name, service) for service in family.services(spec, client)]
     gc.freeze()
     gc.enable()
     uvloop.run(Worker(client, services).run())

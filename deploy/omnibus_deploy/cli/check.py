@@ -119,6 +119,8 @@ def _resolve_only_model(kind: Kind, source: str, **settings: Any) -> tuple[Famil
     stack.override(settings)
     models = [entry.resolve(name) for name, entry in stack.models.items()]
     matching = [(family, spec) for family, spec in models if family.stages[0] in kind.stages]
+    if any(family.makes_sounds for family, _ in matching):
+        raise SetupError(f"{source} makes sounds, in which there are no words to check. Name a speech model.")
     if len(matching) != 1:
         raise SetupError(f"Name one {kind.name} model. {source} is or holds {len(matching)}.")
     return matching[0]

@@ -1,7 +1,7 @@
-"""Defines the protocol that a text-to-audio family implements."""
+"""Defines the protocols that a text-to-audio family can implement."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from omnibus.protocol.requests.sound import SoundRequest
 from omnibus_services.runtime.jobs import Job
@@ -25,3 +25,13 @@ class SoundAdapter(Protocol):
 
     def generate(self, request: SoundRequest, seconds: float) -> Job:
         """Yield `Progress`, then `seconds` of float32 `Audio` at the model's own rate, then an `End`."""
+
+
+class SpeechSoundAdapter(Protocol):
+    """A TTS adapter whose `input` describes a sound adds these, to serve both stages from one worker."""
+
+    sound_rate: int
+    max_sound_seconds: float
+
+    def speech_fields(self, request: SoundRequest, seconds: float) -> dict[str, Any]:
+        """Return the speech request for the first `seconds` of this sound, or refuse it."""
