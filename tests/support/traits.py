@@ -55,6 +55,7 @@ class Traits:
     codec: Codec | None = None
     frame_rate: float | None = None
     step_width: int | None = None  # A decode step returns this many values after its finish flag.
+    step_rows: int = 1  # A request takes this many rows of a decode step: two if it is guided by default.
     first_chunk_frames: int = 1
     length_step: int = 0  # If a frame is no whole number of samples, a segment is cut to a multiple of this.
     # A clone's codec starts from this many of the reference's last frames, rather than from silence.
@@ -83,6 +84,7 @@ class Traits:
     published_apart: tuple[tuple[str, str, str], ...] = ()
     # This gives what is compared between dtypes, from the codec, if its samples would not do.
     codec_output: Callable | None = None
+    subfolders: tuple[str, ...] = ()  # These parts of a checkpoint hold its configs and weights.
     cached_file: str = "config.json"  # This file shows that a repository has been downloaded.
 
     @property

@@ -47,7 +47,7 @@ def only_line(*arguments):
 def test_a_speech_model_names_the_file_that_was_cut(tmp_path, kind):
     folder = copy_checkpoint(kind, tmp_path)
     names = ("config.json", "params.json", "tekken.json", "*.safetensors", "*.pt", "*.pth", "*.onnx")
-    files = [file for name in names for file in folder.glob(name)]
+    files = [file for part in ("", *kind.subfolders) for name in names for file in (folder / part).glob(name)]
     assert len(files) > 1
     for file in files:
         content = file.read_bytes()

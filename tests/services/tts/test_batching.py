@@ -83,7 +83,7 @@ async def test_batches_padded_to_a_graphs_size_equal_eager_runs(monkeypatch, kin
     padded, batch_sizes = await synthesize_together(monkeypatch, stage, requests)
     for expected, batched in zip(eager, padded, strict=True):
         assert difference(batched.samples, expected.samples) < 1e-3
-    assert 3 in batch_sizes
+    assert 3 * kind.step_rows in batch_sizes
 
     prefill, decode, codec = runners_of(adapter_of(stage))
     for runner in (prefill, decode, codec) if kind.codec_uses_graphs else (prefill, decode):

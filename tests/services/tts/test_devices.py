@@ -40,7 +40,7 @@ def run_codec(adapter, kind):
         return decode_sentence(adapter, torch.arange(3.0)[:, None].expand(-1, kind.step_width))
     codec.conv_state.restore(0)
     zero = torch.tensor([0], device=codec.conv_state.placement.device)
-    frames = torch.arange(3.0 * codec.frame_width).view(1, 3, -1) % 5
+    frames = torch.arange((3.0 + codec.lag) * codec.frame_width).view(1, -1, codec.frame_width) % 5
     return codec.decode(zero, zero, frames.to(zero.device))
 
 
