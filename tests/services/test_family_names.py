@@ -14,7 +14,7 @@ from tests.support.processes import ROOT
 
 SERVICES = "services/omnibus_services"
 # Families build on each other's architectures, so these words are barred only from code that they share.
-ARCHITECTURES = {"llama", "mistral", "qwen"}
+ARCHITECTURES = {"llama", "mistral", "qwen", "whisper"}
 BRANDS = {re.match("[a-z]+", family.name)[0] for family in FAMILIES if "tts" in family.stages}
 FEATURES = "WhisperFeatureExtractor"  # This is transformers' mel spectrogram, which many encoders take.
 ALLOWED = {
