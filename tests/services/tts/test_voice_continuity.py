@@ -12,6 +12,7 @@ from omnibus.protocol.requests.speech import MAX_OPENING_SECONDS, SpokenText
 from omnibus_services.engine.runner.model_runner import DecodeRunner
 from omnibus_services.engine.runner.speech_engine import SpeechEngine
 from omnibus_services.runtime.jobs import Listener, run_inline
+from omnibus_services.text.stream import SEGMENT_BYTES
 from omnibus_services.tts.script import Script
 from omnibus_services.tts.stage import SpeechStage
 from omnibus_services.voices.voice import Voice
@@ -46,6 +47,7 @@ def stop_segments_after(monkeypatch, lengths):
 @each_kind(DESIGNERS)
 def test_later_segments_are_cloned_from_the_first(monkeypatch, kind):
     adapter = adapter_of(fresh_stage(kind, ends=False))
+    monkeypatch.setattr(adapter, "segment_bytes", SEGMENT_BYTES)  # The text below then has three segments.
     reference = PATCH * (int(5 * kind.frame_rate / PATCH) + 1)  # Five seconds complete the reference audio.
     prompts = stop_segments_after(monkeypatch, [reference, PATCH, PATCH, reference, PATCH])
     segments, text = watch(monkeypatch, adapter, "utterance"), " ".join([*EIGHT, *EIGHT[:3]])

@@ -96,9 +96,10 @@ def scale(weights, **factors):
     return weights
 
 
-def save_tokenizer(folder, tags):
+def save_tokenizer(folder, tags, word=""):
     """Save a byte-level tokenizer whose few merges show where a prompt was split. Returns the tags' ids."""
     merges = [("Ċ", "Ċ"), (":", "Ċ"), (".", "Ċ"), (">", "Ċ"), ("o", "o"), ("Ġ", "d"), ("Ġ", "Ġ")]
+    merges += [(word[:n], word[n]) for n in range(1, len(word))]  # This shortens a prompt that repeats it.
     tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
     tokenizer = Tokenizer(models.BPE({token: n for n, token in enumerate(tokens)}, merges))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
