@@ -69,6 +69,7 @@ class Traits:
     designs_voice: bool = False  # It samples a new voice from a description.
     reads_transcript: bool = True  # `ref_text` is part of its prompt.
     reads_instructions: bool = True  # If `ref_text` is not, `instructions` are.
+    required_fields: tuple[tuple[str, str], ...] = ()  # Every request needs these, with such values.
     any_language: bool = False
     codes_profile_type: str | None = None  # This is the `model_type` of profiles that hold only codes.
     tagged_text: str | None = None  # These are tags of its own, with digits or capitals inside.

@@ -110,7 +110,7 @@ def voiced_request(kind, voice=0, **fields):
 def short_request(kind, **fields):
     """Return a request of three frames, with reference audio only for a kind that needs it."""
     voice = voice_fields(kind) if kind.needs_reference else {}
-    return {"input": "Hi.", "seed": 1, "max_new_tokens": 3} | voice | fields
+    return {"input": "Hi.", "seed": 1, "max_new_tokens": 3} | dict(kind.required_fields) | voice | fields
 
 
 async def encode_reference(stage, ref_audio, ref_text=None, **fields):

@@ -172,6 +172,11 @@ def codec_shapes(config):
     return shapes
 
 
+def tuned_checkpoint(folder, name, **options):
+    """Only its folder's name tells a tuned model from the delay variant."""
+    return checkpoint(folder / name, **options)
+
+
 def checkpoint(folder, variant="delay", size="tiny", ends=True):
     config, codec = config_of(variant, size), codec_config(variant, size)
     weights = scale(tensors(shapes_of(config), torch.bfloat16), so_that_the_prompt_counts=("o_proj", 2))

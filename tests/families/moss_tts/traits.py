@@ -19,12 +19,20 @@ _MOSS_DELAY = Traits(
     designs_voice=True,
     reads_transcript=False,
     codes_profile_type="moss_tts",
-    library="moss_tts.library",
+    library="moss_tts.library_delay",
     http_case="MOSS delay, a clone",
     billions=10.3,
     repositories=("OpenMOSS-Team/MOSS-TTS-v1.5",),
     published_apart=(("audio_tokenizer", "OpenMOSS-Team/MOSS-Audio-Tokenizer", ""),),
 )
+_TUNED = replace(_MOSS_DELAY, codes_profile_type=None, http_case=None, billions=None, published_apart=())
+
+
+def _tuned(name, repository, **traits):
+    build = partial(checkpoint.tuned_checkpoint, name=repository)
+    return replace(
+        _TUNED, name=name, build=build, **{"repositories": (f"OpenMOSS-Team/{repository}",)} | traits
+    )
 
 
 KINDS = (
@@ -38,10 +46,28 @@ KINDS = (
         step_width=4,
         reference_rate=48_000,
         tagged_text="[pause 3.2s]",
+        library="moss_tts.library",
         http_case=None,
         billions=6.7,
         repositories=("OpenMOSS-Team/MOSS-TTS-Local-Transformer-v1.5",),
         published_apart=(),
+    ),
+    _tuned(
+        "MOSS TTSD",
+        "MOSS-TTSD-v1.0",
+        needs_reference=True,
+        designs_voice=False,
+        reads_instructions=False,
+        lasting_tags=("[S1]", "[S2]", "[S1]"),
+    ),
+    _tuned("MOSS VoiceGenerator", "MOSS-VoiceGenerator", reference_rate=None),
+    _tuned(
+        "MOSS SoundEffect",
+        "MOSS-SoundEffect",
+        reference_rate=None,
+        designs_voice=False,
+        required_fields=(("ambient_sound", "Rain."),),
+        repositories=(),  # Real weights are checked by transcribing their speech.
     ),
 )
 CASES = {
@@ -51,6 +77,18 @@ CASES = {
         COLD
         | clip(24_000, 1.7)  # With so little text, the tokens depend on the reference audio.
         | {"input": "Ja.", "language": "German", "instructions": "Sadly."},
+    ),
+    "MOSS delay, punctuation": ("MOSS delay", COLD | {"input": "【a】好 的a.b--c... .d -> e?!"}),
+    "MOSS TTSD, two speakers": (
+        "MOSS TTSD",
+        COLD
+        | clip(24_000)
+        | {"ref_audio_2": clip(24_000, 1.1, 0.05)["ref_audio"], "input": "[1] So-so; haha [2]No…"},
+    ),
+    "MOSS VoiceGenerator, to its end": ("MOSS VoiceGenerator", COLD | WHOLE | {"instructions": "Old."}),
+    "MOSS SoundEffect, a length": (
+        "MOSS SoundEffect",
+        COLD | {"input": "", "ambient_sound": "Rain.", "duration_seconds": 1.5},
     ),
     "MOSS local, to its end": ("MOSS local", COLD | WHOLE),
     "MOSS local, a clone": (

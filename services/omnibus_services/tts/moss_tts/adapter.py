@@ -1,34 +1,60 @@
-"""Implements MOSS-TTS's adapter. The prompt is a user turn that fills in a template."""
+"""Implements the adapters of MOSS-TTS and of the three models that were tuned from it."""
 
 import json
+import re
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+from pydantic import Field
+
+from omnibus.errors import invalid_field, unsupported_field
+from omnibus.protocol.frames import End, Usage
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.codec.streaming import StreamingDecoder
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.tokenizer import PromptTokenizer
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.speech_engine import Utterance
+from omnibus_services.runtime.jobs import Job, Listener
+from omnibus_services.runtime.service import NextInput, refuse_more
 from omnibus_services.spec import ModelSpec
 from omnibus_services.text.languages import language_name
+from omnibus_services.text.stream import join_sentences
 from omnibus_services.tts.cloning_adapter import CloningAdapter
-from omnibus_services.tts.frame_engine import build_engine, max_slots
+from omnibus_services.tts.frame_adapter import FrameAdapter
+from omnibus_services.tts.frame_engine import build_engine
 from omnibus_services.tts.frame_format import FrameFormat
-from omnibus_services.tts.frame_inputs import Position, to_columns
 from omnibus_services.tts.frame_loader import load_frame_adapter
-from omnibus_services.tts.moss_tts.codec import MossCodecDecoder, MossReferenceEncoder, load_quantizer
-from omnibus_services.tts.moss_tts.files import Options, codec_folder, fetch, is_local
-from omnibus_services.tts.moss_tts.network import MossDelayNetwork, MossLocalNetwork
-from omnibus_services.tts.sampling_params import SpeechSamplingParams, apply_extra_params
-from omnibus_services.voices.voice import Voice
+from omnibus_services.tts.moss_tts import text as rules
+from omnibus_services.tts.moss_tts.codec import MossReferenceEncoder, load_codec
+from omnibus_services.tts.moss_tts.files import Options, codec_folder, fetch, is_local, variant_of
+from omnibus_services.tts.moss_tts.network import MossDelayNetwork, MossLocalNetwork, MossNetwork
+from omnibus_services.tts.moss_tts.prompt import Prompter
+from omnibus_services.tts.sampling_params import SpeechSamplingParams, apply_extra_params, segment_seeds
+from omnibus_services.tts.script import Script
+from omnibus_services.voices.voice import TTSCapabilities, Voice
 
-_LANGUAGES = "ar cs da de el en es fa fi fr he hi hu it ja ko mk ms nl pl pt ro ru sv sw th tl tr vi yue zh"
-_PREFIX = ("user\n", "<user_inst>\n- Reference(s):\n")
-_TEMPLATE = (
-    "\n- Instruction:\n{}\n- Tokens:\nNone\n- Quality:\nNone\n- Sound Event:\nNone\n- Ambient Sound:\nNone"
-    "\n- Language:\n{}\n- Text:\n"
-)
+LANGUAGES = "ar cs da de el en es fa fr hu it ja ko pl pt ru sv tr zh"
+_MORE_LANGUAGES = f"{LANGUAGES} fi he hi mk ms nl ro sw th tl vi yue"
+_SPARE_SOUND_SECONDS = 60
+_MAX_SOUND_CHARACTERS = 4096
+
+
+class PenalisedParams(SpeechSamplingParams):
+    repetition_penalty: float = Field(gt=0, le=2)
+
+
+def _load_lm(folder: Path, placement: Placement, penalises: bool) -> tuple[MossNetwork, Prompter]:
+    config, weights = json.loads((folder / "config.json").read_bytes()), Weights(folder, placement)
+    network = (
+        MossLocalNetwork(config, weights)
+        if is_local(config)
+        else MossDelayNetwork(config, weights, penalises)
+    )
+    weights.check_all_taken()
+    tokenizer = PromptTokenizer((folder / "tokenizer.json").read_bytes())
+    config |= {f"{tag}_token_id": tokenizer.tag_id(f"<|{tag}|>") for tag in ("im_start", "im_end")}
+    return network, Prompter(network, config, tokenizer.encode)
 
 
 class MossTTS(CloningAdapter):
@@ -37,73 +63,181 @@ class MossTTS(CloningAdapter):
     tags = pause_tags = r"\[pause [\d.]+s\]"
 
     def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
-        self._config = config = json.loads((folder / "config.json").read_bytes())
-        codec = codec_folder(folder, config, options)
-        sizes = json.loads((codec / "config.json").read_bytes())
-        codec_weights = Weights(codec, placement.as_fp32)
-        quantizer = load_quantizer(codec_weights, config["n_vq"])
-        self.codec = MossCodecDecoder(sizes, codec_weights, quantizer, max_slots(placement, options))
-        cloner = MossReferenceEncoder(name, sizes, codec_weights, quantizer)
-        codec_weights.check_all_taken()
-        weights = Weights(folder, placement)
-        self.network = (MossLocalNetwork if is_local(config) else MossDelayNetwork)(config, weights)
-        weights.check_all_taken()
-        super().__init__(
-            build_engine(self.network, StreamingDecoder(self.codec), placement, options),
-            cloner,
-            _LANGUAGES.split(),
-            instructions=True,
+        penalises = isinstance(self.default_params, PenalisedParams)
+        self.network, self._prompter = _load_lm(folder, placement, penalises)
+        self.codec, weights = load_codec(
+            codec_folder(folder, options), self.network.num_codebooks, placement, options
         )
-        self._tokenizer = PromptTokenizer((folder / "tokenizer.json").read_bytes())
+        cloner = MossReferenceEncoder(name, self.codec, weights)
+        weights.check_all_taken()
+        engine = build_engine(self.network, StreamingDecoder(self.codec), placement, options)
+        super().__init__(engine, cloner, sorted(_MORE_LANGUAGES.split()), instructions=True)
         self.frame_format = FrameFormat.of_codes(self.codec.codebooks.sizes)
         self.add_profiles(options, "moss_tts", list(self.codec.codebooks.sizes))
 
+    def prepare_text(self, text: str) -> str:
+        """The makers give the local variant its text as it is written."""
+        return text if isinstance(self.network, MossLocalNetwork) else rules.prepare_speech(text)
+
     def utterance(self, request: SpeechRequest, voice: Voice, text: str) -> Utterance:
-        network, frames = self.network, self.reference(request, voice)[0]
-        start, end, audio_token = (
-            self._config[f"audio_{name}_token_id"] for name in ("start", "end", "user_slot")
-        )
-        fields = _TEMPLATE.format(
-            (request.instructions or "").strip() or None, language_name(request.language)
-        )
-        suffix = (fields, text, "\n</user_inst>")
-        prompt = self._token_positions(self._tokenizer.encode_template("<|im_start|>"))
-        if frames is None:
-            prompt += self._text_positions(*_PREFIX, "None", *suffix)
-        else:
-            prompt += self._text_positions(*_PREFIX, "" if is_local(self._config) else "[S1]:\n")
-            prompt += self._token_positions([start])
-            prompt += [(audio_token, tuple(row)) for row in network.rows_of(frames).astype(int).tolist()]
-            prompt += self._token_positions([end]) + self._text_positions(*suffix)
-        prompt += self._token_positions(
-            self._tokenizer.encode_template("<|im_end|>\n<|im_start|>assistant\n")
-        )
-        params = apply_extra_params(self.default_params, request)
-        stop_params = SpeechSamplingParams(
-            temperature=network.stop_temperature if params.temperature else 0, top_k=0, top_p=1
-        )
-        steps: dict[str, list[Any]] = {
-            "tokens": [start, network.gen_token],
-            "stop_params": [stop_params.as_row()],
-            "params": [params.as_row()],
+        frames, params = self.reference(request, voice)[0], apply_extra_params(self.default_params, request)
+        fields = {
+            "Instruction": (request.instructions or "").strip(),
+            "Language": language_name(request.language),
         }
-        return Utterance(
-            to_columns(prompt, "tokens", "rows"),
-            prompt,
-            steps,
-            self.frame_limit(text),
-            network.first_history,
-            frames_of=network.frames_of,
+        references = [] if frames is None else [frames]
+        return self._prompter.utterance(text, fields, params, self.frame_limit(text), references)
+
+
+class MossDialogue(MossTTS):
+    default_params = PenalisedParams(temperature=1.1, top_k=50, top_p=0.9, repetition_penalty=1.1)
+    only_clones = True
+    tags, pause_tags, lasting_tags = rules.SPEAKER_TAG, FrameAdapter.pause_tags, (rules.SPEAKER_TAG,)
+
+    def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
+        super().__init__(name, folder, placement, options)
+        self.capabilities = replace(
+            self.capabilities,
+            supported_languages=tuple(LANGUAGES.split()),
+            instructions=False,
+            extra_fields=("ref_audio_2",),
         )
 
-    def _text_positions(self, *pieces: str) -> list[Position]:
-        """Tokenize the pieces. The local variant was trained with each piece tokenized separately."""
-        parts = pieces if is_local(self._config) else ["".join(pieces)]
-        return self._token_positions([token for part in parts for token in self._tokenizer.encode(part)])
+    def prepare_text(self, text: str) -> str:
+        return rules.prepare_dialogue(text)
 
-    def _token_positions(self, tokens: list[int]) -> list[Position]:
-        return [(token, (self.network.pad_code,) * self.network.num_codebooks) for token in tokens]
+    def utterance(self, request: SpeechRequest, voice: Voice, text: str) -> Utterance:
+        clips = (self.reference(request, voice)[0], voice.second.features if voice.second else None)
+        return self._prompter.utterance(
+            text if re.match(rules.SPEAKER_TAG, text) else f"[S1]{text}",
+            {"Language": language_name(request.language), "Scene": None},
+            apply_extra_params(self.default_params, request),
+            self.frame_limit(text),
+            [frames for frames in clips if frames is not None],
+        )
 
 
-def load(spec: ModelSpec) -> MossTTS:
-    return load_frame_adapter(MossTTS, spec, fetch(spec), Options)
+class _Described(FrameAdapter):
+    """These models follow a description and take no reference audio, so the codec's encoder is not loaded."""
+
+    default_params: PenalisedParams
+
+    def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
+        self.network, self._prompter = _load_lm(folder, placement, penalises=True)
+        self.codec, weights = load_codec(
+            codec_folder(folder, options), self.network.num_codebooks, placement, options
+        )
+        weights.skip("encoder.", "quantizer.input_proj.")
+        weights.check_all_taken()
+        super().__init__(build_engine(self.network, StreamingDecoder(self.codec), placement, options))
+        self.frame_format = FrameFormat.of_codes(self.codec.codebooks.sizes)
+        self.capabilities = TTSCapabilities(("default",), ("en", "zh"), self.engine.frame_rate)
+
+    def check_task(self, request: SpeechRequest) -> None:
+        super().check_task(request)
+        if request.task_type == "Base":
+            raise unsupported_field("task_type", f"This model cannot clone a voice. {self.cloning_advice}")
+
+
+class MossVoiceGenerator(_Described):
+    default_params = PenalisedParams(temperature=1.5, top_k=50, top_p=0.6, repetition_penalty=1.1)
+    cloning_advice = "Describe a voice in `instructions`."
+
+    def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
+        super().__init__(name, folder, placement, options)
+        self.capabilities = replace(self.capabilities, instructions=True)
+
+    def check(self, request: SpeechRequest, voice: Voice) -> None:
+        super().check(request, voice)
+        if not _description(request):
+            raise invalid_field("instructions", "Describe the voice to design, outside brackets.")
+
+    def is_unconditioned(self, voice: Voice) -> bool:
+        return voice.features is None
+
+    def prepare_text(self, text: str) -> str:
+        return rules.prepare_described_speech(text)
+
+    def utterance(self, request: SpeechRequest, voice: Voice, text: str) -> Utterance:
+        """It was not trained to clone, so a later segment keeps the voice by continuing the opening."""
+        opening = self.prepare_text(voice.ref_text or "") if request.normalize else voice.ref_text or ""
+        return self._prompter.utterance(
+            join_sentences(opening, text),
+            {"Instruction": _description(request), "Language": language_name(request.language)},
+            apply_extra_params(self.default_params, request),
+            self.frame_limit(text),
+            earlier_frames=voice.features,
+        )
+
+
+def _description(request: SpeechRequest) -> str:
+    instructions = (request.instructions or "").strip()
+    return rules.prepare_description(instructions) if request.normalize else instructions
+
+
+class MossSoundEffect(_Described):
+    default_params = PenalisedParams(temperature=1.5, top_k=50, top_p=0.6, repetition_penalty=1.2)
+    cloning_advice = "It makes sounds, and has no voices."
+
+    def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
+        super().__init__(name, folder, placement, options)
+        self.capabilities = replace(self.capabilities, extra_fields=("ambient_sound", "duration_seconds"))
+
+    def check(self, request: SpeechRequest, voice: Voice) -> None:
+        super().check(request, voice)
+        if not (request.ambient_sound or "").strip():
+            raise invalid_field("ambient_sound", "Describe the sound to make.")
+        if len(request.input) > _MAX_SOUND_CHARACTERS:
+            raise invalid_field(
+                "input", f"This model takes {_MAX_SOUND_CHARACTERS} characters. Leave it empty."
+            )
+        length, frames = len(self.utterance(request, voice, request.input).keys), self._frames(request) or 1
+        if length + frames + self.network.num_codebooks > self.engine.context:
+            sizes = {field: len(getattr(request, field).encode()) for field in ("ambient_sound", "input")}
+            sizes["duration_seconds" if request.duration_seconds else "max_new_tokens"] = frames
+            raise invalid_field(
+                max(sizes, key=sizes.__getitem__),
+                f"The prompt takes {length} of the model's {self.engine.context} positions, and the sound "
+                f"{frames}. Shorten either, or raise the model's max_context.",
+            )
+
+    def script(
+        self, request: SpeechRequest, voice: Voice, text: str, next_input: NextInput | None = None
+    ) -> Script:
+        """A request makes one sound, whatever its sentences."""
+        refuse_more(next_input)
+        return Script("")
+
+    def starts_with_pause(self, text: str) -> bool:
+        """Silence at its start is part of a sound."""
+        return True
+
+    def utterance(self, request: SpeechRequest, voice: Voice, text: str) -> Utterance:
+        """The model only aims at the length in its prompt, so the default limit lies well beyond it."""
+        frames, params = self._frames(request), apply_extra_params(self.default_params, request)
+        fields = {"Tokens": frames, "Ambient Sound": (request.ambient_sound or "").strip()}
+        limit = request.max_new_tokens or (frames or 0) + round(_SPARE_SOUND_SECONDS * self.engine.frame_rate)
+        utterance = self._prompter.utterance(text.strip(), fields, params, limit)
+        return replace(utterance, seed=next(segment_seeds(request)))
+
+    def _speak(self, request: SpeechRequest, voice: Voice, script: Script, listener: Listener) -> Job:
+        utterance = self.utterance(request, voice, request.input)
+        output = yield from self.engine.speak(utterance, listener, request.initial_codec_chunk_frames or 1)
+        usage = Usage(input_tokens=len(utterance.keys) + 1, output_tokens=len(output.frames))
+        yield End(finish_reason="length" if output.truncated else "stop", usage=usage)
+
+    def _frames(self, request: SpeechRequest) -> int | None:
+        seconds = request.duration_seconds
+        return max(1, int(seconds * self.engine.frame_rate)) if seconds else request.max_new_tokens
+
+
+_ADAPTERS: dict[str, type[MossTTS | _Described]] = {
+    "tts": MossTTS,
+    "ttsd": MossDialogue,
+    "voice-generator": MossVoiceGenerator,
+    "sound-effect": MossSoundEffect,
+}
+
+
+def load(spec: ModelSpec) -> FrameAdapter:
+    return load_frame_adapter(_ADAPTERS[variant_of(spec)], spec, fetch(spec), Options)

@@ -2,7 +2,9 @@
 split.
 """
 
+import json
 from collections.abc import Generator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,9 +18,12 @@ from omnibus_services.engine.codec.sliding_window import SlidingWindowTransforme
 from omnibus_services.engine.codec.streaming import encode_in_chunks
 from omnibus_services.engine.convolutions import Layer, chain, convolution, stateless
 from omnibus_services.engine.layers.codebooks import ResidualQuantizer
+from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.transformer import Transformer, TransformerConfig, rotary_frequencies
 from omnibus_services.runtime.jobs import Call
+from omnibus_services.tts.frame_engine import max_slots
+from omnibus_services.tts.frame_options import FrameOptions
 from omnibus_services.voices.voice import ReferenceEncoder
 
 _KEY_RENAMES = {
@@ -37,13 +42,6 @@ _FRAMES_PER_CALL = 16
 _TARGET_DB, _MAX_GAIN_DB = -20, 3
 
 
-def load_quantizer(weights: Weights, num_codebooks: int) -> ResidualQuantizer:
-    weights.rename(_KEY_RENAMES)
-    quantizer = ResidualQuantizer(weights, [f"quantizer.quantizers.{n}" for n in range(num_codebooks)])
-    weights.skip("quantizer.quantizers.")  # A model may use only the first few.
-    return quantizer
-
-
 class _CodecBase:
     """In a stereo codec, the samples of the two channels are interleaved."""
 
@@ -52,17 +50,17 @@ class _CodecBase:
         self.sample_rate: int = config["sampling_rate"]
         self.frame_samples: int = config["downsample_rate"]
         self._channels: int = config.get("number_channels", 1)
-        self._config, self._weights = config, weights
+        self.config, self._weights = config, weights
 
     def _stages(self, half: str, rate: float) -> Layer:
         """Build the encoder or the decoder. `rate` is its input's positions per second."""
         layers = []
-        for index, sizes in enumerate(self._config[f"{half}_kwargs"]):
+        for index, sizes in enumerate(self.config[f"{half}_kwargs"]):
             if patch := sizes.get("patch_size"):
                 layers.append(_patchify(patch) if half == "encoder" else _unpatchify(patch))
                 rate = rate / patch if half == "encoder" else rate * patch
             else:
-                seconds = sizes.get("context_duration", self._config["causal_transformer_context_duration"])
+                seconds = sizes.get("context_duration", self.config["causal_transformer_context_duration"])
                 layers.append(self._transformer(f"{half}.{index}", sizes, round(rate * seconds)))
         return chain(*layers)
 
@@ -109,6 +107,7 @@ class MossCodecDecoder(_CodecBase):
         self, config: dict[str, Any], weights: Weights, quantizer: ResidualQuantizer, slots: int
     ) -> None:
         super().__init__(config, weights, slots)
+        self.quantizer = quantizer
         self.codebooks, self.frame_width = quantizer.codebooks, len(quantizer.codebooks.sizes)
         self._layers = chain(
             self._projection("quantizer.output_proj"),
@@ -125,13 +124,11 @@ class MossCodecDecoder(_CodecBase):
 
 
 class MossReferenceEncoder(_CodecBase, ReferenceEncoder):
-    def __init__(
-        self, model: str, config: dict[str, Any], weights: Weights, quantizer: ResidualQuantizer
-    ) -> None:
-        super().__init__(config, weights, 0)
+    def __init__(self, model: str, decoder: MossCodecDecoder, weights: Weights) -> None:
+        super().__init__(decoder.config, weights, 0)
         self.model = model
         stages = self._stages("encoder", self.sample_rate * self._channels)
-        self._layers = chain(stages, self._projection("quantizer.input_proj"), stateless(quantizer))
+        self._layers = chain(stages, self._projection("quantizer.input_proj"), stateless(decoder.quantizer))
 
     def encode(self, samples: Samples, mode: str) -> Generator[Call, Any, Any]:
         gain = np.clip(
@@ -144,6 +141,17 @@ class MossReferenceEncoder(_CodecBase, ReferenceEncoder):
                 self._layers, self.conv_state, scaled.repeat(self._channels), chunk_samples
             )
         )
+
+
+def load_codec(
+    folder: Path, num_codebooks: int, placement: Placement, options: FrameOptions
+) -> tuple[MossCodecDecoder, Weights]:
+    """Return the decoder, and the weights, of which those of the encoder are left."""
+    config, weights = json.loads((folder / "config.json").read_bytes()), Weights(folder, placement.as_fp32)
+    weights.rename(_KEY_RENAMES)
+    quantizer = ResidualQuantizer(weights, [f"quantizer.quantizers.{n}" for n in range(num_codebooks)])
+    weights.skip("quantizer.quantizers.")  # A model may use only the first few.
+    return MossCodecDecoder(config, weights, quantizer, max_slots(placement, options)), weights
 
 
 def _patchify(patch: int) -> Layer:

@@ -26,7 +26,7 @@ from omnibus_services.engine.layers.linear import linear
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.model import LAST_FRAME, NO_FRAME, StepOutput
 from omnibus_services.engine.runner.speech_engine import FrameModel
-from omnibus_services.engine.sampling import Sampler, SamplingParams
+from omnibus_services.engine.sampling import Sampler, SamplingParams, penalise_recent
 from omnibus_services.engine.transformer import Transformer, TransformerConfig, rotary_frequencies
 
 _LOCAL_KEY_RENAMES = {
@@ -39,6 +39,7 @@ _LOCAL_KEY_RENAMES = {
     r"\.fc_in\.": ".up_proj.",
     r"\.fc_out\.": ".down_proj.",
 }
+_PENALTY_STEPS = 2048  # The makers' penalty has no window. This one covers the default context.
 
 
 class MossNetwork(FrameModel):
@@ -46,7 +47,6 @@ class MossNetwork(FrameModel):
 
     stop_temperature: float
     gen_token: int  # This is the token of each generated position.
-    first_history: list[int]
 
     def __init__(
         self,
@@ -80,13 +80,18 @@ class MossNetwork(FrameModel):
     def frames_of(self, rows: list[CodecFrame]) -> list[CodecFrame]:
         return rows[-1:]
 
+    def history_of(self, prompt_rows: NDArray[Any]) -> NDArray[Any]:
+        """Return what the first step gets in place of earlier outputs."""
+        return prompt_rows[-1:]
+
 
 class MossDelayNetwork(MossNetwork):
     """Each output row is a flag that says whether the speech has ended, followed by the codes."""
 
     stop_temperature = 1.5
 
-    def __init__(self, config: dict[str, Any], weights: Weights) -> None:
+    def __init__(self, config: dict[str, Any], weights: Weights, penalises: bool) -> None:
+        self._penalises = penalises
         codebooks = range(config["n_vq"])
         backbone = Backbone(Qwen3Config(**config["language_config"]), weights, "language_model")
         super().__init__(config, backbone, [weights.take(f"emb_ext.{n}.weight") for n in codebooks], weights)
@@ -99,15 +104,15 @@ class MossDelayNetwork(MossNetwork):
             None,
             weights.placement,
         )
-        self.history_shape = (self.num_codebooks, 1 + self.num_codebooks)
-        self.first_history = [False, *[self.pad_code] * self.num_codebooks]
-        self.decode_padding = {**self.decode_padding, "step": 0}
+        self.history_shape = (_PENALTY_STEPS if penalises else self.num_codebooks, 1 + self.num_codebooks)
+        self.decode_padding = {**self.decode_padding, "step": 0, "earlier_steps": 0}
 
     def step(
         self,
         attention: CachedAttention,
         history: Tensor,
         step: Tensor,
+        earlier_steps: Tensor,
         tokens: Tensor,
         stop_params: Tensor,
         params: Tensor,
@@ -120,9 +125,22 @@ class MossDelayNetwork(MossNetwork):
         chooses_end = self._sampler.sample(self._stop_head(hidden), stop_params, uniform[:, 0]).bool()
         ended = (tokens == self._delay_token) | (chooses_end & (tokens == self.gen_token))
         logits = self._head(hidden).view(len(hidden), -1, self.pad_code)
+        if self._penalises:  # As in the makers' code, all codebooks but the first share their history.
+            first, rest, penalty = (
+                recent[:, None, :, 1],
+                recent[:, None, :, 2:].flatten(2),
+                params[:, None, -1:],
+            )
+            logits = torch.cat(
+                [
+                    penalise_recent(logits[:, :1], first, penalty),
+                    penalise_recent(logits[:, 1:], rest, penalty),
+                ],
+                1,
+            )
         codes = self._sampler.sample_codebooks(logits, params, uniform[:, 1:])
         # The step that chooses the end still has a code in its first codebook.
-        codes = force_codes(codes, step, steps_since_end, self.pad_code, self.pad_code)
+        codes = force_codes(codes, earlier_steps + step, steps_since_end, self.pad_code, self.pad_code)
         is_last = steps_since_end == self.num_codebooks - 1
         return StepOutput(torch.cat([ended[:, None], codes], 1), hidden, is_last * LAST_FRAME)
 
@@ -131,6 +149,12 @@ class MossDelayNetwork(MossNetwork):
 
     def frames_of(self, rows: list[CodecFrame]) -> list[CodecFrame]:
         return revert_delay_pattern(rows, self.num_codebooks)
+
+    def history_of(self, prompt_rows: NDArray[Any]) -> NDArray[Any]:
+        """The repetition penalty counts the prompt's codes too."""
+        history = np.full(self.history_shape, self.pad_code)
+        history[:, 0], history[-len(prompt_rows) :, 1:] = False, prompt_rows[-len(history) :]
+        return history
 
 
 class MossLocalNetwork(MossNetwork):
@@ -165,7 +189,6 @@ class MossLocalNetwork(MossNetwork):
         self._local = Transformer(transformer_config, weights, "local_transformer")
         weights.skip("text_lm_head.")
         self.history_shape = (1, self.num_codebooks)
-        self.first_history = [self.pad_code] * self.num_codebooks
 
     def step(
         self,
