@@ -7,9 +7,10 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn.functional import conv1d, glu, layer_norm, scaled_dot_product_attention, silu
+from torch.nn.functional import conv1d, glu, scaled_dot_product_attention, silu
 
-from omnibus_services.engine.layers.linear import Linear, linear
+from omnibus_services.engine.layers.linear import linear
+from omnibus_services.engine.layers.norm import load_layer_norm
 from omnibus_services.engine.loading.weights import Weights
 
 
@@ -39,11 +40,6 @@ class Conformer:
         for layer in self._layers:
             hidden = layer(hidden, positions, padding)
         return hidden
-
-
-def load_layer_norm(weights: Weights, name: str, eps: float = 1e-5) -> Linear:
-    gain, offset = map(weights.placement.put, weights.pair(name))
-    return lambda hidden: layer_norm(hidden, gain.shape, gain, offset, eps)
 
 
 class _Layer:
