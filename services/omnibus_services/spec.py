@@ -3,11 +3,11 @@
 import difflib
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from pydantic import ValidationError
 
@@ -16,6 +16,13 @@ from omnibus.errors import SchemaT, SetupError, format_list, quote_text
 _MAX_CAUSE_CHARACTERS = 400
 
 log = logging.getLogger(__name__)
+
+
+class Rank(NamedTuple):
+    """Says where one process of a model runs."""
+
+    device: str | None = None
+    gpu_share: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,16 @@ class ModelSpec:
     stage: str | None = None  # This is set only for a model that has several stages.
     gpu_share: float = 1.0  # The rest of the GPU's memory is meant for other workers.
     kernels: bool = True  # If false, a GPU runs the torch reference of each kernel, without graphs.
+    # Under tensor parallelism, `device` and `gpu_share` are rank 0's, and these are the other ranks'.
+    followers: tuple[Rank, ...] = ()
+    may_split: bool = False  # If true, dividing the GPUs may give it a follower, on a GPU that is left over.
+
+    @property
+    def ranks(self) -> list[Rank]:
+        return [Rank(self.device, self.gpu_share), *self.followers]
+
+    def placed_on(self, ranks: Sequence[Rank]) -> Self:
+        return replace(self, device=ranks[0].device, gpu_share=ranks[0].gpu_share, followers=tuple(ranks[1:]))
 
 
 def read_settings(schema: type[SchemaT], table: dict[str, Any], where: str) -> SchemaT:

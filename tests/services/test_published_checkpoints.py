@@ -19,6 +19,7 @@ from omnibus_services.audio_diffusion.stable_audio.adapter import StableAudioAda
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.registry import family_of
 from omnibus_services.spec import ModelSpec
+from omnibus_services.thinker import chat_engine
 from omnibus_services.thinker.llama import adapter as chat_adapter
 from tests.families.voxtral_tts import checkpoint as voxtral_tts
 from tests.support import hyperclovax
@@ -109,7 +110,7 @@ def test_a_chat_model_loads_with_its_template_and_its_sampling_defaults(monkeypa
             transformers.AutoConfig.from_pretrained(folder)
         )
     empty_weights(monkeypatch, {name: tensor.shape for name, tensor in reference.named_parameters()})
-    monkeypatch.setattr(chat_adapter, "choose_placement", lambda *_, **__: META)
+    monkeypatch.setattr(chat_engine, "choose_placement", lambda *_, **__: META)
     monkeypatch.setattr(chat_adapter.ChatModel, "warm_up", lambda _: None)  # It reads the tokens' values.
     model = chat_adapter.load(ModelSpec("model", str(folder), options={"cache_megabytes": 1e4}))
     assert (model.engine.context, model.engine.vocab_size) == (32_768, 151_936)

@@ -41,12 +41,15 @@ class KVCache:
         )
 
     def assign(self, slot: int, pages: Sequence[int]) -> None:
+        self.placement.group.send("assign", slot, pages)
         row = np.full(self.page_table.shape[1], self.padding_page, np.int32)
         row[: len(pages)] = pages
         self.page_table[slot] = upload(row, self.tensor.device)
 
     def copy(self, source: int, target: int, length: int) -> None:
+        self.placement.group.send("copy", source, target, length)
         self.tensor[:, target, :, :, :length] = self.tensor[:, source, :, :, :length]
 
     def clear(self, page: int) -> None:
+        self.placement.group.send("clear", page)
         self.tensor[:, page].zero_()

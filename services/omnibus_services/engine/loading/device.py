@@ -7,7 +7,7 @@ import os
 import secrets
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from omnibus.errors import OmnibusError, SetupError, format_list
 from omnibus_services.engine.kernels.selection import select_kernels
 from omnibus_services.engine.loading.nvidia import driver_version
+from omnibus_services.engine.parallel.group import ALONE, Group
 from omnibus_services.runtime.device_threads import select_device
 from omnibus_services.runtime.jobs import Job
 from omnibus_services.spec import ModelSpec, is_out_of_memory
@@ -34,6 +35,7 @@ class Placement:
     packed: bool = False  # If true, linear layers keep their weights packed as float16.
     kernels: frozenset[str] = frozenset()  # These run in Triton, and the others as their torch references.
     gpu_share: float = 1.0  # The rest of the GPU's memory is meant for other workers.
+    group: Group = ALONE  # These ranks each have a slice of the model.
 
     @property
     def can_sync(self) -> bool:
@@ -117,9 +119,14 @@ def guard_device(job: Job, advice: str) -> Job:
             raise OmnibusError("internal", f"The model's device ran out of memory. {advice}") from None
         if isinstance(error, torch.AcceleratorError):
             log.exception("The device is lost, and only a new process can have it back.")
-            logging.shutdown()
-            os._exit(1)
+            exit_for_restart()
         raise
+
+
+def exit_for_restart() -> NoReturn:
+    """End the process from any thread. A normal exit could wait for the device for ever."""
+    logging.shutdown()
+    os._exit(1)
 
 
 def check_finite(

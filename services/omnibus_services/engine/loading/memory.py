@@ -15,7 +15,7 @@ def cache_budget(placement: Placement) -> float:
     """Return the budget in bytes. Call this once the weights are loaded."""
     device = placement.device
     if device.type != "cuda":
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 4
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 4 / placement.group.size
     torch.cuda.empty_cache()  # Loading leaves blocks behind that hold no weights.
     free, total = torch.cuda.mem_get_info(device)
     ceiling = total * torch.cuda.get_per_process_memory_fraction(device)

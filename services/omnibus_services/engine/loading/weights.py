@@ -31,10 +31,10 @@ class Weights:
     ) -> None:
         """`source` is a transformers folder or a file of tensors. It only names `tensors` or `files`."""
         self.placement = placement
-        self._source = source
+        self.source = source
         self._readers: dict[str, Callable[[], Tensor]] = {}
         if tensors is not None:
-            self._readers = {name: tensor.clone for name, tensor in tensors.items()}
+            self._readers = {name: tensor.detach for name, tensor in tensors.items()}
         else:
             for path in files or (weight_files(source) if source.is_dir() else [source]):
                 with explain_load_errors(path, "weights"):
@@ -46,8 +46,12 @@ class Weights:
 
     def take(self, name: str) -> Tensor:
         """Return the tensor as it was saved: on the CPU, in the file's dtype."""
+        return self._map(name).clone()  # Without a copy, the whole file stays mapped.
+
+    def _map(self, name: str) -> Tensor:
+        """Return a view of the file, of which only the parts that are used get read."""
         if name not in self:
-            raise _missing_tensors_error(self._source, [name])
+            raise _missing_tensors_error(self.source, [name])
         self._unused.discard(name)
         return self._readers[name]()
 
@@ -126,14 +130,14 @@ class Weights:
         """Refuse a checkpoint with unused tensors, unless their names end in one of `but`."""
         if left := [name for name in self._unused if name.startswith(under) and not name.endswith(but)]:
             raise SetupError(
-                f"{self._source} has tensors that this layout has no place for: {format_list(left, limit=3)}."
+                f"{self.source} has tensors that this layout has no place for: {format_list(left, limit=3)}."
             )
 
 
 def _readers(path: Path) -> dict[str, Callable[[], Tensor]]:
     if path.suffix != ".safetensors":
         saved = torch.load(path, map_location="cpu", weights_only=True)  # This runs none of a pickle's code.
-        return {name: tensor.clone for name, tensor in flatten(saved.get("state_dict", saved)).items()}
+        return {name: tensor.detach for name, tensor in flatten(saved.get("state_dict", saved)).items()}
     with safe_open(path, "pt") as file:
         return {name: partial(_read, path, name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
 
@@ -151,7 +155,7 @@ def flatten(saved: Mapping[Any, Any], prefix: str = "") -> dict[str, Tensor]:
 
 def _read(path: Path, name: str) -> Tensor:
     with safe_open(path, "pt") as file:
-        tensor: Tensor = file.get_tensor(name).clone()  # Without a copy, the whole file stays mapped.
+        tensor: Tensor = file.get_tensor(name)
     return tensor
 
 

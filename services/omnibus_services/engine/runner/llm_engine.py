@@ -62,7 +62,7 @@ class _TextModel(AutoregressiveModel):
     history_shape = (1, 1)
 
     def __init__(self, backbone: Backbone, head: Linear, placement: Placement, num_slots: int) -> None:
-        self.backbone, self._head = backbone, head
+        self.backbone, self._head, self._group = backbone, head, placement.group
         vocab_size, width = backbone.embed.rows.shape
         self.sampler = Sampler(placement, num_slots, vocab_size)
         self.cache_shape = backbone.config
@@ -70,12 +70,12 @@ class _TextModel(AutoregressiveModel):
         self.decode_padding = {"params": SamplingParams().as_row(), "uniform": np.float32(0)}
 
     def read(self, attention: CachedAttention, embedded: Tensor) -> Tensor:
-        return self.backbone(embedded, attention)
+        return self.backbone(self._group.broadcast(embedded), attention)
 
     def step(
         self, attention: CachedAttention, history: Tensor, params: Tensor, uniform: Tensor
     ) -> StepOutput:
-        hidden = self.backbone(self.backbone.embed(history[:, 0].long()), attention)[:, 0]
+        hidden = self.read(attention, self.backbone.embed(history[:, 0].long()))[:, 0]
         return StepOutput(self.sampler(self._head(hidden), attention.slots, params, uniform)[:, None], hidden)
 
     def record(self, slots: Tensor, values: Tensor) -> None:

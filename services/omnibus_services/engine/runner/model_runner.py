@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from omnibus_services.engine.kvcache.attention import CachedAttention, CpuAttention, Span
@@ -47,13 +47,14 @@ class PrefillRunner:
     @torch.inference_mode()
     def __call__(self, spans: Sequence[Span], prompts: Sequence[Mapping[str, Tensor]]) -> None:
         inputs = {name: self._join([each[name] for each in prompts]) for name in self._model.prefill_padding}
-        if self._graphs:
-            self._graphs(self._pack(spans), *inputs.values())
-        else:
-            device = self._placement.device
-            self._model.read(
-                self.attention(spans), **{name: each.to(device) for name, each in inputs.items()}
-            )
+        with self._placement.group.mirror("prefill", spans):
+            if self._graphs:
+                self._graphs(self._pack(spans), *inputs.values())
+            else:
+                device = self._placement.device
+                self._model.read(
+                    self.attention(spans), **{name: each.to(device) for name, each in inputs.items()}
+                )
 
     def attention(self, spans: Sequence[Span]) -> CachedAttention:
         """Return the backend of a pass that runs without a graph."""
@@ -106,11 +107,23 @@ class DecodeRunner:
     @torch.inference_mode()
     def __call__(self, sequences: Sequence[SequenceState]) -> Tensor:
         """Return a float32 row for each sequence: its finish flag, or NaN on overflow, and its output."""
-        device = self._placement.device
-        packed = self._layout.pack(self._inputs.next_records(sequences), device)
+        records = self._inputs.next_records(sequences)
+        spans = [] if self._graphs else [sequence.span(1) for sequence in sequences]
+        with self._placement.group.mirror("decode", records["slot"], records["position"], spans):
+            return self._launch(records, spans)
+
+    @torch.inference_mode()
+    def follow(self, slots: ArrayLike, positions: ArrayLike, spans: Sequence[Span]) -> None:
+        """Run another rank's part of a step that rank 0 has started."""
+        records = self._layout.records(np.size(slots))
+        records["slot"], records["position"] = slots, positions
+        self._launch(records, spans)
+
+    def _launch(self, records: NDArray[np.void], spans: Sequence[Span]) -> Tensor:
+        packed = self._layout.pack(records, device := self._placement.device)
         if self._graphs:
             return self._graphs(packed)
-        return self._run(packed.to(device, non_blocking=True), [sequence.span(1) for sequence in sequences])
+        return self._run(packed.to(device, non_blocking=True), spans)
 
     def _set_history(self, slot: int, history: ArrayLike) -> None:
         rows = np.empty(self._model.history_shape, np.float32)

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import soundfile
-import torch
 import transformers
 from cachetools import LRUCache
 from torch import Tensor
@@ -20,7 +19,6 @@ from omnibus import ChatRequest, OmnibusError, Text
 from omnibus.encoders import Samples
 from omnibus.errors import invalid_field, unsupported_field
 from omnibus.protocol.requests.chat import AudioPart, ImagePart, TextPart
-from omnibus_services.engine.loading.device import choose_placement
 from omnibus_services.engine.loading.weights import Weights, silence_logging
 from omnibus_services.engine.runner.llm_engine import MediaEmbeddings, Prompt
 from omnibus_services.media.audio_io import decode_mono
@@ -44,7 +42,7 @@ from omnibus_services.omni.hyperclovax.vision_encoder import ImageInputs, Vision
 from omnibus_services.omni.hyperclovax.vocabulary import OmniVocabulary
 from omnibus_services.runtime.jobs import Call, Job
 from omnibus_services.spec import ModelSpec
-from omnibus_services.thinker.chat_engine import build_engine
+from omnibus_services.thinker.chat_engine import build_engine, open_weights
 from omnibus_services.thinker.chat_model import ChatModel
 from omnibus_services.thinker.output_parser import THINK_TAG, TOOL_CALL_TAG
 
@@ -209,8 +207,6 @@ def _reference_audio(request: ChatRequest) -> bytes | None:
 def load(spec: ModelSpec) -> HyperClovaxThinker:
     silence_logging(transformers)
     options, folder = Options.model_validate(spec.options), fetch(spec)
-    thinker = HyperClovaxThinker(
-        folder, Weights(folder, choose_placement(spec, gpu_dtype=torch.bfloat16)), options
-    )
+    thinker = HyperClovaxThinker(folder, open_weights(spec, folder), options)
     thinker.warm_up()
     return thinker

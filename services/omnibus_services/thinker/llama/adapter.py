@@ -1,12 +1,10 @@
 """Loads a chat model of the Llama, Mistral, Qwen2 or Qwen3 architecture."""
 
-import torch
 import transformers
 
-from omnibus_services.engine.loading.device import choose_placement
-from omnibus_services.engine.loading.weights import Weights, silence_logging
+from omnibus_services.engine.loading.weights import silence_logging
 from omnibus_services.spec import ModelSpec
-from omnibus_services.thinker.chat_engine import build_engine
+from omnibus_services.thinker.chat_engine import build_engine, open_weights
 from omnibus_services.thinker.chat_model import ChatModel
 from omnibus_services.thinker.llama.files import Options, fetch
 
@@ -16,7 +14,7 @@ def load(spec: ModelSpec) -> ChatModel:
     options, folder = Options.model_validate(spec.options), fetch(spec)
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    engine = build_engine(config, Weights(folder, choose_placement(spec, gpu_dtype=torch.bfloat16)), options)
+    engine = build_engine(config, open_weights(spec, folder), options)
     model = ChatModel(folder, config, tokenizer, engine, options)
     model.warm_up()
     return model

@@ -1,0 +1,1 @@
+"""Splits a language model over several GPUs by tensor parallelism, with one process for each."""
