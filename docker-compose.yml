@@ -28,7 +28,7 @@ x-cpu-worker: &cpu-worker
 x-gpu-worker: &gpu-worker
   <<: *worker
   build: {context: ., dockerfile: deploy/Dockerfile, target: worker-cuda}
-  environment:
+  environment: &gpu-environment
     <<: *environment
     OMNIBUS_GPU_LOCKS: /home/omnibus/gpus
   volumes: [models:/home/omnibus/.cache/huggingface, gpus:/home/omnibus/gpus, triton:/home/omnibus/.triton]
@@ -147,6 +147,10 @@ services:
     <<: *gpu-worker
     profiles: [hyperclovax]
     command: [worker, hyperclovax, --stack, hyperclovax, --stage, thinker]
+    environment:
+      <<: *gpu-environment
+      OMNIBUS_TENSOR_PARALLEL_SIZE: ${OMNIBUS_TENSOR_PARALLEL_SIZE:-}
+    shm_size: 1gb # NCCL passes data between GPUs through /dev/shm, for which Docker's 64 MB is too little.
 
   hyperclovax-image-decoder:
     <<: *gpu-worker

@@ -13,7 +13,7 @@ def divide(models, cards, pinned=()):
     gpus = {number: size * 10**9 for number, size in enumerate(cards)}
     choices = [{number: gpus[number]} for number in pinned] + [gpus] * len(models)
     places = divide_gpus({n: Demand(size * 1e9, choices[n]) for n, size in enumerate(models)})
-    return [places[n] for n in range(len(models))]
+    return [place for n in range(len(models)) for place in places[n]]
 
 
 @pytest.mark.parametrize(

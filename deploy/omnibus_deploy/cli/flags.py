@@ -16,8 +16,8 @@ def flag(name: str, description: str, *short: str, **settings: Any) -> Any:
     return typer.Option(f"--{name}", *short, help=description, **settings)
 
 
-def _worker_flag(name: str, description: str, **settings: Any) -> Any:
-    return flag(name, description, rich_help_panel="Worker", **settings)
+def _worker_flag(name: str, description: str, *short: str, **settings: Any) -> Any:
+    return flag(name, description, *short, rich_help_panel="Worker", **settings)
 
 
 def _access_flag(name: str, description: str, **settings: Any) -> Any:
@@ -70,6 +70,9 @@ SampleRateFlag = Annotated[int | None, flag("sample-rate", "In Hz; by default, t
 
 ServedModelName = Annotated[str | None, _worker_flag("served-model-name", "Serve the model under this name.")]
 Device = Annotated[str | None, _worker_flag("device", "Where the model runs, such as cpu or cuda:0.")]
+TensorParallelSize = Annotated[
+    int | None, _worker_flag("tensor-parallel-size", "Split a thinker over this many GPUs.", "-tp", min=1)
+]
 Dtype = Annotated[str | None, _worker_flag("dtype", "The type of the weights, such as float32.")]
 MaxJobs = Annotated[int | None, _worker_flag("max-jobs", "Requests that a worker runs at once.", min=1)]
 MaxQueue = Annotated[int | None, _worker_flag("max-queue", "Requests that a full worker holds.", min=0)]

@@ -50,6 +50,7 @@ def serve(
     log_level: flags.Level = logs.LogLevel.info,
     served_model_name: flags.ServedModelName = None,
     device: flags.Device = None,
+    tensor_parallel_size: flags.TensorParallelSize = None,
     dtype: flags.Dtype = None,
     max_jobs: flags.MaxJobs = None,
     max_queue: flags.MaxQueue = None,

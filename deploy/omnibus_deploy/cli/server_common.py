@@ -29,5 +29,7 @@ def policy_from_flags(context: typer.Context) -> Policy:
 def apply_worker_flags(stack: Stack, context: typer.Context) -> None:
     keys = ("device", "dtype", "max_jobs", "max_queue", "gpu_memory_utilization", "enforce_eager", "kernels")
     stack.override({key: context.params[key] for key in keys})
+    if size := context.params["tensor_parallel_size"]:
+        stack.split_thinkers(size)
     if name := context.params["served_model_name"]:
         stack.rename_only_model(name)

@@ -2,7 +2,7 @@
 
 import gc
 import signal
-from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 from typing import Annotated
 
@@ -20,6 +20,7 @@ from omnibus_deploy.stack.config import VOICES, Stack
 from omnibus_deploy.supervisor.gpu_locks import claim_gpu
 from omnibus_services.pipeline.stage import PipelineStage
 from omnibus_services.runtime.worker import Worker
+from omnibus_services.spec import ModelSpec, Rank
 
 
 def worker(
@@ -37,8 +38,11 @@ def worker(
         flags.flag("gpu-locks", "A folder, through which the workers that share it divide the GPUs."),
     ] = None,
     gpu_share: Annotated[
-        float, flags.flag("gpu-share", "The part of its GPU's memory that it plans for.", min=0, max=1)
-    ] = 1.0,
+        list[float] | None,
+        flags.flag(
+            "gpu-share", "The part of its GPU's memory that it plans for; again for each rank.", min=0, max=1
+        ),
+    ] = None,
     store_dir: Annotated[
         Path | None,
         flags.flag(
@@ -52,6 +56,7 @@ def worker(
     log_level: flags.Level = logs.LogLevel.info,
     served_model_name: flags.ServedModelName = None,
     device: flags.Device = None,
+    tensor_parallel_size: flags.TensorParallelSize = None,
     dtype: flags.Dtype = None,
     max_jobs: flags.MaxJobs = None,
     max_queue: flags.MaxQueue = None,
@@ -91,9 +96,15 @@ def worker(
             f"{name} needs a worker for each of its stages. Give --stage: {format_list(family.stages)}."
         )
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Otherwise Ctrl-C would wait for the loader thread.
-    spec = claim_gpu(gpu_locks, family, spec) if gpu_locks else replace(spec, gpu_share=gpu_share)
+    spec = claim_gpu(gpu_locks, family, spec) if gpu_locks else _with_shares(spec, gpu_share or [1.0])
     services = [(name, service) for service in family.services(spec, client)]
     # A later garbage collection over all the libraries' objects would pause every stream for 0.3 s.
     gc.collect()
     gc.freeze()
     uvloop.run(Worker(client, services, entry.max_jobs, entry.max_queue).run(health_file))
+
+
+def _with_shares(spec: ModelSpec, shares: list[float]) -> ModelSpec:
+    if len(shares) not in (1, count := len(spec.ranks)):
+        raise SetupError(f"Give --gpu-share once, or once for each rank, of which {spec.name} has {count}.")
+    return spec.placed_on([Rank(rank.device, share) for rank, share in zip(spec.ranks, cycle(shares))])

@@ -1,21 +1,22 @@
 """Reads stack files, which say which models to run and what the gateway calls them."""
 
+import re
 import tomllib
 from collections.abc import Sequence
 from difflib import get_close_matches
 from itertools import product
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import tomli_w
-from pydantic import BaseModel, ConfigDict, Field, create_model
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, create_model
 
 from omnibus.errors import SetupError, format_list
 from omnibus.protocol.kinds import KINDS
 from omnibus.protocol.subjects import model_token
 from omnibus_services.pipeline.stage import PipelineConfig
 from omnibus_services.registry import Family, family_by_name, family_of
-from omnibus_services.spec import ModelSpec, read_settings
+from omnibus_services.spec import ModelSpec, Rank, read_settings
 
 VOICES = "voices"  # Every stack runs this service.
 SHIPPED_STACKS_DIR = Path(__file__).parent / "stacks"
@@ -28,8 +29,10 @@ class ModelEntry(BaseModel):
 
     source: str = Field(min_length=1)
     replicas: int = Field(default=1, ge=1)
-    # A list gives each replica a device, and a table gives each stage one.
+    # A list gives each replica a device, and a table gives each stage one. Commas separate those of ranks.
     device: str | list[str] | dict[str, str] | None = None
+    # A thinker is split over this many GPUs. With "auto", that is two if one is left over, and otherwise one.
+    tensor_parallel: PositiveInt | Literal["auto"] = 1
     dtype: str | None = None
     max_jobs: int | None = Field(default=None, ge=1)
     max_queue: int | None = Field(default=None, ge=0)
@@ -55,16 +58,26 @@ class ModelEntry(BaseModel):
             raise SetupError(
                 f"[models.{name}]: device lists {len(devices)}, but replicas is {self.replicas}."
             )
+        if self.tensor_parallel != 1 and not _can_split(family):
+            raise SetupError(
+                f"{name} is no thinker that Omnibus runs itself, so it cannot be split over GPUs. "
+                "Leave out tensor_parallel and --tensor-parallel-size, and use replicas."
+            )
+        stage = stage if len(family.stages) > 1 else None
+        size = self.tensor_parallel if (stage or family.stages[0]) == "thinker" else 1
+        ranks = _ranks_on(devices[replica], size, f"{name} {stage}" if stage else name)
         return family, ModelSpec(
             name=name,
             source=self.source,
-            device=devices[replica],
+            device=ranks[0].device,
+            followers=tuple(ranks[1:]),
+            may_split=size == "auto" and devices[replica] in (None, "cuda"),
             dtype=self.dtype,
             gpu_memory_utilization=self.gpu_memory_utilization,
             enforce_eager=self.enforce_eager,
             kernels=self.kernels,
             options=self.model_extra or {},
-            stage=stage if len(family.stages) > 1 else None,
+            stage=stage,
         )
 
     def resolve_workers(self, name: str) -> dict[str, tuple[Family, ModelSpec]]:
@@ -74,6 +87,30 @@ class ModelEntry(BaseModel):
             label = worker_label(f"{name} {stage}" if len(stages) > 1 else name, replica, self.replicas)
             workers[label] = self.resolve(name, replica, stage)
         return workers
+
+
+def _can_split(family: Family) -> bool:
+    return family.torch and "thinker" in family.stages
+
+
+def _ranks_on(device: str | None, size: int | Literal["auto"], worker: str) -> list[Rank]:
+    names = [name.strip() for name in device.split(",")] if device else []
+    count = max(1, len(names)) if size == "auto" else size
+    if count == 1 and len(names) > 1:
+        raise SetupError(
+            f"{worker} runs on one device, not on {device!r}. Only a thinker can have several, "
+            "with tensor_parallel or --tensor-parallel-size."
+        )
+    if count == 1 or set(names) == {"cpu"}:
+        return [Rank(names[0] if names else None)] * count
+    if names in ([], ["cuda"]):
+        return [Rank(device), *[Rank()] * (count - 1)]
+    if not len(set(names)) == len(names) == count or not all(re.fullmatch(r"cuda:\d+", n) for n in names):
+        raise SetupError(
+            f"{worker} is split over {count} GPUs, but its device is {device!r}. "
+            "Leave the device out, or name a different GPU for each rank, as in cuda:0,cuda:1."
+        )
+    return [*map(Rank, names)]
 
 
 def worker_label(name: str, replica: int, replicas: int) -> str:
@@ -166,6 +203,12 @@ class Stack(BaseModel):
         given = {key: value for key, value in flags.items() if value is not None}
         for name, entry in self.models.items():
             self.models[name] = _parse_entry(entry.model_dump() | given, Path(), "The command line")
+
+    def split_thinkers(self, size: int) -> None:
+        """Set every thinker's `tensor_parallel`. With no thinker, every model gets it, and refuses it."""
+        thinkers = [entry for entry in self.models.values() if _can_split(family_of(entry.source))]
+        for entry in thinkers or self.models.values():
+            entry.tensor_parallel = size
 
     def rename_only_model(self, name: str) -> None:
         if len(self.models) != 1:

@@ -16,7 +16,15 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from omnibus.errors import SetupError
-from omnibus_deploy.supervisor.gpus import Demand, demand_of, divide_gpus, place_on, probe_gpus, wants_gpu
+from omnibus_deploy.supervisor.gpus import (
+    Demand,
+    Place,
+    demand_of,
+    divide_gpus,
+    place_on,
+    probe_gpus,
+    wants_gpu,
+)
 from omnibus_services.engine.loading.nvidia import gpus_are_hidden
 from omnibus_services.registry import Family
 from omnibus_services.spec import ModelSpec
@@ -28,7 +36,7 @@ log = logging.getLogger(__name__)
 
 
 def claim_gpu(folder: Path, family: Family, spec: ModelSpec) -> ModelSpec:
-    """Return the spec with a GPU and a share of its memory, once every live worker has told its size."""
+    """Return the spec with a GPU and a share for each rank, once every live worker has told its size."""
     if gpus_are_hidden() or not wants_gpu(family, spec):
         return spec
     own, gathered_at = folder / f"{secrets.token_hex(8)}.worker", time.monotonic() + GATHER_SECONDS
@@ -47,19 +55,20 @@ def claim_gpu(folder: Path, family: Family, spec: ModelSpec) -> ModelSpec:
     while not places:
         time.sleep(_POLL_SECONDS)
         places = _divide(folder)
-    return place_on(spec, gpus, *places[own.name])
+    return place_on(spec, gpus, places[own.name])
 
 
-def _divide(folder: Path) -> dict[str, tuple[str, float]]:
-    """Fix the GPU of every live worker, or of none if one has yet to tell its demand."""
+def _divide(folder: Path) -> dict[str, list[Place]]:
+    """Fix the GPUs of every live worker, or of none if one has yet to tell its demand."""
     with _locked(folder):
         texts = {file.name: file.read_text() for file in sorted(folder.glob("*.worker")) if _is_live(file)}
         if not all(texts.values()):
             return {}
         demands = {name: Demand(**json.loads(text)) for name, text in texts.items()}
         places = divide_gpus(demands)
-        for name, (uuid, _) in places.items():
-            _write(folder / name, replace(demands[name], gpus={uuid: demands[name].gpus[uuid]}))
+        for name, demand in demands.items():
+            own = {uuid: demand.gpus[uuid] for uuid, _ in places[name]}
+            _write(folder / name, Demand(demand.size, own, ranks=len(own)))
         return places
 
 

@@ -9,11 +9,12 @@ from dataclasses import dataclass, replace
 
 from omnibus_services.engine.loading.nvidia import driver_version
 from omnibus_services.registry import Family
-from omnibus_services.spec import ModelSpec
+from omnibus_services.spec import ModelSpec, Rank
 
 _OVERHEAD_BYTES = 1.5e9  # However small its model is, a worker needs a CUDA context and some working memory.
 
 Gpus = dict[str, int]  # This maps each GPU's UUID to its memory in bytes.
+Place = tuple[str, float]  # This is a GPU's UUID, and a share of its memory.
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +23,16 @@ log = logging.getLogger(__name__)
 class Demand:
     size: float  # This is the bytes of a worker's weights, and of its KV cache if that has a set size.
     gpus: Gpus  # The worker may run on any of these.
+    ranks: int = 1  # It needs this many different GPUs.
+    may_split: bool = False
+
+    @property
+    def rank_size(self) -> float:
+        return self.size / self.ranks
+
+    @property
+    def has_choice(self) -> bool:
+        return len(self.gpus) > self.ranks
 
 
 def place_workers(workers: dict[str, tuple[Family, ModelSpec]]) -> dict[str, ModelSpec]:
@@ -30,8 +41,8 @@ def place_workers(workers: dict[str, tuple[Family, ModelSpec]]) -> dict[str, Mod
     wanting = {label: worker for label, worker in workers.items() if wants_gpu(*worker)}
     gpus = probe_gpus() if wanting else {}
     demands = {label: demand for label, worker in wanting.items() if (demand := demand_of(*worker, gpus))}
-    for label, (uuid, share) in divide_gpus(demands).items():
-        specs[label] = place_on(specs[label], gpus, uuid, share)
+    for label, places in divide_gpus(demands).items():
+        specs[label] = place_on(specs[label], gpus, places)
     return specs
 
 
@@ -58,20 +69,39 @@ def probe_gpus() -> Gpus:
 
 
 def demand_of(family: Family, spec: ModelSpec, gpus: Gpus) -> Demand | None:
-    """Return None if the worker's GPU is not among `gpus`, which it then reports as it loads."""
-    if spec.device:
-        index = int(spec.device.partition(":")[2] or 0)
-        gpus = dict(list(gpus.items())[index : index + 1])
-    if not gpus:
+    """Return None if the worker's GPUs are not among `gpus`, which it then reports as it loads."""
+    ranks = len(spec.ranks)
+    # Under compose, the model's other stages may not have started yet.
+    may_split = spec.may_split and len(gpus) > len({*family.stages} - {"pipeline"})
+    if spec.device and (spec.device != "cuda" or not (spec.followers or may_split)):
+        indexes = [int(str(rank.device).partition(":")[2] or 0) for rank in spec.ranks]
+        gpus = dict(item for index in indexes for item in list(gpus.items())[index : index + 1])
+    if len(gpus) < ranks:
         return None
-    return Demand(family.weight_bytes(spec) + 1e6 * float(spec.options.get("cache_megabytes") or 0), gpus)
+    cache = 1e6 * float(spec.options.get("cache_megabytes") or 0)
+    return Demand(family.weight_bytes(spec) + ranks * cache, gpus, ranks, may_split)
 
 
-def divide_gpus(demands: dict[str, Demand]) -> dict[str, tuple[str, float]]:
-    """Return each worker's GPU, and its share of that GPU's memory.
+def divide_gpus(demands: dict[str, Demand]) -> dict[str, list[Place]]:
+    """Return the GPU of each worker's ranks, and their shares of those GPUs' memory.
 
-    The largest model chooses first: the largest GPU that is free and holds it, or else the least full. A
-    worker's share is what it needs, and a part of what is left over in proportion to its size.
+    A worker that may be split gets a second GPU if every rank of every worker then has one that holds it.
+    """
+    for worker in [worker for worker, demand in demands.items() if demand.may_split]:
+        split = demands | {worker: replace(demands[worker], ranks=2)}
+        if all(
+            share == 1 and split[each].gpus[uuid] >= split[each].rank_size + _OVERHEAD_BYTES
+            for each, places in _place_ranks(split).items()
+            for uuid, share in places
+        ):
+            demands = split
+    return _place_ranks(demands)
+
+
+def _place_ranks(demands: dict[str, Demand]) -> dict[str, list[Place]]:
+    """The largest model chooses first: the largest GPU that is free and holds it, or else the least full.
+
+    A rank's share is what it needs, and a part of what is left over in proportion to its size.
     """
     sizes: dict[str, list[float]] = {uuid: [] for demand in demands.values() for uuid in demand.gpus}
 
@@ -79,22 +109,24 @@ def divide_gpus(demands: dict[str, Demand]) -> dict[str, tuple[str, float]]:
         return sum(sizes[uuid]) + _OVERHEAD_BYTES * len(sizes[uuid])
 
     def merit(uuid: str, demand: Demand) -> tuple[bool, float]:
-        ratio = demand.gpus[uuid] / (needed(uuid) + demand.size + _OVERHEAD_BYTES)
+        ratio = demand.gpus[uuid] / (needed(uuid) + demand.rank_size + _OVERHEAD_BYTES)
         return not sizes[uuid] and ratio >= 1, ratio
 
     chosen = {}
-    # Workers that have no choice go first.
-    for worker, demand in sorted(demands.items(), key=lambda item: (len(item[1].gpus) > 1, -item[1].size)):
-        chosen[worker] = uuid = max(demand.gpus, key=lambda uuid: merit(uuid, demand))
-        sizes[uuid].append(demand.size)
+    # Workers that have no choice go first, and keep the order of their GPUs.
+    for worker, demand in sorted(demands.items(), key=lambda item: (item[1].has_choice, -item[1].size)):
+        best = sorted(demand.gpus, key=lambda uuid: merit(uuid, demand), reverse=True)
+        chosen[worker] = best[: demand.ranks] if demand.has_choice else list(demand.gpus)
+        for uuid in chosen[worker]:
+            sizes[uuid].append(demand.rank_size)
 
     def share(uuid: str, demand: Demand) -> float:
         spare = max(0, demand.gpus[uuid] - needed(uuid))
-        own = demand.size + _OVERHEAD_BYTES + spare * demand.size / sum(sizes[uuid])
+        own = demand.rank_size + _OVERHEAD_BYTES + spare * demand.rank_size / sum(sizes[uuid])
         return round(own / (needed(uuid) + spare), 4)
 
-    return {worker: (uuid, share(uuid, demands[worker])) for worker, uuid in chosen.items()}
+    return {worker: [(uuid, share(uuid, demands[worker])) for uuid in chosen[worker]] for worker in chosen}
 
 
-def place_on(spec: ModelSpec, gpus: Gpus, uuid: str, share: float) -> ModelSpec:
-    return replace(spec, device=f"cuda:{list(gpus).index(uuid)}", gpu_share=share)
+def place_on(spec: ModelSpec, gpus: Gpus, places: list[Place]) -> ModelSpec:
+    return spec.placed_on([Rank(f"cuda:{list(gpus).index(uuid)}", share) for uuid, share in places])

@@ -144,13 +144,15 @@ def _build_commands(
         workers["voices service"] += ["--store-dir", str(config.data_dir)]
     for label, spec in place_workers(models).items():
         tier = pipelines if spec.stage == "pipeline" else workers
+        devices = ",".join(rank.device for rank in spec.ranks if rank.device)
+        shares = [rank.gpu_share for rank in spec.ranks]
         tier[label] = [
             *omnibus,
             "worker",
             spec.name,
             *stack_flag,
-            *(["--device", spec.device] if spec.device else []),
-            *(["--gpu-share", str(spec.gpu_share)] if spec.gpu_share < 1 else []),
+            *(["--device", devices] if devices else []),
+            *(word for share in shares if min(shares) < 1 for word in ("--gpu-share", str(share))),
             *(["--stage", spec.stage] if spec.stage else []),
         ]
     for name, entry in stack.pipelines.items():

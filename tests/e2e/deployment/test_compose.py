@@ -95,6 +95,12 @@ def test_a_stack_has_a_service_for_each_worker_in_an_image_that_can_run_it(stack
             assert service["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
 
 
+def test_a_thinker_that_may_be_split_has_shared_memory_and_takes_a_size():
+    thinker = compose(profile="hyperclovax", OMNIBUS_TENSOR_PARALLEL_SIZE="4")["hyperclovax-thinker"]
+    assert thinker["environment"]["OMNIBUS_TENSOR_PARALLEL_SIZE"] == "4"
+    assert thinker["shm_size"] in ("1gb", str(2**30))
+
+
 def test_the_workflow_passes_actionlint():
     subprocess.run([*require_tool("actionlint"), *(ROOT / ".github" / "workflows").iterdir()], check=True)
 

@@ -16,7 +16,7 @@ from omnibus_deploy.supervisor.gpus import probe_gpus
 from omnibus_deploy.supervisor.launch import ServeConfig, _build_commands
 from omnibus_gateway.policy import Policy
 from omnibus_services.registry import Family, family_by_name
-from omnibus_services.spec import ModelSpec
+from omnibus_services.spec import ModelSpec, Rank
 from tests.support.nvidia_smi import install_nvidia_smi
 
 FAMILY = family_by_name("smollm2")
@@ -110,6 +110,21 @@ def test_serve_gives_each_worker_its_gpu_and_its_share(three_cards, tmp_path):
         "cuda:1",
         "cpu",
     ]
+
+
+def test_serve_gives_each_rank_its_gpu_and_its_share(three_cards, tmp_path):
+    workers = {
+        "split": ModelSpec("split", "[32, 0]", "cuda:2", followers=(Rank("cuda:0"),)),
+        "beside": ModelSpec("beside", "[4, 0]", "cuda:2"),
+    }
+    commands = commands_of(Stack(), {name: (FAMILY, spec) for name, spec in workers.items()}, tmp_path)
+    assert " ".join(commands["split"]).endswith("--device cuda:2,cuda:0 --gpu-share 0.7812 --gpu-share 1.0")
+
+
+def test_a_split_worker_claims_its_gpus_together_and_keeps_them(three_cards, tmp_path):
+    spec = claim_gpu(tmp_path / "locks", FAMILY, ModelSpec("split", "[30, 0]", followers=(Rank(),)))
+    assert spec.ranks == [("cuda:1", 1), ("cuda:2", 1)]
+    assert start_together(tmp_path, [20, 0]) == [("cuda:0", 1)]
 
 
 def test_the_real_gpu_probe_runs(driver, monkeypatch, caplog):

@@ -37,7 +37,7 @@ def test_workers_on_one_gpu_get_the_same_budgets_whoever_loads_first():
     for order in permutations(weights):
         taken, budgets = 0, {}
         for name in order:
-            budgets[name] = budget(H100, weights[name], taken, gpu_share=places[name][1])
+            budgets[name] = budget(H100, weights[name], taken, gpu_share=places[name][0][1])
             taken += CONTEXT + weights[name] + budgets[name] * 4 / 3  # It also fills its working memory.
         assert taken < H100
         outcomes.append(budgets)
