@@ -70,12 +70,13 @@ def decode_sentence(adapter, frames, codec_state=None):
     return torch.from_numpy(np.concatenate(chunks))
 
 
-def hold_until_all_arrive(monkeypatch, stage, count):
+def hold_until_all_arrive(monkeypatch, stage, count, model=None):
     """Start no request until `count` are scheduled, and then let each join the batch of those before it.
 
-    The machine's speed then has no say in which requests share a decode step.
+    The machine's speed then has no say in which requests share a decode step. `model` is the first that a
+    request runs, if that is not the speech model.
     """
-    model, begun = model_of(stage._adapter), []
+    model, begun = model or model_of(stage._adapter), []
     real = model.begin
 
     def begin(slot):
