@@ -15,7 +15,12 @@ from tests.support.processes import ROOT
 SERVICES = "services/omnibus_services"
 # Families build on each other's architectures, so these words are barred only from code that they share.
 ARCHITECTURES = {"llama", "mistral", "qwen", "whisper"}
-BRANDS = {re.match("[a-z]+", family.name)[0] for family in FAMILIES if "tts" in family.stages}
+# A brand is the first word of a name. One that is also a common word in code takes the next word with it.
+BRANDS = {
+    re.match("(step-)?[a-z]+", family.name)[0].replace("-", ".?")
+    for family in FAMILIES
+    if "tts" in family.stages
+}
 FEATURES = "WhisperFeatureExtractor"  # This is transformers' mel spectrogram, which many encoders take.
 ALLOWED = {
     # These are a model name in OpenAI's API, the library that wraps espeak-ng, a table of tensor names,
