@@ -3,27 +3,28 @@
 Signals are [rows, time, channels], and all sizes are read from the tensors.
 """
 
-from functools import partial
-
 import torch
 from torch import Tensor
-from torch.nn.functional import conv1d, fold, gelu, layer_norm
+from torch.nn.functional import conv1d, fold, gelu
 
 from omnibus_services.engine.layers.linear import Linear
+from omnibus_services.engine.layers.norm import load_layer_norm
 from omnibus_services.engine.loading.weights import Weights
 
 _TAPS = 7
+_NORM_EPS = 1e-6
 _MAX_MAGNITUDE = 100  # This bounds each bin of the spectrum.
 
 
 class VocosBackbone:
     def __init__(self, weights: Weights, name: str) -> None:
-        self._embed, self._norm = _convolution(weights, f"{name}.embed"), _norm(weights, f"{name}.norm")
+        self._embed = _convolution(weights, f"{name}.embed")
+        self._norm = load_layer_norm(weights, f"{name}.norm", _NORM_EPS)
         blocks = [f"{name}.convnext.{n}" for n in range(weights.count(f"{name}.convnext"))]
         self._blocks = [
             (_convolution(weights, f"{each}.dwconv"), convnext_mlp(weights, each)) for each in blocks
         ]
-        self._final_norm = _norm(weights, f"{name}.final_layer_norm")
+        self._final_norm = load_layer_norm(weights, f"{name}.final_layer_norm", _NORM_EPS)
         self.context = _TAPS // 2 * (1 + len(blocks))  # An output depends on this many frames on each side.
 
     def __call__(self, signal: Tensor, lengths: Tensor | None = None) -> Tensor:
@@ -65,7 +66,8 @@ class Vocos:
 
 def convnext_mlp(weights: Weights, name: str) -> Linear:
     """Build all that follows a ConvNeXt block's depthwise convolution, but for the skip connection."""
-    norm, up_proj = _norm(weights, f"{name}.norm"), weights.linear(f"{name}.pwconv1")
+    norm = load_layer_norm(weights, f"{name}.norm", _NORM_EPS)
+    up_proj = weights.linear(f"{name}.pwconv1")
     down_proj = weights.linear(f"{name}.pwconv2", scale=weights.take(f"{name}.gamma"))
     return lambda signal: down_proj(gelu(up_proj(norm(signal))))
 
@@ -82,8 +84,3 @@ def _convolution(weights: Weights, name: str) -> Linear:
     return lambda signal: (
         conv1d(signal.mT, weight, bias, padding=_TAPS // 2, groups=signal.shape[2] // weight.shape[1]).mT
     )
-
-
-def _norm(weights: Weights, name: str) -> Linear:
-    gain, offset = map(weights.placement.put, weights.pair(name))
-    return partial(layer_norm, normalized_shape=gain.shape, weight=gain, bias=offset, eps=1e-6)
