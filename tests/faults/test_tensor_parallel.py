@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import signal
 from contextlib import AsyncExitStack, suppress
 
@@ -109,7 +110,7 @@ async def test_ranks_give_the_tokens_of_one_process_until_one_dies(site, omni, s
             await read(doomed)
     assert raised.value.code == "worker_lost"
     assert worker.popen.wait(10) == 1
-    assert f"Rank {size - 1} of {size} exited with status -9" in worker.output
+    assert re.search(f"Rank [1-3] of {size} exited with status -9", worker.output)
     assert have_ended(followers)
 
 

@@ -95,8 +95,7 @@ class Leader(Group):
         try:
             yield
         except Exception as error:
-            time.sleep(HEARTBEAT_SECONDS)  # If a follower is the cause, its own thread gives the reason.
-            self._end_group(0, f"failed ({describe_error(error)})")
+            self._end_group(0, _describe_after_pause(describe_error(error)))
             raise
 
     def _run_follower(self, rank: int, ours: Connection, theirs: Connection) -> None:
@@ -123,7 +122,7 @@ class Leader(Group):
                 continue
             silence, record = 0, connection.recv()
             if record and record.levelno == logging.CRITICAL:
-                return f"failed ({record.getMessage()})"
+                return _describe_after_pause(record.getMessage())
             if record:
                 logging.getLogger(record.name).log(record.levelno, "Rank %d: %s", rank, record.getMessage())
         return f"has been frozen for {silence:g} s"
@@ -133,3 +132,9 @@ class Leader(Group):
             log.error("Rank %d of %d %s, so all the ranks stop.", rank, self.size, problem)
             self.stop()
             exit_for_restart()
+
+
+def _describe_after_pause(cause: str) -> str:
+    """A rank's death fails the others' collectives too. This pause lets the log name the one that died."""
+    time.sleep(HEARTBEAT_SECONDS)
+    return f"failed ({cause})"
