@@ -43,8 +43,9 @@ class Codec(Protocol):
 class StreamingDecoder:
     """Runs the codec within the decode step, so that all streams wait for one call and stay in one batch."""
 
-    def __init__(self, codec: Codec) -> None:
-        self.codec = codec
+    def __init__(self, codec: Codec, shortest_chunk: int = 1) -> None:
+        """`shortest_chunk` holds once a stream plays, for a codec whose short passes cost as much as long."""
+        self.codec, self._shortest_chunk = codec, shortest_chunk
         self.min_first_chunk = 0
         self.sample_rate, self.frame_samples = codec.sample_rate, codec.frame_samples
         self._placement = placement = codec.conv_state.placement
@@ -89,6 +90,8 @@ class StreamingDecoder:
 
     def _is_due(self, stream: "_Stream", pending: int) -> bool:
         longest = self.chunk_sizes[-1]
+        if pending < self._shortest_chunk and stream.decoded and not stream.is_newcomer:
+            return False
         if stream.decoded and pending < longest and pending not in self.chunk_sizes:
             return stream.is_newcomer and stream.fills_chunk(pending, longest)
         return stream.fills_chunk(pending - stream.frames_to_skip, longest)
