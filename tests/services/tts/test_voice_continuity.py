@@ -90,7 +90,7 @@ async def test_another_worker_continues_from_the_frames_and_speaks_nothing_again
     assert not alike(here, await synthesize(stage, request, opening=None))
 
     (before,), (after,) = (map(SpokenText.model_validate, each) for each in (opening, opening_of(elsewhere)))
-    assert (after.text, len(after.frames)) == ("It is 2. Go.", 2 * PATCH)
+    assert (after.text, len(after.frames)) == (adapter_of(stage).spell("It is 2. Go.", "und"), 2 * PATCH)
     np.testing.assert_array_equal(after.frames[:PATCH], before.frames)
     assert not elsewhere.end.result["opening_complete"]
 
@@ -195,7 +195,9 @@ async def test_an_opening_without_its_frames_is_spoken_again_from_the_seed(monke
         await synthesize(stage, request)
     segments = watch(monkeypatch, adapter_of(stage), "utterance")
     cached = await synthesize(stage, last)
-    assert [(voice.ref_text, text) for _, voice, text in segments] == [("It is 2. So.", "Go.")]
+    assert [(voice.ref_text, text) for _, voice, text in segments] == [
+        (adapter_of(stage).spell("It is 2. So.", "und"), "Go.")
+    ]
 
     other_worker = fresh_stage(kind, ends=False)
     regenerated = await synthesize(other_worker, last)

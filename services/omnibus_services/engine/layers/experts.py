@@ -40,7 +40,7 @@ class MixtureOfExperts:
         gains = gains.to(tokens.dtype)
         if self._sparse:
             total = torch.zeros_like(tokens)
-            for expert in chosen.unique().tolist():
+            for expert in sorted(set(chosen.flatten().tolist())):
                 rows, ranks = torch.where(chosen == expert)
                 total.index_add_(0, rows, self._experts[expert](tokens[rows], gains[rows, ranks, None]))
         else:
