@@ -26,6 +26,7 @@ from torch.nn.functional import (
 )
 
 from omnibus_services.engine.layers.linear import Linear, linear
+from omnibus_services.engine.layers.norm import load_layer_norm
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.transformer import rotary_frequencies
@@ -177,7 +178,7 @@ class _Attention:
         self._o_proj = weights.linear(f"{name}.o_proj")
         self._head_norms = []
         if f"{name}.q_norm.weight" in weights:
-            self._head_norms = [_layer_norm(weights, f"{name}.{part}_norm") for part in "qk"]
+            self._head_norms = [load_layer_norm(weights, f"{name}.{part}_norm") for part in "qk"]
 
     def __call__(self, hidden: Tensor, rotation: Tensor | None, mask: Tensor | None) -> Tensor:
         config = self._config
@@ -205,7 +206,7 @@ class _Block:
         self._convolutions = None
         if f"{name}.conv1.weight" in weights:
             first, second = (_causal_convolution(weights, f"{name}.conv{n}") for n in (1, 2))
-            norm = _layer_norm(weights, f"{name}.conv_norm")
+            norm = load_layer_norm(weights, f"{name}.conv_norm")
             self._convolutions = lambda hidden: second(mish(norm(first(hidden))))
 
     def __call__(
@@ -268,11 +269,6 @@ def _modulation(
 
 def _adaptive_layer_norm(hidden: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
     return torch.addcmul(shift, layer_norm(hidden, hidden.shape[-1:], eps=eps), 1 + scale)
-
-
-def _layer_norm(weights: Weights, name: str) -> Linear:
-    gain, offset = map(weights.placement.put, weights.pair(name))
-    return lambda hidden: layer_norm(hidden, gain.shape, gain, offset)
 
 
 def _causal_convolution(weights: Weights, name: str) -> Linear:
