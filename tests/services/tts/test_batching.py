@@ -127,7 +127,9 @@ async def test_a_hang_up_frees_its_slot_and_leaves_it_clean(kind):
     stage = load_stage(tiny_checkpoint(kind, ends=False), max_batch=1)
     request = voiced_request(kind, max_new_tokens=12)
     before = await synthesize(stage, request, initial_codec_chunk_frames=99)
-    frames = await stage.accept(voiced_request(kind, 1, max_new_tokens=400), None)
+    # A whole sentence is generated before its first chunk, so it need only be longer than that chunk.
+    length = round(2.2 * kind.frame_rate) if kind.codec is Codec.SENTENCE else 400
+    frames = await stage.accept(voiced_request(kind, 1, max_new_tokens=length), None)
     await anext(frames)
     await frames.aclose()
     assert alike(await synthesize(stage, request, initial_codec_chunk_frames=99), before)
