@@ -100,7 +100,7 @@ async def test_an_overflow_fails_only_its_own_request_and_leaves_its_pages_clean
     stage = load_stage(tiny_checkpoint(kind, ends=False), graphs=True, max_batch=2, max_context=512)
     short = short_request(kind)
     expected, cache = await synthesize(stage, short), core_of(adapter_of(stage).engine)._cache
-    prefill, position = PrefillRunner.__call__, expected.end.usage.input_tokens + 12
+    prefill, position = PrefillRunner.__call__, expected.end.usage.input_tokens + 6
 
     def prefill_and_overflow(runner, spans, prompts):
         prefill(runner, spans, prompts)
