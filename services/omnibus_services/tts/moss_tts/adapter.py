@@ -8,15 +8,12 @@ from pathlib import Path
 from pydantic import Field
 
 from omnibus.errors import invalid_field, unsupported_field
-from omnibus.protocol.frames import End, Usage
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.codec.streaming import StreamingDecoder
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.tokenizer import PromptTokenizer
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.speech_engine import Utterance
-from omnibus_services.runtime.jobs import Job, Listener
-from omnibus_services.runtime.service import NextInput, refuse_more
 from omnibus_services.spec import ModelSpec
 from omnibus_services.text.languages import language_name
 from omnibus_services.text.stream import join_sentences
@@ -30,8 +27,8 @@ from omnibus_services.tts.moss_tts.codec import MossReferenceEncoder, load_codec
 from omnibus_services.tts.moss_tts.files import Options, codec_folder, fetch, is_local, variant_of
 from omnibus_services.tts.moss_tts.network import MossDelayNetwork, MossLocalNetwork, MossNetwork
 from omnibus_services.tts.moss_tts.prompt import Prompter
-from omnibus_services.tts.sampling_params import SpeechSamplingParams, apply_extra_params, segment_seeds
-from omnibus_services.tts.script import Script
+from omnibus_services.tts.sampling_params import SpeechSamplingParams, apply_extra_params
+from omnibus_services.tts.sound_adapter import SoundFrameAdapter
 from omnibus_services.voices.voice import TTSCapabilities, Voice
 
 LANGUAGES = "ar cs da de el en es fa fr hu it ja ko pl pt ru sv tr zh"
@@ -175,9 +172,8 @@ def _description(request: SpeechRequest) -> str:
     return rules.prepare_description(instructions) if request.normalize else instructions
 
 
-class MossSoundEffect(_Described):
+class MossSoundEffect(SoundFrameAdapter, _Described):
     default_params = PenalisedParams(temperature=1.5, top_k=50, top_p=0.6, repetition_penalty=1.2)
-    cloning_advice = "It makes sounds, and has no voices."
 
     def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
         super().__init__(name, folder, placement, options)
@@ -201,30 +197,12 @@ class MossSoundEffect(_Described):
                 f"{frames}. Shorten either, or raise the model's max_context.",
             )
 
-    def script(
-        self, request: SpeechRequest, voice: Voice, text: str, next_input: NextInput | None = None
-    ) -> Script:
-        """A request makes one sound, whatever its sentences."""
-        refuse_more(next_input)
-        return Script("")
-
-    def starts_with_pause(self, text: str) -> bool:
-        """Silence at its start is part of a sound."""
-        return True
-
     def utterance(self, request: SpeechRequest, voice: Voice, text: str) -> Utterance:
         """The model only aims at the length in its prompt, so the default limit lies well beyond it."""
         frames, params = self._frames(request), apply_extra_params(self.default_params, request)
         fields = {"Tokens": frames, "Ambient Sound": (request.ambient_sound or "").strip()}
         limit = request.max_new_tokens or (frames or 0) + round(_SPARE_SOUND_SECONDS * self.engine.frame_rate)
-        utterance = self._prompter.utterance(text.strip(), fields, params, limit)
-        return replace(utterance, seed=next(segment_seeds(request)))
-
-    def _speak(self, request: SpeechRequest, voice: Voice, script: Script, listener: Listener) -> Job:
-        utterance = self.utterance(request, voice, request.input)
-        output = yield from self.engine.speak(utterance, listener, request.initial_codec_chunk_frames or 1)
-        usage = Usage(input_tokens=len(utterance.keys) + 1, output_tokens=len(output.frames))
-        yield End(finish_reason="length" if output.truncated else "stop", usage=usage)
+        return self._prompter.utterance(text.strip() or "None", fields, params, limit)
 
     def _frames(self, request: SpeechRequest) -> int | None:
         seconds = request.duration_seconds

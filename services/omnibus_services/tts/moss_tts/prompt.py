@@ -26,7 +26,7 @@ class Prompter:
 
     def utterance(
         self,
-        text: str | None,
+        text: str,
         fields: Mapping[str, object],
         params: SpeechSamplingParams,
         limit: int,
@@ -40,7 +40,7 @@ class Prompter:
         pieces: list[_Piece] = [im_start, "user\n", "<user_inst>\n- Reference(s):\n"]
         pieces += self._references(references) or ["None"]
         pieces += ["".join(f"\n- {name}:\n{value or None}" for name, value in form.items()) + "\n- Text:\n"]
-        pieces += [text or "None", "\n</user_inst>", im_end, "\n", im_start, "assistant\n", start]
+        pieces += [text, "\n</user_inst>", im_end, "\n", im_start, "assistant\n", start]
         if earlier_frames is not None:
             pieces += self._audio(network.gen_token, earlier_frames)[: len(earlier_frames)]
         *prompt, (first_token, _) = positions = self._positions(pieces)
