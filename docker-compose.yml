@@ -137,6 +137,11 @@ services:
     profiles: [cosyvoice3]
     command: [worker, cosyvoice3, --stack, cosyvoice3]
 
+  ming-flash:
+    <<: *gpu-worker
+    profiles: [ming-flash]
+    command: [worker, ming-flash, --stack, ming-flash]
+
   hyperclovax:
     <<: *worker
     profiles: [hyperclovax]

@@ -205,6 +205,15 @@ FAMILIES = (
         torch=True,
     ),
     Family(
+        name="ming-flash",
+        stages=("tts",),
+        package="omnibus_services.tts.ming.flash",
+        hub_names=r"inclusionAI/Ming-flash-omni-2\.0",
+        marker="talker/config.json",
+        marker_says='"BailingTalker2"',
+        torch=True,
+    ),
+    Family(
         name="whisper",
         stages=("transcriber",),
         package="omnibus_services.transcriber.whisper",

@@ -1,9 +1,13 @@
 """Ming-TTS checkpoints with random weights."""
 
+import json
+import re
+
 import torch
 
 from tests.support.checkpoints import front_ends
 from tests.support.checkpoints.layouts import backbone, linear, qwen, save, save_tokenizer, tensors
+from tests.support.reference_audio import make_reference_audio
 
 _TAGS = [
     *(
@@ -38,7 +42,7 @@ def config_of(size):
             "patch_size": 4,
             "semantic_module_kwargs": None,
             "enc_kwargs": {
-                "backbone": stack | {"num_hidden_layers": 5 if tiny else 24},
+                "backbone": stack | {"num_hidden_layers": 24 if size == "real" else 5},
                 "input_dim": 882,
                 "hop_size": 882,
                 "latent_dim": latent,
@@ -111,8 +115,7 @@ def shapes_of(config):
     return shapes | {f"audio.{name}": shape for name, shape in vae.items()}
 
 
-def checkpoint(folder, size="tiny", ends=True):
-    config = config_of(size)
+def _weights_of(config, ends):
     weights = tensors(shapes_of(config), torch.bfloat16)
     weights["audio.decoder.head.istft.window"] = torch.hann_window(4 * 882)
     weights["audio.decoder.head.out.bias"] += 0.5  # This brings the audio to a normal level.
@@ -120,7 +123,42 @@ def checkpoint(folder, size="tiny", ends=True):
         if name.endswith("inv_freq"):
             weights[name] = 10_000 ** -(torch.arange(len(tensor)) / len(tensor))
     weights["stop_head.bias"][0] += 1 if ends else 100
-    save(folder, config, weights)
+    return weights
+
+
+def checkpoint(folder, size="tiny", ends=True):
+    config = config_of(size)
+    save(folder, config, _weights_of(config, ends))
     save_tokenizer(folder, _TAGS)
     front_ends.speaker_encoder(folder / "campplus.onnx")
+    return folder
+
+
+def flash_checkpoint(folder, size="tiny", ends=True):
+    """Save the dense model's tensors as the talker of Ming-flash-omni, with one built-in voice."""
+    config, talker = config_of(size), folder / "talker"
+    weights = _weights_of(config, ends)
+    weights["stop_head.bias"][0] -= 100 * ends  # It ends as soon as it may.
+    vae = {
+        name.removeprefix("audio."): weights.pop(name) for name in list(weights) if name.startswith("audio.")
+    }
+    save(talker / "vae", config["audio_tokenizer_config"], vae)
+    latent = config["audio_tokenizer_config"]["enc_kwargs"]["latent_dim"]
+    local = config["aggregator_config"] | {"in_channels": latent, "attn_backend": "torch"}
+    flow = local | {"llm_cond_dim": config["llm_config"]["hidden_size"]}
+    sizes = {"flowmodel": flow, "aggregator": local, "patch_size": 4, "history_patch_size": 32, "steps": 10}
+    renamed = {
+        re.sub(r"^(model|flowloss)\.", "", name).replace("linear_proj_audio", "aggregator"): tensor
+        for name, tensor in weights.items()
+    }
+    save(talker, sizes | {"architectures": ["BailingTalker2"]}, renamed)
+    (folder / "config.json").write_text(json.dumps({"model_type": "bailingmm_moe_v2_lite"}))
+    (talker / "llm").mkdir()
+    (talker / "llm/config.json").write_text(json.dumps(config["llm_config"]))
+    save_tokenizer(talker / "llm", _TAGS, word='":Ġnull,Ġ"')
+    front_ends.speaker_encoder(talker / "campplus.onnx")
+    (talker / "data/spks").mkdir(parents=True)
+    (talker / "data/spks/prompt.wav").write_bytes(make_reference_audio(44_100, 1.1, 200))
+    presets = {"DB30": {"prompt_text": "Oh.", "prompt_wav_path": "data/spks/prompt.wav"}}
+    (talker / "data/voice_name.json").write_text(json.dumps(presets))
     return folder

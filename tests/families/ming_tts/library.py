@@ -27,12 +27,21 @@ def caption_of(request, front_end):
     return json.dumps(front_end.create_instruction(None, json.loads(text)), ensure_ascii=False)
 
 
+def fix_reference_noise():
+    """Sample a clip's latents with the noise that we use."""
+    from diffusers.models.autoencoders import autoencoder_oobleck
+
+    randn = torch.randn
+    autoencoder_oobleck.randn_tensor = lambda shape, **_: randn(
+        shape, generator=torch.Generator().manual_seed(0)
+    )
+
+
 def speaker(folder):
     plain_torchaudio()
     do_without("flash_attn", "torchtune", "modeling_bailing_moe")
     from configuration_bailingmm import BailingMMConfig
     from cookbooks.test import MingAudio
-    from diffusers.models.autoencoders import autoencoder_oobleck
     from modeling_bailingmm import BailingMMNativeForConditionalGeneration as Model
     from spkemb_extractor import SpkembExtractor
     from torchaudio.functional import resample
@@ -45,9 +54,7 @@ def speaker(folder):
     model.tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
     without_masks(model.model)
     vector_of, randn = SpkembExtractor(str(folder / "campplus.onnx")), torch.randn
-    autoencoder_oobleck.randn_tensor = lambda shape, **_: randn(
-        shape, generator=torch.Generator().manual_seed(0)
-    )
+    fix_reference_noise()
 
     def speak(request):
         voice = {

@@ -1,29 +1,43 @@
-"""What the tests of every family need to know of Ming-TTS."""
+"""What the tests of every family need to know of the Ming speech models."""
+
+from dataclasses import replace
 
 import numpy as np
 
 from tests.families.ming_tts import checkpoint
 from tests.support.reference_audio import make_reference_audio
-from tests.support.traits import DRAWN, SEEDED, WHOLE, Codec, Head, Traits, clip
+from tests.support.traits import DRAWN, SEEDED, WHOLE, Codec, Head, Published, Traits, clip
 
+DENSE = Traits(
+    name="Ming TTS",
+    family="ming-tts",
+    build=checkpoint.checkpoint,
+    sample_rate=44_100,
+    head=Head.FLOW,
+    codec=Codec.LOOKAHEAD,
+    frame_rate=12.5,
+    step_width=32,
+    first_chunk_frames=3,  # This is a patch of four, less the codec's lookahead.
+    batch_frames=tuple(range(14, 46, 4)),
+    reference_rate=44_100,
+    designs_voice=True,
+    library="ming_tts.library",
+    http_case="Ming, a clone",
+    billions=1.5,
+    repositories=("inclusionAI/Ming-omni-tts-0.5B",),
+)
 KINDS = (
-    Traits(
-        name="Ming TTS",
-        family="ming-tts",
-        build=checkpoint.checkpoint,
-        sample_rate=44_100,
-        head=Head.FLOW,
-        codec=Codec.LOOKAHEAD,
-        frame_rate=12.5,
-        step_width=32,
-        first_chunk_frames=3,  # This is a patch of four, less the codec's lookahead.
-        batch_frames=tuple(range(14, 46, 4)),
-        reference_rate=44_100,
-        designs_voice=True,
-        library="ming_tts.library",
-        http_case="Ming, a clone",
-        billions=1.5,
-        repositories=("inclusionAI/Ming-omni-tts-0.5B",),
+    DENSE,
+    replace(
+        DENSE,
+        name="Ming flash",
+        family="ming-flash",
+        build=checkpoint.flash_checkpoint,
+        library="ming_tts.library_flash",
+        http_case="Ming flash, a built-in voice",
+        repositories=("inclusionAI/Ming-flash-omni-2.0",),
+        subfolders=("talker", "talker/llm", "talker/vae"),
+        cached_file="talker/config.json",
     ),
 )
 CASES = {
@@ -39,6 +53,9 @@ CASES = {
     "Ming, a vector": ("Ming TTS", DRAWN | {"speaker_embedding": np.sin(np.arange(192)).tolist()}),
     "Ming, a sample alone": ("Ming TTS", DRAWN | {"ref_audio": make_reference_audio(44_100)}),
     "Ming, a clone": ("Ming TTS", DRAWN | clip(44_100, 3.1)),
+    "Ming flash, to its end": ("Ming flash", SEEDED | WHOLE | {"input": "I have 3 cats and 12 dogs."}),
+    "Ming flash, a built-in voice": ("Ming flash", SEEDED | {"voice": "DB30", "instructions": "Softly."}),
+    "Ming flash, a sample alone": ("Ming flash", SEEDED | {"ref_audio": make_reference_audio(44_100)}),
 }
 BROKEN = {
     "Ming, to its end": [
@@ -48,4 +65,19 @@ BROKEN = {
     ],
     "Ming, a vector": ["spk_head.weight"],
     "Ming, a clone": ["encoder.cls_embed"],
+    "Ming flash, a built-in voice": [
+        "model.model.layers.1.mlp.up_proj.weight",
+        "flowloss.cfm.model.x_embedder.weight",
+        "encoder.fc3.weight",
+        "decoder.fc1.weight",
+    ],
+}
+PUBLISHED = {
+    "Ming flash": Published(
+        {
+            "config.json": "published/ming-flash/root.config.json",
+            "talker/config.json": "published/ming-flash/talker.config.json",
+            "talker/vae/config.json": "published/ming-flash/talker.vae.config.json",
+        }
+    ),
 }

@@ -34,7 +34,7 @@ from omnibus_services.tts.sampling_params import apply_extra_params
 from omnibus_services.voices.voice import Voice
 
 _TASK = "Please generate speech based on the following description.\n"
-_MIN_PATCHES, _MAX_PATCHES = 5, 200
+_MAX_PATCHES = 200
 
 
 class ExtraParams(BaseModel, allow_inf_nan=False):
@@ -52,6 +52,10 @@ class MingAdapter(CloningAdapter):
     )
     speaker_tags = ("<|vision_start|>", "<|vision_end|>")
     caption_end = "<|endoftext|>"
+    plain_text_is_style = False  # If true, instructions that are not JSON go into the caption too.
+    min_patches = 5
+    encoder_class = MingReferenceEncoder
+    tokenizer_file = "tokenizer.json"
 
     def __init__(
         self,
@@ -66,7 +70,7 @@ class MingAdapter(CloningAdapter):
         sizes, placement = config["audio_tokenizer_config"], weights.placement
         self.network = network = MingNetwork(config, weights)
         self.codec = MingVAEDecoder(sizes, vae, max_slots(placement, options))
-        cloner = MingReferenceEncoder(name, folder, sizes, vae, network)
+        cloner = self.encoder_class(name, folder, sizes, vae, network)
         weights.check_all_taken()
         vae.check_all_taken()
         super().__init__(
@@ -78,13 +82,13 @@ class MingAdapter(CloningAdapter):
         self.capabilities = replace(self.capabilities, embedding_length=campplus.WIDTH)
         self.frame_format = FrameFormat(self.codec.frame_width, patch_size=network.patch_size)
         self._placement = placement
-        self._tokenizer = PromptTokenizer((folder / "tokenizer.json").read_bytes())
+        self._tokenizer = PromptTokenizer((folder / self.tokenizer_file).read_bytes())
 
     def check(self, request: SpeechRequest, voice: Voice) -> None:
         super().check(request, voice)
         build_caption(request.instructions)
         if request.ref_text and voice.sample is None:
-            raise invalid_field("ref_text", "It goes with a sample, not with an embedding. Leave it out.")
+            raise invalid_field("ref_text", "It goes only with a sample. Leave it out.")
 
     def is_unconditioned(self, voice: Voice) -> bool:
         return voice.embedding is None and super().is_unconditioned(voice)
@@ -94,20 +98,24 @@ class MingAdapter(CloningAdapter):
 
     def utterance(self, request: SpeechRequest, voice: Voice, text: str) -> Utterance:
         network, put, tokenizer = self.network, self._placement.put, self._tokenizer
+        voice = self._profiles.get(voice.name or "", voice)
+        transcript = (voice.ref_text or "").strip()
         reference: MingReference = voice.features or MingReference(voice.embedding)
         latents = (
             np.zeros((0, network.latent_dim), np.float32) if reference.latents is None else reference.latents
         )
+        # Only a clip with its transcript is part of the prompt.
+        patches = reference.embedded if transcript else None
         prefix = [
             *tokenizer.encode_template(self.user_turn[0]),
             *tokenizer.encode(_TASK),
             *tokenizer.encode_template(f"  speaker_1:{self.speaker_tags[0]}"),
         ]
         suffix = tokenizer.encode_template(f"{self.speaker_tags[1]}\n") + tokenizer.encode(" Text input:\n")
-        suffix += tokenizer.encode((voice.ref_text or "").strip() if len(latents) else "")
+        suffix += tokenizer.encode("" if patches is None else transcript)
         suffix += tokenizer.encode(text)
         suffix += tokenizer.encode_template(self.user_turn[1])
-        if caption := build_caption(request.instructions):
+        if caption := build_caption(request.instructions, self.plain_text_is_style):
             suffix += [*tokenizer.encode(caption), tokenizer.tag_id(self.caption_end)]
         suffix.append(tokenizer.tag_id("<audio>"))
 
@@ -121,30 +129,24 @@ class MingAdapter(CloningAdapter):
             if xvector is None
             else network.speaker_proj(put(torch.tensor(xvector[None])))
         )
-        embedded = torch.cat(
-            [
-                prefix_embedded,
-                speaker,
-                suffix_embedded,
-                prefix_embedded[:0] if reference.embedded is None else reference.embedded,
-            ]
-        )
+        embedded = torch.cat([prefix_embedded, speaker, suffix_embedded])
         keys: list[Hashable] = [*prefix, None if xvector is None else xvector.tobytes(), *suffix]
-        keys += [
-            latents[n : n + network.patch_size].tobytes() for n in range(0, len(latents), network.patch_size)
-        ]
+        if patches is not None:
+            embedded = torch.cat([embedded, patches])
+            keys += [patch.tobytes() for patch in np.split(latents, len(patches))]
+        limit = min(self.frame_limit(text), _MAX_PATCHES * network.patch_size)
         length = network.history_shape[0] * network.patch_size
         history = np.pad(latents, ((length, 0), (0, 0)))[-length:].reshape(network.history_shape)
         steps: dict[str, list[Any]] = {
-            "tokens": [AUDIO_TOKEN if len(latents) else suffix[-1], AUDIO_TOKEN],
+            "tokens": [suffix[-1] if patches is None else AUDIO_TOKEN, AUDIO_TOKEN],
             "cfg": [apply_extra_params(self.default_params, request).cfg],
-            "may_end": true_from_step(_MIN_PATCHES - 1),
+            "may_end": true_from_step(min(self.min_patches, limit // network.patch_size) - 1),
         }
         return Utterance(
             {"embedded": embedded[:-1]},
             keys[:-1],
             steps,
-            min(self.frame_limit(text), _MAX_PATCHES * network.patch_size),
+            limit,
             history,
             frames_of=lambda rows: list(rows[-1].reshape(-1, network.latent_dim)),
         )

@@ -19,10 +19,10 @@ _CAPTION: dict[str, Any] = {
 _FIRST_WITH_BACKGROUND = ("序号", "说话人", "BGM", "情感")
 
 
-def build_caption(instructions: str | None) -> str:
-    """Fill the caption template that the model was trained on from a JSON object. Other text is unchanged."""
+def build_caption(instructions: str | None, plain_text_is_style: bool = False) -> str:
+    """Fill the caption template that the model was trained on from a JSON object."""
     if not (text := (instructions or "").strip()).startswith("{"):
-        return text
+        return _fill({"风格": text}) if text and plain_text_is_style else text
     try:
         fields = from_json(text)
     except ValueError as error:
@@ -33,6 +33,10 @@ def build_caption(instructions: str | None) -> str:
         raise invalid_field(
             "instructions", f"There is no key {quote_text(key)}. The keys: {format_list(_CAPTION)}."
         )
+    return _fill(fields)
+
+
+def _fill(fields: dict[str, Any]) -> str:
     caption = _CAPTION | fields
     if isinstance(caption["BGM"], dict) and caption["BGM"].get("SNR") is not None:
         caption = dict.fromkeys(_FIRST_WITH_BACKGROUND) | caption

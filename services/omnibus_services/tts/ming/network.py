@@ -28,6 +28,7 @@ from omnibus_services.engine.transformer import Transformer, TransformerConfig, 
 AUDIO_TOKEN = -1  # This takes the place of a token where a position holds a patch.
 _FLOW, _AGGREGATOR = "flowloss.cfm.model", "linear_proj_audio"
 _TIMES = torch.tensor([0, 2, 4, 6, 8, 12, 16, 20, 24, 28, 32]) / 32
+FLOW_STEPS = len(_TIMES) - 1
 _KEY_RENAMES = {
     r"\.blocks\.": ".layers.",
     r"\.norm1\.": ".input_layernorm.",

@@ -35,6 +35,8 @@ class MingReference:
 
 
 class MingReferenceEncoder(ReferenceEncoder):
+    pads_start = False  # Silence fills a clip's last patch, or with this its first.
+
     def __init__(
         self, model: str, folder: Path, sizes: dict[str, Any], weights: Weights, network: MingNetwork
     ) -> None:
@@ -57,7 +59,8 @@ class MingReferenceEncoder(ReferenceEncoder):
         samples, xvector = inputs
         if mode == "vector":
             return MingReference(xvector)
-        padded = np.pad(samples, (0, -len(samples) % self._patch_samples))
+        missing = -len(samples) % self._patch_samples
+        padded = np.pad(samples, (missing, 0) if self.pads_start else (0, missing))
         moments = yield from encode_in_chunks(
             self._layers, self._conv_state, padded, _PATCHES_PER_CALL * self._patch_samples
         )

@@ -1,0 +1,1 @@
+"""Runs the talker of Ming-flash-omni, without its thinker."""
