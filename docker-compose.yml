@@ -142,6 +142,16 @@ services:
     profiles: [ming-flash]
     command: [worker, ming-flash, --stack, ming-flash]
 
+  moss-realtime:
+    <<: *gpu-worker
+    profiles: [moss-realtime]
+    command: [worker, moss-realtime, --stack, moss-realtime]
+
+  moss-nano:
+    <<: *gpu-worker
+    profiles: [moss-nano]
+    command: [worker, moss-nano, --stack, moss-nano]
+
   hyperclovax:
     <<: *worker
     profiles: [hyperclovax]

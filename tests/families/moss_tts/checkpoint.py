@@ -65,14 +65,29 @@ def shapes_of(config):
     shapes |= {
         f"audio_{part}.{n}.weight": (1024, width) for n in codebooks for part in ("embeddings", "lm_heads")
     }
-    local = linear("h.0.attn.c_attn", 3 * width, width) | linear("h.0.attn.c_proj", width, width)
-    local |= linear("h.0.mlp.fc_in", lm["intermediate_size"], width) | linear(
-        "h.0.mlp.fc_out", width, lm["intermediate_size"]
-    )
-    local |= {
-        f"{norm}.{part}": (width,) for norm in ("h.0.ln_1", "h.0.ln_2", "ln_f") for part in ("weight", "bias")
-    }
-    return shapes | {f"local_transformer.{name}": shape for name, shape in local.items()}
+    return shapes | gpt2_shapes("local_transformer", 1, width, lm["intermediate_size"])
+
+
+def gpt2_shapes(name, layers, width, inner):
+    def norm(name):
+        return {f"{name}.{part}": (width,) for part in ("weight", "bias")}
+
+    layer = linear("attn.c_attn", 3 * width, width) | linear("attn.c_proj", width, width) | norm("ln_1")
+    layer |= linear("mlp.fc_in", inner, width) | linear("mlp.fc_out", width, inner) | norm("ln_2")
+    shapes = {f"{name}.h.{n}.{part}": shape for n in range(layers) for part, shape in layer.items()}
+    return shapes | norm(f"{name}.ln_f")
+
+
+def codec_stage(inputs, outputs, width, heads, layers, **more):
+    sizes = {"input_dimension": inputs, "output_dimension": outputs, "d_model": width}
+    sizes |= {"dim_feedforward": 4 * width, "num_heads": heads, "num_layers": layers}
+    kind = {"causal": True, "norm": "layer_norm", "positional_embedding": "rope", "gating": "none"}
+    kind |= {"conv_layout": True, "module_type": "Transformer", "max_period": 10_000, "layer_scale": 0.01}
+    return sizes | kind | more
+
+
+def patch(size):
+    return {"module_type": "PatchedPretransform", "patch_size": size}
 
 
 def codec_config(variant, size):
@@ -82,27 +97,8 @@ def codec_config(variant, size):
     widest = 48 if tiny else 1280
 
     def stage(inputs, outputs, width, **more):
-        sizes = {
-            "input_dimension": inputs,
-            "output_dimension": outputs,
-            "d_model": width,
-            "dim_feedforward": 4 * width,
-        }
-        sizes |= {
-            "num_heads": 2 if tiny else width // 64,
-            "num_layers": 1 if tiny else 32 if width == widest else 12,
-        }
-        kind = {
-            "causal": True,
-            "norm": "layer_norm",
-            "positional_embedding": "rope",
-            "gating": "none",
-            "conv_layout": True,
-        }
-        return sizes | kind | {"module_type": "Transformer", "max_period": 10_000, "layer_scale": 0.01} | more
-
-    def patch(size):
-        return {"module_type": "PatchedPretransform", "patch_size": size}
+        heads, layers = (2, 1) if tiny else (width // 64, 32 if width == widest else 12)
+        return codec_stage(inputs, outputs, width, heads, layers, **more)
 
     briefer = [
         {"context_duration": seconds / (10 if tiny else 1)} for seconds in ((1, 2, 4, 8) if stereo else ())
@@ -172,6 +168,15 @@ def codec_shapes(config):
     return shapes
 
 
+def save_codec(folder, config):
+    last = len(config["decoder_kwargs"]) - 2
+    weights = scale(
+        tensors(codec_shapes(config), torch.bfloat16),
+        into_the_range_of_sound=(rf"decoder\.{last}\.output_proj", 1 / 16),
+    )
+    save(folder / "audio_tokenizer", config, weights)
+
+
 def tuned_checkpoint(folder, name, **options):
     """Only its folder's name tells a tuned model from the delay variant."""
     return checkpoint(folder / name, **options)
@@ -189,11 +194,6 @@ def checkpoint(folder, variant="delay", size="tiny", ends=True):
     weights[f"{lm}.embed_tokens.weight"][:, 0] += 4 if size == "tiny" else 100
     weights[f"{head}.weight"][row, 0] += {"delay": -0.422, "local": 1.5}[variant] if ends else 100
     save(folder, config, weights)
-    last = len(codec["decoder_kwargs"]) - 2
-    sound = scale(
-        tensors(codec_shapes(codec), torch.bfloat16),
-        into_the_range_of_sound=(rf"decoder\.{last}\.output_proj", 1 / 16),
-    )
-    save(folder / "audio_tokenizer", codec, sound)
+    save_codec(folder, codec)
     assert list(save_tokenizer(folder, [f"<|{tag}|>" for tag in _TAGS]).values()) == list(_IDS.values())
     return folder

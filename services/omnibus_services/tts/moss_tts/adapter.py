@@ -5,8 +5,6 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from pydantic import Field
-
 from omnibus.errors import invalid_field, unsupported_field
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.codec.streaming import StreamingDecoder
@@ -17,13 +15,13 @@ from omnibus_services.engine.runner.speech_engine import Utterance
 from omnibus_services.spec import ModelSpec
 from omnibus_services.text.languages import language_name
 from omnibus_services.text.stream import join_sentences
-from omnibus_services.tts.cloning_adapter import CloningAdapter
 from omnibus_services.tts.frame_adapter import FrameAdapter
 from omnibus_services.tts.frame_engine import build_engine
 from omnibus_services.tts.frame_format import FrameFormat
 from omnibus_services.tts.frame_loader import load_frame_adapter
 from omnibus_services.tts.moss_tts import text as rules
-from omnibus_services.tts.moss_tts.codec import MossReferenceEncoder, load_codec
+from omnibus_services.tts.moss_tts.base_adapter import LANGUAGES, MossCloner, PenalisedParams
+from omnibus_services.tts.moss_tts.codec import load_codec
 from omnibus_services.tts.moss_tts.files import Options, codec_folder, fetch, is_local, variant_of
 from omnibus_services.tts.moss_tts.network import MossDelayNetwork, MossLocalNetwork, MossNetwork
 from omnibus_services.tts.moss_tts.prompt import Prompter
@@ -31,14 +29,9 @@ from omnibus_services.tts.sampling_params import SpeechSamplingParams, apply_ext
 from omnibus_services.tts.sound_adapter import SoundFrameAdapter
 from omnibus_services.voices.voice import TTSCapabilities, Voice
 
-LANGUAGES = "ar cs da de el en es fa fr hu it ja ko pl pt ru sv tr zh"
-_MORE_LANGUAGES = f"{LANGUAGES} fi he hi mk ms nl ro sw th tl vi yue"
+_MORE_LANGUAGES = "fi he hi mk ms nl ro sw th tl vi yue"
 _SPARE_SOUND_SECONDS = 60
 _MAX_SOUND_CHARACTERS = 4096
-
-
-class PenalisedParams(SpeechSamplingParams):
-    repetition_penalty: float = Field(gt=0, le=2)
 
 
 def _load_lm(folder: Path, placement: Placement, penalises: bool) -> tuple[MossNetwork, Prompter]:
@@ -54,23 +47,17 @@ def _load_lm(folder: Path, placement: Placement, penalises: bool) -> tuple[MossN
     return network, Prompter(network, config, tokenizer.encode)
 
 
-class MossTTS(CloningAdapter):
+class MossTTS(MossCloner):
     default_params: SpeechSamplingParams = SpeechSamplingParams(temperature=1.7, top_k=25, top_p=0.8)
-    needs_transcript = False
+    adjusts_level = True
     tags = pause_tags = r"\[pause [\d.]+s\]"
 
     def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
         penalises = isinstance(self.default_params, PenalisedParams)
         self.network, self._prompter = _load_lm(folder, placement, penalises)
-        self.codec, weights = load_codec(
-            codec_folder(folder, options), self.network.num_codebooks, placement, options
-        )
-        cloner = MossReferenceEncoder(name, self.codec, weights)
-        weights.check_all_taken()
-        engine = build_engine(self.network, StreamingDecoder(self.codec), placement, options)
-        super().__init__(engine, cloner, sorted(_MORE_LANGUAGES.split()), instructions=True)
-        self.frame_format = FrameFormat.of_codes(self.codec.codebooks.sizes)
-        self.add_profiles(options, "moss_tts", list(self.codec.codebooks.sizes))
+        super().__init__(name, codec_folder(folder, options), placement, options)
+        languages = tuple(sorted([*self.capabilities.supported_languages, *_MORE_LANGUAGES.split()]))
+        self.capabilities = replace(self.capabilities, supported_languages=languages, instructions=True)
 
     def prepare_text(self, text: str) -> str:
         """The makers give the local variant its text as it is written."""

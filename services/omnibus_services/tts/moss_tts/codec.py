@@ -124,21 +124,26 @@ class MossCodecDecoder(_CodecBase):
 
 
 class MossReferenceEncoder(_CodecBase, ReferenceEncoder):
-    def __init__(self, model: str, decoder: MossCodecDecoder, weights: Weights) -> None:
+    def __init__(self, model: str, decoder: MossCodecDecoder, weights: Weights, adjusts_level: bool) -> None:
         super().__init__(decoder.config, weights, 0)
-        self.model = model
+        self.model, self._adjusts_level = model, adjusts_level
         stages = self._stages("encoder", self.sample_rate * self._channels)
         self._layers = chain(stages, self._projection("quantizer.input_proj"), stateless(decoder.quantizer))
 
-    def encode(self, samples: Samples, mode: str) -> Generator[Call, Any, Any]:
+    def preprocess(self, samples: Samples) -> Samples:
+        if not self._adjusts_level:
+            return samples
         gain = np.clip(
             _TARGET_DB - 10 * np.log10(np.square(samples).mean() + 1e-9), -_MAX_GAIN_DB, _MAX_GAIN_DB
         )
-        scaled = samples[: len(samples) - len(samples) % self.frame_samples] * np.float32(10 ** (gain / 20))
+        return samples * np.float32(10 ** (gain / 20))
+
+    def encode(self, samples: Samples, mode: str) -> Generator[Call, Any, Any]:
+        whole_frames = samples[: len(samples) - len(samples) % self.frame_samples]
         chunk_samples = _FRAMES_PER_CALL * self.frame_samples * self._channels
         return (
             yield from encode_in_chunks(
-                self._layers, self.conv_state, scaled.repeat(self._channels), chunk_samples
+                self._layers, self.conv_state, whole_frames.repeat(self._channels), chunk_samples
             )
         )
 

@@ -1,7 +1,6 @@
-"""Implements a Qwen3 whose positions are a token and one code for each codebook, with either of its two
-heads.
-"""
+"""Implements an LM whose positions are a token and one code for each codebook, with either of its heads."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,14 +21,16 @@ from omnibus_services.engine.layers.delay_pattern import (
     force_codes,
     revert_delay_pattern,
 )
-from omnibus_services.engine.layers.linear import linear
+from omnibus_services.engine.layers.embedding import Embedding
+from omnibus_services.engine.layers.linear import Linear, linear
+from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.model import LAST_FRAME, NO_FRAME, StepOutput
 from omnibus_services.engine.runner.speech_engine import FrameModel
 from omnibus_services.engine.sampling import Sampler, SamplingParams, penalise_recent
 from omnibus_services.engine.transformer import Transformer, TransformerConfig, rotary_frequencies
 
-_LOCAL_KEY_RENAMES = {
+_GPT2_KEY_RENAMES = {
     r"\.h\.": ".layers.",
     r"\.ln_1\.": ".input_layernorm.",
     r"\.ln_2\.": ".post_attention_layernorm.",
@@ -50,15 +51,16 @@ class MossNetwork(FrameModel):
 
     def __init__(
         self,
-        config: dict[str, Any],
-        backbone: Backbone,
+        backbone: Transformer,
+        embed: Embedding,
         embeddings: list[Tensor],
-        weights: Weights,
+        pad_code: int,
+        placement: Placement,
     ) -> None:
-        self.num_codebooks, self.pad_code = len(embeddings), config["audio_vocab_size"]
-        self._backbone = backbone
-        self._embed_codes = CodebookEmbedding.concatenate(embeddings, weights.placement)
-        self._sampler = Sampler(weights.placement)
+        self.num_codebooks, self.pad_code = len(embeddings), pad_code
+        self._backbone, self._embed = backbone, embed
+        self._embed_codes = CodebookEmbedding.concatenate(embeddings, placement)
+        self._sampler = Sampler(placement)
         self.cache_shape = backbone.config
         self.prefill_padding = {
             "tokens": torch.tensor(0),
@@ -72,7 +74,7 @@ class MossNetwork(FrameModel):
         }
 
     def read(self, attention: CachedAttention, tokens: Tensor, rows: Tensor) -> Tensor:
-        return self._backbone(self._backbone.embed(tokens) + self._embed_codes(rows), attention)
+        return self._backbone(self._embed(tokens) + self._embed_codes(rows), attention)
 
     def rows_of(self, frames: NDArray[Any]) -> NDArray[Any]:
         return frames
@@ -94,7 +96,8 @@ class MossDelayNetwork(MossNetwork):
         self._penalises = penalises
         codebooks = range(config["n_vq"])
         backbone = Backbone(Qwen3Config(**config["language_config"]), weights, "language_model")
-        super().__init__(config, backbone, [weights.take(f"emb_ext.{n}.weight") for n in codebooks], weights)
+        embeddings = [weights.take(f"emb_ext.{n}.weight") for n in codebooks]
+        super().__init__(backbone, backbone.embed, embeddings, config["audio_vocab_size"], weights.placement)
         self.gen_token, self._delay_token = audio_tokens = [
             config[f"audio_assistant_{kind}_slot_token_id"] for kind in ("gen", "delay")
         ]
@@ -157,38 +160,56 @@ class MossDelayNetwork(MossNetwork):
         return history
 
 
-class MossLocalNetwork(MossNetwork):
-    stop_temperature = 1.0
+class MossDepthNetwork(MossNetwork):
+    """A local transformer draws a frame's codes, one after another."""
 
+    stop_temperature = 1.0
+    _local: Transformer
+    _embed_local: CodebookEmbedding
+    _heads: list[Linear]
+
+    def draw_codes(
+        self,
+        hidden: Tensor,
+        depth_cache: DepthCache,
+        params: Tensor,
+        uniform: Tensor,
+        adjust: Callable[[Tensor, int], Tensor] = lambda logits, _: logits,
+    ) -> tuple[Tensor, Tensor]:
+        """Return the codes and the last hidden state. `hidden`, [rows, 1, width], gives the first code."""
+        codes = []
+        for codebook, head in enumerate(self._heads):
+            logits = adjust(head(hidden), codebook)[:, 0]
+            codes.append(self._sampler.sample(logits, params, uniform[:, codebook]))
+            if codebook + 1 < self.num_codebooks:
+                embedded = self._embed_local.embed_one(codebook, codes[-1])[:, None]
+                hidden = self._local(embedded, depth_cache.advance(1))
+        return torch.stack(codes, 1), hidden
+
+
+class MossLocalNetwork(MossDepthNetwork):
     def __init__(self, config: dict[str, Any], weights: Weights) -> None:
-        weights.rename(_LOCAL_KEY_RENAMES)
-        codebooks, local = range(config["n_vq"]), config["gpt2_config"]
-        backbone = Backbone(Qwen3Config(**config["qwen3_config"]), weights, "transformer")
+        weights.rename(_GPT2_KEY_RENAMES)
+        codebooks = range(config["n_vq"])
         # The pad code's embedding is zero.
         embeddings = [pad(weights.take(f"audio_embeddings.{n}.weight"), (0, 0, 0, 1)) for n in codebooks]
-        super().__init__(config, backbone, embeddings, weights)
+        backbone, text_embedding, self._stop_head = self._load_text_parts(config, weights)
+        super().__init__(backbone, text_embedding, embeddings, config["audio_vocab_size"], weights.placement)
         self.gen_token = config["audio_assistant_slot_token_id"]
-        self._stop_head = weights.linear("local_text_lm_head")
         # A head is tied to its codebook's embedding, so the checkpoint may hold only one of the two.
         heads = [(f"audio_lm_heads.{n}", f"audio_embeddings.{n}") for n in codebooks]
         self._heads = [weights.linear(own if f"{own}.weight" in weights else tied) for own, tied in heads]
-        num_heads, head_dim = local["n_head"], local["n_embd"] // local["n_head"]
-        frequencies = rotary_frequencies(local["rope_base"], head_dim)
-        activation = ACT2FN[local["activation_function"]]
-        layers = weights.count("local_transformer.layers")
-        transformer_config = TransformerConfig(
-            layers,
-            num_heads,
-            num_heads,
-            head_dim,
-            local["layer_norm_epsilon"],
-            frequencies,
-            interleaved=True,
-            activation=activation,
-        )
-        self._local = Transformer(transformer_config, weights, "local_transformer")
+        self._local = load_gpt2(config["gpt2_config"], weights, "local_transformer")
+        self._embed_local = self._embed_codes
         weights.skip("text_lm_head.")
         self.history_shape = (1, self.num_codebooks)
+
+    def _load_text_parts(
+        self, config: dict[str, Any], weights: Weights
+    ) -> tuple[Transformer, Embedding, Linear]:
+        """Return the backbone, its embedding of tokens, and the head that chooses to go on or to stop."""
+        backbone = Backbone(Qwen3Config(**config["qwen3_config"]), weights, "transformer")
+        return backbone, backbone.embed, weights.linear("local_text_lm_head")
 
     def step(
         self,
@@ -199,14 +220,24 @@ class MossLocalNetwork(MossNetwork):
         params: Tensor,
         uniform: Tensor,
     ) -> StepOutput:
-        depth_cache, codes = DepthCache(tokens.device, self.num_codebooks), []
-        hidden = self.read(attention, tokens[:, None], history.long())
-        hidden = self._local(hidden, depth_cache.advance(1))[:, 0]
-        ends = self._sampler.sample(self._stop_head(hidden), stop_params, uniform[:, 0])
-        for codebook, head in enumerate(self._heads):
-            codes.append(self._sampler.sample(head(hidden), params, uniform[:, 1 + codebook]))
-            if codebook + 1 < self.num_codebooks:
-                hidden = self._local(
-                    self._embed_codes.embed_one(codebook, codes[-1])[:, None], depth_cache.advance(1)
-                )[:, 0]
-        return StepOutput(torch.stack(codes, 1), hidden, ends * (tokens == self.gen_token) * NO_FRAME)
+        depth_cache = DepthCache(tokens.device, self.num_codebooks)
+        hidden = self._local(self.read(attention, tokens[:, None], history.long()), depth_cache.advance(1))
+        ends = self._sampler.sample(self._stop_head(hidden[:, 0]), stop_params, uniform[:, 0])
+        codes, hidden = self.draw_codes(hidden, depth_cache, params, uniform[:, 1:])
+        return StepOutput(codes, hidden, ends * (tokens == self.gen_token) * NO_FRAME)
+
+
+def load_gpt2(config: dict[str, Any], weights: Weights, prefix: str) -> Transformer:
+    """Load the makers' form of GPT-2, which has RoPE."""
+    heads, head_dim = config["n_head"], config["n_embd"] // config["n_head"]
+    transformer_config = TransformerConfig(
+        weights.count(f"{prefix}.layers"),
+        heads,
+        heads,
+        head_dim,
+        config["layer_norm_epsilon"],
+        rotary_frequencies(config["rope_base"], head_dim),
+        interleaved=True,
+        activation=ACT2FN[config["activation_function"]],
+    )
+    return Transformer(transformer_config, weights, prefix)

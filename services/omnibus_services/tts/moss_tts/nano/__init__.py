@@ -1,0 +1,1 @@
+"""Runs MOSS-TTS-Nano, a small GPT-2 with a local transformer."""

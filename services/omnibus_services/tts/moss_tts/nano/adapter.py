@@ -1,0 +1,68 @@
+"""Implements MOSS-TTS-Nano's adapter. The prompt is MOSS-TTS's form, with only the voice and the text."""
+
+import json
+from pathlib import Path
+
+from sentencepiece import SentencePieceProcessor
+
+from omnibus.protocol.requests.speech import SpeechRequest
+from omnibus_services.engine.loading.device import Placement
+from omnibus_services.engine.loading.weights import Weights
+from omnibus_services.engine.runner.speech_engine import Utterance
+from omnibus_services.spec import ModelSpec, explain_load_errors
+from omnibus_services.text.numbers import spell_chinese_or_english
+from omnibus_services.tts.frame_loader import load_frame_adapter
+from omnibus_services.tts.moss_tts.base_adapter import MossCloner, PenalisedParams
+from omnibus_services.tts.moss_tts.files import codec_folder
+from omnibus_services.tts.moss_tts.nano.files import CODEC, TOKENIZER, WEIGHTS, Options, fetch
+from omnibus_services.tts.moss_tts.nano.network import NanoNetwork
+from omnibus_services.tts.moss_tts.nano.text import prepare_text
+from omnibus_services.tts.moss_tts.prompt import Prompter
+from omnibus_services.tts.sampling_params import apply_extra_params
+from omnibus_services.voices.voice import Voice
+
+_SPECIAL = (
+    "pad",
+    "im_start",
+    "im_end",
+    "audio_start",
+    "audio_end",
+    "audio_user_slot",
+    "audio_assistant_slot",
+)
+
+
+class MossNano(MossCloner):
+    default_params: PenalisedParams = PenalisedParams(
+        temperature=0.8, top_k=25, top_p=0.95, repetition_penalty=1.2
+    )
+    only_clones = True
+    profile_type = "moss_tts_nano"
+    segment_pause = 0.24
+    spell, prepare_text = staticmethod(spell_chinese_or_english), staticmethod(prepare_text)
+
+    def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
+        config, weights = (
+            json.loads((folder / "config.json").read_bytes()),
+            Weights(folder / WEIGHTS, placement),
+        )
+        self.network = NanoNetwork(config, weights)
+        weights.check_all_taken()
+        with explain_load_errors(folder / TOKENIZER, "a SentencePiece model"):
+            self._tokenizer = SentencePieceProcessor(model_file=str(folder / TOKENIZER))
+        self._special = {config[f"{tag}_token_id"] for tag in _SPECIAL}
+        self._prompter = Prompter(self.network, config, self._encode)
+        super().__init__(name, codec_folder(folder, options, CODEC), placement, options)
+
+    def utterance(self, request: SpeechRequest, voice: Voice, text: str) -> Utterance:
+        frames, params = self.reference(request, voice)[0], apply_extra_params(self.default_params, request)
+        references = [] if frames is None else [frames]
+        return self._prompter.utterance(text, {}, params, self.frame_limit(text), references)
+
+    def _encode(self, text: str) -> list[int]:
+        """SentencePiece would take a special token's spelling for that token."""
+        return [token for token in self._tokenizer.encode(text) if token not in self._special]
+
+
+def load(spec: ModelSpec) -> MossNano:
+    return load_frame_adapter(MossNano, spec, fetch(spec), Options)
