@@ -152,6 +152,16 @@ services:
     profiles: [moss-nano]
     command: [worker, moss-nano, --stack, moss-nano]
 
+  audex:
+    <<: *gpu-worker
+    profiles: [audex]
+    command: [worker, audex, --stack, audex]
+
+  audex-tta:
+    <<: *gpu-worker
+    profiles: [audex-tta]
+    command: [worker, audex-tta, --stack, audex-tta]
+
   hyperclovax:
     <<: *worker
     profiles: [hyperclovax]

@@ -232,6 +232,25 @@ FAMILIES = (
         torch=True,
     ),
     Family(
+        name="audex-tta",
+        stages=("tts",),
+        package="omnibus_services.tts.audex.tta",
+        hub_names="audex-tta",  # Its repository is Audex's, which speaks unless XCodec lies in it.
+        marker="xcodec/config.json",
+        marker_says=r'"model_type":\s*"xcodec"',
+        torch=True,
+        makes_sounds=True,
+    ),
+    Family(
+        name="audex",
+        stages=("tts",),
+        package="omnibus_services.tts.audex",
+        hub_names=r"nvidia/Nemotron-Labs-Audex-(2B|30B-A3B)",
+        marker="config.json",
+        marker_says=r'"model_type":\s*"nemotron_labs_audex"',
+        torch=True,
+    ),
+    Family(
         name="whisper",
         stages=("transcriber",),
         package="omnibus_services.transcriber.whisper",
