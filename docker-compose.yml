@@ -162,6 +162,11 @@ services:
     profiles: [audex-tta]
     command: [worker, audex-tta, --stack, audex-tta]
 
+  glm-tts:
+    <<: *gpu-worker
+    profiles: [glm-tts]
+    command: [worker, glm-tts, --stack, glm-tts]
+
   hyperclovax:
     <<: *worker
     profiles: [hyperclovax]

@@ -251,6 +251,14 @@ FAMILIES = (
         torch=True,
     ),
     Family(
+        name="glm-tts",
+        stages=("tts",),
+        package="omnibus_services.tts.glm_tts",
+        hub_names=r"zai-org/GLM-TTS",
+        marker="flow/config.yaml",
+        torch=True,
+    ),
+    Family(
         name="whisper",
         stages=("transcriber",),
         package="omnibus_services.transcriber.whisper",
