@@ -167,6 +167,11 @@ services:
     profiles: [glm-tts]
     command: [worker, glm-tts, --stack, glm-tts]
 
+  step-audio2:
+    <<: *gpu-worker
+    profiles: [step-audio2]
+    command: [worker, step-audio2, --stack, step-audio2]
+
   hyperclovax:
     <<: *worker
     profiles: [hyperclovax]

@@ -259,6 +259,15 @@ FAMILIES = (
         torch=True,
     ),
     Family(
+        name="step-audio2",
+        stages=("tts",),
+        package="omnibus_services.tts.step_audio2",
+        hub_names=r"stepfun-ai/Step-Audio-2-mini(-Base)?",
+        marker="config.json",
+        marker_says=r'"model_type":\s*"step_audio_2"',
+        torch=True,
+    ),
+    Family(
         name="whisper",
         stages=("transcriber",),
         package="omnibus_services.transcriber.whisper",
