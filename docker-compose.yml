@@ -172,6 +172,11 @@ services:
     profiles: [step-audio2]
     command: [worker, step-audio2, --stack, step-audio2]
 
+  ming-moe:
+    <<: *gpu-worker
+    profiles: [ming-moe]
+    command: [worker, ming-moe, --stack, ming-moe]
+
   hyperclovax:
     <<: *worker
     profiles: [hyperclovax]

@@ -268,6 +268,15 @@ FAMILIES = (
         torch=True,
     ),
     Family(
+        name="ming-moe",
+        stages=("tts",),
+        package="omnibus_services.tts.ming.moe",
+        hub_names=r"inclusionAI/Ming-omni-tts-16\.8B-A3B",
+        marker="config.json",
+        marker_says=r'(?s)^(?=.*"ditar_config").*"model_type":\s*"bailingmm"',
+        torch=True,
+    ),
+    Family(
         name="whisper",
         stages=("transcriber",),
         package="omnibus_services.transcriber.whisper",

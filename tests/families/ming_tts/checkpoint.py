@@ -73,6 +73,31 @@ def _stack(name, sizes, inputs, outputs):
     return shapes
 
 
+def _moe_shapes(sizes):
+    width, head, inner = sizes["hidden_size"], sizes["head_dim"], sizes["moe_intermediate_size"]
+    heads, experts = sizes["num_attention_heads"], sizes["num_experts"]
+    layer = {f"{norm}_layernorm.weight": (width,) for norm in ("input", "post_attention")}
+    layer["attention.query_key_value.weight"] = ((heads + 2 * sizes["num_key_value_heads"]) * head, width)
+    layer["attention.dense.weight"] = (width, heads * head)
+    layer |= {f"mlp.{gate}.weight": (experts, width) for gate in ("gate", "image_gate", "audio_gate")}
+    mlps = {f"experts.{n}": inner for n in range(experts)} | {"shared_experts": 2 * inner}
+    for name, size in mlps.items():
+        layer |= {f"mlp.{name}.{part}_proj.weight": (size, width) for part in ("gate", "up")}
+        layer[f"mlp.{name}.down_proj.weight"] = (width, size)
+    shapes = {
+        f"model.{name}.weight": (sizes["vocab_size"], width) for name in ("model.word_embeddings", "lm_head")
+    }
+    return (
+        shapes
+        | {"model.model.norm.weight": (width,)}
+        | {
+            f"model.model.layers.{n}.{name}": shape
+            for n in range(sizes["num_hidden_layers"])
+            for name, shape in layer.items()
+        }
+    )
+
+
 def shapes_of(config):
     encoder, decoder = (config["audio_tokenizer_config"][f"{half}_kwargs"] for half in ("enc", "dec"))
     width, local, latent = (
@@ -80,11 +105,9 @@ def shapes_of(config):
         config["ditar_config"]["hidden_size"],
         encoder["latent_dim"],
     )
-    shapes = (
-        qwen("model.model", config["llm_config"])
-        | linear("spk_head", width, 192)
-        | linear("stop_head", 2, width)
-    )
+    llm = config["llm_config"]
+    shapes = qwen("model.model", llm) if config["model_type"] == "dense" else _moe_shapes(llm)
+    shapes |= linear("spk_head", width, 192) | linear("stop_head", 2, width)
     shapes |= _stack("linear_proj_audio", config["aggregator_config"], latent, width) | {
         "linear_proj_audio.word_embedder.weight": (1, local)
     }
@@ -161,4 +184,29 @@ def flash_checkpoint(folder, size="tiny", ends=True):
     (talker / "data/spks/prompt.wav").write_bytes(make_reference_audio(44_100, 1.1, 200))
     presets = {"DB30": {"prompt_text": "Oh.", "prompt_wav_path": "data/spks/prompt.wav"}}
     (talker / "data/voice_name.json").write_text(json.dumps(presets))
+    return folder
+
+
+def moe_checkpoint(folder, size="tiny", ends=True):
+    """A `cut` one has four layers of 16 experts, since all 64 would take 9 GB in float32."""
+    sizes = backbone("bailing_moe", size, 28, 2048, 5632, 16, 4, 128, vocabulary=126_464) | {
+        "head_dim": 128,  # The reference splits a head among RoPE's three axes at fixed places.
+        "rope_theta": 6e5,
+        "rope_scaling": {"type": "3D", "factor": None},
+        "num_experts": {"tiny": 6, "cut": 16, "real": 64}[size],
+        "num_experts_per_tok": 2 if size == "tiny" else 6,
+        "num_shared_experts": 2,
+        "moe_intermediate_size": 16 if size == "tiny" else 1408,
+        "multi_gate": True,
+        "use_bias": False,
+        "pad_token_id": 0,
+        "image_start_token": 0,
+        "video_start_token": 0,
+    }
+    config = config_of(size) | {"model_type": "bailingmm", "llm_config": sizes}
+    save(folder, config, _weights_of(config, ends))
+    save_tokenizer(
+        folder, ["<|endoftext|>", "<role>", "</role>", "<spk>", "</spk>", "<audio>", "<audioPatch>"]
+    )
+    front_ends.speaker_encoder(folder / "campplus.onnx")
     return folder

@@ -39,18 +39,24 @@ def fix_reference_noise():
 
 def speaker(folder):
     plain_torchaudio()
-    do_without("flash_attn", "torchtune", "modeling_bailing_moe")
+    do_without("flash_attn", "torchtune")
     from configuration_bailingmm import BailingMMConfig
     from cookbooks.test import MingAudio
     from modeling_bailingmm import BailingMMNativeForConditionalGeneration as Model
     from spkemb_extractor import SpkembExtractor
     from torchaudio.functional import resample
-    from transformers import PreTrainedTokenizerFast
+    from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerFast
 
-    with patch.object(Model, "post_init"):  # That method only initialises weights.
-        model = Model(BailingMMConfig(**json.loads((folder / "config.json").read_text()))).eval()
+    config = json.loads((folder / "config.json").read_text())
+    if config["model_type"] != "dense":
+        config["llm_config"]["_attn_implementation"] = "sdpa"
+        DynamicCache.get_usable_length = lambda cache, _, layer=0: cache.get_seq_length(
+            layer
+        )  # This is its old name.
+    with patch.object(PreTrainedModel, "post_init"):  # That method only initialises weights.
+        model = Model(BailingMMConfig(**config)).eval()
     saved = load_file(folder / "model.safetensors")
-    model.load_state_dict(saved | {"model.lm_head.weight": saved["model.model.embed_tokens.weight"]})
+    model.load_state_dict({"model.lm_head.weight": saved.get("model.model.embed_tokens.weight")} | saved)
     model.tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
     without_masks(model.model)
     vector_of, randn = SpkembExtractor(str(folder / "campplus.onnx")), torch.randn

@@ -39,6 +39,15 @@ KINDS = (
         subfolders=("talker", "talker/llm", "talker/vae"),
         cached_file="talker/config.json",
     ),
+    replace(
+        DENSE,
+        name="Ming MoE",
+        family="ming-moe",
+        build=checkpoint.moe_checkpoint,
+        http_case="Ming MoE, a clone",
+        billions=17.8,
+        repositories=("inclusionAI/Ming-omni-tts-16.8B-A3B",),
+    ),
 )
 CASES = {
     "Ming, to its end": ("Ming TTS", SEEDED | WHOLE),
@@ -56,6 +65,8 @@ CASES = {
     "Ming flash, to its end": ("Ming flash", SEEDED | WHOLE | {"input": "I have 3 cats and 12 dogs."}),
     "Ming flash, a built-in voice": ("Ming flash", SEEDED | {"voice": "DB30", "instructions": "Softly."}),
     "Ming flash, a sample alone": ("Ming flash", SEEDED | {"ref_audio": make_reference_audio(44_100)}),
+    "Ming MoE, to its end": ("Ming MoE", SEEDED | WHOLE),
+    "Ming MoE, a clone": ("Ming MoE", SEEDED | clip(44_100) | {"instructions": "Softly."}),
 }
 BROKEN = {
     "Ming, to its end": [
@@ -70,6 +81,12 @@ BROKEN = {
         "flowloss.cfm.model.x_embedder.weight",
         "encoder.fc3.weight",
         "decoder.fc1.weight",
+    ],
+    "Ming MoE, a clone": [
+        "model.model.layers.0.self_attn.qkv_proj.weight",
+        "model.model.layers.1.mlp.gate.weight",
+        "model.model.layers.0.mlp.experts.3.up_proj.weight",
+        "model.model.layers.1.mlp.shared_experts.down_proj.weight",
     ],
 }
 PUBLISHED = {

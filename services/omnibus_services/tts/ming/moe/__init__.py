@@ -1,0 +1,1 @@
+"""Runs the Ming-TTS whose backbone is a mixture of experts."""
