@@ -177,6 +177,16 @@ services:
     profiles: [ming-moe]
     command: [worker, ming-moe, --stack, ming-moe]
 
+  indextts:
+    <<: *gpu-worker
+    profiles: [indextts]
+    command: [worker, indextts, --stack, indextts]
+
+  indextts-2:
+    <<: *gpu-worker
+    profiles: [indextts-2]
+    command: [worker, indextts-2, --stack, indextts-2]
+
   hyperclovax:
     <<: *worker
     profiles: [hyperclovax]

@@ -277,6 +277,14 @@ FAMILIES = (
         torch=True,
     ),
     Family(
+        name="indextts",
+        stages=("tts",),
+        package="omnibus_services.tts.indextts",
+        hub_names=r"IndexTeam/IndexTTS-2(\.5)?",
+        marker="wav2vec2bert_stats.pt",
+        torch=True,
+    ),
+    Family(
         name="whisper",
         stages=("transcriber",),
         package="omnibus_services.transcriber.whisper",

@@ -1,0 +1,1 @@
+"""Serves IndexTTS 2.5 and IndexTTS 2."""
