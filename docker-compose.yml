@@ -187,6 +187,11 @@ services:
     profiles: [indextts-2]
     command: [worker, indextts-2, --stack, indextts-2]
 
+  vevo2:
+    <<: *gpu-worker
+    profiles: [vevo2]
+    command: [worker, vevo2, --stack, vevo2]
+
   hyperclovax:
     <<: *worker
     profiles: [hyperclovax]

@@ -285,6 +285,14 @@ FAMILIES = (
         torch=True,
     ),
     Family(
+        name="vevo2",
+        stages=("tts",),
+        package="omnibus_services.tts.vevo2",
+        hub_names=r"RMSnow/Vevo2",
+        marker="contentstyle_modeling/posttrained/amphion_config.json",
+        torch=True,
+    ),
+    Family(
         name="whisper",
         stages=("transcriber",),
         package="omnibus_services.transcriber.whisper",
