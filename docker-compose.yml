@@ -192,6 +192,11 @@ services:
     profiles: [vevo2]
     command: [worker, vevo2, --stack, vevo2]
 
+  covo-audio:
+    <<: *gpu-worker
+    profiles: [covo-audio]
+    command: [worker, covo-audio, --stack, covo-audio]
+
   hyperclovax:
     <<: *worker
     profiles: [hyperclovax]

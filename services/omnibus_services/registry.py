@@ -293,6 +293,15 @@ FAMILIES = (
         torch=True,
     ),
     Family(
+        name="covo-audio",
+        stages=("tts",),
+        package="omnibus_services.tts.covo_audio",
+        hub_names=r"tencent/Covo-Audio-Chat",
+        marker="config.json",
+        marker_says=r'"model_type":\s*"covo_audio"',
+        torch=True,
+    ),
+    Family(
         name="whisper",
         stages=("transcriber",),
         package="omnibus_services.transcriber.whisper",

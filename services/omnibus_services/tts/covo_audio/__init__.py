@@ -1,0 +1,1 @@
+"""Runs Covo-Audio, which speaks an answer to its input."""
