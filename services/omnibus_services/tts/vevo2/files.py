@@ -1,9 +1,9 @@
 """Finds a Vevo2 checkpoint and its Whisper on disk, or downloads them."""
 
-import json
-import re
 from pathlib import Path
 from typing import Any
+
+import json5
 
 from omnibus_services.checkpoints import checkpoint_files, network_folder
 from omnibus_services.spec import ModelSpec, explain_load_errors
@@ -15,8 +15,6 @@ TOKENIZER = "tokenizer/contentstyle_fvq16384_12.5hz"
 FLOW = "acoustic_modeling/fm_emilia101k_singnet7k_repa"
 VOCODER = "vocoder"
 WHISPER = "whisper-medium"
-# This matches a string, which is kept, or else a comment or a trailing comma.
-_JSON5_EXTRAS = re.compile(r'("(?:\\.|[^"\\])*")|//.*|,(?=(?:\s|//.*\n)*[]}])')
 
 
 class Options(FrameOptions):
@@ -45,4 +43,4 @@ def whisper_folder(checkpoint: Path, options: Options) -> Path:
 def read_config(path: Path) -> Any:
     """Amphion's configs are JSON with comments and trailing commas."""
     with explain_load_errors(path, "JSON"):
-        return json.loads(_JSON5_EXTRAS.sub(r"\1", path.read_text(encoding="utf-8")))
+        return json5.loads(path.read_bytes())
