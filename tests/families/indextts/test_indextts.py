@@ -130,11 +130,12 @@ def test_a_callers_text_never_becomes_a_special_token():
     assert max(tokens) < 260 <= language
 
 
-def test_the_language_is_lang_or_else_language_or_else_chinese():
-    def prompt(**fields):
-        return build_utterance(adapter_of(fresh_stage(LATEST)), input="Hi.", **fields).keys
+def test_the_language_is_lang_or_else_language_or_else_that_of_the_letters():
+    def prompt(text="Hi.", **fields):
+        return build_utterance(adapter_of(fresh_stage(LATEST)), input=text, **fields).keys
 
-    assert prompt() == prompt(language="zh") != prompt(language="English")
+    assert prompt() == prompt(language="English") != prompt(language="zh")
+    assert prompt("Hi, 你好。") == prompt("Hi, 你好。", language="zh")
     assert prompt(language="zh", extra_params={"lang": "English"}) == prompt(language="en")
 
 

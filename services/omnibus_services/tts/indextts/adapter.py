@@ -19,7 +19,7 @@ from omnibus_services.engine.runner.speech_engine import Utterance
 from omnibus_services.runtime.jobs import Call, Job, Listener, Until
 from omnibus_services.spec import ModelSpec, explain_load_errors
 from omnibus_services.text.languages import language_code
-from omnibus_services.text.numbers import spell_chinese_or_english
+from omnibus_services.text.numbers import guess_language, spell_chinese_or_english
 from omnibus_services.text.stream import SEGMENT_BYTES
 from omnibus_services.tts.cloning_adapter import CloningAdapter
 from omnibus_services.tts.frame_engine import build_engine, max_slots
@@ -117,7 +117,10 @@ class IndexTTS(CloningAdapter):
         return 1 if self._is_version_2 else min(max(request.speed, _MIN_SPEED), _MAX_SPEED)
 
     def utterance(self, request: SpeechRequest, voice: Voice, text: str) -> Utterance:
-        params, language = apply_extra_params(self.default_params, request), self._spoken_language(request)
+        params, language = (
+            apply_extra_params(self.default_params, request),
+            self._spoken_language(request, text),
+        )
         tokens = self._tokenizer(text, language, request.normalize and params.text_normalization)
         reference = voice.features or IndexReference.blank(self.network.width)
         opening = torch.cat([reference.voice + reference.emotion, self._free_duration])
@@ -150,9 +153,10 @@ class IndexTTS(CloningAdapter):
         random = make_generator(request.seed) if params.use_random else None
         return self._emotion_bank.mix(scores, own, voice.features.speaker, random)
 
-    def _spoken_language(self, request: SpeechRequest) -> str:
+    def _spoken_language(self, request: SpeechRequest, text: str = "") -> str:
         lang = apply_extra_params(self.default_params, request).lang
-        return language_code(lang) or language_code(request.language) or "zh"
+        default = "en" if guess_language(text) == "en" else "zh"
+        return language_code(lang) or language_code(request.language) or default
 
 
 def load(spec: ModelSpec) -> IndexTTS:
