@@ -61,6 +61,9 @@ class FrameAdapter(TTSAdapter):
             raise invalid_field("seed", "Beside the texts of `opening`, send the seed that they had.")
         check_opening(self, request)
 
+    def segment_size(self, request: SpeechRequest) -> int:
+        return self.segment_bytes
+
     def frame_limit(self, text: str) -> int:
         """Return a default limit in frames: three times what the text needs in any script, plus 10 s."""
         return round(self.engine.frame_rate * (10 + len(text.encode()) / 5))
@@ -85,7 +88,7 @@ class FrameAdapter(TTSAdapter):
         yield from opening.restore(listener)
         tokens = frames = 0
         truncated, text = False, ""
-        while segment := (yield from script.next_segment(self.segment_bytes)):
+        while segment := (yield from script.next_segment(self.segment_size(request))):
             if frames == max_frames:
                 truncated = True
                 break

@@ -45,7 +45,6 @@ class CovoParams(SpeechSamplingParams):
 class CovoAudio(FrameAdapter):
     default_params: CovoParams = CovoParams(temperature=0, top_k=-1, top_p=1, repetition_penalty=1.1)
     cloning_advice = "Its open weights have no encoder for a voice. Name one of its own voices."
-    segment_bytes = 4 * MAX_INPUT_CHARACTERS  # Each segment would get an answer of its own.
 
     def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
         extras = options.decoder_dir or folder / "token2wav"
@@ -80,6 +79,10 @@ class CovoAudio(FrameAdapter):
         if request.task_type == "Base" or request.ref_text:
             field = "ref_text" if request.ref_text else "task_type"
             raise unsupported_field(field, f"This model cannot clone a voice. {self.cloning_advice}")
+
+    def segment_size(self, request: SpeechRequest) -> int:
+        """Each segment gets an answer of its own, and the flow cannot start before that has ended."""
+        return 4 * MAX_INPUT_CHARACTERS if request.non_streaming_mode else 0
 
     def frame_limit(self, text: str) -> int:
         """A short question may have a long answer."""
