@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from omnibus.errors import invalid_field
+from omnibus.errors import invalid_field, unsupported_field
 from omnibus.protocol.frames import Audio, End, Usage
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.loading.device import guard_device
@@ -56,6 +56,9 @@ class FrameAdapter(TTSAdapter):
 
     def check(self, request: SpeechRequest, voice: Voice) -> None:
         super().check(request, voice)
+        if not self.cloner and (request.task_type == "Base" or request.ref_text):
+            field = "ref_text" if request.ref_text else "task_type"
+            raise unsupported_field(field, f"This model cannot clone a voice. {self.cloning_advice}")
         apply_extra_params(self.default_params, request)
         if request.seed is None and any(isinstance(earlier, str) for earlier in request.opening):
             raise invalid_field("seed", "Beside the texts of `opening`, send the seed that they had.")

@@ -6,7 +6,6 @@ from pathlib import Path
 from pydantic import Field
 from transformers import Qwen2Config, Qwen2Tokenizer
 
-from omnibus.errors import unsupported_field
 from omnibus.protocol.requests.speech import MAX_INPUT_CHARACTERS, SpeechRequest
 from omnibus_services.engine.codec.segments import SegmentDecoder
 from omnibus_services.engine.layers.backbone import Backbone
@@ -73,12 +72,6 @@ class CovoAudio(FrameAdapter):
         network = TokenLM(tokens, backbone, backbone.embed, weights.take("llm.lm_head.weight"), placement)
         weights.check_all_taken()
         return network
-
-    def check(self, request: SpeechRequest, voice: Voice) -> None:
-        super().check(request, voice)
-        if request.task_type == "Base" or request.ref_text:
-            field = "ref_text" if request.ref_text else "task_type"
-            raise unsupported_field(field, f"This model cannot clone a voice. {self.cloning_advice}")
 
     def segment_size(self, request: SpeechRequest) -> int:
         """Each segment gets an answer of its own, and the flow cannot start before that has ended."""

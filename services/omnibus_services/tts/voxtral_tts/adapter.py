@@ -12,7 +12,6 @@ import tiktoken
 import torch
 from pydantic import BaseModel, Field
 
-from omnibus.errors import unsupported_field
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.codec.streaming import StreamingDecoder
 from omnibus_services.engine.loading.device import Placement
@@ -65,12 +64,6 @@ class VoxtralTTS(FrameAdapter):
             for voice in sizes["voice"]
         }
         self.capabilities = TTSCapabilities(tuple(self._voices), _LANGUAGES, self.engine.frame_rate)
-
-    def check(self, request: SpeechRequest, voice: Voice) -> None:
-        super().check(request, voice)
-        if request.task_type == "Base" or request.ref_text:
-            field = "ref_text" if request.ref_text else "task_type"
-            raise unsupported_field(field, f"This model cannot clone a voice. {self.cloning_advice}")
 
     def language(self, request: SpeechRequest, voice: Voice) -> str:
         """The name of a voice that is not English starts with its language."""
