@@ -25,7 +25,15 @@ SHARED_STAGES = {
     "omni": ("tests/services/omni/", "tests/parity/test_hyperclovax.py"),
 }
 # These start first, so that no process is left to finish alone.
-LONGEST_GROUPS = {"tts", "shared_site", "test_default_stack", "test_omni", "test_whisper", "test_piper"}
+LONGEST_GROUPS = {
+    "tts-tts",
+    "tts-qwen3_tts",
+    "shared_site",
+    "test_default_stack",
+    "test_omni",
+    "test_whisper",
+    "test_piper",
+}
 
 
 @pytest.hookimpl(wrapper=True)
@@ -39,6 +47,16 @@ def pytest_collection():
         gc.enable()
 
 
+def _family_folder(item):
+    """A speech family's stages serve only its own tests, so the families can run in different processes."""
+    from tests.parity.recorded import kind_of  # It imports torch, which many tests do not need.
+
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    kind = kind_of(params["case"]) if item.path.stem == "test_tts" and params else params.get("kind")
+    library = getattr(kind, "library", None)
+    return library.partition(".")[0] if library else item.path.parent.name
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Group whole files for `--dist loadgroup`, so that nothing expensive is built in two processes."""
@@ -48,6 +66,7 @@ def pytest_collection_modifyitems(items):
         for name in [*shared, *SHARED_FIXTURES.intersection(item.fixturenames)]:
             groups[item.path] = name
     names = {item: groups.get(item.path, item.path.stem) for item in items}
+    names |= {item: f"tts-{_family_folder(item)}" for item in items if names[item] == "tts"}
     for item, name in names.items():
         item.add_marker(pytest.mark.xdist_group(name))
     items.sort(key=lambda item: names[item] not in LONGEST_GROUPS)

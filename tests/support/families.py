@@ -14,13 +14,18 @@ _MODULES = [
 _ORDER = [family.name for family in FAMILIES]
 
 
+def _rank(kind):
+    """The first kind with a head and a codec stands for the others, so a guided one, which is slow, is last."""
+    return kind.step_rows, _ORDER.index(kind.family)
+
+
 def _merge(name):
     entries = [entry for module in _MODULES for entry in getattr(module, name, {}).items()]
     assert len(dict(entries)) == len(entries), f"Two families' {name} share a key."
     return dict(entries)
 
 
-KINDS = sorted((kind for module in _MODULES for kind in module.KINDS), key=lambda k: _ORDER.index(k.family))
+KINDS = sorted((kind for module in _MODULES for kind in module.KINDS), key=_rank)
 CASES, BROKEN, PUBLISHED = map(_merge, ("CASES", "BROKEN", "PUBLISHED"))
 BY_NAME = {kind.name: kind for kind in KINDS}
 
