@@ -15,7 +15,7 @@ _ORDER = [family.name for family in FAMILIES]
 
 
 def _rank(kind):
-    """The first kind with a head and a codec stands for the others, so a guided one, which is slow, is last."""
+    """The first kind with a head and a codec stands for the others, so the slow guided ones come last."""
     return kind.step_rows, _ORDER.index(kind.family)
 
 

@@ -127,7 +127,7 @@ class Weights:
         return linear(weight, bias, self.placement)
 
     def check_all_taken(self, *but: str, under: str = "") -> None:
-        """End the loading. Refuse a checkpoint with unused tensors, unless their names end in one of `but`."""
+        """End the loading, and refuse any unused tensor whose name does not end in one of `but`."""
         if left := [name for name in self._unused if name.startswith(under) and not name.endswith(but)]:
             raise SetupError(
                 f"{self.source} has tensors that this layout has no place for: {format_list(left, limit=3)}."
