@@ -11,7 +11,7 @@ from omnibus_services.text.normalize_en import normalize_english
 
 Speller = Callable[[str, str], str]
 
-_HAN, _KANA = re.compile("[\u4e00-\u9fff]"), re.compile("[\u3040-\u30ff]")
+_HAN, _KANA = re.compile("[\u4e00-\u9fff。！？]"), re.compile("[\u3040-\u30ff]")
 
 
 def guess_language(text: str) -> str:
@@ -21,14 +21,23 @@ def guess_language(text: str) -> str:
     return "en" if all(letter.isascii() for letter in text if letter.isalpha()) else "und"
 
 
+def chinese_or_english(text: str) -> str:
+    return "zh" if _HAN.search(text) else "en"
+
+
 def spell_english(text: str, language: str) -> str:
     return normalize_english(text) if language == "en" else text
 
 
-def spell_chinese_or_english(text: str, language: str) -> str:
-    """This is for a model that cannot read digits, so it does not wait for the request to name a language."""
+def spell_multilingual(text: str, language: str) -> str:
+    """This is for a model that reads digits badly, but may be given a language that has no speller here."""
     language = guess_language(text) if language == "und" else language
     return _chinese_normalizer()(text) if language == "zh" else spell_english(text, language)
+
+
+def spell_chinese_or_english(text: str, language: str) -> str:
+    """This is for a model to which all text is in one of those two, unless the request says otherwise."""
+    return spell_multilingual(text, chinese_or_english(text) if language == "und" else language)
 
 
 @cache

@@ -130,11 +130,26 @@ def test_a_callers_text_never_becomes_a_special_token():
     assert max(tokens) < 260 <= language
 
 
+@pytest.mark.parametrize(
+    ("text", "language", "spoken"),
+    [
+        ("A café has 25.", "en", "A café has twenty-five."),
+        ("A café has 25.", None, "A café has twenty-five."),
+        ("25", "zh", "二十五"),
+        ("Win10, xing2.", None, "Win ten, xing2."),
+    ],
+)
+def test_numbers_are_read_in_the_named_language_and_pinyin_takes_none(text, language, spoken):
+    adapter, request = adapter_of(fresh_stage(LATEST)), SpeechRequest(input=text, language=language)
+    assert run_inline_for_result(adapter.script(request, Voice(), text).next_sentence()) == spoken
+
+
 def test_the_language_is_lang_or_else_language_or_else_that_of_the_letters():
     def prompt(text="Hi.", **fields):
         return build_utterance(adapter_of(fresh_stage(LATEST)), input=text, **fields).keys
 
     assert prompt() == prompt(language="English") != prompt(language="zh")
+    assert prompt("Café.") == prompt("Café.", language="en")
     assert prompt("Hi, 你好。") == prompt("Hi, 你好。", language="zh")
     assert prompt(language="zh", extra_params={"lang": "English"}) == prompt(language="en")
 

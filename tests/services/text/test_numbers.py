@@ -2,7 +2,7 @@
 
 import pytest
 
-from omnibus_services.text.numbers import spell_chinese_or_english
+from omnibus_services.text.numbers import spell_chinese_or_english, spell_multilingual
 
 
 @pytest.mark.parametrize(
@@ -17,4 +17,9 @@ from omnibus_services.text.numbers import spell_chinese_or_english
     ],
 )
 def test_only_chinese_and_english_numbers_are_spelt_out(text, language, spoken):
-    assert spell_chinese_or_english(text, language) == spoken
+    assert spell_multilingual(text, language) == spoken
+
+
+def test_a_model_of_two_languages_takes_accented_letters_for_english():
+    assert spell_chinese_or_english("The café has 25.", "und") == "The café has twenty-five."
+    assert spell_chinese_or_english("25。", "und") == "二十五。"

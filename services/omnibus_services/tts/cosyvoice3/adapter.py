@@ -15,7 +15,7 @@ from omnibus_services.engine.loading.tokenizer import PromptTokenizer
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.speech_engine import Utterance
 from omnibus_services.spec import ModelSpec
-from omnibus_services.text.numbers import spell_chinese_or_english
+from omnibus_services.text.numbers import spell_multilingual
 from omnibus_services.tts.cloning_adapter import CloningAdapter
 from omnibus_services.tts.cosyvoice3.codec import CosyVoiceCodecDecoder
 from omnibus_services.tts.cosyvoice3.files import BACKBONE, SPEECH_TOKENIZER, Options, fetch
@@ -39,7 +39,7 @@ _MIN_TOKEN_RATIO, _MAX_TOKEN_RATIO = 2, 20  # These bound the speech tokens per 
 class CosyVoice3(CloningAdapter):
     default_params: SpeechSamplingParams = SpeechSamplingParams(temperature=1, top_k=25, top_p=0.8)
     only_clones = True
-    spell, prepare_text = staticmethod(spell_chinese_or_english), staticmethod(prepare_text)
+    spell, prepare_text = staticmethod(spell_multilingual), staticmethod(prepare_text)
     tags = "|".join(re.escape(tag) for tag in TAGS if re.fullmatch(_USER_TAGS, tag))
 
     def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:

@@ -19,7 +19,7 @@ from omnibus_services.engine.runner.speech_engine import Utterance
 from omnibus_services.runtime.jobs import Call, Job, Listener, Until
 from omnibus_services.spec import ModelSpec, explain_load_errors
 from omnibus_services.text.languages import language_code
-from omnibus_services.text.numbers import guess_language, spell_chinese_or_english
+from omnibus_services.text.numbers import chinese_or_english, spell_chinese_or_english
 from omnibus_services.text.stream import SEGMENT_BYTES
 from omnibus_services.tts.cloning_adapter import CloningAdapter
 from omnibus_services.tts.frame_engine import build_engine, max_slots
@@ -31,7 +31,6 @@ from omnibus_services.tts.indextts.gpt import IndexGPT
 from omnibus_services.tts.indextts.reference import IndexReference, IndexReferenceEncoder
 from omnibus_services.tts.indextts.text import (
     ANNOTATION,
-    HANZI,
     LANGUAGES,
     MIXED,
     PINYIN,
@@ -95,7 +94,7 @@ class IndexTTS(CloningAdapter):
     def check(self, request: SpeechRequest, voice: Voice) -> None:
         super().check(request, voice)
         params = apply_extra_params(self.default_params, request)
-        if self._spoken_language(request) not in (known := [*self._languages, MIXED]):
+        if self._named_language(request) not in (None, *(known := [*self._languages, MIXED])):
             raise invalid_field(
                 "extra_params", f"lang: Send {format_list(known)}, not {quote_text(params.lang)}."
             )
@@ -105,22 +104,17 @@ class IndexTTS(CloningAdapter):
             raise invalid_field("extra_params", "use_emo_text: There is no text yet to score. Send emo_text.")
 
     def language(self, request: SpeechRequest, voice: Voice) -> str:
-        """Between Chinese and English, the text itself decides how numbers are read."""
-        language = self._spoken_language(request)
         if not apply_extra_params(self.default_params, request).text_normalization:
             return "zxx"  # This is ISO's code for no language, so numbers stay as they are.
-        if language not in ("zh", "en", MIXED):
-            return language
-        return "zh" if HANZI.search(request.input) else "und"
+        language = self._named_language(request)
+        return "zh" if language == MIXED else language or "und"
 
     def own_speed(self, request: SpeechRequest) -> float:
         return 1 if self._is_version_2 else min(max(request.speed, _MIN_SPEED), _MAX_SPEED)
 
     def utterance(self, request: SpeechRequest, voice: Voice, text: str) -> Utterance:
-        params, language = (
-            apply_extra_params(self.default_params, request),
-            self._spoken_language(request, text),
-        )
+        params = apply_extra_params(self.default_params, request)
+        language = self._named_language(request) or chinese_or_english(text)
         tokens = self._tokenizer(text, language, request.normalize and params.text_normalization)
         reference = voice.features or IndexReference.blank(self.network.width)
         opening = torch.cat([reference.voice + reference.emotion, self._free_duration])
@@ -153,10 +147,9 @@ class IndexTTS(CloningAdapter):
         random = make_generator(request.seed) if params.use_random else None
         return self._emotion_bank.mix(scores, own, voice.features.speaker, random)
 
-    def _spoken_language(self, request: SpeechRequest, text: str = "") -> str:
+    def _named_language(self, request: SpeechRequest) -> str | None:
         lang = apply_extra_params(self.default_params, request).lang
-        default = "en" if guess_language(text) == "en" else "zh"
-        return language_code(lang) or language_code(request.language) or default
+        return language_code(lang) or language_code(request.language)
 
 
 def load(spec: ModelSpec) -> IndexTTS:

@@ -15,7 +15,7 @@ HANZI = re.compile("[\u4e00-\u9fff]")
 # Callers fix a pronunciation with pinyin and a tone, as in `xing2`, or in version 2.5 with `<word|sounds>`.
 PINYIN = (
     r"(?i:(?<![a-z])(?:[zcs]h|[b-df-hj-np-tw-z](?<!v))?"
-    r"(?:[iuüv]?(?:[aeo]ng|[ae][in]|ao|ou|[aeo])|[iuüv](?:ng?)?|[iu]u|ui|er|ng)[1-5])"
+    r"(?:[iuüv]?(?:[aeo]ng|[ae][in]|ao|ou|[aeo])|[iuüv](?:ng?)?|[iu]u|ui|er|ng)[1-5](?!\d))"
 )
 ANNOTATION = r"<[^<>|]+\|[^<>|]+>"
 

@@ -10,7 +10,7 @@ from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.speech_engine import Utterance
 from omnibus_services.spec import ModelSpec, explain_load_errors
-from omnibus_services.text.numbers import spell_chinese_or_english
+from omnibus_services.text.numbers import spell_multilingual
 from omnibus_services.tts.frame_loader import load_frame_adapter
 from omnibus_services.tts.moss_tts.base_adapter import MossCloner, PenalisedParams
 from omnibus_services.tts.moss_tts.files import codec_folder
@@ -39,7 +39,7 @@ class MossNano(MossCloner):
     only_clones = True
     profile_type = "moss_tts_nano"
     segment_pause = 0.24
-    spell, prepare_text = staticmethod(spell_chinese_or_english), staticmethod(prepare_text)
+    spell, prepare_text = staticmethod(spell_multilingual), staticmethod(prepare_text)
 
     def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
         config, weights = (
