@@ -31,10 +31,10 @@ async def test_x_vector_only_mode_leaves_out_the_latents_of_a_clip():
     )
 
 
-@pytest.mark.parametrize(("ends", "text", "frames"), [(True, "Hi.", 24), (False, "Good day.", 40)])
-async def test_a_short_segment_may_end_early_and_has_a_limit(ends, text, frames):
-    speech = await synthesize(fresh_stage(KIND, ends), {"input": text, "seed": 1})
-    assert (speech.frames, speech.end.finish_reason) == (frames, "stop" if ends else "length")
+async def test_a_short_segment_runs_to_its_own_end():
+    speech = await synthesize(fresh_stage(KIND), {"input": "Hi.", "seed": 1})
+    assert speech.frames >= 48
+    assert speech.end.finish_reason == "stop"
 
 
 def test_only_the_talkers_files_are_fetched(tmp_path):

@@ -140,7 +140,7 @@ class MingAdapter(CloningAdapter):
         steps: dict[str, list[Any]] = {
             "tokens": [suffix[-1] if patches is None else AUDIO_TOKEN, AUDIO_TOKEN],
             "cfg": [apply_extra_params(self.default_params, request).cfg],
-            "may_end": true_from_step(min(self.min_patches, limit // network.patch_size) - 1),
+            "may_end": true_from_step(self.min_patches - 1),
         }
         return Utterance(
             {"embedded": embedded[:-1]},

@@ -25,8 +25,6 @@ _KEY_RENAMES = {
     r"^cfm\.": "flowloss.cfm.",
     r"^aggregator\.": "linear_proj_audio.",
 }
-# The authors cut a segment off at this length.
-_SECONDS_PER_CHARACTER, _MIN_LIMIT_SECONDS = 5818 / 16_000, 2
 
 
 class FlashReferenceEncoder(MingReferenceEncoder):
@@ -76,10 +74,6 @@ class MingFlash(MingAdapter):
             features = run_inline_for_result(self.cloner.encode(self.cloner.preprocess(samples), "latents"))
             self._profiles[name] = Voice(ref_text=transcript, features=features)
         super().warm_up(voice)
-
-    def frame_limit(self, text: str) -> int:
-        frames = self.engine.frame_rate * max(_MIN_LIMIT_SECONDS, _SECONDS_PER_CHARACTER * len(text))
-        return int(frames / self.network.patch_size) * self.network.patch_size
 
 
 def load(spec: ModelSpec) -> MingFlash:
