@@ -27,12 +27,12 @@ async def test_a_bad_request_names_its_field(fields, param):
     assert (await expect_refusal(fresh_stage(KIND), HELLO | fields))[0] == param
 
 
-async def test_each_sentence_is_a_turn_unless_the_request_asks_for_one(monkeypatch):
+async def test_the_text_is_one_turn_unless_the_request_asks_for_a_turn_a_sentence(monkeypatch):
     stage, text = fresh_stage(KIND), " ".join(EIGHT)
     turns = watch(monkeypatch, adapter_of(stage), "utterance")
     await synthesize(stage, HELLO, input=text)
-    await synthesize(stage, HELLO, input=text, non_streaming_mode=True)
-    assert [turn for _, _, turn in turns] == [EIGHT[0], text]
+    await synthesize(stage, HELLO, input=text, non_streaming_mode=False)
+    assert [turn for _, _, turn in turns] == [text, EIGHT[0]]
 
 
 def test_a_tag_in_the_text_stays_text():

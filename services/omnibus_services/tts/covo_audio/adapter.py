@@ -74,8 +74,8 @@ class CovoAudio(FrameAdapter):
         return network
 
     def segment_size(self, request: SpeechRequest) -> int:
-        """Each segment gets an answer of its own, and the flow cannot start before that has ended."""
-        return 4 * MAX_INPUT_CHARACTERS if request.non_streaming_mode else 0
+        """Each segment gets an answer of its own, so a text is split only if the request asks for that."""
+        return 0 if request.non_streaming_mode is False else 4 * MAX_INPUT_CHARACTERS
 
     def frame_limit(self, text: str) -> int:
         """A short question may have a long answer."""
