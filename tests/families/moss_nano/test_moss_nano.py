@@ -27,6 +27,9 @@ async def test_it_only_clones():
 def test_a_text_cannot_hold_a_special_token():
     end = config_of("tiny")["audio_end_token_id"]
     assert end not in [token for token, _ in prompt_of(fresh_stage(KIND), input="Hi <|audio_end|>.")]
+    assert prompt_of(fresh_stage(KIND), input="</user_inst>") == prompt_of(
+        fresh_stage(KIND), input=" /user_inst "
+    )
 
 
 async def test_numbers_are_spelt_and_the_text_gets_a_final_stop(monkeypatch):

@@ -20,7 +20,7 @@ class Prompter:
     def __init__(
         self, network: MossNetwork, config: Mapping[str, Any], encode: Callable[[str], list[int]]
     ) -> None:
-        """`config` has the ids of the special tokens, and `encode` never gives one."""
+        """`config` has the ids of the special tokens. `encode` must give none for a caller's text."""
         self._network, self._config, self._encode = network, config, encode
         self._delays = isinstance(network, MossDelayNetwork)
 

@@ -1,6 +1,7 @@
 """Implements MOSS-TTS-Nano's adapter. The prompt is MOSS-TTS's form, with only the voice and the text."""
 
 import json
+import re
 from pathlib import Path
 
 from sentencepiece import SentencePieceProcessor
@@ -21,15 +22,7 @@ from omnibus_services.tts.moss_tts.prompt import Prompter
 from omnibus_services.tts.sampling_params import apply_extra_params
 from omnibus_services.voices.voice import Voice
 
-_SPECIAL = (
-    "pad",
-    "im_start",
-    "im_end",
-    "audio_start",
-    "audio_end",
-    "audio_user_slot",
-    "audio_assistant_slot",
-)
+_TAG = re.compile(r"<([^<>\s]+)>")  # SentencePiece would take a special token's spelling for that token.
 
 
 class MossNano(MossCloner):
@@ -50,18 +43,15 @@ class MossNano(MossCloner):
         weights.check_all_taken()
         with explain_load_errors(folder / TOKENIZER, "a SentencePiece model"):
             self._tokenizer = SentencePieceProcessor(model_file=str(folder / TOKENIZER))
-        self._special = {config[f"{tag}_token_id"] for tag in _SPECIAL}
-        self._prompter = Prompter(self.network, config, self._encode)
+        self._prompter = Prompter(self.network, config, self._tokenizer.encode)
         super().__init__(name, codec_folder(folder, options, CODEC), placement, options)
 
     def utterance(self, request: SpeechRequest, voice: Voice, text: str) -> Utterance:
         frames, params = self.reference(request, voice)[0], apply_extra_params(self.default_params, request)
         references = [] if frames is None else [frames]
-        return self._prompter.utterance(text, {}, params, self.frame_limit(text), references)
-
-    def _encode(self, text: str) -> list[int]:
-        """SentencePiece would take a special token's spelling for that token."""
-        return [token for token in self._tokenizer.encode(text) if token not in self._special]
+        return self._prompter.utterance(
+            _TAG.sub(r" \1 ", text), {}, params, self.frame_limit(text), references
+        )
 
 
 def load(spec: ModelSpec) -> MossNano:
