@@ -8,6 +8,7 @@ from omnibus_services.text.numbers import spell_chinese_or_english
 _CHINESE = re.compile("[\u4e00-\u9fff]")
 _MARKS = "。？！；：、.?!;:，,"
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
+# These readings are those of GLM-TTS's own front end (Apache-2.0), on which the model was trained.
 _GREEK = "阿尔法 贝塔 伽玛 德尔塔 艾普西龙 捷塔 依塔 西塔 艾欧塔 喀帕 拉姆达 缪 拗 克西 欧米克伦 派 肉 "
 _GREEK += "西格玛 西格玛 套 宇普西龙 服艾 器 普赛 欧米伽"
 _SYMBOLS = "哦 诶 平方 立方 每 方框 德尔塔 大于 小于 不等于 属于 不属于 并 交 垂直 平行 因为 所以 空集"

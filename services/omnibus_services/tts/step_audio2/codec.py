@@ -24,7 +24,8 @@ class StepAudioCodec:
     sample_rate, frame_samples = RATE, MELS_PER_TOKEN * SAMPLES_PER_MEL
 
     def __init__(self, folder: Path, placement: Placement) -> None:
-        flow, hift = Weights(folder / "flow.pt", placement), Weights(folder / "hift.pt", placement.as_fp32)
+        placement = placement.as_fp32  # Its makers run both in float32.
+        flow, hift = Weights(folder / "flow.pt", placement), Weights(folder / "hift.pt", placement)
         encoder = StepAudioEncoder(flow)
         self.num_codes = encoder.num_codes
         self._encode = PaddedBatch(encoder, placement, "Flow encoder")

@@ -31,7 +31,9 @@ class Reference(CodecState):
 class VevoCodec:
     def __init__(self, folder: Path, placement: Placement) -> None:
         sizes = read_config(folder / FLOW / "config.json")["model"]["flow_matching_transformer"]
-        self.flow = Flow(Weights(folder / FLOW, placement), sizes["hidden_size"] // sizes["num_heads"])
+        self.flow = Flow(
+            Weights(folder / FLOW, placement.as_fp32), sizes["hidden_size"] // sizes["num_heads"]
+        )
         self._condition = PaddedBatch(self.flow.condition, placement, "Flow, conditions")
         self._velocity = PaddedBatch(self.flow.velocity, placement, "Flow, one pass")
         self._num_mels = sizes["mel_dim"]
