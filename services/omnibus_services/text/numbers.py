@@ -32,7 +32,12 @@ def spell_english(text: str, language: str) -> str:
 def spell_multilingual(text: str, language: str) -> str:
     """This is for a model that reads digits badly, but may be given a language that has no speller here."""
     language = guess_language(text) if language == "und" else language
-    return _chinese_normalizer()(text) if language == "zh" else spell_english(text, language)
+    if language != "zh":
+        return spell_english(text, language)
+    # wetext leaves its own escapes in the result, so it gets neither of the characters that it escapes.
+    pieces = re.split(r'(["\\])', text)
+    pieces[::2] = map(_chinese_normalizer(), pieces[::2])
+    return "".join(pieces)
 
 
 def spell_chinese_or_english(text: str, language: str) -> str:

@@ -71,6 +71,10 @@ class TTSAdapter(HasVoices, ABC):
         language = self.language(request, voice) if request.normalize else None
         return Script(text, next_input, language, self.tags, self.spell, self.max_sentence_bytes)
 
+    def prepare_transcript(self, transcript: str) -> str:
+        """Rewrite `ref_text` as the model expects it. This runs once for a request, on a thread of its own."""
+        return transcript
+
     def own_speed(self, request: SpeechRequest) -> float:
         """Return the factor of `speed` that the model applies itself. The stage applies the rest."""
         return 1

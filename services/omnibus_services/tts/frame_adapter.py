@@ -136,6 +136,7 @@ class FrameAdapter(TTSAdapter):
         return replace(utterance, keys=[(voice.key, utterance.keys[0]), *utterance.keys[1:]], seed=seed)
 
     def warm_up(self, voice: Voice) -> None:
+        self.spell("1。", "zh")  # A speller of Chinese loads its rules at its first use.
         if self.cloner:
             noise = np.random.default_rng(0).uniform(-0.1, 0.1, self.cloner.sample_rate).astype(np.float32)
             mode = self.cloner.mode(SpeechRequest(input=""), Voice(ref_text="Hello."))

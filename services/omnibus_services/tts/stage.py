@@ -1,5 +1,6 @@
 """The `tts` stage serves any family's adapter."""
 
+import asyncio
 from contextlib import aclosing
 from dataclasses import asdict, replace
 from typing import Any
@@ -56,6 +57,9 @@ class SpeechStage:
     async def _synthesize(self, request: SpeechRequest, voice: Voice, script: Script) -> Frames:
         if self._reference_cache:
             voice = await self._reference_cache.encode(request, voice)
+        if voice.ref_text and request.normalize:
+            transcript = await asyncio.to_thread(self._adapter.prepare_transcript, voice.ref_text)
+            voice = replace(voice, ref_text=transcript)
         listener = Listener(request.speed / self._adapter.own_speed(request))
         job = trim_leading_silence(
             self._adapter.speak(request, voice, script, listener),

@@ -10,6 +10,7 @@ from omnibus_services.text.numbers import spell_chinese_or_english, spell_multil
     [
         ("I have 3 cats.", "und", "I have three cats."),
         ("有2个人，涨了30%。", "und", "有两个人，涨了百分之三十。"),
+        ('他说"我有3个"，在a\\b。', "zh", '他说"我有三个"，在a\\b。'),
         ("2024年", "zh", "二零二四年"),
         ("Ich habe 3 Katzen.", "de", "Ich habe 3 Katzen."),
         ("J'ai 3 frères.", "und", "J'ai 3 frères."),

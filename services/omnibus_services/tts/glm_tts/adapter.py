@@ -5,6 +5,7 @@ from pathlib import Path
 
 from transformers import LlamaConfig
 
+from omnibus.errors import invalid_field
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.codec.segments import SegmentDecoder
 from omnibus_services.engine.layers.backbone import Backbone
@@ -22,7 +23,7 @@ from omnibus_services.tts.frame_loader import load_frame_adapter
 from omnibus_services.tts.glm_tts.codec import GLMCodec
 from omnibus_services.tts.glm_tts.files import TEXT_TOKENIZER, Options, fetch, speaker_encoder_folder
 from omnibus_services.tts.glm_tts.reference import GLMReferenceEncoder, WhisperVQ
-from omnibus_services.tts.glm_tts.text import prepare_text, prepare_transcript
+from omnibus_services.tts.glm_tts.text import prepare_text
 from omnibus_services.tts.sampling_params import SpeechSamplingParams, apply_extra_params
 from omnibus_services.voices.voice import Voice
 
@@ -31,6 +32,7 @@ _SPLIT_PATTERN = (
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _MIN_TOKEN_RATIO, _MAX_TOKEN_RATIO = 2, 20  # These bound the speech tokens per text token.
+_MAX_TRANSCRIPT_BYTES = 1024  # The longest sample says about half of this. Spelling out more would be slow.
 
 
 class GLMTTS(CloningAdapter):
@@ -51,11 +53,21 @@ class GLMTTS(CloningAdapter):
         engine = build_engine(self.network, SegmentDecoder(self.codec), placement, options)
         super().__init__(engine, cloner, ("zh", "en"))
 
+    def check(self, request: SpeechRequest, voice: Voice) -> None:
+        super().check(request, voice)
+        if len((voice.ref_text or "").encode()) > _MAX_TRANSCRIPT_BYTES:
+            raise invalid_field(
+                "ref_text",
+                f"It may have {_MAX_TRANSCRIPT_BYTES} bytes, whatever the model's max_context. "
+                "Send only what the sample says.",
+            )
+
+    def prepare_transcript(self, transcript: str) -> str:
+        return prepare_text(spell_chinese_or_english(transcript, "und"))
+
     def utterance(self, request: SpeechRequest, voice: Voice, text: str) -> Utterance:
         reference = voice.features or FlowReference()  # Only the warm-up has no features.
         transcript = (voice.ref_text or "").strip()
-        if request.normalize:
-            transcript = prepare_transcript(transcript)
         text_tokens = self._tokenizer.encode(text)
         prompt = [
             *self._tokenizer.encode(f"{transcript} "),

@@ -1,9 +1,6 @@
 """Writes text in the form that GLM-TTS was trained on: in lower case, with few marks and a final stop."""
 
 import re
-from functools import lru_cache
-
-from omnibus_services.text.numbers import spell_chinese_or_english
 
 _CHINESE = re.compile("[\u4e00-\u9fff]")
 _MARKS = "。？！；：、.?!;:，,"
@@ -50,8 +47,3 @@ def prepare_text(text: str) -> str:
     text = re.sub("(?<![a-z0-9.,?;:]) | (?![a-z0-9])", "", " ".join(text.split()))
     text = re.sub(f"[{_MARKS}](?=[{_MARKS}])", "", text)
     return text if text.endswith("?") else text.rstrip(_MARKS) + ("。" if chinese else ".")
-
-
-@lru_cache(64)  # Every sentence of a voice needs it.
-def prepare_transcript(transcript: str) -> str:
-    return prepare_text(spell_chinese_or_english(transcript, "und"))
