@@ -26,6 +26,12 @@ class Backbone(Transformer):
         self.embed = Embedding(weights.take(f"{prefix}.embed_tokens.weight"), weights.placement)
 
 
+def take_head(config: Any, weights: Weights) -> Tensor:
+    """Return the LM head's matrix. A tied one is the embedding table, of which a file may hold a copy."""
+    weights.skip("lm_head.weight")
+    return weights.take("model.embed_tokens.weight" if config.tie_word_embeddings else "lm_head.weight")
+
+
 def convert_config(config: Any) -> TransformerConfig:
     if config.hidden_act not in _ACTIVATIONS:
         raise SetupError(f"The activation {config.hidden_act!r} is not served, only silu and relu2.")

@@ -7,7 +7,7 @@ from typing import TypeVar
 from transformers import ArceeConfig
 
 from omnibus.errors import SetupError
-from omnibus_services.engine.layers.backbone import Backbone
+from omnibus_services.engine.layers.backbone import Backbone, take_head
 from omnibus_services.engine.layers.guided_lm import GuidedLM
 from omnibus_services.engine.layers.token_lm import TokenLMConfig
 from omnibus_services.engine.loading.device import Placement
@@ -51,10 +51,8 @@ def load_lm(kind: type[LM], folder: Path, placement: Placement, tokens: TokenLMC
     """transformers lacks Nemotron's dense model, but Arcee has the same layers."""
     config = ArceeConfig(**json.loads((folder / LM_FOLDER / "config.json").read_bytes()))
     weights = Weights(folder / LM_FOLDER, placement, files=lm_shards(folder))
-    backbone = Backbone(config, weights)
-    head = weights.take("model.embed_tokens.weight" if config.tie_word_embeddings else "lm_head.weight")
-    weights.skip(
-        "audio_encoder.", "audio_projector."
-    )  # A shard may also hold what the full model hears with.
+    backbone, head = Backbone(config, weights), take_head(config, weights)
+    # A shard may also hold what the full model hears with.
+    weights.skip("audio_encoder.", "audio_projector.")
     weights.check_all_taken()
     return kind(tokens, backbone, backbone.embed, head, placement)

@@ -8,7 +8,7 @@ from transformers import LlamaConfig
 from omnibus.errors import invalid_field
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.codec.segments import SegmentDecoder
-from omnibus_services.engine.layers.backbone import Backbone
+from omnibus_services.engine.layers.backbone import Backbone, take_head
 from omnibus_services.engine.layers.token_lm import TokenLM, TokenLMConfig
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.tokenizer import RanksTokenizer, read_ranks
@@ -92,9 +92,8 @@ def _load_tokenizer(folder: Path) -> RanksTokenizer:
 
 def _load_network(folder: Path, placement: Placement, tokenizer: RanksTokenizer, num_codes: int) -> TokenLM:
     config, weights = LlamaConfig.from_pretrained(folder), Weights(folder, placement)
-    backbone = Backbone(config, weights)
-    head = weights.take("model.embed_tokens.weight" if config.tie_word_embeddings else "lm_head.weight")
-    weights.check_all_taken("lm_head.weight")
+    backbone, head = Backbone(config, weights), take_head(config, weights)
+    weights.check_all_taken()
     first = tokenizer.tag_id("<|audio_0|>")
     tokens = TokenLMConfig(range(first, first + num_codes), [tokenizer.tag_id("<|user|>")], ras_window=10)
     return TokenLM(tokens, backbone, backbone.embed, head, placement)

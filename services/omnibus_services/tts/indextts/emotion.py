@@ -12,7 +12,7 @@ from torch.nn.functional import cosine_similarity
 from transformers import AutoConfig, AutoTokenizer
 
 from omnibus_services.engine.kvcache.sizing import size_kv_cache
-from omnibus_services.engine.layers.backbone import Backbone
+from omnibus_services.engine.layers.backbone import Backbone, take_head
 from omnibus_services.engine.layers.linear import linear
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.tokenizer import PromptTokenizer
@@ -62,9 +62,8 @@ class EmotionClassifier:
             AutoConfig.from_pretrained(folder, trust_remote_code=False),
             Weights(folder, placement),
         )
-        backbone = Backbone(config, weights)
-        head = weights.take("model.embed_tokens.weight" if config.tie_word_embeddings else "lm_head.weight")
-        weights.check_all_taken("lm_head.weight")
+        backbone, head = Backbone(config, weights), take_head(config, weights)
+        weights.check_all_taken()
         size = size_kv_cache(placement, slots, _CONTEXT, _CACHED_TOKENS)
         self.engine = LLMEngine(backbone, linear(head, None, placement), placement, size)
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

@@ -11,7 +11,7 @@ from omnibus.errors import invalid_field
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus_services.engine.codec.decoder import CodecFrame
 from omnibus_services.engine.codec.segments import SegmentDecoder
-from omnibus_services.engine.layers.backbone import Backbone
+from omnibus_services.engine.layers.backbone import Backbone, take_head
 from omnibus_services.engine.layers.token_lm import TokenLM, TokenLMConfig
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.tokenizer import PromptTokenizer
@@ -94,9 +94,8 @@ class Vevo2(CloningAdapter):
 
 def _load_network(folder: Path, tokens: TokenLMConfig, placement: Placement) -> TokenLM:
     config, weights = Qwen2Config.from_pretrained(folder), Weights(folder, placement)
-    backbone = Backbone(config, weights)
-    head = weights.take("model.embed_tokens.weight" if config.tie_word_embeddings else "lm_head.weight")
-    weights.check_all_taken("lm_head.weight")
+    backbone, head = Backbone(config, weights), take_head(config, weights)
+    weights.check_all_taken()
     return TokenLM(tokens, backbone, backbone.embed, head, placement)
 
 
