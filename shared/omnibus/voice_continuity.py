@@ -1,7 +1,8 @@
 """Keeps one voice across a text that is sent as several requests."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+import re
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing
 from typing import Any
 
@@ -10,19 +11,37 @@ from omnibus.protocol.frames import End, Frame
 from omnibus.protocol.requests.speech import SpokenText
 
 
+def carry_over_tags(kinds: Sequence[str], previous: str, text: str, tags: str = "") -> str:
+    """Start `text` with the last tag of each kind in `previous`, unless it starts with one of that kind.
+
+    Each kind is a regex. `tags` matches any other tags that may stand before the first word.
+    """
+    leading = re.match(rf"(?:\s*(?:{tags or '|'.join(kinds)}))*", text)
+    lacking = (kind for kind in kinds if not (leading and re.search(kind, leading[0])))
+    return "".join(tag for kind in lacking for tag in re.findall(kind, previous)[-1:]) + text
+
+
 class VoiceContinuity:
-    """Carries the frames of a text's first requests to its later ones, for a model that samples its voice."""
+    """Carries a sampled voice, and tags such as a speaker's, from a text's requests to its later ones."""
 
     def __init__(self) -> None:
         self.opening: list[SpokenText] = []  # This is the field of the next request.
         self._is_complete = False
         self._lock = asyncio.Lock()
+        self._lasting_tags: list[str] = []
+        self.previous = ""  # This is the latest request's `input`. Clear it to start another text.
+
+    def next_input(self, text: str) -> str:
+        """Return the next request's `input`, which repeats the tags that still hold."""
+        self.previous = carry_over_tags(self._lasting_tags, self.previous, text)
+        return self.previous
 
     def update(self, end: End) -> None:
         """Take what a request has added to the opening."""
         result = end.result or {}
         if "opening" in result:
             self.opening = [SpokenText.model_validate(spoken) for spoken in result["opening"]]
+        self._lasting_tags = result.get("lasting_tags", [])
         self._is_complete = result.get("opening_complete", True)
 
     def speak(
@@ -39,6 +58,7 @@ class VoiceContinuity:
     ) -> AsyncGenerator[Frame, None]:
         async with AsyncExitStack() as turn:
             await turn.enter_async_context(self._lock)
+            text = self.next_input(text)
             if self._is_complete:
                 await turn.aclose()
             async with client.speak(model, text, opening=self.opening, **fields) as frames:

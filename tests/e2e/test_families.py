@@ -13,6 +13,7 @@ import pytest
 import websockets
 
 from omnibus import Audio, Client
+from omnibus.voice_continuity import VoiceContinuity
 from omnibus_deploy.cli.long_text import split_passages
 from tests.parity.recorded import distance_from_recording
 from tests.support.families import BY_NAME, CASES, KINDS, each_kind, having
@@ -178,6 +179,34 @@ async def test_the_sentences_of_a_socket_keep_the_voice_of_the_first(stack):
         _, second = (read_wav(wav)[0] for wav in await client.until("session.done") if isinstance(wav, bytes))
     assert difference(second, await speak_in_a_designed_voice(stack, "Go on.", opening=["Good day."])) < 1e-4
     assert difference(second, await speak_in_a_designed_voice(stack, "Go on.")) > 1e-2
+
+
+@each_kind([kind for kind in having("lasting_tags", SERVED) if kind.reference_rate][:1])
+async def test_a_lasting_tag_holds_across_a_sockets_sentences_and_a_clients_requests(stack, kind):
+    tag, fields = kind.lasting_tags[1], make_body(kind, max_new_tokens=3)
+    del fields["input"]
+    tagged, plain = (
+        read_wav(post(stack, fields | {"input": text}).content)[0] for text in (f"{tag}Go.", "Go.")
+    )
+    assert difference(tagged, plain) > 1e-2
+    async with websockets.connect(f"ws{stack.url[4:]}/v1/audio/speech/stream", max_size=None) as socket:
+        client = SocketClient(socket)
+        await client.send("session.config", split_granularity="sentence", **fields)
+        for text, expected in ((f"{tag}Hi. Go.", tagged), ("Go.", plain)):
+            await client.send("input.text", text=text)
+            await client.send("input.done")
+            *_, last = (wav for wav in await client.until("session.done") if isinstance(wav, bytes))
+            assert difference(read_wav(last)[0], expected) < 1e-4
+
+    continuity, request = VoiceContinuity(), CASES[kind.http_case][1] | {"max_new_tokens": 3}
+    del request["input"]
+    async with Client(stack.nats) as client:
+        for text in (f"{tag}Hi.", "So.", "Go."):
+            async with continuity.speak(client, model_of(kind), text, **request) as frames:
+                samples = np.concatenate(
+                    [frame.samples async for frame in frames if isinstance(frame, Audio)]
+                )
+    assert difference(samples, tagged) < 1e-4
 
 
 async def test_the_passages_of_a_long_file_keep_the_voice_of_the_first(stack, tmp_path):

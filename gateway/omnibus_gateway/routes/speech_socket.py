@@ -68,6 +68,7 @@ class _Session:
         self._queue: asyncio.Queue[tuple[_Settings | str | _UtteranceEnd, int]] = asyncio.Queue()
         self._queued_characters = 0
         self._num_characters = 0
+        self._has_pieces = False  # The current utterance has queued some text.
 
     async def receive_events(self) -> None:
         try:
@@ -101,6 +102,7 @@ class _Session:
                         "session.done", utterance_index=utterance, total_sentences=sentence
                     )
                     utterance, sentence = utterance + 1, 0
+                    settings.voice_continuity.previous = ""
             self._socket.backlog.remove(size)
 
     async def _drain(self) -> None:
@@ -147,10 +149,10 @@ class _Session:
             case "input.done":
                 self._splitter.complete = True
                 self._enqueue_pieces()
-                if self._makes_sound and not self._num_characters:
+                if self._makes_sound and not self._has_pieces:
                     self._enqueue("", 0)
                 self._enqueue(_UtteranceEnd(), 0)
-                self._num_characters = 0
+                self._num_characters, self._has_pieces = 0, False
                 self._splitter = TextSplitter(self._splitter.granularity)
             case other:
                 raise invalid_field(
@@ -163,6 +165,7 @@ class _Session:
             text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
             self._enqueue(text, size_of(text))
             self._queued_characters += len(text)
+            self._has_pieces = True
 
     def _enqueue(self, item: _Settings | str | _UtteranceEnd, size: int) -> None:
         size += _ITEM_OVERHEAD_BYTES
@@ -170,7 +173,8 @@ class _Session:
         self._socket.backlog.add(size)
 
     async def _synthesize(self, settings: _Settings, text: str, position: dict[str, int]) -> None:
-        fields = {"input": text, "opening": settings.voice_continuity.opening}
+        continuity = settings.voice_continuity
+        fields = {"input": continuity.next_input(text), "opening": continuity.opening}
         plan = replace(settings.plan, request=settings.plan.request.model_copy(update=fields))
         socket, start = self._socket, {**position, "sentence_text": text, "format": plan.format.name}
         sent = 0
@@ -193,7 +197,7 @@ class _Session:
             await socket.send("error", message=error.message, **partial)
             await socket.send("audio.done", **position, total_bytes=sent, error=True)
         else:
-            settings.voice_continuity.update(end)
+            continuity.update(end)
             await socket.send(
                 "audio.done",
                 **position,

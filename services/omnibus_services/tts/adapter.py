@@ -72,7 +72,7 @@ class TTSAdapter(HasVoices, ABC):
         return Script(text, next_input, language, self.tags, self.spell, self.max_sentence_bytes)
 
     def prepare_transcript(self, transcript: str) -> str:
-        """Rewrite `ref_text` as the model expects it. This runs once for a request, on a thread of its own."""
+        """Rewrite `ref_text` as the model expects it. This runs once a request, off the device thread."""
         return transcript
 
     def own_speed(self, request: SpeechRequest) -> float:

@@ -1,6 +1,5 @@
 """Implements the base adapter of the autoregressive families, which speaks a text segment by segment."""
 
-import re
 import time
 from abc import abstractmethod
 from collections.abc import Generator
@@ -14,6 +13,7 @@ from pydantic import BaseModel
 from omnibus.errors import invalid_field, unsupported_field
 from omnibus.protocol.frames import Audio, End, Usage
 from omnibus.protocol.requests.speech import SpeechRequest
+from omnibus.voice_continuity import carry_over_tags
 from omnibus_services.engine.loading.device import guard_device
 from omnibus_services.engine.runner.speech_engine import SpeechEngine, Utterance
 from omnibus_services.runtime.jobs import YIELD_SLOT, Call, Job, Listener, run_inline, run_inline_for_result
@@ -99,7 +99,7 @@ class FrameAdapter(TTSAdapter):
                 if pause := round(self.segment_pause * self.engine.sample_rate):
                     yield Audio(samples=np.zeros(pause, np.float32), sample_rate=self.engine.sample_rate)
                 yield YIELD_SLOT
-            text = self._carry_over_tags(text, segment) + segment
+            text = carry_over_tags(self.lasting_tags, text, segment, self.tags)
             voice = yield from opening.update_voice()
             utterance = self.prepare_utterance(request, voice, text, next(seeds))
             first_chunk = 1 if frames else request.initial_codec_chunk_frames or 1
@@ -112,12 +112,10 @@ class FrameAdapter(TTSAdapter):
             truncated |= output.truncated  # The rest of the text is still spoken.
             opening.record(text, output)
         usage = Usage(input_tokens=tokens, output_tokens=frames)
-        yield End(finish_reason="length" if truncated else "stop", usage=usage, result=opening.result())
-
-    def _carry_over_tags(self, previous: str, segment: str) -> str:
-        """Return the lasting tags that `segment` must repeat, since each is a prompt of its own."""
-        kinds = (kind for kind in self.lasting_tags if not re.search(kind, self.leading_tags(segment)))
-        return "".join(tag for kind in kinds for tag in re.findall(kind, previous)[-1:])
+        result = opening.result()
+        if self.lasting_tags:  # A caller that sends a text in pieces must repeat these itself.
+            result = (result or {"opening_complete": True}) | {"lasting_tags": list(self.lasting_tags)}
+        yield End(finish_reason="length" if truncated else "stop", usage=usage, result=result)
 
     def prepare_utterance(
         self, request: SpeechRequest, voice: Voice, text: str, seed: int | None

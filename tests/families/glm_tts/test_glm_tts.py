@@ -10,7 +10,6 @@ import torch
 from omnibus import SpeechRequest
 from omnibus.errors import SetupError
 from omnibus_services.runtime.jobs import run_inline_for_result
-from omnibus_services.tts.glm_tts.text import prepare_transcript
 from omnibus_services.voices.voice import Voice
 from tests.families.glm_tts.checkpoint import llm_shapes
 from tests.support.families import BY_NAME
@@ -40,7 +39,7 @@ PREPARED = {
 
 
 def test_text_is_prepared_as_by_the_makers_front_end():
-    assert {text: prepare_transcript(text) for text in PREPARED} == PREPARED
+    assert {text: adapter_of(fresh_stage(KIND)).prepare_transcript(text) for text in PREPARED} == PREPARED
 
 
 def test_without_normalisation_the_text_is_unchanged_and_holds_no_control_token():
