@@ -92,6 +92,9 @@ async def test_a_sound_needs_no_text_over_http_or_a_socket(stack):
         await client.send("session.config", model="mimic", ambient_sound="Rain.")
         await client.send("input.done")
         assert rain in await client.until("session.done")
+        await client.send("input.text", text=" ")
+        await client.send("input.done")
+        assert rain in await client.until("session.done")
 
 
 @pytest.mark.parametrize("field", ["ref_audio", *SECOND_RECORDINGS])
