@@ -44,8 +44,8 @@ def test_padded_rows_with_fixed_times_equal_each_row_alone_with_its_embedding(ne
     hidden, times = torch.randn(2, 11, WIDTH, generator=generator), torch.randn(3, WIDTH, generator=generator)
     steps, lengths = torch.tensor([2, 0]), torch.tensor([6, 11])
     batch = network(config, weights, "dit", times)(hidden, steps, lengths)
-    weights.check_all_taken()
     dit = network(config, weights, "dit")
+    weights.check_all_taken()
     for row, length in enumerate(lengths):
         alone = dit(hidden[None, row, :length], times[steps[None, row]], length[None])
         torch.testing.assert_close(batch[row, :length], alone[0])

@@ -133,7 +133,11 @@ class Weights:
                 f"{self.source} has tensors that this layout has no place for: {format_list(left, limit=3)}."
             )
         if not under:  # A layer that kept this object would otherwise keep a whole pickle in memory.
-            self._readers = {}
+            self._readers = dict.fromkeys(self._readers, _refuse_late_read)
+
+
+def _refuse_late_read() -> Tensor:
+    raise RuntimeError("A tensor was read after check_all_taken.")
 
 
 def _readers(path: Path) -> dict[str, Callable[[], Tensor]]:
