@@ -18,8 +18,8 @@ from omnibus_services.engine.loading.weights import Weights, flatten
 _NEAR_ONE = ("norm.weight", "cluster_usage", "scale_embed.weight", "initialized", "weight_g")
 _NEAR_ONE += ("norm1.weight", "norm2.weight", "ln_1.weight", "ln_2.weight", "ln_f.weight", "original0")
 _NEAR_ONE += ("norm_final.weight",)
-_NEAR_ONE += ("running_var", "bn1.weight", "bn2.weight", "shortcut.1.weight")
 _NEAR_ONE += ("norm_mha.weight", "norm_ff.weight", "norm_conv.weight")
+_BATCH_NORMS = re.compile(r"(head|xvector)\..*(running_var|bn[12]\.weight|shortcut\.1\.weight)")  # In CAM++.
 _TABLES = ("embedding", "embed_tokens", "embed_sum", "special_token")
 
 
@@ -125,7 +125,11 @@ def sizes_of(config):
 def drawn(name, shape):
     """Draw a tensor, seeded by its name. Each layer keeps its input's scale, so that every one matters."""
     values = torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
-    if name.endswith(_NEAR_ONE) or (name.endswith("alpha") and len(shape) == 3):
+    if (
+        name.endswith(_NEAR_ONE)
+        or _BATCH_NORMS.fullmatch(name)
+        or (name.endswith("alpha") and len(shape) == 3)
+    ):
         return (1 + 0.1 * values).abs()
     if name.endswith((".scale", "_scale", "gamma")):
         return 0.5 + 0.1 * values
