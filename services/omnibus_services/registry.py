@@ -388,9 +388,8 @@ def family_of(source: str) -> Family:
             partial(_hub_marker_files, source, hub_file)
         )
     else:
-        names = format_list(
-            family.short_name for family in all_families() if family.hub_names and family.marker
-        )
+        named = [family.short_name for family in all_families() if family.hub_names and family.marker]
+        names = format_list(named, limit=len(named))
         raise SetupError(f"There is no model, folder or stack file {source!r}. The models by name: {names}.")
     if not family:
         raise SetupError(

@@ -140,7 +140,10 @@ def test_a_worker_that_cannot_load_fails_the_start_and_leaves_nothing(tmp_path):
         ("serve --nats-port {busy}", "--nats-port"),
         ("gateway --port {busy}", "--port"),
         ("serve --nats nats://{nowhere}", "Cannot connect to a NATS broker at nats://{nowhere}"),
-        ("serve pipr", "piper, qwen3-tts, smollm2, stable-audio, voxcpm2, voxtral-tts, whisper."),
+        (
+            "serve pipr",
+            "piper, qwen3-tts, smollm2, stable-audio, step-audio2, vevo2, voxcpm2, voxtral-tts, whisper.",
+        ),
         ("serve en_US-nobody-medium", "Cannot download en/en_US/nobody/medium"),
         ("serve missing.toml", "Cannot read the stack file"),
         ("serve .", "holds no checkpoint"),
