@@ -114,14 +114,14 @@ def test_the_waveform_is_that_of_the_reference_implementation(stack, kind):
 def test_a_stored_voice_equals_its_reference_audio_until_it_is_replaced(stack, kind):
     extra = make_body(kind, ref_audio=None, ref_text=None)
     named = {name: extra.pop(name) for name in ("model", "input")} | {
-        "voice": "ann",
+        "voice": "amy",
         "response_format": "wav",
     }
     with openai.OpenAI(base_url=f"{stack.url}/v1", api_key="unused", max_retries=0) as sdk:
-        upload_voice(stack, "Ann", CASES[kind.http_case][1]["ref_audio"], ref_text="Ah.")
+        upload_voice(stack, "Amy", CASES[kind.http_case][1]["ref_audio"], ref_text="Ah.")
         assert distance(sdk.audio.speech.create(**named, extra_body=extra), kind) < 1e-4
-        assert distance(post(stack, make_body(kind, voice="ann", ref_audio=None, ref_text=" ")), kind) < 1e-4
-        upload_voice(stack, "Ann", make_reference_audio(16_000, 2, pitch=220), ref_text="Ah.")
+        assert distance(post(stack, make_body(kind, voice="amy", ref_audio=None, ref_text=" ")), kind) < 1e-4
+        upload_voice(stack, "Amy", make_reference_audio(16_000, 2, pitch=220), ref_text="Ah.")
         assert distance(sdk.audio.speech.create(**named, extra_body=extra), kind) > 1e-2
 
 

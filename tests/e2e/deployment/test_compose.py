@@ -56,7 +56,9 @@ def test_the_broker_is_published_only_by_an_overlay_and_to_the_network_only_with
 
 def test_a_models_page_makes_that_model_the_gateways_default():
     for page in (ROOT / "docs/models").glob("*.md"):
-        assert re.findall(r"(\S+) docker compose", page.read_text()) == [f"OMNIBUS_STACK={page.stem}"]
+        commands = re.findall(r"(\S*) ?docker compose (?:up gateway|--profile) (\S+)", page.read_text())
+        assert commands[0][1] == page.stem
+        assert all(prefix == f"OMNIBUS_STACK={stack}" and stack in GPU_STACKS for prefix, stack in commands)
     assert compose(OMNIBUS_STACK="voxcpm2")["gateway"]["environment"]["OMNIBUS_STACK"] == "voxcpm2"
 
 

@@ -43,7 +43,7 @@ HEADS = {
     "Qwen3-8B, Higgs v3, Fish Speech, MOSS and Voxtral": (32, 8, 128),
     "Higgs v2": (24, 8, 128),
     "VoxCPM2": (16, 2, 128),
-    "CosyVoice3 and Ming": (14, 2, 64),
+    "Qwen2 0.5B": (14, 2, 64),
     "SmolLM2": (9, 3, 64),
     "MOSS local": (32, 32, 80),
     "Whisper large": (20, 20, 64),

@@ -19,7 +19,8 @@ _NEAR_ONE = ("norm.weight", "cluster_usage", "scale_embed.weight", "initialized"
 _NEAR_ONE += ("norm1.weight", "norm2.weight", "ln_1.weight", "ln_2.weight", "ln_f.weight", "original0")
 _NEAR_ONE += ("norm_final.weight",)
 _NEAR_ONE += ("norm_mha.weight", "norm_ff.weight", "norm_conv.weight")
-_BATCH_NORMS = re.compile(r"(head|xvector)\..*(running_var|bn[12]\.weight|shortcut\.1\.weight)")  # In CAM++.
+# These are the gains and variances of CAM++, and a variance that stands alone.
+_BATCH_NORMS = re.compile(r"((head|xvector)\..*)?(running_var|bn[12]\.weight|shortcut\.1\.weight)")
 _TABLES = ("embedding", "embed_tokens", "embed_sum", "special_token")
 
 
