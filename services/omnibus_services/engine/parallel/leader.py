@@ -5,6 +5,7 @@ A collective that one rank has left can never finish, so any failure ends the wh
 
 import atexit
 import logging
+import os
 import pickle
 import subprocess
 import sys
@@ -101,9 +102,13 @@ class Leader(Group):
     def _run_follower(self, rank: int, ours: Connection, theirs: Connection) -> None:
         """The kernel kills a follower when the thread that started it ends, so this one lasts as long."""
         command = [sys.executable, "-P", "-m", FOLLOWER_MODULE, str(theirs.fileno())]
+        # Rank 0 sets variables meanwhile, which can free the C environment under a child that inherits it.
+        environment = dict(os.environ)
         try:
             with theirs:
-                process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+                process = subprocess.Popen(
+                    command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], env=environment
+                )
         except OSError as error:
             return self._end_group(rank, f"did not start ({error.strerror})")
         self._processes.append(process)
