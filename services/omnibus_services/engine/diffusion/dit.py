@@ -27,6 +27,7 @@ from torch.nn.functional import (
 
 from omnibus_services.engine.layers.linear import Linear, linear
 from omnibus_services.engine.layers.norm import load_layer_norm
+from omnibus_services.engine.layers.padding import valid_frames
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.transformer import rotary_frequencies
@@ -142,11 +143,6 @@ class RMSNormDiT:
             if self._skip_projs and index < len(self._blocks) // 2:
                 skips.append(hidden)
         return self._norm(hidden, conditions)
-
-
-def valid_frames(hidden: Tensor, lengths: Tensor) -> Tensor:
-    """Return [rows, time, 1], which is false where `hidden`, [rows, time, width], is padding."""
-    return (torch.arange(hidden.shape[1], device=hidden.device) < lengths[:, None])[..., None]
 
 
 class _Positions:

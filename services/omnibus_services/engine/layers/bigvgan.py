@@ -13,6 +13,7 @@ from torch.nn.functional import conv1d, conv_transpose1d, pad
 
 from omnibus.errors import SetupError
 from omnibus_services.engine.codec.chunked_decode import ChunkLayer, decode_chunk, input_context
+from omnibus_services.engine.codec.segments import WindowedVocoder
 from omnibus_services.engine.convolutions import chain, residual
 from omnibus_services.engine.layers.snake import snake_activation
 from omnibus_services.engine.loading.weights import Weights
@@ -62,6 +63,15 @@ class BigVGAN:
         """
         stop = frames.shape[-1] if stop is None else stop
         return decode_chunk(self.layers, frames, start * self.hop_length, stop * self.hop_length)[:, 0]
+
+    def in_windows(self, sample_rate: int) -> WindowedVocoder:
+        """Return the form that streams a sentence's [frames, channels]."""
+        return WindowedVocoder(
+            lambda frames, span: self(frames.mT, span.start, span.stop),
+            max(self.left_context, self.right_context),
+            sample_rate / self.hop_length,
+            self._weights.placement,
+        )
 
     def _amp_block(self, name: str, dilations: list[int]) -> ChunkLayer:
         pairs = (

@@ -44,7 +44,6 @@ class TorchCamPlusPlus:
         self._out_norm = self._norm("xvector.dense.nonlinear.batchnorm", affine=False)
         weights.check_all_taken("num_batches_tracked")
         self._placement = weights.placement
-        del self._weights  # It holds a copy of the file.
 
     @torch.inference_mode()
     def __call__(self, samples: Samples) -> NDArray[np.float32]:

@@ -11,6 +11,7 @@ from torch.nn.functional import conv1d, glu, scaled_dot_product_attention, silu
 
 from omnibus_services.engine.layers.linear import linear
 from omnibus_services.engine.layers.norm import load_layer_norm
+from omnibus_services.engine.layers.padding import valid_frames
 from omnibus_services.engine.loading.weights import Weights
 
 
@@ -29,7 +30,7 @@ class Conformer:
     def __call__(self, hidden: Tensor, lengths: Tensor) -> Tensor:
         """`hidden` is [rows, time, width]. No row's first `lengths` positions depend on its padding."""
         _, time, width = hidden.shape
-        padding = torch.arange(time, device=hidden.device) >= lengths[:, None]
+        padding = ~valid_frames(hidden, lengths)[..., 0]
         if self._table is None:
             distances = torch.arange(time - 1, -time, -1, device=hidden.device)
             steps = torch.arange(0, width, 2, device=hidden.device)

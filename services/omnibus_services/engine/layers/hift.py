@@ -14,6 +14,7 @@ from torch.nn.functional import conv1d, conv_transpose1d, elu, interpolate, leak
 from omnibus_services.engine.codec.padded_batch import PaddedBatch
 from omnibus_services.engine.codec.segments import Decoding, WindowedVocoder
 from omnibus_services.engine.convolutions import chain, residual
+from omnibus_services.engine.layers.padding import valid_frames
 from omnibus_services.engine.layers.snake import snake_activation
 from omnibus_services.engine.loading.device import make_generator
 from omnibus_services.engine.loading.weights import Weights
@@ -68,8 +69,7 @@ class CentredHiFT:
         yield from self._windows(torch.column_stack([mels, pitch, cycles, torch.arange(len(mels))]))
 
     def _predict_pitch(self, mels: Tensor, lengths: Tensor) -> Tensor:
-        mask = torch.arange(mels.shape[1], device=mels.device) < lengths[:, None, None]
-        return self._network.predict_pitch(mels.mT, mask)
+        return self._network.predict_pitch(mels.mT, valid_frames(mels, lengths).mT)
 
     def _decode(self, frames: Tensor, span: slice) -> Tensor:
         pitch, cycles, positions = frames[..., -3:].unbind(2)

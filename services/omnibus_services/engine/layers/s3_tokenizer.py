@@ -6,9 +6,10 @@ import numpy as np
 import torch
 import transformers
 from torch import Tensor
-from torch.nn.functional import conv1d, gelu, layer_norm, scaled_dot_product_attention
+from torch.nn.functional import conv1d, gelu, scaled_dot_product_attention
 
 from omnibus.encoders import Samples
+from omnibus_services.engine.layers.norm import load_layer_norm
 from omnibus_services.engine.loading.onnx_session import OnnxEncoder
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.transformer import rotary_frequencies
@@ -54,7 +55,8 @@ class S3Tokenizer:
 
 class _FSMNBlock:
     def __init__(self, weights: Weights, name: str) -> None:
-        self._norms = [_weight_and_bias(weights, f"{name}.{part}_ln") for part in ("attn", "mlp")]
+        self._attention_norm = load_layer_norm(weights, f"{name}.attn_ln", 1e-6)
+        self._mlp_norm = load_layer_norm(weights, f"{name}.mlp_ln")
         self._query, self._key, self._value, self._out = (
             weights.linear(f"{name}.attn.{part}") for part in ("query", "key", "value", "out")
         )
@@ -69,14 +71,14 @@ class _FSMNBlock:
             first, second = split_heads(projected).chunk(2, -1)
             return split_heads(projected) * cos + torch.cat([-second, first], -1) * sin
 
-        normed = layer_norm(hidden, hidden.shape[1:], *self._norms[0], eps=1e-6)
+        normed = self._attention_norm(hidden)
         values = self._value(normed)
         attended = scaled_dot_product_attention(
             apply_rotary(self._query(normed)), apply_rotary(self._key(normed)), split_heads(values)
         )
         memory = conv1d(values.T, self._fsmn_weight, padding="same", groups=values.shape[1]).T + values
         hidden = hidden + self._out(attended.transpose(1, 2).reshape(hidden.shape)) + memory
-        return hidden + self._down(gelu(self._up(layer_norm(hidden, hidden.shape[1:], *self._norms[1]))))
+        return hidden + self._down(gelu(self._up(self._mlp_norm(hidden))))
 
 
 def _weight_and_bias(weights: Weights, name: str) -> tuple[Tensor, Tensor]:

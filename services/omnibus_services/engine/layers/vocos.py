@@ -9,6 +9,7 @@ from torch.nn.functional import conv1d, fold, gelu
 
 from omnibus_services.engine.layers.linear import Linear
 from omnibus_services.engine.layers.norm import load_layer_norm
+from omnibus_services.engine.layers.padding import valid_frames
 from omnibus_services.engine.loading.weights import Weights
 
 _TAPS = 7
@@ -31,11 +32,7 @@ class VocosBackbone:
         """With `lengths`, the rows are padded, and each one equals itself alone."""
 
         def masked(hidden: Tensor) -> Tensor:
-            if lengths is None:
-                return hidden
-            return (
-                hidden * (torch.arange(hidden.shape[1], device=hidden.device) < lengths[:, None])[..., None]
-            )
+            return hidden if lengths is None else hidden * valid_frames(hidden, lengths)
 
         hidden = self._norm(self._embed(masked(signal)))
         for depthwise, mlp in self._blocks:

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from omnibus.errors import SetupError
 from omnibus_services.engine.codec.decoder import CodecState
 from omnibus_services.engine.codec.padded_batch import PaddedBatch
-from omnibus_services.engine.codec.segments import Decoding, WindowedVocoder
+from omnibus_services.engine.codec.segments import Decoding
 from omnibus_services.engine.layers.bigvgan import BigVGAN
 from omnibus_services.engine.loading.device import Placement, make_generator
 from omnibus_services.engine.loading.weights import Weights
@@ -51,12 +51,7 @@ class CovoCodec:
         self.frame_samples = self.flow.latents_per_code * vocoder.hop_length
         self._encode = PaddedBatch(self.flow.encode, placement, "Flow encoder")
         self._velocity = PaddedBatch(self.flow.velocity, placement, "Flow step")
-        self._vocoder = WindowedVocoder(
-            lambda latents, span: vocoder(latents.mT, span.start, span.stop),
-            max(vocoder.left_context, vocoder.right_context),
-            self.sample_rate / vocoder.hop_length,
-            placement,
-        )
+        self._vocoder = vocoder.in_windows(self.sample_rate)
 
     def read_voice(self, folder: Path) -> CovoVoice:
         codes, latents, speaker = (_read_array(folder / name).flatten() for name in VOICE_FILES)

@@ -7,10 +7,11 @@ from torch import Tensor
 from torch.nn.functional import conv_transpose1d, gelu
 
 from omnibus.errors import SetupError
-from omnibus_services.engine.diffusion.dit import DiT, DiTConfig, valid_frames
+from omnibus_services.engine.diffusion.dit import DiT, DiTConfig
 from omnibus_services.engine.diffusion.guidance import append_unconditional, apply_guidance
 from omnibus_services.engine.diffusion.time_embedding import embed_times
 from omnibus_services.engine.layers.embedding import Embedding
+from omnibus_services.engine.layers.padding import valid_frames
 from omnibus_services.engine.loading.weights import Weights
 
 _KEY_RENAMES = {

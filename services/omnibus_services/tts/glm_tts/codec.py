@@ -10,13 +10,14 @@ from torch.nn.functional import conv1d, gelu, normalize
 from omnibus.errors import SetupError
 from omnibus_services.engine.codec.padded_batch import PaddedBatch
 from omnibus_services.engine.codec.segments import Decoding
-from omnibus_services.engine.diffusion.dit import F5, F5_KEYS, DiT, valid_frames
+from omnibus_services.engine.diffusion.dit import F5, F5_KEYS, DiT
 from omnibus_services.engine.diffusion.flow_matching import cosine_times, euler_step
 from omnibus_services.engine.diffusion.guidance import append_unconditional
 from omnibus_services.engine.diffusion.time_embedding import embed_times
 from omnibus_services.engine.layers.embedding import Embedding
 from omnibus_services.engine.layers.hift import CentredHiFT
 from omnibus_services.engine.layers.norm import load_layer_norm
+from omnibus_services.engine.layers.padding import valid_frames
 from omnibus_services.engine.loading.device import Placement, make_generator
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.transformer import rotary_frequencies

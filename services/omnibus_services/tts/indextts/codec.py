@@ -12,10 +12,10 @@ from torch.nn.functional import conv1d
 
 from omnibus_services.engine.codec.decoder import CodecState
 from omnibus_services.engine.codec.padded_batch import PaddedBatch
-from omnibus_services.engine.codec.segments import Decoding, WindowedVocoder
-from omnibus_services.engine.diffusion.dit import valid_frames
+from omnibus_services.engine.codec.segments import Decoding
 from omnibus_services.engine.layers.bigvgan import BigVGAN
 from omnibus_services.engine.layers.codebooks import ResidualQuantizer
+from omnibus_services.engine.layers.padding import valid_frames
 from omnibus_services.engine.layers.vocos import VocosBackbone
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.weights import Weights
@@ -65,10 +65,7 @@ class IndexCodec:
         weights = Weights(source / files.BIGVGAN, fp32).part("generator.")
         bigvgan = BigVGAN(json.loads((source / "config.json").read_bytes()), weights)
         weights.check_all_taken()
-        context = max(bigvgan.left_context, bigvgan.right_context)
-        self.vocoder = WindowedVocoder(
-            lambda mels, span: bigvgan(mels.mT, span.start, span.stop), context, RATE / HOP, fp32
-        )
+        self.vocoder = bigvgan.in_windows(RATE)
 
     def quantize(self, features: Tensor) -> Tensor:
         return self._quantizer.codebooks(self._quantizer(self._vocos_proj(self._vocos(features))))

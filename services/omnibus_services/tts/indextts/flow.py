@@ -8,11 +8,12 @@ from torch import Tensor
 from torch.nn.functional import conv1d, interpolate, layer_norm, mish, pad, silu
 
 from omnibus_services.engine.codec.padded_batch import PaddedBatch
-from omnibus_services.engine.diffusion.dit import DiTConfig, RMSNormDiT, valid_frames
+from omnibus_services.engine.diffusion.dit import DiTConfig, RMSNormDiT
 from omnibus_services.engine.diffusion.flow_matching import euler_step
 from omnibus_services.engine.diffusion.guidance import append_unconditional
 from omnibus_services.engine.diffusion.time_embedding import embed_times
 from omnibus_services.engine.layers.linear import Linear, linear
+from omnibus_services.engine.layers.padding import valid_frames
 from omnibus_services.engine.loading.device import make_generator
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.runtime.jobs import Call

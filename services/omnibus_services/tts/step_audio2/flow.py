@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import conv1d, leaky_relu, normalize, pad
 
-from omnibus_services.engine.diffusion.dit import DiT, DiTConfig, valid_frames
+from omnibus_services.engine.diffusion.dit import DiT, DiTConfig
 from omnibus_services.engine.diffusion.flow_matching import cosine_times, euler_step
 from omnibus_services.engine.diffusion.guidance import append_unconditional
 from omnibus_services.engine.diffusion.time_embedding import embed_times
@@ -15,6 +15,7 @@ from omnibus_services.engine.layers.conformer import Conformer
 from omnibus_services.engine.layers.embedding import Embedding
 from omnibus_services.engine.layers.linear import Linear
 from omnibus_services.engine.layers.norm import load_layer_norm
+from omnibus_services.engine.layers.padding import valid_frames
 from omnibus_services.engine.loading.weights import Weights
 
 STEPS, MELS_PER_TOKEN = 10, 2

@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import conv_transpose1d, gelu, pad, silu
 
-from omnibus_services.engine.diffusion.dit import DiTConfig, RMSNormDiT, valid_frames
+from omnibus_services.engine.diffusion.dit import DiTConfig, RMSNormDiT
 from omnibus_services.engine.diffusion.time_embedding import embed_times
 from omnibus_services.engine.layers.embedding import Embedding
 from omnibus_services.engine.layers.linear import Linear
+from omnibus_services.engine.layers.padding import valid_frames
 from omnibus_services.engine.loading.weights import Weights
 
 STEPS = 32
