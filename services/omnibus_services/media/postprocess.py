@@ -8,10 +8,11 @@ import numpy as np
 from av.filter import Graph
 
 from omnibus.encoders import Samples, channel_layout, to_int16
-from omnibus.protocol.frames import Audio, End
+from omnibus.protocol.frames import Audio, End, Text
 from omnibus.protocol.requests.decoders import AudioDecoderRequest
 from omnibus.protocol.requests.sound import SoundRequest
 from omnibus.protocol.requests.speech import SpeechRequest
+from omnibus.word_times import shift_words
 from omnibus_services.runtime.service import Frames
 
 # Text splitters can produce punctuation alone, and players fail on an empty file, so it gets this silence.
@@ -78,7 +79,7 @@ async def postprocess(
     if (rate, request.speed) != (model_rate, 1):
         postprocessor = await asyncio.to_thread(Postprocessor, model_rate, rate, request.speed, channels)
     length = None if seconds is None else max(round(seconds / request.speed * rate), 1)
-    sent = 0
+    sent, model_seconds = 0, 0.0
 
     def audio_frame(samples: Samples) -> Audio:
         nonlocal sent
@@ -90,12 +91,15 @@ async def postprocess(
     async with aclosing(frames):
         async for frame in frames:
             if isinstance(frame, Audio):
+                model_seconds += frame.seconds
                 yield audio_frame(
                     await asyncio.to_thread(postprocessor.process, frame.samples)
                     if postprocessor
                     else frame.samples
                 )
                 continue
+            if isinstance(frame, Text):
+                frame = shift_words(frame, model_seconds, request.speed)
             if isinstance(frame, End):
                 if postprocessor:
                     yield audio_frame(await asyncio.to_thread(postprocessor.finish))

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from functools import cache
 
 from omnibus_services.text.normalize_en import normalize_english
+from omnibus_services.text.readings import Reading, readings_between
 
-Speller = Callable[[str, str], str]
+Speller = Callable[[str, str], list[Reading]]
 
 _HAN, _KANA = re.compile("[\u4e00-\u9fff。！？]"), re.compile("[\u3040-\u30ff]")
 
@@ -25,11 +26,11 @@ def chinese_or_english(text: str) -> str:
     return "zh" if _HAN.search(text) else "en"
 
 
-def spell_english(text: str, language: str) -> str:
-    return normalize_english(text) if language == "en" else text
+def spell_english(text: str, language: str) -> list[Reading]:
+    return readings_between(text, normalize_english(text)) if language == "en" else []
 
 
-def spell_multilingual(text: str, language: str) -> str:
+def spell_multilingual(text: str, language: str) -> list[Reading]:
     """This is for a model that reads digits badly, but may be given a language that has no speller here."""
     language = guess_language(text) if language == "und" else language
     if language != "zh":
@@ -37,10 +38,10 @@ def spell_multilingual(text: str, language: str) -> str:
     # wetext leaves its own escapes in the result, so it gets neither of the characters that it escapes.
     pieces = re.split(r'(["\\])', text)
     pieces[::2] = map(_chinese_normalizer(), pieces[::2])
-    return "".join(pieces)
+    return readings_between(text, "".join(pieces))
 
 
-def spell_chinese_or_english(text: str, language: str) -> str:
+def spell_chinese_or_english(text: str, language: str) -> list[Reading]:
     """This is for a model to which all text is in one of those two, unless the request says otherwise."""
     return spell_multilingual(text, chinese_or_english(text) if language == "und" else language)
 

@@ -13,6 +13,7 @@ from omnibus.text import TextSplitter, find_break
 from omnibus_services.runtime.service import NextInput
 from omnibus_services.text.markdown import strip_markdown
 from omnibus_services.text.numbers import Speller, spell_english
+from omnibus_services.text.readings import apply_readings
 
 SEGMENT_BYTES = 300  # This much UTF-8 is about 20 s of speech in any script.
 NO_TAGS = "(?!)"
@@ -90,7 +91,7 @@ class TextStream:
         if self._language:
             sentence = strip_markdown(sentence.replace("\0", " "))
         sentence = " ".join(_CONTROL_CHARACTERS.sub(" ", sentence).split())
-        return self._spell(sentence, self._language) if self._language else sentence
+        return apply_readings(sentence, self._spell(sentence, self._language) if self._language else [])
 
     def _append(self, more: Input) -> None:
         if more.codes is not None:

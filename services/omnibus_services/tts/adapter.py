@@ -30,6 +30,7 @@ class TTSAdapter(HasVoices, ABC):
     pause_tags: str = NO_TAGS  # This matches those of them that ask for a pause.
     spell = staticmethod(spell_english)  # This writes out the numbers of a sentence, given its language.
     max_sentence_bytes: int | None = None  # A longer sentence is spoken in parts.
+    times_words = False  # If true, `speak` yields `timed_words` when the request has `word_timestamps`.
 
     def check_task(self, request: SpeechRequest) -> None:
         """Refuse an unsupported task before the voice is looked up, since that would fail less clearly."""
@@ -40,7 +41,7 @@ class TTSAdapter(HasVoices, ABC):
 
     def check(self, request: SpeechRequest, voice: Voice) -> None:
         """Refuse what the model cannot do. This runs on the event loop, before the request queues."""
-        if request.word_timestamps:
+        if request.word_timestamps and not self.times_words:
             raise unsupported_field("word_timestamps", "This model does not time words. Leave the field out.")
         if request.spoken_opening and not self.is_unconditioned(voice):
             raise unsupported_field(

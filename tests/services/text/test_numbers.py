@@ -3,6 +3,7 @@
 import pytest
 
 from omnibus_services.text.numbers import spell_chinese_or_english, spell_multilingual
+from omnibus_services.text.readings import apply_readings
 
 
 @pytest.mark.parametrize(
@@ -18,9 +19,9 @@ from omnibus_services.text.numbers import spell_chinese_or_english, spell_multil
     ],
 )
 def test_only_chinese_and_english_numbers_are_spelt_out(text, language, spoken):
-    assert spell_multilingual(text, language) == spoken
+    assert apply_readings(text, spell_multilingual(text, language)) == spoken
 
 
 def test_a_model_of_two_languages_takes_accented_letters_for_english():
-    assert spell_chinese_or_english("The café has 25.", "und") == "The café has twenty-five."
-    assert spell_chinese_or_english("25。", "und") == "二十五。"
+    for text, spoken in {"The café has 25.": "The café has twenty-five.", "25。": "二十五。"}.items():
+        assert apply_readings(text, spell_chinese_or_english(text, "und")) == spoken

@@ -12,6 +12,7 @@ from omnibus.protocol.requests.speech import MAX_OPENING_SECONDS, SpokenText
 from omnibus_services.engine.runner.model_runner import DecodeRunner
 from omnibus_services.engine.runner.speech_engine import SpeechEngine
 from omnibus_services.runtime.jobs import Listener, run_inline
+from omnibus_services.text.readings import apply_readings
 from omnibus_services.text.stream import SEGMENT_BYTES
 from omnibus_services.tts.script import Script
 from omnibus_services.tts.stage import SpeechStage
@@ -90,7 +91,7 @@ async def test_another_worker_continues_from_the_frames_and_speaks_nothing_again
     assert not alike(here, await synthesize(stage, request, opening=None))
 
     (before,), (after,) = (map(SpokenText.model_validate, each) for each in (opening, opening_of(elsewhere)))
-    assert (after.text, len(after.frames)) == (adapter_of(stage).spell("It is 2. Go.", "und"), 2 * PATCH)
+    assert (after.text, len(after.frames)) == (spoken(stage, "It is 2. Go."), 2 * PATCH)
     np.testing.assert_array_equal(after.frames[:PATCH], before.frames)
     assert not elsewhere.end.result["opening_complete"]
 
@@ -195,9 +196,7 @@ async def test_an_opening_without_its_frames_is_spoken_again_from_the_seed(monke
         await synthesize(stage, request)
     segments = watch(monkeypatch, adapter_of(stage), "utterance")
     cached = await synthesize(stage, last)
-    assert [(voice.ref_text, text) for _, voice, text in segments] == [
-        (adapter_of(stage).spell("It is 2. So.", "und"), "Go.")
-    ]
+    assert [(voice.ref_text, text) for _, voice, text in segments] == [(spoken(stage, "It is 2. So."), "Go.")]
 
     other_worker = fresh_stage(kind, ends=False)
     regenerated = await synthesize(other_worker, last)
@@ -234,3 +233,7 @@ def test_a_regenerated_opening_is_scheduled_as_a_playing_stream(monkeypatch, kin
     assert not playing[0]
     assert playing[1]
     assert not playing[-end.usage.output_tokens]
+
+
+def spoken(stage, text):
+    return apply_readings(text, adapter_of(stage).spell(text, "und"))

@@ -16,6 +16,7 @@ from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.speech_engine import Utterance
 from omnibus_services.spec import ModelSpec
 from omnibus_services.text.numbers import spell_chinese_or_english
+from omnibus_services.text.readings import apply_readings
 from omnibus_services.tts.cloning_adapter import CloningAdapter
 from omnibus_services.tts.flow_reference import FlowReference
 from omnibus_services.tts.frame_engine import build_engine
@@ -63,7 +64,7 @@ class GLMTTS(CloningAdapter):
             )
 
     def prepare_transcript(self, transcript: str) -> str:
-        return prepare_text(spell_chinese_or_english(transcript, "und"))
+        return prepare_text(apply_readings(transcript, spell_chinese_or_english(transcript, "und")))
 
     def utterance(self, request: SpeechRequest, voice: Voice, text: str) -> Utterance:
         reference = voice.features or FlowReference()  # Only the warm-up has no features.

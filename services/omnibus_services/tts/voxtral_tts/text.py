@@ -4,6 +4,7 @@ import re
 
 from omnibus_services.text.normalize_en import normalize_english
 from omnibus_services.text.numbers import guess_language, spell_english
+from omnibus_services.text.readings import Reading
 
 # The model reads other numbers itself.
 _MONEY_OR_MILLIONS = re.compile(
@@ -25,10 +26,13 @@ _RULES = [
 _ENDINGS = tuple(".!?…؟。！？")
 
 
-def spell_amounts(text: str, language: str) -> str:
+def spell_amounts(text: str, language: str) -> list[Reading]:
     """Without a language, only money and millions are spelt out, and only in a text that may be English."""
     if language == "und" and guess_language(text) == "en":
-        return _MONEY_OR_MILLIONS.sub(lambda amount: normalize_english(amount[0]), text)
+        return [
+            Reading(*amount.span(), normalize_english(amount[0]))
+            for amount in _MONEY_OR_MILLIONS.finditer(text)
+        ]
     return spell_english(text, language)
 
 

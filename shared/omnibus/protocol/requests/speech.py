@@ -111,9 +111,14 @@ class SpeechFields(Request):
     extra_params: dict[str, _Setting] = Field(
         default={}, max_length=64, description="The model's own settings, such as `temperature`."
     )
-    word_timestamps: bool = Field(
-        default=False, description="No model gives word timestamps, so true is an error."
+    word_timestamps: bool = Field(default=False, description="Also say when each word of `input` is spoken.")
+    volume_multiplier: float = Field(
+        default=1, ge=0, le=10, description="A factor on the amplitude. Peaks are limited, so nothing clips."
     )
+    allow_voice_tags: bool = Field(
+        default=False, description="Follow `[voice:NAME]` and `[rate:1.2]` in `input`."
+    )
+    ssml: bool = Field(default=False, description="`input` is SSML.")
 
     @field_validator("voice", mode="before")
     @classmethod
