@@ -6,6 +6,8 @@ x-environment: &environment
   OMNIBUS_NATS: nats://stack:${STACK_PASSWORD:-none}@${OMNIBUS_HEAD:-nats:4222}
   OMNIBUS_LOG_FORMAT: ${OMNIBUS_LOG_FORMAT:-text}
   OMNIBUS_LOG_LEVEL: ${OMNIBUS_LOG_LEVEL:-info}
+  # Workers put this stack's default models on their cards, whichever stack their own settings come from.
+  OMNIBUS_DEFAULTS_FROM: ${OMNIBUS_STACK:-default}
   HF_TOKEN: ${HF_TOKEN:-} # Gated models need this.
 
 x-service: &service

@@ -32,14 +32,14 @@ async def connect_to_stack(client: Client) -> AsyncIterator[list[Card]]:
 
 
 def choose_model(cards: list[Card], kind: Kind, model: str | None) -> Card:
-    """Return the requested model, or else the first of its kind by name."""
-    if not (matching := kind.filter_cards(cards)):
+    """Return the requested model, or else the stack's default one."""
+    if not (matching := kind.filter_cards(cards)) or not (model := model or kind.default_model(cards)):
         raise SetupError(kind.no_worker_message)
     for card in matching:
-        if not model or model_token(model) == model_token(card.name):
+        if model_token(model) == model_token(card.name):
             return card
     names = format_list(card.name for card in matching)
-    raise SetupError(f"No {kind.name} model {quote_text(model or '')} is running. Choose from: {names}.")
+    raise SetupError(f"No {kind.name} model {quote_text(model)} is running. Choose from: {names}.")
 
 
 def output_format(output: Path, formats: list[str]) -> str:

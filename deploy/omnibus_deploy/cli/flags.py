@@ -62,7 +62,7 @@ MediaFolder = Annotated[
 ]
 
 AudioFile = Annotated[Path, output_flag("wav", ".wav or .mp3")]
-ModelName = Annotated[str | None, flag("model", "A running model; by default, the first by name that fits.")]
+ModelName = Annotated[str | None, flag("model", "A running model; by default, the stack's.")]
 VoiceFlag = Annotated[str | None, flag("voice", "One of the model's voices.")]
 SeedFlag = Annotated[int | None, flag("seed", "The same seed gives the same result.")]
 SpeedFlag = Annotated[float | None, flag("speed", "From 0.25 to 4.")]

@@ -29,6 +29,9 @@ def worker(
     nats: flags.Nats = DEFAULT_URL,
     namespace: flags.Namespace = DEFAULT_NAMESPACE,
     stack: flags.StackFile = None,
+    defaults_from: Annotated[
+        str | None, flags.flag("defaults-from", "The stack that names the default models, if not --stack.")
+    ] = None,
     stage: Annotated[str | None, flags.flag("stage", "One stage of a model that has several.")] = None,
     health_file: Annotated[
         Path | None, flags.flag("health-file", "Touch this every 2 s once ready, for a health check.")
@@ -75,10 +78,14 @@ def worker(
 
         return uvloop.run(VoiceService(client, store_dir).serve(max_jobs, max_queue, health_file))
     full_stack = Stack.load(stack) if stack else Stack.from_sources([what])
+    # A worker that is renamed or has no stack must not pass for a stack's default model.
+    info = full_stack.info if stack and not served_model_name else None
+    if defaults_from:
+        info = Stack.load(defaults_from).info
     if chain := full_stack.pipelines.get(what):
         limits = max_jobs or chain.max_jobs, chain.max_queue if max_queue is None else max_queue
         return uvloop.run(
-            Worker(client, [(served_model_name or what, PipelineStage(chain, client))], *limits).run(
+            Worker(client, [(served_model_name or what, PipelineStage(chain, client))], *limits, info).run(
                 health_file
             )
         )
@@ -101,7 +108,7 @@ def worker(
     # A later garbage collection over all the libraries' objects would pause every stream for 0.3 s.
     gc.collect()
     gc.freeze()
-    uvloop.run(Worker(client, services, entry.max_jobs, entry.max_queue).run(health_file))
+    uvloop.run(Worker(client, services, entry.max_jobs, entry.max_queue, info).run(health_file))
 
 
 def _with_shares(spec: ModelSpec, shares: list[float]) -> ModelSpec:

@@ -12,6 +12,7 @@ import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, create_model
 
 from omnibus.errors import SetupError, format_list
+from omnibus.protocol.cards import StackInfo
 from omnibus.protocol.kinds import KINDS
 from omnibus.protocol.subjects import model_token
 from omnibus_services.pipeline.stage import PipelineConfig
@@ -149,6 +150,10 @@ class Stack(BaseModel):
     @property
     def workers(self) -> dict[str, ModelEntry | PipelineEntry]:
         return {**self.models, **self.pipelines}
+
+    @property
+    def info(self) -> StackInfo:
+        return StackInfo(models=list(self.workers), defaults=self.defaults)
 
     @classmethod
     def from_sources(cls, sources: Sequence[str]) -> Self:

@@ -7,7 +7,7 @@ from nats.aio.msg import Msg
 
 from omnibus import Card, Client, OmnibusError
 from omnibus.errors import format_list, invalid_field, quote_text
-from omnibus.protocol.cards import missing_workers
+from omnibus.protocol.cards import StackInfo, missing_workers
 from omnibus.protocol.kinds import Kind
 from omnibus.protocol.subjects import model_token, replicas_subject
 from omnibus.voice_store import StoreState
@@ -31,6 +31,7 @@ class Catalog:
 
     def __init__(self, client: Client, routing: ModelRouting) -> None:
         self.routing = routing
+        self._stack = StackInfo(models=list(routing.expected), defaults=routing.defaults)
         self._client = client
         self._cards: list[Card] = []
         self._ever_seen = set(routing.expected)
@@ -67,8 +68,8 @@ class Catalog:
             return name
         if name in self.routing.model_aliases:
             return self.routing.model_aliases[name]
-        default = self.routing.defaults.get(kind.name) or self._first_model(kind, self._cards)
-        if default := default or self._first_model(kind, await self.discover()):
+        default = kind.default_model(self._cards, self._stack)
+        if default := default or kind.default_model(await self.discover(), self._stack):
             return default
         raise OmnibusError("no_worker", kind.no_worker_message)
 
@@ -138,11 +139,6 @@ class Catalog:
         cards = await self._client.discover(seconds)
         self._store_problem = StoreState.from_cards(cards).problem
         return [card for card in cards if card.is_model]
-
-    def _first_model(self, kind: Kind, cards: list[Card]) -> str | None:
-        matching = kind.filter_cards(cards)
-        names = [card.name for card in matching if card.stage == matching[0].stage]
-        return next((name for name in (*self.routing.expected, *names) if name in names), None)
 
 
 def _find_card(cards: list[Card], kind: Kind, model: str) -> Card | None:

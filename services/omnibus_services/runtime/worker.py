@@ -20,7 +20,7 @@ from prometheus_client import generate_latest
 from omnibus.client import Client
 from omnibus.errors import OmnibusError, SetupError
 from omnibus.protocol import wire
-from omnibus.protocol.cards import Card
+from omnibus.protocol.cards import Card, StackInfo
 from omnibus.protocol.subjects import is_inbox, metrics_subject, new_job_subject, run_subject
 from omnibus.protocol.wire import DRAIN_SECONDS
 from omnibus_services.runtime.admission import Admission, AdmissionSlot
@@ -48,6 +48,7 @@ class Worker:
         services: Collection[tuple[str, Service]],
         max_jobs: int | None = None,
         max_queue: int | None = None,
+        stack: StackInfo | None = None,
     ) -> None:
         """Serve each named service on its own subject. The services share the admission slots."""
         self._client = client
@@ -72,6 +73,7 @@ class Worker:
                 subject=subject,
                 started=int(time.time()),
                 capabilities=service.capabilities,
+                stack=stack or StackInfo(),
                 # The load and the statistics are shared objects, so the card is always current.
                 load=self._admission.load,
                 record=metrics.stats,

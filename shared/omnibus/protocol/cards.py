@@ -25,6 +25,13 @@ class Record(BaseModel):
     first_audio: float | None = None  # This is the median over the latest requests, in seconds.
 
 
+class StackInfo(BaseModel):
+    """What a worker knows of its stack, so that a caller can find the default models without a gateway."""
+
+    models: list[str] = []  # These are the stack's models and pipelines, in its order.
+    defaults: dict[str, str] = {}  # The keys are the names of kinds.
+
+
 class Card(BaseModel):
     """Describes one live worker on one subject."""
 
@@ -37,6 +44,7 @@ class Card(BaseModel):
     load: Load
     worker: str = ""  # This identifies the process, which has a card for each of its subjects.
     record: Record = Record()
+    stack: StackInfo = StackInfo()
 
     @property
     def is_model(self) -> bool:
@@ -63,9 +71,8 @@ class Card(BaseModel):
 
     @classmethod
     def from_metadata(cls, metadata: dict[str, str]) -> Self:
-        decoded = {
-            key: json.loads(metadata[key]) for key in ("capabilities", "load", "record") if key in metadata
-        }
+        nested = ("capabilities", "load", "record", "stack")
+        decoded = {key: json.loads(metadata[key]) for key in nested if key in metadata}
         return cls.model_validate(metadata | decoded)
 
 

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from omnibus.protocol.cards import Card
+from omnibus.protocol.cards import Card, StackInfo
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,21 @@ class Kind:
     def filter_cards(self, cards: list[Card]) -> list[Card]:
         """Return the cards of this kind, in the order of `stages`."""
         return [card for stage in self.stages for card in cards if card.stage == stage]
+
+    def default_model(self, cards: list[Card], stack: StackInfo | None = None) -> str | None:
+        """Return the model that a stack names as its default, which may be down, or else its first live one.
+
+        The caller's own `stack` decides first. Then the oldest worker's does, so that a worker that joins
+        from another stack changes nothing. Models that are in no stack go by name.
+        """
+        matching = self.filter_cards(cards)
+        live = [card.name for card in matching if card.stage == matching[0].stage]
+        oldest_first = sorted(cards, key=lambda card: card.started)
+        for known in (stack or StackInfo(), *(card.stack for card in oldest_first)):
+            first = next((name for name in known.models if name in live), None)
+            if default := known.defaults.get(self.name) or first:
+                return default
+        return min(live, default=None)
 
     def is_openai_name(self, model: str) -> bool:
         return bool(self.openai_names and re.fullmatch(self.openai_names, model))
