@@ -23,7 +23,7 @@ from omnibus.protocol import wire
 from omnibus.transport.broker_url import BrokerUrl
 from omnibus.transport.exchange import _parse_frame
 from omnibus_deploy.bench import loadgen
-from omnibus_deploy.cli import long_text, voice_backups
+from omnibus_deploy.cli import text_file, voice_backups
 from omnibus_deploy.stack.config import SHIPPED_STACKS_DIR, Stack
 from omnibus_gateway.dispatch.media import MediaFetcher, decode_data_uri
 from omnibus_gateway.policy import Policy
@@ -198,7 +198,7 @@ FILE_PARSERS = {
     ),
     "text files": (
         st.binary() | mutated("Zoë said so. ".encode("utf-16") * 9),
-        in_a_file(long_text.read_text_file),
+        in_a_file(text_file.read_text_file),
     ),
     "backups": (mutated(make_backup()), in_a_file(voice_backups.find_voices)),
     "profiles": (

@@ -21,7 +21,7 @@ from omnibus_deploy.bench import loadgen
 from omnibus_deploy.bench.loadgen import RequestResult
 from omnibus_deploy.cli import flags
 from omnibus_deploy.cli.client_common import output_format, write_output
-from omnibus_deploy.cli.long_text import read_text_file
+from omnibus_deploy.cli.text_file import read_text_file
 
 _TEXTS = (
     "Thanks for calling. How can I help?",

@@ -1,26 +1,16 @@
-"""Reads a text file of any length, and speaks it as one stream."""
+"""Speaks a text of any length as one stream."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager
-from pathlib import Path
 
-import chardet
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 
 from omnibus import End, Frame, Usage
-from omnibus.errors import SetupError
 from omnibus.text import TextSplitter
 
 # Each passage is one request: short enough for the bar to move, and long enough to hide the round trip.
 _PASSAGE_CHARACTERS = 1000
-
-
-def read_text_file(path: Path) -> str:
-    data = path.read_bytes()
-    if (encoding := chardet.detect(data, max_bytes=len(data) + 1)["encoding"]) is None:
-        raise SetupError(f"{path} is not a text file. Save it as plain text or Markdown.")
-    return path.read_text(encoding, errors="replace")
 
 
 def split_passages(text: str) -> Iterator[str]:

@@ -18,7 +18,8 @@ from omnibus.transport.broker import DEFAULT_URL
 from omnibus.voice_continuity import VoiceContinuity
 from omnibus_deploy.cli import flags
 from omnibus_deploy.cli.client_common import choose_model, connect_to_stack, output_format, write_output
-from omnibus_deploy.cli.long_text import read_text_file, speak_long_text
+from omnibus_deploy.cli.long_text import speak_long_text
+from omnibus_deploy.cli.text_file import read_text_file
 
 
 def say(

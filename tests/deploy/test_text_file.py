@@ -1,6 +1,6 @@
 import pytest
 
-from omnibus_deploy.cli.long_text import read_text_file
+from omnibus_deploy.cli.text_file import read_text_file
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
