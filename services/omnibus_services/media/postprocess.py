@@ -1,4 +1,4 @@
-"""Applies a request's `speed`, `sample_rate` and `dtype` to a stream, in the same way for every model."""
+"""Applies a request's `speed`, `sample_rate`, `volume_multiplier` and `dtype` to any model's stream."""
 
 import asyncio
 from contextlib import aclosing, suppress
@@ -13,10 +13,13 @@ from omnibus.protocol.requests.decoders import AudioDecoderRequest
 from omnibus.protocol.requests.sound import SoundRequest
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus.word_times import shift_words
+from omnibus_services.media.limiter import Limiter
 from omnibus_services.runtime.service import Frames
 
 # Text splitters can produce punctuation alone, and players fail on an empty file, so it gets this silence.
 SILENCE_SECONDS = 0.1
+# Limiting this many samples takes about as long as a hop to a thread, so it is done on the event loop.
+SHORT_CHUNK = 16_384
 
 
 class Postprocessor:
@@ -72,14 +75,30 @@ async def postprocess(
     model_rate: int,
     channels: int = 1,
     seconds: float | None = None,
+    levelled: bool = False,
 ) -> Frames:
-    """Convert a model's frames as the request asks. `seconds` fixes their duration before `speed` applies."""
+    """Convert a model's frames as the request asks. `seconds` fixes their duration before `speed` applies.
+
+    Speech has its peaks limited if anything may have raised them: the request, or a model that has
+    `levelled` it. Other audio keeps its samples.
+    """
     rate = request.sample_rate or model_rate
     postprocessor = None
     if (rate, request.speed) != (model_rate, 1):
         postprocessor = await asyncio.to_thread(Postprocessor, model_rate, rate, request.speed, channels)
+    volume, limiter = 1.0, None
+    if isinstance(request, SpeechRequest) and (levelled or postprocessor or request.volume_multiplier != 1):
+        volume, limiter = request.volume_multiplier, Limiter(rate)
     length = None if seconds is None else max(round(seconds / request.speed * rate), 1)
     sent, model_seconds = 0, 0.0
+
+    def convert(samples: Samples) -> Samples:
+        samples = postprocessor.process(samples) if postprocessor else samples
+        return limiter.process(samples * volume) if limiter else samples
+
+    def finish() -> Samples:
+        samples = postprocessor.finish() if postprocessor else _silence(channels, 0)
+        return np.concatenate([limiter.process(samples * volume), limiter.finish()]) if limiter else samples
 
     def audio_frame(samples: Samples) -> Audio:
         nonlocal sent
@@ -92,17 +111,16 @@ async def postprocess(
         async for frame in frames:
             if isinstance(frame, Audio):
                 model_seconds += frame.seconds
+                is_slow = postprocessor or (limiter and len(frame.samples) > SHORT_CHUNK)
                 yield audio_frame(
-                    await asyncio.to_thread(postprocessor.process, frame.samples)
-                    if postprocessor
-                    else frame.samples
+                    await asyncio.to_thread(convert, frame.samples) if is_slow else convert(frame.samples)
                 )
                 continue
             if isinstance(frame, Text):
                 frame = shift_words(frame, model_seconds, request.speed)
             if isinstance(frame, End):
-                if postprocessor:
-                    yield audio_frame(await asyncio.to_thread(postprocessor.finish))
+                if postprocessor or limiter:
+                    yield audio_frame(await asyncio.to_thread(finish))
                 if missing := (length or sent or round(rate * SILENCE_SECONDS)) - sent:
                     yield audio_frame(_silence(channels, missing))
                 frame.usage.audio_seconds = sent / rate
