@@ -12,8 +12,8 @@ from omnibus.protocol.requests.speech import MAX_INPUT_CHARACTERS
 from omnibus.text import TextSplitter, find_break
 from omnibus_services.runtime.service import NextInput
 from omnibus_services.text.markdown import strip_markdown
-from omnibus_services.text.numbers import Speller, spell_english
 from omnibus_services.text.readings import apply_readings
+from omnibus_services.text.spellers import Speller, spell_by_language
 
 SEGMENT_BYTES = 300  # This much UTF-8 is about 20 s of speech in any script.
 NO_TAGS = "(?!)"
@@ -29,7 +29,7 @@ class TextStream:
         next_input: NextInput | None = None,
         language: str | None = None,
         tags: str = NO_TAGS,
-        spell: Speller = spell_english,
+        spell: Speller = spell_by_language,
         max_sentence_bytes: int | None = None,
     ) -> None:
         """Text is normalised only if a language is given, and matches of `tags` are never changed."""

@@ -10,7 +10,7 @@ from omnibus_services.runtime.jobs import Job, Listener
 from omnibus_services.runtime.scheduler import HEADROOM_SECONDS, MAX_CALL_SECONDS
 from omnibus_services.runtime.service import NextInput
 from omnibus_services.text.languages import language_code
-from omnibus_services.text.numbers import spell_english
+from omnibus_services.text.spellers import spell_by_language
 from omnibus_services.text.stream import NO_TAGS
 from omnibus_services.tts.script import Script
 from omnibus_services.voices.voice import HasVoices, TTSCapabilities, Voice
@@ -28,7 +28,7 @@ class TTSAdapter(HasVoices, ABC):
     headroom: float = HEADROOM_SECONDS
     tags: str = NO_TAGS  # This regex, which has no groups, matches the tags that steer the model.
     pause_tags: str = NO_TAGS  # This matches those of them that ask for a pause.
-    spell = staticmethod(spell_english)  # This writes out the numbers of a sentence, given its language.
+    spell = staticmethod(spell_by_language)  # This writes out the numbers of a sentence, given its language.
     max_sentence_bytes: int | None = None  # A longer sentence is spoken in parts.
     times_words = False  # If true, `speak` yields `timed_words` when the request has `word_timestamps`.
 

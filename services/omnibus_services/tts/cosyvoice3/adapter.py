@@ -15,7 +15,7 @@ from omnibus_services.engine.loading.tokenizer import PromptTokenizer
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.speech_engine import Utterance
 from omnibus_services.spec import ModelSpec
-from omnibus_services.text.numbers import spell_multilingual
+from omnibus_services.text.spellers import spell_multilingual
 from omnibus_services.tts.cloning_adapter import CloningAdapter
 from omnibus_services.tts.cosyvoice3.codec import CosyVoiceCodecDecoder
 from omnibus_services.tts.cosyvoice3.files import BACKBONE, SPEECH_TOKENIZER, Options, fetch

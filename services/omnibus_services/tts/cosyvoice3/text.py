@@ -2,7 +2,7 @@
 
 import re
 
-from omnibus_services.text.numbers import guess_language
+from omnibus_services.text.spellers import guess_language
 
 _STOPS, _CHINESE_STOPS = ".?!;:", "。？！；：、?!;"
 _CHINESE_SIGNS = str.maketrans({"²": "平方", "³": "立方", ".": "。"} | dict.fromkeys("（）【】`", ""))

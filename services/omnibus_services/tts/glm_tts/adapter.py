@@ -15,8 +15,8 @@ from omnibus_services.engine.loading.tokenizer import RanksTokenizer, read_ranks
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.speech_engine import Utterance
 from omnibus_services.spec import ModelSpec
-from omnibus_services.text.numbers import spell_chinese_or_english
 from omnibus_services.text.readings import apply_readings
+from omnibus_services.text.spellers import spell_chinese_or_english
 from omnibus_services.tts.cloning_adapter import CloningAdapter
 from omnibus_services.tts.flow_reference import FlowReference
 from omnibus_services.tts.frame_engine import build_engine

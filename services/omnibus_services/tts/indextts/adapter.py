@@ -19,7 +19,7 @@ from omnibus_services.engine.runner.speech_engine import Utterance
 from omnibus_services.runtime.jobs import Call, Job, Listener, Until
 from omnibus_services.spec import ModelSpec, explain_load_errors
 from omnibus_services.text.languages import language_code
-from omnibus_services.text.numbers import chinese_or_english, spell_chinese_or_english
+from omnibus_services.text.spellers import chinese_or_english, spell_chinese_or_english
 from omnibus_services.text.stream import SEGMENT_BYTES
 from omnibus_services.tts.cloning_adapter import CloningAdapter
 from omnibus_services.tts.frame_engine import build_engine, max_slots

@@ -3,8 +3,8 @@
 import re
 
 from omnibus_services.text.normalize_en import normalize_english
-from omnibus_services.text.numbers import guess_language, spell_english
 from omnibus_services.text.readings import Reading
+from omnibus_services.text.spellers import guess_language, spell_by_language
 
 # The model reads other numbers itself.
 _MONEY_OR_MILLIONS = re.compile(
@@ -33,7 +33,7 @@ def spell_amounts(text: str, language: str) -> list[Reading]:
             Reading(*amount.span(), normalize_english(amount[0]))
             for amount in _MONEY_OR_MILLIONS.finditer(text)
         ]
-    return spell_english(text, language)
+    return spell_by_language(text, language)
 
 
 def prepare_text(text: str) -> str:

@@ -12,7 +12,7 @@ from omnibus_services.media.audio_io import decode_mono
 from omnibus_services.media.reference_audio import MAX_SECONDS
 from omnibus_services.runtime.jobs import run_inline_for_result
 from omnibus_services.spec import ModelSpec, explain_load_errors
-from omnibus_services.text.numbers import spell_chinese_or_english
+from omnibus_services.text.spellers import spell_chinese_or_english
 from omnibus_services.tts.frame_loader import load_frame_adapter
 from omnibus_services.tts.ming.base_adapter import MingAdapter
 from omnibus_services.tts.ming.flash.files import Options, fetch, read_presets

@@ -11,7 +11,7 @@ from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.speech_engine import Utterance
 from omnibus_services.spec import ModelSpec, explain_load_errors
-from omnibus_services.text.numbers import spell_multilingual
+from omnibus_services.text.spellers import spell_multilingual
 from omnibus_services.tts.frame_loader import load_frame_adapter
 from omnibus_services.tts.moss_tts.base_adapter import MossCloner, PenalisedParams
 from omnibus_services.tts.moss_tts.files import codec_folder

@@ -1,16 +1,19 @@
-"""Spells out the numbers of a sentence. A family chooses the way in which its model was trained to get them.
+"""Gives a sentence its readings. A family chooses the speller that suits how its model was trained.
 
 Each function takes the code of the request's language, which is `und` if the request names none.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 
+from omnibus_services.text.characters import read_sentence
 from omnibus_services.text.normalize_en import normalize_english
-from omnibus_services.text.readings import Reading, readings_between
+from omnibus_services.text.readings import Reading, TokenClass, apply_readings, readings_between
 
 Speller = Callable[[str, str], list[Reading]]
+
+CLASSES: dict[str, Sequence[TokenClass]] = {}
 
 _HAN, _KANA = re.compile("[\u4e00-\u9fff。！？]"), re.compile("[\u3040-\u30ff]")
 
@@ -26,17 +29,21 @@ def chinese_or_english(text: str) -> str:
     return "zh" if _HAN.search(text) else "en"
 
 
-def spell_english(text: str, language: str) -> list[Reading]:
-    return readings_between(text, normalize_english(text)) if language == "en" else []
+def spell_by_language(text: str, language: str) -> list[Reading]:
+    """A language without classes of its own keeps its digits, for espeak-ng or the model to read."""
+    if language == "en":
+        return readings_between(text, normalize_english(text))
+    return read_sentence(text, CLASSES.get(language, ()))
 
 
 def spell_multilingual(text: str, language: str) -> list[Reading]:
     """This is for a model that reads digits badly, but may be given a language that has no speller here."""
     language = guess_language(text) if language == "und" else language
     if language != "zh":
-        return spell_english(text, language)
+        return spell_by_language(text, language)
+    cleaned = apply_readings(text, read_sentence(text))
     # wetext leaves its own escapes in the result, so it gets neither of the characters that it escapes.
-    pieces = re.split(r'(["\\])', text)
+    pieces = re.split(r'(["\\])', cleaned)
     pieces[::2] = map(_chinese_normalizer(), pieces[::2])
     return readings_between(text, "".join(pieces))
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from omnibus_services.text.numbers import spell_chinese_or_english, spell_multilingual
 from omnibus_services.text.readings import apply_readings
+from omnibus_services.text.spellers import spell_chinese_or_english, spell_multilingual
 
 
 @pytest.mark.parametrize(
