@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Literal
 
+from omnibus.abbreviations import continues_sentence
+
 MAX_SENTENCE_CHARACTERS = 400
 
 _STOPS = "[.!?…។៕။፧।॥؟۔։።]"
@@ -17,15 +19,8 @@ _SENTENCE_END = re.compile(
 )
 # A heading, a table's row and a code fence end with their line.
 _LINE_BLOCK = re.compile(r"\s*+(?:#{1,6}[ \t]|\||```|~~~).*+\n")
-# A full stop after one of these, an initial or a list number does not end a sentence.
-_ABBREVIATION = re.compile(r"\b(?:Mr|Mrs|Ms|Dr|DR|Prof|Gen|Sen|Rev|St|Mt|vs|e\.g|i\.e|[A-HJ-Z])$")
-# Nor does one between the syllables of a pronunciation, as in `<going|G OW1 . IH0 NG>`.
+# A full stop between the syllables of a pronunciation, as in `<going|G OW1 . IH0 NG>`, ends no sentence.
 _IN_PRONUNCIATION = re.compile(r"<[^<>|]++\|[^<>|]*+(?<= )$")
-_LIST_NUMBER = re.compile(r"\s*\d{1,3}")
-_BEFORE_A_NUMBER = re.compile(
-    r"\b(?:No|[Aa]pprox|Fig|[Vv]ol|pp|Jan|Feb|Mar|Apr|Jun|Jul|Aug|Sept?|Oct|Nov|Dec)$"
-)
-_LONGEST_ABBREVIATION = len("approx")
 _CLAUSE_END = re.compile(r"(?:(?<!\d)[,،]|[;:؛])\s|(?<=\d)[,،]\s(?=\D)|[，、；：]")
 _CLAUSE_MARKS = frozenset(
     ",;:—，、；：،؛។။።।"
@@ -68,24 +63,22 @@ class TextSplitter:
         """Return the end of the next sentence, if it lies before `stop` and the text after it confirms it."""
         line = _LINE_BLOCK.match(self.text, self._position, stop)
         for match in _SENTENCE_END.finditer(self.text, self._scanned, line.end() if line else stop):
-            if not _continues(self.text, self._position, match):
+            if (continues := self._continues(match, stop)) is None:
+                return None
+            if not continues:
                 return match.end()
             self._scanned = match.end()
         return line.end() if line else None
 
-
-def _continues(text: str, start: int, end: re.Match[str]) -> bool:
-    """Return whether the sentence that begins at `start` goes on after what looks like its `end`."""
-    if end[0][0] != "." or end[0].count("\n") >= 2:
-        return False
-    following, last_word = text[end.end()], max(start, end.start() - _LONGEST_ABBREVIATION)
-    return bool(
-        following.islower()
-        or _ABBREVIATION.search(text, last_word, end.start())
-        or _IN_PRONUNCIATION.search(text, start, end.start())
-        or _LIST_NUMBER.fullmatch(text, start, end.start())
-        or (not following.isalpha() and _BEFORE_A_NUMBER.search(text, last_word, end.start()))
-    )
+    def _continues(self, end: re.Match[str], stop: int) -> bool | None:
+        """Return whether the sentence goes on after what looks like its `end`, or None if not yet known."""
+        if end[0][0] != "." or end[0].count("\n") >= 2:
+            return False
+        text, start = self.text, self._position
+        if _IN_PRONUNCIATION.search(text, start, end.start()):
+            return True
+        complete = self.complete or len(text) > stop
+        return continues_sentence(text, start, end.start(), text[end.end() : stop], complete)
 
 
 def find_break(symbols: Sequence[str]) -> int:
