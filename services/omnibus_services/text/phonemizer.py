@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -33,15 +34,18 @@ class Phonemizer:
 
     def phonemize(self, settings: dict[str, Any], text: str) -> list[list[str]]:
         """Return each sentence's phonemes. `settings` names the language, as a Piper voice's JSON does."""
+        return self.phonemize_each(settings, [text])[0]
+
+    def phonemize_each(self, settings: dict[str, Any], texts: Sequence[str]) -> list[list[list[str]]]:
         with self._lock:
             if self._child.poll() is not None:
                 self._child = _start_child()
             assert self._child.stdin and self._child.stdout
-            print(json.dumps([json.dumps(settings), text]), file=self._child.stdin, flush=True)
+            print(json.dumps([json.dumps(settings), texts]), file=self._child.stdin, flush=True)
             if not (answer := self._child.stdout.readline()):
                 raise RuntimeError(f"The phonemizer exited with status {self._child.wait()}.")
-        sentences: list[list[str]] = json.loads(answer)
-        return sentences
+        phonemes: list[list[list[str]]] = json.loads(answer)
+        return phonemes
 
 
 def _start_child() -> "subprocess.Popen[str]":
@@ -77,7 +81,8 @@ def _serve() -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # A library's prints must not mix with the answers.
     for line in sys.stdin:
-        print(json.dumps(_phonemize(*json.loads(line))), file=answers, flush=True)
+        settings, texts = json.loads(line)
+        print(json.dumps([_phonemize(settings, text) for text in texts]), file=answers, flush=True)
 
 
 if __name__ == "__main__":
