@@ -2,6 +2,8 @@
 
 import re
 
+from langcodes import Language
+
 # The keys are ISO 639 codes. The first name is the one that goes into prompts, and the others are aliases.
 _NAMES = {
     "af": ["Afrikaans"],
@@ -106,15 +108,22 @@ _NAMES = {
     "zh": ["Chinese", "Mandarin"],
 }
 _CODES = {name.lower(): code for code, names in _NAMES.items() for name in names}
+# Models know Bokmål as Norwegian, and Filipino as Tagalog.
+_WIDER_CODES = {"nb": "no", "fil": "tl"}
 
 # A model that detects the language from the text, and lists none, advertises these.
 EVERY_LANGUAGE = tuple(_NAMES)
 
 
 def language_code(language: str | None) -> str | None:
-    """Map `English`, `en` and `en-US` to `en`. An empty value or `auto` gives None: the model chooses."""
+    """Map `English`, `eng` and `en-US` to `en`. Nothing, `auto` or `und` gives None: the model chooses."""
     word = re.split("[-_]", (language or "").strip().lower())[0]
-    return None if word in ("", "auto") else _CODES.get(word, word)
+    if word in ("", "auto", "und"):
+        return None
+    code = _CODES.get(word, word)
+    if re.fullmatch("[a-z]{2,3}", code):
+        code = Language.get(code).prefer_macrolanguage().language or code
+    return _WIDER_CODES.get(code, code)
 
 
 def language_name(language: str | None) -> str | None:

@@ -8,6 +8,7 @@ def test_the_table_has_every_name_and_language_that_whisper_has():
     expected = TO_LANGUAGE_CODE | {"javanese": "jv"}  # Whisper's own code, jw, is not the ISO one.
     assert {name: language_code(name) for name in expected} == expected
     assert list(EVERY_LANGUAGE) == sorted(set(expected.values()))
+    assert tuple(map(language_code, EVERY_LANGUAGE)) == EVERY_LANGUAGE
 
 
 @pytest.mark.parametrize(
@@ -19,7 +20,20 @@ def test_the_table_has_every_name_and_language_that_whisper_has():
         ("mandarin", "zh", "Chinese"),
         ("Castilian", "es", "Spanish"),
         ("my", "my", "Burmese"),
-        ("jw", "jw", None),
+        ("jw", "jv", "Javanese"),
+        ("eng", "en", "English"),
+        ("ENG-us", "en", "English"),
+        ("deu", "de", "German"),
+        ("ger", "de", "German"),
+        ("fre", "fr", "French"),
+        ("chi", "zh", "Chinese"),
+        ("cmn", "zh", "Chinese"),
+        ("yue", "yue", "Cantonese"),
+        ("nob", "no", "Norwegian"),
+        ("tgl", "tl", "Tagalog"),
+        ("iw", "he", "Hebrew"),
+        ("qqq", "qqq", None),
+        ("und", None, None),
         ("Klingon", "klingon", None),
         ("Auto", None, None),
         ("", None, None),
