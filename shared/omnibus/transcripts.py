@@ -1,19 +1,22 @@
 """Defines the request schema of the `transcriber` stage, and the formats of a transcript."""
 
-import html
 import json
 import math
 import re
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
+from itertools import chain, pairwise
 from typing import Any, Literal, Self
 
 from pydantic import Field
 
+from omnibus.protocol.cards import Card
 from omnibus.protocol.frames import End, Frame, Text
 from omnibus.protocol.requests.base import MAX_PROMPT_CHARACTERS, Request
+from omnibus.subtitles import SUBTITLE_FORMATS, format_subtitles
 
 MAX_FILE_BYTES = 25 * 1024 * 1024
+MAX_RECORDING_SECONDS = 2 * 3600
 MEDIA_TYPES = {
     "json": "application/json",
     "text": "text/plain; charset=utf-8",
@@ -21,11 +24,9 @@ MEDIA_TYPES = {
     "vtt": "text/vtt; charset=utf-8",
     "verbose_json": "application/json",
 }
-TIMED_FORMATS = ("srt", "vtt", "verbose_json")
-# Besides the C0 and C1 controls, these are the marks that reorder text, and the byte order marks.
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ufeff\ufffe\uffff]")
-_SRT_ARROW = re.compile(r"(?<!-)--+>")
-_SRT_MARKUP = re.compile(r"[<{\\]")  # These open <font>, {\an8} and \N.
+TIMED_FORMATS = (*SUBTITLE_FORMATS, "verbose_json")
+# Between two words, this much belongs with the second: what follows a space, or else an opening mark.
+_WORD_OPENING = re.compile(r"(?<=\s)(?:«\s)?\S*+\Z|[“‘(（「『《〈【]*+\Z")
 
 
 class TranscriptionFields(Request):
@@ -62,6 +63,7 @@ class Transcript:
     segments: list[dict[str, Any]] = field(default_factory=list)
     words: list[dict[str, Any]] = field(default_factory=list)
     end: End = field(default_factory=End)
+    _frames: list[Text] = field(default_factory=list, repr=False)
 
     @classmethod
     async def of(cls, frames: AsyncIterator[Frame]) -> Self:
@@ -75,6 +77,7 @@ class Transcript:
             self.text += frame.text
             self.segments += frame.segments or ()
             self.words += frame.words or ()
+            self._frames.append(frame)
         elif isinstance(frame, End):
             self.end = frame
 
@@ -82,13 +85,8 @@ class Transcript:
         """Return the transcript in the format `name`, which is a key of `MEDIA_TYPES`."""
         if name == "text":
             return f"{self.text}\n"
-        if name == "srt":
-            cues = enumerate(self._cues(","), 1)
-            return "".join(f"{number}\n{times}\n{_escape_srt(text)}\n\n" for number, (times, text) in cues)
-        if name == "vtt":
-            return "WEBVTT\n\n" + "".join(
-                f"{times}\n{html.escape(text, False)}\n\n" for times, text in self._cues(".")
-            )
+        if name in SUBTITLE_FORMATS:
+            return format_subtitles(chain.from_iterable(map(_subtitle_words, self._frames)), name)
         seconds = self.end.usage.audio_seconds or 0
         body: dict[str, Any] = {
             "text": self.text,
@@ -106,18 +104,34 @@ class Transcript:
             body |= {"words": self.words} if "word" in request.timestamp_granularities else {}
         return json.dumps(body, ensure_ascii=False)
 
-    def _cues(self, mark: str) -> Iterator[tuple[str, str]]:
-        """Yield each cue's times and its one line of text. Players misread a cue that has no text."""
-        for segment in self.segments:
-            if text := " ".join(_CONTROL_CHARACTERS.sub(" ", segment["text"]).split()):
-                yield f"{_timestamp(segment['start'], mark)} --> {_timestamp(segment['end'], mark)}", text
+
+def subtitle_granularities(card: Card | None) -> list[str]:
+    """Return the times to ask a model for, to make subtitles."""
+    return ["segment", "word"] if card and card.capabilities.get("word_timestamps") else ["segment"]
 
 
-def _escape_srt(text: str) -> str:
-    """SRT has no escapes, so an invisible word joiner breaks up what a player would take for markup."""
-    return _SRT_MARKUP.sub("\\g<0>\u2060", _SRT_ARROW.sub("->", text))
+def _subtitle_words(frame: Text) -> Iterator[dict[str, Any]]:
+    """Yield a frame's words with their punctuation. Without their times, share out each segment's."""
+    if words := _punctuate(frame.words or [], frame.text):
+        yield from words
+        return
+    for segment in frame.segments or ():
+        text, start = segment["text"].strip(), segment["start"]
+        for word in re.finditer(r"\S+", text):
+            times = [start + (segment["end"] - start) * at / len(text) for at in word.span()]
+            yield {"word": word[0], "start": times[0], "end": times[1]}
 
 
-def _timestamp(seconds: float, mark: str) -> str:
-    minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
-    return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds // 1000:02}{mark}{milliseconds % 1000:03}"
+def _punctuate(words: list[dict[str, Any]], text: str) -> list[dict[str, Any]]:
+    """Share all of `text` among its words, which come without their punctuation."""
+    found, cuts, position = [], [], 0
+    for word in words:
+        if (start := text.find(word["word"], position)) >= 0:
+            opening = _WORD_OPENING.search(text[position:start])
+            cuts.append(position + opening.start() if opening and found else 0)
+            found.append(word)
+            position = start + len(word["word"])
+    return [
+        word | {"word": text[first:after]} | ({"space": " " * text[first - 1].isspace()} if first else {})
+        for word, (first, after) in zip(found, pairwise([*cuts, len(text)]), strict=True)
+    ]

@@ -212,11 +212,13 @@ def test_the_sdk_gets_a_transcript_in_every_format(sdk):
     assert [word.word.lower() for word in verbose.words] == words_of(verbose.text) == words_of(plain.text)
     openai.types.audio.TranscriptionVerbose.model_validate(verbose.to_dict())
 
-    cues = [(f"00:00:{s.start:06.3f} --> 00:00:{s.end:06.3f}", s.text.strip()) for s in verbose.segments]
+    cues = re.findall(r"00:00:(\S+) --> 00:00:(\S+)\n(.+?)\n\n", ask("vtt"), re.DOTALL)
     assert len(cues) > 1
-    assert ask("vtt") == "WEBVTT\n\n" + "".join(f"{times}\n{text}\n\n" for times, text in cues)
+    assert " ".join(text for _, _, text in cues).split() == verbose.text.split()
+    assert {float(start) for start, _, _ in cues} <= {word.start for word in verbose.words}
     assert ask("srt") == "".join(
-        f"{n}\n{times.replace('.', ',')}\n{text}\n\n" for n, (times, text) in enumerate(cues, 1)
+        f"{n}\n00:00:{start.replace('.', ',')} --> 00:00:{end.replace('.', ',')}\n{text}\n\n"
+        for n, (start, end, text) in enumerate(cues, 1)
     )
 
 

@@ -11,7 +11,8 @@ from omnibus import Client
 from omnibus.errors import validate_fields
 from omnibus.protocol.kinds import TRANSCRIPTION
 from omnibus.protocol.subjects import DEFAULT_NAMESPACE
-from omnibus.transcripts import Transcript, TranscriptionRequest
+from omnibus.subtitles import SUBTITLE_FORMATS
+from omnibus.transcripts import Transcript, TranscriptionRequest, subtitle_granularities
 from omnibus.transport.broker import DEFAULT_URL
 from omnibus_deploy.cli import flags
 from omnibus_deploy.cli.client_common import choose_model, connect_to_stack, output_format, write_output
@@ -35,20 +36,20 @@ def transcribe(
     """Write down what a recording says."""
     transcript_format = _FORMAT_BY_SUFFIX[output_format(output, list(_FORMAT_BY_SUFFIX))]
     fields = {
-        "file": read_recording(file),
+        "file": read_recording(file, keep_times=True),
         "language": language,
         "prompt": prompt,
         "task": "translate" if translate else "transcribe",
-        "timestamp_granularities": {"text": [], "verbose_json": ["segment", "word"]}.get(
-            transcript_format, ["segment"]
-        ),
+        "timestamp_granularities": ["segment", "word"] if transcript_format == "verbose_json" else [],
     }
     request, client = validate_fields(TranscriptionRequest, fields), Client(nats, namespace)
 
     async def run() -> Transcript:
         async with connect_to_stack(client) as cards:
             card = choose_model(cards, TRANSCRIPTION, model)
-            async with client.run(card.stage, card.name, request) as frames:
+            times = {"timestamp_granularities": subtitle_granularities(card)}
+            sent = request.model_copy(update=times) if transcript_format in SUBTITLE_FORMATS else request
+            async with client.run(card.stage, card.name, sent) as frames:
                 return await Transcript.of(frames)
 
     write_output(output, io.BytesIO(asyncio.run(run()).written_as(transcript_format, request).encode()))

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
 import multipart
@@ -22,6 +22,13 @@ _TOO_MUCH_TEXT = (
 )
 
 
+class FormPart(NamedTuple):
+    name: str
+    value: bytes
+    filename: str = ""
+    content_type: str = ""  # This is the whole header, with its parameters.
+
+
 async def read_body(request: Request[Any, Any, Any]) -> bytes:
     """Read the body, and leave no copy with the request."""
     body = io.BytesIO()  # Joining the chunks at the end would be one long copy on the event loop.
@@ -33,7 +40,7 @@ async def read_body(request: Request[Any, Any, Any]) -> bytes:
     return body.getvalue()
 
 
-def parse_form_parts(content_type: str, body: bytes) -> list[tuple[str, bytes]]:
+def parse_form_parts(content_type: str, body: bytes) -> list[FormPart]:
     """Return every part as bytes. This blocks, so call it on a thread.
 
     Litestar's parser would decode an audio part that has no file name as text.
@@ -44,16 +51,22 @@ def parse_form_parts(content_type: str, body: bytes) -> list[tuple[str, bytes]]:
             if len(body) > MAX_TEXT_BYTES:
                 raise OmnibusError("invalid_request", _TOO_MUCH_TEXT)
             return [
-                (name, value.encode()) for name, value in parse_qsl(body.decode(), max_num_fields=MAX_PARTS)
+                FormPart(name, value.encode())
+                for name, value in parse_qsl(body.decode(), max_num_fields=MAX_PARTS)
             ]
         limits = {"spool_limit": len(body), "memory_limit": len(body), "part_limit": MAX_PARTS}
         parser = multipart.MultipartParser(io.BytesIO(body), options["boundary"], **limits)
         # Each part is in a BytesIO, which gives up its bytes without a copy.
-        parts = [(part.name, part.file.getvalue()) for part in parser]
+        parts = [
+            FormPart(
+                part.name, part.file.getvalue(), part.filename or "", part.headers.get("Content-Type", "")
+            )
+            for part in parser
+        ]
     except (KeyError, ValueError):
         problem = f"The body must be multipart/form-data, with at most {MAX_PARTS} parts."
         raise OmnibusError("invalid_request", problem) from None
-    texts = [(len(value), name) for name, value in parts if name not in _FILE_PARTS]
+    texts = [(len(part.value), part.name) for part in parts if part.name not in _FILE_PARTS]
     if sum(size for size, _ in texts) > MAX_TEXT_BYTES:
         raise invalid_field(max(texts)[1], _TOO_MUCH_TEXT)
     return parts

@@ -12,7 +12,9 @@ from litestar.types import ASGIApp
 
 from omnibus import OmnibusError, Text
 from omnibus.errors import invalid_field, unsupported_field, validate_fields
+from omnibus.g711 import add_g711_header
 from omnibus.protocol.kinds import TRANSCRIPTION
+from omnibus.subtitles import SUBTITLE_FORMATS
 from omnibus.transcripts import (
     MAX_FILE_BYTES,
     MEDIA_TYPES,
@@ -20,6 +22,7 @@ from omnibus.transcripts import (
     Transcript,
     TranscriptionFields,
     TranscriptionRequest,
+    subtitle_granularities,
 )
 from omnibus_gateway.dispatch.calls import WorkerCall, Workers
 from omnibus_gateway.dispatch.catalog import Catalog
@@ -71,6 +74,10 @@ async def _transcribe(
     form = await asyncio.to_thread(
         _parse_form, http_request.headers.get("content-type", ""), await read_body(http_request)
     )
+    model = await catalog.resolve_model(TRANSCRIPTION, form.model)
+    granularities: list[str] = list(form.timestamp_granularities)
+    if form.response_format in SUBTITLE_FORMATS:
+        granularities = subtitle_granularities(await catalog.find_card(TRANSCRIPTION, model))
     request = validate_fields(
         TranscriptionRequest,
         form.model_dump()
@@ -78,13 +85,10 @@ async def _transcribe(
             "task": task,
             "language": form.language or (form.languages[0] if len(form.languages) == 1 else None),
             "prompt": " ".join([form.prompt, ", ".join(form.keywords)]).strip(),
-            "timestamp_granularities": form.timestamp_granularities
-            or ["segment"] * (form.response_format in TIMED_FORMATS),
+            "timestamp_granularities": granularities or ["segment"] * (form.response_format in TIMED_FORMATS),
         },
     )
-    call = WorkerCall(
-        TRANSCRIPTION, form.model, await catalog.resolve_model(TRANSCRIPTION, form.model), request
-    )
+    call = WorkerCall(TRANSCRIPTION, form.model, model, request)
 
     async def send_whole(reply: Reply) -> None:
         transcript = await workers.collect_response(call, Transcript.of)
@@ -96,18 +100,17 @@ async def _transcribe(
 
 def _parse_form(content_type: str, body: bytes) -> _TranscriptionForm:
     fields: dict[str, Any] = {}
-    for name, value in parse_form_parts(content_type, body):
+    for name, value, filename, part_type in parse_form_parts(content_type, body):
         name = name.removesuffix("[]")
         if name == "file":
-            fields[name] = value
+            if len(value) > MAX_FILE_BYTES:
+                problem = "file: The file is over 25 MiB. Send it as mp3 or opus, or in parts."
+                raise OmnibusError("too_large", problem, "file")
+            fields[name] = add_g711_header(value, filename, part_type)
         elif name in _LIST_FIELDS:
             fields.setdefault(name, []).append(value.decode(errors="replace"))
         elif value:  # A web form sends its empty fields too.
             fields[name] = value.decode(errors="replace")
-    if len(fields.get("file", b"")) > MAX_FILE_BYTES:
-        raise OmnibusError(
-            "too_large", "file: The file is over 25 MiB. Send it as mp3 or opus, or in parts.", "file"
-        )
     form = validate_fields(_TranscriptionForm, fields)
     if form.include:
         raise unsupported_field("include", "No model gives these. Leave the field out.")

@@ -66,7 +66,7 @@ async def delete_voice(name: str, dispatcher: SpeechDispatcher) -> dict[str, Any
 
 
 def _parse_upload(content_type: str, body: bytes) -> dict[str, Any]:
-    parts = dict(parse_form_parts(content_type, body))
+    parts = {part.name: part.value for part in parse_form_parts(content_type, body)}
     if parts.get("type") == b"prompt":
         raise unsupported_field("type", "A voice cannot be made from a prompt. Send `audio_sample`.")
     fields: dict[str, Any] = {"audio_sample": parts.get("audio_sample")}
