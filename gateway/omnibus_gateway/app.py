@@ -21,6 +21,8 @@ from omnibus_gateway.middleware.body_budget import BodyBudgetMiddleware
 from omnibus_gateway.policy import Policy
 from omnibus_gateway.realtime.session import realtime
 from omnibus_gateway.responses.forms import read_body
+from omnibus_gateway.responses.word_times import OMITTED_HEADER, WORDS_HEADER
+from omnibus_gateway.routes.captioned_speech import create_captioned_speech
 from omnibus_gateway.routes.chat import create_chat_completion
 from omnibus_gateway.routes.images import create_images
 from omnibus_gateway.routes.metrics import metrics
@@ -38,6 +40,8 @@ _EXPOSED_HEADERS = [
     "X-Sample-Rate",
     "X-Channels",
     "X-Finish-Reason",
+    WORDS_HEADER,
+    OMITTED_HEADER,
     "Retry-After",
     "Content-Disposition",
 ]
@@ -66,6 +70,7 @@ def create_app(client: Client, routing: ModelRouting, policy: Policy) -> Litesta
         route_handlers=[
             create_speech,
             create_speech_batch,
+            create_captioned_speech,
             stream_speech,
             realtime,
             create_transcription,

@@ -10,7 +10,7 @@ from typing import IO, Any, TypeVar
 from omnibus.encoders import Encoder, SignalSpec, open_encoder
 from omnibus.errors import OmnibusError
 from omnibus.formats import get_audio_format
-from omnibus.protocol.frames import Audio, End, Frame
+from omnibus.protocol.frames import Audio, End, Frame, Text
 
 _SPOOL_BYTES = 2 * 1024 * 1024
 _READ_BYTES = 3 * 64 * 1024  # A multiple of three lets the chunks be concatenated in base64.
@@ -27,6 +27,7 @@ class Encoding:
     def __init__(self, frames: AsyncIterator[Frame], format_name: str) -> None:
         self.format = get_audio_format(format_name)
         self.seconds = 0.0  # This counts the audio encoded so far.
+        self.words: list[dict[str, Any]] = []  # These are the word times that have come and not been taken.
         self._frames = frames
 
     async def start(self) -> None:
@@ -60,9 +61,14 @@ class Encoding:
             yield header + chunk
             header = b""
 
+    def take_words(self) -> list[dict[str, Any]]:
+        words, self.words = self.words, []
+        return words
+
     async def _next_audio_or_end(self) -> Audio | End:
         while not isinstance(frame := await anext(self._frames), Audio | End):
-            pass
+            if isinstance(frame, Text):
+                self.words += frame.words or ()
         return frame
 
     async def _run(self, function: Callable[..., ResultT], *arguments: Any) -> ResultT:
@@ -79,6 +85,7 @@ class EncodedAudio:
     signal: SignalSpec
     seconds: float
     end: End
+    words: list[dict[str, Any]]
 
     @property
     def sample_rate(self) -> int:
@@ -102,7 +109,9 @@ async def record(frames: AsyncIterator[Frame], format_name: str) -> AsyncIterato
         file.seek(0)
         file.write(encoding.encoder.header(finished=True))
         file.seek(0)
-        yield EncodedAudio(file, size, encoding.encoder.signal, encoding.seconds, encoding.end)
+        yield EncodedAudio(
+            file, size, encoding.encoder.signal, encoding.seconds, encoding.end, encoding.words
+        )
 
 
 class Base64Aligner:

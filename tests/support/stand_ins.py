@@ -24,6 +24,7 @@ from omnibus_services.runtime import admission, health, watchdog
 from omnibus_services.runtime.jobs import Batched, Call, Wait
 from omnibus_services.runtime.worker import Worker
 from omnibus_services.spec import ModelSpec
+from omnibus_services.text.words import Word, timed_words
 from omnibus_services.tts.adapter import TTSAdapter
 from omnibus_services.tts.stage import SpeechStage
 from omnibus_services.voices.voice import TTSCapabilities
@@ -57,6 +58,7 @@ class Tone(TTSAdapter):
 
     capabilities = TTSCapabilities(("plain", "Nova"), ("en",), codec_frame_rate=4)
     max_jobs = 64
+    times_words = True
     hold_file = None
     hang_file = None  # Once this exists, every word blocks.
 
@@ -85,6 +87,8 @@ class Tone(TTSAdapter):
             cut |= "runaway" in (*text.split(), request.instructions)
             for word in text.split():
                 yield Audio(samples=(yield Call(alone, word)), sample_rate=RATE)
+                if request.word_timestamps:
+                    yield timed_words([Word(f"{word} ", word)], [(0, 0.25)], elapsed=0.25)
                 if word == "occupy":
                     yield FOR_EVER
         yield End(finish_reason="length" if cut else "stop")

@@ -6,8 +6,9 @@ from contextlib import AbstractAsyncContextManager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 
-from omnibus import End, Frame, Usage
+from omnibus import End, Frame, Text, Usage
 from omnibus.text import TextSplitter
+from omnibus.word_times import shift_words
 
 # Each passage is one request: short enough for the bar to move, and long enough to hide the round trip.
 _PASSAGE_CHARACTERS = 1000
@@ -41,6 +42,6 @@ async def speak_long_text(
                         seconds += frame.usage.audio_seconds or 0
                         truncated |= frame.finish_reason == "length"
                     else:
-                        yield frame
+                        yield shift_words(frame, seconds) if isinstance(frame, Text) else frame
             progress.advance(task, len(passage))
     yield End(finish_reason="length" if truncated else "stop", usage=Usage(audio_seconds=seconds))

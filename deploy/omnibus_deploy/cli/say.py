@@ -1,6 +1,7 @@
 """`omnibus say` speaks a text into a file."""
 
 import asyncio
+import io
 from contextlib import aclosing
 from functools import partial
 from pathlib import Path
@@ -14,8 +15,11 @@ from omnibus.errors import SetupError
 from omnibus.formats import FORMATS
 from omnibus.protocol.kinds import SPEECH
 from omnibus.protocol.subjects import DEFAULT_NAMESPACE
+from omnibus.subtitles import SUBTITLE_FORMATS, format_subtitles
 from omnibus.transport.broker import DEFAULT_URL
 from omnibus.voice_continuity import VoiceContinuity
+from omnibus.voice_routing import in_stack_order, model_for_voice
+from omnibus.voice_store import VoiceStore
 from omnibus_deploy.cli import flags
 from omnibus_deploy.cli.client_common import choose_model, connect_to_stack, output_format, write_output
 from omnibus_deploy.cli.long_text import speak_long_text
@@ -28,12 +32,18 @@ def say(
         Path | None, flags.flag("file", "A text or Markdown file of any length.", exists=True, dir_okay=False)
     ] = None,
     output: flags.AudioFile = Path("speech.wav"),
+    subtitles: Annotated[
+        Path | None, flags.flag("subtitles", "Also write this .srt or .vtt file.", dir_okay=False)
+    ] = None,
     model: flags.ModelName = None,
-    voice: flags.VoiceFlag = None,
+    voice: Annotated[
+        str | None, flags.flag("voice", "A voice. Without --model, it chooses the model.")
+    ] = None,
     instructions: Annotated[
         str | None, flags.flag("instructions", "How to speak, or what voice to design.")
     ] = None,
     speed: flags.SpeedFlag = None,
+    volume: Annotated[float | None, flags.flag("volume", "A factor on the amplitude.", min=0, max=10)] = None,
     seed: flags.SeedFlag = None,
     sample_rate: flags.SampleRateFlag = None,
     as_written: Annotated[bool, flags.flag("as-written", "Leave Markdown and numbers as they are.")] = False,
@@ -45,6 +55,10 @@ def say(
         raise SetupError("Give either a text or --file.")
     text = read_text_file(file) if file else text or ""
     audio_format = output_format(output, list(FORMATS))
+    if subtitles and not subtitles.suffix:
+        raise SetupError("End the name of --subtitles in .srt or .vtt.")
+    if subtitles:
+        output_format(subtitles, list(SUBTITLE_FORMATS))
     fields = {
         "voice": voice,
         "instructions": instructions,
@@ -52,8 +66,10 @@ def say(
         "seed": seed,
         "sample_rate": sample_rate,
         "normalize": not as_written,
+        "volume_multiplier": volume,
+        "word_timestamps": subtitles is not None,
     }
-    asyncio.run(_say(Client(nats, namespace), model, text, fields, audio_format, output))
+    asyncio.run(_say(Client(nats, namespace), model, text, fields, audio_format, output, subtitles))
 
 
 async def _say(
@@ -63,12 +79,19 @@ async def _say(
     fields: dict[str, Any],
     audio_format: str,
     output: Path,
+    subtitles: Path | None,
 ) -> None:
     async with connect_to_stack(client) as cards:
+        if not model and fields["voice"] and (default := SPEECH.default_model(cards)):
+            store = VoiceStore(client.broker, client.namespace)
+            model = await model_for_voice(fields["voice"], default, in_stack_order(cards), store)
         model = choose_model(cards, SPEECH, model).name
         speech = speak_long_text(text, partial(VoiceContinuity().speak, client, model, **fields))
         async with aclosing(speech) as frames, record(frames, audio_format) as recording:
             write_output(output, recording.file)
+    if subtitles:
+        cues = format_subtitles(recording.words, output_format(subtitles, list(SUBTITLE_FORMATS)))
+        write_output(subtitles, io.BytesIO(cues.encode()))
     seconds = recording.end.usage.audio_seconds or 0
     typer.echo(f"Wrote {output}: {seconds:.1f} s at {recording.sample_rate} Hz, spoken by {model}.", err=True)
     if recording.end.finish_reason == "length":

@@ -1,15 +1,18 @@
 """Resolves a request's model name, and explains why no worker serves it."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from nats.aio.msg import Msg
 
 from omnibus import Card, Client, OmnibusError
 from omnibus.errors import format_list, invalid_field, quote_text
+from omnibus.protocol import wire
 from omnibus.protocol.cards import StackInfo, missing_workers
-from omnibus.protocol.kinds import Kind
+from omnibus.protocol.kinds import SPEECH, Kind
 from omnibus.protocol.subjects import model_token, replicas_subject
+from omnibus.voice_routing import in_stack_order
 from omnibus.voice_store import StoreState
 
 # A busy worker may miss the first round of discovery, so the health check asks again.
@@ -34,6 +37,8 @@ class Catalog:
         self._stack = StackInfo(models=list(routing.expected), defaults=routing.defaults)
         self._client = client
         self._cards: list[Card] = []
+        self._speech_cards: list[Card] = []  # These end with the last cards of the models that are down.
+        self._new_speech_workers: set[str] = set()  # These have announced themselves, and have no card yet.
         self._ever_seen = set(routing.expected)
         self._served_tokens = set(map(model_token, routing.expected))
         self._store_problem: str | None = None
@@ -45,10 +50,13 @@ class Catalog:
         """Ask the workers for their cards now. Concurrent callers share one round of discovery."""
         if self._discovery is None or self._discovery.done():
             self._discovery = asyncio.create_task(self._watch_and_discover())
-        self._cards = await asyncio.shield(self._discovery)
-        self._ever_seen |= {card.name for card in self._cards}
-        self._served_tokens |= {model_token(card.name) for card in self._cards}
-        return self._cards
+        return await asyncio.shield(self._discovery)
+
+    async def speech_cards(self) -> list[Card]:
+        """Return the cards of every speech model seen. Run discovery only if a worker may have joined."""
+        if self._new_speech_workers or self._discovered_after != self._client.broker.outages:
+            await self.discover()
+        return self._speech_cards
 
     async def find_card(self, kind: Kind, model: str) -> Card | None:
         """Return the model's cached card, and run discovery if there is none."""
@@ -60,6 +68,9 @@ class Catalog:
 
     async def has_worker(self, kind: Kind, model: str) -> bool:
         return _find_card(await self.discover(), kind, model) is not None
+
+    async def knows_name(self, name: str) -> bool:
+        return name in self.routing.model_aliases or await self._is_served_name(name)
 
     async def resolve_model(self, kind: Kind, name: str) -> str:
         """Return the served name that a request's `model` stands for."""
@@ -126,14 +137,25 @@ class Catalog:
         if not self._is_watching:
             await broker.subscribe(replicas_subject(self._client.namespace, "*", "*"), self._on_announcement)
             self._is_watching = True
-        cards = await self._discover_models()
+        announced = set(self._new_speech_workers)
+        self._cards = cards = await self._discover_models()
         self._discovered_after = outages
+        self._ever_seen |= {card.name for card in cards}
+        self._served_tokens |= {model_token(card.name) for card in cards}
+        self._new_speech_workers -= announced | {card.id for card in cards}
+        live, names = in_stack_order(SPEECH.filter_cards(cards)), {card.name for card in cards}
+        self._speech_cards = [*live, *(card for card in self._speech_cards if card.name not in names)]
         return cards
 
     async def _on_announcement(self, message: Msg) -> None:
         *_, stage, token = message.subject.split(".")
         if stage != "voices":
             self._served_tokens.add(token)
+        if stage in SPEECH.stages:
+            with suppress(OmnibusError):
+                card_id = str(wire.unpack(message.data).get("replica"))
+                if all(card.id != card_id for card in self._speech_cards):
+                    self._new_speech_workers.add(card_id)
 
     async def _discover_models(self, seconds: float = 0.1) -> list[Card]:
         cards = await self._client.discover(seconds)

@@ -12,6 +12,7 @@ from omnibus.protocol.kinds import SPEECH
 from omnibus.protocol.requests.base import Request
 from omnibus.protocol.requests.speech import SECOND_RECORDINGS, SpeechFields
 from omnibus.protocol.requests.voices import MAX_SAMPLE_BYTES, fold_name
+from omnibus.voice_routing import model_for_voice
 from omnibus.voice_store import VoiceStore
 from omnibus_gateway.dispatch.calls import AudioCall, Workers, choose_sample_rate
 from omnibus_gateway.dispatch.catalog import Catalog
@@ -54,13 +55,19 @@ class SpeechDispatcher(Workers):
     def __init__(self, client: Client, catalog: Catalog, media: MediaFetcher) -> None:
         super().__init__(client, catalog)
         self.media = media
-        self.uploads = OpenAINamedUploads(VoiceStore(client.broker, client.namespace), OPENAI_VOICES)
+        self._store = VoiceStore(client.broker, client.namespace)
+        self.uploads = OpenAINamedUploads(self._store, OPENAI_VOICES)
 
-    async def plan(self, params: SpeechParams) -> SpeechPlan:
-        """Fill in the format, PCM rate and chunking, whose defaults differ between OpenAI and vLLM-Omni."""
+    async def plan(
+        self, params: SpeechParams, *, openai_style: bool = False, default_reference: bytes | None = None
+    ) -> SpeechPlan:
+        """Choose the model, and fill in the defaults that differ between OpenAI and vLLM-Omni.
+
+        `default_reference` is the recording to clone if `params` has none.
+        """
         model = await self._catalog.resolve_model(SPEECH, params.model)
         openai_voice = await self.is_openai_voice(params.voice, model)
-        openai_style = openai_voice or SPEECH.is_openai_name(params.model)
+        openai_style |= openai_voice or SPEECH.is_openai_name(params.model)
         audio_format = get_audio_format(params.response_format or ("mp3" if openai_style else "wav"))
         default_rate = OPENAI_PCM_RATE if openai_style and audio_format.name == "pcm" else None
 
@@ -71,13 +78,18 @@ class SpeechDispatcher(Workers):
         reference = params.references[0] if params.references else None
         request.ref_text = params.ref_text or (reference.text if reference else None)
         uri = reference.audio_path if reference and not params.ref_audio else params.ref_audio
-        if uri is not None:
-            request.ref_audio = await self._load_recording(uri, "ref_audio")
+        request.ref_audio = default_reference if uri is None else await self._load_recording(uri, "ref_audio")
         for field in SECOND_RECORDINGS:
             if (uri := getattr(params, field)) is not None:
                 setattr(request, field, await self._load_recording(uri, field))
         request.sample_rate = choose_sample_rate(audio_format, params.sample_rate) or default_rate
         request.voice = self.resolve_voice(params.voice, openai_voice)
+        names_no_model = not params.model or (SPEECH.is_openai_name(params.model) and model != params.model)
+        # Beside a recording or an embedding, the voice's name is only a label.
+        if names_no_model and request.voice and request.ref_audio is None and not request.speaker_embedding:
+            model = await model_for_voice(
+                request.voice, model, await self._catalog.speech_cards(), self._store
+            )
         chunked = openai_style or audio_format.name not in ("wav", "flac")
         return SpeechPlan(SPEECH, params.model, model, request, audio_format, chunked)
 

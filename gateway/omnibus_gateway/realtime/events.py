@@ -1,10 +1,20 @@
 """Defines the schemas of the events that a client sends."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from omnibus.protocol.requests.base import Request
+
+
+def _refuse_word_times(wanted: bool) -> bool:
+    if wanted:
+        raise ValueError("This socket has no event for them. Use /v1/audio/speech/stream.")
+    return wanted
+
+
+# Unknown keys are ignored, but a client that asks for word times must not silently go without.
+_NoWordTimes = Annotated[bool, AfterValidator(_refuse_word_times), Field(exclude=True)]
 
 
 class AudioOutputFormat(Request):
@@ -16,6 +26,7 @@ class AudioOutput(Request):
     format: AudioOutputFormat | None = None
     voice: str | dict[str, str] | None = None
     speed: float | None = None
+    word_timestamps: _NoWordTimes = False
 
 
 class AudioConfig(Request):
@@ -25,6 +36,7 @@ class AudioConfig(Request):
 class SessionConfig(Request):
     audio: AudioConfig = Field(default_factory=AudioConfig)
     instructions: str | None = None
+    word_timestamps: _NoWordTimes = False
     output_modalities: list[Literal["audio"]] | None = None
 
     def overrides(self) -> dict[str, Any]:

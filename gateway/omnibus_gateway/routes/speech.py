@@ -7,6 +7,7 @@ from litestar import post
 from litestar.types import ASGIApp
 from pydantic import Field
 
+from omnibus.errors import unsupported_field
 from omnibus_gateway.dispatch.speech_plan import SpeechDispatcher, SpeechParams
 from omnibus_gateway.responses.audio import AUDIO_RESPONSES, send_chunked, send_events, send_whole
 from omnibus_gateway.responses.reply import reply_with
@@ -36,6 +37,13 @@ async def create_speech(data: SpeechBody, dispatcher: SpeechDispatcher) -> ASGIA
         deliver = send_whole
     elif data.stream_format == "sse" or (data.stream and not data.stream_format):
         deliver = send_events
+    elif data.stream_format and data.word_timestamps:
+        raise unsupported_field(
+            "word_timestamps",
+            "A stream of raw audio has no place for them. Leave out `stream_format`, or set it to `sse`.",
+        )
+    elif data.stream_format or (plan.chunked and not data.word_timestamps):
+        deliver = send_chunked
     else:
-        deliver = send_chunked if data.stream_format or plan.chunked else send_whole
+        deliver = send_whole
     return reply_with(partial(deliver, dispatcher, plan))

@@ -1,7 +1,6 @@
 """Serves POST /v1/audio/speech/batch: several texts in one call, each of which may fail alone."""
 
 import asyncio
-import base64
 import json
 import secrets
 from contextlib import AsyncExitStack
@@ -19,8 +18,9 @@ from omnibus.errors import validate_fields
 from omnibus.protocol.requests.speech import SECOND_RECORDINGS
 from omnibus_gateway.dispatch.speech_plan import SpeechDispatcher, SpeechParams
 from omnibus_gateway.errors import ERROR_RESPONSES
-from omnibus_gateway.responses.audio import usage_fields
+from omnibus_gateway.responses.audio import json_prefix, usage_fields, write_json_with_audio
 from omnibus_gateway.responses.reply import Reply, reply_with
+from omnibus_gateway.responses.word_times import in_milliseconds
 from omnibus_gateway.routes.speech import MAX_BODY_BYTES
 
 MAX_ITEMS = 32
@@ -42,6 +42,7 @@ class BatchBody(SpeechParams):
 class _ItemAudio:
     recording: EncodedAudio
     media_type: str
+    is_timed: bool
 
 
 @post(
@@ -65,14 +66,14 @@ async def create_speech_batch(data: BatchBody, dispatcher: SpeechDispatcher) -> 
         }
         try:
             async with semaphore:
-                plan = await dispatcher.plan(validate_fields(SpeechParams, defaults | overrides))
-                if plan.request.ref_audio is None:
+                params = validate_fields(SpeechParams, defaults | overrides)
+                plan = await dispatcher.plan(params, default_reference=recordings["ref_audio"])
+                if plan.request.ref_audio is recordings["ref_audio"]:
                     plan.request.ref_text = plan.request.ref_text or default_plan.request.ref_text
-                for field, file in recordings.items():
-                    setattr(plan.request, field, getattr(plan.request, field) or file)
-                return _ItemAudio(
-                    await files.enter_async_context(dispatcher.record_audio(plan)), plan.format.media_type
-                )
+                for field in SECOND_RECORDINGS:
+                    setattr(plan.request, field, getattr(plan.request, field) or recordings[field])
+                recording = await files.enter_async_context(dispatcher.record_audio(plan))
+                return _ItemAudio(recording, plan.format.media_type, params.word_timestamps)
         except OmnibusError as error:
             # The original's traceback would keep the item's request in memory.
             return OmnibusError(error.code, error.message, error.param)
@@ -98,25 +99,20 @@ async def _send_results(results: list[_ItemAudio | OmnibusError], reply: Reply) 
     counts = {"total": len(results), "succeeded": len(results) - len(errors), "failed": len(errors)}
     await reply.start({"Content-Type": "application/json"})
     await reply.write(
-        _json_prefix({"id": f"speech-batch-{secrets.token_hex(12)}", **counts}, "results") + b"["
+        json_prefix({"id": f"speech-batch-{secrets.token_hex(12)}", **counts}, "results") + b"["
     )
     for index, result in enumerate(results):
-        comma = b"," if index else b""
+        if index:
+            await reply.write(b",")
         if isinstance(result, OmnibusError):
             await reply.write(
-                comma + json.dumps({"index": index, "status": "error", "error": result.message}).encode()
+                json.dumps({"index": index, "status": "error", "error": result.message}).encode()
             )
             continue
         end = result.recording.end
         fields = {"index": index, "status": "success", "media_type": result.media_type}
         fields |= {"finish_reason": end.finish_reason, "usage": usage_fields(end.usage)}
-        await reply.write(comma + _json_prefix(fields, "audio_data") + b'"')
-        async for chunk in result.recording.chunks():
-            await reply.write(base64.b64encode(chunk))
-        await reply.write(b'"}')
+        if result.is_timed:
+            fields["timestamps"] = in_milliseconds(result.recording.words)
+        await write_json_with_audio(reply, fields, "audio_data", result.recording)
     await reply.write(b"]}")
-
-
-def _json_prefix(fields: dict[str, Any], last_key: str) -> bytes:
-    """Serialize a JSON object up to, but not including, the value of its last key."""
-    return json.dumps(fields | {last_key: None}).removesuffix("null}").encode()

@@ -1,29 +1,25 @@
 """Serves /v1/audio/speech/stream: vLLM-Omni's messages, for text that is still being written."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from litestar import WebSocket, websocket
 
-from omnibus import End, OmnibusError
+from omnibus import OmnibusError
 from omnibus.errors import invalid_field, quote_text, validate_fields
 from omnibus.protocol.requests.base import Request
 from omnibus.protocol.requests.speech import MAX_INPUT_CHARACTERS
 from omnibus.text import TextSplitter
 from omnibus.voice_continuity import VoiceContinuity
 from omnibus_gateway.dispatch.speech_plan import SpeechDispatcher, SpeechParams, SpeechPlan
+from omnibus_gateway.responses.socket_piece import SocketPiece
 from omnibus_gateway.responses.sockets import JsonSocket, accept_socket, size_of
 
 CONFIG_SECONDS = 10.0
 IDLE_SECONDS = 30.0
 _MAX_QUEUED_CHARACTERS = 2 * MAX_INPUT_CHARACTERS
 _ITEM_OVERHEAD_BYTES = 200
-# A file is sent as one message, so all of it has to be in memory.
-MAX_FILE_BYTES = 32 * 1024 * 1024
-
-_SendAudio = Callable[[bytes, int], Awaitable[None]]
 
 
 class _SessionConfig(SpeechParams):
@@ -123,6 +119,8 @@ class _Session:
             raise invalid_field("type", "Send `input.done` before another `session.config`.")
         config = validate_fields(_SessionConfig, event)
         plan = await self._dispatcher.plan(config)
+        if config.word_timestamps and not (config.stream_audio and plan.format.name == "pcm"):
+            raise invalid_field("word_timestamps", "Also set `stream_audio`, and `response_format` to pcm.")
         settings = _Settings(plan, config.stream_audio, VoiceContinuity())
         self._enqueue(settings, size_of([vars(plan.request), plan.requested_model]))
         self._splitter = TextSplitter(config.split_granularity)
@@ -176,48 +174,6 @@ class _Session:
         continuity = settings.voice_continuity
         fields = {"input": continuity.next_input(text), "opening": continuity.opening}
         plan = replace(settings.plan, request=settings.plan.request.model_copy(update=fields))
-        socket, start = self._socket, {**position, "sentence_text": text, "format": plan.format.name}
-        sent = 0
-
-        async def send_audio(data: bytes, sample_rate: int) -> None:
-            nonlocal sent
-            if not sent:  # The sample rate is known only once there is audio.
-                await socket.send("audio.start", **start, sample_rate=sample_rate)
-            await socket.send_bytes(data)
-            sent += len(data)
-
-        try:
-            end = await (_send_chunks if settings.stream_audio else _send_file)(
-                self._dispatcher, plan, send_audio
-            )
-        except OmnibusError as error:
-            if not sent:
-                await socket.send("audio.start", **start)
-            partial = {"partial_audio": True, "action": "discard"} if sent else {}
-            await socket.send("error", message=error.message, **partial)
-            await socket.send("audio.done", **position, total_bytes=sent, error=True)
-        else:
+        piece = SocketPiece(self._socket, plan, text.strip(), position)
+        if end := await piece.speak(self._dispatcher, settings.stream_audio):
             continuity.update(end)
-            await socket.send(
-                "audio.done",
-                **position,
-                total_bytes=sent,
-                error=False,
-                finish_reason=end.finish_reason,
-            )
-
-
-async def _send_chunks(dispatcher: SpeechDispatcher, plan: SpeechPlan, send: _SendAudio) -> End:
-    async with dispatcher.stream_audio(plan) as encoding:
-        async for chunk in encoding.with_header():
-            await send(chunk, encoding.encoder.signal.sample_rate)
-    return encoding.end
-
-
-async def _send_file(dispatcher: SpeechDispatcher, plan: SpeechPlan, send: _SendAudio) -> End:
-    async with dispatcher.record_audio(plan) as recording:
-        if recording.size > MAX_FILE_BYTES:
-            message = f"The audio is over {MAX_FILE_BYTES // 2**20} MiB. Set `stream_audio`."
-            raise OmnibusError("too_large", message)
-        await send(await asyncio.to_thread(recording.file.read), recording.sample_rate)
-        return recording.end

@@ -6,6 +6,8 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
+from omnibus.protocol.requests.voices import blend_parts, fold_name
+
 
 class Load(BaseModel):
     """How many requests a worker is running and queueing, its limits on each, and how many are paused."""
@@ -57,6 +59,20 @@ class Card(BaseModel):
             *self.capabilities.get("supported_speakers", ()),
             *self.capabilities.get("precomputed_speakers", ()),
         ]
+
+    def has_voice(self, name: str) -> bool:
+        """Return whether the model has this voice, or every voice of this blend."""
+        own = set(map(fold_name, self.voices))
+        if fold_name(name) in own:
+            return True
+        parts = {fold_name(part) for part, _ in blend_parts(name)}
+        return bool(parts) and parts <= own
+
+    @property
+    def upload_forms(self) -> set[int | None]:
+        """Return the `embedding_dim` of the uploads that the model can use. That of a sample is None."""
+        forms: set[int | None] = {None} if self.capabilities.get("reference_audio") else set()
+        return forms | ({self.capabilities.get("embedding_length")} - {None})
 
     @property
     def stages(self) -> list[str]:

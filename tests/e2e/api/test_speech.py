@@ -139,7 +139,6 @@ async def test_nothing_to_pronounce_is_a_short_silence(speak, text):
         ({"task_type": "VoiceDesign"}, "unsupported", "cannot design"),
         ({"speaker_embedding": [2**70]}, "unsupported", "cannot clone"),
         ({"speaker_embedding": [0.5]}, "unsupported", "cannot clone"),
-        ({"word_timestamps": True}, "unsupported", "Leave the field out"),
         ({"ambient_sound": "Rain."}, "unsupported", "no use for it"),
         ({"ambient_sound": "a" * 4097}, "invalid_request", "4096"),
         ({"extra_params": {"": [0.5] * 65}}, "invalid_request", "64"),
@@ -211,6 +210,7 @@ async def test_the_openapi_docs_describe_the_routes(shared_site, http):
         "/v1/workers",
         "/health",
         "/metrics",
+        "/dev/captioned_speech",
         "/v1/images/generations",
         "/v1/chat/completions",
     } | {

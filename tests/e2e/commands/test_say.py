@@ -26,6 +26,10 @@ def test_say_writes_the_format_of_the_suffix(shared_site, tmp_path):
         (["caf\udce9"], "input"),
         (["a", "-o", "a.aiff"], "pcm, wav"),
         (["a", "-o", "nowhere/a.wav"], "no folder"),
+        (["a", "--subtitles", "a.txt"], "srt, vtt"),
+        (["a", "--subtitles", "-"], ".srt or .vtt"),
+        (["a", "--subtitles", "nowhere/a.srt"], "no folder"),
+        (["a fail", "--model", "tone", "--subtitles", "a.srt"], "The model failed"),
     ],
 )
 def test_a_failed_say_is_one_line_and_spoils_no_file(shared_site, tmp_path, arguments, says):

@@ -1,5 +1,6 @@
 """Defines the names and metadata of uploaded voices, and the request schemas of the `voices` service."""
 
+import re
 import unicodedata
 from typing import Annotated, Literal
 
@@ -13,10 +14,20 @@ MAX_SAMPLE_BYTES = 10 * 1024 * 1024
 MAX_VOICES = 1000
 MAX_NAME_CHARACTERS = 100
 
+_BLEND_PART = re.compile(r"([^()+]++)(?:\(\s*(\d{1,9}(?:\.\d*)?|\.\d+)\s*\)\s*)?")
+
 
 def fold_name(name: str) -> str:
     """Normalize a name, so that case, Unicode composition and outer spaces make no difference."""
     return unicodedata.normalize("NFC", unicodedata.normalize("NFD", name.strip()).lower())
+
+
+def blend_parts(name: str) -> list[tuple[str, float]]:
+    """Parse `af_heart(2)+af_bella(1)` into names and normalised weights. Bad syntax gives an empty list."""
+    matches = [_BLEND_PART.fullmatch(part) for part in name.split("+")] if len(name) <= 1000 else [None]
+    parts = [(match[1].strip(), float(match[2] or 1)) for match in matches if match]
+    total = sum(weight for _, weight in parts)
+    return [(part, weight / total) for part, weight in parts] if total and all(matches) else []
 
 
 def _check_name(name: str) -> str:
