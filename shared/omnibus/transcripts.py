@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import chain, pairwise
 from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from omnibus.protocol.cards import Card
 from omnibus.protocol.frames import End, Frame, Text
@@ -53,6 +53,18 @@ class TranscriptionRequest(TranscriptionFields):
     task: Literal["transcribe", "translate"] = Field(
         default="transcribe", description="`translate` gives the text in English."
     )
+    words: list[str] = Field(
+        default=[],
+        description="The words that the audio is known to say, with up to 32,000 characters in all. "
+        "They are timed, and nothing is transcribed.",
+    )
+
+    @field_validator("words")
+    @classmethod
+    def _limit_words(cls, words: list[str]) -> list[str]:
+        if sum(map(len, words)) > MAX_PROMPT_CHARACTERS:
+            raise ValueError(f"The words may have {MAX_PROMPT_CHARACTERS} characters in all. Send fewer.")
+        return words
 
 
 @dataclass

@@ -34,9 +34,13 @@ class AudioChunker:
         return not len(self._buffer)
 
     @property
+    def in_last_window(self) -> bool:
+        return len(self._buffer) <= _WINDOW_SAMPLES
+
+    @property
     def window(self) -> Samples:
         """Return all the remaining audio if it fits, or else cut at a late pause so that no word is split."""
-        if len(self._buffer) <= _WINDOW_SAMPLES:
+        if self.in_last_window:
             return self._buffer
         earliest = _EARLIEST_CUT_SECONDS * SAMPLE_RATE
         pause_powers = np.convolve(

@@ -19,13 +19,14 @@ from omnibus_services.engine.loading.device import choose_placement
 from omnibus_services.engine.loading.tokenizer import unwrap_tokenizer
 from omnibus_services.engine.loading.weights import load_network, silence_logging
 from omnibus_services.engine.sampling import SamplingParams
-from omnibus_services.media.vad import SAMPLE_RATE, leading_silence, may_contain_speech, trim_silence
+from omnibus_services.media.vad import SAMPLE_RATE, leading_silence, may_contain_speech
 from omnibus_services.runtime.jobs import Call, Job, Until, Wait
 from omnibus_services.spec import ModelSpec
 from omnibus_services.text.languages import language_code
 from omnibus_services.transcriber.chunker import AudioChunker
 from omnibus_services.transcriber.whisper.decoding import Hypothesis, WindowDecoder
 from omnibus_services.transcriber.whisper.files import Options, fetch
+from omnibus_services.transcriber.whisper.forced_alignment import force_align
 from omnibus_services.transcriber.whisper.segments import (
     Segment,
     compression_ratio,
@@ -34,7 +35,7 @@ from omnibus_services.transcriber.whisper.segments import (
     time_span,
 )
 from omnibus_services.transcriber.whisper.vocabulary import TICK_SECONDS
-from omnibus_services.transcriber.whisper.words import split_words
+from omnibus_services.transcriber.whisper.words import WordAligner, split_words, strip_punctuation
 
 TICK_SAMPLES = round(TICK_SECONDS * SAMPLE_RATE)
 MAX_PROMPT_TOKENS = 223  # This is half of the context. A longer prompt keeps its end.
@@ -63,6 +64,7 @@ class WhisperAdapter:
         self._decoder = decoder
         self._vocabulary = decoder.vocabulary
         self._tokenizer = unwrap_tokenizer(tokenizer)
+        self._aligner = WordAligner(decoder, self._tokenizer)
         self.capabilities = {"languages": list(self._vocabulary.languages or ["en"])}
 
     def check(self, request: TranscriptionRequest) -> None:
@@ -75,8 +77,16 @@ class WhisperAdapter:
         if "word" in request.timestamp_granularities and not self._decoder.alignment_heads:
             problem = "This checkpoint names no alignment heads, so it cannot time words. Ask for `segment`."
             raise unsupported_field("timestamp_granularities", problem)
+        if request.words and not self._decoder.alignment_heads:
+            raise unsupported_field(
+                "words", "This checkpoint names no alignment heads, so it cannot time words."
+            )
 
     def transcribe(self, request: TranscriptionRequest, chunker: AudioChunker) -> Job:
+        if request.words:
+            language = _whisper_language(request.language)
+            yield from force_align(self._decoder, self._aligner, chunker, request.words, language)
+            return
         state = _RequestState(request, chunker, _whisper_language(request.language))
         while not chunker.ended:
             window = chunker.window
@@ -153,13 +163,16 @@ class WhisperAdapter:
     ) -> None:
         task = state.request.task
         text_language = language if task == "transcribe" else "en"
-        prompt = self._vocabulary.build_prompt([], language, task, with_timestamps=False)
-        tokens = [token for segment in segments for token in segment.tokens]
-        starts = self._decoder.align(state.slot, prompt, -(-len(window) // TICK_SAMPLES), tokens)
-        for segment in segments:
-            for word, first, after in split_words(self._tokenizer, segment.tokens, text_language):
-                segment.words.append((word, *trim_silence(window, starts[first], starts[after])))
-            del starts[: len(segment.tokens)]
+        words = [
+            (segment, word)
+            for segment in segments
+            for word in split_words(self._tokenizer, segment.tokens, text_language)
+        ]
+        spellings = self._aligner.spell_to_fit([word for _, word in words])
+        spans = self._aligner.align(state.slot, language, task, window, spellings)
+        for (segment, word), span in zip(words, spans, strict=True):
+            if bare := strip_punctuation(word):
+                segment.words.append((bare, *span))
 
     def _detokenize(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode([token for token in tokens if token < self._vocabulary.eot]))

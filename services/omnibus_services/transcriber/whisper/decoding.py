@@ -18,9 +18,9 @@ from omnibus_services.engine.runner.sequence import SequenceInputs
 from omnibus_services.engine.sampling import Sampler, SamplingParams
 from omnibus_services.media.vad import SAMPLE_RATE
 from omnibus_services.runtime.jobs import Call, Until
+from omnibus_services.transcriber.whisper.dtw import token_starts
 from omnibus_services.transcriber.whisper.network import QueryHook, WhisperNetwork
 from omnibus_services.transcriber.whisper.vocabulary import WhisperVocabulary
-from omnibus_services.transcriber.whisper.words import token_starts
 
 
 @dataclass

@@ -1,62 +1,82 @@
-"""Finds word timestamps by aligning the decoder's cross-attention with the audio."""
+"""Splits text into words, and finds when each one is said."""
 
 import unicodedata
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
 from tokenizers.decoders import DecodeStream
-from torch import Tensor
 
-_UNSPACED_LANGUAGES = {"zh", "ja", "th", "lo", "my", "yue"}
-_MEDIAN_FILTER_WIDTH = 7  # frames
+from omnibus.encoders import Samples
+from omnibus_services.media.vad import FRAME_SAMPLES, trim_silence
+from omnibus_services.transcriber.whisper.decoding import WindowDecoder
 
-
-def token_starts(scores: Tensor) -> list[int]:
-    """Return each token's first frame. `scores` holds attention logits: [heads, tokens, frames]."""
-    weights = scores.float().softmax(-1)
-    weights = (weights - weights.mean(1, keepdim=True)) / (weights.std(1, keepdim=True, correction=0) + 1e-9)
-    padded = torch.nn.functional.pad(weights, (_MEDIAN_FILTER_WIDTH // 2,) * 2, "replicate")
-    return _dtw(-padded.unfold(-1, _MEDIAN_FILTER_WIDTH, 1).median(-1).values.mean(0).cpu().double().numpy())
+UNSPACED_LANGUAGES = {"zh", "ja", "th", "lo", "my", "yue"}
+_PROMPT_TOKENS = 4
+_PIECE_LENGTH = 2  # characters
 
 
-def _dtw(costs: NDArray[Any]) -> list[int]:
-    """Run dynamic time warping row by row, and return the column at which the path enters each row."""
-    best = costs[0].cumsum()
-    columns, rows = np.arange(len(best)), []
-    for row in costs[1:]:
-        diagonal = np.concatenate([[np.inf], best[:-1]])
-        running = row.cumsum()
-        on_entering = np.minimum(best, diagonal) - (running - row)
-        lowest = np.minimum.accumulate(on_entering)
-        rows.append((np.maximum.accumulate(np.where(on_entering == lowest, columns, 0)), diagonal < best))
-        best = lowest + running
-    starts, column = [], len(best) - 1
-    for entry, by_diagonal in reversed(rows):
-        starts.append(int(entry[column]))
-        column = starts[-1] - int(by_diagonal[starts[-1]])
-    return [0, *reversed(starts)]
+class Spelling(NamedTuple):
+    tokens: list[int]
+    num_spoken: int  # The tokens after these are closing punctuation, which takes up the pause.
 
 
-def split_words(tokenizer: Any, tokens: Sequence[int], language: str) -> Iterator[tuple[str, int, int]]:
-    """Yield each word without its surrounding punctuation, and the start and stop of its tokens."""
-    detokenizer = DecodeStream(skip_special_tokens=True)
-    words: list[list[tuple[str, int, int]]] = []
-    first = 0
-    for after, token in enumerate(tokens, 1):
+class WordAligner:
+    """Words are fed to the decoder in short pieces, whose times are more exact than those of whole words.
+
+    A word's text includes the space before it.
+    """
+
+    def __init__(self, decoder: WindowDecoder, tokenizer: Any) -> None:
+        self.max_tokens = decoder.engine.size.context - _PROMPT_TOKENS
+        self._decoder, self._tokenizer = decoder, tokenizer
+
+    def spell(self, word: str, max_tokens: int, piece_length: int = _PIECE_LENGTH) -> Spelling:
+        length = max((at for at, character in enumerate(word, 1) if _is_spoken(character)), default=0)
+        pieces = [word[at : min(at + piece_length, length)] for at in range(0, length, piece_length)]
+        spoken = [token for piece in pieces[:max_tokens] for token in self._encode(piece)][:max_tokens]
+        return Spelling([*spoken, *self._encode(word[length:])][:max_tokens], len(spoken))
+
+    def spell_to_fit(self, words: Sequence[str]) -> list[Spelling]:
+        """Spell the words in the shortest pieces with which all of them fit in the context."""
+        for piece_length in (_PIECE_LENGTH, 2 * _PIECE_LENGTH, self.max_tokens):
+            spellings = [self.spell(word, self.max_tokens, piece_length) for word in words]
+            if sum(len(spelling.tokens) for spelling in spellings) <= self.max_tokens:
+                return spellings
+        return [self.spell(word, self.max_tokens // len(words), self.max_tokens) for word in words]
+
+    def align(
+        self, slot: int, language: str, task: str, window: Samples, words: Sequence[Spelling]
+    ) -> list[tuple[int, int]]:
+        """Return each word's first frame and the frame after its last. The slot holds the encoded window."""
+        prompt = self._decoder.vocabulary.build_prompt([], language, task, with_timestamps=False)
+        tokens = [token for word in words for token in word.tokens]
+        starts = self._decoder.align(slot, prompt, max(1, len(window) // FRAME_SAMPLES), tokens)
+        firsts = accumulate((len(word.tokens) for word in words), initial=0)
+        return [
+            trim_silence(window, starts[first], starts[first + word.num_spoken])
+            for word, first in zip(words, firsts, strict=False)
+        ]
+
+    def _encode(self, text: str) -> list[int]:
+        tokens = self._tokenizer.encode(text, add_special_tokens=False).ids
+        return [token for token in tokens if token < self._decoder.vocabulary.eot]
+
+
+def split_words(tokenizer: Any, tokens: Sequence[int], language: str) -> list[str]:
+    """Return the words of a text, each with the space before it and its punctuation."""
+    detokenizer, words = DecodeStream(skip_special_tokens=True), list[str]()
+    for token in tokens:
         if piece := detokenizer.step(tokenizer, token):  # A character may take several tokens.
-            if not words or piece[0].isspace() or language in _UNSPACED_LANGUAGES:
-                words.append([])
-            words[-1].append((piece, first, after))
-            first = after
-    for pieces in words:
-        spoken = [index for index, (piece, _, _) in enumerate(pieces) if not all(map(_is_unspoken, piece))]
-        if spoken:
-            kept = pieces[spoken[0] : spoken[-1] + 1]
-            yield "".join(piece for piece, _, _ in kept).strip(), kept[0][1], kept[-1][2]
+            if not words or piece[0].isspace() or language in UNSPACED_LANGUAGES:
+                words.append("")
+            words[-1] += piece
+    return words
 
 
-def _is_unspoken(character: str) -> bool:
-    return character not in "%#&@" and unicodedata.category(character)[0] in "PZ"
+def strip_punctuation(word: str) -> str:
+    return word.strip("".join(character for character in word if not _is_spoken(character)))
+
+
+def _is_spoken(character: str) -> bool:
+    return character in "%#&@" or unicodedata.category(character)[0] not in "PZ"

@@ -1,0 +1,18 @@
+"""Runs the transcriber stage in the test's own process."""
+
+from functools import cache
+
+from omnibus import Client
+from omnibus.transcripts import Transcript
+from omnibus_services.registry import family_of
+from omnibus_services.spec import ModelSpec
+from tests.support.recordings import saved
+
+
+@cache
+def load_transcriber(source="openai/whisper-tiny"):
+    return family_of(source).load(ModelSpec("ears", source, "cpu"), Client())
+
+
+async def run_transcriber(stage, samples, **fields):
+    return await Transcript.of(await stage.accept({"file": saved(samples, subtype="FLOAT"), **fields}, None))
