@@ -4,11 +4,11 @@ import numpy as np
 
 from omnibus.encoders import Samples
 from omnibus.errors import OmnibusError, invalid_field
+from omnibus.transcripts import MAX_RECORDING_SECONDS
 from omnibus_services.media.audio_io import decode_mono_chunks, measure_seconds
 from omnibus_services.media.vad import FRAME_SAMPLES, SAMPLE_RATE, frame_powers
 
 WINDOW_SECONDS = 30
-MAX_SECONDS = 2 * 3600
 
 _WINDOW_SAMPLES = WINDOW_SECONDS * SAMPLE_RATE
 _EARLIEST_CUT_SECONDS = 18
@@ -19,8 +19,8 @@ class AudioChunker:
     """Holds the next window of a recording. The constructor and `advance` decode audio, so they block."""
 
     def __init__(self, file: bytes) -> None:
-        self.seconds = measure_seconds(file, "file", MAX_SECONDS)
-        if self.seconds > MAX_SECONDS:
+        self.seconds = measure_seconds(file, "file", MAX_RECORDING_SECONDS)
+        if self.seconds > MAX_RECORDING_SECONDS:
             raise _too_long_error()
         self.position = 0  # samples
         self._chunks = decode_mono_chunks(file, "file", SAMPLE_RATE)
@@ -51,7 +51,9 @@ class AudioChunker:
 
     def advance(self, samples: int) -> None:
         self.position += samples
-        if self.position > (MAX_SECONDS + 1) * SAMPLE_RATE:  # The file's packets understated its duration.
+        if (
+            self.position > (MAX_RECORDING_SECONDS + 1) * SAMPLE_RATE
+        ):  # The file's packets understated its duration.
             raise _too_long_error()
         chunks, length = [self._buffer[samples:]], len(self._buffer) - samples
         while length <= _WINDOW_SAMPLES and (chunk := next(self._chunks, None)) is not None:

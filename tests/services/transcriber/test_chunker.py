@@ -27,7 +27,7 @@ def test_a_small_file_of_hours_is_refused_before_any_of_it_is_decoded(monkeypatc
 
 def test_a_file_whose_packets_understate_its_length_is_refused_at_the_limit(monkeypatch):
     monkeypatch.setattr(chunker, "measure_seconds", lambda *_: 0)
-    monkeypatch.setattr(chunker, "MAX_SECONDS", 100)
+    monkeypatch.setattr(chunker, "MAX_RECORDING_SECONDS", 100)
     recording = chunker.AudioChunker(silence(3))
     with pytest.raises(OmnibusError, match="over two hours"):
         while not recording.ended:

@@ -65,7 +65,10 @@ class WhisperAdapter:
         self._vocabulary = decoder.vocabulary
         self._tokenizer = unwrap_tokenizer(tokenizer)
         self._aligner = WordAligner(decoder, self._tokenizer)
-        self.capabilities = {"languages": list(self._vocabulary.languages or ["en"])}
+        self.capabilities: dict[str, Any] = {
+            "languages": list(self._vocabulary.languages or ["en"]),
+            "word_timestamps": bool(decoder.alignment_heads),
+        }
 
     def check(self, request: TranscriptionRequest) -> None:
         languages = self.capabilities["languages"]
