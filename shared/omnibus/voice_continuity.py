@@ -7,6 +7,7 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing
 from typing import Any
 
 from omnibus.client import Client
+from omnibus.marks import lasting_marks
 from omnibus.protocol.frames import End, Frame
 from omnibus.protocol.requests.speech import SpokenText
 
@@ -31,9 +32,10 @@ class VoiceContinuity:
         self._lasting_tags: list[str] = []
         self.previous = ""  # This is the latest request's `input`. Clear it to start another text.
 
-    def next_input(self, text: str) -> str:
-        """Return the next request's `input`, which repeats the tags that still hold."""
-        self.previous = carry_over_tags(self._lasting_tags, self.previous, text)
+    def next_input(self, text: str, allow_voice_tags: bool = False) -> str:
+        """Return the next request's `input`, which repeats the tags and marks that still hold."""
+        marks = lasting_marks(self.previous) if allow_voice_tags else ""
+        self.previous = marks + carry_over_tags(self._lasting_tags, self.previous, text)
         return self.previous
 
     def update(self, end: End) -> None:
@@ -58,7 +60,7 @@ class VoiceContinuity:
     ) -> AsyncGenerator[Frame, None]:
         async with AsyncExitStack() as turn:
             await turn.enter_async_context(self._lock)
-            text = self.next_input(text)
+            text = self.next_input(text, fields.get("allow_voice_tags", False))
             if self._is_complete:
                 await turn.aclose()
             async with client.speak(model, text, opening=self.opening, **fields) as frames:

@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 
 from omnibus import End, Frame, Text, Usage
+from omnibus.marks import END_OF_SENTENCE
 from omnibus.text import TextSplitter
 from omnibus.word_times import shift_words
 
@@ -14,15 +15,18 @@ from omnibus.word_times import shift_words
 _PASSAGE_CHARACTERS = 1000
 
 
-def split_passages(text: str) -> Iterator[str]:
-    splitter, passage = TextSplitter(), ""
-    splitter.add(text)
+def split_passages(text: str, ssml: bool = False) -> Iterator[str]:
+    splitter, passage = TextSplitter(ssml=ssml), ""
     splitter.complete = True
+    splitter.add(text)
     while sentence := splitter.take():
-        if len(passage) > _PASSAGE_CHARACTERS:
+        # A scene break at the start of a request would make no pause.
+        if len(passage) > _PASSAGE_CHARACTERS and (
+            any(map(str.isalnum, sentence)) or len(passage) > 2 * _PASSAGE_CHARACTERS
+        ):
             yield passage
             passage = ""
-        passage += f"{sentence}\n\n"
+        passage += sentence + END_OF_SENTENCE
     yield passage
 
 

@@ -21,6 +21,7 @@ from omnibus_deploy.supervisor.gpu_locks import claim_gpu
 from omnibus_services.pipeline.stage import PipelineStage
 from omnibus_services.runtime.worker import Worker
 from omnibus_services.spec import ModelSpec, Rank
+from omnibus_services.text.lexicon import Lexicon, ReadsText
 
 
 def worker(
@@ -30,7 +31,10 @@ def worker(
     namespace: flags.Namespace = DEFAULT_NAMESPACE,
     stack: flags.StackFile = None,
     defaults_from: Annotated[
-        str | None, flags.flag("defaults-from", "The stack that names the default models, if not --stack.")
+        str | None,
+        flags.flag(
+            "defaults-from", "The stack that names the default models and the lexicon, if not --stack."
+        ),
     ] = None,
     stage: Annotated[str | None, flags.flag("stage", "One stage of a model that has several.")] = None,
     health_file: Annotated[
@@ -80,8 +84,10 @@ def worker(
     full_stack = Stack.load(stack) if stack else Stack.from_sources([what])
     # A worker that is renamed or has no stack must not pass for a stack's default model.
     info = full_stack.info if stack and not served_model_name else None
+    lexicon = full_stack.lexicon
     if defaults_from:
-        info = Stack.load(defaults_from).info
+        named_stack = Stack.load(defaults_from)
+        info, lexicon = named_stack.info, lexicon | named_stack.lexicon
     if chain := full_stack.pipelines.get(what):
         limits = max_jobs or chain.max_jobs, chain.max_queue if max_queue is None else max_queue
         return uvloop.run(
@@ -105,6 +111,9 @@ def worker(
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Otherwise Ctrl-C would wait for the loader thread.
     spec = claim_gpu(gpu_locks, family, spec) if gpu_locks else _with_shares(spec, gpu_share or [1.0])
     services = [(name, service) for service in family.services(spec, client)]
+    for _, service in services:
+        if isinstance(service, ReadsText):
+            service.use_lexicon(Lexicon(lexicon))
     # A later garbage collection over all the libraries' objects would pause every stream for 0.3 s.
     gc.collect()
     gc.freeze()

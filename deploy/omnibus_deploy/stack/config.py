@@ -12,6 +12,7 @@ import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, create_model
 
 from omnibus.errors import SetupError, format_list
+from omnibus.marks import MAX_LABEL_CHARACTERS, MAX_VALUE_CHARACTERS
 from omnibus.protocol.cards import StackInfo
 from omnibus.protocol.kinds import KINDS
 from omnibus.protocol.subjects import model_token
@@ -131,6 +132,7 @@ class _Sections(BaseModel):
     pipelines: dict[str, dict[str, Any]] = {}
     defaults: dict[str, Any] = {}
     aliases: dict[str, Any] = {}
+    lexicon: dict[str, Any] = {}
 
 
 _Defaults = create_model("Defaults", **dict[str, Any]({kind.name: (str | None, None) for kind in KINDS}))
@@ -146,6 +148,7 @@ class Stack(BaseModel):
     pipelines: dict[str, PipelineEntry] = {}
     defaults: dict[str, str] = {}  # The keys are the names of kinds.
     aliases: Aliases = Aliases()
+    lexicon: dict[str, str] = {}
 
     @property
     def workers(self) -> dict[str, ModelEntry | PipelineEntry]:
@@ -198,6 +201,7 @@ class Stack(BaseModel):
                 exclude_none=True
             ),
             aliases=read_settings(Aliases, sections.aliases, f"{path}: [aliases]"),
+            lexicon=_check_lexicon(sections.lexicon, f"{path}: [lexicon]"),
         )
 
     def write(self, path: Path) -> None:
@@ -286,8 +290,23 @@ class Stack(BaseModel):
         self.models |= other.models
         self.pipelines |= other.pipelines
         self.defaults = other.defaults | self.defaults
+        self.lexicon |= other.lexicon
         self.aliases.models |= other.aliases.models
         self.aliases.voices |= {alias.lower(): voice for alias, voice in other.aliases.voices.items()}
+
+
+def _check_lexicon(entries: dict[str, Any], where: str) -> dict[str, str]:
+    for word, value in entries.items():
+        if not isinstance(value, str):  # TOML reads a key with a dot as a table.
+            raise SetupError(f'{where}: {word}: Write both sides in quotes, as in "Node.js" = "node J S".')
+        if not (
+            0 < len(word.strip()) <= MAX_LABEL_CHARACTERS and 0 < len(value.strip()) <= MAX_VALUE_CHARACTERS
+        ):
+            raise SetupError(
+                f"{where}: {word!r}: A word has 1 to {MAX_LABEL_CHARACTERS} characters, "
+                f"and its pronunciation 1 to {MAX_VALUE_CHARACTERS}."
+            )
+    return entries
 
 
 def _find_stack_file(source: str) -> Path | None:

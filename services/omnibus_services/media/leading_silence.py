@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from omnibus.playback import first_audible
-from omnibus.protocol.frames import Audio, End
+from omnibus.protocol.frames import Audio, End, Frame, Text
+from omnibus.word_times import shift_words
 from omnibus_services.runtime.jobs import Job
 
 # This much is kept before the first audible sample, so the speech starts below the level, with no click.
@@ -25,12 +26,12 @@ class _Trimmer:
     def __init__(self, keeps_silence: Callable[[], bool], min_seconds: float) -> None:
         self._keeps_silence, self._min_seconds = keeps_silence, min_seconds
         self._start: int | None = None  # The speech starts at this sample.
-        self._has_started = False
         self._held: list[Audio] = []  # Once the speech has started, this is the silence for its end.
         self._held_samples = 0
+        self.has_started = False
 
     def process(self, audio: Audio) -> Audio | None:
-        if self._has_started:
+        if self.has_started:
             return audio
         if self._start is None:
             self._start = self._find_start(audio)
@@ -42,7 +43,7 @@ class _Trimmer:
             return None
         audio, start = self._join_held(), self._start
         silence = Audio(samples=np.zeros(start, np.float32), sample_rate=audio.sample_rate)
-        self._has_started, self._held, self._held_samples, self._start = True, [silence], start, None
+        self.has_started, self._held, self._held_samples, self._start = True, [silence], start, None
         return Audio(samples=audio.samples[start:], sample_rate=audio.sample_rate)
 
     def finish(self) -> Audio | None:
@@ -74,6 +75,7 @@ def trim_leading_silence(
     """
     trimmer, resume = _Trimmer(keeps_silence, min_seconds), job.send
     value: Any = None
+    waiting: list[Frame] = []  # A frame about the audio that is held follows it.
     with closing(job):
         while True:
             try:
@@ -82,11 +84,17 @@ def trim_leading_silence(
                 return
             resume, value = job.send, None
             if isinstance(item, Audio):
+                # Word times count from the end of the audio before them.
+                waiting = [shift_words(f, -item.seconds) if isinstance(f, Text) else f for f in waiting]
                 if audio := trimmer.process(item):
-                    yield audio
+                    yield from (audio, *waiting)
+                    waiting = []
                 continue
-            if isinstance(item, End) and (audio := trimmer.finish()):
-                yield audio
+            if isinstance(item, End):
+                yield from filter(None, (trimmer.finish(), *waiting))
+            elif isinstance(item, Frame) and not trimmer.has_started:
+                waiting.append(item)
+                continue
             try:
                 value = yield item
             except Exception as error:  # The scheduler raises a call's failure in its job.

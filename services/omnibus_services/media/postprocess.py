@@ -87,7 +87,9 @@ async def postprocess(
     if (rate, request.speed) != (model_rate, 1):
         postprocessor = await asyncio.to_thread(Postprocessor, model_rate, rate, request.speed, channels)
     volume, limiter = 1.0, None
-    if isinstance(request, SpeechRequest) and (levelled or postprocessor or request.volume_multiplier != 1):
+    if not isinstance(request, SoundRequest) and (
+        levelled or postprocessor or request.volume_multiplier != 1
+    ):
         volume, limiter = request.volume_multiplier, Limiter(rate)
     length = None if seconds is None else max(round(seconds / request.speed * rate), 1)
     sent, model_seconds = 0, 0.0

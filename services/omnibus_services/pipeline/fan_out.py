@@ -7,8 +7,8 @@ from typing import Any
 
 from omnibus import Audio, ChatRequest, Client, Codes, End, Image, OmnibusError
 from omnibus.protocol.requests.decoders import ImageDecodingFields
-from omnibus_services.pipeline.merge import merge_streams
 from omnibus_services.pipeline.stage_call import call_stage
+from omnibus_services.runtime.merge import merge_streams
 from omnibus_services.runtime.service import Frames
 
 # The queue is bounded only by the thinker's context, so that a slow decoder never stalls the thinker.

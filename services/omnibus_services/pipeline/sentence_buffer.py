@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 
+from omnibus.marks import END_OF_SENTENCE
 from omnibus.text import TextSplitter
 
 # A TTS worker gives up on a caller who sends nothing for a minute.
@@ -23,8 +24,7 @@ class SentenceBuffer:
         self._splitter.add(text)
         while piece := self._splitter.take():
             self._splitter.granularity = "sentence"
-            # The empty line tells the worker that the piece is complete.
-            self._pieces.put_nowait(f"{piece}\n\n")
+            self._pieces.put_nowait(piece + END_OF_SENTENCE)
             self.is_empty = False
             self.ready.set()
 

@@ -14,9 +14,9 @@ from pydantic import BaseModel, Field
 from omnibus import Audio, Client, End, Text
 from omnibus.errors import invalid_field, unsupported_field
 from omnibus.protocol.requests.chat import AudioPart, ChatRequest, SpeechOutputFields, TextPart
-from omnibus_services.pipeline.merge import merge_streams
 from omnibus_services.pipeline.sentence_buffer import SentenceBuffer
 from omnibus_services.pipeline.stage_call import call_stage
+from omnibus_services.runtime.merge import merge_streams
 from omnibus_services.runtime.service import Frames, NextInput, Service, refuse_more
 
 # Each turn of a chat sends the recordings of the earlier ones again.

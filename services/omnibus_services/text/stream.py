@@ -1,28 +1,28 @@
 """Splits and normalises a request's text into sentences, also while the text is still being written."""
 
 import asyncio
-import re
-import unicodedata
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 
 from omnibus.errors import invalid_field
+from omnibus.marks import Pause, Pronunciation, Style, check_total_pause
 from omnibus.protocol.frames import Input
 from omnibus.protocol.requests.speech import MAX_INPUT_CHARACTERS
-from omnibus.text import TextSplitter, find_break
+from omnibus.text import TextSplitter
 from omnibus_services.runtime.service import NextInput
-from omnibus_services.text.markdown import strip_markdown
-from omnibus_services.text.readings import apply_readings
+from omnibus_services.text.lexicon import Lexicon
+from omnibus_services.text.phrases import NO_TAGS, Phrase, PhraseParser, Tag
+from omnibus_services.text.say_as import say_as
 from omnibus_services.text.spellers import Speller, spell_by_language
+from omnibus_services.text.words import Word, as_sentence, cut_words, split_words, spoken_text
 
 SEGMENT_BYTES = 300  # This much UTF-8 is about 20 s of speech in any script.
-NO_TAGS = "(?!)"
 _MAX_SKIPPED_AT_ONCE = 32
-# Phonemizers written in C read these as commands, or as the end of the text. ANSI colour codes match too.
-_CONTROL_CHARACTERS = re.compile(r"\x1b\[[\d;]*m|[\x00-\x1f\x7f-\x9f]")
 
 
 class TextStream:
+    lexicon = Lexicon({})
+
     def __init__(
         self,
         text: str,
@@ -31,86 +31,142 @@ class TextStream:
         tags: str = NO_TAGS,
         spell: Speller = spell_by_language,
         max_sentence_bytes: int | None = None,
+        *,
+        marks: bool = True,
+        voice_marks: bool = False,
+        ssml: bool = False,
     ) -> None:
         """Text is normalised only if a language is given, and matches of `tags` are never changed."""
-        self._language, self._spell = language, spell
-        self._tags = re.compile(rf"(\s*+(?:{tags})\s*)")
+        self.language, self._spell = language, spell
+        self.style = Style()  # This is the style of the sentence that comes next.
+        self._parser = PhraseParser(tags, bool(language), marks, Style() if voice_marks else None)
         self._next_input = next_input
-        self._splitter = TextSplitter()
+        self._splitter = TextSplitter(ssml=ssml)
         self._max_sentence_bytes = max_sentence_bytes
-        self._ready: deque[str] = deque()
+        self._characters = 0
+        # A phrase is normalised only when it is next, since a mark before it may change the language.
+        self._parts: deque[Phrase | Pause | Style] = deque()
+        self._ready: deque[list[Word]] = deque()
+        self._paused: float | None = None  # These are the seconds since the last sentence, if there was one.
+        self._total_paused = 0.0
+        self._is_only_a_break = next_input is None and not any(map(str.isalnum, text))
         self._append(Input(text=text, last=next_input is None))
 
-    async def read_segment(self, size: int) -> str | None:
-        """Wait for a sentence, and add those after it that fit in `size` bytes. None marks the end."""
-        while not (sentence := self._ready_sentence()):
-            if sentence is not None:
+    @property
+    def marked_text(self) -> str:
+        """Return the text that has arrived, with any SSML turned into marks."""
+        return self._splitter.text
+
+    async def parts(self, size: int) -> AsyncIterator[tuple[Style, list[Word] | Pause]]:
+        """Yield each pause, and each sentence with the later ones that are there and fit in `size` bytes."""
+        while await self.wait_for_part():
+            style = self.style
+            if part := self._take_part(size):
+                yield style, part
+            await asyncio.sleep(0)
+
+    async def wait_for_part(self) -> bool:
+        """Wait until a pause or a phrase is next, and `style` is its style. Return False at the end."""
+        while not (found := self._find_part()):
+            if found is not None:
                 await asyncio.sleep(0)
             elif self._next_input:
                 self._append(await self._next_input())
             else:
-                break
-        return self._extend_to_segment(sentence, size)
+                return False
+        return True
 
-    def _extend_to_segment(self, segment: str | None, size: int) -> str | None:
-        while segment and (sentence := self._ready_sentence()):
-            if len((longer := join_sentences(segment, sentence)).encode()) > size:
-                self._ready.appendleft(sentence)
-                break
-            segment = longer
-        return segment
+    def _find_part(self) -> bool | None:
+        """Parse until a pause or a phrase is next. Return None if the text that has arrived has none.
 
-    def _ready_sentence(self) -> str | None:
-        """Take the next complete sentence that has something to pronounce, or None if there is none yet.
-
-        After many with nothing to pronounce this returns "", so that the caller can let other work run.
+        After many sentences with neither this returns False, so that the caller can let other work run.
         """
         for _ in range(_MAX_SKIPPED_AT_ONCE):
-            if self._ready:
-                return self._ready.popleft()
+            while self._parts and isinstance(style := self._parts[0], Style):
+                self.style = style
+                self._parts.popleft()
+            if self._ready or self._parts:
+                return True
             if not (sentence := self._splitter.take()):
                 return None
-            if _has_words(sentence):
-                self._ready.extend(filter(_has_words, self._cut(self._normalize_around_tags(sentence))))
-        return ""
+            self._parts.extend(self._parser.parse(sentence))
+        return False
 
-    def _cut(self, sentence: str) -> Iterator[str]:
-        """Cut a sentence that is too long for the model after a clause, or else after a word."""
-        while self._max_sentence_bytes and len(encoded := sentence.encode()) > self._max_sentence_bytes:
-            cut = find_break(encoded[: self._max_sentence_bytes].decode(errors="ignore"))
-            yield sentence[:cut].strip()
-            sentence = sentence[cut:].strip()
-        yield sentence
+    @property
+    def _is_pause_next(self) -> bool:
+        return not self._ready and isinstance(self._parts[0], Pause)
 
-    def _normalize_around_tags(self, sentence: str) -> str:
-        pieces = self._tags.split(sentence)
-        pieces[::2] = map(self._normalize, pieces[::2])
-        return " ".join("".join(pieces).split())
+    def _take_part(self, size: int) -> list[Word] | Pause | None:
+        """Take the part that has been found. One with nothing to pronounce, or no length, gives None."""
+        if not self._ready and isinstance(pause := self._parts[0], Pause):
+            self._parts.popleft()
+            return self._count_pause(pause)
+        segment: list[Word] = []
+        style, length = self.style, 0
+        for _ in range(size + 1):  # Each round takes a sentence, or a phrase with nothing to pronounce.
+            if not self._ready:
+                if not self._find_part() or self.style != style or self._is_pause_next:
+                    break
+                self._ready.extend(self._sentences(self._parts.popleft()))  # type: ignore[arg-type]
+            if self._ready:
+                if segment and length + len(spoken_text(self._ready[0]).encode()) > size:
+                    break
+                length += sum(len(word.spoken.encode()) for word in self._ready[0])
+                segment += self._ready.popleft()
+                self._paused = 0
+            elif not segment:
+                break
+        return segment or None
 
-    def _normalize(self, sentence: str) -> str:
-        if self._language:
-            sentence = strip_markdown(sentence.replace("\0", " "))
-        sentence = " ".join(_CONTROL_CHARACTERS.sub(" ", sentence).split())
-        return apply_readings(sentence, self._spell(sentence, self._language) if self._language else [])
+    def _count_pause(self, pause: Pause) -> Pause | None:
+        seconds = pause.seconds
+        if not pause.is_exact:
+            # A text does not open with a break. But a caller that splits a text may send one on its own.
+            if self._paused is None and not self._is_only_a_break:
+                return None
+            seconds = max(seconds - (self._paused or 0), 0)
+        else:
+            self._total_paused += seconds
+            check_total_pause(self._total_paused)
+        self._paused = (self._paused or 0) + seconds
+        return Pause(seconds, pause.is_exact) if seconds else None
+
+    def _sentences(self, phrase: Phrase) -> Iterator[list[Word]]:
+        """Normalise a phrase. One that is too long for the model is cut after a clause, or else a word."""
+        words = as_sentence([word for item in phrase for word in self._words(item)])
+        for sentence in cut_words(words, self._max_sentence_bytes) if self._max_sentence_bytes else [words]:
+            if any(word.ipa or any(map(str.isalnum, word.spoken)) for word in sentence):
+                yield sentence
+
+    def _words(self, item: str | Tag | Pronunciation) -> list[Word]:
+        if isinstance(item, Tag):
+            return [Word(" " * (item.text != item.text.strip()), item.text)]
+        if isinstance(item, str):
+            return [
+                word
+                for piece in self.lexicon.split(item)
+                for word in (self._normalize(piece) if isinstance(piece, str) else self._words(piece))
+            ]
+        texts = {"ipa": item.written, "say": item.value}
+        text = texts.get(item.kind) or say_as(item.written, item.value, self.language or "und")
+        spoken = spoken_text(self._normalize(" ".join(text.split())))
+        return [Word(item.written, spoken, item.value if item.kind == "ipa" else None)]
+
+    def _normalize(self, text: str) -> list[Word]:
+        core = text.strip()
+        words = split_words(core, self._spell(core, self.language) if self.language and core else ())
+        space = [Word(" ", " ")]
+        return space * text.startswith(" ") + words + space * text.endswith(" ")
 
     def _append(self, more: Input) -> None:
         if more.codes is not None:
             raise invalid_field("codes", "Speech takes its input as `text`.")
-        self._splitter.add(more.text or "")
-        self._splitter.complete = more.last
-        if more.last:
-            self._next_input = None
-        if len(self._splitter.text) > MAX_INPUT_CHARACTERS:
+        self._characters += len(more.text or "")
+        if self._characters > MAX_INPUT_CHARACTERS:
             raise invalid_field(
                 "input", f"The text may have at most {MAX_INPUT_CHARACTERS} characters in all."
             )
-
-
-def _has_words(text: str) -> bool:
-    return any(map(str.isalnum, text))
-
-
-def join_sentences(first: str, second: str) -> str:
-    """Chinese and Japanese have no space between their sentences."""
-    spaced = first and unicodedata.east_asian_width(first[-1]) not in ("W", "F")
-    return f"{first} {second}" if spaced else first + second
+        self._splitter.complete = more.last
+        self._splitter.add(more.text or "")
+        if more.last:
+            self._next_input = None

@@ -10,8 +10,8 @@ from omnibus_services.runtime.jobs import Job, Listener
 from omnibus_services.runtime.scheduler import HEADROOM_SECONDS, MAX_CALL_SECONDS
 from omnibus_services.runtime.service import NextInput
 from omnibus_services.text.languages import language_code
+from omnibus_services.text.phrases import NO_TAGS
 from omnibus_services.text.spellers import spell_by_language
-from omnibus_services.text.stream import NO_TAGS
 from omnibus_services.tts.script import Script
 from omnibus_services.voices.voice import HasVoices, TTSCapabilities, Voice
 
@@ -31,6 +31,8 @@ class TTSAdapter(HasVoices, ABC):
     spell = staticmethod(spell_by_language)  # This writes out the numbers of a sentence, given its language.
     max_sentence_bytes: int | None = None  # A longer sentence is spoken in parts.
     times_words = False  # If true, `speak` yields `timed_words` when the request has `word_timestamps`.
+    reads_text = True  # A model that answers its input, or makes a sound of it, has no marks or word times.
+    levelled = False  # If true, `speak` brings its voices to `TARGET_LUFS`, and the stage limits their peaks.
 
     def check_task(self, request: SpeechRequest) -> None:
         """Refuse an unsupported task before the voice is looked up, since that would fail less clearly."""
@@ -41,9 +43,12 @@ class TTSAdapter(HasVoices, ABC):
 
     def check(self, request: SpeechRequest, voice: Voice) -> None:
         """Refuse what the model cannot do. This runs on the event loop, before the request queues."""
-        if request.word_timestamps and not self.times_words:
-            raise unsupported_field("word_timestamps", "This model does not time words. Leave the field out.")
-        if request.spoken_opening and not self.is_unconditioned(voice):
+        for field in () if self.reads_text else ("word_timestamps", "allow_voice_tags", "ssml"):
+            if getattr(request, field):
+                raise unsupported_field(
+                    field, "This model does not read its input aloud. Leave the field out."
+                )
+        if request.spoken_opening and not (self.is_unconditioned(voice) or request.has_voice_marks):
             raise unsupported_field(
                 "opening", "Its frames keep only a voice that a model samples. Leave it out."
             )
@@ -53,6 +58,10 @@ class TTSAdapter(HasVoices, ABC):
                 "language",
                 f"This model speaks {format_list(languages)}, not {quote_text(request.language or '')}.",
             )
+
+    def check_ipa(self, voice: Voice, ipa: str) -> None:
+        """Refuse a pronunciation that the voice cannot say. A model without phonemes says the word."""
+        return
 
     def is_unconditioned(self, voice: Voice) -> bool:
         """Return whether the model would sample a new voice for each segment."""
@@ -70,7 +79,17 @@ class TTSAdapter(HasVoices, ABC):
         self, request: SpeechRequest, voice: Voice, text: str, next_input: NextInput | None = None
     ) -> Script:
         language = self.language(request, voice) if request.normalize else None
-        return Script(text, next_input, language, self.tags, self.spell, self.max_sentence_bytes)
+        return Script(
+            text,
+            next_input,
+            language,
+            self.tags,
+            self.spell,
+            self.max_sentence_bytes,
+            marks=self.reads_text,
+            voice_marks=request.has_voice_marks,
+            ssml=request.ssml,
+        )
 
     def prepare_transcript(self, transcript: str) -> str:
         """Rewrite `ref_text` as the model expects it. This runs once a request, off the device thread."""

@@ -90,7 +90,7 @@ class FrameAdapter(TTSAdapter):
         opening = OpeningSegments(self, self._opening_cache, request, voice)
         yield from opening.restore(listener)
         tokens = frames = 0
-        truncated, text = False, ""
+        truncated = False
         while segment := (yield from script.next_segment(self.segment_size(request))):
             if frames == max_frames:
                 truncated = True
@@ -99,7 +99,7 @@ class FrameAdapter(TTSAdapter):
                 if pause := round(self.segment_pause * self.engine.sample_rate):
                     yield Audio(samples=np.zeros(pause, np.float32), sample_rate=self.engine.sample_rate)
                 yield YIELD_SLOT
-            text = carry_over_tags(self.lasting_tags, text, segment, self.tags)
+            text = script.previous = carry_over_tags(self.lasting_tags, script.previous, segment, self.tags)
             voice = yield from opening.update_voice()
             utterance = self.prepare_utterance(request, voice, text, next(seeds))
             first_chunk = 1 if frames else request.initial_codec_chunk_frames or 1

@@ -17,6 +17,7 @@ class SoundFrameAdapter(FrameAdapter):
     """Its `utterance` gets the whole `input` as it is written, and applies `max_new_tokens` itself."""
 
     cloning_advice = "It makes sounds, and has no voices."
+    reads_text = False
     full_frames: float = math.inf  # A sound of this many frames is complete, even if the model would go on.
 
     def script(

@@ -24,7 +24,8 @@ from omnibus.protocol.requests.speech import (
 from omnibus_services.engine.codec.decoder import CodecFrame
 from omnibus_services.engine.runner.speech_engine import SpeechEngine, SpeechOutput, Utterance
 from omnibus_services.runtime.jobs import Call, Listener
-from omnibus_services.text.stream import SEGMENT_BYTES, join_sentences
+from omnibus_services.text.stream import SEGMENT_BYTES
+from omnibus_services.text.words import join_sentences
 from omnibus_services.tts.frame_format import FrameFormat
 from omnibus_services.tts.sampling_params import segment_seeds
 from omnibus_services.tts.script import Script
@@ -94,12 +95,13 @@ class OpeningSegments:
 
     def restore(self, listener: Listener) -> Generator[Any, Any, None]:
         """Add what earlier requests spoke. A text that comes without its frames is spoken again silently."""
+        underrun_at = listener.underrun_at
         for earlier in self._request.opening:
             if isinstance(earlier, str):
                 yield from self._replay_input(earlier, listener)
             elif self.needs_more:
                 self._append(earlier.text, list(earlier.frames))
-        listener.underrun_at = None  # None of that audio was sent, so playback has not started.
+        listener.underrun_at = underrun_at  # None of that audio was sent.
 
     def update_voice(self) -> Generator[Call, Any, Voice]:
         """Return the voice for the next segment, cloned from the segments collected so far."""

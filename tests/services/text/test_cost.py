@@ -17,6 +17,7 @@ from omnibus_services.runtime.jobs import Wait
 from omnibus_services.text.markdown import strip_markdown
 from omnibus_services.text.normalize_en import normalize_english
 from omnibus_services.text.stream import SEGMENT_BYTES, TextStream
+from omnibus_services.text.words import spoken_text
 from omnibus_services.thinker import output_parser
 from omnibus_services.tts.kokoro import styles
 from omnibus_services.tts.script import Script
@@ -98,12 +99,12 @@ def test_a_job_lets_others_run_while_it_skips_sentences_with_nothing_to_say():
 
 
 async def test_the_event_loop_runs_while_such_sentences_are_skipped():
-    reading = asyncio.create_task(TextStream(UNSPOKEN, language="en").read_segment(SEGMENT_BYTES))
+    reading = asyncio.create_task(anext(TextStream(UNSPOKEN, language="en").parts(SEGMENT_BYTES)))
     turns = 0
     while not reading.done():
         turns += 1
         await asyncio.sleep(0)
-    assert (reading.result(), turns > 100) == ("Hello.", True)
+    assert (spoken_text(reading.result()[1]), turns > 100) == ("Hello.", True)
 
 
 @pytest.mark.real_weights

@@ -1,6 +1,7 @@
 import pytest
 
 from omnibus_services.text.stream import TextStream
+from omnibus_services.text.words import spoken_text
 
 
 @pytest.mark.parametrize(
@@ -14,4 +15,4 @@ from omnibus_services.text.stream import TextStream
 )
 async def test_a_sentence_that_is_too_long_is_cut_and_loses_no_word(text, size, segments):
     stream = TextStream(text, max_sentence_bytes=18)
-    assert [await stream.read_segment(size) for _ in range(len(segments) + 1)] == [*segments, None]
+    assert [spoken_text(words) async for _, words in stream.parts(size)] == segments

@@ -44,6 +44,7 @@ class CovoParams(SpeechSamplingParams):
 class CovoAudio(FrameAdapter):
     default_params: CovoParams = CovoParams(temperature=0, top_k=-1, top_p=1, repetition_penalty=1.1)
     cloning_advice = "Its open weights have no encoder for a voice. Name one of its own voices."
+    reads_text = False
 
     def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
         extras = options.decoder_dir or folder / "token2wav"

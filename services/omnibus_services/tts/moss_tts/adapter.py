@@ -14,7 +14,7 @@ from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.speech_engine import Utterance
 from omnibus_services.spec import ModelSpec
 from omnibus_services.text.languages import language_name
-from omnibus_services.text.stream import join_sentences
+from omnibus_services.text.words import join_sentences
 from omnibus_services.tts.frame_adapter import FrameAdapter
 from omnibus_services.tts.frame_engine import build_engine
 from omnibus_services.tts.frame_format import FrameFormat

@@ -60,7 +60,13 @@ NegativePrompt = Annotated[
     str | None, Field(max_length=MAX_PROMPT_CHARACTERS, description="What to steer away from.")
 ]
 Seed = Annotated[int | None, Field(ge=-(2**63), lt=2**63, description="The same seed gives the same result.")]
-Speed = Annotated[float, Field(ge=0.25, le=4.0, description="The tempo. The pitch does not change.")]
+MIN_SPEED, MAX_SPEED = 0.25, 4.0
+Speed = Annotated[
+    float, Field(ge=MIN_SPEED, le=MAX_SPEED, description="The tempo. The pitch does not change.")
+]
+Volume = Annotated[
+    float, Field(ge=0, le=10, description="A factor on the amplitude. Peaks are limited, so nothing clips.")
+]
 SampleRate = Annotated[
     int | None,
     Field(ge=8_000, le=192_000, description="The sample rate in Hz. The default is the model's own."),

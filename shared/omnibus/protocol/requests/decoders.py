@@ -4,7 +4,16 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, field_validator
 
-from omnibus.protocol.requests.base import Name, Request, SampleRate, SampleType, Seed, Speed, voice_name
+from omnibus.protocol.requests.base import (
+    Name,
+    Request,
+    SampleRate,
+    SampleType,
+    Seed,
+    Speed,
+    Volume,
+    voice_name,
+)
 from omnibus.protocol.requests.image_size import check_size, parse_size
 
 MAX_CODES = 90_000  # This is an hour of speech at 25 codes a second.
@@ -24,6 +33,7 @@ class AudioDecoderRequest(Request):
         default=None, strict=True, description="The bytes of an audio file with the voice to clone."
     )
     speed: Speed = 1.0
+    volume_multiplier: Volume = 1.0
     sample_rate: SampleRate = None
     dtype: SampleType = "float32"
 

@@ -22,6 +22,7 @@ from omnibus.protocol.requests.base import (
     SampleType,
     Seed,
     Speed,
+    Volume,
     voice_name,
 )
 from omnibus.protocol.tensors import Tensor
@@ -46,6 +47,13 @@ def _check_setting(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
 
 _Numbers = Annotated[list[float], Field(max_length=_MAX_NUMBERS)]
 _Setting = Annotated[bool | float | str | _Numbers | None, WrapValidator(_check_setting)]
+
+
+class VoiceAlias(Request):
+    """A voice, and a factor on `speed` that goes with it."""
+
+    voice: Name
+    rate: Speed = 1.0
 
 
 class SpeechFields(Request):
@@ -112,13 +120,19 @@ class SpeechFields(Request):
         default={}, max_length=64, description="The model's own settings, such as `temperature`."
     )
     word_timestamps: bool = Field(default=False, description="Also say when each word of `input` is spoken.")
-    volume_multiplier: float = Field(
-        default=1, ge=0, le=10, description="A factor on the amplitude. Peaks are limited, so nothing clips."
-    )
+    volume_multiplier: Volume = 1.0
     allow_voice_tags: bool = Field(
         default=False, description="Follow `[voice:NAME]` and `[rate:1.2]` in `input`."
     )
     ssml: bool = Field(default=False, description="`input` is SSML.")
+    voice_aliases: dict[Name, Name | VoiceAlias] = Field(
+        default={}, description="Further names for `voice` and `[voice:NAME]`, in any case."
+    )
+
+    @property
+    def has_voice_marks(self) -> bool:
+        """Return whether `input` may change the voice and the rate."""
+        return self.allow_voice_tags or self.ssml
 
     @field_validator("voice", mode="before")
     @classmethod

@@ -1,0 +1,37 @@
+"""Rewrites a text so that it is read as the kind that SSML's `say-as` names."""
+
+import re
+
+from omnibus_services.text.number_words import number_words
+from omnibus_services.text.spellers import CLASSES
+
+_WHOLE_NUMBER = re.compile(r"(\d{1,3}(?:[,. ]\d{3}){1,4}|\d{1,15})")
+_ORDINAL_RULES = {"en": "spellout-ordinal", "de": "spellout-ordinal"}
+
+
+def say_as(text: str, kind: str, language: str) -> str:
+    """A kind that needs no help, such as `time`, or an unknown one, leaves the text to the normaliser."""
+    kind, _, order = kind.lower().partition(" ")
+    has_words = language in CLASSES or language == "en"
+
+    def digit(match: re.Match[str]) -> str:
+        return f" {number_words(int(match[0]), language) if has_words else match[0]} "
+
+    match kind:
+        case "characters" | "spell-out" | "verbatim" | "letters":
+            return re.sub(r"\d", digit, "".join(f" {c.upper()} " if c.isalpha() else c for c in text))
+        case "digits" | "number_digit" | "telephone":
+            groups = re.split(r"(?<=\d)[-.() /]+(?=\d)", text.replace("(", ""))
+            return ", ".join(re.sub(r"\d", digit, group).strip() for group in groups)
+        case "cardinal" | "number" if has_words and re.fullmatch(r"\d{1,15}", text):
+            return number_words(int(text), language)
+        case "ordinal" if has_words and (number := _WHOLE_NUMBER.fullmatch(text)):
+            rules = _ORDINAL_RULES.get(language, "spellout-ordinal-masculine")
+            return number_words(int(re.sub(r"\D", "", number[1])), language, rules)
+        case "date" if sorted(order) == ["d", "m", "y"] and len(parts := re.findall(r"\d+", text)) == 3:
+            date = dict(zip(order, parts, strict=True))
+            year = date["y"] if len(date["y"]) > 2 else f"20{date['y']:0>2}"
+            return f"{year}-{date['m']:0>2}-{date['d']:0>2}"
+        case "expletive" | "bleep":
+            return "bleep"
+    return text
