@@ -9,9 +9,13 @@ from omnibus_services.text.markdown import strip_markdown
 
 NO_TAGS = "(?!)"
 # These come on top of the pause that a model makes after any sentence.
-PARAGRAPH_PAUSE, HEADING_PAUSE, SCENE_PAUSE = (Pause(seconds, is_exact=False) for seconds in (0.5, 0.7, 1.2))
+ITEM_PAUSE, PARAGRAPH_PAUSE, HEADING_PAUSE, SCENE_PAUSE = (
+    Pause(seconds, is_exact=False) for seconds in (0.3, 0.6, 0.8, 1.4)
+)
 
 _HEADING = re.compile(r"#{1,6}[ \t]|[^\n]*+\n {0,3}(?:=++|-{2,}+)\s*$")
+# A model runs on from a list's item or a table's row that has no punctuation at its end.
+_OPEN_ITEM = re.compile(r"(?s)(?:[-*+•]\s|\d{1,3}[.)]\s|\|).*[^.!?…,;:。！？]")
 _SCENE_BREAK = re.compile(r"(?:[-*_~•—–#] *+){3,}|[⁂#]")
 # Phonemizers written in C read these as commands, or as the end of the text. ANSI colour codes match too.
 _CONTROL_CHARACTERS = re.compile(r"\x1b\[[\d;]*m|[\x00-\x1f\x7f-\x9f]")
@@ -55,7 +59,7 @@ class PhraseParser:
         if self.markdown and _SCENE_BREAK.fullmatch(sentence.strip()):
             return SCENE_PAUSE
         if not sentence.endswith("\n\n"):
-            return None
+            return ITEM_PAUSE if self.markdown and _OPEN_ITEM.fullmatch(sentence) else None
         return HEADING_PAUSE if self.markdown and _HEADING.match(sentence) else PARAGRAPH_PAUSE
 
     def _items(self, sentence: str) -> list[str | Tag | Pronunciation | Pause | Style]:

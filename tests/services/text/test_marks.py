@@ -37,13 +37,14 @@ async def script_of(text, **options):
 
 
 PLAIN = {
-    "One. Two.\n\nThree.": ["One.", "Two.", 0.5, "Three."],
-    "One.\r\n\r\n\r\nTwo.": ["One.", 0.5, "Two."],
-    "一。\n\n二。": ["一。", 0.5, "二。"],
-    "## Part A. Birds\nThey sing.": ["Part A. Birds", 0.7, "They sing."],
-    "Birds\n=====\n\nThey sing.": ["Birds", 0.7, "They sing."],
-    "Gone.\n\n* * *\n\nLater.": ["Gone.", 0.5, 0.7, "Later."],
-    "Gone.\n\n---\n\nLater.": ["Gone.", 0.5, 0.7, "Later."],
+    "One. Two.\n\nThree.": ["One.", "Two.", 0.6, "Three."],
+    "One.\r\n\r\n\r\nTwo.": ["One.", 0.6, "Two."],
+    "一。\n\n二。": ["一。", 0.6, "二。"],
+    "## Part A. Birds\nThey sing.": ["Part A. Birds", 0.8, "They sing."],
+    "Birds\n=====\n\nThey sing.": ["Birds", 0.8, "They sing."],
+    "Gone.\n\n* * *\n\nLater.": ["Gone.", 0.6, 0.8, "Later."],
+    "Gone.\n\n---\n\nLater.": ["Gone.", 0.6, 0.8, "Later."],
+    "- eggs\n- milk.\n- tea": ["eggs", 0.3, "milk.", "tea", 0.3],
     "---\n\nFirst.": ["First."],
     "A line\nthat wraps.\x1eNext.": ["A line that wraps.", "Next."],
     "Wait [pause:1.5s] now.": ["Wait", 1.5, "now."],
@@ -67,7 +68,7 @@ async def test_structure_and_marks(text):
 
 
 async def test_a_scene_break_that_is_sent_alone_is_a_pause():
-    assert [part.seconds for _, part in await parts_of("***\n\n")] == [1.2]
+    assert [part.seconds for _, part in await parts_of("***\n\n")] == [1.4]
 
 
 async def test_a_voice_resets_the_rate_and_an_empty_one_is_the_requests_own():
@@ -97,7 +98,7 @@ async def test_a_mark_is_whole_where_a_long_sentence_is_cut():
 SSML = {
     '\ufeff<?xml version="1.0" encoding="ISO-8859-1"?>\n<speak>Café &amp;\n\n   tea</speak>': ["Café & tea"],
     'A<break time="300ms"/>b<break strength="x-strong"/>c<break/>d': ["A", 0.3, "b", 1.5, "c", 0.5, "d"],
-    "<speak><p><s>One</s><s>two</s></p><p>Three</p></speak>": ["One", "two", 0.5, "Three", 0.5],
+    "<speak><p><s>One</s><s>two</s></p><p>Three</p></speak>": ["One", "two", 0.6, "Three", 0.6],
     '<prosody rate="+50%">A <voice name="v">b <prosody rate="x-slow">c</prosody></voice> d</prosody> e': [
         *("*1.5: A", "v*1.5: b", "v*0.75: c", "*1.5: d", "e"),
     ],

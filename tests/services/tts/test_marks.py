@@ -27,7 +27,7 @@ async def test_a_pause_is_silence_of_its_length_even_at_the_start(stage):
 
 
 async def test_a_paragraph_follows_speed_and_a_marked_pause_does_not(stage):
-    assert await seconds_of(stage, "one\n\ntwo", speed=2) == pytest.approx(0.5, abs=0.03)
+    assert await seconds_of(stage, "one\n\ntwo", speed=2) == pytest.approx(0.55, abs=0.03)
     assert await seconds_of(stage, "one [pause:2s] two", speed=2) == pytest.approx(2.25, abs=0.03)
 
 
