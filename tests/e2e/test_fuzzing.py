@@ -33,9 +33,9 @@ from omnibus_services.media.image_io import read_image
 from omnibus_services.media.reference_audio import check_reference_audio
 from omnibus_services.omni.hyperclovax.routing import OmniOutputParser
 from omnibus_services.runtime.reply_channel import ReplyChannel
+from omnibus_services.text.english.speller import normalize_english
 from omnibus_services.text.languages import language_code
 from omnibus_services.text.markdown import strip_markdown
-from omnibus_services.text.normalize_en import normalize_english
 from omnibus_services.thinker.output_parser import THINK_TAG, TOOL_CALL_TAG, OutputParser
 from omnibus_services.transcriber.chunker import AudioChunker
 from omnibus_services.tts.kokoro.styles import blend_parts

@@ -6,7 +6,8 @@ Every class sees the sentence as it was written, so none can spoil another's inp
 import re
 from collections.abc import Callable, Sequence
 from difflib import SequenceMatcher
-from itertools import zip_longest
+from itertools import repeat, zip_longest
+from operator import call, itemgetter
 from typing import NamedTuple
 
 
@@ -30,24 +31,29 @@ class TokenClass(NamedTuple):
     starts: str = ""
 
 
-# A token starts at a run of letters, a run of digits, or any other visible character.
-_TOKEN = re.compile(r"(?P<a>[^\W\d_]+)|(?P<digits>\d+)|\S")
+# A token starts at a run of letters, a run of digits, or any other visible character, such as ² or ½.
+_TOKEN = re.compile(r"(?P<a>[^\W\d_¹²³¼-¾⁰-₉⅐-⅞]+)|(?P<digits>\d+)|\S")
 _LOOK_BACK = 48
+_HAS_MATCHED = itemgetter(1)
 
 
 def classify(text: str, classes: Sequence[TokenClass]) -> list[Reading]:
     """Give each token to the first class that takes it. A class may take the tokens after it too."""
     readings: list[Reading] = []
-    candidates: dict[str, list[TokenClass]] = {}
+    candidates: dict[str, tuple[list[TokenClass], list[Callable[[str, int], re.Match[str] | None]]]] = {}
     position = 0
     while token := _TOKEN.search(text, position):
         start, position = token.span()
         first = text[start]
         kind = "0" if token["digits"] else first if not token["a"] else "A" if first.isupper() else "a"
         if kind not in candidates:
-            candidates[kind] = [each for each in classes if not each.starts or kind in each.starts]
-        for pattern, verbalize, _ in candidates[kind]:
-            if (match := pattern.match(text, start)) and (spoken := verbalize(match)) is not None:
+            possible = [each for each in classes if not each.starts or kind in each.starts]
+            candidates[kind] = possible, [each.pattern.match for each in possible]
+        possible, matchers = candidates[kind]
+        # Most patterns fail at once, so they are tried without a round of this loop for each.
+        matches = zip(possible, map(call, matchers, repeat(text), repeat(start)), strict=True)
+        for token_class, match in filter(_HAS_MATCHED, matches):
+            if match and (spoken := token_class.verbalize(match)) is not None:
                 position = match.end()
                 readings += [Reading(start, position, spoken)] if isinstance(spoken, str) else spoken
                 break
@@ -73,13 +79,15 @@ def after(match: re.Match[str], pattern: re.Pattern[str]) -> re.Match[str] | Non
 def pad_readings(text: str, readings: Sequence[Reading]) -> list[Reading]:
     """Put a space wherever a reading's words would run into the next ones, as in `5kg` or `A4`."""
     padded, position, last = [], 0, ""
-    for (start, end, spoken), following in zip_longest(readings, readings[1:]):
+    for reading, following in zip_longest(readings, readings[1:]):
+        start, end, spoken = reading
         last = text[start - 1] if start > position else last
-        if spoken[:1].isalnum() and last.isalnum():
+        if spoken[:1].isalnum() and (last.isalnum() or last == ")" or (last == "." and start == position)):
             spoken = f" {spoken}"
-        if spoken[-1:].isalnum() and text[end : following.start if following else end + 1][:1].isalnum():
+        next_character = "" if following and following.start == end else text[end : end + 1]
+        if (next_character.isalnum() or next_character == "(") and spoken[-1:].isalnum():
             spoken = f"{spoken} "
-        padded.append(Reading(start, end, spoken))
+        padded.append(reading if spoken == reading.spoken else Reading(start, end, spoken))
         position, last = end, spoken[-1:] or last
     return padded
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 from omnibus_services.text.characters import read_sentence
-from omnibus_services.text.normalize_en import normalize_english
+from omnibus_services.text.english.speller import for_espeak, spell_english
 from omnibus_services.text.readings import Reading, TokenClass, apply_readings, readings_between
 
 Speller = Callable[[str, str], list[Reading]]
@@ -32,8 +32,14 @@ def chinese_or_english(text: str) -> str:
 def spell_by_language(text: str, language: str) -> list[Reading]:
     """A language without classes of its own keeps its digits, for espeak-ng or the model to read."""
     if language == "en":
-        return readings_between(text, normalize_english(text))
+        return spell_english(text)
     return read_sentence(text, CLASSES.get(language, ()))
+
+
+def spell_for_espeak(text: str, language: str) -> list[Reading]:
+    """This is for a model that gets its phonemes from espeak-ng."""
+    readings = spell_by_language(text, language)
+    return [for_espeak(text, reading) for reading in readings] if language == "en" else readings
 
 
 def spell_multilingual(text: str, language: str) -> list[Reading]:

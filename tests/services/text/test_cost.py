@@ -14,8 +14,8 @@ from omnibus import ChatRequest, text
 from omnibus.protocol.requests.speech import MAX_INPUT_CHARACTERS
 from omnibus_services.omni.hyperclovax.routing import _parse_tool_call
 from omnibus_services.runtime.jobs import Wait
+from omnibus_services.text.english.speller import normalize_english
 from omnibus_services.text.markdown import strip_markdown
-from omnibus_services.text.normalize_en import normalize_english
 from omnibus_services.text.stream import SEGMENT_BYTES, TextStream
 from omnibus_services.text.words import spoken_text
 from omnibus_services.thinker import output_parser

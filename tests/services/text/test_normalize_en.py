@@ -1,6 +1,6 @@
 import pytest
 
-from omnibus_services.text.normalize_en import normalize_english
+from omnibus_services.text.english.speller import normalize_english
 
 READINGS = {
     "$3.50": "three dollars and fifty cents",
@@ -43,18 +43,20 @@ READINGS = {
     "9am-5pm": "nine A.M. to five P.M.",
     "50000-60000": "fifty thousand to sixty thousand",
     "500-1250 ml": "five hundred to one thousand two hundred and fifty milliliters",
-    "1-1/2 cups": "one and one half cups",
-    "10 - 3 = 7": "ten minus three = seven",
+    "1-1/2 cups": "one and a half cups",
+    "10 - 3 = 7": "ten minus three equals seven",
     "2**10": "two to the power of ten",
     "Dr. Émile, Dr. de Souza, Dr.Li": "Doctor Émile, Doctor de Souza, Doctor Li",
     "On Monday Dr. Lee saw St. Paul": "On Monday Doctor Lee saw Saint Paul",
-    "Take Main St. Then 5th St. NW to Elm Dr.": "Take Main Street Then fifth Street NW to Elm Drive.",
+    "Take Main St. Then 5th St. NW to Elm Dr.": (
+        "Take Main Street. Then fifth Street Northwest to Elm Drive."
+    ),
     "5m users, 5m high": "five million users, five meters high",
     "$1.5 M for 10k stars": "one point five million dollars for ten thousand stars",
     "the 1,000th": "the one thousandth",
     "It took 30s, or 00:01:05": "It took thirty seconds, or one minute and five seconds",
     "2024-01-15T10:30:00Z": "January fifteenth, twenty twenty-four at ten thirty UTC",
-    "US$5": "US five dollars",
+    "US$5": "five US dollars",
     "a 10 min walk, a $5 bill": "a ten minute walk, a five dollar bill",
     "Jan 5-7": "January fifth to seventh",
     "He said no. Fine.": "He said no. Fine.",

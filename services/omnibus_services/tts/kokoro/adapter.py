@@ -19,6 +19,7 @@ from omnibus_services.runtime.jobs import Call, Job, Listener
 from omnibus_services.spec import ModelSpec
 from omnibus_services.text.languages import language_code
 from omnibus_services.text.phonemizer import Phonemizer
+from omnibus_services.text.spellers import spell_for_espeak
 from omnibus_services.tts.adapter import TTSAdapter, usable_cores
 from omnibus_services.tts.kokoro import styles
 from omnibus_services.tts.kokoro.files import ESPEAK_VOICES, Files, Options, fetch
@@ -38,6 +39,7 @@ LEADING_SILENCE = 6  # The stage trims up to 0.4 s from the first piece, which t
 
 
 class KokoroAdapter(TTSAdapter):
+    spell = staticmethod(spell_for_espeak)
     max_jobs = 4
     max_call_seconds = 120
 

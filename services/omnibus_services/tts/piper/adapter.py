@@ -15,6 +15,7 @@ from omnibus_services.runtime.jobs import Call, Job, Listener
 from omnibus_services.spec import ModelSpec, explain_load_errors
 from omnibus_services.text.languages import language_code
 from omnibus_services.text.phonemizer import Phonemizer
+from omnibus_services.text.spellers import spell_for_espeak
 from omnibus_services.tts.adapter import TTSAdapter, usable_cores
 from omnibus_services.tts.piper.files import Options, fetch
 from omnibus_services.tts.piper.network import EncodedSentence
@@ -33,6 +34,7 @@ JOBS_PER_THREAD = 8
 
 
 class PiperAdapter(TTSAdapter):
+    spell = staticmethod(spell_for_espeak)
     max_call_seconds = 60
 
     def __init__(self, voices: dict[str, PiperVoice], threads: int) -> None:

@@ -2,7 +2,7 @@
 
 import re
 
-from omnibus_services.text.normalize_en import normalize_english
+from omnibus_services.text.english.speller import normalize_english
 from omnibus_services.text.readings import Reading
 from omnibus_services.text.spellers import guess_language, spell_by_language
 

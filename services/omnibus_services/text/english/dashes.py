@@ -1,0 +1,91 @@
+"""Tells whether a dash is a minus sign, a subtraction, a range, or only punctuation."""
+
+import re
+from re import Match
+
+from omnibus_services.text.english.dates import MONTH, WEEKDAY
+from omnibus_services.text.english.fractions import FRACTION_SIGNS
+from omnibus_services.text.english.numbers import LABEL, ORDINAL_SUFFIX
+from omnibus_services.text.english.times import HALF_OF_DAY
+from omnibus_services.text.english.units import CURRENCY_SIGNS, UNIT
+from omnibus_services.text.readings import TokenClass, after, before
+
+_NUMBER_START = rf"(?:[{CURRENCY_SIGNS}]?\.?[\d{FRACTION_SIGNS}]|[∞π√])"
+_NUMBER = rf"[\d{FRACTION_SIGNS}]+(?:[.,:/]\d+)*"
+_LEFT = re.compile(
+    rf"(?P<name>(?<![\w.-])[A-Za-z]+-?|{LABEL} )?(?<![\d.,:/])(?P<chain>\d+-)?(?P<number>{_NUMBER})"
+    rf"(?P<suffix>{ORDINAL_SUFFIX}|['’]?s|[kKMB+\"″]| ?(?:{HALF_OF_DAY}|(?!in\b){UNIT}|BCE?|AD))?"
+    rf"(?P<space> )?$"
+)
+_RIGHT = re.compile(rf"(?P<space> )?['’{CURRENCY_SIGNS}−-]?(?P<number>\.?{_NUMBER})(?P<chain>-\d)?")
+_PLAIN_NUMBER = re.compile(r"[\d,]*\d(?:\.\d+)?")
+_OPERATOR = r"[=+*×÷^<>≤≥≈≠]"
+_IN_A_SUM_BEFORE = re.compile(
+    r"(?:\w ?[+*×÷^] ?\(?|\b(?i:what is|what's|calculate|compute|solve|evaluate) \(?)[\d.]+ ?$"
+)
+_IN_A_SUM_AFTER = re.compile(rf" ?[\d.,]+[a-z]?(?:\)? ?{_OPERATOR}[ (]?[-\w]| [-−] \d| (?:equals|is \d))")
+_SCORE = re.compile(
+    r"(?i)\b(?:won|wins?|beat|beats|lost|lead|leads|led|score|scored|drew|defeated|voted?|ended)\b"
+)
+_TERM = r"(?:\d*[a-z]|[\d.]+)"
+_TERM_BEFORE = re.compile(
+    r"(?:(?<![\w'’.-])\d*[a-z](?<!\d[smhgkl])|[²³]|\^\d|\d\)|(?<!\w)[a-z]\))(?P<space> )?$"
+)
+_TERM_AFTER = re.compile(rf" ?\(?{_TERM}(?![A-Za-z'’-])(?<!\ba(?= [a-z]{{2}}))")
+_DAY_BEFORE = re.compile(
+    rf"\b(?:{MONTH}(?: \d+{ORDINAL_SUFFIX}?)?(?:,? \d{{4}})?|{WEEKDAY}|\d{{4}}|noon|\d ?{HALF_OF_DAY}) ?$"
+)
+_DAY_AFTER = re.compile(rf" ?(?:{MONTH}|{WEEKDAY}|\d\d? {MONTH}|(?i:present|noon|midnight)\b)")
+
+
+def _value(written: str) -> float | None:
+    return float(written.replace(",", "")) if _PLAIN_NUMBER.fullmatch(written) else None
+
+
+def _between_numbers(match: Match[str], left: Match[str], right: Match[str]) -> str | None:
+    if before(match, _IN_A_SUM_BEFORE) or after(match, _IN_A_SUM_AFTER):
+        return "minus"
+    if left["name"] and not left["name"].endswith(" "):
+        return "to" if match[0] == "–" or left["name"] in ("T", "v") else None
+    if not left["space"]:
+        # A hyphen stays in 4-4-2 and 50-50.
+        stays = left["chain"] or right["chain"] or left["number"] == right["number"]
+        return None if stays and match[0] == "-" and ":" not in left["number"] else "to"
+    low, high = _value(left["number"]), _value(right["number"])
+    if low is None or high is None or left["suffix"] or (low < high and not left["name"]):
+        return "to"
+    if left["name"] or (1500 <= low < 2100 and high < 100):
+        return None
+    return "to" if _SCORE.search(match.string, max(match.start() - 60, 0), match.start()) else "minus"
+
+
+def _dash(match: Match[str]) -> str | None:
+    if (right := after(match, _RIGHT)) and (left := before(match, _LEFT)):
+        is_negative = left["space"] and not right["space"] and ":" not in left["number"]
+        if not is_negative and (spoken := _between_numbers(match, left, right)):
+            return spoken
+    if after(match, _DAY_AFTER) and before(match, _DAY_BEFORE):
+        return "to"
+    if after(match, _TERM_AFTER) and (term := before(match, _TERM_BEFORE)):
+        # Without spaces, only the usual variables count: n-1, but not k-12 or i-95.
+        return "minus" if term["space"] or re.search(r"[nxyz²³\d)]$|\d[a-z]$", term[0]) else None
+    return None
+
+
+CLASSES = (
+    TokenClass(re.compile("−"), lambda _: "minus", "−"),
+    TokenClass(re.compile(r"(?<![-–])[-–](?![-–]\D|>)"), _dash, "-–"),
+    TokenClass(
+        re.compile(
+            rf"(?:(?<![^\s(\[{{=:;,/*×÷^+<>≤≥≈≠~|→\"“'‘—])|(?<=\d[-–])|(?<=\dx)|(?<=UTC|GMT))"
+            rf"[-–](?={_NUMBER_START}|[a-z](?= ?[)=+²^]))"
+            r"|(?<==)[-–](?=[a-z]\b)|(?<== )[-–](?= ?\d|[a-z]\b)"
+        ),
+        lambda _: "minus",
+        "-–",
+    ),
+    # These are a grade or a blood type.
+    TokenClass(
+        re.compile(r"(?<=\b[A-DO])[-–](?=[ ,.;!?)]|$)(?! (?:and|or|to) [A-Z]-\w)"), lambda _: "minus", "-–"
+    ),
+)

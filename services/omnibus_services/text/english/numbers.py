@@ -1,0 +1,127 @@
+"""Reads cardinals, decimals, ordinals, years and versions."""
+
+import re
+from functools import lru_cache
+from re import Match
+
+from omnibus_services.text.english.units import SCALES, UNIT_FOLLOWS
+from omnibus_services.text.number_words import MAX_DIGITS, number_words
+from omnibus_services.text.readings import TokenClass, after, before
+
+# Spaces also separate the numbers of a list, so they group digits only where a list is unlikely.
+_GROUPED_BY_SPACES = (
+    r"(?<!\d )(?:[1-9]\d{0,2}(?=(?: \d{3}){0,4} 0\d\d)(?: \d{3}){1,5}|[1-9]\d?(?: \d{3}){2,5}"
+    r"|[1-9]\d\d?(?: \d{3}){1,5}(?= (?!and |or )[a-z€]))(?!,?\d)"
+)
+_GROUPED = rf"(?:\d{{1,3}}(?:[,']\d{{3}})+|\d\d?(?:,\d\d){{1,7}},\d{{3}})(?!\d)|{_GROUPED_BY_SPACES}"
+AMOUNT = rf"(?:(?:{_GROUPED}|\d++)(?:\.\d++)?|(?<![\w.)])\.\d++)"
+ORDINAL_SUFFIX = "(?:st|nd|rd|th|ST|ND|RD|TH|ˢᵗ|ⁿᵈ|ʳᵈ|ᵗʰ)"
+PLURAL_NOUN = (
+    r"(?:(?!(?:is|was|has|does|as|its|his|this|plus|unless|always|perhaps)\b)[a-z]{2,}[a-rtv-z]s"
+    r"|people|men|women|children|feet|staff)\b"
+)
+COUNTED_NOUN = re.compile(f" {PLURAL_NOUN}")
+# A number after one of these names a thing, so it counts nothing and has no unit.
+LABEL = (
+    r"\b(?i:seat|room|apt\.?|apartment|suite|unit|gate|row|platform|terminal|flight|route|exit|fig\.?|figure"
+    r"|table|step|section|chapter|part|day|week|item|question|option|form|model|iPhone|Pixel)"
+)
+
+_MAX_UNGROUPED_DIGITS = 9  # A longer run is a code.
+_BEFORE_AN_EARLY_YEAR = re.compile(r"\b(?i:in|since|until|year|circa|c\.|AD|born|died) $")
+_ERA = re.compile(r" (?:AD|BCE?|CE)\b")
+_BEFORE_A_VERSION = re.compile(
+    r"(?:\b[vV]|\b(?i:version|release|section|python|ios|macos|ubuntu|linux|kernel|java|node|cuda|php) )$"
+)
+_AFTER_A_LABEL = re.compile(f"{LABEL} $")
+
+
+def cardinal(number: int) -> str:
+    return number_words(number, "en", "spellout-cardinal-verbose")
+
+
+def ordinal(number: int) -> str:
+    return number_words(number, "en", "spellout-ordinal-verbose")
+
+
+def year(number: int) -> str:
+    return cardinal(number) if 2000 < number < 2010 else number_words(number, "en", "spellout-numbering-year")
+
+
+def in_pairs(number: int) -> str:
+    """This is how one says 1234 Elm Street, or 1080p."""
+    high, low = divmod(number, 100)
+    if not low:
+        return f"{cardinal(high)} hundred" if high % 10 else cardinal(number)
+    return f"{cardinal(high)} {'oh ' * (low < 10)}{cardinal(low)}"
+
+
+def plural(words: str) -> str:
+    return f"{words[:-1]}ies" if words.endswith("y") else f"{words}s"
+
+
+_DIGITS = tuple(map(cardinal, range(10)))
+
+
+def digits(written: str) -> str:
+    return " ".join([_DIGITS[int(digit)] for digit in written])
+
+
+@lru_cache(1024)
+def amount(written: str) -> str:
+    """Read a match of `AMOUNT`."""
+    grouped, _, fraction = written.partition(".")
+    whole = grouped.replace(",", "").replace(" ", "").replace("'", "")
+    limit = _MAX_UNGROUPED_DIGITS if whole == grouped else MAX_DIGITS
+    is_code = not whole or len(whole) > limit or (whole[0] == "0" and whole != "0")
+    words = digits(whole) if is_code else cardinal(int(whole))
+    return f"{words} point {digits(fraction)}".strip() if fraction else words
+
+
+def _version(match: Match[str]) -> str | None:
+    numbers = match[0].split(".")
+    if len(numbers) == 2 and (len(numbers[1]) > 2 or not before(match, _BEFORE_A_VERSION)):
+        return None
+    return " point ".join(map(amount, numbers))
+
+
+def _year(match: Match[str]) -> str | None:
+    if after(match, UNIT_FOLLOWS):
+        return None
+    number = int(match[0])
+    is_year = (
+        number >= 1500
+        or after(match, _ERA)
+        or (before(match, _BEFORE_AN_EARLY_YEAR) and not after(match, COUNTED_NOUN))
+    )
+    return year(number) if is_year else None
+
+
+def _scaled(match: Match[str]) -> str | None:
+    return None if before(match, _AFTER_A_LABEL) else f"{amount(match[1])} {SCALES[match[2].lower()]}"
+
+
+CLASSES = (
+    TokenClass(re.compile(r"\d++(?:\.\d++)+"), _version, "0"),
+    TokenClass(
+        re.compile(rf"(\d{{1,3}}(?:,\d{{3}}){{1,3}}|\d{{1,9}}){ORDINAL_SUFFIX}(?![A-Za-z])"),
+        lambda match: ordinal(int(match[1].replace(",", ""))),
+        "0",
+    ),
+    # A scale's letter counts only before a plural: 5m users, but 5m high and seat 12B.
+    TokenClass(
+        re.compile(
+            rf"(?<![A-Za-z])(?![48]K)({AMOUNT})"
+            rf"([kKmMB](?=\+? (?:(?:new|more|active|monthly|daily) )?{PLURAL_NOUN})|[bt]n\b)"
+        ),
+        _scaled,
+        "0",
+    ),
+    TokenClass(
+        re.compile(r"[1-9]\d{2,3}(?=p\b|[x×]\d{3,4}\b)|(?<=\d{3}[x×])[1-9]\d{2,3}\b"),
+        lambda match: in_pairs(int(match[0])),
+        "0",
+    ),
+    TokenClass(re.compile(r"(?<![A-Za-z.])(?<!\d,)(?:1\d|20)\d\d(?![.,]?\d)"), _year, "0"),
+    TokenClass(re.compile(AMOUNT), lambda match: amount(match[0]), "0."),
+)

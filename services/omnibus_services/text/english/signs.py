@@ -1,0 +1,37 @@
+"""Reads the signs that stand for a word in prose, such as & and #."""
+
+import re
+
+from omnibus_services.text.english.units import CURRENCY_SIGNS
+from omnibus_services.text.readings import TokenClass
+
+_NUMBER = rf"(?= ?[-−–]?[{CURRENCY_SIGNS}]?\.?[\d¼½¾])"
+# Each row has the characters that a match starts with, its pattern and its words.
+_SIGNS = (
+    ("#", r"(?<=\b[A-G])#", "sharp"),
+    ("#", r"(?<![Nn]umber )#(?= ?\d)", "number"),
+    ("#", r"#(?=\d)", ""),
+    ("#", r"(?<![\w#])#(?=[A-Za-z])", "hashtag"),
+    ("№", "№", "number"),
+    ("~", r"(?<=\d)~(?=\d)", "to"),
+    ("~∼", f"[~∼]{_NUMBER}", "about"),
+    ("&", "&&?", "and"),
+    ("@", "@", "at"),
+    ("%", "%", "percent"),
+    ("§", "§§", "sections"),
+    ("§", "§", "section"),
+    ("¶", "¶", "paragraph"),
+    ("©", "(?<![Cc]opyright )©", "copyright"),
+    ("©®™", "[©®™]", ""),
+    ("-=→⟶", "--?>|=>|[→⟶]", "to"),
+    ("↑▲", f"[↑▲]{_NUMBER}", "up"),
+    ("↓▼", f"[↓▼]{_NUMBER}", "down"),
+    ("|", r"(?<= )\|\|(?= )", "or"),
+    ("/", r"(?<=\band)/(?=or\b)", " "),
+    (".", r"(?<!\S)\.NET\b", "dot net"),
+    ("♯", "♯", "sharp"),
+    ("♭", "♭", "flat"),
+)
+CLASSES = tuple(
+    TokenClass(re.compile(pattern), lambda _, words=words: words, starts) for starts, pattern, words in _SIGNS
+)

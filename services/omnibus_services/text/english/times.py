@@ -1,0 +1,89 @@
+"""Reads times of day, durations with colons, and ratios."""
+
+import re
+from re import Match
+
+from omnibus_services.text.english.numbers import amount, cardinal, digits
+from omnibus_services.text.english.units import inflect
+from omnibus_services.text.readings import Reading, TokenClass, after, before, parts
+
+HALF_OF_DAY = r"[AaPp](?:\.[Mm]\.|\.?[Mm]\b)"
+_HALF = rf"(?: ?(?P<half>{HALF_OF_DAY}))"
+_BEFORE_A_DURATION = re.compile(r"\b(?i:in|took|lasted|lasts|ran|time of|record of|duration:?|runtime:?) $")
+_BEFORE_A_RATIO = re.compile(r"\b(?i:ratio|scale|odds|dilut\w+)(?: of| is| are|:)? $")
+_AFTER_A_RATIO = re.compile(r" (?:ratio|scale|odds|dilution|aspect)\b")
+
+
+def _minutes(minute: int) -> str:
+    return f"oh {cardinal(minute)}" if minute < 10 else cardinal(minute)
+
+
+def _clock(hour: int, minute: int, has_half: bool) -> str:
+    if minute:
+        return f"{cardinal(hour)} {_minutes(minute)}"
+    if has_half:
+        return cardinal(hour)
+    return "midnight" if hour in (0, 24) else f"{cardinal(hour)} " + ("o'clock" if hour <= 12 else "hundred")
+
+
+def _count(written: str, name: str) -> str:
+    whole, point, fraction = written.partition(".")
+    number = f"{int(whole)}{point}{fraction}"
+    return f"{amount(number)} {inflect(name, number == '1')}"
+
+
+def _time(match: Match[str]) -> list[Reading]:
+    half, seconds = match["half"], match.groupdict().get("seconds")
+    clock = _clock(int(match["hour"]), int(match["minute"] or 0), bool(half))
+    if seconds and float(seconds):
+        clock += f" and {_count(seconds, 'second~')}"
+    return parts(match, clock=clock, half=half and f"{half[0].upper()}.M.")
+
+
+def _duration(match: Match[str]) -> str | None:
+    hours, minutes, seconds = (part or "0" for part in match.groups())
+    if 0 < int(hours) < 24 and not before(match, _BEFORE_A_DURATION):
+        return None
+    counts = zip((hours, minutes, seconds), ("hour~", "minute~", "second~"), strict=True)
+    *larger, last = [_count(*count) for count in counts if float(count[0])] or ["zero seconds"]
+    return f"{' '.join(larger)} and {last}" if larger else last
+
+
+def _ratio(match: Match[str]) -> str | None:
+    if not (before(match, _BEFORE_A_RATIO) or after(match, _AFTER_A_RATIO)):
+        return None
+    return " to ".join(map(amount, match[0].split(":")))
+
+
+def _offset(match: Match[str]) -> str:
+    hours = f"{'plus' if match[1] == '+' else 'minus'} {cardinal(int(match[2]))}"
+    return f"UTC {hours} {digits(match[3]) if match[3][0] == '0' else cardinal(int(match[3]))}".removesuffix(
+        " zero zero"
+    )
+
+
+_SECONDS = r"[0-5]\d(?:\.\d{1,9})?"
+CLASSES = (
+    TokenClass(re.compile(r"\d{1,6}(?::\d{1,6}){1,3}(?![.,]?\d)"), _ratio, "0"),
+    TokenClass(
+        re.compile(rf"(?<!T)(\d{{1,3}}):([0-5]\d):({_SECONDS})(?![\d:]| ?{HALF_OF_DAY})"), _duration, "0"
+    ),
+    TokenClass(re.compile(r"()(\d\d?):([0-5]\d\.\d{1,3})(?!\d)"), _duration, "0"),
+    TokenClass(
+        re.compile(
+            rf"(?P<clock>(?P<hour>2[0-4]|[01]?\d):(?P<minute>[0-5]\d)(?::(?P<seconds>{_SECONDS}))?)(?:{_HALF}|(?!\d))"
+        ),
+        _time,
+        "0",
+    ),
+    TokenClass(
+        re.compile(rf"(?P<clock>(?P<hour>1[0-2]|0?[1-9])(?:\.(?P<minute>[0-5]\d))?){_HALF}"), _time, "0"
+    ),
+    # A verse or a game's clock, such as 27:46, is read as two numbers.
+    TokenClass(re.compile(r"(?<=\d):(?=[0-5]\d(?![\d,]))"), lambda _: " ", ":"),
+    TokenClass(re.compile(r"(?<=\d):(?=\d)"), lambda _: "to", ":"),
+    # These are the parts of a timestamp such as 2024-01-15T10:30:00Z.
+    TokenClass(re.compile(r"(?<=-\d\d)T(?=\d\d:\d\d)"), lambda _: "at", "A"),
+    TokenClass(re.compile(r"(?:(?<=:\d\d)|(?<=:\d\d\.\d{3}))Z\b"), lambda _: "UTC", "A"),
+    TokenClass(re.compile(r"(?<=T\d\d:\d\d:\d\d)([-+])(\d\d):(\d\d)\b"), _offset, "+-"),
+)
