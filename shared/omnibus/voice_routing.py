@@ -3,11 +3,30 @@
 import math
 from contextlib import suppress
 
+from omnibus.marks import MARK
 from omnibus.protocol.cards import Card
 from omnibus.protocol.kinds import SPEECH
+from omnibus.protocol.requests.speech import SpeechFields
 from omnibus.protocol.subjects import model_token
+from omnibus.ssml import SsmlReader
 from omnibus.voice_bucket import StoreUnavailableError
 from omnibus.voice_store import VoiceStore
+
+_OPENING_CHARACTERS = 4096  # A gateway reads this much on its event loop.
+
+
+def named_voice(request: SpeechFields) -> str | None:
+    """Return the request's voice, or else the first that its text's opening names, with aliases applied."""
+    name = request.voice
+    if name is None and request.has_voice_marks:
+        opening = request.input[:_OPENING_CHARACTERS]
+        marks = MARK.finditer(SsmlReader().translate(opening) if request.ssml else opening)
+        name = next(
+            (mark["value"].strip() for mark in marks if (mark["kind"] or "").lower() == "voice"), None
+        )
+    aliases = {alias.lower(): target for alias, target in request.voice_aliases.items()}
+    target = aliases.get(name.lower(), name) if name else None
+    return target if isinstance(target, str | None) else target.voice
 
 
 async def model_for_voice(voice: str, default: str, cards: list[Card], store: VoiceStore) -> str:

@@ -31,9 +31,9 @@ def split_passages(text: str, ssml: bool = False) -> Iterator[str]:
 
 
 async def speak_long_text(
-    text: str, speak: Callable[[str], AbstractAsyncContextManager[AsyncIterator[Frame]]]
+    passages: list[str], speak: Callable[[str], AbstractAsyncContextManager[AsyncIterator[Frame]]]
 ) -> AsyncGenerator[Frame, None]:
-    passages, seconds, truncated = list(split_passages(text)), 0.0, False
+    seconds, truncated = 0.0, False
     columns = ("Speaking", BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), "left")
     with Progress(
         *columns, console=Console(stderr=True), speed_estimate_period=300, disable=len(passages) == 1

@@ -12,7 +12,7 @@ from omnibus.protocol.kinds import SPEECH
 from omnibus.protocol.requests.base import Request
 from omnibus.protocol.requests.speech import SECOND_RECORDINGS, SpeechFields
 from omnibus.protocol.requests.voices import MAX_SAMPLE_BYTES, fold_name
-from omnibus.voice_routing import model_for_voice
+from omnibus.voice_routing import model_for_voice, named_voice
 from omnibus.voice_store import VoiceStore
 from omnibus_gateway.dispatch.calls import AudioCall, Workers, choose_sample_rate
 from omnibus_gateway.dispatch.catalog import Catalog
@@ -83,15 +83,22 @@ class SpeechDispatcher(Workers):
             if (uri := getattr(params, field)) is not None:
                 setattr(request, field, await self._load_recording(uri, field))
         request.sample_rate = choose_sample_rate(audio_format, params.sample_rate) or default_rate
-        request.voice = self.resolve_voice(params.voice, openai_voice)
+        self._apply_voice_aliases(request, openai_voice)
         names_no_model = not params.model or (SPEECH.is_openai_name(params.model) and model != params.model)
         # Beside a recording or an embedding, the voice's name is only a label.
-        if names_no_model and request.voice and request.ref_audio is None and not request.speaker_embedding:
-            model = await model_for_voice(
-                request.voice, model, await self._catalog.speech_cards(), self._store
-            )
+        is_cloned = request.ref_audio is not None or request.speaker_embedding is not None
+        if names_no_model and not is_cloned and (voice := named_voice(request)):
+            model = await model_for_voice(voice, model, await self._catalog.speech_cards(), self._store)
         chunked = openai_style or audio_format.name not in ("wav", "flac")
         return SpeechPlan(SPEECH, params.model, model, request, audio_format, chunked)
+
+    def _apply_voice_aliases(self, request: SpeechRequest, is_openai: bool) -> None:
+        """A request's own aliases win over the stack's. The worker applies those that it is sent."""
+        aliases = {alias.lower(): target for alias, target in request.voice_aliases.items()}
+        if request.has_voice_marks:
+            request.voice_aliases = aliases = {**self._catalog.routing.voice_aliases, **aliases}
+        if (request.voice or "").lower() not in aliases:
+            request.voice = self.resolve_voice(request.voice, is_openai)
 
     def resolve_voice(self, voice: str | None, is_openai: bool) -> str | None:
         """Apply the stack's voice aliases. None selects the model's default voice."""

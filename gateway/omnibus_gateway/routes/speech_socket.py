@@ -2,12 +2,14 @@
 
 import asyncio
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 from litestar import WebSocket, websocket
 
 from omnibus import OmnibusError
 from omnibus.errors import invalid_field, quote_text, validate_fields
+from omnibus.marks import END_OF_SENTENCE, MARK
 from omnibus.protocol.requests.base import Request
 from omnibus.protocol.requests.speech import MAX_INPUT_CHARACTERS
 from omnibus.text import TextSplitter
@@ -20,6 +22,7 @@ CONFIG_SECONDS = 10.0
 IDLE_SECONDS = 30.0
 _MAX_QUEUED_CHARACTERS = 2 * MAX_INPUT_CHARACTERS
 _ITEM_OVERHEAD_BYTES = 200
+_LONG_TEXT_CHARACTERS = 4096
 
 
 class _SessionConfig(SpeechParams):
@@ -65,6 +68,7 @@ class _Session:
         self._queued_characters = 0
         self._num_characters = 0
         self._has_pieces = False  # The current utterance has queued some text.
+        self._splitter: TextSplitter | None = None  # An utterance has none once its SSML was refused.
 
     async def receive_events(self) -> None:
         try:
@@ -88,6 +92,9 @@ class _Session:
             match item:
                 case _Settings():
                     settings = item
+                case str() if settings.plan.request.allow_voice_tags and _only_sets_style(item):
+                    settings.voice_continuity.next_input(item, allow_voice_tags=True)
+                    self._queued_characters -= len(item)
                 case str():
                     position = {"utterance_index": utterance, "sentence_index": sentence}
                     await self._synthesize(settings, item, position)
@@ -121,9 +128,12 @@ class _Session:
         plan = await self._dispatcher.plan(config)
         if config.word_timestamps and not (config.stream_audio and plan.format.name == "pcm"):
             raise invalid_field("word_timestamps", "Also set `stream_audio`, and `response_format` to pcm.")
+        # The splitter turns SSML into marks, since no piece of it would be a whole document.
+        plan.request.ssml, plan.request.allow_voice_tags = False, config.has_voice_marks
         settings = _Settings(plan, config.stream_audio, VoiceContinuity())
         self._enqueue(settings, size_of([vars(plan.request), plan.requested_model]))
-        self._splitter = TextSplitter(config.split_granularity)
+        self._new_splitter = partial(TextSplitter, config.split_granularity, config.ssml)
+        self._splitter = self._new_splitter()
         self._makes_sound = bool(config.ambient_sound)
 
     async def _handle_event(self, event: dict[str, Any]) -> None:
@@ -142,23 +152,37 @@ class _Session:
                         "text", f"An utterance has at most {MAX_INPUT_CHARACTERS} characters."
                     )
                 self._num_characters += len(text)
-                self._splitter.add(text)
-                self._enqueue_pieces()
+                await self._split(text)
             case "input.done":
-                self._splitter.complete = True
-                self._enqueue_pieces()
+                await self._split("", complete=True)
                 if self._makes_sound and not self._has_pieces:
                     self._enqueue("", 0)
                 self._enqueue(_UtteranceEnd(), 0)
                 self._num_characters, self._has_pieces = 0, False
-                self._splitter = TextSplitter(self._splitter.granularity)
+                self._splitter = self._new_splitter()
             case other:
                 raise invalid_field(
                     "type", f"{quote_text(other)} is not input.text, input.done or session.close."
                 )
 
-    def _enqueue_pieces(self) -> None:
-        while (text := self._splitter.take()) is not None:
+    async def _split(self, text: str, complete: bool = False) -> None:
+        if splitter := self._splitter:
+            splitter.complete = complete
+            try:
+                # A long piece of SSML would hold up the other callers.
+                if len(text) > _LONG_TEXT_CHARACTERS:
+                    await asyncio.to_thread(splitter.add, text)
+                else:
+                    splitter.add(text)
+                self._enqueue_pieces(splitter)
+            except OmnibusError as error:
+                self._splitter = None
+                await self._socket.send(
+                    "error", message=f"{error.message} The rest of this utterance is dropped."
+                )
+
+    def _enqueue_pieces(self, splitter: TextSplitter) -> None:
+        while (text := splitter.take()) is not None:
             # A JavaScript client that sends text[i] splits an emoji across two messages.
             text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
             self._enqueue(text, size_of(text))
@@ -172,8 +196,15 @@ class _Session:
 
     async def _synthesize(self, settings: _Settings, text: str, position: dict[str, int]) -> None:
         continuity = settings.voice_continuity
-        fields = {"input": continuity.next_input(text), "opening": continuity.opening}
+        marked = continuity.next_input(text, settings.plan.request.allow_voice_tags)
+        fields = {"input": marked, "opening": continuity.opening}
         plan = replace(settings.plan, request=settings.plan.request.model_copy(update=fields))
-        piece = SocketPiece(self._socket, plan, text.strip(), position)
+        piece = SocketPiece(self._socket, plan, text.replace(END_OF_SENTENCE, " ").strip(), position)
         if end := await piece.speak(self._dispatcher, settings.stream_audio):
             continuity.update(end)
+
+
+def _only_sets_style(text: str) -> bool:
+    """Return whether a piece has only voices' and rates' marks, as the end of some SSML may."""
+    rest = MARK.sub(lambda mark: "" if (mark["kind"] or "").lower() in ("voice", "rate") else mark[0], text)
+    return bool(text) and not rest.strip()

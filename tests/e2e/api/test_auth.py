@@ -99,6 +99,7 @@ def test_only_a_listed_origin_may_read_replies_and_refusals(stack):
             stack.front.speech, json={"model": "tone", "input": "a"}, headers={"Origin": PAGE} | key
         )
         assert (reply.status_code, reply.headers["access-control-allow-origin"]) == (status, PAGE)
-        assert "X-Sample-Rate" in reply.headers["access-control-expose-headers"]
+        exposed = reply.headers["access-control-expose-headers"].split(", ")
+        assert {"X-Sample-Rate", "X-Word-Timestamps", "X-Word-Timestamps-Omitted"} <= set(exposed)
     stranger = sync_http.get(f"{stack.front.url}/health", headers={"Origin": f"{PAGE}.org"})
     assert "access-control-allow-origin" not in stranger.headers

@@ -150,6 +150,14 @@ async def test_captions_in_pcm_are_at_24_khz_and_keep_their_last_word(caption):
     assert [word["word"] for line in lines for word in line["timestamps"]] == ["a", "b"]
 
 
+async def test_with_voice_tags_each_caption_has_its_voice(caption):
+    body = (await caption(input="a [voice:nova] b", allow_voice_tags=True, stream=False)).json()
+    assert [(word["word"], word["voice"].lower(), word["start_time"]) for word in body["timestamps"]] == [
+        ("a", "plain", 0),
+        ("b", "nova", 0.25),
+    ]
+
+
 async def test_captions_take_their_own_fields(caption):
     async def seconds(**fields):
         body = (await caption(input="# a", stream=False, response_format="wav", **fields)).json()

@@ -76,6 +76,12 @@ def models(subjects):
         ({"voice": "builtin", "model": "tts-1-hd"}, "mimic", 200),
         ({"voice": "onyx"}, "other", 200),
         ({"voice": "echo"}, "usual", 200),
+        ({"voice": "Echo", "voice_aliases": {"ECHO": {"voice": "Zoë", "rate": 2}}}, "other", 200),
+        ({"voice": "onyx", "voice_aliases": {"Onyx": "plain"}, "allow_voice_tags": True}, "usual", 200),
+        ({"voice": "onyx", "allow_voice_tags": True}, "other", 200),
+        ({"input": "a [voice:ONYX] b", "allow_voice_tags": True}, "other", 200),
+        ({"input": "a [voice:Zoë] b"}, "usual", 200),
+        ({"input": '<speak><voice name="Zoë">a</voice></speak>', "ssml": True}, "other", 200),
         ({"voice": "upload"}, "mimic", 200),
         ({"voice": "sage"}, "mimic", 200),
         ({"voice": "Zoë(2)+plain(1)"}, "other", 400),  # The stand-in has both voices, but does not blend.
@@ -131,9 +137,16 @@ async def test_the_sockets_and_captions_are_routed(stack, subjects, http):
     assert models(await subjects()) == ["other", "other", "other", "usual"]
 
 
-@pytest.mark.parametrize(("voice", "model"), [("zoë", "other"), ("upload", "mimic")])
-def test_say_is_routed(stack, tmp_path, voice, model):
-    result = fork_omnibus("say", "a", "--voice", voice, "--nats", stack.nats, cwd=tmp_path)
+@pytest.mark.parametrize(
+    ("arguments", "model"),
+    [
+        (["a", "--voice", "zoë"], "other"),
+        (["a", "--voice", "upload"], "mimic"),
+        (["[voice:Zoë] a", "--voice-tags"], "other"),
+    ],
+)
+def test_say_is_routed(stack, tmp_path, arguments, model):
+    result = fork_omnibus("say", *arguments, "--nats", stack.nats, cwd=tmp_path)
     assert f"spoken by {model}" in result.stderr
 
 
