@@ -156,6 +156,9 @@ async def test_the_speech_route_reads_a_text_in_one_voice(sdk, client):
         difference(read_wav(speak("Good day."))[0], await decode_units(client, UNITS[4], voice="fkms")) < 1e-4
     )
     assert len(read_wav(speak("..."))[0]) == 2400
+    plain, marked = (read_wav(speak(text))[0] for text in ("Good day.", "[pause:0.5s] Good day."))
+    assert not marked[:12_000].any()
+    assert difference(marked[12_000:], plain) < 1e-4
     with pytest.raises(openai.InternalServerError, match="without speech"):
         speak("Never.")
     opening = [{"text": "Hi.", "frames": np.zeros((1, 1), np.float32), "model": "another"}]

@@ -8,7 +8,17 @@ from markdown_it.token import Token
 
 # A reference definition would swallow its words, and so would most of what looks like HTML.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable("strikethrough").disable("reference")
-_TAGS = re.compile(r"</?(?:b|i|u|em|strong|br|sub|sup)\s*/?>|^\[[ xX]\]\s", re.IGNORECASE)
+_TAGS = re.compile(r"</?(?:b|i|u|em|strong|br)\s*/?>|^\[[ xX]\]\s", re.IGNORECASE)
+_RAISED_OR_LOWERED = re.compile(r"<sup>([-+]?\d+)</sup>|</?su[bp]>", re.IGNORECASE)
+_SUPERSCRIPTS = str.maketrans("-+0123456789", "⁻⁺⁰¹²³⁴⁵⁶⁷⁸⁹")
+# Markdown would take the signs of LaTeX and of arithmetic for emphasis and escapes.
+_MATHS = re.compile(
+    r"\$\$[^$]++\$\$|\$(?=[^$]*?[\\^_])[^\s$][^$]*+(?<!\s)\$(?!\d)"
+    r"|\\\(.+?\\\)|\\\[(?=[^\[\]]*?[\\^_=]\w|[^\[\]]*?=).+?\\\]"
+    r"|(?:(?<=[\d)])|(?<=\b[a-z]))\*\*?(?=\d|[a-z]\b)|(?<=\d)\*(?=\()|(?<=[\w)] )\*\*(?= [\d(])"
+)
+_COMPARISON = re.compile(r">(?:=|[-$€£.]?\d| [-$€£]?[\d.,]++\W*+$)")  # This starts no block quote.
+_TABLE_ROW = re.compile(r"\| |\|.*\|$")
 # These match delimiters whose other half is in another sentence.
 _UNPAIRED_DELIMITERS = re.compile(
     r"\]\([^\s)]*+\)|(?<!\S)[*_~`]+(?=[^\s\d])|(?<=\S)[*_~`]+(?!\w)|(?<!\d)\*\*+|`+"
@@ -28,12 +38,23 @@ def _plain_bracket(state: StateInline, silent: bool) -> bool:
     return True
 
 
+def _maths(state: StateInline, silent: bool) -> bool:
+    if not (maths := _MATHS.match(state.src, state.pos, state.posMax)):
+        return False
+    if not silent:
+        state.push("code_inline", "", 0).content = maths[0]
+    state.pos = maths.end()
+    return True
+
+
 _PARSER.inline.ruler.before("link", "plain_bracket", _plain_bracket)
+_PARSER.inline.ruler.before("escape", "maths", _maths)
 
 
 def strip_markdown(text: str) -> str:
-    text = " ".join(filter(None, map(_plain_text, _PARSER.parse(text))))
-    if text.startswith("|"):
+    tokens = _PARSER.parse(f"\\{text}" if _COMPARISON.match(text) else text)
+    text = " ".join(filter(None, map(_plain_text, tokens)))
+    if _TABLE_ROW.match(text):
         text = ", ".join(filter(None, map(str.strip, text.split("|"))))
     return text
 
@@ -43,7 +64,8 @@ def _plain_text(token: Token) -> str:
         case "inline" | "image":
             return "".join(map(_plain_text, token.children or ()))
         case "text":
-            return _UNPAIRED_DELIMITERS.sub("", _TAGS.sub(" ", token.content))
+            text = _RAISED_OR_LOWERED.sub(lambda tag: (tag[1] or "").translate(_SUPERSCRIPTS), token.content)
+            return _UNPAIRED_DELIMITERS.sub("", _TAGS.sub(" ", text))
         case "text_special" | "code_inline" | "fence" | "code_block":
             return token.content
         case "softbreak" | "hardbreak":

@@ -235,5 +235,17 @@ def test_a_regenerated_opening_is_scheduled_as_a_playing_stream(monkeypatch, kin
     assert not playing[-end.usage.output_tokens]
 
 
+@each_kind(ONE_DESIGNER)
+async def test_a_sampled_voice_and_the_frame_limit_hold_across_a_change_of_rate(monkeypatch, kind):
+    stage = fresh_stage(kind, ends=False)
+    stop_segments_after(monkeypatch, repeat(PATCH))
+    segments = watch(monkeypatch, adapter_of(stage), "utterance")
+    fields = {"input": "One. [rate:2] Two. [rate:1] Three.", "max_new_tokens": 2 * PATCH}
+    speech = await synthesize(stage, fields, allow_voice_tags=True)
+    assert [(text, voice.ref_text) for _, voice, text in segments] == [("One.", None), ("Two.", "One.")]
+    assert (speech.frames, speech.end.finish_reason) == (2 * PATCH, "length")
+    assert speech.end.result["opening"][0]["text"] == "One. Two."
+
+
 def spoken(stage, text):
     return apply_readings(text, adapter_of(stage).spell(text, "und"))
