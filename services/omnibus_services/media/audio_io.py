@@ -38,6 +38,8 @@ def open_container(file: bytes, field: str, demuxers: Iterable[str]) -> Iterator
     options = {"format_whitelist": ",".join(demuxers)}
     try:
         with av.open(io.BytesIO(file), "r", options=options, metadata_errors="replace") as container:
+            if not container.streams.audio[0].codec_context:  # PyAV would crash the process in decoding it.
+                raise invalid_field(field, "The file's audio codec is unknown. Send wav, mp3, flac or opus.")
             yield container
     except (av.FFmpegError, IndexError, ValueError, OSError):
         problem = "The file is not audio, or is damaged. Send wav, mp3, flac, ogg, m4a, aac or webm."

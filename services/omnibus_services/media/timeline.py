@@ -37,7 +37,7 @@ def add_up_holes(
     if container.format.name.partition(",")[0] not in _TIMED_DEMUXERS or container.start_time is None:
         yield from ((piece, 0.0) for piece in pieces)
         return
-    is_broadcast = container.format.flags & av.format.Flags.ts_discont.value
+    is_broadcast = av.format.Flags.ts_discont in av.format.Flags(container.format.flags)
     upcoming = _measure_lags(pieces, container.start_time / av.time_base)
     window = deque(islice(upcoming, _LOOKAHEAD))
     silence = settled_lag = 0.0

@@ -108,6 +108,12 @@ def test_a_hole_of_a_year_is_measured_and_takes_no_memory():
     assert peak < 2**20
 
 
+def test_an_unknown_codec_is_refused():
+    file = saved(hum())
+    with pytest.raises(OmnibusError, match="codec is unknown"):
+        decoded(file[:20] + b"\x85" + file[21:])
+
+
 SIGNAL = np.random.default_rng(0).uniform(-0.9, 0.9, 2 * RATE).astype(np.float32)
 
 
