@@ -103,7 +103,8 @@ def _cut_cost(before: _Word, after: _Word) -> float:
     else:
         # In most languages, a short word is an article or a preposition, which belongs with the next word.
         cost = 8 if len(ending) <= 3 else 7
-    return cost * (1 - min(after.start - before.end, LONG_PAUSE_MS) / (2 * LONG_PAUSE_MS))
+    # A pause of 0.75 s counts as a comma does, since a transcript may lack one.
+    return cost * (1 - min(after.start - before.end, 750) / 1000)
 
 
 def _line_edges(words: list[_Word]) -> tuple[list[int], list[int]]:

@@ -136,7 +136,8 @@ def _subtitle_words(frame: Text) -> Iterator[dict[str, Any]]:
 
 def _punctuate(words: list[dict[str, Any]], text: str) -> list[dict[str, Any]]:
     """Share all of `text` among its words, which come without their punctuation."""
-    found, cuts, position = [], [], 0
+    found: list[dict[str, Any]] = []
+    cuts, position = [], 0
     for word in words:
         if (start := text.find(word["word"], position)) >= 0:
             opening = _WORD_OPENING.search(text[position:start])

@@ -67,6 +67,13 @@ def test_a_long_clause_is_shared_evenly_and_leaves_no_orphan():
     assert min(lengths) >= 18
 
 
+def test_a_short_pause_stands_in_for_a_comma():
+    clauses = ["And so my fellow Americans", "ask not what your country can do for you,"]
+    clauses.append("ask what you can do for your country.")
+    words = timed(clauses[0], 0.4) + timed(clauses[1], 0.5, start=3) + timed(clauses[2], start=8)
+    assert texts(words) == clauses
+
+
 def test_no_cue_stays_up_through_a_pause():
     words = timed("It was") + timed("a dog.", start=2.1)
     assert read_cues(words) == [(0, 600, "It was"), (2100, 2700, "a dog.")]

@@ -4,7 +4,7 @@ import posixpath
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from urllib.parse import unquote
 from xml.etree import ElementTree
@@ -43,10 +43,11 @@ class _Book:
         def read_rules(name: str) -> list[DisplayRule]:
             return display_rules(self._read(name).decode(errors="replace")) if name in self._names else []
 
+        def linked_rules(chapter: str, href: str) -> list[DisplayRule]:
+            return read_rules(_resolve(chapter, href))
+
         for name in self._find_chapters():
-            yield html_to_markdown(
-                decode(self._read(name)), lambda href, name=name: read_rules(_resolve(name, href))
-            )
+            yield html_to_markdown(decode(self._read(name)), partial(linked_rules, name))
 
     def _find_chapters(self) -> Iterator[str]:
         """Yield the spine, without the table of contents and what lies outside the reading order."""
