@@ -2,8 +2,8 @@
 
 import re
 
+from omnibus_services.text.european.speller import LANGUAGES
 from omnibus_services.text.number_words import number_words
-from omnibus_services.text.spellers import CLASSES
 
 _WHOLE_NUMBER = re.compile(r"(\d{1,3}(?:[,. ]\d{3}){1,4}|\d{1,15})")
 _ORDINAL_RULES = {"en": "spellout-ordinal", "de": "spellout-ordinal"}
@@ -12,7 +12,7 @@ _ORDINAL_RULES = {"en": "spellout-ordinal", "de": "spellout-ordinal"}
 def say_as(text: str, kind: str, language: str) -> str:
     """A kind that needs no help, such as `time`, or an unknown one, leaves the text to the normaliser."""
     kind, _, order = kind.lower().partition(" ")
-    has_words = language in CLASSES or language == "en"
+    has_words = language in LANGUAGES or language == "en"
 
     def digit(match: re.Match[str]) -> str:
         return f" {number_words(int(match[0]), language) if has_words else match[0]} "

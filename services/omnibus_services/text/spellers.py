@@ -4,16 +4,17 @@ Each function takes the code of the request's language, which is `und` if the re
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 
 from omnibus_services.text.characters import read_sentence
 from omnibus_services.text.english.speller import for_espeak, spell_english
-from omnibus_services.text.readings import Reading, TokenClass, apply_readings, readings_between
+from omnibus_services.text.european.espeak import respell_for_espeak
+from omnibus_services.text.european.speller import LANGUAGES, european_classes
+from omnibus_services.text.other_languages import sign_and_unit_classes
+from omnibus_services.text.readings import Reading, apply_readings, readings_between
 
 Speller = Callable[[str, str], list[Reading]]
-
-CLASSES: dict[str, Sequence[TokenClass]] = {}
 
 _HAN, _KANA = re.compile("[\u4e00-\u9fff。！？]"), re.compile("[\u3040-\u30ff]")
 
@@ -30,16 +31,19 @@ def chinese_or_english(text: str) -> str:
 
 
 def spell_by_language(text: str, language: str) -> list[Reading]:
-    """A language without classes of its own keeps its digits, for espeak-ng or the model to read."""
+    """A language without a table keeps its digits, for espeak-ng or the model to read."""
     if language == "en":
         return spell_english(text)
-    return read_sentence(text, CLASSES.get(language, ()))
+    classes = european_classes if language in LANGUAGES else sign_and_unit_classes
+    return read_sentence(text, classes(language))
 
 
 def spell_for_espeak(text: str, language: str) -> list[Reading]:
     """This is for a model that gets its phonemes from espeak-ng."""
     readings = spell_by_language(text, language)
-    return [for_espeak(text, reading) for reading in readings] if language == "en" else readings
+    if language == "en":
+        return [for_espeak(text, reading) for reading in readings]
+    return respell_for_espeak(text, readings, language)
 
 
 def spell_multilingual(text: str, language: str) -> list[Reading]:

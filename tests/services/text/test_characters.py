@@ -26,7 +26,7 @@ UNCHANGED = [
 ]
 
 
-@pytest.mark.parametrize("language", ["und", "it"])
+@pytest.mark.parametrize("language", ["und", "nl"])
 @pytest.mark.parametrize(("written", "spoken"), [*READINGS.items(), *zip(UNCHANGED, UNCHANGED, strict=True)])
 def test_a_language_without_classes_loses_only_what_is_not_spoken(written, spoken, language):
     assert apply_readings(written, spell_by_language(written, language)) == spoken

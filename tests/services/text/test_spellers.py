@@ -13,12 +13,13 @@ from omnibus_services.text.spellers import spell_chinese_or_english, spell_multi
         ("有2个人，涨了30%。", "und", "有两个人，涨了百分之三十。"),
         ('他说"我有3个"，在a\\b。', "zh", '他说"我有三个"，在a\\b。'),
         ("2024年", "zh", "二零二四年"),
-        ("Ich habe 3 Katzen.", "de", "Ich habe 3 Katzen."),
+        ("Ich habe 3 Katzen.", "de", "Ich habe drei Katzen."),
+        ("Ik heb 3 katten.", "nl", "Ik heb 3 katten."),
         ("J'ai 3 frères.", "und", "J'ai 3 frères."),
         ("猫が3匹います。", "und", "猫が3匹います。"),
     ],
 )
-def test_only_chinese_and_english_numbers_are_spelt_out(text, language, spoken):
+def test_numbers_are_spelt_out_only_in_a_language_that_has_a_speller(text, language, spoken):
     assert apply_readings(text, spell_multilingual(text, language)) == spoken
 
 
