@@ -35,6 +35,8 @@ TEXTS = [
     "Locked?|No.|4 keys are missing.",
     "Which bus?|No. 4 goes there.",
     "A. The first choice.",
+    "Gov. Smith cited Roe v. Wade, Vol. II, on Mon. Jan. 5 in Apt. 4.|We saw the Sun.|Mars was next.",
+    "It took 5 s.|I waited.|Vivió en el s. XIX.",
 ]
 
 
