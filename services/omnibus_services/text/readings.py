@@ -31,6 +31,11 @@ class TokenClass(NamedTuple):
     starts: str = ""
 
 
+def word_class(pattern: str, spoken: str, starts: str) -> TokenClass:
+    """Make a class whose every match is read in the same way."""
+    return TokenClass(re.compile(pattern), lambda _: spoken, starts)
+
+
 # A token starts at a run of letters, a run of digits, or any other visible character, such as ² or ½.
 _TOKEN = re.compile(r"(?P<a>[^\W\d_¹²³¼-¾⁰-₉⅐-⅞]+)|(?P<digits>\d+)|\S")
 _LOOK_BACK = 48

@@ -23,7 +23,8 @@ def guess_language(text: str) -> str:
     """Tell Chinese and English from the letters. Any other letter leaves the language undetermined."""
     if _HAN.search(text) and not _KANA.search(text):
         return "zh"
-    return "en" if all(letter.isascii() for letter in text if letter.isalpha()) else "und"
+    letters = (letter for letter in apply_readings(text, read_sentence(text)) if letter.isalpha())
+    return "en" if all(letter.isascii() for letter in letters) else "und"
 
 
 def chinese_or_english(text: str) -> str:

@@ -26,3 +26,8 @@ def test_numbers_are_spelt_out_only_in_a_language_that_has_a_speller(text, langu
 def test_a_model_of_two_languages_takes_accented_letters_for_english():
     for text, spoken in {"The café has 25.": "The café has twenty-five.", "25。": "二十五。"}.items():
         assert apply_readings(text, spell_chinese_or_english(text, "und")) == spoken
+
+
+def test_a_look_alike_letter_does_not_hide_that_a_text_is_english():
+    written = "We\u02bcll take 2 😀."
+    assert apply_readings(written, spell_multilingual(written, "und")) == "We'll take two."

@@ -4,7 +4,7 @@ import re
 from re import Match
 
 from omnibus_services.text.english.numbers import AMOUNT, PLURAL_NOUN, amount
-from omnibus_services.text.readings import Reading, TokenClass, after, before, parts
+from omnibus_services.text.readings import Reading, TokenClass, after, before, parts, word_class
 
 
 def _pairs(rows: str) -> dict[str, str]:
@@ -21,7 +21,7 @@ _ANYWHERE = _pairs(
     a.k.a also known as; Ph.D PhD; w/ with; w/o without; N/A not applicable; n/a not applicable"""
 )
 _WITH_A_STOP = _pairs(
-    "Co Company; cf compare; incl including; excl excluding; esp especially; Univ University; Tel telephone"
+    "cf compare; incl including; excl excluding; esp especially; Univ University; Tel telephone"
 )
 _BEFORE_A_NAME = _pairs(
     """Gen General; Sen Senator; Rep Representative; Gov Governor; Pres President; Rev Reverend; Col Colonel;
@@ -34,7 +34,7 @@ _BEFORE_A_NUMBER = _pairs(
     max maximum; min minimum"""
 )
 _NEW_SENTENCE = re.compile(r" (?:Then|The|There|This|It|We|You|He|She|They|But)\b")
-_MAY_END_A_SENTENCE = ("etc", "Jr", "Sr", "Inc", "Ltd", "Corp", "Co", "Ph.D")
+_MAY_END_A_SENTENCE = ("etc", "Jr", "Sr", "Inc", "Ltd", "Corp", "Ph.D")
 
 # "No." is an answer if it opens a sentence and the number counts something: "No. 4 keys are missing."
 _OPENS = re.compile(r"(?:^|[.?!:] |[\"“‘]|\b(?:said|says|answered|replied),? )$")
@@ -66,9 +66,10 @@ def _answer(match: Match[str]) -> list[Reading] | None:
 CLASSES = (
     _expand(_ANYWHERE, r"(?:(?<=/)(?!\w/)|(?![\w/]|\.[a-z])\.?|\.(?=[A-Z]))"),
     _expand(_WITH_A_STOP, r"\.(?!\w)"),
+    word_class(r"Co\.(?!\w| [A-Z][a-z])", "Company", "A"),
     _expand(_BEFORE_A_NAME, r"\.(?= [A-Z])"),
     _expand(_BEFORE_A_NUMBER, r"\.(?= ?\d| [IVX]+\b)"),
     TokenClass(re.compile(rf"No\. (?P<number>{AMOUNT})"), _answer, "A"),
-    TokenClass(re.compile(r"(?:No|NO|(?<!said )(?<!is )(?<!or )no)\.(?= ?\d)"), lambda _: "number", "Aa"),
-    TokenClass(re.compile(r"v(?=\d+(?:\.\d|\b))(?<![\w/]v)"), lambda _: "version", "a"),
+    word_class(r"(?:No|NO|(?<!said )(?<!is )(?<!or )no)\.(?= ?\d)", "number", "Aa"),
+    word_class(r"v(?=\d+(?:\.\d|\b))(?<![\w/]v)", "version", "a"),
 )

@@ -71,7 +71,7 @@ def _direction(match: Match[str]) -> str:
 
 CLASSES = (
     TokenClass(re.compile(r"St\b\.?|ST\.(?= [A-Z])"), _saint_or_street, "A"),
-    TokenClass(re.compile(r"Dr\b\.?|DR\."), _doctor_or_drive, "A"),
+    TokenClass(re.compile(r"Dr\b\.?|DR\.(?= [A-Z])"), _doctor_or_drive, "A"),
     TokenClass(re.compile(rf"({'|'.join(_ROADS)})\b(\.)?"), _road, "A"),
     TokenClass(re.compile(rf"(?<=\d )([NS][EW]|[NSEW])\.?(?= {_STREET}{_ROAD})"), _direction, "A"),
     TokenClass(

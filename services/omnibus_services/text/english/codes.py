@@ -5,7 +5,7 @@ from re import Match
 
 from omnibus_services.text.english.numbers import COUNTED_NOUN, digits
 from omnibus_services.text.english.units import UNIT_FOLLOWS
-from omnibus_services.text.readings import Reading, TokenClass, after, before
+from omnibus_services.text.readings import Reading, TokenClass, after, before, word_class
 
 _END = r"(?!\w|[.,:/]\d)"
 _GROUPS = r"\d++(?:[ -]\d{2,}+){0,5}"
@@ -16,14 +16,16 @@ _BEFORE_A_LIKELY_CODE = re.compile(
 )
 _BEFORE_A_CODE = re.compile(
     r"\b(?:(?i:(?:card|account|number) (?:ending|ends)(?: in| with)?|(?:code|password):?)"
-    r"|(?:(?i:(?:pass|post|zip|bar)code|pin|zip|phone|tel|fax|mobile|extension|ext|isbn)|OTP|ID|CVV|SSN"
+    r"|(?:(?i:(?:pass|post|zip|bar)code|pin|zip|phone|tel|fax|(?:mobile|cell)(?=:)|extension|ext|isbn)|OTP|ID|CVV|SSN"
     r"|(?i:(?:account|order|tracking|serial|reference|confirmation|card|policy|ticket|case|invoice|booking"
     r"|routing|phone|emergency|pin|id|my|your|our) (?:number|no)))\.?(?: (?:is|was|to))?:?) #?$"
 )
 _AFTER_A_CODE = re.compile(r" (?:is|as) your (?:\w+ ){0,2}(?:code|PIN|OTP|passcode)\b")
 _AFTER_911 = re.compile(r" (?:calls?|operators?|dispatch\w*)\b")
 _BEFORE_A_RANGE = re.compile(r"\b(?i:from|between|about|around|pages|pp\.|range(?: of| is)?|lines|years) $")
-_NOT_A_CODE = re.compile(r"[%+]| (?:percent|or (?:more|so|fewer)|of|million|billion|thousand)\b")
+_NOT_A_CODE = re.compile(
+    r"[%+]| (?:percent|or (?:more|so|fewer)|of|(?:the|an?) (?:\w+ )?year|million|billion|thousand)\b"
+)
 _STATES = (
     "A[KLRZ]|C[AOT]|D[CE]|FL|GA|HI|I[ADLN]|K[SY]|LA|M[ADEINOST]|N[CDEHJMVY]|O[HKR]|P[AR]|RI|S[CD]|T[NX]|UT"
     "|V[AT]|W[AIVY]"
@@ -48,7 +50,7 @@ def _is_a_quantity(match: Match[str]) -> bool:
 
 
 def _long_enough(match: Match[str]) -> list[Reading] | None:
-    is_round = re.fullmatch(r"\+\d{1,3}(?: \d{3})* 000|\d+0(?:-\d+0)+", match[0])
+    is_round = re.fullmatch(r"\+\d{1,3}(?: \d{3})* 000|\d+0(?:[- ]\d+0)+", match[0])
     return _in_groups(match) if sum(map(str.isdigit, match[0])) >= 8 and not is_round else None
 
 
@@ -112,5 +114,5 @@ CLASSES = (
     TokenClass(
         re.compile(r"#((?=\d*[A-Fa-f])[\dA-Fa-f]{6})\b"), lambda match: f"hash {spell(match[1])}", "#"
     ),
-    TokenClass(re.compile(r"401\(?k\b\)?"), lambda _: "four oh one K", "0"),
+    word_class(r"401\(?k\b\)?", "four oh one K", "0"),
 )

@@ -5,20 +5,21 @@ from re import Match
 
 from omnibus_services.text.english.dates import MONTH, WEEKDAY
 from omnibus_services.text.english.fractions import FRACTION_SIGNS
-from omnibus_services.text.english.numbers import LABEL, ORDINAL_SUFFIX
+from omnibus_services.text.english.numbers import LABEL, ORDINAL_SUFFIX, PLURAL_NOUN
 from omnibus_services.text.english.times import HALF_OF_DAY
 from omnibus_services.text.english.units import CURRENCY_SIGNS, UNIT
-from omnibus_services.text.readings import TokenClass, after, before
+from omnibus_services.text.readings import TokenClass, after, before, word_class
 
 _NUMBER_START = rf"(?:[{CURRENCY_SIGNS}]?\.?[\d{FRACTION_SIGNS}]|[∞π√])"
 _NUMBER = rf"[\d{FRACTION_SIGNS}]+(?:[.,:/]\d+)*"
 _LEFT = re.compile(
     rf"(?P<name>(?<![\w.-])[A-Za-z]+-?|{LABEL} )?(?<![\d.,:/])(?P<chain>\d+-)?(?P<number>{_NUMBER})"
-    rf"(?P<suffix>{ORDINAL_SUFFIX}|['’]?s|[kKMB+\"″]| ?(?:{HALF_OF_DAY}|(?!in\b){UNIT}|BCE?|AD))?"
-    rf"(?P<space> )?$"
+    rf"(?P<suffix>{ORDINAL_SUFFIX}|['’]?s|[kKMB+\"″]"
+    rf"| ?(?:{HALF_OF_DAY}|(?!in\b|(?<= )[A-Z]$){UNIT}|BCE?|AD))?(?P<space> )?$"
 )
 _RIGHT = re.compile(rf"(?P<space> )?['’{CURRENCY_SIGNS}−-]?(?P<number>\.?{_NUMBER})(?P<chain>-\d)?")
 _PLAIN_NUMBER = re.compile(r"[\d,]*\d(?:\.\d+)?")
+_YEAR, _CLAUSE_AFTER = re.compile(r"(?:1[5-9]|20)\d\d"), re.compile(rf" \d+ {PLURAL_NOUN}")
 _OPERATOR = r"[=+*×÷^<>≤≥≈≠]"
 _IN_A_SUM_BEFORE = re.compile(
     r"(?:\w ?[+*×÷^] ?\(?|\b(?i:what is|what's|calculate|compute|solve|evaluate) \(?)[\d.]+ ?$"
@@ -35,6 +36,7 @@ _TERM_AFTER = re.compile(rf" ?\(?{_TERM}(?![A-Za-z'’-])(?<!\ba(?= [a-z]{{2}}))
 _DAY_BEFORE = re.compile(
     rf"\b(?:{MONTH}(?: \d+{ORDINAL_SUFFIX}?)?(?:,? \d{{4}})?|{WEEKDAY}|\d{{4}}|noon|\d ?{HALF_OF_DAY}) ?$"
 )
+_SERIES_BEFORE, _SERIES_AFTER = re.compile(r"\b([A-Z]{1,2})\d+$"), re.compile(r"([A-Z]{1,2})\d+\b")
 _DAY_AFTER = re.compile(rf" ?(?:{MONTH}|{WEEKDAY}|\d\d? {MONTH}|(?i:present|noon|midnight)\b)")
 
 
@@ -54,7 +56,10 @@ def _between_numbers(match: Match[str], left: Match[str], right: Match[str]) -> 
     low, high = _value(left["number"]), _value(right["number"])
     if low is None or high is None or left["suffix"] or (low < high and not left["name"]):
         return "to"
-    if left["name"] or (1500 <= low < 2100 and high < 100):
+    is_year = _YEAR.fullmatch(left["number"])
+    if is_year and low % 100 < high < 100:
+        return "to"
+    if left["name"] or (is_year and after(match, _CLAUSE_AFTER)):  # As in "In 2020 - 5 people died".
         return None
     return "to" if _SCORE.search(match.string, max(match.start() - 60, 0), match.start()) else "minus"
 
@@ -64,6 +69,8 @@ def _dash(match: Match[str]) -> str | None:
         is_negative = left["space"] and not right["space"] and ":" not in left["number"]
         if not is_negative and (spoken := _between_numbers(match, left, right)):
             return spoken
+    if (series := after(match, _SERIES_AFTER)) and (first := before(match, _SERIES_BEFORE)):
+        return "to" if series[1] == first[1] else None
     if after(match, _DAY_AFTER) and before(match, _DAY_BEFORE):
         return "to"
     if after(match, _TERM_AFTER) and (term := before(match, _TERM_BEFORE)):
@@ -73,19 +80,15 @@ def _dash(match: Match[str]) -> str | None:
 
 
 CLASSES = (
-    TokenClass(re.compile("−"), lambda _: "minus", "−"),
+    word_class("−", "minus", "−"),
     TokenClass(re.compile(r"(?<![-–])[-–](?![-–]\D|>)"), _dash, "-–"),
-    TokenClass(
-        re.compile(
-            rf"(?:(?<![^\s(\[{{=:;,/*×÷^+<>≤≥≈≠~|→\"“'‘—])|(?<=\d[-–])|(?<=\dx)|(?<=UTC|GMT))"
-            rf"[-–](?={_NUMBER_START}|[a-z](?= ?[)=+²^]))"
-            r"|(?<==)[-–](?=[a-z]\b)|(?<== )[-–](?= ?\d|[a-z]\b)"
-        ),
-        lambda _: "minus",
+    word_class(
+        rf"(?:(?<![^\s(\[{{=:;,/*×÷^+<>≤≥≈≠~|→\"“'‘—])|(?<=\d[-–])|(?<=\dx)|(?<=UTC|GMT))"
+        rf"[-–](?={_NUMBER_START}|[a-z](?= ?[)=+²^]))"
+        r"|(?<==)[-–](?=[a-z]\b)|(?<== )[-–](?= ?\d|[a-z]\b)",
+        "minus",
         "-–",
     ),
     # These are a grade or a blood type.
-    TokenClass(
-        re.compile(r"(?<=\b[A-DO])[-–](?=[ ,.;!?)]|$)(?! (?:and|or|to) [A-Z]-\w)"), lambda _: "minus", "-–"
-    ),
+    word_class(r"(?<=\b[A-DO])[-–](?=[ ,.;!?)]|$)(?! (?:and|or|to) [A-Z]-\w)", "minus", "-–"),
 )

@@ -25,7 +25,7 @@ WEEKDAY = rf"(?:(?:{'|'.join(_WEEKDAYS)})\b|{_SHORT_WEEKDAY}\b\.?)"
 _DAY = r"(?:[12]\d|3[01]|0?[1-9])"
 _THROUGH = rf"{ORDINAL_SUFFIX}?(?: ?[-–] ?| (?:to|and|or|through) )"
 
-_MONTH_BEFORE = re.compile(rf"\b{MONTH} (?P<first>{_DAY}{_THROUGH})?$")
+_MONTH_BEFORE = re.compile(rf"(?<!\b\d )(?<!\b\d\d )\b{MONTH} (?P<first>{_DAY}{_THROUGH})?$")
 _MONTH_AFTER = re.compile(rf"(?P<last>{_THROUGH}{_DAY}{ORDINAL_SUFFIX}?)? (?P<of>of )?{MONTH}")
 _ARTICLE_BEFORE = re.compile(r"\b[Tt]he $")
 _DATE_BEFORE = re.compile(rf"(?:\d{ORDINAL_SUFFIX}?(?: of)? |\b(?:{MONTH}|{WEEKDAY})(?: ?[-–] ?| to ))$")
@@ -34,6 +34,7 @@ _BEFORE_A_SHORT_DATE = re.compile(rf"\b(?:(?i:on|due|until|since|dated)|{WEEKDAY
 _BEFORE_AN_EXPIRY = re.compile(r"\b(?i:expires|expiry|exp)[.:]? $")
 _NO_DATE_AFTER = re.compile(r" (?:of|cups?|inch)\b")
 _BEFORE_A_VERSION = re.compile(r"(?:\bv|(?i:version) )$")
+_AFTER_A_DECADE = re.compile(r" ?[-–/] ?['’]?\d0s| music")
 _BEFORE_A_DECADE = re.compile(
     r"(?:\b(?i:the|his|her|my|your|our|their|mid|late|early|low|high|upper|over|under)[ -]"
     r"|0['’]?s(?:,? and | or | to |, | ?[-–/] ?))$"
@@ -93,12 +94,7 @@ def _decade(match: Match[str]) -> str | None:
     number = int(match[2])
     if number in (100, 1000):
         return plural(cardinal(number).removeprefix("one "))
-    if (
-        number > 1000
-        or match["short"]
-        or before(match, _BEFORE_A_DECADE)
-        or after(match, re.compile(r" ?[-–/] ?['’]?\d0s| music"))
-    ):
+    if number > 1000 or match["short"] or before(match, _BEFORE_A_DECADE) or after(match, _AFTER_A_DECADE):
         return plural(year(number or 2000))
     return None
 

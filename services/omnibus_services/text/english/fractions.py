@@ -6,12 +6,12 @@ from re import Match
 
 from omnibus_services.text.english.numbers import amount, ordinal
 from omnibus_services.text.english.units import UNIT, UNITS
-from omnibus_services.text.readings import TokenClass, after, before
+from omnibus_services.text.readings import TokenClass, after, before, word_class
 
 FRACTION_SIGNS = "¼½¾⅐⅑⅒⅓⅔⅕⅖⅗⅘⅙⅚⅛⅜⅝⅞"
 _WHOLE = r"(?<![\d/.,])\d{1,3}"
 PROPER_FRACTION_BEFORE = re.compile(
-    rf"(?<![\d/])(?<!\d[ -])(?:[1-9][/⁄](?:[2-9]|10|12|16|32|64)|[{FRACTION_SIGNS}])[ -]?$"
+    rf"(?:(?<![\d/])(?<!\d[ -])|(?<=/\d-))(?:[1-9][/⁄](?:[2-9]|10|12|16|32|64)|[{FRACTION_SIGNS}])[ -]?$"
 )
 
 _DENOMINATORS = (*range(2, 11), 12, 16, 32, 64, 100, 1000)
@@ -81,5 +81,5 @@ CLASSES = (
     ),
     TokenClass(re.compile(f"[{FRACTION_SIGNS}]"), _sign, FRACTION_SIGNS),
     # The hyphen in 1-1/2 is neither a range nor a minus.
-    TokenClass(re.compile(r"(?<=\d)(?<!/\d)-(?=[1-9]/(?:[2-8]|16)\b(?!/))"), lambda _: " ", "-"),
+    word_class(r"(?<=\d)(?<!/\d)-(?=[1-9]/(?:[2-8]|16)\b(?!/))", " ", "-"),
 )

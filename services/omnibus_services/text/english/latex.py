@@ -3,11 +3,10 @@
 import re
 from re import Match
 
-from omnibus_services.text.english import maths
-from omnibus_services.text.english.fractions import fraction
+from omnibus_services.text.english import fractions, maths
 from omnibus_services.text.english.maths import COMPARISONS, OPERATORS, power
 from omnibus_services.text.english.numbers import AMOUNT, amount
-from omnibus_services.text.readings import Reading, TokenClass, before, classify
+from omnibus_services.text.readings import Reading, TokenClass, before, classify, word_class
 
 # Each command is followed by the sign that it prints.
 _SIGNS = """le≤ leq≤ ge≥ geq≥ lt< gt> ne≠ neq≠ approx≈ sim≈ ll≪ gg≫ equiv≡ propto∝ in∈ notin∉ subset⊂
@@ -66,39 +65,35 @@ def _variables(match: Match[str]) -> str:
     return " ".join(match[0].replace("a", "A"))
 
 
-def _word(pattern: str, spoken: str, starts: str) -> TokenClass:
-    return TokenClass(re.compile(pattern), lambda _: spoken, starts)
-
-
 _IN_A_FORMULA = (
     TokenClass(
         re.compile(r"\\[dt]?frac\{([1-9])\}\{([2-9])\}"),
-        lambda match: fraction(int(match[1]), int(match[2])) if match[1] < match[2] else None,
+        lambda match: fractions.fraction(int(match[1]), int(match[2])) if match[1] < match[2] else None,
         "\\",
     ),
-    _word(r"\\sqrt\[3\]", "the cube root of", "\\"),
+    word_class(r"\\sqrt\[3\]", "the cube root of", "\\"),
     TokenClass(
         re.compile(r"\\(sum|prod|int)(?=_)"), lambda match: _COMMANDS[match[1]].removesuffix(" of"), "\\"
     ),
     TokenClass(re.compile(r"\\(?:text\w{0,2}|mathrm)\{([A-Za-z ]*)\}"), lambda match: match[1], "\\"),
-    _word(rf"{_LAYOUT}|\\[ ,;:!{{}}]|\\(?:begin|end)\{{\w+\*?\}}|\^(?=\{{?\\circ)", "", "\\^"),
+    word_class(rf"{_LAYOUT}|\\[ ,;:!{{}}]|\\(?:begin|end)\{{\w+\*?\}}|\^(?=\{{?\\circ)", "", "\\^"),
     TokenClass(re.compile(r"\\([A-Za-z]+|[%$\\])"), lambda match: _COMMANDS.get(match[1], match[1]), "\\"),
     TokenClass(re.compile(r"\^(?:(\d{1,9})|\{(-?\d{1,9})\})?"), _superscript, "^"),
     TokenClass(re.compile("_"), _subscript, "_"),
     TokenClass(re.compile(r"\}\{"), _denominator, "}"),
-    _word("[{}&]", "", "{}&"),
-    _word("[-−–]", "minus", "-−–"),
-    _word("[*×]", "times", "*×"),
-    _word("/", "over", "/"),
-    _word("!(?!=)", "factorial", "!"),
-    _word("'", "prime", "'"),
-    _word(r"\|(?=[^| ][^|]{0,20}\|)", "the absolute value of", "|"),
-    _word(r"(?<= )\|(?= )", "given", "|"),
-    _word(r"(?<=[fghPO'])(?=\()\(", "of (", "("),
+    word_class("[{}&]", "", "{}&"),
+    word_class("[-−–]", "minus", "-−–"),
+    word_class("[*×]", "times", "*×"),
+    word_class("/", "over", "/"),
+    word_class("!(?!=)", "factorial", "!"),
+    word_class("'", "prime", "'"),
+    word_class(r"(?<= )\|(?= )", "given", "|"),
+    word_class(r"(?<=[fghPO'])(?=\()\(", "of (", "("),
     TokenClass(re.compile("[<>](?!=)"), lambda match: _NAMES[match[0]], "<>"),
     TokenClass(re.compile(r"(?!sin|cos|tan|log|max|min|exp|mod)[A-Za-z]{1,3}(?![A-Za-z])"), _variables, "Aa"),
     TokenClass(re.compile(AMOUNT), lambda match: amount(match[0]), "0."),
     *maths.CLASSES,
+    *fractions.CLASSES,
 )
 
 
@@ -112,8 +107,8 @@ def _formula(match: Match[str]) -> list[Reading] | None:
 
 
 # As in Pandoc, a dollar sign opens a formula before a non-space, and closes it after one and before no digit.
-_FORMULA = re.compile(
+FORMULA = re.compile(
     r"\$\$ ?([^$]{1,400}?) ?\$\$|(?<!\w)\$(?! )((?:\\\$|[^$]){1,400}+)(?<! )\$(?!\w)"
     r"|\\\( ?((?:(?!\\\().){1,400}?) ?\\\)|\\\[ ?((?:(?!\\\[).){1,400}?) ?\\\]"
 )
-CLASSES = (TokenClass(_FORMULA, _formula, "$\\"),)
+CLASSES = (TokenClass(FORMULA, _formula, "$\\"),)

@@ -43,6 +43,7 @@ _SPELT = r" (?:[A-Z]|zero|one|two|three|four|five|six|seven|eight|nine)"
 _SPELLING = re.compile(rf"{_SPELT}(?:{_SPELT}\b|[.,]?$)")
 _OPERATOR_BEFORE = re.compile(r"[\w)] ?[=+*×÷^<>≤≥≠≈−] ?\(?$|\d$|\b[a-z] - $")
 _OPERATOR_AFTER = re.compile(r" ?(?:[=+*×÷^<>≤≥≠≈−²³]|!=)| - [a-z\d]\b|/[a-z]\b")
+_SIGNED_AFTER = re.compile(r" [+<>−]\S")  # As in "a +5 bonus".
 _NOUN_AFTER = re.compile(r" (?!(?:is|and|or|for|then|when|if|in)\b)[\w$]")
 
 
@@ -83,7 +84,7 @@ def _variable_a(match: Match[str]) -> str | None:
     is_variable = after(match, _OPERATOR_AFTER) or (
         before(match, _OPERATOR_BEFORE) and not after(match, _NOUN_AFTER)
     )
-    return "A" if is_variable and not after(match, re.compile(r" [+<>−]\S")) else None
+    return "A" if is_variable and not after(match, _SIGNED_AFTER) else None
 
 
 CLASSES = (

@@ -25,9 +25,11 @@ _SPELT = frozenset(("www", "io", "ai", "uk", "us", "eu", "de", "ca", "au", "edu"
 _PATH = r"(?::\d{1,5})?(?:/(?:[\w./@:?=&#%+~-]{0,400}[\w/])?)?"
 _HOST = r"[\w-]{1,63}+(?:\.[\w-]{1,63}+){0,8}"
 _DOMAIN = r"(?:[\w-]{1,63}+\.){1,8}(?:com|org|net|edu|gov|io|ai|dev|app|co|uk|de|fr|eu|ca|au|info|ly)\b"
+_IP_ADDRESS = r"\d{1,3}(?:\.\d{1,3}){3}(?!\.?\d)"
 _LINK = re.compile(
-    rf"(?<![\w.-])(?:(?:https?://(?={_HOST})|(?=www\.\w))(?P<link>{_HOST}{_PATH})"
-    rf"|[\w.+-]{{1,64}}+@(?=[\w-]+\.\w){_HOST}|(?:{_DOMAIN}|localhost(?=:\d)|\d{{1,3}}(?:\.\d{{1,3}}){{3}}(?!\.?\d)){_PATH})"
+    rf"(?<![\w.-])(?=[^\W_])(?:(?:https?://|(?=www\.\w))(?P<link>{_HOST}{_PATH})"
+    rf"|[\w.+-]{{1,64}}+@(?=[\w-]+\.\w){_HOST}|(?:{_DOMAIN}|localhost(?=:\d)|{_IP_ADDRESS}){_PATH})",
+    re.ASCII,
 )
 _PIECE = re.compile(r"[^\W\d_]+|\d+|.")
 

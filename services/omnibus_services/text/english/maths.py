@@ -6,7 +6,7 @@ from re import Match
 
 from omnibus_services.text.english.numbers import AMOUNT, amount
 from omnibus_services.text.english.units import CURRENCY_SIGNS, UNIT, any_of
-from omnibus_services.text.readings import TokenClass, after, before
+from omnibus_services.text.readings import TokenClass, after, before, word_class
 
 COMPARISONS = {
     "<": "less than",
@@ -61,8 +61,9 @@ SUPERSCRIPTS, _SUBSCRIPTS = "⁰¹²³⁴⁵⁶⁷⁸⁹", "₀₁₂₃₄₅�
 
 _TERM_BEFORE = re.compile(rf"(?:(?<![\w'’])[^\W\d_]|\d[a-z]?|[)|{SUPERSCRIPTS}]) ?$")
 _TERM_AFTER = re.compile(rf" ?(?:[-−(√]|[{CURRENCY_SIGNS}]?\.?\d|[^\W\d_](?![A-Za-z]))")
-_TAG_AFTER = re.compile(r"/?[A-Za-z][^<>]{0,80}(?<! )>")
-_TAG_BEFORE = re.compile(r"</?[A-Za-z][^<>]*(?<! )$")
+# Angle brackets around a tag, an address or a pronunciation are no comparisons.
+_TAG = r"/?[A-Za-z][\w.:/@-]{0,60}+(?:(?:\|| [\w-]{1,20}=)[^<>]{0,80}| ?/)?"
+_TAG_AFTER, _TAG_BEFORE = re.compile(f"{_TAG}>"), re.compile(f"<{_TAG}$")
 _MENU_BEFORE, _MENU_AFTER = re.compile(r"[A-Za-z]{2} $"), re.compile(" [A-Z][A-Za-z]")
 _WORD_BEFORE = re.compile(
     r"(?:(?<![A-Za-z])(?!(?:sin|cos|tan|log|mol)\W?$)[A-Za-z]{3,}[.,;:!?”\"]?|[.,;!?”\"])$"
@@ -72,6 +73,8 @@ _SIZE_AFTER = re.compile(
     rf"|[ -](?:inch|feet|foot|grid|matrix|pixel|pan|board)))"
 )
 _SIZE_BEFORE = re.compile(rf"(?:\d ?{UNIT}|[\"″']|\b[Aa]n? \d+|\d{{3}}) ?$")
+_DIGIT_BEFORE, _DIGIT_AFTER = re.compile(r"\d$"), re.compile(r" ?\d")
+_PACK_AFTER = re.compile(r" ?[\d.]+ ?(?:k?g|m[lL]|oz|[GT]B)\b")
 _RESULT_AFTER = re.compile(r" ?[\d.,]+ ?(?:[=^⁻⁰¹²³⁴-⁹]|is\b|equals)")
 
 
@@ -106,15 +109,16 @@ def _power_sign(match: Match[str]) -> str | None:
 
 def _cross(match: Match[str]) -> str:
     """A cross gives a size, as in 9 x 13 inches, or else a product."""
-    is_size = after(match, _SIZE_AFTER) or (before(match, _SIZE_BEFORE) and after(match, re.compile(r" ?\d")))
-    is_packs = after(match, re.compile(r" ?[\d.]+ ?(?:k?g|m[lL]|oz|[GT]B)\b"))
+    is_size = after(match, _SIZE_AFTER) or (before(match, _SIZE_BEFORE) and after(match, _DIGIT_AFTER))
+    is_packs = after(match, _PACK_AFTER)
+    is_size = is_size or (before(match, _DIGIT_BEFORE) if match[0] == "x" else None)
     return "by" if is_size and not is_packs and not after(match, _RESULT_AFTER) else "times"
 
 
 def _superscript(match: Match[str]) -> str | None:
     plain = unicodedata.normalize("NFKC", match[0])
-    if plain in ("+", "−"):
-        return "plus" if plain == "+" else "minus"
+    if plain[-1] in "+−":  # This is an ion's charge.
+        return f"{amount(plain[:-1])} {'plus' if plain[-1] == '+' else 'minus'}".strip()
     if plain.isdecimal() and before(match, _WORD_BEFORE):
         return ""  # This is a footnote's mark.
     if plain.isdecimal() and match.string[match.start() - 1 : match.start()] in ("", " "):
@@ -140,21 +144,28 @@ CLASSES = (
         _power_sign,
         "^*",
     ),
-    TokenClass(re.compile(rf"[⁻⁺]?(?:[{SUPERSCRIPTS}]+|[ⁿˣ])|[⁻⁺]"), _superscript, f"{SUPERSCRIPTS}⁻⁺ⁿˣ"),
+    TokenClass(
+        re.compile(rf"[²³⁴][⁻⁺](?![{SUPERSCRIPTS}])|[⁻⁺]?(?:[{SUPERSCRIPTS}]+|[ⁿˣ])|[⁻⁺]"),
+        _superscript,
+        f"{SUPERSCRIPTS}⁻⁺ⁿˣ",
+    ),
     TokenClass(
         re.compile(f"[{_SUBSCRIPTS}]+"),
         lambda match: amount(unicodedata.normalize("NFKC", match[0])),
         _SUBSCRIPTS,
     ),
     TokenClass(re.compile(r"×|(?:(?<=[\d\"″'])x(?=-?\d)|(?<=[\dmnt\"″'] )x(?= [-$£€]?\d))"), _cross, "×a"),
-    TokenClass(
-        re.compile(r"(?<=\d)x(?= (?:[a-z]+er|more|less|as|the|speed\w*|an?|per|daily)\b|/[a-z]{3})"),
-        lambda _: "times",
+    word_class(
+        r"(?<=\.\d)x\b|(?<=\d)x(?= (?:[a-z]+er|more|less|as|the|speed\w*|an?|per|daily)\b|/[a-z]{3})",
+        "times",
         "a",
     ),
     TokenClass(re.compile(r"[*·]"), lambda match: _between_terms(match, "times"), "*·"),
     TokenClass(
         re.compile(r"(?<= )/(?= )|(?<=\))/|/(?=\()"), lambda match: _between_terms(match, "divided by"), "/"
     ),
-    TokenClass(re.compile(r"(?<=\b[\dn])!(?= ?= | is \d)"), lambda _: "factorial", "!"),
+    word_class(r"(?<=\b[A-Za-z])_(?=(?:\d+|[ijkn])\b)", "sub", "_"),
+    word_class(r"(?<![\w|])\|(?=[^| ](?:[^|]{0,12}[^| ])?\|(?!\w))", "the absolute value of ", "|"),
+    word_class(r"(?<=[\w)])\|(?![\w|])", "", "|"),
+    word_class(r"(?<=\b[\dn])!(?= ?= | is \d)", "factorial", "!"),
 )

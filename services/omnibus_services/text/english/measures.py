@@ -4,14 +4,14 @@ import re
 from re import Match
 
 from omnibus_services.text.english.fractions import FRACTION_SIGNS, PROPER_FRACTION_BEFORE
-from omnibus_services.text.english.numbers import AMOUNT, LABEL, amount
+from omnibus_services.text.english.numbers import AMOUNT, LABEL, count
 from omnibus_services.text.english.units import CURRENCY_SIGNS, UNIT, UNITS, inflect
 from omnibus_services.text.readings import Reading, TokenClass, after, before, parts
 
 _DIGIT = rf"[\d{FRACTION_SIGNS}⁰¹²³⁴-⁹]"
 _AFTER_A_NUMBER = rf"(?:(?<={_DIGIT})|(?<={_DIGIT}[ -])|(?<=illion )|(?<=\dk ))"
 _POWER = r"(?P<power>[²³]|\^[23]\b|(?<=m)[23]\b)?"
-_END = r"(?![A-Za-z'’&]|\.[A-Za-z]\.|-[a-z]{0,5}shirt)"
+_END = r"(?![A-Za-z'’&]|\.[A-Za-z]\.|-shirt|(?<= [A-Z])-\d)"
 _STOP = r"(?:(?<=[a-z]{2})\.(?= [a-z\d(]|,))?"  # This is an abbreviation's, since the sentence goes on.
 _KINDS = {
     "sq": "square ",
@@ -30,7 +30,7 @@ _MEASURE = re.compile(
 _SINGULAR = re.compile(r"(?:(?<![\d.,/⁄^])(?<!\d )(?<!\d[-–])(?<!\de[-−])1 ?|\b[Aa]n? [\d.,/x×–-]+ ?|\d-)$")
 _IN_A_NAME = re.compile(rf"(?:{LABEL} |\b(?!x\d)[A-Za-z]+-?)\d+ ?$")
 _HEAT = re.compile(
-    r"(?i)temperature|oven|bak(?:e|ing)|heat|roast|fever|boil|freez|melt|degrees|cool|\bhighs?\b|\blows?\b"
+    r"(?i)temperature|oven|cook|bak(?:e|ing)|heat|roast|fever|boil|freez|melt|degrees|cool|\bhighs?\b|\blows?\b"
 )
 # These symbols are more often letters or words, so the sentence must be on their subject.
 _SUBJECTS = {
@@ -47,14 +47,16 @@ _INCHES = re.compile(
 _DIMENSION = re.compile(r"(?:\d ?[x×] ?[\d.]+|ft \d+) $")
 
 _PERIODS = "second|minute|hour|day|night|week|month|year|person|user|seat|share|unit|gallon|liter|litre|mile"
-_RATE = re.compile(rf"/ ?(?:(?P<unit>{UNIT}){_POWER}{_END}{_STOP}|(?=[a-z]{{3}}|\d))")
-_PER_PERIOD = re.compile(rf"(?:{_PERIODS})\b")
+_RATE = re.compile(rf"/ ?(?:(?P<unit>{UNIT}){_POWER}{_END}{_STOP}|(?=[a-z]{{3}}|(?<=[^\d ]/)100 ?km))")
+_PER_PERIOD = re.compile(rf"(?:{_PERIODS})\b|100")
 _BEFORE_A_RATE = re.compile(
     rf"(?:{_DIGIT}[ -]?[A-Za-zµμ°%²³]*(?: [a-z]+)?|\b(?:km|mg|m|[KMG]B))(?:/[a-z]+)? ?$"
 )
 _PRICE = re.compile(rf"[{CURRENCY_SIGNS}][\d.,]+[kKM]?(?:/[a-z]+)? ?$")
 _COMPASS = {"N": "north", "S": "south", "E": "east", "W": "west"}
 _DEGREES_BEFORE = re.compile(r"°[\d.′' ]*$")
+_ANGLE_BEFORE = re.compile(r"\d[°′″\"'] ?$")
+_ONE_BEFORE = re.compile(r"\b(?:per|an?|one|each|every) $")
 _OPEN_QUOTES = {
     '"': re.compile(r'(?<!\w)"[^"]*$'),
     "”": re.compile("“[^”]*$"),
@@ -86,27 +88,21 @@ def _measure(match: Match[str]) -> str | None:
 
 
 def _rate(match: Match[str]) -> str | None:
-    if before(match, _PRICE):
-        if (
-            not match["unit"]
-            and match.string[match.end()].isdigit()
-            and match.string[match.start() - 1] == " "
-        ):
-            return None
-    elif not before(match, _BEFORE_A_RATE) or not (match["unit"] or after(match, _PER_PERIOD)):
+    is_price = before(match, _PRICE)
+    if not is_price and not (before(match, _BEFORE_A_RATE) and (match["unit"] or after(match, _PER_PERIOD))):
         return None
-    if match["unit"] == "m" and before(match, _PRICE) and not match["power"]:
+    if match["unit"] == "m" and is_price and not match["power"]:
         return "per month"
     return f"per {_name(match, True)}" if match["unit"] else "per"
 
 
-def _count(written: str, name: str) -> str:
-    return f"{amount(written)} {inflect(name, written == '1')}"
+def _prime_names(match: Match[str]) -> tuple[str, str]:
+    return ("minute~", "second~") if before(match, _DEGREES_BEFORE) else ("foot~", "inch~")
 
 
 def _height(match: Match[str]) -> list[Reading]:
-    large, small = ("minute~", "second~") if before(match, _DEGREES_BEFORE) else ("foot~", "inch~")
-    return parts(match, feet=_count(match[2], large), inches=_count(match[4], small))
+    large, small = _prime_names(match)
+    return parts(match, feet=count(match[2], large), inches=count(match[4], small))
 
 
 def _prime(match: Match[str]) -> str | None:
@@ -114,17 +110,15 @@ def _prime(match: Match[str]) -> str | None:
     mark, start = match[0], match.start()
     if mark in _OPEN_QUOTES and _OPEN_QUOTES[mark].search(match.string, max(start - 400, 0), start):
         return None
-    if not re.search(r"\d°", match.string[max(start - 12, 0) : start]):
-        name = "foot~" if mark in "'’′" else "inch~"
-    else:
-        name = "minute~" if mark in "'’′" else "second~"
+    large, small = _prime_names(match)
+    name = large if mark in "'’′" else small
     return inflect(name, bool(before(match, _SINGULAR) or before(match, PROPER_FRACTION_BEFORE)))
 
 
 def _duration(match: Match[str]) -> str:
     names = {"d": "day~", "h": "hour~", "m": "minute~", "s": "second~"}
     counts = re.findall(r"(\d+)([dhms])", match[0])
-    return " ".join(_count(str(int(number)), names[unit]) for number, unit in counts)
+    return " ".join(count(str(int(number)), names[unit]) for number, unit in counts)
 
 
 CLASSES = (
@@ -132,14 +126,16 @@ CLASSES = (
         re.compile(r"(?:\d{1,3}(?:[dhms]|min) ?){1,3}\d{1,3}(?:[hms]|min)\b(?<!\dm \d\dm)"), _duration, "0"
     ),
     TokenClass(
-        re.compile(rf"(?P<feet>(\d\d?)['’′]) ?(?P<inches>({AMOUNT})(?:[\"”″]|''|(?<!\d\d\d)(?![\w%])))"),
+        re.compile(
+            rf"(?<![A-Za-z])(?P<feet>(\d\d?)['’′]) ?(?P<inches>({AMOUNT})(?:[\"”″]|''|(?<!\d\d\d)(?![\w%])))"
+        ),
         _height,
         "0",
     ),
     TokenClass(re.compile(rf"(?<={_DIGIT})(?:''|[\"”″'’′])(?![a-wyz\d])"), _prime, "'’′\"”″"),
     TokenClass(
         re.compile(r"(?:(?<=[°′″\"'])|(?<=[°′″] ))[NSEW]\b"),
-        lambda match: _COMPASS[match[0]] if before(match, re.compile(r"\d[°′″\"'] ?$")) else None,
+        lambda match: _COMPASS[match[0]] if before(match, _ANGLE_BEFORE) else None,
         "A",
     ),
     TokenClass(_MEASURE, _measure, "aA%‰°℃℉"),
@@ -149,7 +145,7 @@ CLASSES = (
         re.compile(
             rf"(?<!\w)(?P<unit>°[CF]?|℃|℉|km|kg|cm|lbs|mph|kWh|[kMG]Hz|tsp|tbsp|hrs|mins){_POWER}{_END}"
         ),
-        lambda match: _name(match, bool(before(match, re.compile(r"\b(?:per|an?|one|each|every) $")))),
+        lambda match: _name(match, bool(before(match, _ONE_BEFORE))),
         "aA°℃℉",
     ),
 )

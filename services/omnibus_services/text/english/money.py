@@ -1,6 +1,7 @@
 """Reads amounts of money. The currency is spoken last, wherever it is written."""
 
 import re
+from decimal import Decimal
 from re import Match
 
 from omnibus_services.text.english.numbers import AMOUNT, amount
@@ -8,7 +9,9 @@ from omnibus_services.text.english.units import CURRENCIES, CURRENCY_SIGNS, SCAL
 from omnibus_services.text.readings import Reading, TokenClass, after, before, parts
 
 _CURRENCY = any_of(CURRENCIES)
-_SCALE = r"(?:(?i:(?:thousand|[mb]illion|trillion|lakh|crore)|[bmt]n|mm)|(?<=\d)[kmbt]|[KMBT])\b"
+_SCALE = (
+    r"(?:(?i:(?:thousand|[mb]illion|trillion|lakh|crore)|[bmt]n|mm)|(?<=\d)[kmbt]|[KMBT](?!&|-[a-z]{3}))\b"
+)
 _SUM = rf"(?:\d{{1,3}},\d\d(?!,?\d)|{AMOUNT})"
 _PREFIXED = re.compile(
     rf"(?P<first>(?P<currency>{_CURRENCY}) ?(?P<minus>[-−](?<! .))?(?P<low>{_SUM}))"
@@ -21,7 +24,7 @@ _SUFFIXED = re.compile(
 )
 _ARTICLE_BEFORE = re.compile(r"\b[Aa]n? $")
 _NAMED_AGAIN = re.compile(r" (?:dollars?|euros?|pounds?|rupees?)\b")
-_SUBTRACTION = re.compile(r" ?=")
+_RESULT_AFTER = re.compile(r" ?=")
 
 
 def _scale(written: str | None) -> str | None:
@@ -46,6 +49,13 @@ def _bare(written: str) -> str:
     return amount(re.sub(r",(?=\d\d$)", ".", written))
 
 
+def _is_subtraction(match: Match[str]) -> bool:
+    if match["dash"] not in (" - ", " – ") or match["low_scale"] or match["scale"]:
+        return bool(after(match, _RESULT_AFTER))
+    low, high = (Decimal(re.sub(r"[^\d.]", "", match[end])) for end in ("low", "high"))
+    return low > high or bool(after(match, _RESULT_AFTER))
+
+
 def _prefixed(match: Match[str]) -> list[Reading]:
     """In $5-10 million, the currency and the scale belong to both ends."""
     currency, singular = match["currency"], bool(before(match, _ARTICLE_BEFORE))
@@ -57,7 +67,7 @@ def _prefixed(match: Match[str]) -> list[Reading]:
         match,
         first="minus " * bool(match["minus"]) + low,
         low_scale=low_scale and low_scale + name,
-        dash=" minus " if after(match, _SUBTRACTION) else " to ",
+        dash=" minus " if _is_subtraction(match) else " to ",
         again="",
         high=match["high"] and (_bare(match["high"]) if scale else _sum(match["high"], currency, singular)),
         scale=scale and scale + name,

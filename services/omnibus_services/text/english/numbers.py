@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 from re import Match
 
-from omnibus_services.text.english.units import SCALES, UNIT_FOLLOWS
+from omnibus_services.text.english.units import SCALES, UNIT_FOLLOWS, inflect
 from omnibus_services.text.number_words import MAX_DIGITS, number_words
 from omnibus_services.text.readings import TokenClass, after, before
 
@@ -29,10 +29,12 @@ LABEL = (
 
 _MAX_UNGROUPED_DIGITS = 9  # A longer run is a code.
 _BEFORE_AN_EARLY_YEAR = re.compile(r"\b(?i:in|since|until|year|circa|c\.|AD|born|died) $")
+_GROUPED_BY_DOTS = re.compile(r"[1-9]\d{0,2}(?:\.\d{3}){2,5}")
 _ERA = re.compile(r" (?:AD|BCE?|CE)\b")
 _BEFORE_A_VERSION = re.compile(
     r"(?:\b[vV]|\b(?i:version|release|section|python|ios|macos|ubuntu|linux|kernel|java|node|cuda|php) )$"
 )
+_BEFORE_PAIRS = re.compile(r"(?:\b(?i:room|suite|flight|form|box|port|http|error|boeing|[rg]tx) |[A-Z]{2})$")
 _AFTER_A_LABEL = re.compile(f"{LABEL} $")
 
 
@@ -57,7 +59,7 @@ def in_pairs(number: int) -> str:
 
 
 def plural(words: str) -> str:
-    return f"{words[:-1]}ies" if words.endswith("y") else f"{words}s"
+    return re.sub("x$", "xe", re.sub("y$", "ie", words)) + "s"
 
 
 _DIGITS = tuple(map(cardinal, range(10)))
@@ -78,8 +80,14 @@ def amount(written: str) -> str:
     return f"{words} point {digits(fraction)}".strip() if fraction else words
 
 
+def count(written: str, name: str) -> str:
+    return f"{amount(written)} {inflect(name, written == '1')}"
+
+
 def _version(match: Match[str]) -> str | None:
     numbers = match[0].split(".")
+    if _GROUPED_BY_DOTS.fullmatch(match[0]):
+        return amount(",".join(numbers))
     if len(numbers) == 2 and (len(numbers[1]) > 2 or not before(match, _BEFORE_A_VERSION)):
         return None
     return " point ".join(map(amount, numbers))
@@ -97,8 +105,13 @@ def _year(match: Match[str]) -> str | None:
     return year(number) if is_year else None
 
 
+def _numbered(match: Match[str]) -> str | None:
+    is_name = before(match, _BEFORE_PAIRS) and not after(match, UNIT_FOLLOWS)
+    return in_pairs(int(match[0])) if is_name else None
+
+
 def _scaled(match: Match[str]) -> str | None:
-    return None if before(match, _AFTER_A_LABEL) else f"{amount(match[1])} {SCALES[match[2].lower()]}"
+    return None if before(match, _AFTER_A_LABEL) else f"{amount(match[1])} {SCALES[match[2].strip().lower()]}"
 
 
 CLASSES = (
@@ -112,7 +125,9 @@ CLASSES = (
     TokenClass(
         re.compile(
             rf"(?<![A-Za-z])(?![48]K)({AMOUNT})"
-            rf"([kKmMB](?=\+? (?:(?:new|more|active|monthly|daily) )?{PLURAL_NOUN})|[bt]n\b)"
+            r"( ?[mM](?= (?:people|users|units|viewers))"
+            rf"|[kKmMB](?=\+? (?:(?:new|more|active|monthly|daily) )?{PLURAL_NOUN})"
+            r"| ?[bt]n\b)"
         ),
         _scaled,
         "0",
@@ -122,6 +137,8 @@ CLASSES = (
         lambda match: in_pairs(int(match[0])),
         "0",
     ),
+    TokenClass(re.compile(r"[1-9]\d{2,3}(?![.,]?\d)"), _numbered, "0"),
+    TokenClass(re.compile(r"(?<=[A-Z]-)(\d{1,3})s\b"), lambda match: plural(amount(match[1])), "0"),
     TokenClass(re.compile(r"(?<![A-Za-z.])(?<!\d,)(?:1\d|20)\d\d(?![.,]?\d)"), _year, "0"),
     TokenClass(re.compile(AMOUNT), lambda match: amount(match[0]), "0."),
 )

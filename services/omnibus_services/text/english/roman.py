@@ -33,6 +33,8 @@ _MEDICAL_AFTER = re.compile(
     r"(?i)[ -](?:drip|fluid|line|bag|pole|therapy|infusion"
     r"|injection|antibiotic|drug|medication|access|dose|push)"
 )
+_DEFINITE_BEFORE = re.compile(r"\b(?:the|this|that) \w+ $")
+_SURNAME_AFTER = re.compile(r"\. [A-Z]")
 _NO_VERB_AFTER = re.compile(r"$|[.,;:!?)]|['’]s| (?:of|and|in|to|is|has|ruled|reigned|died)\b")
 _PRONOUN_AFTER = re.compile(
     r"['’](?:m|ve|ll|d)\b| (?:am|have|think|thought|know|like|love|read|wrote|want|need)\b"
@@ -56,11 +58,19 @@ def _is_regnal(match: Match[str]) -> bool:
     if len(numeral) > 1:
         return True
     # A single letter may be an initial, as in John V. Smith, or the pronoun.
-    if ruler["surname"] or after(match, re.compile(r"\. [A-Z]")):
+    if ruler["surname"] or after(match, _SURNAME_AFTER):
         return False
     return numeral != "I" or bool(
         after(match, _NO_VERB_AFTER) or (before(match, _SUBJECT_BEFORE) and not after(match, _PRONOUN_AFTER))
     )
+
+
+def _is_one(match: Match[str], word: str) -> bool:
+    """Tell "Part I covers" and "type I diabetes" from "the part I like"."""
+    if after(match, _PRONOUN_AFTER):
+        return False
+    is_medical = word in ("type", "stage", "phase") and not before(match, _DEFINITE_BEFORE)
+    return bool(after(match, _NO_VERB_AFTER)) or (word[0].isupper() and word != "Mark") or is_medical
 
 
 def _numeral(match: Match[str]) -> str | None:
@@ -69,17 +79,8 @@ def _numeral(match: Match[str]) -> str | None:
     if is_small and _is_regnal(match):
         return f"the {ordinal(value).title()}"
     if numbered := before(match, _NUMBERED_BEFORE):
-        word = numbered["word"]
         if numeral == "I":
-            is_numeral = (
-                after(match, _NO_VERB_AFTER)
-                or (word[0].isupper() and word != "Mark")
-                or (
-                    word in ("type", "stage", "phase")
-                    and not before(match, re.compile(r"\b(?:the|this|that) \w+ $"))
-                )
-            )
-            return "one" if is_numeral and not after(match, _PRONOUN_AFTER) else None
+            return "one" if _is_one(match, numbered["word"]) else None
         # Appendix C and type D are letters.
         if is_small or (len(numeral) > 1 and numeral not in ("CD", "DC", "MD", "MC", "MIX")):
             return cardinal(value)

@@ -2,8 +2,9 @@
 
 import re
 
+from omnibus_services.text.english.numbers import amount, count
 from omnibus_services.text.english.units import CURRENCY_SIGNS
-from omnibus_services.text.readings import TokenClass
+from omnibus_services.text.readings import TokenClass, word_class
 
 _NUMBER = rf"(?= ?[-−–]?[{CURRENCY_SIGNS}]?\.?[\d¼½¾])"
 # Each row has the characters that a match starts with, its pattern and its words.
@@ -32,6 +33,18 @@ _SIGNS = (
     ("♯", "♯", "sharp"),
     ("♭", "♭", "flat"),
 )
-CLASSES = tuple(
-    TokenClass(re.compile(pattern), lambda _, words=words: words, starts) for starts, pattern, words in _SIGNS
+
+
+def _stars(match: re.Match[str]) -> str:
+    filled = str(match[0].count("★"))
+    return (
+        f"{amount(filled)} out of {amount(str(len(match[0])))} stars"
+        if "☆" in match[0]
+        else count(filled, "star~")
+    )
+
+
+CLASSES = (
+    *(word_class(pattern, words, starts) for starts, pattern, words in _SIGNS),
+    TokenClass(re.compile("★[★☆]{2,9}"), _stars, "★"),
 )

@@ -3,9 +3,8 @@
 import re
 from re import Match
 
-from omnibus_services.text.english.numbers import amount, cardinal, digits
-from omnibus_services.text.english.units import inflect
-from omnibus_services.text.readings import Reading, TokenClass, after, before, parts
+from omnibus_services.text.english.numbers import amount, cardinal, count
+from omnibus_services.text.readings import Reading, TokenClass, after, before, parts, word_class
 
 HALF_OF_DAY = r"[AaPp](?:\.[Mm]\.|\.?[Mm]\b)"
 _HALF = rf"(?: ?(?P<half>{HALF_OF_DAY}))"
@@ -27,9 +26,7 @@ def _clock(hour: int, minute: int, has_half: bool) -> str:
 
 
 def _count(written: str, name: str) -> str:
-    whole, point, fraction = written.partition(".")
-    number = f"{int(whole)}{point}{fraction}"
-    return f"{amount(number)} {inflect(name, number == '1')}"
+    return count(re.sub(r"^0+(?=\d)", "", written), name)
 
 
 def _time(match: Match[str]) -> list[Reading]:
@@ -45,7 +42,7 @@ def _duration(match: Match[str]) -> str | None:
     if 0 < int(hours) < 24 and not before(match, _BEFORE_A_DURATION):
         return None
     counts = zip((hours, minutes, seconds), ("hour~", "minute~", "second~"), strict=True)
-    *larger, last = [_count(*count) for count in counts if float(count[0])] or ["zero seconds"]
+    *larger, last = [_count(number, name) for number, name in counts if float(number)] or ["zero seconds"]
     return f"{' '.join(larger)} and {last}" if larger else last
 
 
@@ -57,9 +54,7 @@ def _ratio(match: Match[str]) -> str | None:
 
 def _offset(match: Match[str]) -> str:
     hours = f"{'plus' if match[1] == '+' else 'minus'} {cardinal(int(match[2]))}"
-    return f"UTC {hours} {digits(match[3]) if match[3][0] == '0' else cardinal(int(match[3]))}".removesuffix(
-        " zero zero"
-    )
+    return f"UTC {hours} {_minutes(int(match[3]))}" if int(match[3]) else f"UTC {hours}"
 
 
 _SECONDS = r"[0-5]\d(?:\.\d{1,9})?"
@@ -79,11 +74,16 @@ CLASSES = (
     TokenClass(
         re.compile(rf"(?P<clock>(?P<hour>1[0-2]|0?[1-9])(?:\.(?P<minute>[0-5]\d))?){_HALF}"), _time, "0"
     ),
+    TokenClass(
+        re.compile(rf"(1[0-2]|[1-9])\.([0-5]\d)(?= ?[-–] ?\d\d?(?:\.\d\d)? ?{HALF_OF_DAY})"),
+        lambda match: _clock(int(match[1]), int(match[2]), True),
+        "0",
+    ),
     # A verse or a game's clock, such as 27:46, is read as two numbers.
-    TokenClass(re.compile(r"(?<=\d):(?=[0-5]\d(?![\d,]))"), lambda _: " ", ":"),
-    TokenClass(re.compile(r"(?<=\d):(?=\d)"), lambda _: "to", ":"),
+    word_class(r"(?<=\d):(?=[0-5]\d(?![\d,]))", " ", ":"),
+    word_class(r"(?<=\d):(?=\d)", "to", ":"),
     # These are the parts of a timestamp such as 2024-01-15T10:30:00Z.
-    TokenClass(re.compile(r"(?<=-\d\d)T(?=\d\d:\d\d)"), lambda _: "at", "A"),
-    TokenClass(re.compile(r"(?:(?<=:\d\d)|(?<=:\d\d\.\d{3}))Z\b"), lambda _: "UTC", "A"),
+    word_class(r"(?<=-\d\d)T(?=\d\d:\d\d)", "at", "A"),
+    word_class(r"(?:(?<=:\d\d)|(?<=:\d\d\.\d{3}))Z\b", "UTC", "A"),
     TokenClass(re.compile(r"(?<=T\d\d:\d\d:\d\d)([-+])(\d\d):(\d\d)\b"), _offset, "+-"),
 )

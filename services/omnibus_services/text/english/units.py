@@ -35,7 +35,7 @@ def _prefixed(rows: str) -> dict[str, str]:
 UNITS = _prefixed(
     """m nµμmck=meter~; g nµμmk=gram~; s nµμm=second~; L µμmcd=liter~; l µμmcd=liter~; V mk=volt~;
     A µμm=amp~; W mkMGT=watt~; Wh kMGT=watt hour~; Hz kMGT=hertz; J kM=joule~; N k=newton~; Pa kMG=pascal~;
-    mol µμm=mole~; bps kMG=bit~ per second; bit kMG=bit~; Sv µμm=sievert~"""
+    mol µμm=mole~; bps kMG=bit~ per second; Sv µμm=sievert~"""
 ) | _table(
     """%=percent; ‰=per mille; °=degree~; °C ºC ℃ C=degree~ Celsius; °F ºF ℉ F=degree~ Fahrenheit; K=kelvin;
     in=inch~; ft=foot~; yd yds=yard~; mi=mile~; ha=hectare~; sqft=square foot~; sqm=square meter~; px=pixel~;
@@ -44,14 +44,14 @@ UNITS = _prefixed(
     sec secs=second~; min mins=minute~; h hr hrs=hour~; wk wks=week~; mo mos=month~; yr yrs=year~;
     mph MPH m.p.h.=mile~ per hour; kph kmh k.p.h.=kilometer~ per hour; mpg MPG m.p.g.=mile~ per gallon;
     rpm RPM r.p.m.=revolution~ per minute; bpm BPM=beat~ per minute; fps FPS=frame~ per second; kt kts=knot~;
-    kB KB kb=kilobyte~; MB mb=megabyte~; GB gb=gigabyte~; TB=terabyte~; PB=petabyte~; Mb=megabit~;
-    Gb=gigabit~; KiB=kibibyte~; MiB=mebibyte~; GiB=gibibyte~; TiB=tebibyte~; Kbps=kilobit~ per second;
+    kB KB kb=kilobyte~; MB mb=megabyte~; GB gb=gigabyte~; TB=terabyte~; PB=petabyte~; Mb Mbit=megabit~;
+    Gb Gbit=gigabit~; KiB=kibibyte~; MiB=mebibyte~; GiB=gibibyte~; TiB=tebibyte~; Kbps=kilobit~ per second;
     mAh=milliamp hour~; Ah=amp hour~; Ω=ohm~; kΩ=kilohm~; MΩ=megohm~; µF μF=microfarad~; dB=decibel~;
     eV=electron volt~; hp=horsepower; Nm=newton meter~; cal=calorie~; kcal=kilocalorie~; MP=megapixel~;
     psi=pound~ per square inch; hPa=hectopascal~; mbar=millibar~; atm=atmosphere~; ppm=part~ per million;
-    mmHg=millimeter~ of mercury; IU=international unit~; bp=basis point~; pt pts=point~; pcs=piece~"""
+    mmHg=millimeter~ of mercury; IU=international unit~; bp bps=basis point~; pt pts=point~; pcs=piece~;
+    pkg=package~; Å=angstrom~"""
 )
-del UNITS["bps"], UNITS["bit"]  # The first is also basis points, and the second is a word.
 
 CURRENCIES = _table(
     """$=dollar~,cent~; US$ USD=US dollar~,cent~; A$ AU$ AUD=Australian dollar~,cent~;

@@ -2,8 +2,9 @@
 
 import re
 
+from omnibus_services.text.characters import read_sentence
 from omnibus_services.text.english.speller import normalize_english
-from omnibus_services.text.readings import Reading
+from omnibus_services.text.readings import Reading, TokenClass
 from omnibus_services.text.spellers import guess_language, spell_by_language
 
 # The model reads other numbers itself.
@@ -29,10 +30,9 @@ _ENDINGS = tuple(".!?…؟。！？")
 def spell_amounts(text: str, language: str) -> list[Reading]:
     """Without a language, only money and millions are spelt out, and only in a text that may be English."""
     if language == "und" and guess_language(text) == "en":
-        return [
-            Reading(*amount.span(), normalize_english(amount[0]))
-            for amount in _MONEY_OR_MILLIONS.finditer(text)
-        ]
+        return read_sentence(
+            text, [TokenClass(_MONEY_OR_MILLIONS, lambda match: normalize_english(match[0]))]
+        )
     return spell_by_language(text, language)
 
 
