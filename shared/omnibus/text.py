@@ -13,7 +13,7 @@ MAX_SENTENCE_CHARACTERS = 400
 _STOPS = "[.!?…។៕။፧।॥؟۔։።]"
 # A run of stops is tried only from its start, or a long one would take quadratic time.
 _SENTENCE_END = re.compile(
-    rf"""{_STOPS}(?<!{_STOPS}{{2}}){_STOPS}*+["'”’»)\]*_`]*+\s++(?=\S)"""
+    rf"""{_STOPS}(?<!{_STOPS}{{2}}){_STOPS}*+["'”’»)\]*_`]*+\s++(?=[^\s=])"""
     r"|[。！？](?<![。！？]{2})[。！？]*+[」』”）]*+\s*+(?=\S)"
     rf"|\n\s*\n|{END_OF_SENTENCE}"
     # A line break alone is only wrapping, unless a block of Markdown follows it.

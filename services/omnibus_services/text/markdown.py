@@ -7,7 +7,10 @@ from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 
 # A reference definition would swallow its words, and so would most of what looks like HTML.
-_PARSER = MarkdownIt("commonmark", {"html": False}).enable("strikethrough").disable("reference")
+# Left unjoined, an escaped sign can be told from markup.
+_PARSER = (
+    MarkdownIt("commonmark", {"html": False}).enable("strikethrough").disable(["reference", "text_join"])
+)
 _TAGS = re.compile(r"</?(?:b|i|u|em|strong|br)\s*/?>|^\[[ xX]\]\s", re.IGNORECASE)
 _RAISED_OR_LOWERED = re.compile(r"<sup>([-+]?\d+)</sup>|</?su[bp]>", re.IGNORECASE)
 _SUPERSCRIPTS = str.maketrans("-+0123456789", "⁻⁺⁰¹²³⁴⁵⁶⁷⁸⁹")

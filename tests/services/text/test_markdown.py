@@ -29,6 +29,7 @@ def test_maths_is_kept(text):
         ("> 5 people came", "5 people came"),
         (r"See \[1\]", "See [1]"),
         ("H<sub>2</sub>O, 10<sup>-3</sup>, 4<sup>th</sup>", "H2O, 10⁻³, 4th"),
+        (r"\<b> and \*a", "<b> and *a"),
         ("|a|b|", "a, b"),
     ],
 )
