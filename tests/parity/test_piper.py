@@ -21,6 +21,7 @@ from omnibus import Client
 from omnibus.errors import SetupError
 from omnibus_services.spec import ModelSpec
 from omnibus_services.text.phonemizer import Phonemizer
+from omnibus_services.text.words import split_words
 from omnibus_services.tts.piper import adapter, graph_split, network
 from omnibus_services.tts.piper.voice import MAX_PHONEMES, PiperVoice
 from tests.support.checkpoints.tiny_piper import export_voice
@@ -63,8 +64,12 @@ def voice(load_voice, source):
     return load_voice(source)
 
 
+def phoneme_ids(voice, text):
+    return [piece.ids for piece in voice.phonemize(split_words(text))]
+
+
 def decode_in_chunks(voice, settings, sizes):
-    (ids,) = voice.phoneme_ids(TEXT)
+    (ids,) = phoneme_ids(voice, TEXT)
     sentence, pieces = voice.network.encode(ids, settings, np.random.default_rng(5)), []
     assert sentence.frames_left > sum(CHUNK_FRAMES[:3])
     for size in cycle(sizes):
@@ -79,7 +84,7 @@ def chunked(voice):
 
 
 def test_chunks_equal_the_whole_graph(source, voice, chunked):
-    (ids,), model = voice.phoneme_ids(TEXT), onnx.load(fetch_voice_files(source).graph)
+    (ids,), model = phoneme_ids(voice, TEXT), onnx.load(fetch_voice_files(source).graph)
     graph_split.take_noise_as_input(model)
     noise, channels = np.random.default_rng(5), 32 if voice.speaker_ids else 192
     inputs = voice.graph_inputs(2) | {
@@ -111,7 +116,7 @@ def test_chunks_are_bit_identical_to_one_pass(voice, chunked):
 
 def test_the_memory_of_concurrent_passes_is_released(load_voice):
     voice = load_voice(DEFAULT)
-    ids = voice.phoneme_ids(SENTENCE)[0]
+    ids = phoneme_ids(voice, SENTENCE)[0]
 
     def decode_whole(_):
         sentence = voice.network.encode(ids, voice.graph_inputs(), np.random.default_rng(0))
@@ -136,10 +141,10 @@ def test_a_voice_whose_chunks_would_differ_does_not_load(monkeypatch, context):
 
 def test_a_sentence_of_many_phonemes_is_cut_and_brackets_stay_text(load_voice, tiny):
     voice = load_voice(tiny)
-    pieces = voice.phoneme_ids("777,777 " * 49)
-    assert sum(map(len, pieces)) == pytest.approx(49 * len(voice.phoneme_ids("777,777")[0]), rel=0.03)
+    pieces = phoneme_ids(voice, "777,777 " * 49)
+    assert sum(map(len, pieces)) == pytest.approx(49 * len(phoneme_ids(voice, "777,777")[0]), rel=0.03)
     assert max(map(len, pieces)) <= 2 * MAX_PHONEMES + 3
-    assert voice.phoneme_ids("see [[this]] page") == voice.phoneme_ids("see [this]] page")
+    assert phoneme_ids(voice, "see [[this]] page") == phoneme_ids(voice, "see [this]] page")
 
 
 @pytest.fixture(scope="module")

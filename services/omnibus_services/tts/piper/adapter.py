@@ -16,17 +16,16 @@ from omnibus_services.spec import ModelSpec, explain_load_errors
 from omnibus_services.text.languages import language_code
 from omnibus_services.text.phonemizer import Phonemizer
 from omnibus_services.text.spellers import spell_for_espeak
+from omnibus_services.text.words import timed_words
 from omnibus_services.tts.adapter import TTSAdapter, usable_cores
 from omnibus_services.tts.piper.files import Options, fetch
 from omnibus_services.tts.piper.network import EncodedSentence
-from omnibus_services.tts.piper.voice import PiperVoice
+from omnibus_services.tts.piper.voice import MAX_CHUNK_FRAMES, PiperVoice
 from omnibus_services.tts.script import Script
 from omnibus_services.voices.voice import TTSCapabilities, Voice
 
 # This is the first chunk, in frames of about 12 ms. A smaller one would be mostly context.
 MIN_CHUNK_FRAMES = 28
-# A longer chunk saves next to nothing, and only keeps other jobs waiting.
-MAX_CHUNK_FRAMES = 224
 MAX_CHUNK_COST_SECONDS = 0.5
 # Decoding a chunk may take this share of the time that its listener can wait.
 BUFFER_SHARE = 0.3
@@ -36,11 +35,13 @@ JOBS_PER_THREAD = 8
 class PiperAdapter(TTSAdapter):
     spell = staticmethod(spell_for_espeak)
     max_call_seconds = 60
+    times_words = True
+    levelled = True
 
     def __init__(self, voices: dict[str, PiperVoice], threads: int) -> None:
-        self._speakers: dict[str | None, tuple[PiperVoice, int | None]] = {}
+        self._speakers: dict[str | None, tuple[PiperVoice, int]] = {}
         for name, voice in voices.items():
-            self._speakers[name] = (voice, None)
+            self._speakers[name] = (voice, voice.default_speaker_id)
             self._speakers |= {f"{name}/{speaker}": (voice, id) for speaker, id in voice.speaker_ids.items()}
         default = next(iter(voices.values()))
         self.capabilities = TTSCapabilities(
@@ -58,6 +59,9 @@ class PiperAdapter(TTSAdapter):
                 "language", f"The voice {voice.name} speaks {own}. Choose a voice of the language."
             )
 
+    def check_ipa(self, voice: Voice, ipa: str) -> None:
+        self._speakers[voice.name][0].pronouncer.check_ipa(ipa)
+
     def language(self, request: SpeechRequest, voice: Voice) -> str:
         return self._speakers[voice.name][0].language
 
@@ -68,25 +72,41 @@ class PiperAdapter(TTSAdapter):
         piper, speaker_id = self._speakers[voice.name]
         noise = np.random.default_rng(None if request.seed is None else request.seed % 2**64)
         encode = partial(piper.network.encode, voice_inputs=piper.graph_inputs(speaker_id), noise=noise)
+        gain = yield from piper.gain(speaker_id)
+        decode = partial(_decode_next_chunk, piper, listener, gain)
         tokens = frames = 0
-        while text := (yield from script.next_sentence()):
-            for ids in (yield Call(piper.phoneme_ids, text)):
-                sentence = yield Call(encode, ids)
-                tokens, frames = tokens + len(ids), frames + sentence.frames_left
+        while (yield from script.next_sentence()):
+            words, timer = script.words, None
+            pieces = yield Call(piper.phonemize, words)
+            if request.word_timestamps and not pieces:
+                yield timed_words(words, [None] * len(words))
+            for piece in pieces:
+                sentence = yield Call(encode, piece.ids)
+                tokens, frames = tokens + len(piece.ids), frames + sentence.frames_left
+                seconds = sentence.frames_left * piper.frame_seconds
+                first = Audio(samples=(yield Call(decode, sentence)), sample_rate=piper.sample_rate)
+                yield first
+                if (
+                    request.word_timestamps
+                ):  # After the first chunk, this delays no audio and is still in time.
+                    phonemes = [each.phonemes for each in pieces]
+                    timer = timer or (yield Call(partial(piper.pronouncer.word_timer, words), phonemes))
+                    yield from timer.time_piece(piper.phoneme_edges(piece, sentence), seconds, first.seconds)
                 while sentence.frames_left:
-                    samples = yield Call(partial(_decode_next_chunk, piper, listener), sentence)
-                    yield Audio(samples=samples, sample_rate=piper.sample_rate)
+                    yield Audio(samples=(yield Call(decode, sentence)), sample_rate=piper.sample_rate)
         yield End(usage=Usage(input_tokens=tokens, output_tokens=frames))
 
 
-def _decode_next_chunk(voice: PiperVoice, listener: Listener, sentence: EncodedSentence) -> Samples:
+def _decode_next_chunk(
+    voice: PiperVoice, listener: Listener, gain: float, sentence: EncodedSentence
+) -> Samples:
     """Decode the next chunk. It is sized when the call runs, from the listener's buffer at that moment."""
     seconds = min(listener.buffered_seconds * BUFFER_SHARE, MAX_CHUNK_COST_SECONDS)
     affordable = min(int(seconds / voice.compute_seconds_per_frame), MAX_CHUNK_FRAMES)
     frames = max(affordable, round(MIN_CHUNK_FRAMES * max(listener.speed, 1)))
     if sentence.frames_left < frames + MIN_CHUNK_FRAMES:  # This avoids a tiny last chunk.
         frames = sentence.frames_left
-    return voice.network.decode(sentence, frames)
+    return voice.network.decode(sentence, frames) * np.float32(gain)
 
 
 def load(spec: ModelSpec) -> PiperAdapter:

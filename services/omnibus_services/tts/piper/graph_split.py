@@ -18,10 +18,11 @@ LATENT_NOISE = "latent_noise"
 
 @dataclass(frozen=True)
 class GraphParts:
-    # This maps phoneme ids to the prior, whose tensors are [1, channels, frames].
+    # This maps phoneme ids to their durations and to the prior, whose tensors are [1, channels, frames].
     encoder: ModelProto
     flow: ModelProto  # This maps the prior and noise to the latent.
     decoder: ModelProto  # This maps the latent to samples.
+    durations: str
     latent: str
     latent_channels: int
     flow_context: int  # Both contexts are in frames, on each side.
@@ -58,12 +59,20 @@ def split_graph(model: ModelProto) -> GraphParts:
     latent = first_conv.input[0]
     prior = sorted({name for node in noisy for name in node.input if name in from_text} - from_noise)
 
+    # The durations are the first thing that is rounded up, to whole frames.
+    from_duration_noise = _downstream(nodes, [DURATION_NOISE])
+    rounded = [node for node in nodes if node.op_type == "Ceil" and node.output[0] in from_duration_noise]
+    if not rounded:
+        raise ValueError("it has no durations of phonemes")
+    durations = rounded[0].output[0]
+
     flow = _subgraph(model, prior, [latent])
     decoder = _subgraph(model, [latent], [model.graph.output[0].name])
     return GraphParts(
-        encoder=_subgraph(model, [], prior),
+        encoder=_subgraph(model, [], [durations, *prior]),
         flow=flow,
         decoder=decoder,
+        durations=durations,
         latent=latent,
         latent_channels=next(w.dims[1] for w in model.graph.initializer if w.name == first_conv.input[1]),
         flow_context=_receptive_field(flow, LATENT_NOISE),

@@ -17,6 +17,7 @@ class EncodedSentence:
     """Holds a sentence's encoder outputs, and how far the flow and the decoder have got through them."""
 
     voice_inputs: Tensors  # These are the speaker id and the scales.
+    durations: NDArray[np.float32]  # Each phoneme id lasts this many frames.
     prior: Tensors  # These are the flow's inputs, each [1, channels, frames].
     latent: NDArray[np.float32]  # This is the flow's output, filled up to `latent_frames`.
     latent_frames: int = 0
@@ -33,6 +34,7 @@ class PiperNetwork:
         self._encoder = PiperSession(parts.encoder)
         self._flow = PiperSession(use_direct_kernels(parts.flow))
         self._decoder = PiperSession(use_direct_kernels(parts.decoder))
+        self._durations = parts.durations
         self._latent, self._channels = parts.latent, parts.latent_channels
         self._flow_context, self._decoder_context = parts.flow_context, parts.decoder_context
         self.samples_per_frame = parts.samples_per_frame
@@ -45,9 +47,10 @@ class PiperNetwork:
             DURATION_NOISE: noise.standard_normal((1, 2, len(ids)), np.float32),
         }
         prior = self._encoder.run(voice_inputs | text)
+        durations = prior.pop(self._durations).ravel()
         shape = (1, self._channels, max(tensor.shape[-1] for tensor in prior.values()))
         prior[LATENT_NOISE] = noise.standard_normal(shape, np.float32)
-        return EncodedSentence(voice_inputs, prior, np.empty(shape, np.float32))
+        return EncodedSentence(voice_inputs, durations, prior, np.empty(shape, np.float32))
 
     def decode(self, sentence: EncodedSentence, frames: int) -> NDArray[np.float32]:
         """Return the samples of the sentence's next frames."""

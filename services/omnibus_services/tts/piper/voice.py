@@ -1,52 +1,109 @@
-"""Loads one Piper voice: its settings, its speakers and its network."""
+"""Loads one Piper voice: its settings, its speakers, their loudness and its network."""
 
 import json
+import re
 import time
+from collections.abc import Generator, Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from piper import PiperConfig
 from piper import PiperVoice as LibraryVoice
 
 from omnibus.text import find_break
+from omnibus_services.media.loudness import gain_to_target, integrated_loudness
+from omnibus_services.runtime.jobs import Call, run_inline_for_result
 from omnibus_services.text.languages import language_code
 from omnibus_services.text.phonemizer import Phonemizer
+from omnibus_services.text.pronouncer import Pronouncer
+from omnibus_services.text.words import Word, split_words
 from omnibus_services.tts.piper.files import VoiceFiles
-from omnibus_services.tts.piper.network import PiperNetwork
+from omnibus_services.tts.piper.network import EncodedSentence, PiperNetwork
 from omnibus_services.tts.piper.sessions import Tensors
 
 # The encoder cannot be interrupted, and its cost grows faster than the sentence.
 MAX_PHONEMES = 260
+# A longer chunk saves next to nothing, and only keeps other jobs waiting.
+MAX_CHUNK_FRAMES = 224
+# A speaker that needs more is all but silent, and only its noise would grow.
+MAX_GAIN = 10.0
 
-_WARM_UP_TEXT = "This sentence warms the voice up, and checks it."
+# Numbers would suit every language, but voices say them up to 4 LU more quietly than prose.
+_SAMPLE_TEXT = (
+    "This sentence warms the voice up, and checks it. "
+    "Please bring the yellow folder to my office, and we will go through it together."
+)
+_MIN_SAMPLE_LETTERS = 40
+
+
+class Piece(NamedTuple):
+    """The encoder takes this much of a sentence in one pass."""
+
+    phonemes: list[str]
+    ids: list[int]
 
 
 class PiperVoice:
     def __init__(self, files: VoiceFiles, phonemizer: Phonemizer) -> None:
         settings = json.loads(files.config.read_bytes())
         self._config = PiperConfig.from_dict(settings)
-        phonemizer_settings = {
-            key: settings[key] for key in ("espeak", "phoneme_type", "vowel_clusters") if key in settings
-        }
-        self._phonemize = partial(phonemizer.phonemize, phonemizer_settings)
+        phonemizer_settings = {key: settings[key] for key in ("espeak", "phoneme_type") if key in settings}
+        respell = None
+        if clusters := sorted(map("".join, self._config.vowel_clusters or ()), key=len, reverse=True):
+            respell = re.compile("|".join([*map(re.escape, clusters), "."])).findall
+        self.pronouncer = Pronouncer(phonemizer, phonemizer_settings, self._config.phoneme_id_map, respell)
         self._to_ids = LibraryVoice(session=None, config=self._config).phonemes_to_ids
         self.language = (
             language_code(settings.get("language", {}).get("code", self._config.espeak_voice)) or ""
         )
         self.sample_rate = self._config.sample_rate
         self.speaker_ids = self._config.speaker_id_map if self._config.num_speakers > 1 else {}
+        self.default_speaker_id: int = self._config.default_speaker_id
         self.network = PiperNetwork(files.graph)
+        self.frame_seconds = self.network.samples_per_frame / self.sample_rate
+        self._sample = self.phonemize(split_words(_SAMPLE_TEXT))
         self.compute_seconds_per_frame = self._warm_up()
+        self._gains: dict[int, float] = {}
+        letters = sum(phoneme.isalpha() for piece in self._sample for phoneme in piece.phonemes)
+        if letters < _MIN_SAMPLE_LETTERS:  # The voice cannot read the sample, so it keeps its own level.
+            self._gains = dict.fromkeys((self.default_speaker_id, *self.speaker_ids.values()), 1.0)
+        run_inline_for_result(self.gain(self.default_speaker_id))
 
-    def phoneme_ids(self, text: str) -> list[list[int]]:
-        """Return the phoneme ids of each piece of the text that the encoder takes in one pass."""
+    def phonemize(self, words: Sequence[Word]) -> list[Piece]:
         pieces = []
-        for phonemes in self._phonemize(text):
+        for phonemes in self.pronouncer.phonemize(words):
             while phonemes:
                 end = find_break(phonemes[:MAX_PHONEMES]) if len(phonemes) > MAX_PHONEMES else len(phonemes)
-                pieces.append(self._to_ids(phonemes[:end]))
+                pieces.append(Piece(phonemes[:end], self._to_ids(phonemes[:end])))
                 phonemes = phonemes[end:]
         return pieces
+
+    def phoneme_edges(self, piece: Piece, sentence: EncodedSentence) -> list[float]:
+        """Return the second at which each phoneme starts, and that at which the last one ends."""
+        id_map, places, after = self._config.phoneme_id_map, [], 1  # The first id marks the start.
+        for phoneme in piece.phonemes:
+            places.append(piece.ids.index(id_map[phoneme][0], after))
+            after = places[-1] + len(id_map[phoneme])
+        starts = np.cumsum(sentence.durations) - sentence.durations
+        return [float(starts[place]) * self.frame_seconds for place in (*places, -1)]
+
+    def gain(self, speaker_id: int) -> Generator[Call, Any, float]:
+        """Return the factor that brings a speaker to the target loudness. Use it with `yield from` in a job.
+
+        A speaker is measured when it is first used, since hundreds of them would take minutes at start-up.
+        """
+        if speaker_id not in self._gains:
+            inputs, noise, chunks = self.graph_inputs(speaker_id), np.random.default_rng(0), []
+            for piece in self._sample:
+                sentence = yield Call(
+                    partial(self.network.encode, voice_inputs=inputs, noise=noise), piece.ids
+                )
+                while sentence.frames_left:
+                    chunks.append((yield Call(partial(self.network.decode, sentence), MAX_CHUNK_FRAMES)))
+            lufs = yield Call(partial(integrated_loudness, rate=self.sample_rate), np.concatenate(chunks))
+            self._gains[speaker_id] = min(gain_to_target(lufs), MAX_GAIN)
+        return self._gains[speaker_id]
 
     def graph_inputs(self, speaker_id: int | None = None) -> Tensors:
         config = self._config
@@ -57,11 +114,13 @@ class PiperVoice:
 
     def _warm_up(self) -> float:
         """Check that this export can be decoded in chunks, and measure what a frame costs on this machine."""
-        ids = self.phoneme_ids(_WARM_UP_TEXT)[0]
+        ids = self._sample[0].ids
         whole, chunked = (
             self.network.encode(ids, self.graph_inputs(), np.random.default_rng(0)) for _ in range(2)
         )
         frames = whole.frames_left
+        if whole.durations.sum() != frames:
+            raise ValueError("its phonemes' durations do not add up to its audio")
         halves = [self.network.decode(chunked, frames // 2), self.network.decode(chunked, frames)]
         started = time.thread_time()
         samples = self.network.decode(whole, frames)
