@@ -7,12 +7,14 @@ import sys
 import numpy as np
 import pytest
 
-from omnibus import Audio
+from omnibus import Audio, Text
+from omnibus_services.media.loudness import TARGET_LUFS, integrated_loudness
 from tests.support.piper_library import load_library_voice
 from tests.support.processes import sync_http
 from tests.support.recordings import saved
 from tests.support.sound import pitch, read_wav, samples_of, transcribe, word_error_rate
 from tests.support.texts import EIGHT, SENTENCE, SHORT
+from tests.support.word_times import heard_by_wav2vec2, share_in_time, start_offsets, timed_speech
 
 pytestmark = pytest.mark.real_weights
 
@@ -20,7 +22,7 @@ RATE = 22_050
 
 
 def request_for(text, **fields):
-    return {"input": text, "seed": 3, **fields}
+    return {"input": text, "seed": 4, **fields}
 
 
 async def speak(http, site, text, **fields):
@@ -70,6 +72,44 @@ def test_the_speech_has_the_length_and_pitch_of_piper_tts(alone):
     assert {read_wav(wav)[1] for wav in alone} == {RATE}
     assert len(ours) == pytest.approx(len(expected), rel=0.05)
     assert pitch(ours, RATE) == pytest.approx(pitch(expected, RATE), rel=0.05)
+
+
+def test_the_speech_has_the_target_loudness_and_does_not_clip(alone):
+    samples = join_samples(alone)
+    assert integrated_loudness(samples, RATE) == pytest.approx(TARGET_LUFS, abs=1)
+    assert np.abs(samples).max() < 0.9
+
+
+async def test_word_times_follow_the_first_chunk_and_change_no_audio(client):
+    async with client.speak("piper", SENTENCE, seed=1, word_timestamps=True) as stream:
+        frames = [frame async for frame in stream]
+    assert [isinstance(frame, Text) for frame in frames[:3]] == [False, True, False]
+    assert [word["word"] for word in frames[1].words] == SENTENCE.split()
+    samples = np.concatenate([frame.samples for frame in frames if isinstance(frame, Audio)])
+    assert np.array_equal(samples, await samples_of(client.speak("piper", SENTENCE, seed=1)))
+
+
+@pytest.mark.parametrize("speed", [1, 1.5])
+async def test_a_sentences_first_word_starts_where_the_silence_ends(client, speed):
+    """The long sentence is spoken in pieces, and an error in any of them would move the later words."""
+    text = f"Okay. {SENTENCE[:-1]}, and {SENTENCE.lower()[:-1]}. All of it. Under a tree. Over and out."
+    samples, rate, words = await timed_speech(client, "piper", text, seed=1, speed=speed)
+    assert [word["word"] for word in words] == text.split()
+    times = [word[edge] for word in words for edge in ("start", "end")]
+    assert times == sorted(times)
+    assert times[-1] <= len(samples) / rate
+    for start in (word["start"] for word in words if word["word"] in ("All", "Under", "Over")):
+        before, after = (samples[round((start + lag) * rate) :][: rate // 50].std() for lag in (-0.07, 0.05))
+        assert after > 10 * before
+
+
+@pytest.mark.slow
+async def test_words_start_where_a_recogniser_hears_them(client):
+    text = f"{SENTENCE} It costs $30, out of a budget of 1,250 for the whole of the year."
+    samples, rate, words = await timed_speech(client, "piper", text, seed=1)
+    offsets = start_offsets(words, await asyncio.to_thread(heard_by_wav2vec2, samples, rate))
+    assert len(offsets) > 30
+    assert share_in_time(offsets.values()) >= 0.95
 
 
 each_conversion = pytest.mark.parametrize(("speed", "rate"), [(1.5, 16_000), (0.75, 48_000)])

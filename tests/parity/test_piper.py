@@ -16,19 +16,22 @@ import onnx
 import psutil
 import pytest
 from piper import SynthesisConfig
+from piper.patch_voice_with_alignment import add_alignment_output
 
 from omnibus import Client
 from omnibus.errors import SetupError
+from omnibus_services.media.loudness import TARGET_LUFS, integrated_loudness
+from omnibus_services.runtime.jobs import run_inline_for_result
 from omnibus_services.spec import ModelSpec
 from omnibus_services.text.phonemizer import Phonemizer
-from omnibus_services.text.words import split_words
+from omnibus_services.text.words import Word, split_words
 from omnibus_services.tts.piper import adapter, graph_split, network
 from omnibus_services.tts.piper.voice import MAX_PHONEMES, PiperVoice
 from tests.support.checkpoints.tiny_piper import export_voice
 from tests.support.piper_library import fetch_voice_files, load_library_voice, open_reference_session
 from tests.support.processes import Site
 from tests.support.sound import samples_of
-from tests.support.texts import SENTENCE
+from tests.support.texts import EIGHT, SENTENCE
 
 pytestmark = [pytest.mark.real_weights, pytest.mark.filterwarnings("ignore")]
 
@@ -109,6 +112,31 @@ def test_without_noise_chunks_equal_piper_tts_on_the_untouched_graph(source, voi
     )
 
 
+def test_phonemes_start_where_piper_tts_aligns_them(source, voice):
+    model, library = onnx.load(fetch_voice_files(source).graph), load_library_voice(source)
+    add_alignment_output(model)
+    library.session = open_reference_session(model.SerializeToString())
+    quiet = SynthesisConfig(speaker_id=1, noise_scale=0, noise_w_scale=0)
+    (chunk,) = library.synthesize("Hello, you.", quiet, include_alignments=True)
+    ends = np.cumsum([alignment.num_samples for alignment in chunk.phoneme_alignments])
+    (piece,), settings = voice.phonemize(split_words("Hello, you.")), voice.graph_inputs(1)
+    settings["scales"][[0, 2]] = 0
+    sentence = voice.network.encode(piece.ids, settings, np.random.default_rng(0))
+    assert voice.phoneme_edges(piece, sentence) == pytest.approx(ends[:-1] / voice.sample_rate)
+
+
+def test_each_speakers_gain_brings_other_text_to_the_target_loudness(voice):
+    for speaker in voice.speaker_ids.values() or [0]:
+        inputs, noise = voice.graph_inputs(speaker), np.random.default_rng(1)
+        sentences = [
+            voice.network.encode(ids, inputs, noise) for ids in phoneme_ids(voice, " ".join(EIGHT[1:3]))
+        ]
+        samples = np.concatenate([voice.network.decode(sentence, 10_000) for sentence in sentences])
+        gain = run_inline_for_result(voice.gain(speaker))
+        assert integrated_loudness(samples * gain, voice.sample_rate) == pytest.approx(TARGET_LUFS, abs=1.5)
+        assert abs(20 * np.log10(gain)) > 0.1
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="onnxruntime's direct kernels are x86's")
 def test_chunks_are_bit_identical_to_one_pass(voice, chunked):
     np.testing.assert_array_equal(chunked, decode_in_chunks(voice, voice.graph_inputs(2), [10_000]))
@@ -175,6 +203,27 @@ async def test_a_folder_serves_each_voice_and_speaker(served):
             assert (await anext(frames)).sample_rate == 16_000
     assert np.array_equal(heard[1], heard[2])
     assert len({samples.tobytes() for samples in heard}) == 4
+
+
+def tiny_with(tiny, folder, **changes):
+    (folder / "changed.onnx").symlink_to(tiny)
+    config = json.loads(tiny.with_suffix(".onnx.json").read_text())
+    (folder / "changed.onnx.json").write_text(json.dumps(config | changes))
+    return folder / "changed.onnx"
+
+
+def test_vowel_clusters_are_merged_as_piper_tts_merges_them(load_voice, tiny, tmp_path):
+    source = tiny_with(tiny, tmp_path, vowel_clusters=[["a", "ɪ"], ["o", "ʊ"]])
+    (expected,), voice = load_library_voice(source).phonemize("I know my boat."), load_voice(source)
+    assert "aɪ" in expected
+    words = [*split_words("I know my "), Word("boat", "boat", "boʊt"), Word(".", ".")]
+    assert [piece.phonemes for piece in voice.phonemize(words)] == [expected]
+
+
+def test_a_voice_that_cannot_read_the_sample_keeps_its_level(load_voice, tiny, tmp_path):
+    alphabet = {symbol: [index] for index, symbol in enumerate("_^$ .,абвгд")}
+    voice = load_voice(tiny_with(tiny, tmp_path, phoneme_type="text", phoneme_id_map=alphabet))
+    assert [run_inline_for_result(voice.gain(speaker)) for speaker in range(3)] == [1, 1, 1]
 
 
 @pytest.mark.parametrize(("unit", "count"), [("x", 500), ("A.", 190), ("é.", 70), ("中.", 40), (":中.", 130)])
