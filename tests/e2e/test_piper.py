@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from omnibus import Audio, Text
+from omnibus.errors import OmnibusError
 from omnibus_services.media.loudness import TARGET_LUFS, integrated_loudness
 from tests.support.piper_library import load_library_voice
 from tests.support.processes import sync_http
@@ -110,6 +111,24 @@ async def test_words_start_where_a_recogniser_hears_them(client):
     offsets = start_offsets(words, await asyncio.to_thread(heard_by_wav2vec2, samples, rate))
     assert len(offsets) > 30
     assert share_in_time(offsets.values()) >= 0.95
+
+
+async def test_a_pronunciation_is_spoken_and_its_word_is_timed_as_written(client):
+    marked = 'I paid $30 for "[apples](/bɐˈnɑː.nəz/)" and a [car](/ɡˈOt/).'
+    samples, _, words = await timed_speech(client, "piper", marked, seed=1)
+    assert [word["word"] for word in words] == ["I", "paid", "$30", "for", '"apples"', "and", "a", "car."]
+    respelt = await samples_of(client.speak("piper", 'I paid $30 for "bananas" and a goat.', seed=1))
+    assert np.array_equal(samples, respelt)
+
+
+async def test_a_symbol_that_the_voice_lacks_is_refused_in_whole_and_in_streamed_text(client):
+    async def more():
+        yield "A [cat](/kæ☃t/) sat."
+
+    for stream in (client.speak("piper", "A [cat](/kæ☃t/) sat."), client.speak("piper", "Hi. ", more=more())):
+        with pytest.raises(OmnibusError, match="snowman") as refusal:
+            await samples_of(stream)
+        assert refusal.value.param == "input"
 
 
 each_conversion = pytest.mark.parametrize(("speed", "rate"), [(1.5, 16_000), (0.75, 48_000)])
