@@ -13,7 +13,7 @@ from omnibus_services.text.phonemizer import Phonemizer
 from omnibus_services.text.words import Word, spoken_text
 
 _POSSESSIVE = re.compile(r"['’ʼ]s\b", re.IGNORECASE)
-_STAND_IN = "bazk"  # No language joins this to its neighbours, or has a rule for it.
+_STAND_IN = "bazkomflig"  # It is long, and like no real word, so that it is found among any phonemes.
 _NUMBERED_TONES = ("cmn", "yue", "vi")  # espeak-ng writes these languages' tones as digits.
 
 

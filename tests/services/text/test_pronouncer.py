@@ -79,7 +79,7 @@ def test_dictionary_ipa_becomes_what_espeak_writes_for_the_word(pronouncer, voic
             '"{Bread|bred}," she said. {Cheese|tʃiz}? No: {fish|fɪʃ} ({cod|kɑd}), {fish|fɪʃ} {soup|sup}!',
         ),
         ("en-us", "It is {Jack|dʒæk}'s, {Tom|tɑm}’s or {Rose|roʊz}'s."),
-        ("en-us", "A bazk is an azk, not a {bird|bɝd} or an {egg|eg}."),
+        ("en-us", "A bazkomflig is an azkomflig, not a {bird|bɝd} or an {egg|eg}."),
         ("en", "For {ever|ˈevə(r)}, in 1984."),
         ("de", "Das {Haus|haʊ̯s} ist {nicht|nɪçt}."),
         ("es", "El {perro|ˈpe.ro} come."),
