@@ -46,6 +46,10 @@ async def speak(adapter, nats, **fields):
 async def test_aligned_words_start_where_the_models_own_durations_put_them(whisper_site, piper, monkeypatch):
     fields = {"input": TEXT, "seed": 1, "speed": 0.9, "allow_voice_tags": True}
     samples, own, _ = await speak(piper, whisper_site.nats, **fields)
+    real, untimed = piper.speak, {"word_timestamps": False}
+    monkeypatch.setattr(
+        piper, "speak", lambda request, *rest: real(request.model_copy(update=untimed), *rest)
+    )
     monkeypatch.setattr(piper, "times_words", False)
     same_samples, aligned, _ = await speak(piper, whisper_site.nats, **fields)
     assert np.array_equal(samples, same_samples)

@@ -31,3 +31,8 @@ def test_a_bad_entry_stops_the_worker_with_one_line(tmp_path, entry, said):
     done = fork_omnibus("worker", "piper", "--stack", write_stack(tmp_path, entry))
     assert (done.returncode, done.stderr.count("\n")) == (1, 1), done.stderr
     assert said in done.stderr
+
+
+def test_a_worker_serves_and_warns_if_the_named_stack_is_not_on_its_machine(site):
+    worker = site.worker("piper", "--defaults-from", "/absent/stack.toml")
+    assert "neither its defaults nor its lexicon" in worker.output

@@ -1,6 +1,7 @@
 """`omnibus worker` runs one worker alone."""
 
 import gc
+import logging
 import signal
 from itertools import cycle
 from pathlib import Path
@@ -22,6 +23,8 @@ from omnibus_services.pipeline.stage import PipelineStage
 from omnibus_services.runtime.worker import Worker
 from omnibus_services.spec import ModelSpec, Rank
 from omnibus_services.text.lexicon import Lexicon, ReadsText
+
+log = logging.getLogger(__name__)
 
 
 def worker(
@@ -85,7 +88,16 @@ def worker(
     # A worker that is renamed or has no stack must not pass for a stack's default model.
     info = full_stack.info if stack and not served_model_name else None
     lexicon = full_stack.lexicon
-    if defaults_from:
+    if (
+        defaults_from
+        and defaults_from.lower().endswith(".toml")
+        and not Path(defaults_from).expanduser().exists()
+    ):
+        # Compose names one stack to every service, and a file may be mounted in the gateway alone.
+        log.warning(
+            "%s is not here, so this worker knows neither its defaults nor its lexicon.", defaults_from
+        )
+    elif defaults_from:
         named_stack = Stack.load(defaults_from)
         info, lexicon = named_stack.info, lexicon | named_stack.lexicon
     if chain := full_stack.pipelines.get(what):
