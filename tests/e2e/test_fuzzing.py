@@ -20,6 +20,7 @@ from schemathesis.checks import not_a_server_error
 from omnibus import ChatRequest, OmnibusError
 from omnibus.errors import SetupError, validate_fields
 from omnibus.protocol import wire
+from omnibus.protocol.requests.voices import blend_parts
 from omnibus.transport.broker_url import BrokerUrl
 from omnibus.transport.exchange import _parse_frame
 from omnibus_deploy.bench import loadgen
@@ -38,7 +39,6 @@ from omnibus_services.text.languages import language_code
 from omnibus_services.text.markdown import strip_markdown
 from omnibus_services.thinker.output_parser import THINK_TAG, TOOL_CALL_TAG, OutputParser
 from omnibus_services.transcriber.chunker import AudioChunker
-from omnibus_services.tts.kokoro.styles import blend_parts
 from omnibus_services.tts.profiles import MANIFEST, load_profiles
 from tests.support.fuzzing import made_of, mutated, prose, shaped_like
 from tests.support.processes import Site, in_parallel

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import onnxruntime
 import pytest
+from scipy.signal import correlate
 
 from omnibus import Audio, Client
 from omnibus.playback import AUDIBLE_LEVEL
@@ -16,6 +17,7 @@ pytestmark = pytest.mark.real_weights
 
 # The phonemes are written out in Kokoro's alphabet, so that the reference uses none of the product's code.
 TEXT, PHONEMES = "Go.", "ɡˈO."
+FADE = 120  # The speech fades in and out over this many samples.
 
 
 async def test_the_waveform_equals_onnxruntime_with_the_style_row_of_its_length_and_no_other(tmp_path):
@@ -24,7 +26,9 @@ async def test_the_waveform_equals_onnxruntime_with_the_style_row_of_its_length_
     frames = (
         await family_of(spec.source).load(spec, Client()).accept({"input": TEXT, "voice": "af_bella"}, None)
     )
-    audio, pause = [frame async for frame in frames if isinstance(frame, Audio)]
+    audio = [frame async for frame in frames if isinstance(frame, Audio)]
+    assert {frame.sample_rate for frame in audio} == {24_000}
+    speech = np.trim_zeros(np.concatenate([frame.samples for frame in audio]), "b")
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1  # The order of the sums depends on the number of threads.
@@ -39,14 +43,16 @@ async def test_the_waveform_equals_onnxruntime_with_the_style_row_of_its_length_
         }
         return session.run(None, inputs)[0].ravel()
 
+    def compare(reference):
+        """Return the speech's largest error at the reference's level, and the samples that it leaves out."""
+        start = correlate(reference, speech, "valid").argmax()
+        before, same, after = np.split(reference, [start, start + len(speech)])
+        gain = speech @ same / (same @ same)
+        return np.abs(speech / gain - same)[FADE:-FADE].max(), np.concatenate([before, after])
+
     expected = run_reference(len(PHONEMES) - 1)
     assert np.abs(expected).max() > 0.1
-    assert audio.sample_rate == 24_000
-    trimmed = len(pause.samples)  # The leading silence is sent last.
-    np.testing.assert_allclose(audio.samples, expected[trimmed:], rtol=0, atol=1e-4)
-    assert np.abs(expected[:trimmed]).max() < AUDIBLE_LEVEL <= np.abs(audio.samples[:240]).max()
-    assert not pause.samples.any()
-
-    off_by_one = run_reference(len(PHONEMES))[trimmed:]
-    length = min(len(off_by_one), len(audio.samples))
-    assert np.abs(audio.samples[:length] - off_by_one[:length]).max() > 1e-2
+    error, left_out = compare(expected)
+    assert error < 1e-4
+    assert np.abs(left_out).max() < AUDIBLE_LEVEL <= np.abs(speech[:240]).max()
+    assert compare(run_reference(len(PHONEMES)))[0] > 1e-2

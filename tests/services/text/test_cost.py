@@ -11,6 +11,7 @@ import random
 import pytest
 
 from omnibus import ChatRequest, text
+from omnibus.protocol.requests import voices
 from omnibus.protocol.requests.speech import MAX_INPUT_CHARACTERS
 from omnibus_services.omni.hyperclovax.routing import _parse_tool_call
 from omnibus_services.runtime.jobs import Wait
@@ -19,7 +20,6 @@ from omnibus_services.text.markdown import strip_markdown
 from omnibus_services.text.stream import SEGMENT_BYTES, TextStream
 from omnibus_services.text.words import spoken_text
 from omnibus_services.thinker import output_parser
-from omnibus_services.tts.kokoro import styles
 from omnibus_services.tts.script import Script
 
 SIGNS = [*"![]()*_~`<>&#\\|-.,: \n1a$。", "![", "](", "[a](", "<b>", "A. ", "Dr. ", "1. ", "> "]
@@ -64,7 +64,7 @@ def test_a_run_of_digits_is_searched_once():
 
 
 def test_a_blend_of_voices_is_searched_once():
-    assert not styles._PART.fullmatch(" " * 1_000_000 + ")")
+    assert not voices._BLEND_PART.fullmatch(" " * 1_000_000 + ")")
 
 
 def test_arguments_that_are_never_closed_are_searched_once():

@@ -1,7 +1,7 @@
 import pytest
 
+from omnibus.protocol.requests.voices import blend_parts
 from omnibus_services.tts.kokoro.phonemes import ipa_to_kokoro
-from omnibus_services.tts.kokoro.styles import blend_parts
 
 
 def test_the_weights_of_a_blend_are_normalised():

@@ -37,7 +37,7 @@ class Options(BaseModel):
     voices: list[str] | None = Field(default=None, min_length=1)  # The first is the default.
     voices_dir: Path | None = None
     custom_voice_dir: Path | None = None
-    first_piece: int = Field(default=46, ge=30)  # This is in phonemes.
+    first_piece: int = Field(default=32, ge=30)  # This is in phonemes.
     threads: int | None = Field(default=None, ge=1)
 
 

@@ -1,6 +1,5 @@
 """Loads Kokoro's voices. Each is a table with a style vector of 256 values for every length of utterance."""
 
-import re
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +12,6 @@ STYLE_LENGTH = 256
 MAX_PHONEMES = 510
 
 StyleTable = NDArray[np.float32]
-
-_PART = re.compile(r"([^()+]++)(?:\(\s*(\d{1,9}(?:\.\d*)?|\.\d+)\s*\)\s*)?")
 
 
 def read_table(path: Path) -> StyleTable:
@@ -47,11 +44,3 @@ def table_from_profile(profile: Profile) -> StyleTable:
             f"Kokoro takes the mode `xvec`: a `speaker_embedding` of {STYLE_LENGTH} finite values"
         )
     return table_from_embedding(embedding.astype(np.float32).ravel())
-
-
-def blend_parts(name: str) -> list[tuple[str, float]]:
-    """Parse `af_heart(2)+af_bella(1)` into names and normalised weights. Bad syntax gives an empty list."""
-    matches = [_PART.fullmatch(part) for part in name.split("+")] if len(name) <= 1000 else [None]
-    parts = [(match[1].strip(), float(match[2] or 1)) for match in matches if match]
-    total = sum(weight for _, weight in parts)
-    return [(part, weight / total) for part, weight in parts] if total and all(matches) else []

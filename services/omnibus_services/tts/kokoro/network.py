@@ -1,0 +1,131 @@
+"""Runs Kokoro's graph as two parts: the encoder on a whole sentence, and the decoder on some of its frames.
+
+The encoder predicts the durations, the pitch and the harmonic source. So wherever the frames are cut, their
+rhythm, intonation and phase carry on. The split points are found from the graph's structure.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.utils
+from numpy.typing import NDArray
+from onnxruntime import InferenceSession, OrtValue, RunOptions, SessionOptions
+
+from omnibus.encoders import Samples
+from omnibus.errors import invalid_field
+
+SAMPLE_RATE = 24_000
+SAMPLES_PER_FRAME = 600
+FRAME_RATE = SAMPLE_RATE / SAMPLES_PER_FRAME
+LEAD_FRAMES = 2  # A sound is heard this long before its token starts.
+_DB_PER_ENERGY = 4.7  # A unit of the predicted energy changes the audio's level by this much.
+_LARGE_TENSOR = 1024  # Those with fewer values stay in the graph, since some are needed to infer its shapes.
+
+
+@dataclass(frozen=True)
+class EncodedSentence:
+    """The model puts a token of silence before the phonemes, and one after them."""
+
+    style: NDArray[np.float32]
+    ends: NDArray[np.int64]  # Each token ends at this frame.
+    features: NDArray[np.float32]  # This is [1, channels, frames].
+    pitch: NDArray[np.float32]  # This and the next are [1, 1, 2 * frames].
+    energy: NDArray[np.float32]
+    source: NDArray[np.float32]  # This is [1, samples, 1].
+
+    @property
+    def frames(self) -> int:
+        return self.features.shape[-1]
+
+    @property
+    def decibels(self) -> NDArray[np.float64]:
+        """Return each frame's predicted level, relative to the loudest."""
+        levels = _DB_PER_ENERGY * self.energy.reshape(-1, 2).max(1).astype(np.float64)
+        return np.asarray(levels - levels.max())
+
+    def select(self, frames: NDArray[np.int64]) -> "EncodedSentence":
+        """Return what the decoder needs for these frames alone."""
+        halves = (2 * frames[:, None] + np.arange(2)).ravel()
+        return replace(
+            self,
+            features=self.features.take(frames, -1),
+            pitch=self.pitch.take(halves, -1),
+            energy=self.energy.take(halves, -1),
+            source=self.source.reshape(-1, SAMPLES_PER_FRAME)[frames].reshape(1, -1, 1),
+        )
+
+
+class KokoroNetwork:
+    def __init__(self, graph: Path, threads: int) -> None:
+        model = onnx.load(graph)
+        weights = _take_weights(model)
+        ends, *self._boundary = _split_points(model)
+        extract = onnx.utils.Extractor(model).extract_model
+        encoder = extract(["input_ids", "style", "speed"], [ends, *self._boundary])
+        decoder = extract([*self._boundary, "style"], [model.graph.output[0].name])
+        del model, extract  # A message keeps the memory of fields that were cleared.
+        self._encoder, self._decoder = (_open(part, weights, threads) for part in (encoder, decoder))
+
+    def encode(
+        self, ids: list[int], style: NDArray[np.float32], options: RunOptions | None = None
+    ) -> EncodedSentence:
+        style = np.ascontiguousarray(style[None])
+        inputs = {"input_ids": np.array([[0, *ids, 0]], np.int64), "style": style, "speed": np.ones(1, "f4")}
+        return EncodedSentence(style, *_run(self._encoder, inputs, options))
+
+    def decode(self, sentence: EncodedSentence, options: RunOptions | None = None) -> Samples:
+        tensors = (sentence.features, sentence.pitch, sentence.energy, sentence.source)
+        inputs = dict(zip(self._boundary, tensors, strict=True), style=sentence.style)
+        return _run(self._decoder, inputs, options)[0].ravel()
+
+
+def _run(
+    session: InferenceSession, inputs: dict[str, NDArray[Any]], options: RunOptions | None
+) -> list[NDArray[Any]]:
+    outputs: list[NDArray[Any]] = session.run(None, inputs, options)
+    if not all(np.isfinite(output).all() for output in outputs):
+        raise invalid_field(
+            "voice", "The model makes no sound of this embedding. Use a row of a Kokoro voice."
+        )
+    return outputs
+
+
+def _split_points(model: onnx.ModelProto) -> list[str]:
+    """Return the names of the tokens' ends, the features, the pitch, the energy and the source."""
+    nodes = list(model.graph.node)  # ONNX requires these to be in topological order.
+    kinds = [node.op_type for node in nodes]
+    convolved = {node.output[0]: node.input[0] for node in nodes if node.op_type == "Conv"}
+    # The decoder starts by joining the features to a convolution of the pitch and one of the energy.
+    features, *curves = next(
+        node.input
+        for node in nodes
+        if node.op_type == "Concat" and [name in convolved for name in node.input] == [False, True, True]
+    )
+    source = [node for node in nodes[: kinds.index("STFT")] if node.op_type == "Tanh"][-1].output[0]
+    ends = nodes[kinds.index("CumSum", kinds.index("Round"))].output[0]
+    return [ends, features, *(convolved[name] for name in curves), source]
+
+
+def _take_weights(model: onnx.ModelProto) -> dict[str, OrtValue]:
+    """Take the weights out. Each step would copy them, and a session keeps the bytes that it is given."""
+    weights = {}
+    for tensor in model.graph.initializer:
+        if math.prod(tensor.dims) >= _LARGE_TENSOR and tensor.HasField("raw_data"):
+            weights[tensor.name] = OrtValue.ortvalue_from_numpy(onnx.numpy_helper.to_array(tensor))
+            onnx.external_data_helper.set_external_data(tensor, "memory")
+            tensor.ClearField("raw_data")
+    return weights
+
+
+def _open(part: onnx.ModelProto, weights: dict[str, OrtValue], threads: int) -> InferenceSession:
+    names = [tensor.name for tensor in part.graph.initializer if tensor.name in weights]
+    options = SessionOptions()
+    options.add_external_initializers(names, [weights[name] for name in names])
+    # One part's threads must not spin on the cores while the other part runs.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.intra_op_num_threads, options.enable_mem_pattern, options.log_severity_level = threads, False, 4
+    return InferenceSession(part.SerializeToString(), options, ["CPUExecutionProvider"])
