@@ -39,7 +39,7 @@ class EncodedSentence:
 
     @property
     def frames(self) -> int:
-        return self.features.shape[-1]
+        return int(self.features.shape[-1])
 
     @property
     def decibels(self) -> NDArray[np.float64]:
@@ -74,7 +74,8 @@ class KokoroNetwork:
         self, ids: list[int], style: NDArray[np.float32], options: RunOptions | None = None
     ) -> EncodedSentence:
         style = np.ascontiguousarray(style[None])
-        inputs = {"input_ids": np.array([[0, *ids, 0]], np.int64), "style": style, "speed": np.ones(1, "f4")}
+        tokens, speed = np.array([[0, *ids, 0]], np.int64), np.ones(1, np.float32)
+        inputs: dict[str, NDArray[Any]] = {"input_ids": tokens, "style": style, "speed": speed}
         return EncodedSentence(style, *_run(self._encoder, inputs, options))
 
     def decode(self, sentence: EncodedSentence, options: RunOptions | None = None) -> Samples:
