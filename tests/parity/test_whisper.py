@@ -18,6 +18,8 @@ from tests.support.pacing import wait_for_event_loop
 from tests.support.recordings import hum, said, saved
 from tests.support.sound import load_whisper_pipeline, word_error_rate, words_of
 from tests.support.texts import EIGHT, PARAGRAPH
+from tests.support.transcribers import load_transcriber
+from tests.support.transcribers import run_transcriber as transcribe
 
 pytestmark = pytest.mark.real_weights
 MODEL = "openai/whisper-tiny"
@@ -29,15 +31,11 @@ def load(device="cpu", dtype=None):
 
 @pytest.fixture(scope="module")
 def stage():
-    return load()
+    return load_transcriber(MODEL)
 
 
 def run_reference(samples, **settings):
     return load_whisper_pipeline()(samples, generate_kwargs={"num_beams": 1}, **settings)
-
-
-async def transcribe(stage, samples, **fields):
-    return await Transcript.of(await stage.accept({"file": saved(samples, subtype="FLOAT"), **fields}, None))
 
 
 @pytest.fixture(scope="module")

@@ -1,65 +1,113 @@
-"""Splits a recording of up to two hours into windows that end in pauses."""
+"""Splits the speech in a recording of up to two hours into windows that end in pauses."""
 
 import numpy as np
+from numpy.typing import NDArray
 
-from omnibus.encoders import Samples
 from omnibus.errors import OmnibusError, invalid_field
 from omnibus.transcripts import MAX_RECORDING_SECONDS
+from omnibus_services.engine.vad import SAMPLE_RATE, VAD_FRAME_SAMPLES, VadStream
 from omnibus_services.media.audio_io import decode_mono_chunks, measure_seconds
-from omnibus_services.media.vad import FRAME_SAMPLES, SAMPLE_RATE, frame_powers
+from omnibus_services.transcriber.window import FRAME_RATE, FRAME_SAMPLES, Window
 
-WINDOW_SECONDS = 30
-
-_WINDOW_SAMPLES = WINDOW_SECONDS * SAMPLE_RATE
-_EARLIEST_CUT_SECONDS = 18
+_WINDOW_FRAMES = 30 * FRAME_RATE
+_EARLIEST_CUT_FRAMES = 18 * FRAME_RATE
 _PAUSE_FRAMES = 15
+# A pause longer than the first is cut out, but for a margin of the second at each end.
+_MAX_PAUSE_FRAMES, _MARGIN_FRAMES = 2 * FRAME_RATE, 30
+# VAD hears singing and whispering only now and then, so near speech a faint sign of it is enough.
+_FAINT_PROBABILITY, _NEAR_FRAMES = 0.05, 5 * FRAME_RATE
+_UNDECIDED_FRAMES = _NEAR_FRAMES + _MAX_PAUSE_FRAMES  # Speech in the next block may yet claim these.
+_BLOCK_SAMPLES = 40 * SAMPLE_RATE  # This is a whole number of VAD's frames too.
+_SILENCE_POWER = 1e-7
 
 
 class AudioChunker:
-    """Holds the next window of a recording. The constructor and `advance` decode audio, so they block."""
+    """Holds the next window of a recording. The constructor and `advance` decode audio, so they block.
 
-    def __init__(self, file: bytes) -> None:
+    With `keep_noise`, only silence counts as a pause.
+    """
+
+    def __init__(self, file: bytes, keep_noise: bool = False) -> None:
         self.seconds = measure_seconds(file, "file", MAX_RECORDING_SECONDS)
         if self.seconds > MAX_RECORDING_SECONDS:
             raise _too_long_error()
-        self.position = 0  # samples
+        self.num_samples = 0  # This many have been read.
+        self._keep_noise = keep_noise
         self._chunks = decode_mono_chunks(file, "file", SAMPLE_RATE)
-        self._buffer = np.empty(0, np.float32)
-        self.advance(0)
-        if self.ended:
+        self._vad = VadStream()
+        self._unread = np.zeros(0, np.float32)
+        self._at_end = False
+        self._buffer = self._read_block()
+        if not self.num_samples:
             raise invalid_field("file", "The file holds no audio.")
+        self._cut_pauses()
+        self.window = self._next_window()
 
     @property
     def ended(self) -> bool:
-        return not len(self._buffer)
+        return self._at_end and not self._buffer
 
     @property
     def in_last_window(self) -> bool:
-        return len(self._buffer) <= _WINDOW_SAMPLES
+        return self._at_end and len(self._buffer) <= _WINDOW_FRAMES
+
+    def advance(self, frames: int) -> None:
+        """Drop the window's first frames. A call reads one block, so in a long pause the window is empty."""
+        self._buffer = self._buffer[frames:]
+        if not self._is_full:
+            self._buffer += self._read_block()
+        self._cut_pauses()
+        self.window = self._next_window()
 
     @property
-    def window(self) -> Samples:
-        """Return all the remaining audio if it fits, or else cut at a late pause so that no word is split."""
-        if self.in_last_window:
-            return self._buffer
-        earliest = _EARLIEST_CUT_SECONDS * SAMPLE_RATE
-        pause_powers = np.convolve(
-            frame_powers(self._buffer[earliest:_WINDOW_SAMPLES]), np.ones(_PAUSE_FRAMES), "valid"
-        )
-        quietest = int(np.argmin(pause_powers))
-        return self._buffer[: earliest + (quietest + _PAUSE_FRAMES // 2) * FRAME_SAMPLES]
+    def _is_full(self) -> bool:
+        return self._at_end or len(self._buffer) >= _WINDOW_FRAMES + _UNDECIDED_FRAMES
 
-    def advance(self, samples: int) -> None:
-        self.position += samples
-        if (
-            self.position > (MAX_RECORDING_SECONDS + 1) * SAMPLE_RATE
-        ):  # The file's packets understated its duration.
-            raise _too_long_error()
-        chunks, length = [self._buffer[samples:]], len(self._buffer) - samples
-        while length <= _WINDOW_SAMPLES and (chunk := next(self._chunks, None)) is not None:
+    def _next_window(self) -> Window:
+        """Return all the remaining audio if it fits, or else cut at a late pause so that no word is split."""
+        if not self._is_full:
+            return self._buffer[:0]
+        if self.in_last_window:
+            return self._buffer.levelled()
+        window = self._buffer[:_WINDOW_FRAMES].levelled()
+        costs = (window.powers * window.probabilities)[_EARLIEST_CUT_FRAMES:]
+        quietest = int(np.argmin(np.convolve(costs, np.ones(_PAUSE_FRAMES), "valid")))
+        return window[: _EARLIEST_CUT_FRAMES + quietest + _PAUSE_FRAMES // 2]
+
+    def _read_block(self) -> Window:
+        chunks, length = [self._unread], len(self._unread)
+        while length < _BLOCK_SAMPLES and (chunk := next(self._chunks, None)) is not None:
             chunks.append(np.nan_to_num(chunk, posinf=0, neginf=0))
             length += len(chunk)
-        self._buffer = np.concatenate(chunks)
+        samples, self._unread = np.split(np.concatenate(chunks), [_BLOCK_SAMPLES])
+        first, count = self.num_samples // FRAME_SAMPLES, len(samples) // FRAME_SAMPLES
+        self.num_samples += len(samples)
+        self._at_end = length < _BLOCK_SAMPLES
+        if self.num_samples > (MAX_RECORDING_SECONDS + 1) * SAMPLE_RATE:  # The packets understated it.
+            raise _too_long_error()
+        probabilities = self._vad.feed(np.pad(samples, (0, -len(samples) % VAD_FRAME_SAMPLES)))
+        middles = np.arange(count) * FRAME_SAMPLES + FRAME_SAMPLES // 2
+        frames = samples[: count * FRAME_SAMPLES].reshape(count, FRAME_SAMPLES)
+        return Window(frames, first + np.arange(count), probabilities[middles // VAD_FRAME_SAMPLES])
+
+    def _cut_pauses(self) -> None:
+        buffer, positions = self._buffer, self._buffer.positions
+        is_near_speech = np.minimum(*_distances(positions, buffer.speech)) <= _NEAR_FRAMES
+        wanted = is_near_speech & (buffer.probabilities >= _FAINT_PROBABILITY)
+        if self._keep_noise:
+            wanted |= buffer.powers > _SILENCE_POWER
+        since, until = _distances(positions, wanted)
+        keep = (np.minimum(since, until) <= _MARGIN_FRAMES) | (since + until <= _MAX_PAUSE_FRAMES)
+        if not self._at_end:
+            keep |= positions >= self.num_samples // FRAME_SAMPLES - _UNDECIDED_FRAMES
+        self._buffer = buffer[keep]
+
+
+def _distances(positions: NDArray[np.int64], mask: NDArray[np.bool_]) -> NDArray[np.float64]:
+    """Return how far each frame is from the last marked frame, and from the next."""
+    last = np.maximum.accumulate(np.where(mask, positions, -np.inf))
+    following = np.minimum.accumulate(np.where(mask, positions, np.inf)[::-1])[::-1]
+    return np.stack([positions - last, following - positions])
 
 
 def _too_long_error() -> OmnibusError:

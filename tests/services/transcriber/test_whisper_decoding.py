@@ -26,7 +26,7 @@ def decode_tokens(placement, positions=24):
     decoder = WindowDecoder(model, transformers.WhisperFeatureExtractor(), placement, slots=2)
     decoder.encode(1, np.sin(np.arange(16_000, dtype=np.float32) ** 1.2))
     return run_inline_for_result(
-        decoder.decode(Hypothesis(1, [301, 305], False, SamplingParams(1.0, seed=0)))
+        decoder.decode(Hypothesis(1, [301, 305], False, SamplingParams(1.0, seed=0)), positions)
     ).tokens
 
 

@@ -16,10 +16,10 @@ from omnibus_services.engine.runner.engine import Engine
 from omnibus_services.engine.runner.model import NO_FRAME, AutoregressiveModel, StepOutput
 from omnibus_services.engine.runner.sequence import SequenceInputs
 from omnibus_services.engine.sampling import Sampler, SamplingParams
-from omnibus_services.media.vad import SAMPLE_RATE
+from omnibus_services.engine.vad import SAMPLE_RATE
 from omnibus_services.runtime.jobs import Call, Until
 from omnibus_services.transcriber.whisper.dtw import token_starts
-from omnibus_services.transcriber.whisper.network import QueryHook, WhisperNetwork
+from omnibus_services.transcriber.whisper.network import QueryHook, SpanAttention, WhisperNetwork
 from omnibus_services.transcriber.whisper.vocabulary import WhisperVocabulary
 
 
@@ -33,7 +33,7 @@ class Hypothesis:
     sampling: SamplingParams
     tokens: list[int] = field(default_factory=list)
     logprob: float = 0.0
-    finished: bool = False  # The model ended the text before its context was full.
+    finished: bool = False  # The model ended the text before its limit of tokens.
 
     @property
     def mean_logprob(self) -> float:
@@ -97,20 +97,32 @@ class WindowDecoder:
         self.engine = Engine(_DecoderModel(self._network, self.vocabulary, placement), placement, size)
 
     @torch.inference_mode()
-    def encode(self, slot: int, samples: Samples) -> tuple[str, float]:
-        """Encode a window into a slot, and return its likeliest language and its no-speech probability."""
+    def encode(self, slot: int, samples: Samples) -> tuple[dict[str, float], float]:
+        """Encode a window into a slot, and return the probabilities of each language and of no speech."""
         features = self._extractor(
             samples, sampling_rate=SAMPLE_RATE, return_tensors="pt", device=str(self._device)
         )
         self._network.encode(features.input_features, slot)
         logits = self._network.head(self._run_whole(slot, [self.vocabulary.sot]))[0, 0]
-        probs = logits.float().softmax(-1).cpu().numpy()
-        languages = self.vocabulary.languages
-        language = max(languages, key=lambda code: probs[languages[code]], default="en")
-        return language, float(probs[self.vocabulary.no_speech])
+        return self._languages(logits), float(logits.float().softmax(-1)[self.vocabulary.no_speech])
 
-    def decode(self, hypothesis: Hypothesis) -> Generator[Call | Until, Any, Hypothesis]:
-        prompt, max_tokens = hypothesis.prompt, self.engine.size.context - len(hypothesis.prompt)
+    @torch.inference_mode()
+    def detect_languages(self, slot: int, spans: Sequence[tuple[int, int]]) -> list[dict[str, float]]:
+        """Return the probability of each language, in each span of an encoded window's frames."""
+        tokens = torch.full((len(spans), 1), self.vocabulary.sot, device=self._device)
+        hidden = self._network(tokens, SpanAttention(slot, spans, self._device))[:, 0]
+        return [self._languages(logits) for logits in self._network.head(hidden)]
+
+    def _languages(self, logits: Tensor) -> dict[str, float]:
+        languages = self.vocabulary.languages
+        probs = logits[list(languages.values())].float().softmax(-1).tolist()
+        return dict(zip(languages, probs, strict=True)) or {"en": 1.0}
+
+    def decode(self, hypothesis: Hypothesis, max_tokens: int) -> Generator[Call | Until, Any, Hypothesis]:
+        prompt, max_tokens = (
+            hypothesis.prompt,
+            min(max_tokens, self.engine.size.context - len(hypothesis.prompt)),
+        )
         steps: dict[str, list[Any]] = {
             "first_token": prompt[-1:],
             "with_timestamps": [hypothesis.with_timestamps],

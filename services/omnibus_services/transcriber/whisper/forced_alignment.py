@@ -6,11 +6,10 @@ from functools import partial
 from itertools import accumulate
 
 from omnibus.protocol.frames import End, Text, Usage
-from omnibus_services.media.vad import FRAME_SAMPLES, SAMPLE_RATE, leading_silence
 from omnibus_services.runtime.jobs import Call, Job, Wait
 from omnibus_services.transcriber.chunker import AudioChunker
 from omnibus_services.transcriber.whisper.decoding import WindowDecoder
-from omnibus_services.transcriber.whisper.segments import time_span
+from omnibus_services.transcriber.whisper.language_id import likeliest
 from omnibus_services.transcriber.whisper.words import UNSPACED_LANGUAGES, Spelling, WordAligner
 
 _MIN_WORDS_PER_WINDOW = 4  # A very long word is aligned by its beginning, so that this many fit.
@@ -30,29 +29,28 @@ def force_align(
     def spell(space: str) -> list[Spelling]:
         return [aligner.spell(space + word, aligner.max_tokens // _MIN_WORDS_PER_WINDOW) for word in words]
 
-    pending, done, space = list[Spelling](), 0, " "
+    pending, done, space, end = list[Spelling](), 0, " ", 0.0
     while done < len(words):
-        window, offset = chunker.window, chunker.position / SAMPLE_RATE
-        if len(window) < FRAME_SAMPLES:
-            spans, consumed = [(0, 0)] * (len(words) - done), 0
-        elif consumed := leading_silence(window):
-            spans = []
-        else:
+        window, times, consumed = chunker.window, [], 0
+        if chunker.ended:
+            times = [{"start": end, "end": end}] * (len(words) - done)
+        elif window:
             with decoder.engine.claim_slot() as slot:
-                detected, _ = yield Call(partial(decoder.encode, slot), window)
-                language = language or detected
+                languages, _ = yield Call(partial(decoder.encode, slot), window.frames.ravel())
+                language = language or likeliest(languages)
                 space = "" if language in UNSPACED_LANGUAGES else " "
                 pending = pending or (yield Call(spell, space))
                 spans, consumed = yield Call(
                     partial(_align_window, aligner, slot, language, chunker), pending
                 )
             del pending[: len(spans)]
-        if timed := words[done : done + len(spans)]:
+            times = [window.time_span(*span) for span in spans]
+        if timed := words[done : done + len(times)]:
             yield Text(
                 text=space * bool(done) + space.join(timed),
-                words=[{"word": w, **time_span(offset, *span)} for w, span in zip(timed, spans, strict=True)],
+                words=[{"word": word, **span} for word, span in zip(timed, times, strict=True)],
             )
-        done += len(timed)
+            done, end = done + len(timed), times[-1]["end"]
         yield Wait(partial(asyncio.to_thread, chunker.advance, consumed))
     yield End(usage=Usage(audio_seconds=chunker.seconds), result={"language": language} if language else None)
 
@@ -60,14 +58,12 @@ def force_align(
 def _align_window(
     aligner: WordAligner, slot: int, language: str, chunker: AudioChunker, words: list[Spelling]
 ) -> tuple[list[tuple[int, int]], int]:
-    """Return the spans of the first words in frames, and how many of the window's samples they cover."""
+    """Return the spans of the first words in frames, and how many of the window's frames they cover."""
     window = chunker.window
     count = bisect_right(list(accumulate(len(word.tokens) for word in words)), aligner.max_tokens)
     spans = aligner.align(slot, language, "transcribe", window, words[:count])
     if count == len(words) and chunker.in_last_window:
         return spans, len(window)
     trusted = count if count == len(words) else int(count * _TRUSTED_FRACTION)
-    count = bisect_left(
-        [start for start, _ in spans[:trusted]], len(window) / FRAME_SAMPLES * _TRUSTED_FRACTION
-    )
-    return spans[:count], spans[count][0] * FRAME_SAMPLES if count < len(spans) else len(window)
+    count = bisect_left([start for start, _ in spans[:trusted]], len(window) * _TRUSTED_FRACTION)
+    return spans[:count], spans[count][0] if count < len(spans) else len(window)

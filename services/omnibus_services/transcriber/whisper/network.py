@@ -1,11 +1,11 @@
 """Runs transformers' Whisper, with its decoder on the engine's KV cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu
+from torch.nn.functional import gelu, scaled_dot_product_attention
 
 from omnibus_services.engine.kvcache.attention import CachedAttention
 from omnibus_services.engine.kvcache.pool import allocate_pool
@@ -14,6 +14,25 @@ from omnibus_services.engine.loading.device import Placement
 
 # The hook receives each layer's index and cross-attention queries.
 QueryHook = Callable[[int, Tensor], None]
+
+
+class SpanAttention:
+    """Runs the first token of several rows, each of which hears only its own span of one slot's audio."""
+
+    def __init__(self, slot: int, spans: Sequence[tuple[int, int]], device: torch.device) -> None:
+        self.positions = torch.zeros(len(spans), 1, dtype=torch.long, device=device)
+        self._slot, self._length = slot, max(stop for _, stop in spans)
+        starts, stops = torch.tensor(spans, device=device).T[..., None]
+        frames = torch.arange(self._length, device=device)
+        self._mask = (starts <= frames) & (frames < stops)
+
+    def attend(self, layer: int, queries: Tensor, new_kv: Tensor) -> Tensor:
+        return new_kv[:, :, 1].flatten(2)  # A first token attends only to itself.
+
+    def cross_attend(self, memory: Tensor, queries: Tensor) -> Tensor:
+        keys, values = memory[self._slot, :, None, :, : self._length]
+        attended = scaled_dot_product_attention(queries.permute(1, 2, 0, 3), keys, values, self._mask)
+        return attended.permute(2, 0, 1, 3).flatten(2)
 
 
 class WhisperNetwork:
@@ -41,7 +60,7 @@ class WhisperNetwork:
             )
 
     def __call__(
-        self, tokens: Tensor, attention: CachedAttention, query_hook: QueryHook | None = None
+        self, tokens: Tensor, attention: CachedAttention | SpanAttention, query_hook: QueryHook | None = None
     ) -> Tensor:
         hidden: Tensor = self._embed_tokens(tokens) + self._embed_positions[attention.positions]
         for index, (layer, cross_kv) in enumerate(zip(self._layers, self.cross_kv, strict=True)):
@@ -72,7 +91,7 @@ class _DecoderLayer:
         hidden: Tensor,
         index: int,
         cross_kv: Tensor,
-        attention: CachedAttention,
+        attention: CachedAttention | SpanAttention,
         query_hook: QueryHook | None,
     ) -> Tensor:
         rows, tokens, _ = hidden.shape

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from omnibus.errors import SetupError
 
-TICK_SECONDS = 0.02  # A tick is one step of the timestamp tokens, and one frame of the encoder.
-_MAX_INITIAL_TIMESTAMP = 50  # ticks
+_MAX_INITIAL_TIMESTAMP = 50  # frames of 20 ms
 
 
 class WhisperVocabulary:

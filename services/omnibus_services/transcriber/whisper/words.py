@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from tokenizers.decoders import DecodeStream
 
-from omnibus.encoders import Samples
-from omnibus_services.media.vad import FRAME_SAMPLES, trim_silence
 from omnibus_services.transcriber.whisper.decoding import WindowDecoder
+from omnibus_services.transcriber.window import Window
 
 UNSPACED_LANGUAGES = {"zh", "ja", "th", "lo", "my", "yue"}
 _PROMPT_TOKENS = 4
 _PIECE_LENGTH = 2  # characters
+_LETTER_FRAMES = 5
 
 
 class Spelling(NamedTuple):
@@ -46,31 +46,37 @@ class WordAligner:
         return [self.spell(word, self.max_tokens // len(words), self.max_tokens) for word in words]
 
     def align(
-        self, slot: int, language: str, task: str, window: Samples, words: Sequence[Spelling]
+        self, slot: int, language: str, task: str, window: Window, words: Sequence[Spelling]
     ) -> list[tuple[int, int]]:
         """Return each word's first frame and the frame after its last. The slot holds the encoded window."""
         prompt = self._decoder.vocabulary.build_prompt([], language, task, with_timestamps=False)
         tokens = [token for word in words for token in word.tokens]
-        starts = self._decoder.align(slot, prompt, max(1, len(window) // FRAME_SAMPLES), tokens)
-        firsts = accumulate((len(word.tokens) for word in words), initial=0)
-        return [
-            trim_silence(window, starts[first], starts[first + word.num_spoken])
-            for word, first in zip(words, firsts, strict=False)
-        ]
+        starts = self._decoder.align(slot, prompt, len(window), tokens)
+        firsts, spans = accumulate((len(word.tokens) for word in words), initial=0), []
+        for word, first in zip(words, firsts, strict=False):
+            start, end = starts[first], starts[first + word.num_spoken]
+            if word.num_spoken and language not in UNSPACED_LANGUAGES:
+                # The first piece is a space and a letter, and the space takes up the end of the word before.
+                start = max(start, starts[first + 1] - _LETTER_FRAMES)
+            spans.append(window.trim(start, end))
+        return spans
 
     def _encode(self, text: str) -> list[int]:
         tokens = self._tokenizer.encode(text, add_special_tokens=False).ids
         return [token for token in tokens if token < self._decoder.vocabulary.eot]
 
 
-def split_words(tokenizer: Any, tokens: Sequence[int], language: str) -> list[str]:
-    """Return the words of a text, each with the space before it and its punctuation."""
-    detokenizer, words = DecodeStream(skip_special_tokens=True), list[str]()
+def split_words(tokenizer: Any, tokens: Sequence[int], language: str) -> list[list[int]]:
+    """Return the tokens of each word, with the space before it and its punctuation."""
+    detokenizer, words, pending = DecodeStream(skip_special_tokens=True), list[list[int]](), []
     for token in tokens:
+        pending.append(token)
         if piece := detokenizer.step(tokenizer, token):  # A character may take several tokens.
-            if not words or piece[0].isspace() or language in UNSPACED_LANGUAGES:
-                words.append("")
-            words[-1] += piece
+            starts_word = piece[0].isspace() or (language in UNSPACED_LANGUAGES and _is_spoken(piece[0]))
+            if starts_word or not words:
+                words.append([])
+            words[-1] += pending
+            pending = []
     return words
 
 

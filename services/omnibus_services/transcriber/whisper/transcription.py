@@ -1,0 +1,191 @@
+"""Transcribes a recording of any length, one window at a time."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Generator
+from functools import partial
+from typing import Any
+
+from transformers.models.whisper.tokenization_whisper import LANGUAGES
+
+from omnibus.protocol.frames import End, Text, Usage
+from omnibus.transcripts import TranscriptionRequest
+from omnibus_services.engine.sampling import SamplingParams
+from omnibus_services.engine.vad import SAMPLE_RATE
+from omnibus_services.runtime.jobs import Call, Job, Until, Wait
+from omnibus_services.transcriber.chunker import AudioChunker
+from omnibus_services.transcriber.whisper.decoding import Hypothesis, WindowDecoder
+from omnibus_services.transcriber.whisper.language_id import (
+    Languages,
+    choose_language,
+    find_switch,
+    likeliest,
+)
+from omnibus_services.transcriber.whisper.segments import (
+    Segment,
+    Word,
+    compression_ratio,
+    segment_fields,
+    split_at_pauses,
+    split_segments,
+)
+from omnibus_services.transcriber.whisper.words import WordAligner, split_words, strip_punctuation
+from omnibus_services.transcriber.window import FRAME_RATE, Window
+
+MAX_PROMPT_TOKENS = 223  # This is half of the context. A longer prompt keeps its end.
+# These are OpenAI's thresholds for a window without speech, and for text that repeats itself.
+NO_SPEECH_THRESHOLD = 0.6
+LOGPROB_THRESHOLD = -1.0
+COMPRESSION_RATIO_THRESHOLD = 2.4
+_TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8)
+# A longer window is always decoded with timestamps, since only they show that the model stopped early.
+_MAX_FRAMES_WITHOUT_TIMESTAMPS = 10 * FRAME_RATE
+# A window may have a token for each frame, and these. A script with several tokens to a letter comes near it.
+_SPARE_TOKENS = 16
+_MIN_ADVANCE_FRAMES = FRAME_RATE // 2
+
+
+class Transcription:
+    """Holds the state of one request. `language` is None if it is to be detected."""
+
+    def __init__(
+        self,
+        decoder: WindowDecoder,
+        aligner: WordAligner,
+        tokenizer: Any,
+        request: TranscriptionRequest,
+        language: str | None,
+    ) -> None:
+        self._decoder, self._aligner, self._tokenizer = decoder, aligner, tokenizer
+        self._vocabulary, self._request = decoder.vocabulary, request
+        self._detects_language = language is None and bool(self._vocabulary.languages)
+        self._language = language  # When it is detected, this is the language of the latest speech.
+        self._frames_by_language = Counter[str]()
+        self._slot = 0  # Each window takes a slot anew.
+        self._num_segments = self._num_output_tokens = 0
+
+    def run(self, chunker: AudioChunker) -> Job:
+        while not chunker.ended:
+            consumed = len(window := chunker.window.isolate_doubtful())
+            if window.speech.any():
+                with self._decoder.engine.claim_slot() as self._slot:
+                    consumed = yield from self._transcribe_window(window)
+            yield Wait(partial(asyncio.to_thread, chunker.advance, consumed))
+        language = max(
+            self._frames_by_language, key=self._frames_by_language.__getitem__, default=self._language
+        )
+        yield End(
+            usage=Usage(
+                output_tokens=self._num_output_tokens, audio_seconds=chunker.num_samples / SAMPLE_RATE
+            ),
+            # OpenAI's API names the language as Whisper's own table does.
+            result={"language": language, "language_name": LANGUAGES.get(language)} if language else None,
+        )
+
+    def _transcribe_window(self, window: Window) -> Generator[Call | Until | Text, Any, int]:
+        """Yield a window's segments, and return how many of its frames they cover."""
+        encode = partial(self._decoder.encode, self._slot)
+        languages, no_speech_prob = yield Call(encode, window.frames.ravel())
+        language = self._language or likeliest(languages)
+        if self._detects_language:
+            if switch := (yield from self._find_switch(window)):
+                window = window[:switch]  # The model writes a whole window in one language.
+                languages, no_speech_prob = yield Call(encode, window.frames.ravel())
+            language = choose_language(language, languages, window.speech_seconds)
+        if not window.has_clear_speech and _doubts_speech(languages, no_speech_prob):
+            return len(window)
+        hypothesis = yield from self._decode_with_fallback(language, window)
+        self._num_output_tokens += len(hypothesis.tokens)
+        if no_speech_prob > NO_SPEECH_THRESHOLD and hypothesis.mean_logprob < LOGPROB_THRESHOLD:
+            return len(window)
+        segments, frames = split_segments(hypothesis, self._vocabulary.timestamp_begin, window)
+        # After a loop, a window that starts only a little later would most likely loop again.
+        frames = max(frames, len(window) // 2 if self._is_loop(hypothesis) else _MIN_ADVANCE_FRAMES)
+        window = window[:frames]
+        if segments := [segment for segment in segments if self._detokenize(segment.tokens).strip()]:
+            self._language = language
+            self._frames_by_language[language] += int(window.speech.sum())
+            spans_pause = hypothesis.with_timestamps and any(window.has_cut(s.start, s.end) for s in segments)
+            if self._decoder.alignment_heads and (self._wants_words or spans_pause):
+                yield Call(partial(self._align_words, language, window), segments)
+        for segment in split_at_pauses(segments, window):
+            yield self._make_frame(segment, hypothesis, window, no_speech_prob)
+            self._num_segments += 1
+        return len(window)
+
+    def _find_switch(self, window: Window) -> Generator[Call, Any, int | None]:
+        """Return the frame at which the language first changes."""
+        spans = window.split_utterances(0, len(window))
+        if len(spans) == 1:
+            return None
+        utterances = yield Call(partial(self._decoder.detect_languages, self._slot), spans)
+        index = find_switch(utterances, [window[start:end].speech_seconds for start, end in spans])
+        return None if index is None else spans[index][0]
+
+    def _decode_with_fallback(
+        self, language: str, window: Window
+    ) -> Generator[Call | Until, Any, Hypothesis]:
+        """Decode a window with temperature fallback.
+
+        A hypothesis that reaches its limit has nearly always fallen into a loop, which sampling breaks.
+        """
+        request = self._request
+        encoded = self._tokenizer.encode(f" {request.prompt}".rstrip(), add_special_tokens=False).ids
+        previous_tokens = [token for token in encoded if token < self._vocabulary.eot][-MAX_PROMPT_TOKENS:]
+        is_long = window.positions[-1] - window.positions[0] >= _MAX_FRAMES_WITHOUT_TIMESTAMPS
+        with_timestamps = bool(is_long or request.timestamp_granularities)
+        max_tokens = _SPARE_TOKENS + len(window)
+        for temperature in dict.fromkeys(max(request.temperature, minimum) for minimum in _TEMPERATURES):
+            prompt = self._vocabulary.build_prompt(previous_tokens, language, request.task, with_timestamps)
+            hypothesis = Hypothesis(self._slot, prompt, with_timestamps, SamplingParams(temperature, seed=0))
+            yield from self._decoder.decode(hypothesis, max_tokens)
+            if hypothesis.finished or (with_timestamps and not self._is_loop(hypothesis)):
+                break
+            with_timestamps = True  # Timestamps let the next window take over what does not fit.
+        return hypothesis
+
+    def _is_loop(self, hypothesis: Hypothesis) -> bool:
+        text = self._detokenize(hypothesis.tokens)
+        return not hypothesis.finished and compression_ratio(text) >= COMPRESSION_RATIO_THRESHOLD
+
+    @property
+    def _wants_words(self) -> bool:
+        return "word" in self._request.timestamp_granularities
+
+    def _align_words(self, language: str, window: Window, segments: list[Segment]) -> None:
+        task = self._request.task
+        text_language = language if task == "transcribe" else "en"
+        words = [
+            (segment, tokens, self._detokenize(tokens))
+            for segment in segments
+            for tokens in split_words(self._tokenizer, segment.tokens, text_language)
+        ]
+        spellings = self._aligner.spell_to_fit([text for _, _, text in words])
+        spans = self._aligner.align(self._slot, language, task, window, spellings)
+        for (segment, tokens, text), span in zip(words, spans, strict=True):
+            segment.words.append(Word(strip_punctuation(text), tokens, *window.main_part(*span)))
+
+    def _make_frame(
+        self, segment: Segment, hypothesis: Hypothesis, window: Window, no_speech_prob: float
+    ) -> Text:
+        text = self._detokenize(segment.tokens)
+        fields = {
+            "id": self._num_segments,
+            **segment_fields(segment, text, hypothesis, window),
+            "no_speech_prob": no_speech_prob,
+            "language": self._language,
+        }
+        words = [{"word": w.text, **window.time_span(w.start, w.end)} for w in segment.words if w.text]
+        return Text(
+            text=text if self._num_segments else text.lstrip(),
+            segments=[fields],
+            words=words if self._wants_words else None,
+        )
+
+    def _detokenize(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode([token for token in tokens if token < self._vocabulary.eot]))
+
+
+def _doubts_speech(languages: Languages, no_speech_prob: float) -> bool:
+    """In music the model's no-speech probability is often only middling, but no language stands out."""
+    return no_speech_prob > (NO_SPEECH_THRESHOLD if max(languages.values()) > 0.8 else 0.2)

@@ -1,0 +1,44 @@
+import subprocess
+import sys
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from omnibus_services.engine.vad import VAD_FRAME_SAMPLES, VadStream, find_speech
+from tests.support.recordings import hum, said
+from tests.support.texts import EIGHT
+
+pytestmark = pytest.mark.real_weights
+
+
+def test_streams_share_the_model_and_do_not_depend_on_their_chunks():
+    samples = np.concatenate([said(EIGHT[0]), said(EIGHT[1]) / 50])
+    cuts = np.sort(np.random.default_rng(1).integers(0, len(samples), 300))
+    stream, other, parts = VadStream(), VadStream(), []
+    for start, stop in pairwise([0, *cuts, len(samples)]):
+        parts.append(stream.feed(samples[start:stop]))
+        other.feed(hum(0.05)[:, 0])
+    whole = VadStream().feed(samples)
+    assert len(whole) == len(samples) // VAD_FRAME_SAMPLES
+    np.testing.assert_allclose(np.concatenate(parts), whole, atol=1e-4)
+
+
+@pytest.mark.parametrize(("gain", "offset"), [(1, 0), (0.002, 0), (3, 0), (0.01, 0.5)])
+def test_speech_is_found_at_any_level(gain, offset):
+    speech = said(EIGHT[3])
+    samples = np.pad(speech, 32_000)
+    samples += np.random.default_rng(1).normal(0, 0.003, len(samples)).astype(np.float32)
+    spans = find_speech(samples * gain + offset)
+    assert (spans[0][0], spans[-1][1]) == pytest.approx((2, 2 + len(speech) / 16_000), abs=0.3)
+
+
+def test_silence_and_hiss_are_not_speech():
+    hiss = np.random.default_rng(1).normal(size=160_000).astype(np.float32)
+    for samples in (hiss[:0], 0 * hiss, hiss / 1000, hiss / 5):
+        assert find_speech(samples) == []
+
+
+def test_the_model_runs_without_torch():
+    code = "import sys, omnibus_services.engine.vad as vad; vad.load_vad(); sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
