@@ -32,11 +32,8 @@ class Phonemizer:
         self._child = _start_child()
         atexit.register(lambda: self._child.kill())  # A hung child would never see its pipe close.
 
-    def phonemize(self, settings: dict[str, Any], text: str) -> list[list[str]]:
-        """Return each sentence's phonemes. `settings` names the language, as a Piper voice's JSON does."""
-        return self.phonemize_each(settings, [text])[0]
-
-    def phonemize_each(self, settings: dict[str, Any], texts: Sequence[str]) -> list[list[list[str]]]:
+    def phonemize(self, settings: dict[str, Any], texts: Sequence[str]) -> list[list[list[str]]]:
+        """Return each text's sentences as phonemes. `settings` names the language as a voice's JSON does."""
         with self._lock:
             if self._child.poll() is not None:
                 self._child = _start_child()

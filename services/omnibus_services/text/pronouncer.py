@@ -56,7 +56,7 @@ class Pronouncer:
                 [phoneme for phoneme in self._in_alphabet(sentence) if phoneme in self._alphabet]
                 for sentence in sentences
             ]
-            for sentences in self._phonemizer.phonemize_each(self._settings, texts)
+            for sentences in self._phonemizer.phonemize(self._settings, texts)
         ]
 
     def _in_alphabet(self, phonemes: Phonemes) -> Phonemes:
