@@ -32,6 +32,7 @@ LONGEST_GROUPS = {
     "test_default_stack",
     "test_omni",
     "test_whisper",
+    "test_recordings",
     "test_piper",
 }
 

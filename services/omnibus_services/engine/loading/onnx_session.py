@@ -10,9 +10,15 @@ from numpy.typing import NDArray
 
 
 def open_session(
-    model: Path | bytes, threads: int, config: Mapping[str, str] | None = None
+    model: Path | bytes,
+    threads: int,
+    config: Mapping[str, str] | None = None,
+    weights: Mapping[str, onnxruntime.OrtValue] | None = None,
 ) -> onnxruntime.InferenceSession:
-    """`model` is an ONNX file or its bytes, and `config` holds onnxruntime's session config entries."""
+    """`model` is an ONNX file or its bytes, and `config` holds onnxruntime's session config entries.
+
+    `weights` are those that the model names as external.
+    """
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     # With memory patterns, a session keeps a plan for every input length that it has seen.
@@ -21,6 +27,8 @@ def open_session(
     options.log_severity_level = 4
     for key, value in (config or {}).items():
         options.add_session_config_entry(key, value)
+    if weights:
+        options.add_external_initializers(list(weights), list(weights.values()))
     return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 

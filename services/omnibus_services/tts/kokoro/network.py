@@ -13,10 +13,11 @@ import numpy as np
 import onnx
 import onnx.utils
 from numpy.typing import NDArray
-from onnxruntime import InferenceSession, OrtValue, RunOptions, SessionOptions
+from onnxruntime import InferenceSession, OrtValue, RunOptions
 
 from omnibus.encoders import Samples
 from omnibus.errors import invalid_field
+from omnibus_services.engine.loading.onnx_session import open_session
 
 SAMPLE_RATE = 24_000
 SAMPLES_PER_FRAME = 600
@@ -123,10 +124,6 @@ def _take_weights(model: onnx.ModelProto) -> dict[str, OrtValue]:
 
 
 def _open(part: onnx.ModelProto, weights: dict[str, OrtValue], threads: int) -> InferenceSession:
-    names = [tensor.name for tensor in part.graph.initializer if tensor.name in weights]
-    options = SessionOptions()
-    options.add_external_initializers(names, [weights[name] for name in names])
+    own = {tensor.name: weights[tensor.name] for tensor in part.graph.initializer if tensor.name in weights}
     # One part's threads must not spin on the cores while the other part runs.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    options.intra_op_num_threads, options.enable_mem_pattern, options.log_severity_level = threads, False, 4
-    return InferenceSession(part.SerializeToString(), options, ["CPUExecutionProvider"])
+    return open_session(part.SerializeToString(), threads, {"session.force_spinning_stop": "1"}, own)
