@@ -35,5 +35,5 @@ def phonemizer():
 async def test_espeak_says_what_the_text_means(phonemizer, adapter, written):
     stream = TextStream(written, language="en", spell=adapter.spell)
     (spoken,) = [spoken_text(words) async for _, words in stream.parts(SEGMENT_BYTES)]
-    (sentence,) = phonemizer.phonemize({"espeak": {"voice": "en-us"}}, spoken)
+    ((sentence,),) = phonemizer.phonemize({"espeak": {"voice": "en-us"}}, [spoken])
     assert PHONEMES[written] in "".join(symbol for symbol in sentence if symbol not in "ˈˌʲ ")

@@ -217,5 +217,5 @@ def phonemizer():
 )
 def test_espeak_says_the_readings_rightly(phonemizer, language, written, sounds):
     spoken = apply_readings(written, spell_for_espeak(written, language))
-    (phonemes,) = phonemizer.phonemize({"espeak": {"voice": language}}, spoken)
+    ((phonemes,),) = phonemizer.phonemize({"espeak": {"voice": language}}, [spoken])
     assert re.sub("[ˈˌ]", "", unicodedata.normalize("NFC", "".join(phonemes))) == sounds
