@@ -86,9 +86,8 @@ class PiperAdapter(TTSAdapter):
                 seconds = sentence.frames_left * piper.frame_seconds
                 first = Audio(samples=(yield Call(decode, sentence)), sample_rate=piper.sample_rate)
                 yield first
-                if (
-                    request.word_timestamps
-                ):  # After the first chunk, this delays no audio and is still in time.
+                # After the first chunk, this delays no audio and is still in time.
+                if request.word_timestamps:
                     phonemes = [each.phonemes for each in pieces]
                     timer = timer or (yield Call(partial(piper.pronouncer.word_timer, words), phonemes))
                     yield from timer.time_piece(piper.phoneme_edges(piece, sentence), seconds, first.seconds)
