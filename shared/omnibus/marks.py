@@ -17,9 +17,11 @@ _VALUE = rf"[^\[\]\n]{{0,{MAX_VALUE_CHARACTERS}}}+"
 _TARGET = rf"[^()\n]{{1,{MAX_VALUE_CHARACTERS}}}+"
 _BETWEEN_SLASHES = rf"[^/\n]{{1,{MAX_VALUE_CHARACTERS}}}+"
 _SCHEME = "ipa|say|as"
-# A pause starts with a number, so that a stage direction such as `[pause: she sighs]` stays text.
+_UNIT = "ms|s|secs?|seconds?"
+# A stage direction such as `[pause: 2 beats]` stays text.
+_PAUSE = rf"pause(?=: *+[-+]?[\d.,]++ *+(?:{_UNIT})? *+\])"
 MARK = re.compile(
-    rf"\[(?P<kind>(?i:pause(?=: *[-+.\d])|voice|rate)):(?P<value>{_VALUE})\]"
+    rf"\[(?P<kind>(?i:{_PAUSE}|voice|rate)):(?P<value>{_VALUE})\]"
     rf"|\[(?P<label>{_LABEL})\]"
     rf"\((?:/(?P<slashed>{_BETWEEN_SLASHES})/|(?P<scheme>{_SCHEME}):(?P<target>{_TARGET}))\)"
 )
@@ -27,10 +29,9 @@ MARK = re.compile(
 _OPEN_MARK = re.compile(
     rf"\[(?:(?i:voice):{_VALUE}|{_LABEL}(?:\]\((?:/{_BETWEEN_SLASHES}|(?:{_SCHEME}):{_TARGET}))?)\Z"
 )
-_DURATION = re.compile(r"(\d+(?:[.,]\d*)?|\.\d+) *(s|ms)?", re.IGNORECASE)
-# These tell IPA from the path of a Markdown link, such as `/docs/`. A short word may need no special symbol.
-_IPA_SYMBOL = re.compile("[\u0250-\u02ffæðŋθøœᵊᵻ]|^[A-Za-z.]*[':][A-Za-z.':]*$")
-_PLAIN_PHONEMES = re.compile("[abd-pr-wzAIOWY]{1,4}")
+_DURATION = re.compile(rf"(\d+(?:[.,]\d*)?|\.\d+) *({_UNIT})?", re.IGNORECASE)
+_IPA_SYMBOL = re.compile("[\u0250-\u02ffæðŋθøœᵊᵻ]")
+_VOWEL_OR_REPEAT = re.compile(r"[aeiouyAIOWY]|(.)(?=\1)")
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,10 @@ def read_mark(mark: re.Match[str], style: Style | None) -> Pause | Pronunciation
 
 
 def _is_ipa(label: str, slashed: str) -> bool:
-    is_short_word = label.isalpha() and label.lower() != slashed and _PLAIN_PHONEMES.fullmatch(slashed)
-    return bool(is_short_word or _IPA_SYMBOL.search(slashed))
+    """Tell IPA from a link's path. With no symbol of its own, it may only change a word's vowels: `/red/`."""
+    word = label.lower()
+    is_respelt = word != slashed and _VOWEL_OR_REPEAT.sub("", word) == _VOWEL_OR_REPEAT.sub("", slashed)
+    return bool(_IPA_SYMBOL.search(slashed)) or (is_respelt and slashed.isalpha() and slashed.isascii())
 
 
 def pause_seconds(duration: str) -> float:

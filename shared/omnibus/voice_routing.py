@@ -24,8 +24,7 @@ def named_voice(request: SpeechFields) -> str | None:
         name = next(
             (mark["value"].strip() for mark in marks if (mark["kind"] or "").lower() == "voice"), None
         )
-    aliases = {alias.lower(): target for alias, target in request.voice_aliases.items()}
-    target = aliases.get(name.lower(), name) if name else None
+    target = request.voice_aliases.get(name.lower(), name) if name else None
     return target if isinstance(target, str | None) else target.voice
 
 

@@ -94,10 +94,9 @@ class SpeechDispatcher(Workers):
 
     def _apply_voice_aliases(self, request: SpeechRequest, is_openai: bool) -> None:
         """A request's own aliases win over the stack's. The worker applies those that it is sent."""
-        aliases = {alias.lower(): target for alias, target in request.voice_aliases.items()}
         if request.has_voice_marks:
-            request.voice_aliases = aliases = {**self._catalog.routing.voice_aliases, **aliases}
-        if (request.voice or "").lower() not in aliases:
+            request.voice_aliases = {**self._catalog.routing.voice_aliases, **request.voice_aliases}
+        if (request.voice or "").lower() not in request.voice_aliases:
             request.voice = self.resolve_voice(request.voice, is_openai)
 
     def resolve_voice(self, voice: str | None, is_openai: bool) -> str | None:

@@ -9,7 +9,7 @@ from omnibus.errors import format_list, invalid_field, unsupported_field, valida
 from omnibus.marks import Pause, Style
 from omnibus_services.pipeline.omni_base import AUDIO_FORMAT_FIELDS, OmniModel, OmniService, refuse_fields
 from omnibus_services.runtime.service import Frames, NextInput
-from omnibus_services.text.aligner import Aligner, Aligners, Placement, SpokenSegment
+from omnibus_services.text.forced_aligner import Aligner, Aligners, Placement, SpokenSegment
 from omnibus_services.text.languages import language_code
 from omnibus_services.text.lexicon import Lexicon
 from omnibus_services.text.stream import SEGMENT_BYTES, TextStream

@@ -2,15 +2,16 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
 from omnibus.marks import Pronunciation
+from omnibus_services.text.readings import Reading
 
 # Chinese and Japanese have no spaces, so there a word may start and end at any character.
 _LETTER = r"[^\W_\u3040-\u30ff\u3400-\u9fff]"
 _TOKEN = re.compile(rf"{_LETTER}+|\S")
-_INSIDE_A_WORD = re.compile(rf"(?<={_LETTER}){_LETTER}")
+_INSIDE_A_WORD = re.compile(rf"(?<={_LETTER})(?:{_LETTER}|(?<=n)['’]t\b)")
 
 
 class Lexicon:
@@ -22,14 +23,14 @@ class Lexicon:
         for entry in sorted(self.entries, key=lambda entry: (-len(entry.written), entry.written.islower())):
             self._by_first_token[_TOKEN.findall(entry.written)[0].lower()].append(entry)
 
-    def split(self, text: str) -> Iterator[str | Pronunciation]:
-        """Yield the text's entries, the longest first where several start together, and the text between."""
+    def find(self, text: str, readings: Sequence[Reading]) -> Iterator[tuple[int, Pronunciation]]:
+        """Yield each entry with its place: the longest where several start together."""
         position = 0
         for token in _TOKEN.finditer(text) if self.entries else ():
-            if token.start() >= position and (found := self._entry_at(text, token)):
-                yield from (text[position : token.start()], found)
-                position = token.start() + len(found.written)
-        yield text[position:]
+            if (start := token.start()) >= position and (found := self._entry_at(text, token)):
+                if not any(_spoils(reading, start, found.written) for reading in readings):
+                    yield start, found
+                    position = start + len(found.written)
 
     def _entry_at(self, text: str, token: re.Match[str]) -> Pronunciation | None:
         for entry in self._by_first_token.get(token[0].lower(), ()):
@@ -38,6 +39,14 @@ class Lexicon:
             if entry.written in (written, written.lower()) and not _INSIDE_A_WORD.match(text, end):
                 return Pronunciation(written, entry.kind, entry.value)
         return None
+
+
+def _spoils(reading: Reading, start: int, written: str) -> bool:
+    """An entry may replace a reading, but not cut one, nor lose what one adds: `million dollars`."""
+    end = start + len(written)
+    if (reading.start, reading.end) == (start, end):
+        return f"{written} " in reading.spoken.strip()
+    return reading.start < start < reading.end or reading.start < end < reading.end
 
 
 @runtime_checkable

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from omnibus.marks import MARK, Pause, Pronunciation, Style, read_mark
@@ -16,6 +17,7 @@ ITEM_PAUSE, PARAGRAPH_PAUSE, HEADING_PAUSE, SCENE_PAUSE = (
 _HEADING = re.compile(r"#{1,6}[ \t]|[^\n]*+\n {0,3}(?:=++|-{2,}+)\s*$")
 # A model runs on from a list's item or a table's row that has no punctuation at its end.
 _OPEN_ITEM = re.compile(r"(?s)(?:[-*+•]\s|\d{1,3}[.)]\s|\|).*[^.!?…,;:。！？]")
+_CLOSING = re.compile(r"""\s*[.,;:!?…)”»。，、；：！？]+["'’”)]*(?!\d)""")
 _SCENE_BREAK = re.compile(r"(?:[-*_~•—–#] *+){3,}|[⁂#]")
 # Phonemizers written in C read these as commands, or as the end of the text. ANSI colour codes match too.
 _CONTROL_CHARACTERS = re.compile(r"\x1b\[[\d;]*m|[\x00-\x1f\x7f-\x9f]")
@@ -42,18 +44,42 @@ class PhraseParser:
 
     def parse(self, sentence: str) -> list[Phrase | Pause | Style]:
         """Parse a piece that `TextSplitter` gave."""
-        pauses = [pause] if self.marks and (pause := self._pause_after(sentence)) else []
-        if not any(map(str.isalnum, sentence)):
-            return [*pauses]
         parts: list[Phrase | Pause | Style] = []
-        for item in self._items(sentence.strip()):
+        # Markdown knows a heading or a list by its start, so the marks before that are taken off first.
+        while self.marks and (match := self._tag_or_mark.match(sentence)) and not match["label"]:
+            if not isinstance(mark := self._read(match), Pause | Style):
+                break
+            parts.append(mark)
+            sentence = sentence[match.end() :].lstrip(" \t")
+        pauses = [pause] if self.marks and (pause := self._pause_after(sentence)) else []
+        phrase: Phrase = []
+        for item in self._items(sentence.strip()) if any(map(str.isalnum, sentence)) else ():
             if isinstance(item, Pause | Style):
                 parts.append(item)
-            elif parts and isinstance(parts[-1], list):
-                parts[-1].append(item)
-            else:
-                parts.append([item])
+                continue
+            if not parts or parts[-1] is not phrase:
+                # In `true[rate:1]?`, the question mark belongs to the words before the mark.
+                if phrase and isinstance(item, str) and (closing := _CLOSING.match(item)):
+                    before = phrase.pop() if isinstance(phrase[-1], str) else ""
+                    phrase.append(str(before).rstrip() + closing[0])
+                    item = item[closing.end() :]
+                    if not item.strip():
+                        continue
+                parts.append(phrase := [])
+            phrase.append(item)
         return [*parts, *pauses]
+
+    @cached_property
+    def _tag_or_mark(self) -> re.Pattern[str]:
+        return re.compile(f"(?P<tag>{self.tags})|{MARK.pattern}")
+
+    def _read(self, match: re.Match[str]) -> Pause | Pronunciation | Style | None:
+        mark = None if match["tag"] else read_mark(match, self.style)
+        if isinstance(mark, Style):
+            self.style = mark
+        elif isinstance(mark, Pronunciation):
+            mark = Pronunciation(self._plain(mark.written), mark.kind, _clean(mark.value))
+        return mark
 
     def _pause_after(self, sentence: str) -> Pause | None:
         if self.markdown and _SCENE_BREAK.fullmatch(sentence.strip()):
@@ -67,18 +93,14 @@ class PhraseParser:
         marks: list[Pause | Pronunciation | Style] = []
 
         def set_aside(match: re.Match[str]) -> str:
-            if match["tag"] or not (mark := read_mark(match, self.style)):
+            if not (mark := self._read(match)):
                 return match[0]
-            if isinstance(mark, Style):
-                self.style = mark
-            elif isinstance(mark, Pronunciation):
-                mark = Pronunciation(self._plain(mark.written), mark.kind, _clean(mark.value))
             marks.append(mark)
             return chr(_FIRST_PLACEHOLDER + len(marks) - 1)
 
         sentence = _PLACEHOLDER.sub("", sentence)
         if self.marks:
-            sentence = re.sub(f"(?P<tag>{self.tags})|{MARK.pattern}", set_aside, sentence)
+            sentence = self._tag_or_mark.sub(set_aside, sentence)
         items: list[str | Tag | Pronunciation | Pause | Style] = []
         for index, piece in enumerate(re.split(rf"(\s*+(?:{self.tags})\s*)", sentence)):
             if index % 2:

@@ -7,8 +7,8 @@ from itertools import chain
 from typing import Any
 
 from omnibus.errors import invalid_field, quote_text
-from omnibus_services.text.alignment import SILENT, Phonemes, WordTimer, find_owners, match_words
 from omnibus_services.text.ipa import STRESS_MARKS, VOWELS, possessive_ending, to_espeak
+from omnibus_services.text.phoneme_times import SILENT, Phonemes, WordTimer, find_owners, match_words
 from omnibus_services.text.phonemizer import Phonemizer
 from omnibus_services.text.words import Word, spoken_text
 
@@ -32,7 +32,7 @@ class Pronouncer:
         self._espeak_voice: str = settings["espeak"]["voice"] if uses_espeak else ""
 
     def check_ipa(self, ipa: str) -> None:
-        """Refuse a pronunciation that the voice cannot say. This is quick enough for the event loop."""
+        """Refuse a pronunciation that the voice cannot say."""
         self._read_ipa(ipa)
 
     def phonemize(self, words: Sequence[Word]) -> list[list[str]]:

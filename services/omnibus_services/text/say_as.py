@@ -1,11 +1,16 @@
 """Rewrites a text so that it is read as the kind that SSML's `say-as` names."""
 
 import re
+from contextlib import suppress
+from datetime import date
+
+from babel.dates import format_skeleton
 
 from omnibus_services.text.european.speller import LANGUAGES
 from omnibus_services.text.number_words import number_words
 
 _WHOLE_NUMBER = re.compile(r"(\d{1,3}(?:[,. ]\d{3}){1,4}|\d{1,15})")
+_SIGNED_OR_DECIMAL = re.compile(r"(?=\D|\d+[.,])([-+−–]?)(\d+)([.,]\d+|)")
 _ORDINAL_RULES = {"en": "spellout-ordinal", "de": "spellout-ordinal"}
 
 
@@ -20,6 +25,8 @@ def say_as(text: str, kind: str, language: str) -> str:
     match kind:
         case "characters" | "spell-out" | "verbatim" | "letters":
             return re.sub(r"\d", digit, "".join(f" {c.upper()} " if c.isalpha() else c for c in text))
+        case "digits" | "number_digit" if number := _SIGNED_OR_DECIMAL.fullmatch(text):
+            return number[1] + " ".join(number[2]) + number[3]
         case "digits" | "number_digit" | "telephone":
             groups = re.split(r"(?<=\d)[-.() /]+(?=\d)", text.replace("(", ""))
             return ", ".join(re.sub(r"\d", digit, group).strip() for group in groups)
@@ -29,9 +36,15 @@ def say_as(text: str, kind: str, language: str) -> str:
             rules = _ORDINAL_RULES.get(language, "spellout-ordinal-masculine")
             return number_words(int(re.sub(r"\D", "", number[1])), language, rules)
         case "date" if sorted(order) == ["d", "m", "y"] and len(parts := re.findall(r"\d+", text)) == 3:
-            date = dict(zip(order, parts, strict=True))
-            year = date["y"] if len(date["y"]) > 2 else f"20{date['y']:0>2}"
-            return f"{year}-{date['m']:0>2}-{date['d']:0>2}"
+            with suppress(ValueError, OverflowError):
+                return _date(dict(zip(order, parts, strict=True)), language if has_words else "en")
         case "expletive" | "bleep":
             return "bleep"
     return text
+
+
+def _date(parts: dict[str, str], language: str) -> str:
+    """A year of two digits is said as it is, since its century is unknown."""
+    is_short = len(parts["y"]) <= 2
+    day = date(2000 if is_short else int(parts["y"]), int(parts["m"]), int(parts["d"]))
+    return f"{format_skeleton('MMMMd', day, locale=language)}, {parts['y']}" if is_short else day.isoformat()

@@ -5,13 +5,14 @@ from collections import deque
 from collections.abc import AsyncIterator, Iterator
 
 from omnibus.errors import invalid_field
-from omnibus.marks import Pause, Pronunciation, Style, check_total_pause
+from omnibus.marks import MARK, Pause, Pronunciation, Style, check_total_pause
 from omnibus.protocol.frames import Input
 from omnibus.protocol.requests.speech import MAX_INPUT_CHARACTERS
-from omnibus.text import TextSplitter
+from omnibus.text import MAX_SENTENCE_CHARACTERS, TextSplitter
 from omnibus_services.runtime.service import NextInput
 from omnibus_services.text.lexicon import Lexicon
 from omnibus_services.text.phrases import NO_TAGS, Phrase, PhraseParser, Tag
+from omnibus_services.text.readings import Reading, apply_readings
 from omnibus_services.text.say_as import say_as
 from omnibus_services.text.spellers import Speller, spell_by_language
 from omnibus_services.text.words import Word, as_sentence, cut_words, split_words, spoken_text
@@ -49,7 +50,8 @@ class TextStream:
         self._ready: deque[list[Word]] = deque()
         self._paused: float | None = None  # These are the seconds since the last sentence, if there was one.
         self._total_paused = 0.0
-        self._is_only_a_break = next_input is None and not any(map(str.isalnum, text))
+        is_short = next_input is None and len(text) < 2 * MAX_SENTENCE_CHARACTERS
+        self._is_only_a_break = is_short and not any(map(str.isalnum, MARK.sub("", text)))
         self._append(Input(text=text, last=next_input is None))
 
     @property
@@ -82,7 +84,7 @@ class TextStream:
         After many sentences with neither this returns False, so that the caller can let other work run.
         """
         for _ in range(_MAX_SKIPPED_AT_ONCE):
-            while self._parts and isinstance(style := self._parts[0], Style):
+            while not self._ready and self._parts and isinstance(style := self._parts[0], Style):
                 self.style = style
                 self._parts.popleft()
             if self._ready or self._parts:
@@ -142,21 +144,30 @@ class TextStream:
         if isinstance(item, Tag):
             return [Word(" " * (item.text != item.text.strip()), item.text)]
         if isinstance(item, str):
-            return [
-                word
-                for piece in self.lexicon.split(item)
-                for word in (self._normalize(piece) if isinstance(piece, str) else self._words(piece))
-            ]
+            return self._normalize(item)
         texts = {"ipa": item.written, "say": item.value}
-        text = texts.get(item.kind) or say_as(item.written, item.value, self.language or "und")
-        spoken = spoken_text(self._normalize(" ".join(text.split())))
+        text = " ".join(
+            (texts.get(item.kind) or say_as(item.written, item.value, self.language or "und")).split()
+        )
+        spoken = apply_readings(text, self._readings(text)).strip()
         return [Word(item.written, spoken, item.value if item.kind == "ipa" else None)]
 
     def _normalize(self, text: str) -> list[Word]:
-        core = text.strip()
-        words = split_words(core, self._spell(core, self.language) if self.language and core else ())
-        space = [Word(" ", " ")]
-        return space * text.startswith(" ") + words + space * text.endswith(" ")
+        """The readings come first, so that a word of the lexicon cannot spoil an amount or an address."""
+        core, space = text.strip(), [Word(" ", " ")]
+        readings, words, position = self._readings(core), space * text.startswith(" "), 0
+        for start, entry in (*self.lexicon.find(core, readings), (len(core), None)):
+            between = [
+                Reading(low - position, high - position, spoken)
+                for low, high, spoken in readings
+                if position <= low and high <= start
+            ]
+            words += split_words(core[position:start], between) + (self._words(entry) if entry else [])
+            position = start + len(entry.written if entry else "")
+        return words + space * text.endswith(" ")
+
+    def _readings(self, text: str) -> list[Reading]:
+        return self._spell(text, self.language) if self.language and text else []
 
     def _append(self, more: Input) -> None:
         if more.codes is not None:

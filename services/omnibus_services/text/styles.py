@@ -18,8 +18,7 @@ _OWN_VOICE_FIELDS = ("ref_audio", "ref_text", "speaker_embedding", "task_type")
 def styled(request: SpeechRequest, style: Style) -> SpeechRequest:
     """Return the request that speaks in a style, with `voice_aliases` applied."""
     name = style.voice or request.voice or ""
-    aliases = {alias.lower(): target for alias, target in request.voice_aliases.items()}
-    target = aliases.get(name.lower(), name)
+    target = request.voice_aliases.get(name.lower(), name)
     alias = target if isinstance(target, VoiceAlias) else VoiceAlias.model_construct(voice=target, rate=1)
     speed = request.speed * alias.rate * style.rate
     if not MIN_SPEED <= speed <= MAX_SPEED:

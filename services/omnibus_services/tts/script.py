@@ -7,7 +7,7 @@ from typing import Any
 from omnibus.marks import Pause, Style
 from omnibus.protocol.frames import Frame
 from omnibus_services.runtime.jobs import YIELD_SLOT, Wait
-from omnibus_services.text.aligner import SpokenSegment
+from omnibus_services.text.forced_aligner import SpokenSegment
 from omnibus_services.text.stream import TextStream
 from omnibus_services.text.styles import pause_frames
 from omnibus_services.text.words import Word, spoken_text
@@ -21,7 +21,7 @@ class Run:
     sample_rate: int = 0  # Without this, as in a warm-up, pauses are left out.
     speed: float = 1
     own_speed: float = 1  # The model applies this factor of `speed` itself.
-    marks_segments: bool = False  # If true, a `SpokenSegment` follows each segment's audio and each pause.
+    marks_segments: bool = False  # If true, a `SpokenSegment` follows each segment's audio.
 
 
 class Script(TextStream):
@@ -64,8 +64,6 @@ class Script(TextStream):
                 self.opens_with_pause |= not self.first_sentence
                 # The stage will divide the audio's length by the rest of the speed.
                 yield from pause_frames(part, run.speed, run.sample_rate, run.speed / run.own_speed)
-                if run.marks_segments:
-                    yield SpokenSegment(words=())
         return None
 
     def _wait_for_part(self) -> Generator[Wait, Any, bool]:

@@ -18,7 +18,7 @@ from omnibus_services.runtime.jobs import Listener
 from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.runtime.service import Frames, NextInput
 from omnibus_services.runtime.workload import expect_audio
-from omnibus_services.text.aligner import Aligner, Aligners, Placement
+from omnibus_services.text.forced_aligner import Aligner, Aligners, Placement
 from omnibus_services.text.lexicon import Lexicon
 from omnibus_services.text.styles import check_marks, check_voice_count, join_ends, styled, voice_label
 from omnibus_services.tts.adapter import TTSAdapter
@@ -71,8 +71,7 @@ class SpeechStage:
             marked = await asyncio.to_thread(check_marks, request, script.marked_text)
             for name, pronunciations in marked.items():
                 voice = await self._find_voice(request, name, voices)
-                for ipa in pronunciations:
-                    adapter.check_ipa(voice, ipa)
+                await asyncio.to_thread(self._check_pronunciations, voice, pronunciations)
         else:
             script = adapter.script(request, voice, request.input, next_input)
         if adapter.reads_text:
@@ -82,6 +81,10 @@ class SpeechStage:
             return self._speak_runs(request, voices, script)
         aligner = await self._aligners.create()
         return aligner.with_words(self._speak_runs(request, voices, script, aligner))
+
+    def _check_pronunciations(self, voice: Voice, pronunciations: set[str]) -> None:
+        for ipa in pronunciations:
+            self._adapter.check_ipa(voice, ipa)
 
     async def _find_voice(
         self, request: SpeechRequest, name: str | None, found: dict[str | None, Voice]

@@ -7,10 +7,10 @@ from omnibus.marks import Pause, lasting_marks
 from omnibus.protocol.frames import Input
 from omnibus_services.text.lexicon import Lexicon
 from omnibus_services.text.stream import TextStream
-from omnibus_services.text.words import timed_words
+from omnibus_services.text.words import spoken_text, timed_words
 
 
-async def parts_of(text, by_character=False, lexicon=None, language="en", **options):
+async def parts_of(text, by_character=False, lexicon=None, language="en", size=0, **options):
     pieces = [*(Input(text=character) for character in text), Input(last=True)][::-1]
 
     async def next_input():
@@ -18,7 +18,7 @@ async def parts_of(text, by_character=False, lexicon=None, language="en", **opti
 
     stream = TextStream(*(("", next_input) if by_character else (text, None)), language, **options)
     stream.lexicon = Lexicon(lexicon or {})
-    return [part async for part in stream.parts(0)]
+    return [part async for part in stream.parts(size)]
 
 
 async def script_of(text, **options):
@@ -57,6 +57,9 @@ PLAIN = {
     "[Yahoo! Inc](/jɑːˈhuː. ɪŋk/) fell.": ["/jɑːˈhuː. ɪŋk/ fell."],
     "I [read](/red/) it.": ["I /red/ it."],
     "See [docs](/docs/), [our blog](/blog/) and [this](/über/).": ["See docs, our blog and this."],
+    "[here](/help/), [Home](/en/), [post](/blog/), [Shop](/men's/)": ["here, Home, post, Shop"],
+    "[Pause: 2 beats] Go [pause:2 seconds], then.": ["[Pause: 2 beats] Go,", 2, "then."],
+    "[pause:1s]# Title\n\nText": [1, "Title", 0.8, "Text"],
     "The [W3C](say:web consortium) met.": ["The web consortium met."],
 }
 
@@ -77,6 +80,29 @@ async def test_a_voice_resets_the_rate_and_an_empty_one_is_the_requests_own():
     assert await script_of(text, voice_marks=True) == script
     assert lasting_marks("[rate:2] a [voice:b] c [rate:3] d [rate:4] [pause:1s]") == "[voice:b][rate:4]"
     assert lasting_marks("[rate:2] a [voice:b] c") == "[voice:b]"
+
+
+async def test_a_sentence_that_fits_no_segment_keeps_its_voice():
+    parts = await parts_of("[voice:a]One two. Three four.[voice:b] Go.", voice_marks=True, size=16)
+    said = [(style.voice, spoken_text(words)) for style, words in parts]
+    assert said == [("a", "One two."), ("a", "Three four."), ("b", "Go.")]
+
+
+async def test_the_marks_that_a_socket_repeats_leave_markdown_its_meaning():
+    async def said(text):
+        return [
+            p.seconds if isinstance(p, Pause) else spoken_text(p)
+            for _, p in await parts_of(text, voice_marks=True)
+        ]
+
+    for text in ("# Title\n\n", "> quoted", "- eggs", "***\n\n"):
+        assert await said(f"[voice:a][rate:2]{text}") == await said(text)
+
+
+async def test_a_lexicon_spoils_no_reading():
+    text, lexicon = "Don won't pay $5 million; don't mail bob@nginx.com.", {"million": "x", "nginx": "y"}
+    (plain,) = await script_of(text)
+    assert await script_of(text, lexicon=lexicon | {"don": "Donald"}) == [plain.replace("Don ", "Donald ")]
 
 
 async def test_a_models_own_tags_stay_its_own():
@@ -102,6 +128,11 @@ SSML = {
     '<prosody rate="+50%">A <voice name="v">b <prosody rate="x-slow">c</prosody></voice> d</prosody> e': [
         *("*1.5: A", "v*1.5: b", "v*0.75: c", "*1.5: d", "e"),
     ],
+    'Is it <prosody rate="95%">true</prosody>? <voice name="v">Yes</voice>.': [
+        "Is it",
+        "*0.95: true?",
+        "v*1: Yes.",
+    ],
     'A <phoneme ph="tomato">tomato</phoneme>.': ["A /tomato/."],
     '<sub alias="iron (cast), 9%">Fe <b>x</b></sub> rusts': ["iron (cast), 9% rusts"],
     '<audio src="a.wav"><desc>Dog <break/></desc>Woof</audio> <a:b>now</a:b><!-- no -->': ["Woof now"],
@@ -121,6 +152,9 @@ async def test_ssml(ssml):
         ('"ordinal"', "21", "twenty-first"),
         ('"telephone"', "555-12", "five five five, one two"),
         ('"date" format="dmy"', "3/4/2021", "April third, twenty twenty-one"),
+        ('"digits"', "-12.5", "minus one two point five"),
+        ('"telephone"', "+44 20", "plus four four, two zero"),
+        ('"date" format="mdy"', "12/25/98", "December twenty-fifth, ninety-eight"),
         ('"currency"', "$5", "five dollars"),
     ],
 )

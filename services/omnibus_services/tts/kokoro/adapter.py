@@ -12,8 +12,8 @@ from omnibus.protocol.requests.voices import blend_parts
 from omnibus.text import find_break
 from omnibus_services.runtime.jobs import Call, Job, Listener
 from omnibus_services.spec import ModelSpec
-from omnibus_services.text.alignment import SILENT
 from omnibus_services.text.languages import language_code
+from omnibus_services.text.phoneme_times import SILENT
 from omnibus_services.text.phonemizer import Phonemizer
 from omnibus_services.text.pronouncer import Pronouncer
 from omnibus_services.text.spellers import spell_for_espeak

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from omnibus_services.text.alignment import SILENT
+from omnibus_services.text.phoneme_times import SILENT
 from omnibus_services.tts.kokoro.network import LEAD_FRAMES, EncodedSentence
 
 # The model makes pauses of about these lengths, in seconds, within one pass.

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from omnibus.encoders import Samples
 from omnibus_services.media.loudness import gain_to_target, gated_loudness, integrated_loudness
-from omnibus_services.text.alignment import SILENT
+from omnibus_services.text.phoneme_times import SILENT
 from omnibus_services.tts.kokoro.network import (
     FRAME_RATE,
     LEAD_FRAMES,

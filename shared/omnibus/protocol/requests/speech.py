@@ -139,6 +139,11 @@ class SpeechFields(Request):
     def _voice_name(cls, voice: Any) -> Any:
         return voice_name(voice)
 
+    @field_validator("voice_aliases")
+    @classmethod
+    def _lower_aliases(cls, aliases: dict[str, Any]) -> dict[str, Any]:
+        return {alias.lower(): target for alias, target in aliases.items()}
+
     @model_validator(mode="before")
     @classmethod
     def _lift_emo_audio(cls, fields: Any) -> Any:

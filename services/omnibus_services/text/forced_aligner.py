@@ -83,13 +83,16 @@ class Aligner:
         start = 0.0
         async with aclosing(frames):
             async for frame in frames:
-                if not isinstance(frame, SpokenSegment):
-                    audio += [frame] if isinstance(frame, Audio) else []
-                    yield frame
+                if isinstance(frame, SpokenSegment):
+                    if audio:
+                        await self._pending.put((frame.words, audio, start, placement))
+                    audio, start = [], start + sum(chunk.seconds for chunk in audio)
                     continue
-                if frame.words and audio:
-                    await self._pending.put((frame.words, audio, start, placement))
-                audio, start = [], start + sum(chunk.seconds for chunk in audio)
+                if isinstance(frame, Audio) and (audio or frame.samples.any()):
+                    audio.append(frame)
+                elif isinstance(frame, Audio):  # A pause may be longer than the transcriber's window.
+                    start += frame.seconds
+                yield frame
 
     async def with_words(self, speech: Frames) -> Frames:
         """Merge the times of what is collected into the reply, whose `End` waits for the last of them."""
