@@ -13,6 +13,7 @@ SUBTITLE_FORMATS = ("srt", "vtt")
 MAX_LINE_COLUMNS = 42  # A wide character, as in Chinese, takes two.
 MAX_CUE_MS = 7000
 LONG_PAUSE_MS = 1500  # No cue stays up through a pause of this length.
+_PARAGRAPH_PAUSE_MS = 700  # Nor through one of this length before a capital, as after a heading.
 _SHORT_CUE_MS = 1000
 
 # Besides the C0 and C1 controls, these are the marks that reorder text, and the byte order marks.
@@ -87,15 +88,19 @@ def _columns(text: str) -> int:
 
 
 def _split_at_pauses(words: list[_Word]) -> Iterator[list[_Word]]:
-    cuts = [at for at in range(1, len(words)) if words[at].start - words[at - 1].end >= LONG_PAUSE_MS]
+    cuts = [
+        at
+        for at, (before, after) in enumerate(pairwise(words), 1)
+        if after.start - before.end >= (_PARAGRAPH_PAUSE_MS if after.text[0].isupper() else LONG_PAUSE_MS)
+    ]
     return (words[first:after] for first, after in pairwise([0, *cuts, len(words)]) if words)
 
 
 def _cut_cost(before: _Word, after: _Word) -> float:
-    """Rate a cut between two words, from 0 at a sentence's end to 8 within a phrase."""
+    """Rate a cut between two words, from 0 at a sentence's end to 12 after a title such as `Dr.`"""
     ending = before.text.rstrip(_CLOSING_MARKS)
     if _ABBREVIATION.fullmatch(ending):
-        cost = 7
+        cost = 12
     elif ending.endswith(_SENTENCE_MARKS):
         cost = 2 if after.text[0].islower() else 0
     elif ending.endswith(_CLAUSE_MARKS) or after.text[0] in "(—–":

@@ -34,7 +34,8 @@ class VoiceContinuity:
 
     def next_input(self, text: str, allow_voice_tags: bool = False) -> str:
         """Return the next request's `input`, which repeats the tags and marks that still hold."""
-        marks = lasting_marks(self.previous) if allow_voice_tags else ""
+        keeps_style = allow_voice_tags and not text.lower().startswith("[voice:")
+        marks = lasting_marks(self.previous) if keeps_style else ""
         self.previous = marks + carry_over_tags(self._lasting_tags, self.previous, text)
         return self.previous
 

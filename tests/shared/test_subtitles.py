@@ -146,3 +146,10 @@ def test_a_players_own_commands_are_broken_up_in_srt():
 
 def test_other_scripts_keep_their_joiners():
     assert texts(timed("می\u200cروم")) == ["می\u200cروم"]
+
+
+def test_a_heading_ends_its_cue_and_a_title_stays_with_its_name():
+    heading, text = timed("Chapter One"), timed("It was late.", start=1.4)
+    assert [cue[2] for cue in read_cues(heading + text)] == ["Chapter One", "It was late."]
+    ((*_, lines),) = read_cues(timed("They waited there for Dr. Lee until the evening came."))
+    assert "Dr. Lee" in lines

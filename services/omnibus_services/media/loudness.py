@@ -3,6 +3,8 @@
 FFmpeg has a meter too, but it reports in a frame's metadata, which PyAV does not expose.
 """
 
+from functools import lru_cache
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
@@ -40,14 +42,18 @@ def block_powers(samples: Samples, rate: int) -> NDArray[np.float64]:
     steps = max(len(samples) // step, _STEPS_PER_BLOCK)
     # The spare step keeps the filters' decay from wrapping round to the start.
     size = 1 << ((steps + 2) * step).bit_length()
-    z = np.exp(2j * np.pi * np.minimum(np.fft.rfftfreq(size, 1 / rate) / 48_000, 0.5))
-    spectrum = np.fft.rfft(samples, size)
-    for numerator, denominator in _K_WEIGHTING:
-        spectrum *= np.polyval(numerator, z) / np.polyval(denominator, z)
-    weighted = np.fft.irfft(spectrum, size)[: steps * step]
+    weighted = np.fft.irfft(np.fft.rfft(samples, size) * _k_weighting(size, rate), size)[: steps * step]
     powers = np.square(weighted).reshape(steps, step).mean(1, np.float64)
     blocks: NDArray[np.float64] = sliding_window_view(powers, _STEPS_PER_BLOCK).mean(1)
     return blocks
+
+
+@lru_cache(8)
+def _k_weighting(size: int, rate: int) -> NDArray[np.complex128]:
+    z = np.exp(2j * np.pi * np.minimum(np.fft.rfftfreq(size, 1 / rate) / 48_000, 0.5))
+    return np.asarray(
+        np.prod([np.polyval(above, z) / np.polyval(below, z) for above, below in _K_WEIGHTING], 0)
+    )
 
 
 def gated_loudness(powers: NDArray[np.float64]) -> float:

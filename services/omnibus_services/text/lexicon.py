@@ -27,10 +27,10 @@ class Lexicon:
         """Yield each entry with its place: the longest where several start together."""
         position = 0
         for token in _TOKEN.finditer(text) if self.entries else ():
-            if (start := token.start()) >= position and (found := self._entry_at(text, token)):
-                if not any(_spoils(reading, start, found.written) for reading in readings):
-                    yield start, found
-                    position = start + len(found.written)
+            found = self._entry_at(text, token) if (start := token.start()) >= position else None
+            if found and not any(_spoils(reading, start, found.written) for reading in readings):
+                yield start, found
+                position = start + len(found.written)
 
     def _entry_at(self, text: str, token: re.Match[str]) -> Pronunciation | None:
         for entry in self._by_first_token.get(token[0].lower(), ()):

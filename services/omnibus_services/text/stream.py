@@ -19,6 +19,7 @@ from omnibus_services.text.words import Word, as_sentence, cut_words, split_word
 
 SEGMENT_BYTES = 300  # This much UTF-8 is about 20 s of speech in any script.
 _MAX_SKIPPED_AT_ONCE = 32
+_CONTEXT_CHARACTERS = 60
 
 
 class TextStream:
@@ -45,6 +46,7 @@ class TextStream:
         self._splitter = TextSplitter(ssml=ssml)
         self._max_sentence_bytes = max_sentence_bytes
         self._characters = 0
+        self._context = ""  # This is the end of what the current sentence said before a mark or a tag.
         # A phrase is normalised only when it is next, since a mark before it may change the language.
         self._parts: deque[Phrase | Pause | Style] = deque()
         self._ready: deque[list[Word]] = deque()
@@ -91,6 +93,7 @@ class TextStream:
                 return True
             if not (sentence := self._splitter.take()):
                 return None
+            self._context = ""
             self._parts.extend(self._parser.parse(sentence))
         return False
 
@@ -155,7 +158,7 @@ class TextStream:
     def _normalize(self, text: str) -> list[Word]:
         """The readings come first, so that a word of the lexicon cannot spoil an amount or an address."""
         core, space = text.strip(), [Word(" ", " ")]
-        readings, words, position = self._readings(core), space * text.startswith(" "), 0
+        readings, words, position = self._readings_in_context(core), space * text.startswith(" "), 0
         for start, entry in (*self.lexicon.find(core, readings), (len(core), None)):
             between = [
                 Reading(low - position, high - position, spoken)
@@ -165,6 +168,17 @@ class TextStream:
             words += split_words(core[position:start], between) + (self._words(entry) if entry else [])
             position = start + len(entry.written if entry else "")
         return words + space * text.endswith(" ")
+
+    def _readings_in_context(self, text: str) -> list[Reading]:
+        """In `Your PIN is [pause:1s] 1984`, the words before the mark say how to read the number."""
+        if not text:
+            return []
+        context, whole = self._context, self._context + text
+        self._context = f"{whole[-_CONTEXT_CHARACTERS:]} "
+        readings, start = self._readings(whole), len(context)
+        if any(low < start <= high for low, high, _ in readings):
+            return self._readings(text)
+        return [Reading(low - start, high - start, spoken) for low, high, spoken in readings if low >= start]
 
     def _readings(self, text: str) -> list[Reading]:
         return self._spell(text, self.language) if self.language and text else []

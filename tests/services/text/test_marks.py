@@ -99,6 +99,11 @@ async def test_the_marks_that_a_socket_repeats_leave_markdown_its_meaning():
         assert await said(f"[voice:a][rate:2]{text}") == await said(text)
 
 
+async def test_the_words_before_a_mark_say_how_to_read_a_number():
+    assert await script_of("Your PIN is [pause:1s] 1984.") == ["Your PIN is", 1, "one nine eight four."]
+    assert await script_of("Take 1 [pause:1s] 000") == ["Take one", 1, "zero zero zero"]
+
+
 async def test_a_lexicon_spoils_no_reading():
     text, lexicon = "Don won't pay $5 million; don't mail bob@nginx.com.", {"million": "x", "nginx": "y"}
     (plain,) = await script_of(text)

@@ -11,6 +11,7 @@ from omnibus.encoders import Samples
 from omnibus.errors import unsupported_field
 from omnibus.protocol.frames import Audio, End, Usage
 from omnibus.protocol.requests.speech import SpeechRequest
+from omnibus_services.media.leveller import Leveller
 from omnibus_services.runtime.jobs import Call, Job, Listener
 from omnibus_services.spec import ModelSpec, explain_load_errors
 from omnibus_services.text.languages import language_code
@@ -72,8 +73,8 @@ class PiperAdapter(TTSAdapter):
         piper, speaker_id = self._speakers[voice.name]
         noise = np.random.default_rng(None if request.seed is None else request.seed % 2**64)
         encode = partial(piper.network.encode, voice_inputs=piper.graph_inputs(speaker_id), noise=noise)
-        gain = yield from piper.gain(speaker_id)
-        decode = partial(_decode_next_chunk, piper, listener, gain)
+        leveller = Leveller((yield from piper.gain(speaker_id)), piper.sample_rate)
+        decode = partial(_decode_next_chunk, piper, listener, leveller)
         tokens = frames = 0
         while (yield from script.next_sentence()):
             words, timer = script.words, None
@@ -97,7 +98,7 @@ class PiperAdapter(TTSAdapter):
 
 
 def _decode_next_chunk(
-    voice: PiperVoice, listener: Listener, gain: float, sentence: EncodedSentence
+    voice: PiperVoice, listener: Listener, leveller: Leveller, sentence: EncodedSentence
 ) -> Samples:
     """Decode the next chunk. It is sized when the call runs, from the listener's buffer at that moment."""
     seconds = min(listener.buffered_seconds * BUFFER_SHARE, MAX_CHUNK_COST_SECONDS)
@@ -105,7 +106,7 @@ def _decode_next_chunk(
     frames = max(affordable, round(MIN_CHUNK_FRAMES * max(listener.speed, 1)))
     if sentence.frames_left < frames + MIN_CHUNK_FRAMES:  # This avoids a tiny last chunk.
         frames = sentence.frames_left
-    return voice.network.decode(sentence, frames) * np.float32(gain)
+    return leveller.process(voice.network.decode(sentence, frames))
 
 
 def load(spec: ModelSpec) -> PiperAdapter:
