@@ -21,6 +21,7 @@ _PLAIN = {
     chr(code): plain for code in _STYLED if (plain := unicodedata.normalize("NFKC", chr(code))) != chr(code)
 }
 _PLAIN |= {"\u02bc": "'", "\u2010": "-", "\u2011": "-", "\u2012": "–", "\u2126": "Ω", "\u212a": "K"}
+_PLAIN |= {"－": "-", "﹣": "-", "＋": "+", "＝": "=", "％": "%"}
 _PLAIN |= {"➕": "+", "➖": "−", "✖": "×", "➗": "÷", "‼": "!", "⁉": "?"}
 _PLAIN |= dict.fromkeys("\u00ad\u2060\ufeff\ufe0e\ufe0f\u20e3", "")
 # Classes see only the replacements that keep every character's place.
@@ -39,10 +40,14 @@ _CITATIONS = re.compile(rf"(?:{_MARK})(?:,? ?(?:{_MARK})){{0,19}}")
 # After these, brackets hold an index, a list, or a reference that the sentence needs.
 _BEFORE_A_VALUE = re.compile(
     r"(?:[=+*/<>∈(\[]|\b(?i:in|see|by|of|to|from|is|are|be|as|and|or|the|like|gives?|gets?|returns?|prints?"
-    r"|list|array|vector|range|interval|ref\.?|reference|siehe|voir|dans|véase|en)) ?$"
+    r"|list|array|vector|range|interval|ref\.?|reference|siehe|voir|dans|véase|en"
+    r"|press(?:es|ed|ing)?|hit|tap|click|dial|enter|type|select|choose|pick|say|reply|option|choice|key|button"
+    r"|number|item|step|line|index|sie|taste|oder|sur|tapez|touche|ou|pulse|presione|marque|opción)) ?$"
     r"|: $|(?:\b(?:[A-Za-z]|arr|args|argv|nums|items|row)|_[A-Za-z]+|\])$"
 )
 _OPERATOR = re.compile(r" ?[=+*<>]")
+# One number between two words may be part of the sentence, but seldom after a plural or a participle.
+_BETWEEN_WORDS = re.compile(r"(?:(?<=[^\W\d] )(?<!s )(?<!ed )|(?<=, )(?=\S+ (?:for|to) ))\[\d+\] \w")
 
 
 def _unspoken(match: re.Match[str]) -> list[Reading]:
@@ -59,7 +64,11 @@ def _unspoken(match: re.Match[str]) -> list[Reading]:
 
 
 def _citation(match: re.Match[str]) -> list[Reading] | None:
-    is_value = before(match, _BEFORE_A_VALUE) or after(match, _OPERATOR)
+    is_value = (
+        before(match, _BEFORE_A_VALUE)
+        or after(match, _OPERATOR)
+        or _BETWEEN_WORDS.match(match.string, match.start())
+    )
     return None if is_value and not re.search(r"[\^【a-z]", match[0]) else _unspoken(match)
 
 

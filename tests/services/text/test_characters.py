@@ -13,6 +13,7 @@ READINGS = {
     "🚀Go, 👨‍👩‍👧 🇩🇪 🤷‍♀️ team ❤️.": "Go, team.",
     "Step 1️⃣ of 2➕2": "Step 1 of 2+2",
     "hands [1][2].": "hands.",
+    "Studies [1] say so, as shown [3]. Paris.[4]": "Studies say so, as shown. Paris.",
     "It was so.[12] Then[3], [4] more [5, 7–9] came[citation needed].": "It was so. Then more came.",
     "It is[^1] here【4:0†source】.": "It is here.",
     "研究表明[1]，很好😀我有3个。": "研究表明，很好我有3个。",
@@ -21,6 +22,10 @@ UNCHANGED = [
     "x[1] and my_list[2][3]",
     "It returns [1, 2, 3].",
     "As shown in [3].",
+    "Press [1] for sales, [2] for support, or press [3].",
+    "Choose option [1] or option [2].",
+    "Select [3] and hit Enter.",
+    "Open door [3] now.",
     "[0] © 5 ♠",
     "می\u200cروم",
 ]

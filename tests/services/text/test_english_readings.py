@@ -8,6 +8,16 @@ from omnibus_services.text.words import split_words
 # A line has the written form and the spoken one. A line without an arrow must not change.
 KINDS = {
     "signs": """
+        Open 9 - 5 on Friday. ⇒ Open nine to five on Friday.
+        Arsenal 3 - 1 Chelsea ⇒ Arsenal three to one Chelsea
+        We were 4 - 2 adults, 2 kids ⇒ We were four - two adults, two kids
+        Episode 12 - 7 Tips ⇒ Episode twelve - seven Tips
+        Clearly 10 - 3 leaves 7 ⇒ Clearly ten minus three leaves seven
+        It was - 5 °C. ⇒ It was minus five degrees Celsius.
+        It is - 3 degrees ⇒ It is minus three degrees
+        London - 5 °C ⇒ London - five degrees Celsius
+        －3°C ⇒ minus three degrees Celsius
+        I <3 you, if x <3 ⇒ I love you, if x is less than three
         It is –3°C ⇒ It is minus three degrees Celsius
         -5 to −10 °F ⇒ minus five to minus ten degrees Fahrenheit
         x < 5, x > 5 ⇒ x is less than five, x is greater than five
@@ -37,6 +47,7 @@ KINDS = {
         $5 or $10 ⇒ five dollars or ten dollars
     """,
     "fractions": """
+        1/3rd, 2/3rds ⇒ one third, two thirds
         1/2 lb ⇒ half a pound
         1 1/2 hrs ⇒ one and a half hours
         1½ cups ⇒ one and a half cups
@@ -46,6 +57,9 @@ KINDS = {
         120/80, 24/7 ⇒ one hundred and twenty over eighty, twenty-four seven
     """,
     "measures": """
+        three 10s, two 6s ⇒ three tens, two sixes
+        done in 6s ⇒ done in six seconds
+        In 2020 min wage rose. ⇒ In twenty twenty minimum wage rose.
         6'2" ⇒ six feet two inches
         He said "I am 25" ⇒ He said "I am twenty-five"
         230 V ⇒ two hundred and thirty volts
@@ -68,6 +82,9 @@ KINDS = {
         $5 million dollars ⇒ five million dollars
     """,
     "ranges": """
+        Psalm 23:1-6 ⇒ Psalm twenty-three, one to six
+        Boeing 737-800 ⇒ Boeing seven thirty-seven-eight hundred
+        Boeing 747s ⇒ Boeing seven forty-sevens
         128-1024 MB ⇒ one hundred and twenty-eight to one thousand and twenty-four megabytes
         325-1275 words ⇒ three hundred and twenty-five to one thousand two hundred and seventy-five words
         9:00 - 17:00 ⇒ nine o'clock to seventeen hundred
@@ -79,6 +96,11 @@ KINDS = {
         2 F-35s ⇒ two F-thirty-fives
     """,
     "codes": """
+        Your code is: 4829 ⇒ Your code is: four eight two nine
+        Your Acme code for today is 4829. ⇒ Your Acme code for today is four eight two nine.
+        Your code is 4829 thanks. ⇒ Your code is four eight two nine thanks.
+        The code is 5000 lines long ⇒ The code is five thousand lines long
+        Call 911 guys! ⇒ Call nine one one guys!
         DC 20500-0003 ⇒ DC two zero five zero zero, zero zero zero three
         +44 20 7946 0958 ⇒ plus four four, two zero, seven nine four six, zero nine five eight
         555-1234 ⇒ five five five, one two three four
@@ -93,6 +115,14 @@ KINDS = {
         1Z99A1 ⇒ one Z nine nine A one
     """,
     "numbers and dates": """
+        12 500 ml bottles ⇒ twelve, five hundred milliliter bottles
+        By age 25 300 people had left ⇒ By age twenty-five, three hundred people had left
+        12 500 people, 25 000 ⇒ twelve thousand five hundred people, twenty-five thousand
+        2048 bytes ⇒ two thousand and forty-eight bytes
+        Chaucer (1343–1400) ⇒ Chaucer (thirteen forty-three to fourteen hundred)
+        Battle of 1066 ⇒ Battle of ten sixty-six
+        8000000000 people ⇒ eight billion people
+        ships 12/25, cut by 1/3 ⇒ ships December twenty-fifth, cut by one third
         1 000 000 ⇒ one million
         100 200 300 ⇒ one hundred two hundred three hundred
         15.01.2020 ⇒ January fifteenth, twenty twenty
@@ -107,6 +137,9 @@ KINDS = {
         16:9 ⇒ sixteen to nine
     """,
     "addresses": """
+        Port St. Lucie, Yves St. Laurent ⇒ Port Saint Lucie, Yves Saint Laurent
+        on Lake St. Clair, Bury St. Edmunds ⇒ on Lake Saint Clair, Bury Saint Edmunds
+        on Main St. today, the Wall St. Journal ⇒ on Main Street today, the Wall Street Journal
         12 Main St. Boston is near. ⇒ twelve Main Street. Boston is near.
         350 W. 42nd St., Apt. 4 ⇒ three fifty West forty-second Street, Apartment four
         Visit St. Louis ⇒ Visit Saint Louis
@@ -115,6 +148,8 @@ KINDS = {
         10.0.0.1:80 ⇒ ten dot zero dot zero dot one colon eighty
     """,
     "Roman numerals": """
+        In World War II, IV drips were rare ⇒ In World War two, I.V. drips were rare
+        Schedule IV drugs ⇒ Schedule four drugs
         Henry VIII ⇒ Henry the Eighth
         Charles I was executed ⇒ Charles the First was executed
         I told Charles I was late
@@ -144,6 +179,14 @@ LINES = [(kind, line.strip()) for kind, lines in KINDS.items() for line in lines
 def test_a_token_is_read_as_a_person_would(kind, line):
     written, _, spoken = line.partition(" ⇒ ")
     assert normalize_english(written) == (spoken or written)
+
+
+@pytest.mark.parametrize(
+    ("written", "is_letter"),
+    [("How To Plan A Wedding", False), ("Why Plan A Failed", True), ("A as in apple", True)],
+)
+def test_a_capital_a_is_spelt_only_if_it_is_the_letter(written, is_letter):
+    assert [reading.spoken for reading in spell_english(written)] == ["A"] * is_letter
 
 
 @pytest.mark.parametrize(

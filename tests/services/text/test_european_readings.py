@@ -32,6 +32,7 @@ um 14:30 Uhr, 1:00 Uhr | um vierzehn Uhr dreißig, ein Uhr
 nach 2:30 Std. | nach zwei Stunden und dreißig Minuten.
 am 15.01.1984 | am fünfzehnten Januar neunzehnhundert vierundachtzig
 Wir feiern am 24.12. | Wir feiern am vierundzwanzigsten Dezember.
+eine 20%ige Lösung | eine zwanzigprozentige Lösung
 vor 1500 Menschen in den 80ern | vor eintausend fünfhundert Menschen in den achtzigern
 –3,5 °C bis +1 °C | minus drei Komma fünf Grad Celsius bis plus ein Grad Celsius
 Es kostet 1 €, 12,50 € oder 0,99 € | Es kostet einen Euro, zwölf Euro fünfzig oder neunundneunzig Cent

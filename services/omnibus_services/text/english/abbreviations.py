@@ -4,6 +4,7 @@ import re
 from re import Match
 
 from omnibus_services.text.english.numbers import AMOUNT, PLURAL_NOUN, amount
+from omnibus_services.text.english.units import MINIMUM
 from omnibus_services.text.readings import Reading, TokenClass, after, before, parts, word_class
 
 
@@ -69,6 +70,7 @@ CLASSES = (
     word_class(r"Co\.(?!\w| [A-Z][a-z])", "Company", "A"),
     _expand(_BEFORE_A_NAME, r"\.(?= [A-Z])"),
     _expand(_BEFORE_A_NUMBER, r"\.(?= ?\d| [IVX]+\b)"),
+    word_class(MINIMUM, "minimum", "a"),
     TokenClass(re.compile(rf"No\. (?P<number>{AMOUNT})"), _answer, "A"),
     word_class(r"(?:No|NO|(?<!said )(?<!is )(?<!or )no)\.(?= ?\d)", "number", "Aa"),
     word_class(r"v(?=\d+(?:\.\d|\b))(?<![\w/]v)", "version", "a"),

@@ -23,7 +23,14 @@ _ORDINAL = r"\d+(?:st|nd|rd|th)"
 _NAME = rf"(?:[A-Z][a-z'’]+|{_ORDINAL})"
 _ROAD = rf"(?:{'|'.join([*_ROADS, *_ROADS.values()])}|St|Street|Dr|Drive|Way|Terrace)\b"
 _STREET = rf"(?:[NSEW][EW]?\.? )?(?:{_NAME} ){{1,3}}"
-_HOUSE_BEFORE = re.compile(rf"(?<![\d:])(?<![Ii]n )(?<![Bb]y )\d+[A-Z]? (?!{MONTH}|{WEEKDAY}){_STREET}$")
+_NO_STREET = rf"(?!{MONTH}|{WEEKDAY}|(?:Port|Mount|Fort|Rue) $)"
+_HOUSE_BEFORE = re.compile(rf"(?<![\d:])(?<![Ii]n )(?<![Bb]y )\d+[A-Z]? {_NO_STREET}{_STREET}$")
+# Between two names, St. is Saint unless something shows a street: Yves St. Laurent, but Wall St. Journal.
+_STREET_BEFORE = re.compile(
+    r"\b(?:Main|High|Wall|Market|Church|Broad|Elm|Oak|Baker|Oxford|Fleet|Downing"
+    rf"|(?i:on|onto|down|along|off) (?!Lake|Mont){_NO_STREET}{_NAME}) $"
+)
+_PLACE_AFTER = re.compile(r" (?:Station|Bridge|Market|North|South|East|West)\b")
 _NAME_BEFORE = re.compile(rf"\b(?!{MONTH}|{WEEKDAY}){_NAME} $")
 _INNER_NAME_BEFORE = re.compile(rf" (?!{MONTH}|{WEEKDAY}){_NAME} $")
 _ORDINAL_BEFORE = re.compile(rf"{_ORDINAL} $")
@@ -48,7 +55,8 @@ def _saint_or_street(match: Match[str]) -> str:
         before(match, _HOUSE_BEFORE)
         or before(match, _ORDINAL_BEFORE)
         or not after(match, _NAME_AFTER)
-        or (before(match, _NAME_BEFORE) and not after(match, _SAINT_AFTER))
+        or after(match, _PLACE_AFTER)
+        or (before(match, _STREET_BEFORE) and not after(match, _SAINT_AFTER))
     )
     return _ending(match, "Street") if is_street else "Saint"
 

@@ -12,8 +12,11 @@ _GROUPS = r"\d++(?:[ -]\d{2,}+){0,5}"
 # A number after one of these may still count something: "call 100 people", "the code is 500 lines long".
 _BEFORE_A_LIKELY_CODE = re.compile(
     r"\b(?i:(?:call(?:s|ed|ing)?|dial(?:s|l?ed|l?ing)?|text|ring)(?: (?:us|me) (?:at|on))?|text \w+ to"
-    r"|code (?:is|was)|password (?:is|was)) $"
+    r"|(?:code|password) (?:is|was)):? $"
 )
+_CODE_IS = re.compile(r"\b(?i:code|password|pin|otp)(?: (?:for|to|from)(?: [\w'’]+){1,4})?(?: is| was|:):? $")
+_SIZE_OF_CODE = re.compile(r" (?:lines|bytes|characters|words|pages|years|times)\b")
+_BEFORE_A_CALL = re.compile(r"\b(?i:call|dial)\w* $")
 _BEFORE_A_CODE = re.compile(
     r"\b(?:(?i:(?:card|account|number) (?:ending|ends)(?: in| with)?|(?:code|password):?)"
     r"|(?:(?i:(?:pass|post|zip|bar)code|pin|zip|phone|tel|fax|(?:mobile|cell)(?=:)|extension|ext|isbn)|OTP|ID|CVV|SSN"
@@ -45,8 +48,8 @@ def _in_groups(match: Match[str]) -> list[Reading]:
     return readings
 
 
-def _is_a_quantity(match: Match[str]) -> bool:
-    return bool(after(match, UNIT_FOLLOWS) or after(match, COUNTED_NOUN) or after(match, _NOT_A_CODE))
+def _is_a_quantity(match: Match[str], nouns: re.Pattern[str] = COUNTED_NOUN) -> bool:
+    return bool(after(match, UNIT_FOLLOWS) or after(match, nouns) or after(match, _NOT_A_CODE))
 
 
 def _long_enough(match: Match[str]) -> list[Reading] | None:
@@ -59,7 +62,8 @@ def _named_code(match: Match[str]) -> list[Reading] | None:
     is_sure = (
         before(match, _BEFORE_A_CODE)
         or after(match, _AFTER_A_CODE)
-        or (match[0] == "911" and after(match, _AFTER_911))
+        or (match[0] == "911" and (after(match, _AFTER_911) or before(match, _BEFORE_A_CALL)))
+        or (len(match[0]) >= 4 and before(match, _CODE_IS) and not _is_a_quantity(match, _SIZE_OF_CODE))
         or (is_long and match.string[match.start() - 1] == "#")
     )
     is_likely = before(match, _BEFORE_A_LIKELY_CODE) or (is_long and before(match, _BEFORE_A_LONG_CODE))

@@ -28,6 +28,15 @@ _IN_A_SUM_AFTER = re.compile(rf" ?[\d.,]+[a-z]?(?:\)? ?{_OPERATOR}[ (]?[-\w]| [-
 _SCORE = re.compile(
     r"(?i)\b(?:won|wins?|beat|beats|lost|lead|leads|led|score|scored|drew|defeated|voted?|ended)\b"
 )
+# Two numbers among words are hours or a score, unless the word beside them belongs to a sum.
+_PROSE_BEFORE = re.compile(
+    r"\b(?!(?i:is|as|of|so|if|and|that|then|but|because|gets?|take|try|do|have|equals|result|answer"
+    r"|sum|expression|simplify|find|out|write)\b)[A-Za-z]+:? \d{1,3} $"
+)
+_RESULT_AFTER = re.compile(r" \d+ (?:is|leaves|gives|makes)\b")
+_HOURS_AFTER = re.compile(rf" \d\d?,? (?:(?:on )?(?:{WEEKDAY}|weekdays)|daily|job)")
+_AIRCRAFT = re.compile(r"7\d7-(?:[1-9]00|[89]|10)")
+_VERB_BEFORE = re.compile(r"\b(?:is|was|be|['’]s|to|at|of|about|around|reach(?:es|ed)?|hits?|below) $")
 _TERM = r"(?:\d*[a-z]|[\d.]+)"
 _TERM_BEFORE = re.compile(
     r"(?:(?<![\w'’.-])\d*[a-z](?<!\d[smhgkl])|[²³]|\^\d|\d\)|(?<!\w)[a-z]\))(?P<space> )?$"
@@ -52,6 +61,7 @@ def _between_numbers(match: Match[str], left: Match[str], right: Match[str]) -> 
     if not left["space"]:
         # A hyphen stays in 4-4-2 and 50-50.
         stays = left["chain"] or right["chain"] or left["number"] == right["number"]
+        stays = stays or _AIRCRAFT.fullmatch(f"{left['number']}-{right['number']}")
         return None if stays and match[0] == "-" and ":" not in left["number"] else "to"
     low, high = _value(left["number"]), _value(right["number"])
     if low is None or high is None or left["suffix"] or (low < high and not left["name"]):
@@ -61,7 +71,12 @@ def _between_numbers(match: Match[str], left: Match[str], right: Match[str]) -> 
         return "to"
     if left["name"] or (is_year and after(match, _CLAUSE_AFTER)):  # As in "In 2020 - 5 people died".
         return None
-    return "to" if _SCORE.search(match.string, max(match.start() - 60, 0), match.start()) else "minus"
+    is_score = _SCORE.search(match.string, max(match.start() - 60, 0), match.start())
+    if is_score or after(match, _HOURS_AFTER):
+        return "to"
+    if before(match, _PROSE_BEFORE) and not after(match, _RESULT_AFTER):
+        return None if after(match, _CLAUSE_AFTER) else "to"
+    return "minus"
 
 
 def _dash(match: Match[str]) -> str | None:
@@ -87,6 +102,12 @@ CLASSES = (
         rf"[-–](?={_NUMBER_START}|[a-z](?= ?[)=+²^]))"
         r"|(?<==)[-–](?=[a-z]\b)|(?<== )[-–](?= ?\d|[a-z]\b)",
         "minus",
+        "-–",
+    ),
+    # With a space after it, a dash is a sign only where a temperature completes the clause.
+    TokenClass(
+        re.compile(r"[-–](?= [\d.]+ ?(?:[°℃℉]|degrees?\b|[CF]\b))"),
+        lambda match: "minus" if before(match, _VERB_BEFORE) else None,
         "-–",
     ),
     # These are a grade or a blood type.

@@ -31,6 +31,12 @@ _ARTICLE_BEFORE = re.compile(r"\b[Tt]he $")
 _DATE_BEFORE = re.compile(rf"(?:\d{ORDINAL_SUFFIX}?(?: of)? |\b(?:{MONTH}|{WEEKDAY})(?: ?[-–] ?| to ))$")
 _DATE_AFTER = re.compile(rf",? ['’]?\d|,? {MONTH}|(?: ?[-–] ?| to )(?:{MONTH}|{WEEKDAY})")
 _BEFORE_A_SHORT_DATE = re.compile(rf"\b(?:(?i:on|due|until|since|dated)|{WEEKDAY},?) $")
+# After these, a pair is a date only if it is no usual fraction: "by 12/25", but "by 1/2".
+_BEFORE_A_LIKELY_DATE = re.compile(
+    r"\b(?i:by|before|after|through|ships?|shipped|arriv\w+|deliver\w+|starts?|begins?|ends?|opens?|closes?"
+    r"|closed|deadline|date)(?: is|:)? $"
+)
+_USUAL_FRACTION = re.compile(r"1/[2-8]|2/3|3/4|[357]/8|\d+/16")
 _BEFORE_AN_EXPIRY = re.compile(r"\b(?i:expires|expiry|exp)[.:]? $")
 _NO_DATE_AFTER = re.compile(r" (?:of|cups?|inch)\b")
 _BEFORE_A_VERSION = re.compile(r"(?:\bv|(?i:version) )$")
@@ -66,7 +72,12 @@ def _numeric_date(match: Match[str]) -> str | None:
 def _short_date(match: Match[str]) -> str | None:
     if before(match, _BEFORE_AN_EXPIRY) and 1 <= int(match[1]) <= 12:
         return f"{_MONTHS[int(match[1]) - 1]} {cardinal(int(match[2]))}"
-    if not before(match, _BEFORE_A_SHORT_DATE) or after(match, _NO_DATE_AFTER) or match[0] == "9/11":
+    is_likely = before(match, _BEFORE_A_LIKELY_DATE) and not _USUAL_FRACTION.fullmatch(match[0])
+    if (
+        not (is_likely or before(match, _BEFORE_A_SHORT_DATE))
+        or after(match, _NO_DATE_AFTER)
+        or match[0] == "9/11"
+    ):
         return None
     return _date(None, int(match[1]), int(match[2])) or _date(None, int(match[2]), int(match[1]))
 

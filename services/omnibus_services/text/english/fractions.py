@@ -77,7 +77,9 @@ def _sign(match: Match[str]) -> str:
 
 CLASSES = (
     TokenClass(
-        re.compile(r"(?<![/\w])(\d{1,3}(?:\.\d)?)[/⁄]([1-9]\d{0,3})(?:th)?(?![/\d]|[.,]\d)"), _slashed, "0"
+        re.compile(r"(?<![/\w])(\d{1,3}(?:\.\d)?)[/⁄]([1-9]\d{0,3})(?:(?:th|rd|nd)s?\b)?(?![/\d]|[.,]\d)"),
+        _slashed,
+        "0",
     ),
     TokenClass(re.compile(f"[{FRACTION_SIGNS}]"), _sign, FRACTION_SIGNS),
     # The hyphen in 1-1/2 is neither a range nor a minus.

@@ -34,10 +34,16 @@ _LETTERED = (
     "|model|series|serie|hepatitis|influenza|gate|terminal|row|block|building|column|side|letter|answer|choice"
 )
 _LETTERED_BEFORE = re.compile(rf"\b(?i:{_LETTERED})s? $")
+# In a title these are verbs if a singular noun follows: How To Plan A Wedding.
+_VERB_AND_ARTICLE = re.compile(
+    r"(?:(?<=Plan )|(?<=Answer )|(?<=Building )|(?<=Block ))A (?!(?:And|Or|To|For|In|Now|Will|Did)\b)"
+    r"[A-Z][a-z]++(?<![^s]s)(?<!ed)"
+)
 _WORD_BEFORE = re.compile(r"(?:[A-Za-z,] |[&/+=<>-] ?|\d ?)$")
 _TITLE_AFTER = re.compile(r" [A-Z][A-Za-z]")
 _AFTER_A_LETTER = re.compile(
-    r"[\d+&/²³^*=)]|-(?![a-z])| [-=+<>≤≥×*&/≠≈] | (?:is|and|or|to|was|has|equals|vs|through)\b(?!-)"
+    r"[\d+&/²³^*=)]|-(?![a-z])| [-=+<>≤≥×*&/≠≈] "
+    r"| (?:is|and|or|to|was|has|equals|vs|through|as in|for|comes|stands)\b(?!-)"
 )
 _SPELT = r" (?:[A-Z]|zero|one|two|three|four|five|six|seven|eight|nine)"
 _SPELLING = re.compile(rf"{_SPELT}(?:{_SPELT}\b|[.,]?$)")
@@ -73,6 +79,8 @@ def _capitals(match: Match[str]) -> str | None:
 
 
 def _capital_a(match: Match[str]) -> str | None:
+    if _VERB_AND_ARTICLE.match(match.string, match.start()):
+        return None
     if before(match, _LETTERED_BEFORE) or after(match, _AFTER_A_LETTER) or after(match, _SPELLING):
         return "A"
     if _is_shouted(match) and after(match, _TITLE_AFTER):

@@ -4,7 +4,7 @@ import re
 from re import Match
 
 from omnibus_services.text.english.fractions import FRACTION_SIGNS, PROPER_FRACTION_BEFORE
-from omnibus_services.text.english.numbers import AMOUNT, LABEL, count
+from omnibus_services.text.english.numbers import AMOUNT, LABEL, PACKS, count
 from omnibus_services.text.english.units import CURRENCY_SIGNS, UNIT, UNITS, inflect
 from omnibus_services.text.readings import Reading, TokenClass, after, before, parts
 
@@ -28,6 +28,7 @@ _MEASURE = re.compile(
 )
 # One of a unit is singular, and so is any number that describes a noun: a ten minute walk.
 _SINGULAR = re.compile(r"(?:(?<![\d.,/⁄^])(?<!\d )(?<!\d[-–])(?<!\de[-−])1 ?|\b[Aa]n? [\d.,/x×–-]+ ?|\d-)$")
+_COUNTED_SIZE = re.compile(r"\d \d{3} ?$")
 _IN_A_NAME = re.compile(rf"(?:{LABEL} |\b(?!x\d)[A-Za-z]+-?)\d+ ?$")
 _HEAT = re.compile(
     r"(?i)temperature|oven|cook|bak(?:e|ing)|heat|roast|fever|boil|freez|melt|degrees|cool|\bhighs?\b|\blows?\b"
@@ -84,7 +85,8 @@ def _measure(match: Match[str]) -> str | None:
         match["kind"] or _INCHES.match(text, match.end("unit")) or before(match, _DIMENSION)
     ):
         return None
-    return _name(match, bool(before(match, _SINGULAR) or before(match, PROPER_FRACTION_BEFORE)))
+    is_singular = before(match, _SINGULAR) or before(match, PROPER_FRACTION_BEFORE)
+    return _name(match, bool(is_singular or (PACKS.match(text, start) and before(match, _COUNTED_SIZE))))
 
 
 def _rate(match: Match[str]) -> str | None:

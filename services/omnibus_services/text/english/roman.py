@@ -79,6 +79,8 @@ def _numeral(match: Match[str]) -> str | None:
     if is_small and _is_regnal(match):
         return f"the {ordinal(value).title()}"
     if numbered := before(match, _NUMBERED_BEFORE):
+        if numeral == "IV" and numbered[0].endswith(", ") and after(match, _MEDICAL_AFTER):
+            return "I.V."
         if numeral == "I":
             return "one" if _is_one(match, numbered["word"]) else None
         # Appendix C and type D are letters.

@@ -11,6 +11,12 @@ _HALF = rf"(?: ?(?P<half>{HALF_OF_DAY}))"
 _BEFORE_A_DURATION = re.compile(r"\b(?i:in|took|lasted|lasts|ran|time of|record of|duration:?|runtime:?) $")
 _BEFORE_A_RATIO = re.compile(r"\b(?i:ratio|scale|odds|dilut\w+)(?: of| is| are|:)? $")
 _AFTER_A_RATIO = re.compile(r" (?:ratio|scale|odds|dilution|aspect)\b")
+_CHAPTER_BEFORE = re.compile(
+    r"\b(?:Genesis|Exodus|Leviticus|Numbers|Deuteronomy|Joshua|Judges|Ruth|Samuel|Kings|Chronicles|Job|Psalms?"
+    r"|Proverbs|Ecclesiastes|Isaiah|Jeremiah|Ezekiel|Daniel|Micah|Matthew|Mark|Luke|John|Acts|Romans|Corinthians"
+    r"|Galatians|Ephesians|Philippians|Colossians|Thessalonians|Timothy|Hebrews|James|Peter|Revelation"
+    r"|Quran|Surah) \d{1,3}$"
+)
 
 
 def _minutes(minute: int) -> str:
@@ -81,7 +87,9 @@ CLASSES = (
     ),
     # A verse or a game's clock, such as 27:46, is read as two numbers.
     word_class(r"(?<=\d):(?=[0-5]\d(?![\d,]))", " ", ":"),
-    word_class(r"(?<=\d):(?=\d)", "to", ":"),
+    TokenClass(
+        re.compile(r"(?<=\d):(?=\d)"), lambda match: ", " if before(match, _CHAPTER_BEFORE) else "to", ":"
+    ),
     # These are the parts of a timestamp such as 2024-01-15T10:30:00Z.
     word_class(r"(?<=-\d\d)T(?=\d\d:\d\d)", "at", "A"),
     word_class(r"(?:(?<=:\d\d)|(?<=:\d\d\.\d{3}))Z\b", "UTC", "A"),

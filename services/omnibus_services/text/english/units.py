@@ -74,6 +74,7 @@ def any_of(symbols: Iterable[str]) -> str:
     return f"(?:{'|'.join(map(re.escape, sorted(symbols, key=len, reverse=True)))})"
 
 
-UNIT = any_of(UNITS)
+MINIMUM = r"min\.?(?= (?:wage|age|price|temp|order|spend|size|length|value)s?\b)"
+UNIT = f"(?:(?!{MINIMUM}){any_of(UNITS)})"
 CURRENCY_SIGNS = "".join(symbol for symbol in CURRENCIES if len(symbol) == 1)
 UNIT_FOLLOWS = re.compile(rf" ?(?!in\b|A\b|s\b){UNIT}(?![A-Za-z'’])")

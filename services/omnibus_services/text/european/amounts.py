@@ -200,7 +200,7 @@ class Amounts:
         """Join a number and its suffix, as in the German "80er" and "3-mal"."""
         language, count = self._language, int(match["digits"])
         words = spell(language, count, language.years if count > 1000 else MASCULINE)
-        return words + match["suffix"].lstrip("-")
+        return words + re.sub("[- ]", "", match["suffix"]).replace("%", "prozent")
 
     def _lone_rate(self, match: re.Match[str]) -> list[Reading] | None:
         if len(match["per"]) == 1 or not text_before(match)[-1:].isalpha():

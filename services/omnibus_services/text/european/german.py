@@ -65,7 +65,7 @@ GERMAN = Language(
     dotted_ordinals=True,
     ordinal_after=rf"{_MONTH}|Platz|Preis|Stock|Etage|Klasse|Liga|Bundesliga|Auflage|Quartal|Advent|FC|OG",
     list_number="{}ns:",
-    suffixes=r"-?(?:ern?|mal|(?:fach|jährig|stellig|tägig|stündig|köpfig)\w{0,2})(?!\w)",
+    suffixes=r"-?(?:ern?|mal|(?: ?%-?ig|fach|prozentig|jährig|stellig|tägig|stündig|köpfig)\w{0,2})(?!\w)",
     # espeak-ng misreads the vowels of a long compound.
     corrections={"": (r"(?<=tausend)(?!ste|$| )|(?<=hundert)(?!ste|tausend|$| )", " ")},
     noun_after=rf"-?{_ADJECTIVE}[A-ZÄÖÜ][a-zäöüß]+",
