@@ -2,6 +2,7 @@
 
 import io
 import random
+import re
 import zipfile
 
 import pytest
@@ -74,7 +75,8 @@ def test_a_text_file_is_read_in_any_common_encoding(read, encoding):
         *((text, "cp1252") for text in ("£5", "It costs £5.", "Pay £5 now!", "That is €20, please.")),
         *((text, "cp1252") for text in ("It’s fine.", "Add ½ cup.", "It is 20°C.", "Schöne Grüße aus Köln")),
         ("The quick brown fox jumps over the lazy dog. " * 9000 + "It costs £5.", "cp1252"),
-        *((RUSSIAN, encoding) for encoding in ("cp1251", "koi8-r", "iso8859-5")),
+        *((text, "cp1252") for text in ("£5 – £10", "The room is 3 × 4 metres.", "Die Größe ist 5 µm.")),
+        *((text, "cp1252") for text in ("Non è così.", "£5\n", "5 µm", "© 2020")),
         *(
             ("今日はとても良い天気ですね。散歩に行きましょう。", encoding)
             for encoding in ("shift_jis", "euc-jp")
@@ -92,23 +94,92 @@ def test_a_legacy_encoding_is_found_and_named(read, capsys, text, encoding):
 
 def test_an_encoding_can_be_given(read):
     assert read("Łódź".encode("cp1250"), encoding="cp1250") == "Łódź"
+    assert read(RUSSIAN.encode("cp1251"), encoding="cp1251") == RUSSIAN
+    assert read("BMW makes cars.", encoding="utf-8") == "BMW makes cars."
     with pytest.raises(SetupError, match="--encoding: klingon is unknown"):
         read("a", encoding="klingon")
 
 
 @pytest.mark.parametrize(
     "front",
-    ["---\ntitle: A\ntags:\n- b\n\n# c\nmore: |\n  d\n---", "---\r\na: 1\r\n...", '+++\na = "b"\n+++'],
+    [
+        "---\ntitle: A\ntags:\n- b\n\n# c\nmore: |\n  d\n---",
+        "---\r\na: 1\r\n...",
+        '+++\na = "b"\n+++',
+        "---\ntítulo: Hola\nog:image: x.png\n---",
+        "---\nlast modified at: 2020\n---",
+        "---\nTitle: A\nBy: B\n---",
+        "---\ntitle: Why?\n---",
+    ],
 )
 def test_front_matter_is_dropped(read, front):
     assert read(f"\ufeff{front}\nOne.\n\n---\n\nTwo.", "a.md") == "\nOne.\n\n---\n\nTwo."
 
 
 @pytest.mark.parametrize(
-    "text", ["---\nOne.\n---\nTwo.", "---\nNote: one.\n\nIt was late.\n\n---\n", "<b>One</b> < two"]
+    "text",
+    [
+        "---\nOne.\n---\nTwo.",
+        "---\nNote: one.\n\nIt was late.\n\n---\n",
+        "---\nNote: he had left.\n\nAnna: Where?\n\n---\nBody",
+        "---\nANNA: Well\nOld Tom: No\n---\n",
+        "---\nme: where?\nyou: here\n---\n",
+        "+++\nIt was late.\n+++\n",
+        "```html\n<p>One</p>\n```\n\n    <p>Two</p>\n\nUse `<br>`  or \\<br>.",
+        "Dear <name>, put <title> here.\n\n<address>\n\nEnd",
+        "<laughter>\nHa <strong>ha</strong></laughter>",
+        "If a<b and c>d, <!-- stays open",
+    ],
 )
 def test_other_markdown_is_left_as_it_is(read, text):
     assert read(text, "a.md") == text
+
+
+KEPT = "**a** < b `<i>` <https://a.org?b&copy=1> <name> <|speaker:1|> <laughter> <going|G OW1> [pause:1s]"
+
+
+@pytest.mark.parametrize(
+    ("text", "blocks"),
+    [
+        ('# T\n<!-- to\n\ndo -->\n<script>var x=1;</script>\n<p align="center">Hi</p>', ["# T", "Hi"]),
+        ("<div><p>Hello</p><script>var x=1</script></div>", ["Hello"]),
+        ("<div>\n\n    <h2>One</h2>\n<script>\na()\n\nb()\n</script>\n</div>\n\nTwo", ["## One", "Two"]),
+        (
+            '- <b>One</b><!-- no --> <a href="a">two</a>\n- H<sub>2</sub>O\nis wet',
+            ["- One two\n- H2O\nis wet"],
+        ),
+        ("<details>\n<summary>A</summary>\n\n```\n<p>\n```\n\n</details>", ["A", "```\n<p>\n```"]),
+        (f"<p>{KEPT}</p>\n\n<i>So</i> {KEPT}", [KEPT, f"So {KEPT}"]),
+    ],
+    ids=range(6),
+)
+def test_only_the_text_of_html_in_markdown_is_kept(read, text, blocks):
+    assert re.split(r"\n\n+", read(text).strip()) == blocks
+
+
+@pytest.mark.parametrize(
+    ("math", "latex"),
+    [
+        (
+            "<math><semantics><mi>no</mi>"
+            '<annotation encoding="application/x-tex">a_1 *\n\nb</annotation></semantics></math>',
+            "a_1 * b",
+        ),
+        ('<math alttext="x^2"><mi>no</mi></math>', "x^2"),
+        ('<math alttext="equation"><mfrac> <mn>1</mn> <mn>2</mn> </mfrac></math>', r"\frac{1}{2}"),
+        ("<m:math><m:msub><m:mi>x</m:mi><m:mn>1</m:mn></m:msub></m:math>", "x_{1}"),
+        (
+            "<math><msqrt><msup><mi>x</mi><mn>2</mn></msup><mo>+</mo><mn>1</mn></msqrt></math>",
+            r"\sqrt{x^{2}+1}",
+        ),
+        ("<math><mroot><mn>8</mn><mn>3</mn></mroot></math>", r"\sqrt[3]{8}"),
+        ("<math>" + "<mrow>" * 3000 + "<mn>1</mn></math>", "1"),
+    ],
+    ids=range(7),
+)
+def test_mathml_becomes_latex(read, math, latex):
+    book = epub({"OPS/text/one a.xhtml": chapter(f"<p>A_ {math} *</p>")}, spine="one")
+    assert read(book) == rf"A\_ \({latex}\) \*"
 
 
 def test_ssml_keeps_its_markup(read, tmp_path):
@@ -171,6 +242,7 @@ def test_an_epub_is_read_in_the_order_of_its_spine(read, name):
         ("%PDF-1.4\n1 0 obj", "a.txt", "Save it as plain text"),
         ('<?xml version="1.0"?><FictionBook/>', "a.xml", "Save it as plain text"),
         (random.Random(0).randbytes(999), "a.txt", "Save it as plain text"),
+        ("BMW makes cars.", "a.txt", "give --encoding"),
         (archive({"word/document.xml": "<a/>"}), "a.txt", "office document"),
         (epub(encrypting("OPS/text/two%20a.xhtml")), "a.epub", "DRM"),
         (epub()[:-99], "a.epub", "damaged"),
@@ -180,7 +252,7 @@ def test_an_epub_is_read_in_the_order_of_its_spine(read, name):
         (epub(spine="nav"), "a.epub", "no text"),
         ("<script>draw()</script>", "a.html", "no text"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_what_is_not_read_is_refused(read, content, name, says):
     with pytest.raises(SetupError, match=says):

@@ -9,16 +9,15 @@ import typer
 from omnibus.errors import SetupError
 from omnibus_deploy.cli.epub import read_epub
 from omnibus_deploy.cli.html_text import html_to_markdown
+from omnibus_deploy.cli.markdown_text import drop_front_matter, drop_html
 
 MAX_TEXT_BYTES = 32 * 1024 * 1024
 
-# The Central European, Baltic and DOS code pages are left out. A line of Windows-1252 is often taken
-# for one of them, which turns `£5` into `Ł5`.
+# Windows-1252 is the only single-byte code page, since a line of it is often taken for any other, which
+# turns `£5` into `Ł5`. CP949 would take the `öß` of `Größe` for Korean, and EUC-KR does not.
 _ENCODINGS = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
-    *("cp1252", "cp1253", "iso8859-7", "cp1254", "cp1255", "cp1256", "cp874"),
-    *("cp1251", "koi8-r", "koi8-u", "iso8859-5", "mac-cyrillic"),
-    *("cp932", "euc_jis_2004", "iso2022_jp_2", "gb18030", "big5hkscs", "cp949"),
+    *("cp1252", "cp932", "euc_jis_2004", "iso2022_jp_2", "gb18030", "big5hkscs", "euc_kr"),
 )
 _ZIP_START = b"PK\3\4"
 _HTML_SUFFIXES = (".html", ".htm", ".xhtml")
@@ -38,13 +37,6 @@ _UNREAD_SUFFIXES = (
 _PROLOG = r"(?:\s++|<\?xml[^>]*+>|(?><!--.*?-->))*+"
 _HTML_START = re.compile(rf"{_PROLOG}<(?:!doctype\s+html|html|head|body)[\s>]", re.IGNORECASE | re.DOTALL)
 _UNREAD_START = re.compile(r"\s*+(?:\{\\rtf|%PDF-|%!PS|<\?xml|MIME-Version:|From: <Saved by)")
-# Every line must look like YAML or TOML, since `---` may also be a scene break.
-_FRONT_MATTER = re.compile(
-    r"""\A---[ \t]*+\n(?:(?:\#.*+)?\n)*+(?=[\w"'.-]++:)
-        (?:(?:[\w"'.-]++(?:\ [\w"']++)?:(?=\s)|[ \t\#\]}]|-\ ).*+\n|\n)++(?:---|\.\.\.)[ \t]*+$
-      | \A\+\+\+[ \t]*+\n(?:(?!\+\+\+).*+\n)*+\+\+\+[ \t]*+$""",
-    re.VERBOSE | re.MULTILINE,
-)
 
 
 def read_text_file(path: Path, encoding: str | None = None) -> str:
@@ -62,7 +54,7 @@ def read_text_file(path: Path, encoding: str | None = None) -> str:
         elif _UNREAD_START.match(text):
             raise _unread_error(path)
         else:
-            text = _FRONT_MATTER.sub("", text, count=1)
+            text = drop_html(drop_front_matter(text))
     if not text.strip():
         raise SetupError(f"{path} has no text to speak.")
     return text
@@ -84,7 +76,10 @@ def _decode(data: bytes, path: Path, encoding: str | None) -> str:
     if not encoding:
         encoding = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
         if encoding is None:
-            raise _unread_error(path)
+            raise SetupError(
+                f"{path} looks like a binary file. Save it as plain text, Markdown, HTML or EPUB. "
+                "If it is text already, give --encoding, such as --encoding utf-8."
+            )
         if not data.isascii() and not encoding.lower().startswith("utf"):
             typer.echo(f"Reading {path} as {encoding}. If that is wrong, give --encoding.", err=True)
     try:
