@@ -43,6 +43,7 @@ KINDS = {
         $A = \pi r^2$ ⇒ A equals pi r squared
         \(x_1 \leq \frac{1}{2}\) ⇒ x sub one is less than or equal to one half
         $\frac{-b + \sqrt{d}}{2c}$ ⇒ minus b plus the square root of d, all over two c
+        \(2\frac{1}{2}\) cups ⇒ two and one half cups
         $\sum_{i=1}^{n} i$ ⇒ the sum from i equals one to n i
         $5 or $10 ⇒ five dollars or ten dollars
     """,

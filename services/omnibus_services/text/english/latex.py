@@ -67,6 +67,9 @@ def _variables(match: Match[str]) -> str:
 
 _IN_A_FORMULA = (
     TokenClass(
+        re.compile(r"\d{1,9}(?= ?\\[dt]?frac\{\d+\}\{\d+\})"), lambda match: f"{amount(match[0])} and", "0"
+    ),
+    TokenClass(
         re.compile(r"\\[dt]?frac\{([1-9])\}\{([2-9])\}"),
         lambda match: fractions.fraction(int(match[1]), int(match[2])) if match[1] < match[2] else None,
         "\\",
