@@ -118,3 +118,10 @@ def test_buckets_double_and_end_at_the_limit():
     assert doubling_buckets(1, 6) == [1, 2, 4, 6]
     assert doubling_buckets(32, 128) == [32, 64, 128]
     assert doubling_buckets(256, 100) == [100]
+
+
+def test_an_output_that_is_a_view_of_its_input_outlives_the_next_call():
+    runner = CudaGraphRunner(lambda rows: rows[:, 0], [torch.zeros(1, 2)], [2])
+    first = runner(torch.ones(2, 2))
+    runner(torch.zeros(2, 2))
+    assert first.tolist() == [1, 1]

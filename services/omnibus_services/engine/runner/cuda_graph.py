@@ -67,8 +67,8 @@ class CudaGraphRunner:
             buffer[:rows].copy_(tensor, non_blocking=True)
             if rows < size:  # A row left from an earlier step would write to its sequence again.
                 buffer[rows:size] = padding_row
-        if not self._graphs:
-            return self._run_padded(size)[:rows]
+        if not self._graphs:  # The output may be a view of the buffers, which the next call overwrites.
+            return self._run_padded(size)[:rows].clone()
         graph, output = self._graphs[size]
         graph.replay()
         return output[:rows].clone()
