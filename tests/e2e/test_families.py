@@ -213,7 +213,7 @@ async def test_the_passages_of_a_long_file_keep_the_voice_of_the_first(stack, tm
     async def speak(text, **fields):
         return await speak_in_a_designed_voice(stack, text, instructions="Old.", **fields)
 
-    text = "Good day.\n\n" + "* * *\n\n" * 150 + "Go on."
+    text = "Good day.\n\n" + "* * *\n\n" * 125 + "Go on."
     first, second = split_passages(text)
     (tmp_path / "long.txt").write_text(text)
     flags = ["--model", model_of(DESIGNER), "--seed", 1, "--instructions", "Old.", "--nats", stack.nats]

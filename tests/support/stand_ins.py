@@ -208,10 +208,10 @@ def faulty_piper():
 
     real, real_speak = Phonemizer.phonemize, adapter.PiperAdapter.speak
 
-    def phonemize(self, config, text):
-        if "fail" in text.lower():
+    def phonemize(self, config, texts):
+        if any("fail" in text.lower() for text in texts):
             raise ZeroDivisionError
-        return real(self, config, text)
+        return real(self, config, texts)
 
     def speak(self, request, *others):
         if request.input == "occupy":

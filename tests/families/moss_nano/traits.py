@@ -27,7 +27,11 @@ KINDS = (
     ),
 )
 CASES = {
-    "MOSS Nano, punctuation": ("MOSS Nano", COLD | clip(48_000) | {"input": "[So] a_b -> c!! Good"}),
+    # In English, the arrow would be read as a word before the makers' rules saw it.
+    "MOSS Nano, punctuation": (
+        "MOSS Nano",
+        COLD | clip(48_000) | {"input": "[So] a_b -> c!! Good", "language": "ja"},
+    ),
     "MOSS Nano, to its end": ("MOSS Nano", COLD | WHOLE | clip(48_000) | {"input": "Not now, thank you"}),
 }
 BROKEN = {
