@@ -46,7 +46,7 @@ class SpeechService(OmniService):
             voice_marks=request.has_voice_marks,
             ssml=request.ssml,
         )
-        stream.lexicon = self._lexicon
+        stream.normalizer.lexicon = self._lexicon
         voices = await asyncio.to_thread(check_marks, request, stream.marked_text)
         aligner = await self._aligners.create() if request.word_timestamps else None
         speech = self._speak(request, stream, list(voices), aligner)
@@ -68,7 +68,7 @@ class SpeechService(OmniService):
             speech = self._read_aloud(own, part)
             if aligner:
                 speech = aligner.collect(
-                    speech, Placement(seconds, 1, voice_label(request, style), stream.language)
+                    speech, Placement(seconds, 1, voice_label(request, style), stream.normalizer.language)
                 )
             async with aclosing(speech) as frames:
                 async for frame in frames:

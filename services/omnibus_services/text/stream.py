@@ -5,26 +5,21 @@ from collections import deque
 from collections.abc import AsyncIterator, Iterator
 
 from omnibus.errors import invalid_field
-from omnibus.marks import MARK, Pause, Pronunciation, Style, check_total_pause
+from omnibus.marks import MARK, Pause, Style, check_total_pause
 from omnibus.protocol.frames import Input
 from omnibus.protocol.requests.speech import MAX_INPUT_CHARACTERS
 from omnibus.text import MAX_SENTENCE_CHARACTERS, TextSplitter
 from omnibus_services.runtime.service import NextInput
-from omnibus_services.text.lexicon import Lexicon
-from omnibus_services.text.phrases import NO_TAGS, Phrase, PhraseParser, Tag
-from omnibus_services.text.readings import Reading, apply_readings
-from omnibus_services.text.say_as import say_as
+from omnibus_services.text.normalizer import Normalizer
+from omnibus_services.text.phrases import NO_TAGS, Phrase, PhraseParser
 from omnibus_services.text.spellers import Speller, spell_by_language
-from omnibus_services.text.words import Word, as_sentence, cut_words, split_words, spoken_text
+from omnibus_services.text.words import Word, as_sentence, cut_words, spoken_text
 
 SEGMENT_BYTES = 300  # This much UTF-8 is about 20 s of speech in any script.
 _MAX_SKIPPED_AT_ONCE = 32
-_CONTEXT_CHARACTERS = 60
 
 
 class TextStream:
-    lexicon = Lexicon({})
-
     def __init__(
         self,
         text: str,
@@ -39,14 +34,13 @@ class TextStream:
         ssml: bool = False,
     ) -> None:
         """Text is normalised only if a language is given, and matches of `tags` are never changed."""
-        self.language, self._spell = language, spell
+        self.normalizer = Normalizer(spell, language)
         self.style = Style()  # This is the style of the sentence that comes next.
         self._parser = PhraseParser(tags, bool(language), marks, Style() if voice_marks else None)
         self._next_input = next_input
         self._splitter = TextSplitter(ssml=ssml)
         self._max_sentence_bytes = max_sentence_bytes
         self._characters = 0
-        self._context = ""  # This is the end of what the current sentence said before a mark or a tag.
         # A phrase is normalised only when it is next, since a mark before it may change the language.
         self._parts: deque[Phrase | Pause | Style] = deque()
         self._ready: deque[list[Word]] = deque()
@@ -93,7 +87,7 @@ class TextStream:
                 return True
             if not (sentence := self._splitter.take()):
                 return None
-            self._context = ""
+            self.normalizer.context = ""
             self._parts.extend(self._parser.parse(sentence))
         return False
 
@@ -138,50 +132,10 @@ class TextStream:
 
     def _sentences(self, phrase: Phrase) -> Iterator[list[Word]]:
         """Normalise a phrase. One that is too long for the model is cut after a clause, or else a word."""
-        words = as_sentence([word for item in phrase for word in self._words(item)])
+        words = as_sentence([word for item in phrase for word in self.normalizer.words(item)])
         for sentence in cut_words(words, self._max_sentence_bytes) if self._max_sentence_bytes else [words]:
             if any(word.ipa or any(map(str.isalnum, word.spoken)) for word in sentence):
                 yield sentence
-
-    def _words(self, item: str | Tag | Pronunciation) -> list[Word]:
-        if isinstance(item, Tag):
-            return [Word(" " * (item.text != item.text.strip()), item.text)]
-        if isinstance(item, str):
-            return self._normalize(item)
-        texts = {"ipa": item.written, "say": item.value}
-        text = " ".join(
-            (texts.get(item.kind) or say_as(item.written, item.value, self.language or "und")).split()
-        )
-        spoken = apply_readings(text, self._readings(text)).strip()
-        return [Word(item.written, spoken, item.value if item.kind == "ipa" else None)]
-
-    def _normalize(self, text: str) -> list[Word]:
-        """The readings come first, so that a word of the lexicon cannot spoil an amount or an address."""
-        core, space = text.strip(), [Word(" ", " ")]
-        readings, words, position = self._readings_in_context(core), space * text.startswith(" "), 0
-        for start, entry in (*self.lexicon.find(core, readings), (len(core), None)):
-            between = [
-                Reading(low - position, high - position, spoken)
-                for low, high, spoken in readings
-                if position <= low and high <= start
-            ]
-            words += split_words(core[position:start], between) + (self._words(entry) if entry else [])
-            position = start + len(entry.written if entry else "")
-        return words + space * text.endswith(" ")
-
-    def _readings_in_context(self, text: str) -> list[Reading]:
-        """In `Your PIN is [pause:1s] 1984`, the words before the mark say how to read the number."""
-        if not text:
-            return []
-        context, whole = self._context, self._context + text
-        self._context = f"{whole[-_CONTEXT_CHARACTERS:]} "
-        readings, start = self._readings(whole), len(context)
-        if any(low < start <= high for low, high, _ in readings):
-            return self._readings(text)
-        return [Reading(low - start, high - start, spoken) for low, high, spoken in readings if low >= start]
-
-    def _readings(self, text: str) -> list[Reading]:
-        return self._spell(text, self.language) if self.language and text else []
 
     def _append(self, more: Input) -> None:
         if more.codes is not None:

@@ -75,7 +75,7 @@ class SpeechStage:
         else:
             script = adapter.script(request, voice, request.input, next_input)
         if adapter.reads_text:
-            script.lexicon = self._lexicon
+            script.normalizer.lexicon = self._lexicon
         expect_audio(request.duration_seconds or len(request.input.encode()) / BYTES_PER_SECOND)
         if not request.word_timestamps or adapter.times_words:
             return self._speak_runs(request, voices, script)
@@ -116,12 +116,12 @@ class SpeechStage:
             own = styled(request, style).model_copy(update=fields)
             own_speed, rate = adapter.own_speed(own), adapter.sample_rate(voice)
             listener.speed = own.speed / own_speed
-            script.language = script.language and adapter.language(own, voice)
+            language = script.normalizer.language = adapter.language(own, voice) if own.normalize else None
             script.start_run(Run(style, rate, own.speed, own_speed, marks_segments=bool(aligner)))
             label = voice_label(request, style, voice.name)
             speech = self._synthesize(own, voice, script, listener)
             if aligner:
-                speech = aligner.collect(speech, Placement(seconds, listener.speed, label, script.language))
+                speech = aligner.collect(speech, Placement(seconds, listener.speed, label, language))
             rest = own.model_copy(update={"speed": listener.speed})
             async with aclosing(postprocess(speech, rest, rate, levelled=adapter.levelled)) as frames:
                 async for frame in frames:

@@ -17,7 +17,7 @@ async def parts_of(text, by_character=False, lexicon=None, language="en", size=0
         return pieces.pop()
 
     stream = TextStream(*(("", next_input) if by_character else (text, None)), language, **options)
-    stream.lexicon = Lexicon(lexicon or {})
+    stream.normalizer.lexicon = Lexicon(lexicon or {})
     return [part async for part in stream.parts(size)]
 
 
