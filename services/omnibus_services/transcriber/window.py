@@ -19,6 +19,8 @@ MIN_UTTERANCE_SECONDS = 1.2  # Less speech than this does not show its language.
 _MAX_UTTERANCE_FRAMES = 6 * FRAME_RATE
 # VAD is this sure of a good part of most words, for at least this long, and seldom of music.
 _SURE, _SURE_FRACTION, _SURE_FRAMES = 0.9, 0.35, 10
+# It is less sure of one short word, but unlike a note in music, that stands 25 dB above what is around it.
+_LIKELY, _LIKELY_FRAMES, _WORD_FRAMES, _WORD_RATIO = 0.6, 8, FRAME_RATE, 10**2.5
 _PAUSE_RATIO = 1e-3  # A frame with this much of the power of a span's loudest is a pause.
 _VAD_LAG_FRAMES = 5  # VAD notices a word's start this late.
 _FRAGMENT_FRAMES = 15  # A span can overlap the speech beyond a pause by this much.
@@ -61,11 +63,21 @@ class Window:
 
     @property
     def has_clear_speech(self) -> bool:
-        sure = self.probabilities > _SURE
+        sure, likely = self.probabilities > _SURE, self.probabilities > _LIKELY
         return any(
             sure[start:stop].sum() >= max(_SURE_FRAMES, _SURE_FRACTION * (stop - start))
+            or (likely[start:stop].sum() >= _LIKELY_FRAMES and self._is_lone_word(start, stop))
             for start, stop in find_runs(self.speech)
         )
+
+    @property
+    def _may_be_music(self) -> bool:
+        return not (self.has_clear_speech or any(self._is_lone_word(*run) for run in find_runs(self.speech)))
+
+    def _is_lone_word(self, start: int, stop: int) -> bool:
+        around = self.powers[max(0, start - _WORD_FRAMES // 2) : stop + _WORD_FRAMES // 2]
+        stands_out = self.powers[start:stop].mean() > _WORD_RATIO * np.quantile(around, 0.1)
+        return bool(stands_out) and stop - start <= _WORD_FRAMES
 
     def split_utterances(self, start: int, end: int) -> list[tuple[int, int]]:
         """Divide a span at its pauses, longest first, into parts that each have enough speech."""
@@ -99,12 +111,13 @@ class Window:
         )
 
     def isolate_doubtful(self) -> Self:
-        """End the window so that a long stretch of what may be music is judged apart from clear speech."""
-        for start, end in self.split_at_cuts(0, len(self)):
-            part = self[start:end]
-            if part.speech_seconds >= MIN_UTTERANCE_SECONDS and not part.has_clear_speech:
-                return self[: start or end] if self.has_clear_speech else self
-        return self
+        """End the window so that what may be music is judged apart from clear speech.
+
+        Even a moment of it would draw the first word of the next sentence to itself.
+        """
+        parts = self.split_at_cuts(0, len(self))
+        doubts = [self[start:end]._may_be_music for start, end in parts]
+        return self[: parts[doubts.index(not doubts[0])][0]] if len(set(doubts)) > 1 else self
 
     def trim(self, start: int, end: int) -> tuple[int, int]:
         """Trim the pauses off a span, since a model counts a pause as part of the adjacent word."""

@@ -113,6 +113,20 @@ async def test_each_language_is_written_as_it_was_spoken():
         assert word_error_rate(text, heard) < 0.3
 
 
+async def test_german_is_not_taken_for_a_related_language():
+    german = "Guten Morgen, meine Damen und Herren. Der Zug nach Berlin hat heute leider Verspätung."
+    transcript = await transcribe(said(EIGHT[3]), np.zeros(RATE // 2), espeak(german, "de"))
+    assert [language for language, _ in groupby(s["language"] for s in transcript.segments)] == ["en", "de"]
+    assert "Damen und Herren" in transcript.text
+
+
+async def test_a_third_language_is_heard_between_two_others():
+    pause, spanish = np.zeros(RATE // 2), "Por el momento, usted es la única persona en la conferencia."
+    transcript = await transcribe(espeak(GERMAN, "de"), pause, espeak(spanish, "es"), pause, said(EIGHT[2]))
+    languages = [language for language, _ in groupby(s["language"] for s in transcript.segments)]
+    assert languages == ["de", "es", "en"]
+
+
 async def test_a_given_language_holds_throughout():
     transcript = await transcribe(espeak(GERMAN, "de"), said(EIGHT[3]), language="de")
     assert {segment["language"] for segment in transcript.segments} == {"de"}
@@ -122,6 +136,12 @@ async def test_a_foreign_word_changes_no_language_and_costs_no_second_pass(encod
     pause = np.zeros(RATE)
     transcript = await transcribe(said(EIGHT[3]), pause, said("Ciao."), pause, said(EIGHT[2]))
     assert {segment["language"] for segment in transcript.segments} == {"en"}
+    assert len(encoded) == 1
+
+
+async def test_a_short_clip_is_encoded_once(encoded, monkeypatch):
+    monkeypatch.delattr(WindowDecoder, "detect_languages")
+    assert words_of((await transcribe(said("See you tomorrow."))).text) == ["see", "you", "tomorrow"]
     assert len(encoded) == 1
 
 

@@ -99,19 +99,30 @@ class WindowDecoder:
     @torch.inference_mode()
     def encode(self, slot: int, samples: Samples) -> tuple[dict[str, float], float]:
         """Encode a window into a slot, and return the probabilities of each language and of no speech."""
-        features = self._extractor(
-            samples, sampling_rate=SAMPLE_RATE, return_tensors="pt", device=str(self._device)
-        )
-        self._network.encode(features.input_features, slot)
+        self._network.encode(self._spectrogram(samples), slot)
         logits = self._network.head(self._run_whole(slot, [self.vocabulary.sot]))[0, 0]
         return self._languages(logits), float(logits.float().softmax(-1)[self.vocabulary.no_speech])
 
     @torch.inference_mode()
-    def detect_languages(self, slot: int, spans: Sequence[tuple[int, int]]) -> list[dict[str, float]]:
-        """Return the probability of each language, in each span of an encoded window's frames."""
+    def detect_languages(
+        self, slot: int, samples: Samples, spans: Sequence[tuple[int, int]]
+    ) -> list[dict[str, float]]:
+        """Return the probability of each language in each span of a window. This overwrites the slot.
+
+        Each span is encoded alone, since the encoder hears a window as if it were all in one language.
+        """
+        spectrogram = self._spectrogram(samples)
+        for start, stop in spans:
+            self._network.encode_span(spectrogram, slot, start, stop)
         tokens = torch.full((len(spans), 1), self.vocabulary.sot, device=self._device)
         hidden = self._network(tokens, SpanAttention(slot, spans, self._device))[:, 0]
         return [self._languages(logits) for logits in self._network.head(hidden)]
+
+    def _spectrogram(self, samples: Samples) -> Tensor:
+        features: Tensor = self._extractor(
+            samples, sampling_rate=SAMPLE_RATE, return_tensors="pt", device=str(self._device)
+        ).input_features
+        return features
 
     def _languages(self, logits: Tensor) -> dict[str, float]:
         languages = self.vocabulary.languages

@@ -9,33 +9,49 @@ from omnibus_services.transcriber.window import MIN_UTTERANCE_SECONDS
 
 Languages = dict[str, float]  # Each language has a probability.
 
-_CLEAR = 0.9
-_SWITCH_ODDS = 10  # A new language must be this many times as likely as the current one.
+_CLEAR, _LIKELY, _POSSIBLE, _ABSENT, _RULED_OUT = 0.9, 0.7, 0.3, 0.2, 0.05
+_SWITCH_ODDS = 10  # Away from a switch, a new language must be this many times as likely as the current one.
+_TIE_ODDS, _MAX_TIED = 3, 3
 
 
 def likeliest(languages: Languages) -> str:
     return max(languages, key=languages.__getitem__)
 
 
-def choose_language(current: str, languages: Languages, speech_seconds: float) -> str:
-    """Keep the current language unless there is strong evidence for another."""
-    other = likeliest(languages)
-    is_strong = languages[other] > max(0.5, _SWITCH_ODDS * languages[current])
-    return other if is_strong and speech_seconds >= MIN_UTTERANCE_SECONDS else current
+def candidate_languages(
+    current: str | None, languages: Languages, speech_seconds: float, at_switch: bool
+) -> list[str]:
+    """Return the languages that a window may be in. It takes evidence to leave the current one.
 
-
-def find_switch(utterances: Sequence[Languages], speech_seconds: Sequence[float]) -> int | None:
-    """Return the index of the first utterance at which the language seems to change.
-
-    The encoder blurs a second language, so it is enough that the first is clearly absent for a while.
+    In a few seconds Spanish can tie with Catalan, and German with Yiddish. Only decoding tells them apart.
     """
-    is_clear = [max(each.values()) > _CLEAR for each in utterances]
-    if not any(is_clear):
+    ranked = sorted(languages, key=languages.__getitem__, reverse=True)
+    best, default = languages[ranked[0]], current or ranked[0]
+    is_ruled_out = best > max(_POSSIBLE, _SWITCH_ODDS * languages[default])
+    if current == ranked[0] or speech_seconds < MIN_UTTERANCE_SECONDS or not (is_ruled_out or at_switch):
+        return [default]
+    tied = [code for code in ranked[:_MAX_TIED] if languages[code] * _TIE_ODDS > best]
+    return tied if is_ruled_out or default in tied else [default, *tied]
+
+
+def find_switch(
+    window: Languages, utterances: Sequence[Languages], speech_seconds: Sequence[float]
+) -> int | None:
+    """Return the index of an utterance at which the language seems to change.
+
+    A few seconds often leave related languages tied, so it is enough that one language is absent for a while.
+    An utterance can also sound like a language that is not spoken at all, which the whole window shows.
+    """
+    if max(window.values()) < _POSSIBLE:  # In heavy noise, the language of any utterance is a guess.
         return None
-    language = likeliest(utterances[is_clear.index(True)])
-    probabilities = np.array([each[language] for each in utterances])
+    heard = [each for each in utterances if window[likeliest(each)] >= _RULED_OUT]
+    clearest = max(heard, key=lambda each: max(each.values()), default=None)
+    if clearest is None or max(clearest.values()) < _LIKELY:
+        return None
+    probabilities = np.array([each[likeliest(clearest)] for each in utterances])
     for start, stop in find_runs(probabilities < 0.5):
         is_long = sum(speech_seconds[start:stop]) >= 2 * MIN_UTTERANCE_SECONDS
-        if probabilities[start:stop].min() < 1 - _CLEAR and (is_long or any(is_clear[start:stop])):
+        is_clear = any(max(each.values()) > _CLEAR for each in utterances[start:stop])
+        if probabilities[start:stop].min() < _ABSENT and (is_long or is_clear):
             return start or stop
     return None

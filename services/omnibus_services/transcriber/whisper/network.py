@@ -54,10 +54,21 @@ class WhisperNetwork:
 
     def encode(self, spectrogram: Tensor, slot: int) -> None:
         (encoded,) = self._encoder(self._placement.put(spectrogram)).last_hidden_state
+        self._store(encoded, slot, 0)
+
+    def encode_span(self, spectrogram: Tensor, slot: int, start: int, stop: int) -> None:
+        """Encode some of a window's frames alone. transformers' encoder takes nothing shorter than 30 s."""
+        encoder, features = self._encoder, self._placement.put(spectrogram[..., 2 * start : 2 * stop])
+        hidden = gelu(encoder.conv2(gelu(encoder.conv1(features)))).mT
+        hidden = hidden + encoder.embed_positions.weight[: stop - start]
+        for layer in encoder.layers:
+            hidden = layer(hidden, None)
+        self._store(encoder.layer_norm(hidden)[0], slot, start)
+
+    def _store(self, encoded: Tensor, slot: int, start: int) -> None:
         for layer, cross_kv in zip(self._layers, self.cross_kv[:, slot], strict=True):
-            cross_kv.copy_(
-                layer.cross_kv_proj(encoded).view(len(encoded), 2, -1, cross_kv.shape[-1]).permute(1, 2, 0, 3)
-            )
+            projected = layer.cross_kv_proj(encoded).view(len(encoded), 2, -1, self.head_dim)
+            cross_kv[:, :, start : start + len(encoded)] = projected.permute(1, 2, 0, 3)
 
     def __call__(
         self, tokens: Tensor, attention: CachedAttention | SpanAttention, query_hook: QueryHook | None = None

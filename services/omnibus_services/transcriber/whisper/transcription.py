@@ -17,7 +17,7 @@ from omnibus_services.transcriber.chunker import AudioChunker
 from omnibus_services.transcriber.whisper.decoding import Hypothesis, WindowDecoder
 from omnibus_services.transcriber.whisper.language_id import (
     Languages,
-    choose_language,
+    candidate_languages,
     find_switch,
     likeliest,
 )
@@ -43,6 +43,7 @@ _MAX_FRAMES_WITHOUT_TIMESTAMPS = 10 * FRAME_RATE
 # A window may have a token for each frame, and these. A script with several tokens to a letter comes near it.
 _SPARE_TOKENS = 16
 _MIN_ADVANCE_FRAMES = FRAME_RATE // 2
+_CURRENT_LANGUAGE_BONUS = 0.1  # Another language's text must beat the current one's mean logprob by this.
 
 
 class Transcription:
@@ -61,6 +62,7 @@ class Transcription:
         self._detects_language = language is None and bool(self._vocabulary.languages)
         self._language = language  # When it is detected, this is the language of the latest speech.
         self._frames_by_language = Counter[str]()
+        self._ended_at_switch = False  # The latest window ended where the language seemed to change.
         self._slot = 0  # Each window takes a slot anew.
         self._num_segments = self._num_output_tokens = 0
 
@@ -84,17 +86,16 @@ class Transcription:
 
     def _transcribe_window(self, window: Window) -> Generator[Call | Until | Text, Any, int]:
         """Yield a window's segments, and return how many of its frames they cover."""
-        encode = partial(self._decoder.encode, self._slot)
-        languages, no_speech_prob = yield Call(encode, window.frames.ravel())
-        language = self._language or likeliest(languages)
-        if self._detects_language:
-            if switch := (yield from self._find_switch(window)):
-                window = window[:switch]  # The model writes a whole window in one language.
-                languages, no_speech_prob = yield Call(encode, window.frames.ravel())
-            language = choose_language(language, languages, window.speech_seconds)
+        length, follows_switch = len(window), self._ended_at_switch
+        window, languages, no_speech_prob = yield from self._encode_first_language(window)
+        self._ended_at_switch = len(window) < length
         if not window.has_clear_speech and _doubts_speech(languages, no_speech_prob):
             return len(window)
-        hypothesis = yield from self._decode_with_fallback(language, window)
+        at_switch = follows_switch or self._ended_at_switch
+        candidates = [self._language or likeliest(languages)]
+        if self._detects_language:
+            candidates = candidate_languages(self._language, languages, window.speech_seconds, at_switch)
+        language, hypothesis = yield from self._decode_best(candidates, window)
         self._num_output_tokens += len(hypothesis.tokens)
         if no_speech_prob > NO_SPEECH_THRESHOLD and hypothesis.mean_logprob < LOGPROB_THRESHOLD:
             return len(window)
@@ -113,14 +114,33 @@ class Transcription:
             self._num_segments += 1
         return len(window)
 
-    def _find_switch(self, window: Window) -> Generator[Call, Any, int | None]:
-        """Return the frame at which the language first changes."""
-        spans = window.split_utterances(0, len(window))
-        if len(spans) == 1:
-            return None
-        utterances = yield Call(partial(self._decoder.detect_languages, self._slot), spans)
-        index = find_switch(utterances, [window[start:end].speech_seconds for start, end in spans])
-        return None if index is None else spans[index][0]
+    def _encode_first_language(self, window: Window) -> Generator[Call, Any, tuple[Window, Languages, float]]:
+        """Encode a window up to its first change of language, since the model writes all of it in one."""
+        spans = window.split_utterances(0, len(window)) if self._detects_language else []
+        utterances: list[Languages] = []
+        if len(spans) > 1:
+            detect = partial(self._decoder.detect_languages, self._slot, window.frames.ravel())
+            utterances = yield Call(detect, spans)
+        seconds = [window[start:end].speech_seconds for start, end in spans]
+        encode = partial(self._decoder.encode, self._slot)
+        while True:
+            languages, no_speech_prob = yield Call(encode, window.frames.ravel())
+            switch = find_switch(languages, utterances, seconds)
+            if switch is None:
+                return window, languages, no_speech_prob
+            window, utterances = window[: spans[switch][0]], utterances[:switch]
+
+    def _decode_best(
+        self, languages: list[str], window: Window
+    ) -> Generator[Call | Until, Any, tuple[str, Hypothesis]]:
+        """Decode a window in each language, and keep the text of which the model is surest."""
+        attempts, scores = {}, {}
+        for language in languages:
+            attempts[language] = hypothesis = yield from self._decode_with_fallback(language, window)
+            bonus = _CURRENT_LANGUAGE_BONUS * (language == self._language)
+            scores[language] = (not self._is_loop(hypothesis), hypothesis.mean_logprob + bonus)
+        best = max(scores, key=scores.__getitem__)
+        return best, attempts[best]
 
     def _decode_with_fallback(
         self, language: str, window: Window
