@@ -18,6 +18,10 @@ def likeliest(languages: Languages) -> str:
     return max(languages, key=languages.__getitem__)
 
 
+def is_clear(languages: Languages) -> bool:
+    return max(languages.values()) > _CLEAR
+
+
 def candidate_languages(
     current: str | None, languages: Languages, speech_seconds: float, at_switch: bool
 ) -> list[str]:
@@ -34,10 +38,10 @@ def candidate_languages(
     return tied if is_ruled_out or default in tied else [default, *tied]
 
 
-def find_switch(
+def find_other_language(
     window: Languages, utterances: Sequence[Languages], speech_seconds: Sequence[float]
-) -> int | None:
-    """Return the index of an utterance at which the language seems to change.
+) -> tuple[int, int] | None:
+    """Return the start and stop of the first run of utterances that seem to be in another language.
 
     A few seconds often leave related languages tied, so it is enough that one language is absent for a while.
     An utterance can also sound like a language that is not spoken at all, which the whole window shows.
@@ -51,7 +55,7 @@ def find_switch(
     probabilities = np.array([each[likeliest(clearest)] for each in utterances])
     for start, stop in find_runs(probabilities < 0.5):
         is_long = sum(speech_seconds[start:stop]) >= 2 * MIN_UTTERANCE_SECONDS
-        is_clear = any(max(each.values()) > _CLEAR for each in utterances[start:stop])
-        if probabilities[start:stop].min() < _ABSENT and (is_long or is_clear):
-            return start or stop
+        has_clear = any(map(is_clear, utterances[start:stop]))
+        if probabilities[start:stop].min() < _ABSENT and (is_long or has_clear):
+            return start, stop
     return None

@@ -18,7 +18,8 @@ from omnibus_services.transcriber.whisper.decoding import Hypothesis, WindowDeco
 from omnibus_services.transcriber.whisper.language_id import (
     Languages,
     candidate_languages,
-    find_switch,
+    find_other_language,
+    is_clear,
     likeliest,
 )
 from omnibus_services.transcriber.whisper.segments import (
@@ -125,9 +126,16 @@ class Transcription:
         encode = partial(self._decoder.encode, self._slot)
         while True:
             languages, no_speech_prob = yield Call(encode, window.frames.ravel())
-            switch = find_switch(languages, utterances, seconds)
-            if switch is None:
+            if not (run := find_other_language(languages, utterances, seconds)):
                 return window, languages, no_speech_prob
+            first, stop = run
+            if is_clear(languages) and not any(map(is_clear, utterances[first:stop])):
+                # A short encoding can mislead, and a needless cut would cost the text its context.
+                alone, _ = yield Call(encode, window[spans[first][0] : spans[stop - 1][1]].frames.ravel())
+                if likeliest(alone) == likeliest(languages):
+                    utterances[first:stop] = [languages] * (stop - first)
+                    continue
+            switch = first or stop
             window, utterances = window[: spans[switch][0]], utterances[:switch]
 
     def _decode_best(
