@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.ndimage import grey_closing, uniform_filter1d
+from scipy.ndimage import binary_opening, grey_closing, uniform_filter1d
 
 from omnibus.encoders import Samples
 from omnibus_services.engine.vad import SAMPLE_RATE, find_runs, speech_mask
@@ -17,6 +17,7 @@ FRAME_SAMPLES = SAMPLE_RATE // FRAME_RATE
 MIN_UTTERANCE_SECONDS = 1.2  # Less speech than this does not show its language.
 
 _MAX_UTTERANCE_FRAMES = 6 * FRAME_RATE
+_MIN_PAUSE_FRAMES = 15  # A shorter gap lies within a sentence, whose halves may sound like two languages.
 # VAD is this sure of a good part of most words, for at least this long, and seldom of music.
 _SURE, _SURE_FRACTION, _SURE_FRAMES = 0.9, 0.35, 10
 # It is less sure of one short word, but unlike a note in music, that stands 25 dB above what is around it.
@@ -84,7 +85,7 @@ class Window:
         heard = np.cumsum(self.speech[start:end]) / FRAME_RATE
         allowed = start + np.flatnonzero(np.minimum(heard, heard[-1] - heard) >= MIN_UTTERANCE_SECONDS)
         if end - start <= _MAX_UTTERANCE_FRAMES:
-            allowed = allowed[~self.speech[allowed]]
+            allowed = allowed[binary_opening(~self.speech, np.ones(_MIN_PAUSE_FRAMES))[allowed]]
         if not len(allowed):
             return [(start, end)]
         cut = int(allowed[np.argmin(uniform_filter1d(self.probabilities, FRAME_RATE // 2)[allowed])])
