@@ -182,9 +182,10 @@ def test_mathml_becomes_latex(read, math, latex):
     assert read(book) == rf"A\_ \({latex}\) \*"
 
 
-def test_ssml_keeps_its_markup(read, tmp_path):
+def test_ssml_keeps_its_markup(tmp_path):
     text = '<?xml version="1.0"?><speak>One<break/></speak>'
-    assert read(text, "a.ssml") == decode_text_file(tmp_path / "a.ssml") == text
+    (tmp_path / "a.ssml").write_text(text)
+    assert decode_text_file(tmp_path / "a.ssml") == text
 
 
 @pytest.mark.parametrize(

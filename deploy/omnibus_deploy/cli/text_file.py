@@ -47,8 +47,6 @@ def read_text_file(path: Path, encoding: str | None = None) -> str:
         text = read_epub(path, MAX_TEXT_BYTES, lambda chapter: _decode(chapter, path, encoding))
     else:
         text = _decode(data, path, encoding)
-        if suffix == ".ssml":
-            return text
         if (suffix in _HTML_SUFFIXES and not _UNREAD_START.match(text)) or _HTML_START.match(text):
             text = html_to_markdown(text)
         elif _UNREAD_START.match(text):

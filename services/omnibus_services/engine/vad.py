@@ -82,11 +82,3 @@ def find_runs(mask: NDArray[np.bool_]) -> list[tuple[int, int]]:
     """Return the start and stop of each run of true values."""
     edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
     return list(zip(edges[::2], edges[1::2], strict=True))
-
-
-def find_speech(samples: Samples) -> list[tuple[float, float]]:
-    """Return the start and end, in seconds, of each stretch of speech in a whole recording. This blocks."""
-    stream, block, seconds = VadStream(), 30 * SAMPLE_RATE, VAD_FRAME_SAMPLES / SAMPLE_RATE
-    probabilities = [stream.feed(samples[at : at + block]) for at in range(0, len(samples) + 1, block)]
-    runs = find_runs(speech_mask(np.concatenate(probabilities)))
-    return [(start * seconds, stop * seconds) for start, stop in runs]

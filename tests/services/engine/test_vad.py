@@ -5,11 +5,16 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from omnibus_services.engine.vad import VAD_FRAME_SAMPLES, VadStream, find_speech
+from omnibus_services.engine.vad import VAD_FRAME_SAMPLES, VadStream, find_runs, speech_mask
 from tests.support.recordings import hum, said
 from tests.support.texts import EIGHT
 
 pytestmark = pytest.mark.real_weights
+
+
+def find_speech(samples):
+    runs = find_runs(speech_mask(VadStream().feed(samples)))
+    return (np.array(runs) * VAD_FRAME_SAMPLES / 16_000).tolist()
 
 
 def test_streams_share_the_model_and_do_not_depend_on_their_chunks():
