@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Generator
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from transformers.models.whisper.tokenization_whisper import LANGUAGES
@@ -158,19 +158,23 @@ class Transcription:
         A hypothesis that reaches its limit has nearly always fallen into a loop, which sampling breaks.
         """
         request = self._request
-        encoded = self._tokenizer.encode(f" {request.prompt}".rstrip(), add_special_tokens=False).ids
-        previous_tokens = [token for token in encoded if token < self._vocabulary.eot][-MAX_PROMPT_TOKENS:]
         is_long = window.positions[-1] - window.positions[0] >= _MAX_FRAMES_WITHOUT_TIMESTAMPS
         with_timestamps = bool(is_long or request.timestamp_granularities)
         max_tokens = _SPARE_TOKENS + len(window)
         for temperature in dict.fromkeys(max(request.temperature, minimum) for minimum in _TEMPERATURES):
-            prompt = self._vocabulary.build_prompt(previous_tokens, language, request.task, with_timestamps)
+            prompt = self._vocabulary.build_prompt(
+                self._prompt_tokens, language, request.task, with_timestamps
+            )
             hypothesis = Hypothesis(self._slot, prompt, with_timestamps, SamplingParams(temperature, seed=0))
             yield from self._decoder.decode(hypothesis, max_tokens)
             if hypothesis.finished or (with_timestamps and not self._is_loop(hypothesis)):
                 break
             with_timestamps = True  # Timestamps let the next window take over what does not fit.
         return hypothesis
+
+    @cached_property
+    def _prompt_tokens(self) -> list[int]:
+        return self._aligner.text_tokens(f" {self._request.prompt}".rstrip())[-MAX_PROMPT_TOKENS:]
 
     def _is_loop(self, hypothesis: Hypothesis) -> bool:
         text = self._detokenize(hypothesis.tokens)

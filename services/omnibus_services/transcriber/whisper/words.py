@@ -34,8 +34,8 @@ class WordAligner:
     def spell(self, word: str, max_tokens: int, piece_length: int = _PIECE_LENGTH) -> Spelling:
         length = max((at for at, character in enumerate(word, 1) if _is_spoken(character)), default=0)
         pieces = [word[at : min(at + piece_length, length)] for at in range(0, length, piece_length)]
-        spoken = [token for piece in pieces[:max_tokens] for token in self._encode(piece)][:max_tokens]
-        return Spelling([*spoken, *self._encode(word[length:])][:max_tokens], len(spoken))
+        spoken = [token for piece in pieces[:max_tokens] for token in self.text_tokens(piece)][:max_tokens]
+        return Spelling([*spoken, *self.text_tokens(word[length:])][:max_tokens], len(spoken))
 
     def spell_to_fit(self, words: Sequence[str]) -> list[Spelling]:
         """Spell the words in the shortest pieces with which all of them fit in the context."""
@@ -61,7 +61,8 @@ class WordAligner:
             spans.append(window.trim(start, end))
         return spans
 
-    def _encode(self, text: str) -> list[int]:
+    def text_tokens(self, text: str) -> list[int]:
+        """Tokenize a text, without any special token that it spells out."""
         tokens = self._tokenizer.encode(text, add_special_tokens=False).ids
         return [token for token in tokens if token < self._decoder.vocabulary.eot]
 
