@@ -3,7 +3,7 @@
 import numpy as np
 
 from omnibus.encoders import Samples
-from omnibus_services.media.loudness import TARGET_LUFS, block_powers, gated_loudness
+from omnibus_services.media.loudness import TARGET_LUFS, integrated_loudness
 
 _BLOCK_SECONDS = 0.4
 # The voice's usual level counts as this many blocks, so the first syllables move the gain little.
@@ -40,7 +40,7 @@ class Leveller:
         return output
 
     def _measure_block(self) -> None:
-        excess = gated_loudness(block_powers(self._block, self._rate)) - TARGET_LUFS
+        excess = integrated_loudness(self._block, self._rate) - TARGET_LUFS
         if excess > -_PAUSE_LU:
             self._weight = min(self._weight + 1, _MEMORY_BLOCKS)
             self._power += (10 ** (excess / 10) - self._power) / self._weight

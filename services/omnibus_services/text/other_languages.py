@@ -13,12 +13,12 @@ from unicode_rbnf.engine import NoRuleForNumberError
 
 from omnibus_services.text.languages import EVERY_LANGUAGE
 from omnibus_services.text.number_words import number_words
-from omnibus_services.text.readings import TokenClass
+from omnibus_services.text.readings import TokenClass, any_of
 from omnibus_services.text.unit_names import UNIVERSAL_UNITS, quantity_phrase
 
 # Japanese has no space before a number.
 _MINUS = re.compile(r"(?:−|(?<![^\s(\[=:\u3040-\u30ff])(?<!\d\s)[-–])(?=[€$£]?\d)")
-_UNITS = "|".join(map(re.escape, sorted(UNIVERSAL_UNITS, key=len, reverse=True)))
+_UNITS = any_of(UNIVERSAL_UNITS)
 _QUANTITY = re.compile(
     rf"(?<!\d[.,])(?P<number>\d{{1,15}}(?:[.,]\d{{1,6}}){{0,4}})\s?(?P<unit>{_UNITS})(?![A-Za-zÀ-ɏ\d'’:/])"
 )

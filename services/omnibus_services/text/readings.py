@@ -4,7 +4,7 @@ Every class sees the sentence as it was written, so none can spoil another's inp
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from difflib import SequenceMatcher
 from itertools import repeat, zip_longest
 from operator import call, itemgetter
@@ -29,6 +29,11 @@ class TokenClass(NamedTuple):
     verbalize: Callable[[re.Match[str]], str | list[Reading] | None]
     # A match begins with one of these, if any are given. 0 is any digit, A any capital, a any other letter.
     starts: str = ""
+
+
+def any_of(symbols: Iterable[str]) -> str:
+    """Return a group that matches the longest of the symbols, and never matches if there are none."""
+    return f"(?:{'|'.join(map(re.escape, sorted(symbols, key=len, reverse=True))) or '(?!)'})"
 
 
 def word_class(pattern: str, spoken: str, starts: str) -> TokenClass:

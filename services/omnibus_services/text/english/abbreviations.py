@@ -5,7 +5,7 @@ from re import Match
 
 from omnibus_services.text.english.numbers import AMOUNT, PLURAL_NOUN, amount
 from omnibus_services.text.english.units import MINIMUM
-from omnibus_services.text.readings import Reading, TokenClass, after, before, parts, word_class
+from omnibus_services.text.readings import Reading, TokenClass, after, any_of, before, parts, word_class
 
 
 def _pairs(rows: str) -> dict[str, str]:
@@ -52,10 +52,8 @@ def _expand(table: dict[str, str], ending: str) -> TokenClass:
         ends = written in _MAY_END_A_SENTENCE and match[0].endswith(".") and after(match, _NEW_SENTENCE)
         return table[written] + "." * bool(ends)
 
-    names = sorted([*table, *({"MR", "MRS"} if "Mrs" in table else ())], key=len, reverse=True)
-    return TokenClass(
-        re.compile(rf"(?<![\w./'’])({'|'.join(map(re.escape, names))}){ending}"), verbalize, "Aa"
-    )
+    names = any_of([*table, *({"MR", "MRS"} if "Mrs" in table else ())])
+    return TokenClass(re.compile(rf"(?<![\w./'’])({names}){ending}"), verbalize, "Aa")
 
 
 def _answer(match: Match[str]) -> list[Reading] | None:

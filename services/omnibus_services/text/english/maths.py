@@ -5,8 +5,8 @@ import unicodedata
 from re import Match
 
 from omnibus_services.text.english.numbers import AMOUNT, amount
-from omnibus_services.text.english.units import CURRENCY_SIGNS, UNIT, any_of
-from omnibus_services.text.readings import TokenClass, after, before, word_class
+from omnibus_services.text.english.units import CURRENCY_SIGNS, UNIT
+from omnibus_services.text.readings import TokenClass, after, any_of, before, word_class
 
 COMPARISONS = {
     "<": "less than",

@@ -5,8 +5,8 @@ from decimal import Decimal
 from re import Match
 
 from omnibus_services.text.english.numbers import AMOUNT, amount
-from omnibus_services.text.english.units import CURRENCIES, CURRENCY_SIGNS, SCALES, any_of, inflect
-from omnibus_services.text.readings import Reading, TokenClass, after, before, parts
+from omnibus_services.text.english.units import CURRENCIES, CURRENCY_SIGNS, SCALES, inflect
+from omnibus_services.text.readings import Reading, TokenClass, after, any_of, before, parts
 
 _CURRENCY = any_of(CURRENCIES)
 _SCALE = (

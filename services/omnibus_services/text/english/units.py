@@ -1,7 +1,8 @@
 """Lists the symbols of units and currencies, and their names."""
 
 import re
-from collections.abc import Iterable
+
+from omnibus_services.text.readings import any_of
 
 SCALES = {
     "k": "thousand",
@@ -68,10 +69,6 @@ def inflect(name: str, singular: bool) -> str:
     if singular:
         return name.replace("~", "")
     return " ".join([_IRREGULAR.get(word, word) for word in name.replace("~", "s").split()])
-
-
-def any_of(symbols: Iterable[str]) -> str:
-    return f"(?:{'|'.join(map(re.escape, sorted(symbols, key=len, reverse=True)))})"
 
 
 MINIMUM = r"min\.?(?= (?:wage|age|price|temp|order|spend|size|length|value)s?\b)"

@@ -12,7 +12,6 @@ from omnibus_services.text.european.language import ALONE, FEMININE, MASCULINE, 
 from omnibus_services.text.european.numerals import (
     NUMBER,
     STOP,
-    any_of,
     choose,
     ends_with,
     number,
@@ -22,7 +21,7 @@ from omnibus_services.text.european.numerals import (
     text_after,
     text_before,
 )
-from omnibus_services.text.readings import Reading, TokenClass, parts
+from omnibus_services.text.readings import Reading, TokenClass, any_of, parts
 from omnibus_services.text.unit_names import SHORT_UNITS, UNIVERSAL_UNITS, quantity_phrase
 
 _Value = TypeVar("_Value")
@@ -48,7 +47,7 @@ class Amounts:
         dotted = any_of(symbol[:-1] for symbol in self._units if symbol.endswith("."))
         plain = any_of(symbol for symbol in self._units if not symbol.endswith("."))
         # A letter before an apostrophe or a hyphen is part of a word, and 12A is a seat.
-        symbol = rf"(?:{dotted or '(?!)'}){STOP}|(?![A-Za-z](?:['’]|-[^\W\d]))(?!(?<=\d)A)(?:{plain})"
+        symbol = rf"{dotted}{STOP}|(?![A-Za-z](?:['’]|-[^\W\d]))(?!(?<=\d)A){plain}"
         currency = "|".join(language.currencies)
         end = r"(?:(?<![^\W\d])|(?![^\W²³])|(?<=\dm)(?=\d\d\b))"
         unit = rf"(?:\s?(?P<unit>(?:{currency}){end}|(?:{symbol}){end}))?"

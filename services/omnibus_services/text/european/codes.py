@@ -1,9 +1,8 @@
 """Reads numbers that count nothing: phone numbers, codes and versions."""
 
 import re
-from functools import partial
 
-from omnibus_services.text.european.language import Language
+from omnibus_services.text.european.language import Language, bind_classes
 from omnibus_services.text.european.numerals import digits, ends_with, number, text_before
 from omnibus_services.text.readings import TokenClass
 
@@ -28,9 +27,7 @@ def code_classes(language: Language) -> list[TokenClass]:
         ),  # These are postcodes.
         (r"(?![1-9]\d{0,2}(?:\.\d{3}){2,4}(?!\.?\d))\d++(?:\.\d++){2,8}", _version, "0"),
     ]
-    return [
-        TokenClass(re.compile(pattern), partial(read, language), starts) for pattern, read, starts in patterns
-    ]
+    return bind_classes(language, patterns)
 
 
 def _code(language: Language, match: re.Match[str]) -> str:

@@ -2,11 +2,10 @@
 
 import calendar
 import re
-from functools import partial
 
 from babel.dates import get_month_names
 
-from omnibus_services.text.european.language import FEMININE, Language
+from omnibus_services.text.european.language import FEMININE, Language, bind_classes
 from omnibus_services.text.european.numerals import (
     STOP,
     choose,
@@ -46,9 +45,7 @@ def date_classes(language: Language) -> list[TokenClass]:
         (rf"{_HOUR} ?h ?{_MINUTE}(?: ?min\b)?{_END}(?! ?%){ending}", _time_in_hours),
         (rf"{_HOUR}\.{_MINUTE}{_END}{ending}", _time_with_a_dot),
     ]
-    return [
-        TokenClass(re.compile(_START + pattern), partial(read, language), "0") for pattern, read in patterns
-    ]
+    return bind_classes(language, ((_START + pattern, read, "0") for pattern, read in patterns))
 
 
 def _day(language: Language, match: re.Match[str]) -> str:

@@ -1,8 +1,12 @@
 """The table that describes a language to the shared token classes."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
+
+from omnibus_services.text.readings import TokenClass
 
 # These are CLDR's rule sets, without their prefix `spellout-`.
 ALONE, MASCULINE, FEMININE = "numbering", "cardinal-masculine", "cardinal-feminine"
@@ -101,6 +105,15 @@ class Language:
     regnal_templates: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     # In these patterns a full stop stands for itself, and a space may be left out.
     abbreviations: Mapping[str, str]
+
+
+def bind_classes(
+    language: Language, rows: Iterable[tuple[str, Callable[[Language, re.Match[str]], str | None], str]]
+) -> list[TokenClass]:
+    """Make a class of each pattern, the function that reads it, and the characters that it starts with."""
+    return [
+        TokenClass(re.compile(pattern), partial(read, language), starts) for pattern, read, starts in rows
+    ]
 
 
 def regular(singular: str) -> Noun:

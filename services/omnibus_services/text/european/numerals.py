@@ -1,7 +1,7 @@
 """Writes numbers in a language's words, in the gender and case that their neighbours ask for."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cache
 
 from omnibus_services.text.european.language import ALONE, Form, Language
@@ -18,10 +18,6 @@ _DECIMALS = re.compile(rf"({_ENGLISH}|{_GROUPED}|\d+)(?:([,.])(\d+))?")
 # An abbreviation leaves its full stop alone if that ends the sentence too.
 _SENTENCE_END = r"""["'»«”“)\]]*$"""
 STOP = rf"(?:\.(?!{_SENTENCE_END})|(?=\.{_SENTENCE_END}))"
-
-
-def any_of(symbols: Iterable[str]) -> str:
-    return "|".join(map(re.escape, sorted(symbols, key=len, reverse=True)))
 
 
 @cache

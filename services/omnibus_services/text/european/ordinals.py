@@ -1,9 +1,13 @@
 """Reads ordinals and Roman numerals."""
 
 import re
-from functools import partial
 
-from omnibus_services.text.european.language import FEMININE_ORDINAL, MASCULINE_ORDINAL, Language
+from omnibus_services.text.european.language import (
+    FEMININE_ORDINAL,
+    MASCULINE_ORDINAL,
+    Language,
+    bind_classes,
+)
 from omnibus_services.text.european.numerals import (
     STOP,
     choose,
@@ -41,9 +45,7 @@ def ordinal_classes(language: Language) -> list[TokenClass]:
         patterns.append(
             (rf"(?<!\d[.,:])(?P<value>\d{{1,3}})(?!\.[\d.]|\.[-–](?! ?\d)){STOP}", _with_stop, "0")
         )
-    return [
-        TokenClass(re.compile(pattern), partial(read, language), starts) for pattern, read, starts in patterns
-    ]
+    return bind_classes(language, patterns)
 
 
 def _by_ending(language: Language, match: re.Match[str], value: int) -> str:

@@ -2,19 +2,17 @@
 
 import re
 import unicodedata
-from functools import partial
 
-from omnibus_services.text.european.language import Language
+from omnibus_services.text.european.language import Language, bind_classes
 from omnibus_services.text.european.numerals import (
     NUMBER,
-    any_of,
     ends_with,
     number,
     split_number,
     text_after,
     text_before,
 )
-from omnibus_services.text.readings import TokenClass
+from omnibus_services.text.readings import TokenClass, any_of
 from omnibus_services.text.unit_names import SHORT_UNITS, UNIVERSAL_UNITS
 
 _RAISED = "⁰¹²³⁴⁵⁶⁷⁸⁹"
@@ -44,14 +42,12 @@ def sign_classes(language: Language) -> list[TokenClass]:
         (rf"{_AFTER_A_TERM}(?:\^|\*\*)(?= ?[-−]?[\w(])(?:(?P<small>[23])(?![,.]?\d))?", _caret, "^*"),
         (rf"{_AFTER_A_NUMBER}(?:x(?! ?[-+−–])|[*·⋅])(?={_NUMBER_NEXT})", _times, "a*·⋅"),
         (r"(?<=\d)x\b(?! ?[-+−–=])", _times, "a"),
-        (rf"(?!<<|>>|(?<=<)<|(?<=>)>)(?:{any_of(always)})", _sign, "".join(sign[0] for sign in always)),
+        (rf"(?!<<|>>|(?<=<)<|(?<=>)>){any_of(always)}", _sign, "".join(sign[0] for sign in always)),
         (r"[-–—]", _dash, "-–—"),
         (r"(?:(?<=\d)|(?<=\d ))[:/](?= ?\d)|(?:(?<=\d[hj.])|(?<=\d [hj]))/(?=\d)", _ratio, ":/"),
         (r"[#~](?= ?[€$£]?\d)", _before_a_number, "#~"),
     ]
-    return [
-        TokenClass(re.compile(pattern), partial(read, language), starts) for pattern, read, starts in patterns
-    ]
+    return bind_classes(language, patterns)
 
 
 def _exponent(language: Language, written: str) -> str:

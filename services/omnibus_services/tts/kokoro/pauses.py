@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from omnibus_services.engine.vad import find_runs
 from omnibus_services.text.phoneme_times import SILENT
 from omnibus_services.tts.kokoro.network import LEAD_FRAMES, EncodedSentence
 
@@ -27,8 +28,7 @@ def shorten_unmarked_pauses(sentence: EncodedSentence, phonemes: str) -> Encoded
     is_marked = np.array([True, *(phoneme in SILENT and phoneme != " " for phoneme in phonemes), True])
     is_marked = np.repeat(is_marked, np.diff(sentence.ends, prepend=0))
     is_kept = np.ones(sentence.frames, bool)
-    bounds = np.flatnonzero(np.diff(decibels < PAUSE_DB, prepend=False, append=False))
-    for start, end in bounds.reshape(-1, 2):
+    for start, end in find_runs(decibels < PAUSE_DB):
         if not is_marked[start : end + LEAD_FRAMES].any():
             is_kept[start + decibels[start:end].argsort(kind="stable")[:-MAX_UNMARKED_FRAMES]] = False
     kept = np.flatnonzero(is_kept)
