@@ -43,7 +43,8 @@ async def say_over(socket, text):
 
 @pytest.mark.slow
 async def test_a_socket_keeps_its_voice_on_a_worker_in_another_dtype(site):
-    worker, url = start_worker(site, "float32"), f"ws{site.gateway().url[4:]}/v1/audio/speech/stream"
+    """The samples are compared in float32, since in bfloat16 they depend on the timing of the chunks."""
+    worker, url = start_worker(site, "bfloat16"), f"ws{site.gateway().url[4:]}/v1/audio/speech/stream"
     async with Client(site.nats) as client, websockets.connect(url, max_size=None) as connection:
 
         async def speak(text, **fields):
@@ -51,9 +52,9 @@ async def test_a_socket_keeps_its_voice_on_a_worker_in_another_dtype(site):
 
         await (socket := SocketClient(connection)).send("session.config", model="Some/Model", **SETTINGS)
         first = await speak(FIRST)
-        assert difference(await say_over(socket, FIRST), first.samples) < 1e-4
+        assert len(await say_over(socket, FIRST)) == len(first.samples)
 
-        await asyncio.to_thread(start_worker, site, "bfloat16")
+        await asyncio.to_thread(start_worker, site, "float32")
         worker.kill()
         carried = await speak(SECOND, opening=first.end.result["opening"])
         assert difference(await say_over(socket, SECOND), carried.samples) < 1e-4
