@@ -147,8 +147,7 @@ async def test_speed_and_sample_rate_keep_the_words_and_the_pitch(shared_site, h
     assert actual_rate == rate
     assert len(samples) / rate == pytest.approx(len(plain) / RATE / speed, rel=0.01)
     assert pitch(samples, rate) == pytest.approx(pitch(plain, RATE), rel=0.05)
-    # whisper-tiny mishears slowed speech.
-    assert word_error_rate(SENTENCE, transcribe(wav, size="base")) <= 0.15
+    assert word_error_rate(SENTENCE, transcribe(wav)) <= 0.15
 
 
 @each_conversion

@@ -35,21 +35,21 @@ def pitch(samples, rate):
 
 
 @cache
-def load_whisper_pipeline(size="tiny"):
+def load_whisper_pipeline():
     """Load transformers' own Whisper, which shares no code with the product's transcriber."""
     from transformers import pipeline
 
-    return pipeline("automatic-speech-recognition", f"openai/whisper-{size}", device="cpu")
+    return pipeline("automatic-speech-recognition", "openai/whisper-tiny", device="cpu")
 
 
 @cache
-def transcribe(data, audio_format="wav", size="tiny"):
+def transcribe(data, audio_format="wav"):
     """Return the words in a file. Any length up to 30 s costs about the same, so join short clips."""
     resampler = av.AudioResampler("flt", "mono", 16_000)
     with _open(data, audio_format) as container:
         frames = [out for frame in [*container.decode(audio=0), None] for out in resampler.resample(frame)]
     samples = np.concatenate([frame.to_ndarray()[0] for frame in frames])
-    return load_whisper_pipeline(size)(samples, generate_kwargs={"language": "en", "num_beams": 1})["text"]
+    return load_whisper_pipeline()(samples, generate_kwargs={"language": "en", "num_beams": 1})["text"]
 
 
 def words_of(text):
