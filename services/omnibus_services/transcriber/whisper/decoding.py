@@ -113,7 +113,7 @@ class WindowDecoder:
         """
         spectrogram = self._spectrogram(samples)
         for start, stop in spans:
-            self._network.encode_span(spectrogram, slot, start, stop)
+            self._network.encode(spectrogram, slot, start, stop)
         tokens = torch.full((len(spans), 1), self.vocabulary.sot, device=self._device)
         hidden = self._network(tokens, SpanAttention(slot, spans, self._device))[:, 0]
         return [self._languages(logits) for logits in self._network.head(hidden)]

@@ -52,23 +52,18 @@ class WhisperNetwork:
             placement, len(self._layers), slots + 1, 2, num_heads, config.max_source_positions, head_dim
         )
 
-    def encode(self, spectrogram: Tensor, slot: int) -> None:
-        (encoded,) = self._encoder(self._placement.put(spectrogram)).last_hidden_state
-        self._store(encoded, slot, 0)
-
-    def encode_span(self, spectrogram: Tensor, slot: int, start: int, stop: int) -> None:
-        """Encode some of a window's frames alone. transformers' encoder takes nothing shorter than 30 s."""
+    def encode(self, spectrogram: Tensor, slot: int, start: int = 0, stop: int | None = None) -> None:
+        """Encode a window, or some of its frames alone, which transformers' `forward` would refuse."""
+        stop = spectrogram.shape[-1] // 2 if stop is None else stop
         encoder, features = self._encoder, self._placement.put(spectrogram[..., 2 * start : 2 * stop])
         hidden = gelu(encoder.conv2(gelu(encoder.conv1(features)))).mT
         hidden = hidden + encoder.embed_positions.weight[: stop - start]
         for layer in encoder.layers:
             hidden = layer(hidden, None)
-        self._store(encoder.layer_norm(hidden)[0], slot, start)
-
-    def _store(self, encoded: Tensor, slot: int, start: int) -> None:
+        (encoded,) = encoder.layer_norm(hidden)
         for layer, cross_kv in zip(self._layers, self.cross_kv[:, slot], strict=True):
             projected = layer.cross_kv_proj(encoded).view(len(encoded), 2, -1, self.head_dim)
-            cross_kv[:, :, start : start + len(encoded)] = projected.permute(1, 2, 0, 3)
+            cross_kv[:, :, start:stop] = projected.permute(1, 2, 0, 3)
 
     def __call__(
         self, tokens: Tensor, attention: CachedAttention | SpanAttention, query_hook: QueryHook | None = None

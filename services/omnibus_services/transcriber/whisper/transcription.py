@@ -177,8 +177,9 @@ class Transcription:
         return self._aligner.text_tokens(f" {self._request.prompt}".rstrip())[-MAX_PROMPT_TOKENS:]
 
     def _is_loop(self, hypothesis: Hypothesis) -> bool:
-        text = self._detokenize(hypothesis.tokens)
-        return not hypothesis.finished and compression_ratio(text) >= COMPRESSION_RATIO_THRESHOLD
+        if hypothesis.finished:
+            return False
+        return compression_ratio(self._detokenize(hypothesis.tokens)) >= COMPRESSION_RATIO_THRESHOLD
 
     @property
     def _wants_words(self) -> bool:
