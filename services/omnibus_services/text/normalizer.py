@@ -37,11 +37,7 @@ class Normalizer:
         core, space = text.strip(), [Word(" ", " ")]
         readings, words, position = self._readings_in_context(core), space * text.startswith(" "), 0
         for start, entry in (*self.lexicon.find(core, readings), (len(core), None)):
-            between = [
-                Reading(low - position, high - position, spoken)
-                for low, high, spoken in readings
-                if position <= low and high <= start
-            ]
+            between = _within(readings, position, start)
             words += split_words(core[position:start], between) + (self.words(entry) if entry else [])
             position = start + len(entry.written if entry else "")
         return words + space * text.endswith(" ")
@@ -55,7 +51,16 @@ class Normalizer:
         readings, start = self._readings(whole), len(context)
         if any(low < start <= high for low, high, _ in readings):
             return self._readings(text)
-        return [Reading(low - start, high - start, spoken) for low, high, spoken in readings if low >= start]
+        return _within(readings, start, len(whole))
 
     def _readings(self, text: str) -> list[Reading]:
         return self.spell(text, self.language) if self.language and text else []
+
+
+def _within(readings: list[Reading], start: int, end: int) -> list[Reading]:
+    """Return the readings that lie in a part of their text, with their places counted from its start."""
+    return [
+        Reading(low - start, high - start, spoken)
+        for low, high, spoken in readings
+        if start <= low and high <= end
+    ]

@@ -6,6 +6,7 @@ from re import Match
 
 from omnibus_services.text.english.numbers import (
     COUNTED_NOUN,
+    MONTHS,
     ORDINAL_SUFFIX,
     cardinal,
     ordinal,
@@ -15,11 +16,10 @@ from omnibus_services.text.english.numbers import (
 from omnibus_services.text.english.units import UNIT_FOLLOWS
 from omnibus_services.text.readings import TokenClass, after, before
 
-_MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905
 _WEEKDAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday".split()  # noqa: SIM905
 _SHORT_MONTH = r"(?:Jan|Feb|Mar|Apr|Jun|Jul|Aug|Sept?|Oct|Nov|Dec)"
 _SHORT_WEEKDAY = r"(?:Mon|Tues?|Wed|Thu(?:rs?)?|Fri|Sat|Sun)"
-_LONG_MONTH = "|".join([*_MONTHS, *map(str.upper, _MONTHS)])
+_LONG_MONTH = "|".join([*MONTHS, *map(str.upper, MONTHS)])
 MONTH = rf"(?:(?:{_LONG_MONTH})\b|{_SHORT_MONTH}\b\.?)"
 WEEKDAY = rf"(?:(?:{'|'.join(_WEEKDAYS)})\b|{_SHORT_WEEKDAY}\b\.?)"
 _DAY = r"(?:[12]\d|3[01]|0?[1-9])"
@@ -48,13 +48,13 @@ _BEFORE_A_DECADE = re.compile(
 
 
 def _in_full(short: str) -> str:
-    return next(name for name in (*_MONTHS, *_WEEKDAYS) if name.startswith(short[:3]))
+    return next(name for name in (*MONTHS, *_WEEKDAYS) if name.startswith(short[:3]))
 
 
 def _date(written_year: str | None, month: int, day: int) -> str | None:
     if not (1 <= month <= 12 and 1 <= day <= calendar.monthrange(2000, month)[1]):
         return None
-    spoken = f"{_MONTHS[month - 1]} {ordinal(day)}"
+    spoken = f"{MONTHS[month - 1]} {ordinal(day)}"
     if not written_year:
         return spoken
     return f"{spoken}, {'oh ' * (written_year[0] == '0' and len(written_year) == 2)}{year(int(written_year))}"
@@ -71,7 +71,7 @@ def _numeric_date(match: Match[str]) -> str | None:
 
 def _short_date(match: Match[str]) -> str | None:
     if before(match, _BEFORE_AN_EXPIRY) and 1 <= int(match[1]) <= 12:
-        return f"{_MONTHS[int(match[1]) - 1]} {cardinal(int(match[2]))}"
+        return f"{MONTHS[int(match[1]) - 1]} {cardinal(int(match[2]))}"
     is_likely = before(match, _BEFORE_A_LIKELY_DATE) and not _USUAL_FRACTION.fullmatch(match[0])
     if (
         not (is_likely or before(match, _BEFORE_A_SHORT_DATE))

@@ -1,6 +1,5 @@
 """Reads cardinals, decimals, ordinals, years and versions."""
 
-import calendar
 import re
 from functools import lru_cache
 from re import Match
@@ -22,6 +21,7 @@ PLURAL_NOUN = (
     r"|people|men|women|children|feet|staff)\b"
 )
 COUNTED_NOUN = re.compile(f" {PLURAL_NOUN}")
+MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905
 # A number after one of these names a thing, so it counts nothing and has no unit.
 LABEL = (
     r"\b(?i:seat|room|apt\.?|apartment|suite|unit|gate|row|platform|terminal|flight|route|exit|fig\.?|figure"
@@ -31,7 +31,7 @@ LABEL = (
 _MAX_UNGROUPED_DIGITS = 9  # A longer run is a code, unless it is round.
 _BEFORE_AN_EARLY_YEAR = re.compile(
     rf"\b(?:(?i:in|since|until|year|circa|c\.|AD|born|died)"
-    rf"|(?:{'|'.join(calendar.month_name[1:])})(?: \d\d?,)?"
+    rf"|(?:{'|'.join(MONTHS)})(?: \d\d?,)?"
     r"|(?i:battle|war|siege|treaty|conquest|revolt|plague|famine|charter|spring|summer|autumn|winter) of) $"
 )
 _LIFETIME = re.compile(r"(?<=[a-z] \()1\d{3} ?[-–] ?1\d{3}\)|(?<=[a-z] \(1\d{3}[-–])1\d{3}\)")

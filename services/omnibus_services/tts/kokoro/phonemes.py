@@ -2,6 +2,8 @@
 
 import re
 
+from omnibus_services.text.readings import any_of
+
 _COMMON = {
     "aɪ": "I",
     "aʊ": "W",
@@ -24,4 +26,4 @@ _OTHER = _COMMON | {"dz": "ʣ", "ts": "ʦ"}
 
 def ipa_to_kokoro(ipa: str, espeak_voice: str) -> str:
     spellings = _SPELLINGS.get(espeak_voice, _OTHER)
-    return re.sub("|".join(sorted(spellings, key=len, reverse=True)), lambda match: spellings[match[0]], ipa)
+    return re.sub(any_of(spellings), lambda match: spellings[match[0]], ipa)

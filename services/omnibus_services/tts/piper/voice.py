@@ -17,6 +17,7 @@ from omnibus_services.runtime.jobs import Call, run_inline_for_result
 from omnibus_services.text.languages import language_code
 from omnibus_services.text.phonemizer import Phonemizer
 from omnibus_services.text.pronouncer import Pronouncer
+from omnibus_services.text.readings import any_of
 from omnibus_services.text.words import Word, split_words
 from omnibus_services.tts.piper.files import VoiceFiles
 from omnibus_services.tts.piper.network import EncodedSentence, PiperNetwork
@@ -50,8 +51,8 @@ class PiperVoice:
         self._config = PiperConfig.from_dict(settings)
         phonemizer_settings = {key: settings[key] for key in ("espeak", "phoneme_type") if key in settings}
         respell = None
-        if clusters := sorted(map("".join, self._config.vowel_clusters or ()), key=len, reverse=True):
-            respell = re.compile("|".join([*map(re.escape, clusters), "."])).findall
+        if clusters := self._config.vowel_clusters:
+            respell = re.compile(f"{any_of(map(''.join, clusters))}|.").findall
         self.pronouncer = Pronouncer(phonemizer, phonemizer_settings, self._config.phoneme_id_map, respell)
         self._to_ids = LibraryVoice(session=None, config=self._config).phonemes_to_ids
         self.language = (
