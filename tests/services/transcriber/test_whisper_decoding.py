@@ -1,13 +1,17 @@
 """Whisper's decoder on random weights, so that a GPU can be tried without a download."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 import transformers
 
 from omnibus_services.engine.loading.device import Placement
+from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.sampling import SamplingParams
 from omnibus_services.runtime.jobs import run_inline_for_result
+from omnibus_services.transcriber.whisper.config import GenerationConfig, ModelConfig
 from omnibus_services.transcriber.whisper.decoding import Hypothesis, WindowDecoder
 from tests.support.checkpoints.weights import drawn
 from tests.support.hardware import each_device
@@ -19,11 +23,13 @@ def decode_tokens(placement, positions=24):
     for part in ("encoder", "decoder"):
         sizes |= {f"{part}_layers": 2, f"{part}_attention_heads": 2, f"{part}_ffn_dim": 64}
     model = drawn(transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**sizes)))
-    model.generation_config = transformers.GenerationConfig(
+    generation = GenerationConfig(
         eos_token_id=300, decoder_start_token_id=301, no_timestamps_token_id=305, is_multilingual=False
     )
-    model.to(placement.device).requires_grad_(False)
-    decoder = WindowDecoder(model, transformers.WhisperFeatureExtractor(), placement, slots=2)
+    weights = Weights(Path("random"), placement, model.state_dict())
+    decoder = WindowDecoder(
+        weights, ModelConfig(**sizes), generation, transformers.WhisperFeatureExtractor(), slots=2
+    )
     decoder.encode(1, np.sin(np.arange(16_000, dtype=np.float32) ** 1.2))
     return run_inline_for_result(
         decoder.decode(Hypothesis(1, [301, 305], False, SamplingParams(1.0, seed=0)), positions)

@@ -21,8 +21,11 @@ class CachedAttention(AttentionBackend, Protocol):
 
     slots: Tensor  # A decode step has one for each row.
 
-    def cross_attend(self, memory: Tensor, queries: Tensor) -> Tensor:
-        """Attend to an encoder's keys and values, which are [slots, 2, num_kv_heads, length, head_dim]."""
+    def cross_attend(self, memory: Tensor, lengths: Tensor, queries: Tensor) -> Tensor:
+        """Attend to an encoder's keys and values, which are [slots, 2, num_kv_heads, length, head_dim].
+
+        `lengths` says how many of them each slot has.
+        """
 
 
 class Span(NamedTuple):
@@ -57,10 +60,10 @@ class CpuAttention:
         parts = [run.attend(layer, grouped, window) for run in self._runs]
         return (torch.cat(parts) if len(parts) > 1 else parts[0]).reshape(rows, tokens, -1)
 
-    def cross_attend(self, memory: Tensor, queries: Tensor) -> Tensor:
+    def cross_attend(self, memory: Tensor, lengths: Tensor, queries: Tensor) -> Tensor:
         rows, tokens, _, head_dim = queries.shape
         grouped = queries.reshape(rows * tokens, memory.shape[2], -1, head_dim)
-        parts = [run.cross_attend(memory, grouped) for run in self._runs]
+        parts = [run.cross_attend(memory, lengths.tolist(), grouped) for run in self._runs]
         return (torch.cat(parts) if len(parts) > 1 else parts[0]).reshape(rows, tokens, -1)
 
 
@@ -98,11 +101,16 @@ class _Run:
         parts = zip(torch.split(weights, keys[0].shape[2], -1), values, strict=True)
         return self._by_token(torch.stack([part @ page for part, page in parts]).sum(0))
 
-    def cross_attend(self, memory: Tensor, grouped: Tensor) -> Tensor:
+    def cross_attend(self, memory: Tensor, lengths: Sequence[int], grouped: Tensor) -> Tensor:
         queries, first = self._queries(grouped), self._slots[0]
-        parts = [(queries, memory[first : first + len(queries)])]
-        if self._slots != list(range(first, first + len(queries))):
-            parts = [(queries[row, None], memory[slot, None]) for row, slot in enumerate(self._slots)]
+        parts = [(queries, memory[first : first + len(queries), :, :, : lengths[first]])]
+        if any(
+            (slot, lengths[slot]) != (first + row, lengths[first]) for row, slot in enumerate(self._slots)
+        ):
+            parts = [
+                (queries[row, None], memory[slot, None, :, :, : lengths[slot]])
+                for row, slot in enumerate(self._slots)
+            ]
         attended = [scaled_dot_product_attention(own, kv[:, 0], kv[:, 1]) for own, kv in parts]
         return self._by_token(torch.cat(attended))
 

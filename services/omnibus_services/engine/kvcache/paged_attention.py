@@ -32,7 +32,8 @@ class PagedAttention(PagedBackend):
         self._store(new_kv.flatten(2, 3), 0, None, None, pages)
         return self._attend(queries, pages, window)
 
-    def cross_attend(self, memory: Tensor, queries: Tensor) -> Tensor:
+    def cross_attend(self, memory: Tensor, lengths: Tensor, queries: Tensor) -> Tensor:
         if self._last_of_memory is None:  # A query at the memory's last position sees all of it.
-            self._last_of_memory = torch.where(self.positions < 0, self.positions, memory.shape[3] - 1)
+            last = lengths[self.slots, None].to(self.positions.dtype) - 1
+            self._last_of_memory = torch.where(self.positions < 0, self.positions, last)
         return self._attend(queries, Pages(memory, None, self.slots, self._last_of_memory), None)

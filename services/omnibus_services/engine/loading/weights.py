@@ -119,12 +119,19 @@ class Weights:
 
     def linear(self, *names: str, scale: Tensor | None = None) -> Linear:
         """Fuse the linear layers that share an input into one. `scale` multiplies each output."""
-        weight = torch.cat([self.take(f"{name}.weight") for name in names])
-        biased = any(f"{name}.bias" in self for name in names)
-        bias = torch.cat([self.take(f"{name}.bias") for name in names]) if biased else None
+        parts = {name: self.take(f"{name}.weight") for name in names}
+        weight, bias = torch.cat(list(parts.values())), None
+        if any(f"{name}.bias" in self for name in names):
+            bias = torch.cat([self._bias(name, part) for name, part in parts.items()])
         if scale is not None:
             weight, bias = weight * scale.float()[:, None], None if bias is None else bias * scale.float()
         return linear(weight, bias, self.placement)
+
+    def _bias(self, name: str, weight: Tensor) -> Tensor:
+        """Some models give the keys no bias, since it could not change attention's weights."""
+        if name.endswith("k_proj") and f"{name}.bias" not in self:
+            return weight.new_zeros(len(weight))
+        return self.take(f"{name}.bias")
 
     def check_all_taken(self, *but: str, under: str = "") -> None:
         """End the loading, and refuse any unused tensor whose name does not end in one of `but`."""

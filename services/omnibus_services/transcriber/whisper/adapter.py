@@ -10,12 +10,13 @@ from omnibus.errors import format_list, quote_text, unsupported_field
 from omnibus.transcripts import TranscriptionRequest
 from omnibus_services.engine.loading.device import choose_placement
 from omnibus_services.engine.loading.tokenizer import unwrap_tokenizer
-from omnibus_services.engine.loading.weights import load_network, silence_logging
+from omnibus_services.engine.loading.weights import Weights, silence_logging
 from omnibus_services.engine.vad import SAMPLE_RATE
 from omnibus_services.runtime.jobs import Job
 from omnibus_services.spec import ModelSpec
 from omnibus_services.text.languages import language_code
 from omnibus_services.transcriber.chunker import AudioChunker
+from omnibus_services.transcriber.whisper.config import read_configs
 from omnibus_services.transcriber.whisper.decoding import WindowDecoder
 from omnibus_services.transcriber.whisper.files import Options, fetch
 from omnibus_services.transcriber.whisper.forced_alignment import force_align
@@ -66,9 +67,11 @@ def load(spec: ModelSpec) -> WhisperAdapter:
     silence_logging(transformers)
     max_batch = Options.model_validate(spec.options).max_batch
     placement, folder = choose_placement(spec, gpu_dtype=torch.float16), fetch(spec)
-    model = load_network(transformers.WhisperForConditionalGeneration, folder, placement)
+    config, generation = read_configs(folder)
     processor = transformers.WhisperProcessor.from_pretrained(folder, trust_remote_code=False)
     # With a spare slot, a short recording need not wait for the end of a long one's window.
-    decoder = WindowDecoder(model, processor.feature_extractor, placement, max_batch + 1)
+    decoder = WindowDecoder(
+        Weights(folder, placement), config, generation, processor.feature_extractor, max_batch + 1
+    )
     decoder.encode(0, np.zeros(SAMPLE_RATE, np.float32))  # This warms the model up.
     return WhisperAdapter(decoder, processor.tokenizer, max_batch)

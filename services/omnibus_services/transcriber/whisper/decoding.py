@@ -12,14 +12,17 @@ from omnibus.encoders import Samples
 from omnibus_services.engine.kvcache.attention import CachedAttention
 from omnibus_services.engine.kvcache.sizing import GPU_PAGE_SIZE, size_kv_cache
 from omnibus_services.engine.loading.device import Placement
+from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.engine import Engine
 from omnibus_services.engine.runner.model import NO_FRAME, AutoregressiveModel, StepOutput
 from omnibus_services.engine.runner.sequence import SequenceInputs
 from omnibus_services.engine.sampling import Sampler, SamplingParams
 from omnibus_services.engine.vad import SAMPLE_RATE
 from omnibus_services.runtime.jobs import Call, Until
+from omnibus_services.transcriber.whisper.config import GenerationConfig, ModelConfig
 from omnibus_services.transcriber.whisper.dtw import token_starts
-from omnibus_services.transcriber.whisper.network import QueryHook, SpanAttention, WhisperNetwork
+from omnibus_services.transcriber.whisper.encoder import Encoder
+from omnibus_services.transcriber.whisper.network import QueryHook, WhisperNetwork
 from omnibus_services.transcriber.whisper.vocabulary import WhisperVocabulary
 
 
@@ -81,26 +84,27 @@ class _DecoderModel(AutoregressiveModel):
 
 
 class WindowDecoder:
-    def __init__(self, model: Any, extractor: Any, placement: Placement, slots: int) -> None:
-        self.vocabulary = WhisperVocabulary(
-            model.generation_config, model.config.vocab_size, placement.device
-        )
-        self.alignment_heads: list[list[int]] = (
-            getattr(model.generation_config, "alignment_heads", None) or []
-        )
+    def __init__(
+        self, weights: Weights, config: ModelConfig, generation: GenerationConfig, extractor: Any, slots: int
+    ) -> None:
+        placement = weights.placement
+        self.vocabulary = WhisperVocabulary(generation, config.vocab_size, placement.device)
+        self.alignment_heads = generation.alignment_heads or []
         self._extractor = extractor
         self._device = placement.device
-        self._network = WhisperNetwork(model, placement, slots)
+        weights.rename({r"^model\.": ""})
+        self._encoder = Encoder(weights, config)
+        self._network = WhisperNetwork(weights, config, slots)
+        weights.check_all_taken()
         # The context is short, so every slot has room for all of it and no window waits for pages.
-        context = model.config.max_target_positions
+        context = config.max_target_positions
         size = size_kv_cache(placement, slots, context, tokens=slots * (context + GPU_PAGE_SIZE))
         self.engine = Engine(_DecoderModel(self._network, self.vocabulary, placement), placement, size)
 
     @torch.inference_mode()
     def encode(self, slot: int, samples: Samples) -> tuple[dict[str, float], float]:
         """Encode a window into a slot, and return the probabilities of each language and of no speech."""
-        self._network.encode(self._spectrogram(samples), slot)
-        logits = self._network.head(self._run_whole(slot, [self.vocabulary.sot]))[0, 0]
+        logits = self._first_logits(slot, self._spectrogram(samples))
         return self._languages(logits), float(logits.float().softmax(-1)[self.vocabulary.no_speech])
 
     @torch.inference_mode()
@@ -112,16 +116,19 @@ class WindowDecoder:
         Each span is encoded alone, since the encoder hears a window as if it were all in one language.
         """
         spectrogram = self._spectrogram(samples)
-        for start, stop in spans:
-            self._network.encode(spectrogram, slot, start, stop)
-        tokens = torch.full((len(spans), 1), self.vocabulary.sot, device=self._device)
-        hidden = self._network(tokens, SpanAttention(slot, spans, self._device))[:, 0]
-        return [self._languages(logits) for logits in self._network.head(hidden)]
+        return [
+            self._languages(self._first_logits(slot, spectrogram[:, 2 * start : 2 * stop]))
+            for start, stop in spans
+        ]
+
+    def _first_logits(self, slot: int, spectrogram: Tensor) -> Tensor:
+        self._network.store(slot, self._encoder(spectrogram))
+        return self._network.head(self._run_whole(slot, [self.vocabulary.sot]))[0, 0]
 
     def _spectrogram(self, samples: Samples) -> Tensor:
         features: Tensor = self._extractor(
             samples, sampling_rate=SAMPLE_RATE, return_tensors="pt", device=str(self._device)
-        ).input_features
+        ).input_features[0]
         return features
 
     def _languages(self, logits: Tensor) -> dict[str, float]:

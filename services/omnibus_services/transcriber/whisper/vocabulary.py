@@ -1,22 +1,17 @@
 """Defines Whisper's special tokens, and the rules for which tokens may come next."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from omnibus.errors import SetupError
+from omnibus_services.transcriber.whisper.config import GenerationConfig
 
 _MAX_INITIAL_TIMESTAMP = 50  # frames of 20 ms
 
 
 class WhisperVocabulary:
-    def __init__(self, generation_config: Any, vocab_size: int, device: torch.device) -> None:
-        if not hasattr(generation_config, "no_timestamps_token_id"):
-            raise SetupError(
-                "The checkpoint's generation_config.json is too old. Copy that of its base model."
-            )
+    def __init__(self, generation_config: GenerationConfig, vocab_size: int, device: torch.device) -> None:
         # The names are those of OpenAI's tokenizer: sot and eot are the start and end of a transcript.
         self.sot: int = generation_config.decoder_start_token_id
         self.eot: int = int(torch.tensor(generation_config.eos_token_id).flatten()[0])
@@ -24,7 +19,7 @@ class WhisperVocabulary:
         self.no_speech = self.no_timestamps - 1
         self.sot_prev = self.no_timestamps - 2
         self.timestamp_begin = self.no_timestamps + 1
-        multilingual = getattr(generation_config, "is_multilingual", True)
+        multilingual = generation_config.is_multilingual
         self.languages: dict[str, int] = (
             {name.strip("<|>"): token for name, token in generation_config.lang_to_id.items()}
             if multilingual
