@@ -18,6 +18,19 @@ def forget_prefixes(engine):
     core._prefix_cache = PrefixCache(core._cache, core.size.pages)
 
 
+def record_logits(engine):
+    """Return a dictionary that has, by slot, the logits of a chat's latest step before any mask."""
+    sampler, latest = core_of(engine)._model.sampler, {}
+    penalise = sampler._penalise
+
+    def record(logits, slots, *rest):
+        latest.update(zip(slots.tolist(), logits.to("cpu", copy=True), strict=True))
+        return penalise(logits, slots, *rest)
+
+    sampler._penalise = record
+    return latest
+
+
 def blank_sequences(engine, lengths):
     """Return sequences of padding inputs that are ready for a decode step after `lengths` positions."""
     core, sequences = core_of(engine), []
