@@ -1,10 +1,13 @@
 """Starts the CLI. It is kept apart so that Ctrl-C during the CLI's imports prints no traceback."""
 
 import gc
+import os
 import sys
 
 
 def main() -> None:
+    # NumPy's idle threads would spin for 2**28 cycles after its import and after each product.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
     try:
         gc.disable()  # Imports make little garbage, and collecting it takes a tenth of their time.
         from omnibus_deploy.cli import app

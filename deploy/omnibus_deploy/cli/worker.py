@@ -1,6 +1,5 @@
 """`omnibus worker` runs one worker alone."""
 
-import gc
 import logging
 import signal
 from itertools import cycle
@@ -14,7 +13,7 @@ from omnibus import Client
 from omnibus.errors import SetupError, format_list
 from omnibus.protocol.subjects import DEFAULT_NAMESPACE
 from omnibus.transport.broker import DEFAULT_URL
-from omnibus_deploy import logs
+from omnibus_deploy import heap, logs
 from omnibus_deploy.cli import flags
 from omnibus_deploy.cli.server_common import SOURCE_HELP, apply_worker_flags
 from omnibus_deploy.stack.config import VOICES, Stack
@@ -122,13 +121,11 @@ def worker(
         )
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Otherwise Ctrl-C would wait for the loader thread.
     spec = claim_gpu(gpu_locks, family, spec) if gpu_locks else _with_shares(spec, gpu_share or [1.0])
-    services = [(name, service) for service in family.services(spec, client)]
-    for _, service in services:
-        if isinstance(service, ReadsText):
-            service.use_lexicon(Lexicon(lexicon))
-    # A later garbage collection over all the libraries' objects would pause every stream for 0.3 s.
-    gc.collect()
-    gc.freeze()
+    with heap.loading():
+        services = [(name, service) for service in family.services(spec, client)]
+        for _, service in services:
+            if isinstance(service, ReadsText):
+                service.use_lexicon(Lexicon(lexicon))
     uvloop.run(Worker(client, services, entry.max_jobs, entry.max_queue, info).run(health_file))
 
 

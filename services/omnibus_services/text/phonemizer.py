@@ -18,8 +18,6 @@ from typing import Any
 
 from piper import PiperConfig, PiperVoice
 
-from omnibus.text import find_break
-
 # espeak-ng silently drops what a clause has beyond 1,000 phonemes, which numbers soon reach.
 _SAFE_PHONEMES = 700
 # espeak-ng gathers "A.B.C." into one word, and a long run of it overflows.
@@ -67,6 +65,8 @@ def _phonemize_in_parts(voice: PiperVoice, text: str) -> list[list[str]]:
     sentences = voice.phonemize(text + " ")
     if len(text) < 4 or all(len(sentence) < _SAFE_PHONEMES for sentence in sentences):
         return sentences
+    from omnibus.text import find_break  # This brings the whole client, which the child seldom needs.
+
     middle = find_break(text[: len(text) * 2 // 3])
     return _phonemize_in_parts(voice, text[:middle]) + _phonemize_in_parts(voice, text[middle:])
 

@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn.functional import relu, silu
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from omnibus.errors import SetupError
 from omnibus_services.engine.layers.embedding import Embedding
@@ -58,5 +57,7 @@ def _frequencies(config: Any, head_dim: int) -> tuple[Tensor, float]:
         return rotary_frequencies(config.rope_parameters["rope_theta"], head_dim), 1.0
     if kind == "longrope":  # Its frequencies change with the length, which invalidates the KV cache.
         raise SetupError("The rope_type longrope is not served.")
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS  # Only a scaled RoPE pays for this.
+
     frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config)
     return frequencies, scale

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
 from safetensors import safe_open
 from torch import Tensor, nn
 
@@ -106,6 +105,8 @@ class Weights:
 
     def network(self, prefix: str, build: Callable[[], Any]) -> Any:
         """Build a library's module and load its weights, without making random ones first."""
+        from accelerate import init_empty_weights  # This import is slow, and most models do not need it.
+
         with init_empty_weights():
             network = build()
         network.load_state_dict(
