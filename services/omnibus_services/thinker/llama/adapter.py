@@ -6,14 +6,14 @@ from omnibus_services.engine.loading.weights import silence_logging
 from omnibus_services.spec import ModelSpec
 from omnibus_services.thinker.chat_engine import build_engine, open_weights
 from omnibus_services.thinker.chat_model import ChatModel
+from omnibus_services.thinker.llama.auto_classes import load_config_and_tokenizer
 from omnibus_services.thinker.llama.files import Options, fetch
 
 
 def load(spec: ModelSpec) -> ChatModel:
     silence_logging(transformers)
     options, folder = Options.model_validate(spec.options), fetch(spec)
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    config, tokenizer = load_config_and_tokenizer(folder)
     engine = build_engine(config, open_weights(spec, folder), options)
     model = ChatModel(folder, config, tokenizer, engine, options)
     model.warm_up()
