@@ -1,7 +1,6 @@
 """Compares the LLM engine with transformers, alone, in batches and with prefix reuse."""
 
 import asyncio
-import random
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
@@ -10,21 +9,17 @@ import pytest
 import torch
 import transformers
 
-from omnibus import OmnibusError, Text
-from omnibus_services.engine.kvcache.attention import CpuAttention, Span
+from omnibus import OmnibusError
+from omnibus_services.engine.kvcache.attention import CpuAttention
+from omnibus_services.engine.kvcache.layout import Span
 from omnibus_services.engine.kvcache.paged_attention import PagedAttention
 from omnibus_services.engine.kvcache.pool import KVCache
-from omnibus_services.engine.kvcache.sizing import CacheSize, size_kv_cache
+from omnibus_services.engine.kvcache.sizing import size_kv_cache
 from omnibus_services.engine.layers import backbone
-from omnibus_services.engine.layers.backbone import Backbone
-from omnibus_services.engine.layers.linear import linear
-from omnibus_services.engine.loading.device import Placement
-from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.llm_engine import LLMEngine, MediaEmbeddings, Prompt
 from omnibus_services.engine.runner.model_runner import DecodeRunner, PrefillRunner
 from omnibus_services.engine.sampling import SamplingParams
-from omnibus_services.runtime.jobs import YIELD_SLOT, Call, Until, run_inline_for_result
-from omnibus_services.runtime.scheduler import Scheduler
+from omnibus_services.runtime.jobs import Call, Until, run_inline_for_result
 from omnibus_services.runtime.workload import Workload, current_workload
 from tests.support.checkpoints import tiny_chat
 from tests.support.engines import core_of, run_blank_passes
@@ -32,15 +27,10 @@ from tests.support.hardware import needs_gpu
 from tests.support.pacing import wait_for_event_loop
 from tests.support.pretend_cuda import pretend_cuda
 from tests.support.speaking import watch
+from tests.support.token_generator import EAGER, NEW_TOKENS, Generator, load_parts, random_tokens
 
-EAGER = Placement(torch.device("cpu"), torch.float32, graphs=False)
 PADDED = replace(EAGER, graphs=True)
-NEW_TOKENS = 20
 each_layout = pytest.mark.parametrize("layout", tiny_chat.LAYOUTS)
-
-
-def random_tokens(length, seed=0):
-    return random.Random(seed).choices(range(400), k=length)
 
 
 PROMPTS = [random_tokens(length, length) for length in (1, 30, 34, 250, 5, 300)]
@@ -51,55 +41,6 @@ def checkpoint(tmp_path_factory):
     return cache(
         lambda layout: tiny_chat.checkpoint(tmp_path_factory.mktemp(layout), layout, max_shard_size="200KB")
     )
-
-
-def load_parts(folder, placement=EAGER):
-    weights = Weights(folder, placement)
-    decoder = Backbone(transformers.AutoConfig.from_pretrained(folder), weights)
-    head = (
-        weights.linear("lm_head")
-        if "lm_head.weight" in weights
-        else linear(decoder.embed.rows, None, placement)
-    )
-    weights.check_all_taken()
-    return decoder, head
-
-
-class Generator:
-    def __init__(self, folder, placement=EAGER, slots=6, tokens=1 << 20):
-        size = size_kv_cache(placement, slots, 512, tokens)
-        self.engine = LLMEngine(*load_parts(folder, placement), placement, size)
-        self.scheduler = Scheduler(cache_slots=slots)
-        self.reused = []  # This has the cached tokens of each start, and of each resumption.
-
-    async def __call__(self, prompt, allowed=None, new=NEW_TOKENS, **sampling):
-        prompt, params = prompt if isinstance(prompt, Prompt) else Prompt(prompt), SamplingParams(**sampling)
-
-        def job():
-            output = []
-            while len(output) < new:
-                with self.engine.open_chat(prompt, params, output) as chat:
-                    if allowed is not None:
-                        self.engine.restrict(chat, allowed)
-                    while len(output) < new and (len(chat.tokens) == 1 or self.engine.make_room(chat)):
-                        output.append((yield from self.engine.next_token(chat)))
-                        yield Text(text="", token_ids=output[-1:])
-                    self.reused.append(chat.sequence.num_cached_tokens)
-                yield YIELD_SLOT
-
-        return [frame.token_ids[0] async for frame in self.scheduler.run(job())]
-
-    def watch_passes(self):
-        """Return a list that receives the rows and the tokens of each pass through the backbone."""
-        shapes, loop = [], asyncio.get_running_loop()
-
-        def note_shape(hidden, residual, *_):
-            shapes.append(tuple(hidden.shape[:2]))
-            wait_for_event_loop(loop)
-            return hidden, residual
-
-        self.engine._model.backbone.layers.append(note_shape)
-        return shapes
 
 
 load_reference = cache(transformers.AutoModelForCausalLM.from_pretrained)
@@ -132,9 +73,9 @@ def test_embeddings_give_the_hidden_states_of_transformers_unless_a_part_is_brok
     @torch.inference_mode()
     def error():
         decoder, _ = load_parts(checkpoint(layout))
-        kv_cache = KVCache(EAGER, decoder.config, CacheSize(slots=1, context=128, pages=2, page_size=64))
+        kv_cache = KVCache(EAGER, decoder.config, size_kv_cache(EAGER, 2, 128, 256))
         chunks = [
-            decoder(embeddings[:, a:b], CpuAttention(kv_cache, [Span(0, [1, 0], a, b)], rows=1))
+            decoder(embeddings[:, a:b], CpuAttention(kv_cache, [Span(0, [1], a, b)], is_prefill=True))
             for a, b in ((0, 60), (60, 99), (99, 100))
         ]
         return (torch.cat(chunks, 1) - expected).abs().max()

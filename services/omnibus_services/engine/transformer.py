@@ -1,17 +1,22 @@
 """Implements a stack of pre-norm transformer layers, which nearly every family uses."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Literal, cast
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import gelu, relu, silu
 
-from omnibus.errors import SetupError
+from omnibus.errors import SetupError, format_list
+from omnibus_services.engine.cpu.quantized_transformer import QuantizedTransformer, can_quantize
 from omnibus_services.engine.kernels.add_norm import ADD_NORM
 from omnibus_services.engine.kernels.paged_attention import PAGED_ATTENTION
 from omnibus_services.engine.kernels.rotate_and_store import ROTATE_AND_STORE, HeadNorms, Rotation
 from omnibus_services.engine.kernels.swiglu import SWIGLU
+from omnibus_services.engine.kvcache.attention import CachedAttention
+from omnibus_services.engine.kvcache.layout import ContiguousBackend, CrossMemory
 from omnibus_services.engine.layers.attention import AttentionBackend, BidirectionalAttention, PagedBackend
 from omnibus_services.engine.layers.experts import MixtureOfExperts, Routing
 from omnibus_services.engine.layers.linear import Linear
@@ -30,6 +35,20 @@ META_LLAMA_KEYS = {
     r"\.ffn_(scale|layer_scale\.gamma)$": ".mlp_layer_scale.scale",
 }
 
+Activation = Literal["silu", "gelu", "gelu_new", "relu2"]  # These are transformers' names.
+_ACTIVATIONS: dict[Activation, Linear] = {
+    "silu": silu,
+    "gelu": gelu,
+    "gelu_new": partial(gelu, approximate="tanh"),
+    "relu2": lambda hidden: relu(hidden).square(),
+}
+
+
+def parse_activation(name: str) -> Activation:
+    if name not in _ACTIVATIONS:
+        raise SetupError(f"The activation {name!r} is not served, only {format_list(_ACTIVATIONS)}.")
+    return name
+
 
 @dataclass(frozen=True)
 class TransformerConfig:
@@ -46,7 +65,7 @@ class TransformerConfig:
     interleaved: bool = False  # If true, RoPE pairs adjacent values instead of the two halves of a head.
     qk_norm_eps: float | None = None  # None means `norm_eps`.
     final_norm: bool = True
-    activation: Callable[[Tensor], Tensor] = silu  # This is for an MLP with no gate. A gated one is SwiGLU.
+    activation: Activation = "silu"  # An MLP with a gate must have silu, which makes it SwiGLU.
     rotary_dtype: torch.dtype = torch.float32  # Training rounded the sines and cosines to this.
     # A dual FFN is a second set of norms and MLPs, whose tensor names start with this.
     dual_ffn_prefix: str | None = None
@@ -60,10 +79,24 @@ def rotary_frequencies(theta: float, head_dim: int) -> Tensor:
 
 class Transformer:
     def __init__(
-        self, config: TransformerConfig, weights: Weights, prefix: str, first_layer: int = 0
+        self,
+        config: TransformerConfig,
+        weights: Weights,
+        prefix: str,
+        first_layer: int = 0,
+        cached: bool = False,
     ) -> None:
-        """`first_layer` is the index of its first layer in a KV cache that it shares with another stack."""
+        """`first_layer` is the index of its first layer in a KV cache that it shares with another stack.
+
+        `cached` promises that every pass has the engine's KV cache or a `DepthCache`. A CPU then uses 8 bits.
+        """
         self.config = config
+        if f"{prefix}.layers.0.mlp.gate_proj.weight" in weights and config.activation != "silu":
+            raise SetupError("An MLP with a gate is served only with the activation silu.")
+        self._quantized = None
+        if cached and can_quantize(config, weights):
+            self._quantized = QuantizedTransformer(config, weights, prefix, first_layer)
+            return
         self.layers = [
             _Layer(
                 config, weights, f"{prefix}.layers.{index}", first_layer + index, config.windows.get(index)
@@ -79,9 +112,15 @@ class Transformer:
             self(token, BidirectionalAttention(token))
 
     def __call__(
-        self, hidden: Tensor, attention: AttentionBackend, use_dual_ffn: Tensor | bool = False
+        self,
+        hidden: Tensor,
+        attention: AttentionBackend,
+        use_dual_ffn: Tensor | bool = False,
+        memory: CrossMemory | None = None,
     ) -> Tensor:
         """Map [rows, tokens, width] to the same shape. `use_dual_ffn` is one flag, or one for each token."""
+        if self._quantized:
+            return self._quantized(hidden, cast("ContiguousBackend", attention), memory)
         config = self.config
         if config.dual_ffn_prefix is None:
             use_dual_ffn = False
@@ -98,7 +137,7 @@ class Transformer:
             )
         residual = None
         for layer in self.layers:
-            hidden, residual = layer(hidden, residual, rotation, attention, use_dual_ffn)
+            hidden, residual = layer(hidden, residual, rotation, attention, use_dual_ffn, memory)
         if self._norm:
             return self._norm(hidden, residual)[0]
         return hidden if residual is None else hidden.add_(residual)
@@ -147,6 +186,9 @@ class _Layer:
             )
             self._head_norms = HeadNorms(queries, keys, config.qk_norm_eps or norm_eps)
         self._o_proj = weights.linear(f"{self_attn}.o_proj", scale=scales.get("self_attn"))
+        self._cross_attention = None
+        if f"{name}.encoder_attn.q_proj.weight" in weights:
+            self._cross_attention = _CrossAttention(config, weights, f"{name}.encoder_attn", index)
         self._rotate_and_store = ROTATE_AND_STORE.choose(placement)
         self._paged_attention = PAGED_ATTENTION.choose(placement)
         self._attends_in_place = PAGED_ATTENTION.name in placement.kernels
@@ -158,10 +200,15 @@ class _Layer:
         rotation: Rotation | None,
         attention: AttentionBackend,
         use_dual_ffn: Tensor | bool,
+        memory: CrossMemory | None,
     ) -> tuple[Tensor, Tensor]:
         """A layer's input and output are each two terms, which the next norm adds in the same kernel."""
         hidden, residual = _run_branch(self._attention_norms, None, hidden, residual, use_dual_ffn)
         hidden = self._o_proj(self._attend(self._qkv_proj(hidden), rotation, attention))
+        if self._cross_attention and memory:
+            hidden, residual = self._cross_attention(
+                hidden, residual, cast("CachedAttention", attention), memory
+            )
         return _run_branch(self._mlp_norms, self._mlps, hidden, residual, use_dual_ffn)
 
     def _attend(self, projected: Tensor, rotation: Rotation | None, attention: AttentionBackend) -> Tensor:
@@ -178,15 +225,31 @@ class _Layer:
         return attention.attend(self._index, queries, new_kv, self._window)
 
 
+class _CrossAttention:
+    """The encoder computes the keys and values."""
+
+    def __init__(self, config: TransformerConfig, weights: Weights, name: str, index: int) -> None:
+        self._index, self._head_dim = index, config.head_dim
+        self._norm = _Norm(weights, f"{name}_layer_norm", config.norm_eps)
+        self._q_proj, self._o_proj = weights.linear(f"{name}.q_proj"), weights.linear(f"{name}.o_proj")
+
+    def __call__(
+        self, hidden: Tensor, residual: Tensor, attention: CachedAttention, memory: CrossMemory
+    ) -> tuple[Tensor, Tensor]:
+        hidden, residual = self._norm(hidden, residual)
+        queries = self._q_proj(hidden).view(*hidden.shape[:2], -1, self._head_dim)
+        if memory.queries is not None:
+            memory.queries.append(queries)
+        return self._o_proj(attention.cross_attend(memory.kv[self._index], memory.lengths, queries)), residual
+
+
 def _build_mlp(weights: Weights, start: str, config: TransformerConfig, scale: Tensor | None) -> Linear:
     if config.routing and f"{start}mlp.gate.weight" in weights:
         return MixtureOfExperts(weights, f"{start}mlp", config.routing)
     gated = f"{start}mlp.gate_proj.weight" in weights
-    if gated and config.activation is not silu:
-        raise SetupError("An MLP with a gate is served only with the activation silu.")
     up_proj = weights.linear(*[f"{start}mlp.gate_proj"] * gated, f"{start}mlp.up_proj")
     down_proj = weights.linear(f"{start}mlp.down_proj", scale=scale)
-    activation = SWIGLU.choose(weights.placement) if gated else config.activation
+    activation = SWIGLU.choose(weights.placement) if gated else _ACTIVATIONS[config.activation]
     return lambda hidden: down_proj(activation(up_proj(hidden)))
 
 

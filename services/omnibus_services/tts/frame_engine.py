@@ -2,7 +2,7 @@
 
 from omnibus.errors import SetupError
 from omnibus_services.engine.codec.decoder import Decoder
-from omnibus_services.engine.kvcache.sizing import bytes_per_token, size_kv_cache
+from omnibus_services.engine.kvcache.sizing import bytes_per_token, size_kv_cache, whole_blocks
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.memory import cache_budget
 from omnibus_services.engine.runner.speech_engine import FrameModel, SpeechEngine
@@ -22,9 +22,9 @@ def build_engine(
     tokens = _cache_bytes(placement, options) // bytes_per_token(model.cache_shape, placement)
     rows = 2 if model.has_twins else 1
     size = size_kv_cache(placement, rows * max_slots(placement, options), options.max_context, tokens)
-    if size.pages < rows * size.pages_for(size.context):  # A long request would wait for pages forever.
+    if size.tokens < rows * whole_blocks(size.context):  # A long request would wait for pages forever.
         raise SetupError(
-            f"The memory for the KV cache holds {size.pages * size.page_size:,} tokens, and a guided request "
+            f"The memory for the KV cache holds {size.tokens:,} tokens, and a guided request "
             "can take twice max_context. Lower that, or give it more memory."
         )
     return SpeechEngine(model, decoder, placement, size)

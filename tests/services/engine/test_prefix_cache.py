@@ -18,8 +18,8 @@ class Storage:
     def copy(self, source, target, length):
         self.pages[target][:length] = self.pages[source][:length]
 
-    def clear(self, page):
-        self.pages[page] = [None] * PAGE_SIZE
+    def clear(self, page, length):
+        self.pages[page][:length] = [None] * length
 
     def read(self, pages, length):
         return [value for page in pages for value in self.pages[page.index]][:length]

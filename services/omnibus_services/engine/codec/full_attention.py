@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from omnibus_services.engine.kvcache.attention import CpuAttention, Span
+from omnibus_services.engine.kvcache.attention import CpuAttention
+from omnibus_services.engine.kvcache.layout import Span
 from omnibus_services.engine.kvcache.paged_attention import PagedAttention
 from omnibus_services.engine.kvcache.pool import KVCache
 from omnibus_services.engine.kvcache.sizing import size_kv_cache
@@ -32,5 +33,6 @@ class FullAttentionTransformer:
         spans = [Span(slot, self._pages[slot], max(at, 0), at + length) for slot, at in rows if at > -length]
         output, inside = torch.zeros_like(signal), positions >= 0
         if spans:
-            output[inside] = self._transformer(signal[inside][None], CpuAttention(self._cache, spans, 1))[0]
+            attention = CpuAttention(self._cache, spans, is_prefill=True)
+            output[inside] = self._transformer(signal[inside][None], attention)[0]
         return output

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cache as memoize
-from typing import NamedTuple, Protocol
+from functools import cached_property
+from typing import Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from omnibus_services.engine.kvcache.layout import CacheShape, ContiguousBackend, Span
 from omnibus_services.engine.kvcache.pool import KVCache
 from omnibus_services.engine.layers.attention import AttentionBackend, causal_mask
 
@@ -28,33 +29,31 @@ class CachedAttention(AttentionBackend, Protocol):
         """
 
 
-class Span(NamedTuple):
-    """A pass computes the positions of one sequence from `start` to `stop`."""
+class CpuAttention(ContiguousBackend):
+    """Reads the pages in place, and computes no padding. Only an unquantized transformer calls `attend`.
 
-    slot: int
-    pages: Sequence[int]
-    start: int
-    stop: int
-
-
-class CpuAttention:
-    """Reads the pages in place with torch's own operations, and computes no padding.
-
-    The spans' tokens follow each other in the pass, which has the given number of `rows`.
+    The spans' tokens follow each other in the pass. A decode step has a row for each, and a prefill one row.
     """
 
-    def __init__(self, cache: KVCache, spans: Sequence[Span], rows: int) -> None:
-        size = cache.page_size
-        tokens = [(span.pages[at // size], at) for span in spans for at in range(span.start, span.stop)]
-        self._pages, positions = torch.from_numpy(np.array(tokens).T.copy())
-        self._offsets = positions % size
-        self._cache = cache
+    def __init__(self, cache: KVCache, spans: Sequence[Span], is_prefill: bool) -> None:
+        self._cache, self.spans, self.is_prefill = cache, spans, is_prefill
         self.slots = torch.tensor([span.slot for span in spans])
-        self.positions = positions.view(rows, -1)
-        self._runs = list(_split_into_runs(cache, spans, positions))
+        positions = [at for span in spans for at in range(span.start, span.stop)]
+        self.positions = torch.tensor(positions).view(1 if is_prefill else len(spans), -1)
+
+    def pool(self, shape: CacheShape) -> Tensor:
+        return self._cache.tensor
+
+    @cached_property
+    def _pages(self) -> Tensor:
+        return torch.tensor([span.pages[0] for span in self.spans for _ in range(span.start, span.stop)])
+
+    @cached_property
+    def _runs(self) -> "list[_Run]":
+        return list(_split_into_runs(self._cache, self.spans, self.positions.flatten()))
 
     def attend(self, layer: int, queries: Tensor, new_kv: Tensor, window: int | None = None) -> Tensor:
-        self._cache.layers[layer][self._pages, :, :, self._offsets] = new_kv.flatten(0, 1)
+        self._cache.layers[layer][self._pages, :, :, self.positions.flatten()] = new_kv.flatten(0, 1)
         rows, tokens, _, head_dim = queries.shape
         grouped = queries.reshape(rows * tokens, new_kv.shape[3], -1, head_dim)
         parts = [run.attend(layer, grouped, window) for run in self._runs]
@@ -74,14 +73,9 @@ class _Run:
         self._tokens = tokens
         self._slots = [span.slot for span in spans]
         self._is_prefill = tokens.stop - tokens.start > len(spans)
-        length, size = max(span.stop for span in spans), cache.page_size
-        views = [
-            cache.tensor[:, page : page + len(spans), :, :, : length - start]
-            for page, start in zip(spans[0].pages, range(0, length, size), strict=False)
-        ]
-        # These are indexed by layer and then by page.
+        length, first = max(span.stop for span in spans), spans[0].pages[0]
         self._keys, self._values = (
-            list(zip(*(view[:, :, half].unbind() for view in views), strict=True)) for half in (0, 1)
+            half.unbind() for half in cache.tensor[:, first : first + len(spans), :, :, :length].unbind(2)
         )
         by_row = positions[tokens].view(len(spans), -1)
         self._mask = memoize(
@@ -94,12 +88,7 @@ class _Run:
         """`grouped` and the result are [tokens, num_kv_heads, group, head_dim]."""
         queries, keys, values = self._queries(grouped), self._keys[layer], self._values[layer]
         mask = self._mask(window, grouped.shape[2])
-        if len(keys) == 1:
-            return self._by_token(scaled_dot_product_attention(queries, keys[0], values[0], mask))
-        queries = queries * queries.shape[-1] ** -0.5
-        weights = torch.cat([queries @ page.mT for page in keys], -1).add_(mask).softmax(-1)
-        parts = zip(torch.split(weights, keys[0].shape[2], -1), values, strict=True)
-        return self._by_token(torch.stack([part @ page for part, page in parts]).sum(0))
+        return self._by_token(scaled_dot_product_attention(queries, keys, values, mask))
 
     def cross_attend(self, memory: Tensor, lengths: Sequence[int], grouped: Tensor) -> Tensor:
         queries, first = self._queries(grouped), self._slots[0]
@@ -125,15 +114,11 @@ class _Run:
 
 
 def _split_into_runs(cache: KVCache, spans: Sequence[Span], positions: Tensor) -> Iterator[_Run]:
-    def is_one_token_in_one_page(span: Span) -> bool:
-        return span.start + 1 == span.stop <= cache.page_size
-
     groups: list[list[Span]] = []
     for span in spans:
         if (
             groups
-            and is_one_token_in_one_page(span)
-            and is_one_token_in_one_page(first := groups[-1][0])
+            and span.stop - span.start == (first := groups[-1][0]).stop - first.start == 1
             and span.pages[0] == first.pages[0] + len(groups[-1])
             and abs(span.start - first.start) <= _MAX_LENGTH_GAP
         ):

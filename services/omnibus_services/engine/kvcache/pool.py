@@ -1,16 +1,23 @@
 """Implements the paged KV cache: the keys and values of every sequence, in one preallocated tensor."""
 
+import ctypes
 import math
 import mmap
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from omnibus_services.engine.kvcache.sizing import CacheShape, CacheSize
+from omnibus_services.engine.kvcache.layout import CacheShape, by_page
+from omnibus_services.engine.kvcache.sizing import CacheSize
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.runner.transfer import upload
+
+# Without this, Linux refuses a mapping that is larger than its memory. Python 3.11 has no name for it.
+_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
 def allocate_pool(placement: Placement, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -18,8 +25,23 @@ def allocate_pool(placement: Placement, *shape: int, dtype: torch.dtype | None =
     dtype = dtype or placement.dtype
     if placement.device.type != "cpu":
         return torch.zeros(shape, dtype=dtype, device=placement.device)
-    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
-    return torch.frombuffer(memory, dtype=dtype).view(shape)
+    return torch.frombuffer(_map(math.prod(shape) * dtype.itemsize), dtype=dtype).view(shape)
+
+
+def _map(size: int) -> mmap.mmap:
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    if sys.platform == "linux":  # Each head's first token would otherwise take a huge page.
+        with suppress(OSError):  # The kernel may have no huge pages.
+            memory.madvise(mmap.MADV_NOHUGEPAGE)
+    return memory
+
+
+def allocate_kv(placement: Placement, shape: CacheShape, pages: int, page_size: int) -> Tensor:
+    """Allocate [layers, pages, 2, num_kv_heads, page_size, head_dim]."""
+    page = (shape.num_kv_heads, page_size, shape.head_dim)
+    if placement.can_sync:
+        return by_page(allocate_pool(placement, shape.num_layers, 2, pages, *page))
+    return allocate_pool(placement, shape.num_layers, pages, 2, *page)
 
 
 class KVCache:
@@ -29,9 +51,7 @@ class KVCache:
         self.placement = placement
         self.page_size = size.page_size
         self.padding_slot, self.padding_page = size.slots, size.pages
-        self.tensor = allocate_pool(
-            placement, shape.num_layers, size.pages + 1, 2, shape.num_kv_heads, size.page_size, shape.head_dim
-        )
+        self.tensor = allocate_kv(placement, shape, size.pages + 1, size.page_size)
         self.layers = self.tensor.unbind()
         self.page_table = torch.full(
             (size.slots + 1, size.pages_for(size.context)),
@@ -50,6 +70,17 @@ class KVCache:
         self.placement.group.send("copy", source, target, length)
         self.tensor[:, target, :, :, :length] = self.tensor[:, source, :, :, :length]
 
-    def clear(self, page: int) -> None:
-        self.placement.group.send("clear", page)
-        self.tensor[:, page].zero_()
+    def clear(self, page: int, length: int) -> None:
+        self.placement.group.send("clear", page, length)
+        self.tensor[:, page, :, :, :length] = 0
+
+    def discard(self, page: int, start: int, stop: int) -> None:
+        """Give the memory of some positions of a CPU's page back to the system."""
+        self.placement.group.send("discard", page, start, stop)
+        madvise = ctypes.CDLL(None).madvise
+        for head in (
+            head for layer in self.tensor[:, page, :, :, start:stop] for half in layer for head in half
+        ):
+            first = head.data_ptr() + -head.data_ptr() % mmap.PAGESIZE
+            size = max(head.data_ptr() + head.nbytes - first, 0) // mmap.PAGESIZE * mmap.PAGESIZE
+            madvise(ctypes.c_void_p(first), ctypes.c_size_t(size), mmap.MADV_DONTNEED)

@@ -5,7 +5,7 @@ number, bytes or a tuple, whose `repr` identifies it.
 """
 
 import hashlib
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import compress, count, islice, takewhile
 from operator import ne
@@ -19,7 +19,7 @@ class PageStorage(Protocol):
 
     def copy(self, source: int, target: int, length: int) -> None: ...
 
-    def clear(self, page: int) -> None: ...
+    def clear(self, page: int, length: int) -> None: ...
 
 
 @dataclass(eq=False)
@@ -50,10 +50,22 @@ class PrefixCache:
         for stop in range(self._page_size, len(keys) + 1, self._page_size):
             yield (digest := _digest(digest, keys[stop - self._page_size : stop]))
 
-    def count_in_use(self, digests: Iterable[bytes]) -> int:
-        """Return how many of a prompt's pages it would share with running sequences, at no cost."""
-        cached = takewhile(self._by_digest.__contains__, digests)
-        return sum(self._by_digest[digest].users > 0 for digest in cached)
+    def has_room(self, sequences: int, tokens: int, digests: Callable[[], Iterable[bytes]]) -> bool:
+        """Return whether new sequences of this length fit. Pages shared with running ones cost nothing."""
+        lacking = sequences * -(-tokens // self._page_size) - self.num_idle
+        if lacking <= 0:
+            return True
+        cached = takewhile(self._by_digest.__contains__, digests())
+        return lacking <= sum(self._by_digest[digest].users > 0 for digest in cached)
+
+    def reserve(self, sequences: Sequence[list[Page]], tokens: int) -> int:
+        """Give each list room for this many tokens, and return how many it then holds, or 0 if none grew."""
+        count = -(-tokens // self._page_size)
+        if sum(count - len(pages) for pages in sequences) > self.num_idle:
+            return 0
+        for pages in sequences:
+            self.extend(pages, count)
+        return count * self._page_size
 
     def claim(self, pages: list[Page], keys: Sequence[Hashable]) -> int:
         """Put the longest cached prefix of `keys` in the empty list `pages`, and return its length.
@@ -109,7 +121,10 @@ class PrefixCache:
                 self._idle[page] = None
                 if page.tainted:
                     page.tainted = False
-                    self._storage.clear(page.index)
+                    self._storage.clear(page.index, self._written(page))
+
+    def _written(self, page: Page) -> int:
+        return self._page_size
 
     def _use(self, page: Page) -> Page:
         self._idle.pop(page, None)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from omnibus_services.engine.kernels.pages import Pages
+from omnibus_services.engine.kvcache.layout import CacheShape, ContiguousBackend, Span, by_page
 
 
 class AttentionBackend(Protocol):
@@ -42,11 +43,14 @@ class BidirectionalAttention:
         return grouped_attention(queries, keys, values)
 
 
-class DepthCache(PagedBackend):
+class DepthCache(PagedBackend, ContiguousBackend):
     """Holds a depth transformer's keys and values while it predicts the codebooks of one frame."""
 
-    def __init__(self, device: torch.device, tokens: int) -> None:
-        self._all_positions = torch.arange(tokens, device=device)[None]
+    def __init__(self, rows: Tensor, tokens: int) -> None:
+        """`rows` is any tensor that has the frame's rows first, and is on its device."""
+        self._all_positions = torch.arange(tokens, device=rows.device)[None]
+        self._num_rows = len(rows)
+        self._pool: Tensor | None = None
         self._slots: Tensor | None = None
         self._kv: dict[int, Tensor] = {}
         self._span = slice(0, 0)
@@ -54,7 +58,14 @@ class DepthCache(PagedBackend):
     def advance(self, tokens: int) -> "DepthCache":
         self._span = slice(self._span.stop, self._span.stop + tokens)
         self.positions = self._all_positions[:, self._span]
+        self.spans = [Span(row, [row], self._span.start, self._span.stop) for row in range(self._num_rows)]
         return self
+
+    def pool(self, shape: CacheShape) -> Tensor:
+        if self._pool is None:
+            page = (shape.num_kv_heads, self._all_positions.shape[1] + 1, shape.head_dim)
+            self._pool = by_page(torch.empty(shape.num_layers, 2, self._num_rows, *page))
+        return self._pool
 
     def pages(self, layer: int, new_kv: Tensor) -> Pages:
         """Each row has one page."""

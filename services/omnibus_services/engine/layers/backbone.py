@@ -4,24 +4,26 @@ from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
-from torch.nn.functional import relu, silu
 
 from omnibus.errors import SetupError
 from omnibus_services.engine.layers.embedding import Embedding
 from omnibus_services.engine.layers.experts import Routing
-from omnibus_services.engine.layers.linear import Linear
 from omnibus_services.engine.loading.weights import Weights
-from omnibus_services.engine.transformer import Transformer, TransformerConfig, rotary_frequencies
-
-# The checkpoint says whether an MLP has a gate. One with a gate must use silu.
-_ACTIVATIONS: dict[str, Linear] = {"silu": silu, "relu2": lambda hidden: relu(hidden).square()}
+from omnibus_services.engine.transformer import (
+    Transformer,
+    TransformerConfig,
+    parse_activation,
+    rotary_frequencies,
+)
 
 
 class Backbone(Transformer):
     def __init__(
         self, config: Any, weights: Weights, prefix: str = "model", dual_ffn_prefix: str | None = None
     ) -> None:
-        super().__init__(replace(convert_config(config), dual_ffn_prefix=dual_ffn_prefix), weights, prefix)
+        super().__init__(
+            replace(convert_config(config), dual_ffn_prefix=dual_ffn_prefix), weights, prefix, cached=True
+        )
         self.embed = Embedding(weights.take(f"{prefix}.embed_tokens.weight"), weights.placement)
 
 
@@ -32,8 +34,6 @@ def take_head(config: Any, weights: Weights) -> Tensor:
 
 
 def convert_config(config: Any) -> TransformerConfig:
-    if config.hidden_act not in _ACTIVATIONS:
-        raise SetupError(f"The activation {config.hidden_act!r} is not served, only silu and relu2.")
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     kinds = getattr(config, "layer_types", None)
     sliding = [n for n in range(config.num_hidden_layers) if not kinds or kinds[n] == "sliding_attention"]
@@ -46,7 +46,7 @@ def convert_config(config: Any) -> TransformerConfig:
         getattr(config, "norm_eps", None) or config.rms_norm_eps,
         *_frequencies(config, head_dim),
         windows=dict.fromkeys(sliding, getattr(config, "sliding_window", None)),
-        activation=_ACTIVATIONS[config.hidden_act],
+        activation=parse_activation(config.hidden_act),
         routing=Routing(experts, config.norm_topk_prob) if experts else None,
     )
 

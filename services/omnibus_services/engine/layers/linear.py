@@ -1,4 +1,4 @@
-"""Implements linear layers. Decoding is memory-bound, so on a CPU their weights are packed as float16."""
+"""Implements the linear layers outside a quantized transformer."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,13 +6,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from omnibus_services.engine.cpu.quantized_linear import QuantizedLinear
 from omnibus_services.engine.loading.device import Placement
 
 Linear = Callable[[Tensor], Tensor]
 
 
 def linear(weight: Tensor, bias: Tensor | None, placement: Placement) -> Linear:
-    """Build a linear layer. Packed weights are summed in float32, so rows stay independent of their batch."""
+    """Packed float16 halves what a CPU reads, and unlike 8 bits it is precise enough for a codec."""
     weight = placement.put(weight).contiguous()
     bias = None if bias is None else placement.put(bias)
     if not placement.packed:
@@ -20,3 +21,7 @@ def linear(weight: Tensor, bias: Tensor | None, placement: Placement) -> Linear:
     packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
     run = torch.ops.quantized.linear_dynamic_fp16.default
     return lambda hidden: run(hidden, packed)
+
+
+def lm_head(weight: Tensor, placement: Placement) -> Linear:
+    return QuantizedLinear(weight) if placement.quantized else linear(weight, None, placement)

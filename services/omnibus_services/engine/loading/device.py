@@ -33,6 +33,7 @@ class Placement:
     dtype: torch.dtype
     graphs: bool  # If true, steps are padded to buckets and replayed as CUDA graphs.
     packed: bool = False  # If true, linear layers keep their weights packed as float16.
+    quantized: bool = False  # If true, causal transformers and their heads run on the 8-bit CPU back end.
     kernels: frozenset[str] = frozenset()  # These run in Triton, and the others as their torch references.
     gpu_share: float = 1.0  # The rest of the GPU's memory is meant for other workers.
     group: Group = ALONE  # These ranks each have a slice of the model.
@@ -60,10 +61,10 @@ def choose_placement(spec: ModelSpec, gpu_dtype: torch.dtype) -> Placement:
     on_cuda = device.type == "cuda"
     card = f" ({torch.cuda.get_device_name(device)}, {spec.gpu_share:.0%} of its memory)" if on_cuda else ""
     log.info("Loading %s on %s%s in %s.", spec.name, device, card, str(dtype).removeprefix("torch."))
-    can_pack = device.type == "cpu" and "fbgemm" in torch.backends.quantized.supported_engines
-    packed = can_pack and spec.dtype in (None, "auto")
+    quantized = device.type == "cpu" and spec.dtype in (None, "auto")
+    packed = quantized and "fbgemm" in torch.backends.quantized.supported_engines
     graphs = on_cuda and spec.kernels and not spec.enforce_eager
-    placement = Placement(device, dtype, graphs, packed, gpu_share=spec.gpu_share)
+    placement = Placement(device, dtype, graphs, packed, quantized, gpu_share=spec.gpu_share)
     if on_cuda and spec.kernels:
         placement = select_kernels(placement)
         kernels = ", ".join(sorted(placement.kernels)) or "none"

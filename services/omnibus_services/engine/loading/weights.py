@@ -119,14 +119,17 @@ class Weights:
         self._unused = {name for name in self._unused if not name.startswith(prefixes)}
 
     def linear(self, *names: str, scale: Tensor | None = None) -> Linear:
-        """Fuse the linear layers that share an input into one. `scale` multiplies each output."""
+        return linear(*self.fuse(*names, scale=scale), self.placement)
+
+    def fuse(self, *names: str, scale: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """Join the weights and biases of layers that share an input. `scale` multiplies each output."""
         parts = {name: self.take(f"{name}.weight") for name in names}
         weight, bias = torch.cat(list(parts.values())), None
         if any(f"{name}.bias" in self for name in names):
             bias = torch.cat([self._bias(name, part) for name, part in parts.items()])
         if scale is not None:
             weight, bias = weight * scale.float()[:, None], None if bias is None else bias * scale.float()
-        return linear(weight, bias, self.placement)
+        return weight, bias
 
     def _bias(self, name: str, weight: Tensor) -> Tensor:
         """Some models give the keys no bias, since it could not change attention's weights."""

@@ -70,7 +70,7 @@ def follow(connection: Connection) -> None:
     cache = KVCache(placement, config, size)
     # A capture makes collectives, so the runners are built in the engine's order.
     prefill, decode = PrefillRunner(model, cache, placement), DecodeRunner(model, cache, placement)
-    calls: dict[str, Any] = {"assign": cache.assign, "copy": cache.copy, "clear": cache.clear}
+    calls: dict[str, Any] = {name: getattr(cache, name) for name in ("assign", "copy", "clear", "discard")}
     calls |= {"prefill": lambda spans: prefill(spans, []), "decode": decode.follow}
     while True:
         # A fault on this GPU leaves rank 0 waiting in a collective, and shows here only at the next call.

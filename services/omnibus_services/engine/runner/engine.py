@@ -14,10 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from omnibus.errors import OmnibusError
-from omnibus_services.engine.kvcache.attention import CachedAttention, Span
+from omnibus_services.engine.kvcache.attention import CachedAttention
+from omnibus_services.engine.kvcache.layout import Span
+from omnibus_services.engine.kvcache.long_pages import LongPageCache
 from omnibus_services.engine.kvcache.pool import KVCache
 from omnibus_services.engine.kvcache.prefix_cache import Page, PrefixCache
-from omnibus_services.engine.kvcache.sizing import CacheSize
+from omnibus_services.engine.kvcache.sizing import CacheSize, bytes_per_token
 from omnibus_services.engine.loading.device import Placement, make_generator, overflow_error
 from omnibus_services.engine.runner.model import MORE_FRAMES, AutoregressiveModel
 from omnibus_services.engine.runner.model_runner import DecodeRunner, PrefillRunner
@@ -35,7 +37,9 @@ class Engine:
         self.size = size
         self._model = model
         self._cache = KVCache(placement, model.cache_shape, size)
-        self._prefix_cache = PrefixCache(self._cache, size.pages)
+        self._prefix_cache = (
+            LongPageCache(self._cache, size) if placement.can_sync else PrefixCache(self._cache, size.pages)
+        )
         # Each slot has a second one for its twin, so no sequence holds one slot and waits for another.
         self.num_slots = size.slots // 2 if model.has_twins else size.slots
         self._free_slots = set(range(self.num_slots))
@@ -48,8 +52,8 @@ class Engine:
         self._decode = Batched(self._decode_batch, size.slots, stateless=True)
         log.info(
             "The KV cache takes up to %.2f GB: %s tokens, for up to %d sequences of up to %s.",
-            self._cache.tensor.nbytes / 1e9,
-            f"{size.pages * size.page_size:,}",
+            size.tokens * bytes_per_token(model.cache_shape, placement) / 1e9,
+            f"{size.tokens:,}",
             size.slots,
             f"{size.context:,}",
         )
@@ -87,8 +91,7 @@ class Engine:
         digests = cache(lambda: list(self._prefix_cache.page_digests(inputs.keys)))
 
         def has_room() -> bool:
-            lacking = self.size.pages_for(tokens) * len(sequence.with_twin) - self._prefix_cache.num_idle
-            return lacking <= 0 or lacking <= self._prefix_cache.count_in_use(digests())
+            return self._prefix_cache.has_room(len(sequence.with_twin), tokens, digests)
 
         yield from self.queue.enter(sequence, has_room)
         for each in sequence.with_twin:
@@ -103,13 +106,11 @@ class Engine:
         """Make room for this many positions in all, up to the context. Return whether there was memory."""
         if (tokens := min(tokens, self.size.context)) <= sequence.capacity:
             return True
-        count = self.size.pages_for(tokens)
-        if sum(count - len(each.pages) for each in sequence.with_twin) > self._prefix_cache.num_idle:
+        if not (room := self._prefix_cache.reserve([each.pages for each in sequence.with_twin], tokens)):
             return False
         for each in sequence.with_twin:
-            self._prefix_cache.extend(each.pages, count)
             self._cache.assign(each.slot, [page.index for page in each.pages])
-        sequence.capacity = min(count * self.size.page_size, self.size.context)
+        sequence.capacity = min(room, self.size.context)
         return True
 
     def cache_outputs(self, sequence: SequenceState, keys: Sequence[Hashable]) -> None:
@@ -121,7 +122,7 @@ class Engine:
     def scratch_attention(self, slot: int, tokens: int) -> Iterator[CachedAttention]:
         """Lend pages for one pass that the caller runs itself, in a cache that has room for every slot."""
         pages: list[Page] = []
-        self._prefix_cache.extend(pages, self.size.pages_for(tokens))
+        self._prefix_cache.reserve([pages], tokens)
         try:
             self._cache.assign(slot, indexes := [page.index for page in pages])
             yield self._prefill_runner.attention([Span(slot, indexes, 0, tokens)])

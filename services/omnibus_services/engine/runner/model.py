@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from omnibus_services.engine.kvcache.sizing import CacheShape
+from omnibus_services.engine.kvcache.layout import CacheShape
 
 # A decode step returns one of these finish flags with each output.
 MORE_FRAMES, LAST_FRAME, NO_FRAME = 0, 1, 2

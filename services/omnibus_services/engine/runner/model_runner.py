@@ -7,7 +7,8 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from omnibus_services.engine.kvcache.attention import CachedAttention, CpuAttention, Span
+from omnibus_services.engine.kvcache.attention import CachedAttention, CpuAttention
+from omnibus_services.engine.kvcache.layout import Span
 from omnibus_services.engine.kvcache.paged_attention import PagedAttention
 from omnibus_services.engine.kvcache.pool import KVCache, allocate_pool
 from omnibus_services.engine.loading.device import Placement
@@ -59,7 +60,7 @@ class PrefillRunner:
     def attention(self, spans: Sequence[Span]) -> CachedAttention:
         """Return the backend of a pass that runs without a graph."""
         if self._placement.can_sync:
-            return CpuAttention(self._cache, spans, rows=1)
+            return CpuAttention(self._cache, spans, is_prefill=True)
         rows = self._layout.unpack(self._pack(spans).to(self._placement.device, non_blocking=True))
         return PagedAttention(self._cache, rows["slot"], rows["positions"], max(span.stop for span in spans))
 
@@ -135,7 +136,7 @@ class DecodeRunner:
         slots, positions = inputs.pop("slot"), inputs.pop("position")
         attention: CachedAttention
         if self._placement.can_sync:
-            attention = CpuAttention(self._cache, spans, len(spans))
+            attention = CpuAttention(self._cache, spans, is_prefill=False)
         else:
             length = max((span.stop for span in spans), default=None)
             attention = PagedAttention(self._cache, slots, positions[:, None], length)

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from omnibus_services.engine.kvcache.attention import Span
+from omnibus_services.engine.kvcache.layout import Span
 from omnibus_services.engine.kvcache.prefix_cache import Page
 
 

@@ -22,7 +22,7 @@ from omnibus_services.runtime.jobs import Call, Until
 from omnibus_services.transcriber.whisper.config import GenerationConfig, ModelConfig
 from omnibus_services.transcriber.whisper.dtw import token_starts
 from omnibus_services.transcriber.whisper.encoder import Encoder
-from omnibus_services.transcriber.whisper.network import QueryHook, WhisperNetwork
+from omnibus_services.transcriber.whisper.network import WhisperNetwork
 from omnibus_services.transcriber.whisper.vocabulary import WhisperVocabulary
 
 
@@ -51,7 +51,7 @@ class _DecoderModel(AutoregressiveModel):
     def __init__(self, network: WhisperNetwork, vocabulary: WhisperVocabulary, placement: Placement) -> None:
         self._network, self._vocabulary = network, vocabulary
         self._sampler = Sampler(placement)
-        self.cache_shape = network
+        self.cache_shape = network.shape
         self.prefill_padding = {"tokens": torch.tensor(0)}
         self.decode_padding = {
             "first_token": 0,
@@ -169,19 +169,17 @@ class WindowDecoder:
     @torch.inference_mode()
     def align(self, slot: int, prompt: list[int], frames: int, tokens: list[int]) -> list[int]:
         """Return the frame at which each token begins, followed by the frame at which the last one ends."""
-        scores, length = [], len(prompt) + len(tokens)
-
-        def collect_scores(layer: int, queries: Tensor) -> None:
-            for head in (head for head_layer, head in self.alignment_heads if head_layer == layer):
-                keys = self._network.cross_kv[layer, slot, 0, head, :frames]
-                own = queries.flatten(0, 1)[len(prompt) - 1 : length, head]
-                scores.append(own @ keys.T / keys.shape[-1] ** 0.5)
-
-        self._run_whole(slot, [*prompt, *tokens], collect_scores)
+        queries: list[Tensor] = []
+        self._run_whole(slot, [*prompt, *tokens], queries)
+        scores = []
+        for layer, head in sorted(self.alignment_heads):
+            keys = self._network.cross_kv[layer, slot, 0, head, :frames]
+            own = queries[layer].flatten(0, 1)[len(prompt) - 1 : len(prompt) + len(tokens), head]
+            scores.append(own @ keys.T / keys.shape[-1] ** 0.5)
         return token_starts(torch.stack(scores))
 
-    def _run_whole(self, slot: int, tokens: Sequence[int], query_hook: QueryHook | None = None) -> Tensor:
+    def _run_whole(self, slot: int, tokens: Sequence[int], queries: list[Tensor] | None = None) -> Tensor:
         with self.engine.scratch_attention(slot, len(tokens)) as attention:
             padded = [*tokens, *[0] * (attention.positions.numel() - len(tokens))]
             by_row = torch.tensor(padded, device=self._device).view_as(attention.positions)
-            return self._network(by_row, attention, query_hook)
+            return self._network(by_row, attention, queries)

@@ -38,8 +38,8 @@ class FishSpeechNetwork(FrameModel):
         self.num_codebooks: int = fast["num_codebooks"]
         self._eos_index: int = fast["vocab_size"]  # This is an index into the head's rows.
         self._first_semantic_token: int = config["semantic_start_token_id"]
-        self._slow = Transformer(_transformer_config(config["text_config"]), weights, _SLOW)
-        self._fast = Transformer(_transformer_config(fast), weights, _FAST)
+        self._slow = Transformer(_transformer_config(config["text_config"]), weights, _SLOW, cached=True)
+        self._fast = Transformer(_transformer_config(fast), weights, _FAST, cached=True)
         embeddings = weights.take(f"{_SLOW}.embeddings.weight")
         self._embed_tokens = Embedding(embeddings, placement)
         self._embed_fast_codes = Embedding(weights.take(f"{_FAST}.embeddings.weight"), placement)
@@ -93,7 +93,7 @@ class FishSpeechNetwork(FrameModel):
             logits, params, uniform[:, :, :1], recent[:, :, :1], max_repeats
         )[:, 0]
         codes = [semantic.clamp(max=self._eos_index - 1)]
-        depth_cache = DepthCache(hidden.device, self.num_codebooks)
+        depth_cache = DepthCache(hidden, self.num_codebooks)
         for codebook in range(1, self.num_codebooks):
             latest = self._embed_fast_codes(codes[-1])[:, None]
             inputs = latest if codebook > 1 else torch.cat([hidden, latest], 1)

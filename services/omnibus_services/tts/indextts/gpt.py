@@ -2,7 +2,6 @@
 
 from collections.abc import Generator, Mapping
 from dataclasses import replace
-from functools import partial
 from hashlib import sha256
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import gelu, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 
 from omnibus.errors import invalid_field
 from omnibus_services.engine.codec.padded_batch import PaddedBatch
@@ -46,9 +45,8 @@ class IndexGPT(TokenLM):
         weights.rename(_KEY_RENAMES)
         weights.skip("text_head.", "gpt.wte.")  # The first is for training, and the second repeats a table.
         placement, heads, width = weights.placement, config["heads"], config["model_dim"]
-        activation = partial(gelu, approximate="tanh")
         shape = TransformerConfig(
-            config["layers"], heads, heads, width // heads, 1e-5, frequencies=None, activation=activation
+            config["layers"], heads, heads, width // heads, 1e-5, frequencies=None, activation="gelu_new"
         )
         self._start = config["start_mel_token"]
         self._text, self._text_positions, self._codes, self._code_positions = (

@@ -4,13 +4,11 @@ A flow makes each patch from its hidden state and recent latents.
 """
 
 import math
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu
 from transformers import Qwen2Config
 
 from omnibus.errors import SetupError
@@ -120,9 +118,9 @@ class _LatentTransformer:
 
     def __init__(self, sizes: dict[str, Any], weights: Weights, name: str) -> None:
         heads, head_dim = sizes["num_heads"], sizes["hidden_size"] // sizes["num_heads"]
-        frequencies, activation = rotary_frequencies(10_000, head_dim), partial(gelu, approximate="tanh")
+        frequencies = rotary_frequencies(10_000, head_dim)
         transformer_config = TransformerConfig(
-            sizes["depth"], heads, heads, head_dim, 1e-6, frequencies, interleaved=True, activation=activation
+            sizes["depth"], heads, heads, head_dim, 1e-6, frequencies, interleaved=True, activation="gelu_new"
         )
         self.in_proj = weights.linear(f"{name}.x_embedder")
         self._out_proj = weights.linear(f"{name}.final_layer.linear")

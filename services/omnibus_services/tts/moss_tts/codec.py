@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.nn.functional import gelu
 
 from omnibus.encoders import Samples
 from omnibus.errors import SetupError
@@ -80,7 +79,7 @@ class _CodecBase:
             windows=windows,
             interleaved=True,
             final_norm=False,
-            activation=gelu,
+            activation="gelu",
         )
         in_proj, out_proj = (
             stateless(weights.linear(part)) if f"{part}.weight" in weights else chain()

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 from transformers import Qwen3Config
-from transformers.activations import ACT2FN
 
 from omnibus_services.engine.codec.decoder import CodecFrame
 from omnibus_services.engine.kvcache.attention import CachedAttention
@@ -28,7 +27,12 @@ from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.model import LAST_FRAME, NO_FRAME, StepOutput
 from omnibus_services.engine.runner.speech_engine import FrameModel
 from omnibus_services.engine.sampling import Sampler, SamplingParams, penalise_recent
-from omnibus_services.engine.transformer import Transformer, TransformerConfig, rotary_frequencies
+from omnibus_services.engine.transformer import (
+    Transformer,
+    TransformerConfig,
+    parse_activation,
+    rotary_frequencies,
+)
 
 _GPT2_KEY_RENAMES = {
     r"\.h\.": ".layers.",
@@ -220,7 +224,7 @@ class MossLocalNetwork(MossDepthNetwork):
         params: Tensor,
         uniform: Tensor,
     ) -> StepOutput:
-        depth_cache = DepthCache(tokens.device, self.num_codebooks)
+        depth_cache = DepthCache(tokens, self.num_codebooks)
         hidden = self._local(self.read(attention, tokens[:, None], history.long()), depth_cache.advance(1))
         ends = self._sampler.sample(self._stop_head(hidden[:, 0]), stop_params, uniform[:, 0])
         codes, hidden = self.draw_codes(hidden, depth_cache, params, uniform[:, 1:])
@@ -238,6 +242,6 @@ def load_gpt2(config: dict[str, Any], weights: Weights, prefix: str) -> Transfor
         config["layer_norm_epsilon"],
         rotary_frequencies(config["rope_base"], head_dim),
         interleaved=True,
-        activation=ACT2FN[config["activation_function"]],
+        activation=parse_activation(config["activation_function"]),
     )
-    return Transformer(transformer_config, weights, prefix)
+    return Transformer(transformer_config, weights, prefix, cached=True)

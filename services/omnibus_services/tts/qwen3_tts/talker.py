@@ -29,7 +29,7 @@ class Talker(FrameModel):
         placement = weights.placement
         self.num_codebooks: int = config["num_code_groups"]
         self.width: int = config["hidden_size"]
-        self._backbone = Transformer(_transformer_config(config), weights, "talker.model")
+        self._backbone = Transformer(_transformer_config(config), weights, "talker.model", cached=True)
         self._head = weights.linear("talker.codec_head")
         self._embed_tokens = Embedding(weights.take("talker.model.text_embedding.weight"), placement)
         self._text_fc1, self._text_fc2 = (
@@ -37,7 +37,7 @@ class Talker(FrameModel):
         )
 
         self._predictor = Transformer(
-            _transformer_config(config["code_predictor_config"]), weights, f"{_PREDICTOR}.model"
+            _transformer_config(config["code_predictor_config"]), weights, f"{_PREDICTOR}.model", cached=True
         )
         projection_name = f"{_PREDICTOR}.small_to_mtp_projection"
         widths_differ = config["code_predictor_config"]["hidden_size"] != self.width
@@ -112,7 +112,7 @@ class Talker(FrameModel):
         banned = self._is_control & ~(self._is_eos & may_end[:, None])
         logits = self._head(hidden[:, 0]).masked_fill_(banned, -torch.inf)
         codes = [self._sampler(logits, attention.slots, params, uniform[:, 0])]
-        depth_cache = DepthCache(hidden.device, self.num_codebooks)
+        depth_cache = DepthCache(hidden, self.num_codebooks)
         for codebook, head in enumerate(self._heads):
             latest = self._embed_for_predictor[codebook](codes[-1])[:, None]
             inputs = latest if codebook else torch.cat([self._predictor_proj(hidden), latest], 1)

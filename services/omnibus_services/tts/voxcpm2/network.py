@@ -34,12 +34,12 @@ class VoxCPM2Network(FrameModel):
             lm, lm["num_hidden_layers"], lm["num_attention_heads"], self.width, lm.get("kv_channels")
         )
         self._embed_tokens = Embedding(weights.take("base_lm.embed_tokens.weight"), placement)
-        self._base = Transformer(transformer_config, weights, "base_lm")
+        self._base = Transformer(transformer_config, weights, "base_lm", cached=True)
         residual = replace(transformer_config, num_layers=config["residual_lm_num_layers"])
         if config.get("residual_lm_no_rope"):
             residual = replace(residual, frequencies=None)
         self._residual = Transformer(
-            residual, weights, "residual_lm", first_layer=transformer_config.num_layers
+            residual, weights, "residual_lm", first_layer=transformer_config.num_layers, cached=True
         )
         self._levels: int = config["scalar_quantization_scale"]
         self._quantize_in, self._quantize_out = (weights.linear(f"fsq_layer.{n}_proj") for n in ("in", "out"))

@@ -40,7 +40,7 @@ class VoxtralNetwork(FrameModel):
         transformer_config = replace(
             build_transformer_config(params, params["n_layers"]), frequencies=frequencies, interleaved=True
         )
-        self._backbone = Transformer(transformer_config, weights, "model")
+        self._backbone = Transformer(transformer_config, weights, "model", cached=True)
         self.embed_tokens = Embedding(weights.take("tok_embeddings.weight"), placement)
         sizes = [
             size + _NUM_SPECIAL_CODES for size in (self._semantic_size, *[self._levels] * self.acoustic_dim)

@@ -42,7 +42,7 @@ class NanoNetwork(MossLocalNetwork):
         params: Tensor,
         uniform: Tensor,
     ) -> StepOutput:
-        recent, depth_cache = history.long(), DepthCache(tokens.device, self.num_codebooks + 1)
+        recent, depth_cache = history.long(), DepthCache(tokens, self.num_codebooks + 1)
 
         def penalise(logits: Tensor, codebook: int) -> Tensor:
             return penalise_recent(logits, recent[:, None, :, codebook], params[:, None, -1:])

@@ -38,7 +38,12 @@ class RealtimeNetwork(MossDepthNetwork):
     def __init__(self, config: dict[str, Any], weights: Weights) -> None:
         codebooks, pad_code, placement = range(config["rvq"]), config["audio_pad_token"], weights.placement
         super().__init__(
-            Transformer(convert_config(Qwen3Config(**config["language_config"])), weights, "language_model"),
+            Transformer(
+                convert_config(Qwen3Config(**config["language_config"])),
+                weights,
+                "language_model",
+                cached=True,
+            ),
             Embedding(weights.take("embed_tokens.0.weight"), placement),
             [weights.take(f"embed_tokens.{n + 1}.weight") for n in codebooks],
             pad_code,
@@ -46,7 +51,9 @@ class RealtimeNetwork(MossDepthNetwork):
         )
         weights.skip("language_model.embed_tokens.")  # The makers' code never reads this copy.
         local = {key: config["local_config"].get(key, value) for key, value in _LOCAL_DEFAULTS.items()}
-        self._local = Transformer(convert_config(Qwen3Config(**local)), weights, "local_transformer.model")
+        self._local = Transformer(
+            convert_config(Qwen3Config(**local)), weights, "local_transformer.model", cached=True
+        )
         self._embed_local = CodebookEmbedding.concatenate(
             [weights.take(f"local_transformer.model.embed_tokens.{n}.weight") for n in codebooks[:-1]],
             placement,
@@ -76,7 +83,7 @@ class RealtimeNetwork(MossDepthNetwork):
         params: Tensor,
         uniform: Tensor,
     ) -> StepOutput:
-        recent, depth_cache = history.long(), DepthCache(tokens.device, self.num_codebooks)
+        recent, depth_cache = history.long(), DepthCache(tokens, self.num_codebooks)
 
         def adjust(logits: Tensor, codebook: int) -> Tensor:
             logits = penalise_recent(logits, recent[:, None, :, codebook], params[:, None, -1:])

@@ -1,0 +1,78 @@
+"""Builds an ONNX graph node by node, and opens it in onnxruntime."""
+
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import torch
+from numpy.typing import ArrayLike
+from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+from omnibus_services.engine.loading.onnx_session import open_session
+
+_CONTRIB = "com.microsoft"
+
+
+class Graph:
+    """Each value is known by its name, and the name "" leaves an optional input out."""
+
+    def __init__(self) -> None:
+        self._nodes: list[NodeProto] = []
+        self._inputs: dict[str, ValueInfoProto] = {}
+        self._constants: dict[bytes, TensorProto] = {}
+        self._weights: dict[str, onnxruntime.OrtValue] = {}
+
+    def input(self, name: str, dtype: int = TensorProto.FLOAT) -> str:
+        self._inputs[name] = helper.make_tensor_value_info(name, dtype, None)
+        return name
+
+    def constant(self, value: ArrayLike) -> str:
+        """Equal constants are stored once, so that they stay in the processor's cache."""
+        tensor = numpy_helper.from_array(np.asarray(value))
+        tensor = self._constants.setdefault(tensor.SerializeToString(), tensor)
+        tensor.name = tensor.name or f"constant_{len(self._constants)}"
+        return tensor.name
+
+    def weight(self, tensor: torch.Tensor) -> str:
+        """Weights stay outside the ONNX model, which is limited to 2 GB."""
+        name = f"weight_{len(self._weights)}"
+        self._weights[name] = onnxruntime.OrtValue.ortvalue_from_numpy(tensor.contiguous().numpy())
+        return name
+
+    def node(self, op: str, inputs: list[str], outputs: list[str | None], **attributes: Any) -> list[str]:
+        """`op` is a standard operator, or starts with "com.microsoft.". An output of None gets a new name."""
+        domain, _, op = op.rpartition(".")
+        names = [f"{op}_{len(self._nodes)}_{n}" if name is None else name for n, name in enumerate(outputs)]
+        self._nodes.append(helper.make_node(op, inputs, names, domain=domain, **attributes))
+        return names
+
+    def __call__(self, op: str, *inputs: str, **attributes: Any) -> str:
+        return self.node(op, list(inputs), [None], **attributes)[0]
+
+    def reshape(self, value: str, *shape: int) -> str:
+        return self("Reshape", value, self.constant(shape))
+
+    def open(self, outputs: list[str]) -> onnxruntime.InferenceSession:
+        """The session has its own copy of the weights, so this graph can then be dropped."""
+        external = [
+            TensorProto(
+                name=name,
+                data_type=value.element_type(),
+                dims=value.shape(),
+                data_location=TensorProto.EXTERNAL,
+                external_data=[{"key": "location", "value": name}],
+            )
+            for name, value in self._weights.items()
+        ]
+        graph = helper.make_graph(
+            self._nodes,
+            "graph",
+            list(self._inputs.values()),
+            [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs],
+            [*self._constants.values(), *external],
+        )
+        opsets = [helper.make_opsetid("", 21), helper.make_opsetid(_CONTRIB, 1)]
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+        # Between passes, the cores belong to torch and to other processes.
+        config = {"session.force_spinning_stop": "1"}
+        return open_session(model.SerializeToString(), torch.get_num_threads(), config, self._weights)

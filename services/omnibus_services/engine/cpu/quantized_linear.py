@@ -1,0 +1,68 @@
+"""Implements a linear layer as a product of 8-bit weights and 8-bit activations (W8A8).
+
+The weights have a scale for each output and the activations one for each token, and the sums are integers.
+So a token's result is the same in any batch. Both are first multiplied by a Hadamard matrix, which leaves
+their product as it is, but spreads the outliers that would otherwise take up the whole range.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from omnibus_services.engine.cpu.graph import Graph
+
+_BLOCK = 64  # The rotation mixes this many inputs. Larger blocks cost more time than they save error.
+_ROWS_AT_ONCE = 512  # This many rows of a matrix stay in the processor's cache while they are quantized.
+
+
+def add_linear(graph: Graph, hidden: str, weight: Tensor, bias: Tensor | None) -> str:
+    """Add the layer to a graph. `hidden` is [tokens, inputs], and `weight` is [outputs, inputs]."""
+    width = weight.shape[1]
+    rotation = _hadamard(math.gcd(width, _BLOCK))
+    codes, scales = zip(
+        *(_quantize(rows, rotation) for rows in torch.split(weight, _ROWS_AT_ONCE)), strict=True
+    )
+    blocks = graph("MatMul", graph.reshape(hidden, -1, len(rotation)), graph.constant(rotation.numpy()))
+    hidden = graph.reshape(blocks, -1, width)
+    peaks = graph("ReduceMax", graph("Abs", hidden), graph.constant([1]))
+    step, zero = graph.constant(np.float32(1 / 127)), graph.constant(np.uint8(128))
+    hidden = graph("QuantizeLinear", graph("Div", hidden, peaks), step, zero)
+    matrix, steps = graph.weight(torch.cat([part.T for part in codes], 1)), torch.cat(scales) / 127
+    hidden = graph("com.microsoft.MatMulIntegerToFloat", hidden, matrix, peaks, graph.weight(steps), zero)
+    # The operator's own bias would be added before the tokens' scales.
+    return hidden if bias is None else graph("Add", hidden, graph.weight(bias.float()))
+
+
+class QuantizedLinear:
+    """Runs one such layer by itself, as an LM head does."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        graph = Graph()
+        self._session = graph.open([add_linear(graph, graph.input("hidden"), weight, bias)])
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        (output,) = self._session.run(None, {"hidden": hidden.reshape(-1, hidden.shape[-1]).numpy()})
+        return torch.from_numpy(output).view(*hidden.shape[:-1], -1)
+
+
+def _hadamard(size: int) -> Tensor:
+    matrix = torch.ones(1, 1)
+    while len(matrix) < size:
+        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
+    return matrix / math.sqrt(size)
+
+
+def _quantize(rows: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the rotated rows as int8, and the scale of each.
+
+    Without VNNI, x86 adds two neighbouring products in 16 bits, which saturate unless the sum of their
+    weights is in range too.
+    """
+    rotated = (rows.float().reshape(-1, len(rotation)) @ rotation).view(rows.shape)
+    even = pad(rotated, (0, 1)) if rows.shape[1] % 2 else rotated
+    peaks = torch.maximum(rotated.abs().amax(1), (even[:, ::2] + even[:, 1::2]).abs_().amax(1))
+    scales = peaks.clamp_(min=torch.finfo().tiny * 127) / 127
+    return rotated.div_(scales[:, None]).round_().to(torch.int8), scales
