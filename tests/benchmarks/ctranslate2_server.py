@@ -13,6 +13,7 @@ import transformers
 
 
 def main(repository, new_tokens):
+    transformers.logging.disable_progress_bar()
     tokenizer, cores = transformers.AutoTokenizer.from_pretrained(repository), os.cpu_count()
     with tempfile.TemporaryDirectory() as folder:
         ctranslate2.converters.TransformersConverter(repository).convert(folder, None, "int8", force=True)
