@@ -43,11 +43,26 @@ class Reporting:
     run: Callable[[Any, Callable[[Frame], None]], Any]
 
 
+Part = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Parallel:
+    """Wraps an operation that can use idle device threads. Its result is the list of its parts' results.
+
+    When the call's turn comes, `split` receives its argument and the number of threads that no other job
+    wants, its own included. It must quickly return at least one independent part, and at most that many.
+    A job that arrives meanwhile waits for a part to end, so keep them short.
+    """
+
+    split: Callable[[Any, int], Sequence[Part]]
+
+
 @dataclass(frozen=True)
 class Call:
     """Run an operation on a device thread. Only calls with equal keys share a batch."""
 
-    operation: Batched | Reporting | Callable[[Any], Any]
+    operation: Batched | Reporting | Parallel | Callable[[Any], Any]
     argument: Any
     key: Hashable = None
     # If the job is cancelled, another thread calls this to interrupt a long operation.
@@ -110,6 +125,8 @@ def run_calls(calls: list[Call], report: Callable[[Frame], None]) -> Sequence[An
         return operation.run([call.argument for call in calls])
     if isinstance(operation, Reporting):
         return [operation.run(calls[0].argument, report)]
+    if isinstance(operation, Parallel):
+        return [[part() for part in operation.split(calls[0].argument, 1)]]
     return [operation(calls[0].argument)]
 
 

@@ -5,6 +5,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextvars import Context, copy_context
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
@@ -15,7 +16,18 @@ from omnibus.errors import OmnibusError
 from omnibus.protocol.frames import Audio, End, Frame
 from omnibus_services.runtime.device_share import DeviceShare
 from omnibus_services.runtime.device_threads import start_device_thread
-from omnibus_services.runtime.jobs import AGAIN, Batched, Call, Job, Listener, Until, Wait, run_calls
+from omnibus_services.runtime.jobs import (
+    AGAIN,
+    Batched,
+    Call,
+    Job,
+    Listener,
+    Parallel,
+    Part,
+    Until,
+    Wait,
+    run_calls,
+)
 from omnibus_services.runtime.metrics import batch_sizes
 from omnibus_services.runtime.service import Frames
 from omnibus_services.runtime.watchdog import WatchedCall, watch_call
@@ -105,6 +117,8 @@ class Scheduler:
         self._jobs_without_memory = 0
         self._share = DeviceShare()
         self._tasks: list[_Task] = []  # The order of arrival breaks ties.
+        self._threads = threads  # This leaves out those that are lent to a parallel call.
+        self._parts: list[Callable[[], None]] = []  # These wait for the threads that were lent.
         self._changed = threading.Condition()
         for number in range(threads):
             start_device_thread(self._device_loop, f"device-{number}")
@@ -202,28 +216,49 @@ class Scheduler:
 
     def _run_next(self) -> None:
         """Nothing of a batch outlives this, since the thread may then wait for hours."""
-        batch, calls = self._schedule()
+        with self._changed:
+            work = self._schedule()
+        work()
+
+    def _schedule(self) -> Callable[[], None]:
+        """Wait for this thread's next work: a part of another thread's call, or else the next jobs."""
+        while not self._parts:
+            if runnable := self._runnable():
+                # Advancing a generator is quick, and lets the job end or join a batch.
+                if batch := [task for task in runnable if task.step or task.cancelled]:
+                    calls = []
+                else:
+                    batch = self._most_urgent_batch(runnable)
+                    calls = [task.call for task in batch if task.call]
+                for task in batch:
+                    task.on_device = True
+                if len(batch) < len(runnable):
+                    self._changed.notify()
+                return partial(self._run_jobs, batch, calls)
+            # Nothing signals that admission control has suspended a job.
+            self._changed.wait(_POLL_SECONDS if self._is_short_of_memory else None)
+        return self._parts.pop()
+
+    def _run_jobs(self, batch: list[_Task], calls: list[Call]) -> None:
         with watch_call(self._max_call_seconds) as watched:
             for task in self._run_calls(batch, calls, watched) if calls else batch:
                 self._advance(task)
 
-    def _schedule(self) -> tuple[list[_Task], list[Call]]:
-        """Return the next jobs to run, and their calls if they are at one."""
+    def _run_parallel(self, operation: Parallel, argument: Any) -> list[Any]:
+        """Share a call with the threads that no job wants. Their time is charged to nobody."""
         with self._changed:
-            while not (runnable := self._runnable()):
-                # Nothing signals that admission control has suspended a job.
-                self._changed.wait(_POLL_SECONDS if self._is_short_of_memory else None)
-            # Advancing a generator is quick, and lets the job end or join a batch.
-            if batch := [task for task in runnable if task.step or task.cancelled]:
-                calls = []
-            else:
-                batch = self._most_urgent_batch(runnable)
-                calls = [task.call for task in batch if task.call]
-            for task in batch:
-                task.on_device = True
-            if len(batch) < len(runnable):
-                self._changed.notify()
-            return batch, calls
+            wanted = len(self._runnable()) + sum(task.on_device for task in self._tasks)
+            parts = operation.split(argument, 1 + max(self._threads - wanted, 0))
+            results: list[Future[Any]] = [Future() for _ in parts]
+            own, *others = (partial(_run_part, *each) for each in zip(parts, results, strict=True))
+            self._threads -= len(others)
+            self._parts += others
+            self._changed.notify(len(others))
+        own()
+        wait(results)
+        with self._changed:
+            self._threads += len(others)
+        return [result.result() for result in results]
 
     def _most_urgent_batch(self, runnable: list[_Task]) -> list[_Task]:
         """Pick the job with the earliest deadline, and the jobs that can share its call."""
@@ -253,6 +288,8 @@ class Scheduler:
         """Run one batch, and return the jobs that have a result."""
         if _is_decode(calls[0]) and (sizes := batch[0].context.get(batch_sizes)):
             sizes.observe(len(batch))
+        if isinstance(operation := calls[0].operation, Parallel):
+            calls = [Call(partial(self._run_parallel, operation), calls[0].argument)]
         started = time.monotonic()
         outcomes = _run_batch(calls, partial(self._report, batch[0], watched))
         now = time.monotonic()
@@ -316,6 +353,13 @@ class Scheduler:
 
 def _is_decode(call: Call | None) -> bool:
     return call is not None and isinstance(call.operation, Batched) and not call.operation.prefill
+
+
+def _run_part(part: Part, result: Future[Any]) -> None:
+    try:
+        result.set_result(part())
+    except Exception as error:
+        result.set_exception(error)
 
 
 def _run_batch(calls: list[Call], report: Callable[[Frame], None]) -> list[Any]:
