@@ -1,6 +1,6 @@
 """Measures Omnibus through HTTP against the piper-tts library, on the same voice and the same cores.
 
-.venv/bin/python -m tests.benchmarks.speech [--streams N] [MEASURE ...]
+.venv/bin/python -m tests.benchmarks.speech [--rounds N] [--streams N] [MEASURE ...]
 """
 
 import argparse
@@ -73,8 +73,8 @@ def audio_per_second(heard):
 
 
 class Benchmark:
-    def __init__(self, gateway, streams):
-        self.gateway, self.streams = gateway, streams
+    def __init__(self, gateway, streams, rounds):
+        self.gateway, self.streams, self.rounds = gateway, streams, rounds
         self.peer = library()
         self.capacity = None
 
@@ -91,13 +91,18 @@ class Benchmark:
         return asyncio.run(run())
 
     def first_audio(self):
-        rounds = [(*self.ours([SENTENCE]), *library_speaks(self.peer, [SENTENCE], 1)) for _ in range(15)]
+        rounds = [
+            (*self.ours([SENTENCE]), *library_speaks(self.peer, [SENTENCE], 1))
+            for _ in range(5 * self.rounds)
+        ]
         ours, peer = (median(heard.first_audio for heard in side) for side in zip(*rounds, strict=True))
         report(
-            "First audio, 25 words", ms(ours), ms(peer), f"{ours / peer:.2f} x", "0.35 x", ours <= 0.35 * peer
+            "First audio, 25 words", ms(ours), ms(peer), f"{ours / peer:.2f} x", "0.2 x", ours <= 0.2 * peer
         )
         ours, peer = (median(heard.took for heard in side) for side in zip(*rounds, strict=True))
-        print(f"| Last audio of the same, alone | {ms(ours)} | {ms(peer)} | {ours / peer:.2f} x | none | |")
+        report(
+            "Last audio of the same, alone", ms(ours), ms(peer), f"{ours / peer:.2f} x", "1.0 x", ours <= peer
+        )
 
     def six_listeners(self):
         six = [PARAGRAPH] * 6
@@ -111,16 +116,15 @@ class Benchmark:
 
     def throughput(self):
         texts = [PARAGRAPH] * 12
-        peers = {"default": self.peer, "single-threaded": library(threads_a_job=1)}
+        single = library(threads_a_job=1)
+        peers = [("default", self.peer, threads) for threads in (1, 2, 6)]
+        peers += [("single-threaded", single, threads) for threads in (2, 6)]
         rates = {}
-        for _ in range(3):
+        for _ in range(self.rounds):
             rates.setdefault("ours", []).append(audio_per_second(self.ours(texts, 6)))
-            for session, voice in peers.items():
-                for threads in (1, 2, 6):
-                    heard = library_speaks(voice, texts[: 2 * threads + 2 if threads < 6 else 12], threads)
-                    rates.setdefault(f"{threads} threads, {session} session", []).append(
-                        audio_per_second(heard)
-                    )
+            for session, voice, threads in peers:
+                heard = library_speaks(voice, texts[: min(2 * threads, 6)], threads)
+                rates.setdefault(f"{threads} threads, {session} session", []).append(audio_per_second(heard))
         self.capacity = median(rates.pop("ours"))
         best, setting = max((median(runs), name) for name, runs in rates.items())
         ratio = self.capacity / best
@@ -130,8 +134,8 @@ class Benchmark:
             f"{self.capacity:.1f}",
             peer,
             f"{ratio:.2f} x",
-            "0.85 x",
-            ratio >= 0.85,
+            "1.2 x",
+            ratio >= 1.2,
         )
 
     def random_arrivals(self):
@@ -221,12 +225,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measures", nargs="*", metavar="MEASURE", help=", ".join(MEASURES))
     parser.add_argument("--streams", type=int, default=300, help="of random arrivals")
+    parser.add_argument(
+        "--rounds", type=int, default=3, help="of throughput; lone requests get five times as many"
+    )
     flags = parser.parse_args()
+    for name in set(flags.measures) - set(MEASURES):
+        parser.error(f"There is no measure {name!r}.")
     heading("piper-tts")
     with tempfile.TemporaryDirectory() as folder, Site(Path(folder)) as site:
         site.worker("piper")
         site.stand_in("tone")
-        benchmark = Benchmark(site.gateway(), flags.streams)
+        benchmark = Benchmark(site.gateway(), flags.streams, flags.rounds)
         benchmark.ours([PARAGRAPH] * 2, 2)
         for measure in flags.measures or MEASURES:
             getattr(benchmark, measure)()

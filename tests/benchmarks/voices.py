@@ -61,8 +61,8 @@ async def kokoro(site, gateway):
     )
     gaps = sum(heard.gaps for heard, _ in rounds)
     sides = f"{ms(ours)}; real-time factor {own_pace:.2f}", f"{ms(peer)}; {peer_pace:.2f}"
-    met = ours <= 0.4 * peer and not (gaps and peer_pace < 1)
-    report("Kokoro's first audio", *sides, f"{ours / peer:.2f} x, {gaps} gaps", "0.4 x, no gap", met)
+    met = ours <= 0.2 * peer and not gaps
+    report("Kokoro's first audio", *sides, f"{ours / peer:.2f} x, {gaps} gaps", "0.2 x, no gap", met)
 
 
 async def stored_voices(site, gateway):

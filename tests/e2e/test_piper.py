@@ -165,9 +165,11 @@ async def test_odd_text_is_spoken_without_a_fault(shared_site, http, text):
 
 ARENA_PROGRAM = """
 import numpy, psutil
-from omnibus_services.tts.piper import sessions
+from omnibus_services.tts.piper import network, sessions
+from tests.support.piper_library import fetch_voice_files
 
-arena, process, peaks = sessions._shared_arena(), psutil.Process(), []
+network.PiperNetwork(fetch_voice_files("piper").graph, threads=1)
+arena, process, peaks = sessions.Arena._shared, psutil.Process(), []
 before = process.memory_info().rss
 for blocks in (2, 3, 2, 3):
     with arena.in_use():

@@ -3,13 +3,15 @@
 The other tests that need these voices are here too, so that each voice is exported and loaded once.
 """
 
-import dataclasses
 import json
 import platform
 import shutil
+import subprocess
+import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from itertools import cycle
+from itertools import cycle, pairwise
 
 import numpy as np
 import onnx
@@ -18,15 +20,19 @@ import pytest
 from piper import SynthesisConfig
 from piper.patch_voice_with_alignment import add_alignment_output
 
-from omnibus import Client
+from omnibus import Audio, Client
 from omnibus.errors import SetupError
 from omnibus_services.media.loudness import TARGET_LUFS, integrated_loudness
 from omnibus_services.runtime.jobs import run_inline_for_result
+from omnibus_services.runtime.scheduler import Scheduler
 from omnibus_services.spec import ModelSpec
 from omnibus_services.text.phonemizer import Phonemizer
 from omnibus_services.text.words import Word, split_words
-from omnibus_services.tts.piper import adapter, graph_split, network
+from omnibus_services.tts.graphs.graph import Graph
+from omnibus_services.tts.piper import adapter, graph_split, layout
+from omnibus_services.tts.piper.rewrites import simplify
 from omnibus_services.tts.piper.voice import MAX_PHONEMES, PiperVoice
+from omnibus_services.tts.piper.windows import WindowedSentence
 from tests.support.checkpoints.tiny_piper import export_voice
 from tests.support.piper_library import fetch_voice_files, load_library_voice, open_reference_session
 from tests.support.processes import Site
@@ -54,7 +60,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="module")
 def load_voice():
     phonemizer = Phonemizer()
-    return cache(lambda source: PiperVoice(fetch_voice_files(source), phonemizer))
+    return cache(lambda source: PiperVoice(fetch_voice_files(source), phonemizer, threads=2))
 
 
 @pytest.fixture(scope="module", params=[DEFAULT, SECOND_MEDIUM, "en_GB-cori-high", "tiny"])
@@ -71,14 +77,22 @@ def phoneme_ids(voice, text):
     return [piece.ids for piece in voice.phonemize(split_words(text))]
 
 
+def decode(voice, sentence, sizes=(10_000,)):
+    """Run each block over the sentence in windows of these sizes."""
+    edges, sizes = [0], cycle(sizes)
+    while edges[-1] < sentence.frames:
+        edges.append(min(edges[-1] + next(sizes), sentence.frames))
+    for block in range(len(voice.network.blocks)):
+        for window in pairwise(edges):
+            voice.network.run(sentence, block, *window)
+    return voice.network.samples(sentence, 0, sentence.frames)
+
+
 def decode_in_chunks(voice, settings, sizes):
     (ids,) = phoneme_ids(voice, TEXT)
-    sentence, pieces = voice.network.encode(ids, settings, np.random.default_rng(5)), []
-    assert sentence.frames_left > sum(CHUNK_FRAMES[:3])
-    for size in cycle(sizes):
-        if not sentence.frames_left:
-            return np.concatenate(pieces)
-        pieces.append(voice.network.decode(sentence, size))
+    sentence = voice.network.encode(ids, settings, np.random.default_rng(5))
+    assert sentence.frames > sum(CHUNK_FRAMES[:3])
+    return decode(voice, sentence, sizes)
 
 
 @pytest.fixture(scope="module")
@@ -131,7 +145,7 @@ def test_each_speakers_gain_brings_other_text_to_the_target_loudness(voice):
         sentences = [
             voice.network.encode(ids, inputs, noise) for ids in phoneme_ids(voice, " ".join(EIGHT[1:3]))
         ]
-        samples = np.concatenate([voice.network.decode(sentence, 10_000) for sentence in sentences])
+        samples = np.concatenate([decode(voice, sentence) for sentence in sentences])
         gain = run_inline_for_result(voice.gain(speaker))
         assert integrated_loudness(samples * gain, voice.sample_rate) == pytest.approx(TARGET_LUFS, abs=1.5)
         assert abs(20 * np.log10(gain)) > 0.1
@@ -142,13 +156,52 @@ def test_chunks_are_bit_identical_to_one_pass(voice, chunked):
     np.testing.assert_array_equal(chunked, decode_in_chunks(voice, voice.graph_inputs(2), [10_000]))
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="onnxruntime's direct kernels are x86's")
+@pytest.mark.parametrize(("threads", "affordable"), [(1, 0), (2, 45), (5, 10_000)])
+async def test_the_samples_are_the_same_on_any_number_of_idle_threads(voice, chunked, threads, affordable):
+    (ids,) = phoneme_ids(voice, TEXT)
+    sentence = voice.network.encode(ids, voice.graph_inputs(2), np.random.default_rng(5))
+    for output in sentence.outputs:
+        output.fill(np.nan)  # A window that reads what is not ready spoils the samples.
+
+    def job():
+        windows = WindowedSentence(voice.network, sentence)
+        while windows.frames_left:
+            yield Audio(samples=(yield from windows.next_chunk(lambda: affordable)).copy(), sample_rate=1)
+
+    chunks = [frame.samples async for frame in Scheduler(threads).run(job())]
+    np.testing.assert_array_equal(np.concatenate(chunks), chunked)
+
+
+def test_the_rewrites_find_their_patterns(source):
+    """A pattern that is missed changes no sample, and only makes the voice slow."""
+    before = Graph.of(onnx.load(fetch_voice_files(source).graph))
+    before, after = (Counter(node.op_type for node in graph.nodes) for graph in (before, simplify(before)))
+    assert after["LayerNormalization"] == before["ReduceMean"] / 2
+    assert after["MatMul"] == before["MatMul"] - 2
+    assert after["ScatterElements"] == after["MatMul"] / 4 + 2
+    assert after["Less"] == before["Less"] - 3  # These made the two masks, and the frames' phonemes.
+
+
+def test_a_cached_voice_loads_without_onnx(load_voice, tiny):
+    load_voice(tiny)
+    program = f"""
+import pathlib, sys
+from omnibus_services.spec import ModelSpec
+from omnibus_services.tts.piper import adapter
+adapter.load(ModelSpec("mine", {str(tiny)!r}))
+assert "onnx" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_the_memory_of_concurrent_passes_is_released(load_voice):
     voice = load_voice(DEFAULT)
     ids = phoneme_ids(voice, SENTENCE)[0]
 
     def decode_whole(_):
         sentence = voice.network.encode(ids, voice.graph_inputs(), np.random.default_rng(0))
-        return voice.network.decode(sentence, sentence.frames_left)
+        return decode(voice, sentence)
 
     before = psutil.Process().memory_info().rss
     with ThreadPoolExecutor(4) as pool:
@@ -156,13 +209,16 @@ def test_the_memory_of_concurrent_passes_is_released(load_voice):
     assert psutil.Process().memory_info().rss - before < 150e6  # They need 600 MB while they run.
 
 
-@pytest.mark.parametrize("context", ["flow_context", "decoder_context"])
-def test_a_voice_whose_chunks_would_differ_does_not_load(monkeypatch, context):
-    monkeypatch.setattr(
-        network,
-        "split_graph",
-        lambda model: dataclasses.replace(graph_split.split_graph(model), **{context: 0}),
-    )
+@pytest.mark.parametrize("block", [0, -2, -1])
+def test_a_voice_whose_chunks_would_differ_does_not_load(monkeypatch, block):
+    read = layout.Layout.model_validate_json
+
+    def without_context(text):
+        found = read(text)
+        found.blocks[block].context = 0
+        return found
+
+    monkeypatch.setattr(layout.Layout, "model_validate_json", without_context)
     with pytest.raises(SetupError, match="windows differ"):
         adapter.load(ModelSpec("piper", "piper"))
 

@@ -4,27 +4,26 @@ The encoder predicts the durations, the pitch and the harmonic source. So wherev
 rhythm, intonation and phase carry on. The split points are found from the graph's structure.
 """
 
-import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-import onnx.utils
 from numpy.typing import NDArray
-from onnxruntime import InferenceSession, OrtValue, RunOptions
+from onnxruntime import InferenceSession, RunOptions
 
 from omnibus.encoders import Samples
 from omnibus.errors import invalid_field
-from omnibus_services.engine.loading.onnx_session import open_session
+from omnibus_services.tts.graphs.convolutions import use_direct_kernels
+from omnibus_services.tts.graphs.graph import Graph
+from omnibus_services.tts.kokoro.rewrites import fuse_norms
 
 SAMPLE_RATE = 24_000
 SAMPLES_PER_FRAME = 600
 FRAME_RATE = SAMPLE_RATE / SAMPLES_PER_FRAME
 LEAD_FRAMES = 2  # A sound is heard this long before its token starts.
 _DB_PER_ENERGY = 4.7  # A unit of the predicted energy changes the audio's level by this much.
-_LARGE_TENSOR = 1024  # Those with fewer values stay in the graph, since some are needed to infer its shapes.
 
 
 @dataclass(frozen=True)
@@ -61,15 +60,16 @@ class EncodedSentence:
 
 
 class KokoroNetwork:
-    def __init__(self, graph: Path, threads: int) -> None:
-        model = onnx.load(graph)
-        weights = _take_weights(model)
-        ends, *self._boundary = _split_points(model)
-        extract = onnx.utils.Extractor(model).extract_model
-        encoder = extract(["input_ids", "style", "speed"], [ends, *self._boundary])
-        decoder = extract([*self._boundary, "style"], [model.graph.output[0].name])
-        del model, extract  # A message keeps the memory of fields that were cleared.
-        self._encoder, self._decoder = (_open(part, weights, threads) for part in (encoder, decoder))
+    def __init__(self, path: Path, threads: int) -> None:
+        graph = Graph.of(onnx.load(path))
+        ends, *self._boundary = _split_points(graph)
+        # The encoder stays as it is, since a rounding error in the pitch would add up in the source's phase.
+        encoder = graph.part([], [ends, *self._boundary])
+        decoder = use_direct_kernels(fuse_norms(graph.part(self._boundary, graph.outputs[:1])), threads)
+        del graph
+        # One part's threads must not spin on the cores while the other part runs.
+        config = {"session.force_spinning_stop": "1"}
+        self._encoder, self._decoder = (part.open(threads, config) for part in (encoder, decoder))
 
     def encode(
         self, ids: list[int], style: NDArray[np.float32], options: RunOptions | None = None
@@ -96,9 +96,9 @@ def _run(
     return outputs
 
 
-def _split_points(model: onnx.ModelProto) -> list[str]:
+def _split_points(graph: Graph) -> list[str]:
     """Return the names of the tokens' ends, the features, the pitch, the energy and the source."""
-    nodes = list(model.graph.node)  # ONNX requires these to be in topological order.
+    nodes = graph.nodes
     kinds = [node.op_type for node in nodes]
     convolved = {node.output[0]: node.input[0] for node in nodes if node.op_type == "Conv"}
     # The decoder starts by joining the features to a convolution of the pitch and one of the energy.
@@ -110,20 +110,3 @@ def _split_points(model: onnx.ModelProto) -> list[str]:
     source = [node for node in nodes[: kinds.index("STFT")] if node.op_type == "Tanh"][-1].output[0]
     ends = nodes[kinds.index("CumSum", kinds.index("Round"))].output[0]
     return [ends, features, *(convolved[name] for name in curves), source]
-
-
-def _take_weights(model: onnx.ModelProto) -> dict[str, OrtValue]:
-    """Take the weights out. Each step would copy them, and a session keeps the bytes that it is given."""
-    weights = {}
-    for tensor in model.graph.initializer:
-        if math.prod(tensor.dims) >= _LARGE_TENSOR and tensor.HasField("raw_data"):
-            weights[tensor.name] = OrtValue.ortvalue_from_numpy(onnx.numpy_helper.to_array(tensor))
-            onnx.external_data_helper.set_external_data(tensor, "memory")
-            tensor.ClearField("raw_data")
-    return weights
-
-
-def _open(part: onnx.ModelProto, weights: dict[str, OrtValue], threads: int) -> InferenceSession:
-    own = {tensor.name: weights[tensor.name] for tensor in part.graph.initializer if tensor.name in weights}
-    # One part's threads must not spin on the cores while the other part runs.
-    return open_session(part.SerializeToString(), threads, {"session.force_spinning_stop": "1"}, own)

@@ -7,7 +7,6 @@ from functools import partial
 
 import numpy as np
 
-from omnibus.encoders import Samples
 from omnibus.errors import unsupported_field
 from omnibus.protocol.frames import Audio, End, Usage
 from omnibus.protocol.requests.speech import SpeechRequest
@@ -20,13 +19,11 @@ from omnibus_services.text.spellers import spell_for_espeak
 from omnibus_services.text.words import timed_words
 from omnibus_services.tts.adapter import TTSAdapter, usable_cores
 from omnibus_services.tts.piper.files import Options, fetch
-from omnibus_services.tts.piper.network import EncodedSentence
-from omnibus_services.tts.piper.voice import MAX_CHUNK_FRAMES, PiperVoice
+from omnibus_services.tts.piper.voice import PiperVoice
+from omnibus_services.tts.piper.windows import MIN_CHUNK_FRAMES, WindowedSentence
 from omnibus_services.tts.script import Script
 from omnibus_services.voices.voice import TTSCapabilities, Voice
 
-# This is the first chunk, in frames of about 12 ms. A smaller one would be mostly context.
-MIN_CHUNK_FRAMES = 28
 MAX_CHUNK_COST_SECONDS = 0.5
 # Decoding a chunk may take this share of the time that its listener can wait.
 BUFFER_SHARE = 0.3
@@ -74,7 +71,8 @@ class PiperAdapter(TTSAdapter):
         noise = np.random.default_rng(None if request.seed is None else request.seed % 2**64)
         encode = partial(piper.network.encode, voice_inputs=piper.graph_inputs(speaker_id), noise=noise)
         leveller = Leveller((yield from piper.gain(speaker_id)), piper.sample_rate)
-        decode = partial(_decode_next_chunk, piper, listener, leveller)
+        affordable = partial(_affordable_frames, piper, listener)
+        least = round(MIN_CHUNK_FRAMES * max(listener.speed, 1))
         tokens = frames = 0
         while (yield from script.next_sentence()):
             words, timer = script.words, None
@@ -83,35 +81,31 @@ class PiperAdapter(TTSAdapter):
                 yield timed_words(words, [None] * len(words))
             for piece in pieces:
                 sentence = yield Call(encode, piece.ids)
-                tokens, frames = tokens + len(piece.ids), frames + sentence.frames_left
-                seconds = sentence.frames_left * piper.frame_seconds
-                first = Audio(samples=(yield Call(decode, sentence)), sample_rate=piper.sample_rate)
-                yield first
-                # After the first chunk, this delays no audio and is still in time.
-                if request.word_timestamps:
-                    phonemes = [each.phonemes for each in pieces]
-                    timer = timer or (yield Call(partial(piper.pronouncer.word_timer, words), phonemes))
-                    yield from timer.time_piece(piper.phoneme_edges(piece, sentence), seconds, first.seconds)
-                while sentence.frames_left:
-                    yield Audio(samples=(yield Call(decode, sentence)), sample_rate=piper.sample_rate)
+                tokens, frames = tokens + len(piece.ids), frames + sentence.frames
+                windows, is_timed = WindowedSentence(piper.network, sentence), not request.word_timestamps
+                while windows.frames_left:
+                    samples = leveller.process((yield from windows.next_chunk(affordable, least)))
+                    yield (audio := Audio(samples=samples, sample_rate=piper.sample_rate))
+                    if not is_timed:  # After the first chunk, this delays no audio and is still in time.
+                        phonemes, is_timed = [each.phonemes for each in pieces], True
+                        timer = timer or (yield Call(partial(piper.pronouncer.word_timer, words), phonemes))
+                        edges, seconds = (
+                            piper.phoneme_edges(piece, sentence),
+                            sentence.frames * piper.frame_seconds,
+                        )
+                        yield from timer.time_piece(edges, seconds, audio.seconds)
         yield End(usage=Usage(input_tokens=tokens, output_tokens=frames))
 
 
-def _decode_next_chunk(
-    voice: PiperVoice, listener: Listener, leveller: Leveller, sentence: EncodedSentence
-) -> Samples:
-    """Decode the next chunk. It is sized when the call runs, from the listener's buffer at that moment."""
+def _affordable_frames(voice: PiperVoice, listener: Listener) -> int:
     seconds = min(listener.buffered_seconds * BUFFER_SHARE, MAX_CHUNK_COST_SECONDS)
-    affordable = min(int(seconds / voice.compute_seconds_per_frame), MAX_CHUNK_FRAMES)
-    frames = max(affordable, round(MIN_CHUNK_FRAMES * max(listener.speed, 1)))
-    if sentence.frames_left < frames + MIN_CHUNK_FRAMES:  # This avoids a tiny last chunk.
-        frames = sentence.frames_left
-    return leveller.process(voice.network.decode(sentence, frames))
+    return int(seconds / voice.compute_seconds_per_frame)
 
 
 def load(spec: ModelSpec) -> PiperAdapter:
     phonemizer, voices = Phonemizer(), {}
+    threads = Options.model_validate(spec.options).threads or usable_cores()
     for name, files in fetch(spec).items():
         with explain_load_errors(files.graph, "a Piper voice"):
-            voices[name] = PiperVoice(files, phonemizer)
-    return PiperAdapter(voices, Options.model_validate(spec.options).threads or usable_cores())
+            voices[name] = PiperVoice(files, phonemizer, threads)
+    return PiperAdapter(voices, threads)

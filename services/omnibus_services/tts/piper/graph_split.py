@@ -1,37 +1,36 @@
-"""Splits a Piper graph into three: the text encoder, the flow and the waveform decoder.
+"""Splits a Piper graph into its text encoder and a chain of blocks, and rewrites them to run faster.
 
-The encoder needs a whole sentence. The other two are convolutions over time, so they give the same samples on
-a chunk of it, given enough context on each side. Tensor names differ between exports, so the split points are
-found from the graph's structure.
+The encoder needs a whole sentence. The rest is convolutions over time, so it gives the same samples on a
+window, given enough context on each side. Short blocks need little context: they are the flow's couplings,
+the waveform decoder's first upsampling, and the rest of it. Tensor names differ between exports, so the split
+points are found from the graph's structure.
 """
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
 
 import onnx
-from onnx import ModelProto, NodeProto, TensorProto, helper
+from onnx import ModelProto, TensorProto, helper
 
-DURATION_NOISE = "duration_noise"
-LATENT_NOISE = "latent_noise"
+from omnibus_services.tts.graphs.convolutions import use_direct_kernels
+from omnibus_services.tts.graphs.graph import Graph, attribute
+from omnibus_services.tts.piper.layout import (
+    DURATION_NOISE,
+    ENCODER_FILE,
+    LATENT_NOISE,
+    LAYOUT_FILE,
+    ZEROS_FILE,
+    Block,
+    Layout,
+)
+from omnibus_services.tts.piper.rewrites import simplify
 
-
-@dataclass(frozen=True)
-class GraphParts:
-    # This maps phoneme ids to their durations and to the prior, whose tensors are [1, channels, frames].
-    encoder: ModelProto
-    flow: ModelProto  # This maps the prior and noise to the latent.
-    decoder: ModelProto  # This maps the latent to samples.
-    durations: str
-    latent: str
-    latent_channels: int
-    flow_context: int  # Both contexts are in frames, on each side.
-    decoder_context: int
-    samples_per_frame: int
-
-
-def int_list_attribute(node: NodeProto, name: str) -> list[int]:
-    return next((list(found.ints) for found in node.attribute if found.name == name), [])
+# The arena of scratch memory is filled and shrunk by running this.
+_ZEROS = """
+<ir_version: 8, opset_import: ["": 15]>
+zeros (int64[1] count) => (float[N] filled) { filled = ConstantOfShape(count) }
+"""
 
 
 def take_noise_as_input(model: ModelProto) -> None:
@@ -41,95 +40,76 @@ def take_noise_as_input(model: ModelProto) -> None:
         raise ValueError(f"it draws noise {len(random_nodes)} times, where a Piper voice does twice")
     for node, name in zip(random_nodes, (DURATION_NOISE, LATENT_NOISE), strict=True):
         node.CopyFrom(helper.make_node("Identity", [name], node.output))
-        model.graph.input.append(_float_input(name))
+        model.graph.input.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, None, None]))
 
 
-def split_graph(model: ModelProto) -> GraphParts:
+def split_graph(source: Path, folder: Path) -> None:
+    """Write the parts and their layout into `folder`."""
+    model = onnx.load(source)
     take_noise_as_input(model)
-    nodes = list(model.graph.node)  # ONNX requires these to be in topological order.
-    from_text = _downstream(nodes, ["input", "input_lengths", DURATION_NOISE])
-    from_noise = _downstream(nodes, [LATENT_NOISE])
-    noisy = [node for node in nodes if node.output[0] in from_noise]
+    graph = simplify(Graph.of(model))
+    from_text = graph.downstream(["input", "input_lengths", DURATION_NOISE])
+    from_noise = graph.downstream([LATENT_NOISE])
+    noisy = [node for node in graph.nodes if node.output[0] in from_noise]
 
     # The decoder starts at the last convolution before the first upsampling.
     upsamplings = [node for node in noisy if node.op_type == "ConvTranspose"]
-    if not upsamplings:
+    if len(upsamplings) < 2:
         raise ValueError("it has no waveform decoder")
     first_conv = [node for node in noisy[: noisy.index(upsamplings[0])] if node.op_type == "Conv"][-1]
-    latent = first_conv.input[0]
+    latent, features = first_conv.input[0], upsamplings[1].input[0]
     prior = sorted({name for node in noisy for name in node.input if name in from_text} - from_noise)
 
     # The durations are the first thing that is rounded up, to whole frames.
-    from_duration_noise = _downstream(nodes, [DURATION_NOISE])
-    rounded = [node for node in nodes if node.op_type == "Ceil" and node.output[0] in from_duration_noise]
+    from_duration_noise = graph.downstream([DURATION_NOISE])
+    rounded = [
+        node for node in graph.nodes if node.op_type == "Ceil" and node.output[0] in from_duration_noise
+    ]
     if not rounded:
         raise ValueError("it has no durations of phonemes")
-    durations = rounded[0].output[0]
 
-    flow = _subgraph(model, prior, [latent])
-    decoder = _subgraph(model, [latent], [model.graph.output[0].name])
-    return GraphParts(
-        encoder=_subgraph(model, [], [durations, *prior]),
-        flow=flow,
-        decoder=decoder,
-        durations=durations,
-        latent=latent,
-        latent_channels=next(w.dims[1] for w in model.graph.initializer if w.name == first_conv.input[1]),
-        flow_context=_receptive_field(flow, LATENT_NOISE),
-        decoder_context=_receptive_field(decoder, latent),
-        samples_per_frame=math.prod(int_list_attribute(node, "strides")[0] for node in upsamplings),
-    )
-
-
-def _float_input(name: str) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, None, None])
-
-
-def _downstream(nodes: Iterable[NodeProto], sources: Iterable[str]) -> set[str]:
-    reached = set(sources)
-    for node in nodes:
-        if reached.intersection(node.input):
-            reached.update(node.output)
-    return reached
-
-
-def _subgraph(model: ModelProto, boundary: Sequence[str], outputs: Sequence[str]) -> ModelProto:
-    """Extract the nodes that compute `outputs` from `boundary` and from the graph's own inputs."""
-    needed, nodes = set(outputs), []
-    for node in reversed(model.graph.node):
-        if needed.intersection(node.output).difference(boundary):
-            needed.update(node.input)
-            nodes.append(node)
-    graph = helper.make_graph(
-        nodes[::-1],
-        model.graph.name,
-        inputs=[
-            *map(_float_input, boundary),
-            *(value for value in model.graph.input if value.name in needed),
-        ],
-        outputs=[helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs],
-        initializer=[weight for weight in model.graph.initializer if weight.name in needed],
-    )
-    return helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
+    # A coupling ends by joining its two halves. The last one's output is the latent.
+    joins = [node for node in noisy[: noisy.index(first_conv)] if node.op_type == "Concat"]
+    couplings = [node.output[0] for node in joins if attribute(node, "axis") == 1][:-1]
+    strides = [attribute(node, "strides")[0] for node in upsamplings]
+    channels = graph.weights[first_conv.input[1]].shape[1]
+    cuts = [  # Each is a tensor, its steps per frame and its channels.
+        *((name, 1, channels) for name in (LATENT_NOISE, *couplings, latent)),
+        (features, strides[0], len(graph.weights[upsamplings[1].input[1]])),
+        (graph.outputs[0], math.prod(strides), 1),
+    ]
+    parts, blocks = {ENCODER_FILE: graph.part([], [rounded[0].output[0], *prior])}, list[Block]()
+    for (start, input_steps, _), (end, steps, channels) in pairwise(cuts):
+        part = graph.part(prior if start == LATENT_NOISE else [*prior, start], [end])
+        parts[file := f"block{len(blocks)}.onnx"] = part
+        context = _receptive_field(part, start)
+        blocks.append(
+            Block(
+                file=file,
+                context=context,
+                input_steps=input_steps,
+                output_steps=steps,
+                output_channels=channels,
+            )
+        )
+    for file, part in parts.items():
+        (folder / file).write_bytes(use_direct_kernels(part).serialize())
+    onnx.save(onnx.parser.parse_model(_ZEROS), folder / ZEROS_FILE)
+    (folder / LAYOUT_FILE).write_text(Layout(blocks=blocks).model_dump_json())
 
 
-def _receptive_field(part: ModelProto, source: str) -> int:
-    """Return how many frames of `source`, on either side, affect one frame of the output."""
-    reach = {source: (0.0, 1)}  # Each tensor has that many frames, and its own steps per frame.
-    for node in part.graph.node:
+def _receptive_field(part: Graph, source: str) -> int:
+    """Return how many steps of `source`, on either side, affect one step of the output."""
+    reach = {source: (0.0, 1)}  # Each tensor has that reach, and its own steps for each of the source's.
+    for node in part.nodes:
         if not (inputs := [reach[name] for name in node.input if name in reach]):
             continue
         frames, steps = max(inputs)
         if node.op_type == "Conv":
-            frames += (
-                (int_list_attribute(node, "kernel_shape")[0] - 1)
-                * int_list_attribute(node, "dilations")[0]
-                / 2
-                / steps
-            )
+            frames += (attribute(node, "kernel_shape")[0] - 1) * attribute(node, "dilations")[0] / 2 / steps
         elif node.op_type == "ConvTranspose":
-            stride = int_list_attribute(node, "strides")[0]
-            frames += math.ceil(int_list_attribute(node, "pads")[0] / stride) / steps
+            stride = attribute(node, "strides")[0]
+            frames += math.ceil(attribute(node, "pads")[0] / stride) / steps
             steps *= stride
         reach.update(dict.fromkeys(node.output, (frames, steps)))
-    return math.ceil(reach[part.graph.output[0].name][0])
+    return math.ceil(reach[part.outputs[0]][0])

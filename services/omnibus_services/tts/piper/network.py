@@ -1,73 +1,87 @@
-"""Implements one voice's network, which encodes a whole sentence and then decodes it chunk by chunk."""
+"""Implements one voice's network, which encodes a whole sentence and then decodes it in windows."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-import onnx
 from numpy.typing import NDArray
 
-from omnibus_services.tts.piper.graph_split import DURATION_NOISE, LATENT_NOISE, split_graph
-from omnibus_services.tts.piper.kernels import use_direct_kernels
-from omnibus_services.tts.piper.sessions import PiperSession, Tensors
+from omnibus.encoders import Samples
+from omnibus_services.disk_cache import cached_folder
+from omnibus_services.tts.piper.layout import (
+    DURATION_NOISE,
+    ENCODER_FILE,
+    LATENT_NOISE,
+    LAYOUT_FILE,
+    ZEROS_FILE,
+    Layout,
+)
+from omnibus_services.tts.piper.sessions import Arena, PiperSession, Tensors
+
+_MAX_ENCODER_THREADS = 4  # Its operators are too small for more.
+_HERE = Path(__file__).parent
+_RECIPE = sorted([*_HERE.glob("*.py"), *_HERE.with_name("graphs").glob("*.py")])
 
 
-@dataclass
+@dataclass(frozen=True)
 class EncodedSentence:
-    """Holds a sentence's encoder outputs, and how far the flow and the decoder have got through them."""
-
     voice_inputs: Tensors  # These are the speaker id and the scales.
     durations: NDArray[np.float32]  # Each phoneme id lasts this many frames.
+    frames: int
     prior: Tensors  # These are the flow's inputs, each [1, channels, frames].
-    latent: NDArray[np.float32]  # This is the flow's output, filled up to `latent_frames`.
-    latent_frames: int = 0
-    decoded_frames: int = 0
-
-    @property
-    def frames_left(self) -> int:
-        return int(self.latent.shape[-1]) - self.decoded_frames
+    outputs: list[NDArray[np.float32]]  # Each block fills one in, which is [1, channels, steps].
 
 
 class PiperNetwork:
-    def __init__(self, path: Path) -> None:
-        parts = split_graph(onnx.load(path))
-        self._encoder = PiperSession(parts.encoder)
-        self._flow = PiperSession(use_direct_kernels(parts.flow))
-        self._decoder = PiperSession(use_direct_kernels(parts.decoder))
-        self._durations = parts.durations
-        self._latent, self._channels = parts.latent, parts.latent_channels
-        self._flow_context, self._decoder_context = parts.flow_context, parts.decoder_context
-        self.samples_per_frame = parts.samples_per_frame
+    """A block's windows are independent of each other, so several threads may work on one sentence."""
+
+    def __init__(self, path: Path, threads: int) -> None:
+        with cached_folder("piper", [path], _RECIPE, partial(_split, path)) as folder:
+            self.blocks = Layout.model_validate_json((folder / LAYOUT_FILE).read_bytes()).blocks
+            arena = Arena.shared(folder / ZEROS_FILE)
+            # The encoder has no windows to share out, and all of it comes before the first audio.
+            self._encoder = PiperSession(folder / ENCODER_FILE, arena, min(threads, _MAX_ENCODER_THREADS))
+            self._sessions = [PiperSession(folder / block.file, arena) for block in self.blocks]
+        self.samples_per_frame = self.blocks[-1].output_steps
 
     def encode(self, ids: list[int], voice_inputs: Tensors, noise: np.random.Generator) -> EncodedSentence:
-        """Run the text encoder. All the noise is drawn here, so that chunk sizes cannot change it."""
+        """Run the text encoder. All the noise is drawn here, so that the windows cannot change it."""
         text: Tensors = {
             "input": np.array([ids], np.int64),
             "input_lengths": np.array([len(ids)], np.int64),
             DURATION_NOISE: noise.standard_normal((1, 2, len(ids)), np.float32),
         }
         prior = self._encoder.run(voice_inputs | text)
-        durations = prior.pop(self._durations).ravel()
-        shape = (1, self._channels, max(tensor.shape[-1] for tensor in prior.values()))
-        prior[LATENT_NOISE] = noise.standard_normal(shape, np.float32)
-        return EncodedSentence(voice_inputs, durations, prior, np.empty(shape, np.float32))
+        durations = prior.pop(self._encoder.outputs[0]).ravel()
+        frames = max(tensor.shape[-1] for tensor in prior.values())
+        outputs = [
+            np.empty((1, block.output_channels, frames * block.output_steps), np.float32)
+            for block in self.blocks
+        ]
+        prior[LATENT_NOISE] = noise.standard_normal((1, outputs[0].shape[1], frames), np.float32)
+        return EncodedSentence(voice_inputs, durations, frames, prior, outputs)
 
-    def decode(self, sentence: EncodedSentence, frames: int) -> NDArray[np.float32]:
-        """Return the samples of the sentence's next frames."""
-        start, stop = sentence.decoded_frames, sentence.decoded_frames + min(frames, sentence.frames_left)
-        left, right = max(start - self._decoder_context, 0), stop + self._decoder_context
-        self._run_flow(sentence, min(right, sentence.latent.shape[-1]))
-        (samples,) = self._decoder.run(
-            sentence.voice_inputs | {self._latent: sentence.latent[..., left:right]}
-        ).values()
-        sentence.decoded_frames = stop
-        return samples.reshape(-1, self.samples_per_frame)[start - left : stop - left].ravel()
+    def run(self, sentence: EncodedSentence, number: int, start: int, stop: int) -> None:
+        """Fill in these frames of a block's output. The block before must have done them, with context."""
+        block, inputs = self.blocks[number], dict(sentence.prior)
+        if number:
+            inputs[self._sessions[number - 1].outputs[0]] = sentence.outputs[number - 1]
+        left = max(start * block.input_steps - block.context, 0)
+        right = min(stop * block.input_steps + block.context, sentence.frames * block.input_steps)
+        window = {name: tensor[..., left:right] for name, tensor in inputs.items()}
+        (output,) = self._sessions[number].run(sentence.voice_inputs | window).values()
+        start, stop = start * block.output_steps, stop * block.output_steps
+        offset = left * block.output_steps // block.input_steps
+        sentence.outputs[number][..., start:stop] = output[..., start - offset : stop - offset]
 
-    def _run_flow(self, sentence: EncodedSentence, stop: int) -> None:
-        start = sentence.latent_frames
-        if stop > start:
-            left, right = max(start - self._flow_context, 0), stop + self._flow_context
-            chunk = {name: tensor[..., left:right] for name, tensor in sentence.prior.items()}
-            (latent,) = self._flow.run(sentence.voice_inputs | chunk).values()
-            sentence.latent[..., start:stop] = latent[..., start - left : stop - left]
-            sentence.latent_frames = stop
+    def samples(self, sentence: EncodedSentence, start: int, stop: int) -> Samples:
+        """Return these frames of the last block's output."""
+        return sentence.outputs[-1][0, 0, start * self.samples_per_frame : stop * self.samples_per_frame]
+
+
+def _split(path: Path, folder: Path) -> None:
+    # Importing onnx takes over a second, so a voice that is cached does without it.
+    from omnibus_services.tts.piper.graph_split import split_graph
+
+    split_graph(path, folder)

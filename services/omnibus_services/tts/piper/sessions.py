@@ -3,11 +3,10 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import onnxruntime
 from numpy.typing import NDArray
 
@@ -15,33 +14,37 @@ from omnibus_services.engine.loading.onnx_session import open_session
 
 Tensors = dict[str, NDArray[Any]]
 
-# This fits a medium voice's largest chunk, and is large enough that malloc returns it to the system.
-_BLOCK_BYTES = 64 << 20
-_ZEROS = """
-<ir_version: 8, opset_import: ["": 15]>
-zeros (int64[1] count) => (float[N] filled) { filled = ConstantOfShape(count) }
-"""
+# This fits a medium voice's lone request, and is large enough that malloc returns it to the system.
+_BLOCK_BYTES = 48 << 20
 
 
 class PiperSession:
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self._arena = _shared_arena()
-        self._session = _open(model)
-        self._inputs = [value.name for value in model.graph.input]
-        self._outputs = [value.name for value in model.graph.output]
+    def __init__(self, model: Path, arena: "Arena", threads: int = 1) -> None:
+        self._arena = arena
+        self._session = _open(model, threads)
+        self._inputs = [value.name for value in self._session.get_inputs()]
+        self.outputs: list[str] = [value.name for value in self._session.get_outputs()]
 
     def run(self, tensors: Tensors) -> Tensors:
         inputs = {name: tensors[name] for name in self._inputs}
         with self._arena.in_use():
             # A result left in the arena would hold its whole block.
             results = [result.copy() for result in self._session.run(None, inputs)]
-        return dict(zip(self._outputs, results, strict=True))
+        return dict(zip(self.outputs, results, strict=True))
 
 
-class _Arena:
+class Arena:
     """The arena shrinks to its first block when it is idle. By default it would keep its peak size."""
 
-    def __init__(self) -> None:
+    _shared: "Arena | None" = None
+
+    @classmethod
+    def shared(cls, zeros: Path) -> "Arena":
+        """`zeros` is a model that returns `count` zeros."""
+        cls._shared = cls._shared or cls(zeros)
+        return cls._shared
+
+    def __init__(self, zeros: Path) -> None:
         kind, memory = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, onnxruntime.OrtMemType.DEFAULT
         sizes = {"initial_chunk_size_bytes": _BLOCK_BYTES, "initial_growth_chunk_size_bytes": _BLOCK_BYTES}
         onnxruntime.create_and_register_allocator(
@@ -52,7 +55,7 @@ class _Arena:
         self._shrink = onnxruntime.RunOptions()
         self._shrink.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
         # Only a run can reach the arena. This one fills the block, so no request waits for page faults.
-        self._zeros = _open(onnx.parser.parse_model(_ZEROS))
+        self._zeros = _open(zeros)
         self._zeros.run(None, {"count": np.array([_BLOCK_BYTES // 4])})
 
     @contextmanager
@@ -68,9 +71,8 @@ class _Arena:
                     self._zeros.run(None, {"count": np.array([0])}, self._shrink)
 
 
-_shared_arena = cache(_Arena)
-
-
-def _open(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
-    # One thread for each job gives more throughput than all the cores for one job.
-    return open_session(model.SerializeToString(), threads=1, config={"session.use_env_allocators": "1"})
+def _open(model: Path, threads: int = 1) -> onnxruntime.InferenceSession:
+    # Threads that spun would take the cores from other jobs.
+    return open_session(
+        model, threads, {"session.use_env_allocators": "1", "session.intra_op.allow_spinning": "0"}
+    )

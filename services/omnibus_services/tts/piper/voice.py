@@ -4,13 +4,16 @@ import json
 import re
 import time
 from collections.abc import Generator, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import pairwise, product
 from typing import Any, NamedTuple
 
 import numpy as np
 from piper import PiperConfig
 from piper import PiperVoice as LibraryVoice
 
+from omnibus.encoders import Samples
 from omnibus.text import find_break
 from omnibus_services.media.loudness import gain_to_target, integrated_loudness
 from omnibus_services.runtime.jobs import Call, run_inline_for_result
@@ -22,11 +25,10 @@ from omnibus_services.text.words import Word, split_words
 from omnibus_services.tts.piper.files import VoiceFiles
 from omnibus_services.tts.piper.network import EncodedSentence, PiperNetwork
 from omnibus_services.tts.piper.sessions import Tensors
+from omnibus_services.tts.piper.windows import WindowedSentence
 
 # The encoder cannot be interrupted, and its cost grows faster than the sentence.
 MAX_PHONEMES = 260
-# A longer chunk saves next to nothing, and only keeps other jobs waiting.
-MAX_CHUNK_FRAMES = 224
 # A speaker that needs more is all but silent, and only its noise would grow.
 MAX_GAIN = 10.0
 
@@ -36,6 +38,7 @@ _SAMPLE_TEXT = (
     "Please bring the yellow folder to my office, and we will go through it together."
 )
 _MIN_SAMPLE_LETTERS = 40
+_CHECKED_FRAMES = 80
 
 
 class Piece(NamedTuple):
@@ -46,7 +49,7 @@ class Piece(NamedTuple):
 
 
 class PiperVoice:
-    def __init__(self, files: VoiceFiles, phonemizer: Phonemizer) -> None:
+    def __init__(self, files: VoiceFiles, phonemizer: Phonemizer, threads: int = 1) -> None:
         settings = json.loads(files.config.read_bytes())
         self._config = PiperConfig.from_dict(settings)
         phonemizer_settings = {key: settings[key] for key in ("espeak", "phoneme_type") if key in settings}
@@ -61,7 +64,7 @@ class PiperVoice:
         self.sample_rate = self._config.sample_rate
         self.speaker_ids = self._config.speaker_id_map if self._config.num_speakers > 1 else {}
         self.default_speaker_id: int = self._config.default_speaker_id
-        self.network = PiperNetwork(files.graph)
+        self.network = PiperNetwork(files.graph, threads)
         self.frame_seconds = self.network.samples_per_frame / self.sample_rate
         self._sample = self.phonemize(split_words(_SAMPLE_TEXT))
         self.compute_seconds_per_frame = self._warm_up()
@@ -100,8 +103,9 @@ class PiperVoice:
                 sentence = yield Call(
                     partial(self.network.encode, voice_inputs=inputs, noise=noise), piece.ids
                 )
-                while sentence.frames_left:
-                    chunks.append((yield Call(partial(self.network.decode, sentence), MAX_CHUNK_FRAMES)))
+                windows = WindowedSentence(self.network, sentence)
+                while windows.frames_left:
+                    chunks.append((yield from windows.next_chunk()))
             lufs = yield Call(partial(integrated_loudness, rate=self.sample_rate), np.concatenate(chunks))
             self._gains[speaker_id] = min(gain_to_target(lufs), MAX_GAIN)
         return self._gains[speaker_id]
@@ -115,17 +119,21 @@ class PiperVoice:
 
     def _warm_up(self) -> float:
         """Check that this export can be decoded in chunks, and measure what a frame costs on this machine."""
-        ids = self._sample[0].ids
-        whole, chunked = (
-            self.network.encode(ids, self.graph_inputs(), np.random.default_rng(0)) for _ in range(2)
-        )
-        frames = whole.frames_left
-        if whole.durations.sum() != frames:
+        network = self.network
+        sentence = network.encode(self._sample[0].ids, self.graph_inputs(), np.random.default_rng(0))
+        if sentence.durations.sum() != sentence.frames:
             raise ValueError("its phonemes' durations do not add up to its audio")
-        halves = [self.network.decode(chunked, frames // 2), self.network.decode(chunked, frames)]
+
+        def run(*edges: int) -> Samples:
+            for block, (start, stop) in product(range(len(network.blocks)), pairwise(edges)):
+                network.run(sentence, block, start, stop)
+            return network.samples(sentence, 0, sentence.frames).copy()
+
+        sentence = replace(sentence, frames=min(sentence.frames, _CHECKED_FRAMES))
+        halves = run(0, sentence.frames // 2, sentence.frames)
         started = time.thread_time()
-        samples = self.network.decode(whole, frames)
-        cost = (time.thread_time() - started) / frames
-        if not np.allclose(np.concatenate(halves), samples, atol=1e-3):
+        whole = run(0, sentence.frames)
+        cost = (time.thread_time() - started) / sentence.frames
+        if not np.allclose(halves, whole, atol=1e-3):
             raise ValueError("its windows differ from one pass")
         return cost

@@ -1,0 +1,1 @@
+"""Edits the ONNX graphs of published models, so that they run in parts and on faster kernels."""

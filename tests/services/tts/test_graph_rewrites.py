@@ -1,0 +1,38 @@
+"""The rewritten convolutions, against the same graph as it is written."""
+
+import numpy as np
+import pytest
+from onnx import TensorProto, helper
+
+from omnibus_services.tts.graphs.convolutions import use_direct_kernels
+from omnibus_services.tts.graphs.graph import Graph
+
+
+def vocoder():
+    """It has each kind of convolution that is rewritten, and one that is left."""
+    random = np.random.default_rng(0)
+    graph = Graph([], {}, [helper.make_tensor_value_info("x", TensorProto.FLOAT, [1, 16, None])], [], 17)
+
+    def conv(operator, signal, shape, **attributes):
+        weight, bias = random.normal(0, 0.2, shape), random.normal(0, 0.2, 16)
+        return graph.add(operator, signal, weight.astype("f"), bias.astype("f"), **attributes)
+
+    x = conv("ConvTranspose", "x", (16, 16, 8), strides=[4], pads=[2, 2])
+    y = conv("Conv", graph.add("LeakyRelu", x, alpha=0.1), (16, 16, 7), dilations=[3], pads=[9, 9])
+    y = conv("Conv", graph.add("LeakyRelu", y, alpha=0.2), (16, 16, 1))
+    x = graph.add("Relu", graph.add("Div", graph.add("Add", x, y), np.float32(3)))
+    x = conv("ConvTranspose", x, (16, 1, 3), strides=[2], pads=[1, 1], output_padding=[1], group=16)
+    x = conv("Conv", x, (16, 1, 3), pads=[1, 1], group=16)
+    graph.outputs = [conv("Conv", x, (16, 16, 4), strides=[2], pads=[1, 1])]
+    return graph
+
+
+@pytest.mark.parametrize("threads", [1, 3, 8])
+def test_the_output_is_the_same_at_any_length(threads):
+    graph = vocoder()
+    written, rewritten = graph.open(1, {}), use_direct_kernels(graph, threads).open(1, {})
+    for length in (1, 2, 37, 96):
+        inputs = {"x": np.random.default_rng(length).standard_normal((1, 16, length), np.float32)}
+        (expected,), (found,) = written.run(None, inputs), rewritten.run(None, inputs)
+        assert np.abs(expected).max() > 0.3
+        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5, strict=True)
