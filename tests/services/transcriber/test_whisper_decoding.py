@@ -27,9 +27,7 @@ def decode_tokens(placement, positions=24):
         eos_token_id=300, decoder_start_token_id=301, no_timestamps_token_id=305, is_multilingual=False
     )
     weights = Weights(Path("random"), placement, model.state_dict())
-    decoder = WindowDecoder(
-        weights, ModelConfig(**sizes), generation, transformers.WhisperFeatureExtractor(), slots=2
-    )
+    decoder = WindowDecoder(weights, ModelConfig(**sizes), generation, slots=2)
     decoder.encode(1, np.sin(np.arange(16_000, dtype=np.float32) ** 1.2))
     return run_inline_for_result(
         decoder.decode(Hypothesis(1, [301, 305], False, SamplingParams(1.0, seed=0)), positions)

@@ -2,16 +2,12 @@
 
 from typing import Any
 
-import numpy as np
 import torch
-import transformers
 
 from omnibus.errors import format_list, quote_text, unsupported_field
 from omnibus.transcripts import TranscriptionRequest
 from omnibus_services.engine.loading.device import choose_placement
-from omnibus_services.engine.loading.tokenizer import unwrap_tokenizer
-from omnibus_services.engine.loading.weights import Weights, silence_logging
-from omnibus_services.engine.vad import SAMPLE_RATE
+from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.runtime.jobs import Job
 from omnibus_services.spec import ModelSpec
 from omnibus_services.text.languages import language_code
@@ -20,6 +16,7 @@ from omnibus_services.transcriber.whisper.config import read_configs
 from omnibus_services.transcriber.whisper.decoding import WindowDecoder
 from omnibus_services.transcriber.whisper.files import Options, fetch
 from omnibus_services.transcriber.whisper.forced_alignment import force_align
+from omnibus_services.transcriber.whisper.tokenizer import load_tokenizer
 from omnibus_services.transcriber.whisper.transcription import Transcription
 from omnibus_services.transcriber.whisper.words import WordAligner
 
@@ -28,7 +25,7 @@ class WhisperAdapter:
     def __init__(self, decoder: WindowDecoder, tokenizer: Any, max_jobs: int) -> None:
         self.max_jobs, self.cache_slots = max_jobs, decoder.engine.size.slots
         self._decoder = decoder
-        self._tokenizer = unwrap_tokenizer(tokenizer)
+        self._tokenizer = tokenizer
         self._aligner = WordAligner(decoder, self._tokenizer)
         self.capabilities: dict[str, Any] = {
             "languages": list(decoder.vocabulary.languages or ["en"]),
@@ -64,14 +61,10 @@ def _whisper_language(language: str | None) -> str | None:
 
 
 def load(spec: ModelSpec) -> WhisperAdapter:
-    silence_logging(transformers)
     max_batch = Options.model_validate(spec.options).max_batch
     placement, folder = choose_placement(spec, gpu_dtype=torch.float16), fetch(spec)
     config, generation = read_configs(folder)
-    processor = transformers.WhisperProcessor.from_pretrained(folder, trust_remote_code=False)
     # With a spare slot, a short recording need not wait for the end of a long one's window.
-    decoder = WindowDecoder(
-        Weights(folder, placement), config, generation, processor.feature_extractor, max_batch + 1
-    )
-    decoder.encode(0, np.zeros(SAMPLE_RATE, np.float32))  # This warms the model up.
-    return WhisperAdapter(decoder, processor.tokenizer, max_batch)
+    decoder = WindowDecoder(Weights(folder, placement), config, generation, max_batch + 1)
+    decoder.warm_up()
+    return WhisperAdapter(decoder, load_tokenizer(folder), max_batch)

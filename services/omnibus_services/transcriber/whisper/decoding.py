@@ -17,13 +17,16 @@ from omnibus_services.engine.runner.engine import Engine
 from omnibus_services.engine.runner.model import NO_FRAME, AutoregressiveModel, StepOutput
 from omnibus_services.engine.runner.sequence import SequenceInputs
 from omnibus_services.engine.sampling import Sampler, SamplingParams
-from omnibus_services.engine.vad import SAMPLE_RATE
 from omnibus_services.runtime.jobs import Call, Until
 from omnibus_services.transcriber.whisper.config import GenerationConfig, ModelConfig
 from omnibus_services.transcriber.whisper.dtw import token_starts
 from omnibus_services.transcriber.whisper.encoder import Encoder
 from omnibus_services.transcriber.whisper.network import WhisperNetwork
+from omnibus_services.transcriber.whisper.quantized_encoder import QuantizedEncoder
+from omnibus_services.transcriber.whisper.spectrogram import LogMelSpectrogram
 from omnibus_services.transcriber.whisper.vocabulary import WhisperVocabulary
+
+_CPU_WARM_UP_FRAMES = 50
 
 
 @dataclass
@@ -85,21 +88,28 @@ class _DecoderModel(AutoregressiveModel):
 
 class WindowDecoder:
     def __init__(
-        self, weights: Weights, config: ModelConfig, generation: GenerationConfig, extractor: Any, slots: int
+        self, weights: Weights, config: ModelConfig, generation: GenerationConfig, slots: int
     ) -> None:
         placement = weights.placement
         self.vocabulary = WhisperVocabulary(generation, config.vocab_size, placement.device)
         self.alignment_heads = generation.alignment_heads or []
-        self._extractor = extractor
+        self._log_mel = LogMelSpectrogram(config.num_mel_bins, placement.device)
+        self._frames = config.max_source_positions
         self._device = placement.device
         weights.rename({r"^model\.": ""})
-        self._encoder = Encoder(weights, config)
+        self._encoder = (QuantizedEncoder if placement.quantized else Encoder)(weights, config)
         self._network = WhisperNetwork(weights, config, slots)
         weights.check_all_taken()
         # The context is short, so every slot has room for all of it and no window waits for pages.
         context = config.max_target_positions
         size = size_kv_cache(placement, slots, context, tokens=slots * (context + GPU_PAGE_SIZE))
         self.engine = Engine(_DecoderModel(self._network, self.vocabulary, placement), placement, size)
+
+    @torch.inference_mode()
+    def warm_up(self) -> None:
+        """A GPU prepares for each shape. On a CPU, a whole window would only take time and memory."""
+        frames = _CPU_WARM_UP_FRAMES if self._device.type == "cpu" else self._frames
+        self._first_logits(0, self._log_mel(np.zeros(0, np.float32), frames))
 
     @torch.inference_mode()
     def encode(self, slot: int, samples: Samples) -> tuple[dict[str, float], float]:
@@ -126,10 +136,7 @@ class WindowDecoder:
         return self._network.head(self._run_whole(slot, [self.vocabulary.sot]))[0, 0]
 
     def _spectrogram(self, samples: Samples) -> Tensor:
-        features: Tensor = self._extractor(
-            samples, sampling_rate=SAMPLE_RATE, return_tensors="pt", device=str(self._device)
-        ).input_features[0]
-        return features
+        return self._log_mel(samples, self._frames)
 
     def _languages(self, logits: Tensor) -> dict[str, float]:
         languages = self.vocabulary.languages

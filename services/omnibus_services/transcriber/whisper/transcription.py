@@ -6,13 +6,12 @@ from collections.abc import Generator
 from functools import cached_property, partial
 from typing import Any
 
-from transformers.models.whisper.tokenization_whisper import LANGUAGES
-
 from omnibus.protocol.frames import End, Text, Usage
 from omnibus.transcripts import TranscriptionRequest
 from omnibus_services.engine.sampling import SamplingParams
 from omnibus_services.engine.vad import SAMPLE_RATE
 from omnibus_services.runtime.jobs import Call, Job, Until, Wait
+from omnibus_services.text.languages import language_name
 from omnibus_services.transcriber.chunker import AudioChunker
 from omnibus_services.transcriber.whisper.decoding import Hypothesis, WindowDecoder
 from omnibus_services.transcriber.whisper.language_id import (
@@ -81,8 +80,9 @@ class Transcription:
             usage=Usage(
                 output_tokens=self._num_output_tokens, audio_seconds=chunker.num_samples / SAMPLE_RATE
             ),
-            # OpenAI's API names the language as Whisper's own table does.
-            result={"language": language, "language_name": LANGUAGES.get(language)} if language else None,
+            result={"language": language, "language_name": whisper_language_name(language)}
+            if language
+            else None,
         )
 
     def _transcribe_window(self, window: Window) -> Generator[Call | Until | Text, Any, int]:
@@ -217,6 +217,12 @@ class Transcription:
 
     def _detokenize(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode([token for token in tokens if token < self._vocabulary.eot]))
+
+
+def whisper_language_name(code: str) -> str | None:
+    """OpenAI's API names a language as Whisper's own table does."""
+    name = "Myanmar" if code == "my" else language_name(code)
+    return name and name.lower()
 
 
 def _doubts_speech(languages: Languages, no_speech_prob: float) -> bool:
