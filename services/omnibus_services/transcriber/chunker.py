@@ -7,9 +7,8 @@ from omnibus.errors import OmnibusError, invalid_field
 from omnibus.transcripts import MAX_RECORDING_SECONDS
 from omnibus_services.engine.vad import SAMPLE_RATE, VAD_FRAME_SAMPLES, VadStream
 from omnibus_services.media.audio_io import decode_mono_chunks, measure_seconds
-from omnibus_services.transcriber.window import FRAME_RATE, FRAME_SAMPLES, Window
+from omnibus_services.transcriber.window import FRAME_RATE, FRAME_SAMPLES, WINDOW_FRAMES, Window
 
-_WINDOW_FRAMES = 30 * FRAME_RATE
 _EARLIEST_CUT_FRAMES = 18 * FRAME_RATE
 _PAUSE_FRAMES = 15
 # A pause longer than the first is cut out, but for a margin of the second at each end.
@@ -49,7 +48,7 @@ class AudioChunker:
 
     @property
     def in_last_window(self) -> bool:
-        return self._at_end and len(self._buffer) <= _WINDOW_FRAMES
+        return self._at_end and len(self._buffer) <= WINDOW_FRAMES
 
     def advance(self, frames: int) -> None:
         """Drop the window's first frames. A call reads one block, so in a long pause the window is empty."""
@@ -61,7 +60,7 @@ class AudioChunker:
 
     @property
     def _is_full(self) -> bool:
-        return self._at_end or len(self._buffer) >= _WINDOW_FRAMES + _UNDECIDED_FRAMES
+        return self._at_end or len(self._buffer) >= WINDOW_FRAMES + _UNDECIDED_FRAMES
 
     def _next_window(self) -> Window:
         """Return all the remaining audio if it fits, or else cut at a late pause so that no word is split."""
@@ -69,7 +68,7 @@ class AudioChunker:
             return self._buffer[:0]
         if self.in_last_window:
             return self._buffer.levelled()
-        window = self._buffer[:_WINDOW_FRAMES].levelled()
+        window = self._buffer[:WINDOW_FRAMES].levelled()
         costs = (window.powers * window.probabilities)[_EARLIEST_CUT_FRAMES:]
         quietest = int(np.argmin(np.convolve(costs, np.ones(_PAUSE_FRAMES), "valid")))
         return window[: _EARLIEST_CUT_FRAMES + quietest + _PAUSE_FRAMES // 2]

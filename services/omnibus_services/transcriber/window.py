@@ -14,6 +14,7 @@ from omnibus_services.engine.vad import SAMPLE_RATE, find_runs, speech_mask
 
 FRAME_RATE = 50
 FRAME_SAMPLES = SAMPLE_RATE // FRAME_RATE
+WINDOW_FRAMES = 30 * FRAME_RATE
 MIN_UTTERANCE_SECONDS = 1.2  # Less speech than this does not show its language.
 
 _MAX_UTTERANCE_FRAMES = 6 * FRAME_RATE

@@ -22,7 +22,7 @@ def decode_tokens(placement, positions=24):
     sizes = {"vocab_size": 400, "d_model": 32, "max_target_positions": positions, "pad_token_id": 300}
     for part in ("encoder", "decoder"):
         sizes |= {f"{part}_layers": 2, f"{part}_attention_heads": 2, f"{part}_ffn_dim": 64}
-    model = drawn(transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**sizes)))
+    model = drawn(transformers.WhisperModel(transformers.WhisperConfig(**sizes)))
     generation = GenerationConfig(
         eos_token_id=300, decoder_start_token_id=301, no_timestamps_token_id=305, is_multilingual=False
     )

@@ -54,6 +54,9 @@ class Weights:
         self._unused.discard(name)
         return self._readers[name]()
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._map(name).shape)
+
     def put(self, name: str) -> Tensor:
         return self.placement.put(self.take(name))
 

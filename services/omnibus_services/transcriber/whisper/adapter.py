@@ -7,23 +7,22 @@ import torch
 from omnibus.errors import format_list, quote_text, unsupported_field
 from omnibus.transcripts import TranscriptionRequest
 from omnibus_services.engine.loading.device import choose_placement
-from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.runtime.jobs import Job
 from omnibus_services.spec import ModelSpec
 from omnibus_services.text.languages import language_code
 from omnibus_services.transcriber.chunker import AudioChunker
-from omnibus_services.transcriber.whisper.config import read_configs
+from omnibus_services.transcriber.whisper.config import open_weights, read_configs
 from omnibus_services.transcriber.whisper.decoding import WindowDecoder
 from omnibus_services.transcriber.whisper.files import Options, fetch
 from omnibus_services.transcriber.whisper.forced_alignment import force_align
 from omnibus_services.transcriber.whisper.tokenizer import load_tokenizer
-from omnibus_services.transcriber.whisper.transcription import Transcription
+from omnibus_services.transcriber.whisper.transcription import WhisperTranscription
 from omnibus_services.transcriber.whisper.words import WordAligner
 
 
 class WhisperAdapter:
     def __init__(self, decoder: WindowDecoder, tokenizer: Any, max_jobs: int) -> None:
-        self.max_jobs, self.cache_slots = max_jobs, decoder.engine.size.slots
+        self.max_jobs, self.cache_slots = max_jobs, decoder.job_slots
         self._decoder = decoder
         self._tokenizer = tokenizer
         self._aligner = WordAligner(decoder, self._tokenizer)
@@ -47,11 +46,12 @@ class WhisperAdapter:
                 "words", "This checkpoint names no alignment heads, so it cannot time words."
             )
 
-    def transcribe(self, request: TranscriptionRequest, chunker: AudioChunker) -> Job:
+    def start(self, request: TranscriptionRequest) -> WhisperTranscription:
         language = _whisper_language(request.language)
-        if request.words:
-            return force_align(self._decoder, self._aligner, chunker, request.words, language)
-        return Transcription(self._decoder, self._aligner, self._tokenizer, request, language).run(chunker)
+        return WhisperTranscription(self._decoder, self._aligner, self._tokenizer, request, language)
+
+    def align(self, words: list[str], language: str | None, chunker: AudioChunker) -> Job:
+        return force_align(self._decoder, self._aligner, chunker, words, _whisper_language(language))
 
 
 def _whisper_language(language: str | None) -> str | None:
@@ -65,6 +65,6 @@ def load(spec: ModelSpec) -> WhisperAdapter:
     placement, folder = choose_placement(spec, gpu_dtype=torch.float16), fetch(spec)
     config, generation = read_configs(folder)
     # With a spare slot, a short recording need not wait for the end of a long one's window.
-    decoder = WindowDecoder(Weights(folder, placement), config, generation, max_batch + 1)
+    decoder = WindowDecoder(open_weights(folder, placement, config), config, generation, max_batch + 1)
     decoder.warm_up()
     return WhisperAdapter(decoder, load_tokenizer(folder), max_batch)

@@ -25,6 +25,7 @@ from omnibus_services.transcriber.whisper.network import WhisperNetwork
 from omnibus_services.transcriber.whisper.quantized_encoder import QuantizedEncoder
 from omnibus_services.transcriber.whisper.spectrogram import LogMelSpectrogram
 from omnibus_services.transcriber.whisper.vocabulary import WhisperVocabulary
+from omnibus_services.transcriber.window import WINDOW_FRAMES
 
 _CPU_WARM_UP_FRAMES = 50
 
@@ -94,9 +95,10 @@ class WindowDecoder:
         self.vocabulary = WhisperVocabulary(generation, config.vocab_size, placement.device)
         self.alignment_heads = generation.alignment_heads or []
         self._log_mel = LogMelSpectrogram(config.num_mel_bins, placement.device)
-        self._frames = config.max_source_positions
         self._device = placement.device
-        weights.rename({r"^model\.": ""})
+        # Languages are detected in one more slot, so that a job keeps the window that it has encoded.
+        self.job_slots = self.scratch_slot = slots
+        slots += 1
         self._encoder = (QuantizedEncoder if placement.quantized else Encoder)(weights, config)
         self._network = WhisperNetwork(weights, config, slots)
         weights.check_all_taken()
@@ -108,7 +110,7 @@ class WindowDecoder:
     @torch.inference_mode()
     def warm_up(self) -> None:
         """A GPU prepares for each shape. On a CPU, a whole window would only take time and memory."""
-        frames = _CPU_WARM_UP_FRAMES if self._device.type == "cpu" else self._frames
+        frames = _CPU_WARM_UP_FRAMES if self._device.type == "cpu" else WINDOW_FRAMES
         self._first_logits(0, self._log_mel(np.zeros(0, np.float32), frames))
 
     @torch.inference_mode()
@@ -118,16 +120,14 @@ class WindowDecoder:
         return self._languages(logits), float(logits.float().softmax(-1)[self.vocabulary.no_speech])
 
     @torch.inference_mode()
-    def detect_languages(
-        self, slot: int, samples: Samples, spans: Sequence[tuple[int, int]]
-    ) -> list[dict[str, float]]:
-        """Return the probability of each language in each span of a window. This overwrites the slot.
+    def detect_languages(self, samples: Samples, spans: Sequence[tuple[int, int]]) -> list[dict[str, float]]:
+        """Return the probability of each language in each span of a window.
 
         Each span is encoded alone, since the encoder hears a window as if it were all in one language.
         """
         spectrogram = self._spectrogram(samples)
         return [
-            self._languages(self._first_logits(slot, spectrogram[:, 2 * start : 2 * stop]))
+            self._languages(self._first_logits(self.scratch_slot, spectrogram[:, 2 * start : 2 * stop]))
             for start, stop in spans
         ]
 
@@ -136,7 +136,7 @@ class WindowDecoder:
         return self._network.head(self._run_whole(slot, [self.vocabulary.sot]))[0, 0]
 
     def _spectrogram(self, samples: Samples) -> Tensor:
-        return self._log_mel(samples, self._frames)
+        return self._log_mel(samples, WINDOW_FRAMES)
 
     def _languages(self, logits: Tensor) -> dict[str, float]:
         languages = self.vocabulary.languages

@@ -22,6 +22,11 @@ def is_clear(languages: Languages) -> bool:
     return max(languages.values()) > _CLEAR
 
 
+def has_likely_language(window: Languages) -> bool:
+    """In heavy noise none stands out, and the language of any utterance is a guess."""
+    return max(window.values()) >= _POSSIBLE
+
+
 def candidate_languages(
     current: str | None, languages: Languages, speech_seconds: float, at_switch: bool
 ) -> list[str]:
@@ -46,7 +51,7 @@ def find_other_language(
     A few seconds often leave related languages tied, so it is enough that one language is absent for a while.
     An utterance can also sound like a language that is not spoken at all, which the whole window shows.
     """
-    if max(window.values()) < _POSSIBLE:  # In heavy noise, the language of any utterance is a guess.
+    if not has_likely_language(window):
         return None
     heard = [each for each in utterances if window[likeliest(each)] >= _RULED_OUT]
     clearest = max(heard, key=lambda each: max(each.values()), default=None)

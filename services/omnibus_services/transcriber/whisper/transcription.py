@@ -1,53 +1,23 @@
-"""Transcribes a recording of any length, one window at a time."""
+"""Holds what the pieces of one recording share."""
 
-import asyncio
 from collections import Counter
-from collections.abc import Generator
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
-from omnibus.protocol.frames import End, Text, Usage
+from omnibus.protocol.frames import End, Usage
 from omnibus.transcripts import TranscriptionRequest
-from omnibus_services.engine.sampling import SamplingParams
-from omnibus_services.engine.vad import SAMPLE_RATE
-from omnibus_services.runtime.jobs import Call, Job, Until, Wait
+from omnibus_services.runtime.jobs import Job
 from omnibus_services.text.languages import language_name
-from omnibus_services.transcriber.chunker import AudioChunker
-from omnibus_services.transcriber.whisper.decoding import Hypothesis, WindowDecoder
-from omnibus_services.transcriber.whisper.language_id import (
-    Languages,
-    candidate_languages,
-    find_other_language,
-    is_clear,
-    likeliest,
-)
-from omnibus_services.transcriber.whisper.segments import (
-    Segment,
-    Word,
-    compression_ratio,
-    segment_fields,
-    split_at_pauses,
-    split_segments,
-)
-from omnibus_services.transcriber.whisper.words import WordAligner, split_words, strip_punctuation
-from omnibus_services.transcriber.window import FRAME_RATE, Window
+from omnibus_services.transcriber.whisper.decoding import WindowDecoder
+from omnibus_services.transcriber.whisper.piece import Piece
+from omnibus_services.transcriber.whisper.words import WordAligner
+from omnibus_services.transcriber.window import Window
 
 MAX_PROMPT_TOKENS = 223  # This is half of the context. A longer prompt keeps its end.
-# These are OpenAI's thresholds for a window without speech, and for text that repeats itself.
-NO_SPEECH_THRESHOLD = 0.6
-LOGPROB_THRESHOLD = -1.0
-COMPRESSION_RATIO_THRESHOLD = 2.4
-_TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8)
-# A longer window is always decoded with timestamps, since only they show that the model stopped early.
-_MAX_FRAMES_WITHOUT_TIMESTAMPS = 10 * FRAME_RATE
-# A window may have a token for each frame, and these. A script with several tokens to a letter comes near it.
-_SPARE_TOKENS = 16
-_MIN_ADVANCE_FRAMES = FRAME_RATE // 2
-_CURRENT_LANGUAGE_BONUS = 0.1  # Another language's text must beat the current one's mean logprob by this.
 
 
-class Transcription:
-    """Holds the state of one request. `language` is None if it is to be detected."""
+class WhisperTranscription:
+    """`language` is None if it is to be detected."""
 
     def __init__(
         self,
@@ -57,174 +27,25 @@ class Transcription:
         request: TranscriptionRequest,
         language: str | None,
     ) -> None:
-        self._decoder, self._aligner, self._tokenizer = decoder, aligner, tokenizer
-        self._vocabulary, self._request = decoder.vocabulary, request
-        self._detects_language = language is None and bool(self._vocabulary.languages)
-        self._language = language  # When it is detected, this is the language of the latest speech.
-        self._frames_by_language = Counter[str]()
-        self._ended_at_switch = False  # The latest window ended where the language seemed to change.
-        self._slot = 0  # Each window takes a slot anew.
-        self._num_segments = self._num_output_tokens = 0
+        prompt = aligner.text_tokens(f" {request.prompt}".rstrip())[-MAX_PROMPT_TOKENS:]
+        self._new_piece = partial(Piece, decoder, aligner, tokenizer, request, prompt, language)
+        self._language = language
+        self._pieces: list[Piece] = []
 
-    def run(self, chunker: AudioChunker) -> Job:
-        while not chunker.ended:
-            consumed = len(window := chunker.window.isolate_doubtful())
-            if window.speech.any():
-                with self._decoder.engine.claim_slot() as self._slot:
-                    consumed = yield from self._transcribe_window(window)
-            yield Wait(partial(asyncio.to_thread, chunker.advance, consumed))
-        language = max(
-            self._frames_by_language, key=self._frames_by_language.__getitem__, default=self._language
-        )
-        yield End(
-            usage=Usage(
-                output_tokens=self._num_output_tokens, audio_seconds=chunker.num_samples / SAMPLE_RATE
-            ),
-            result={"language": language, "language_name": whisper_language_name(language)}
-            if language
-            else None,
+    def transcribe(self, audio: Window) -> Job:
+        self._pieces.append(piece := self._new_piece(tuple(self._pieces)))
+        return piece.run(audio)
+
+    def end(self, seconds: float) -> End:
+        frames = sum((piece.frames_by_language for piece in self._pieces), Counter[str]())
+        language = max(frames, key=frames.__getitem__, default=self._language)
+        return End(
+            usage=Usage(output_tokens=sum(piece.num_tokens for piece in self._pieces), audio_seconds=seconds),
+            result={"language": language, "language_name": api_language_name(language)} if language else None,
         )
 
-    def _transcribe_window(self, window: Window) -> Generator[Call | Until | Text, Any, int]:
-        """Yield a window's segments, and return how many of its frames they cover."""
-        length, follows_switch = len(window), self._ended_at_switch
-        window, languages, no_speech_prob = yield from self._encode_first_language(window)
-        self._ended_at_switch = len(window) < length
-        if not window.has_clear_speech and _doubts_speech(languages, no_speech_prob):
-            return len(window)
-        at_switch = follows_switch or self._ended_at_switch
-        candidates = [self._language or likeliest(languages)]
-        if self._detects_language:
-            candidates = candidate_languages(self._language, languages, window.speech_seconds, at_switch)
-        language, hypothesis = yield from self._decode_best(candidates, window)
-        self._num_output_tokens += len(hypothesis.tokens)
-        if no_speech_prob > NO_SPEECH_THRESHOLD and hypothesis.mean_logprob < LOGPROB_THRESHOLD:
-            return len(window)
-        segments, frames = split_segments(hypothesis, self._vocabulary.timestamp_begin, window)
-        # After a loop, a window that starts only a little later would most likely loop again.
-        frames = max(frames, len(window) // 2 if self._is_loop(hypothesis) else _MIN_ADVANCE_FRAMES)
-        window = window[:frames]
-        if segments := [segment for segment in segments if self._detokenize(segment.tokens).strip()]:
-            self._language = language
-            self._frames_by_language[language] += int(window.speech.sum())
-            spans_pause = hypothesis.with_timestamps and any(window.has_cut(s.start, s.end) for s in segments)
-            if self._decoder.alignment_heads and (self._wants_words or spans_pause):
-                yield Call(partial(self._align_words, language, window), segments)
-        for segment in split_at_pauses(segments, window):
-            yield self._make_frame(segment, hypothesis, window, no_speech_prob)
-            self._num_segments += 1
-        return len(window)
 
-    def _encode_first_language(self, window: Window) -> Generator[Call, Any, tuple[Window, Languages, float]]:
-        """Encode a window up to its first change of language, since the model writes all of it in one."""
-        spans = window.split_utterances(0, len(window)) if self._detects_language else []
-        utterances: list[Languages] = []
-        if len(spans) > 1:
-            detect = partial(self._decoder.detect_languages, self._slot, window.frames.ravel())
-            utterances = yield Call(detect, spans)
-        seconds = [window[start:end].speech_seconds for start, end in spans]
-        encode = partial(self._decoder.encode, self._slot)
-        while True:
-            languages, no_speech_prob = yield Call(encode, window.frames.ravel())
-            if not (run := find_other_language(languages, utterances, seconds)):
-                return window, languages, no_speech_prob
-            first, stop = run
-            if is_clear(languages) and not any(map(is_clear, utterances[first:stop])):
-                # A short encoding can mislead, and a needless cut would cost the text its context.
-                alone, _ = yield Call(encode, window[spans[first][0] : spans[stop - 1][1]].frames.ravel())
-                if likeliest(alone) == likeliest(languages):
-                    utterances[first:stop] = [languages] * (stop - first)
-                    continue
-            switch = first or stop
-            window, utterances = window[: spans[switch][0]], utterances[:switch]
-
-    def _decode_best(
-        self, languages: list[str], window: Window
-    ) -> Generator[Call | Until, Any, tuple[str, Hypothesis]]:
-        """Decode a window in each language, and keep the text of which the model is surest."""
-        attempts, scores = {}, {}
-        for language in languages:
-            attempts[language] = hypothesis = yield from self._decode_with_fallback(language, window)
-            bonus = _CURRENT_LANGUAGE_BONUS * (language == self._language)
-            scores[language] = (not self._is_loop(hypothesis), hypothesis.mean_logprob + bonus)
-        best = max(scores, key=scores.__getitem__)
-        return best, attempts[best]
-
-    def _decode_with_fallback(
-        self, language: str, window: Window
-    ) -> Generator[Call | Until, Any, Hypothesis]:
-        """Decode a window with temperature fallback.
-
-        A hypothesis that reaches its limit has nearly always fallen into a loop, which sampling breaks.
-        """
-        request = self._request
-        is_long = window.positions[-1] - window.positions[0] >= _MAX_FRAMES_WITHOUT_TIMESTAMPS
-        with_timestamps = bool(is_long or request.timestamp_granularities)
-        max_tokens = _SPARE_TOKENS + len(window)
-        for temperature in dict.fromkeys(max(request.temperature, minimum) for minimum in _TEMPERATURES):
-            prompt = self._vocabulary.build_prompt(
-                self._prompt_tokens, language, request.task, with_timestamps
-            )
-            hypothesis = Hypothesis(self._slot, prompt, with_timestamps, SamplingParams(temperature, seed=0))
-            yield from self._decoder.decode(hypothesis, max_tokens)
-            if hypothesis.finished or (with_timestamps and not self._is_loop(hypothesis)):
-                break
-            with_timestamps = True  # Timestamps let the next window take over what does not fit.
-        return hypothesis
-
-    @cached_property
-    def _prompt_tokens(self) -> list[int]:
-        return self._aligner.text_tokens(f" {self._request.prompt}".rstrip())[-MAX_PROMPT_TOKENS:]
-
-    def _is_loop(self, hypothesis: Hypothesis) -> bool:
-        if hypothesis.finished:
-            return False
-        return compression_ratio(self._detokenize(hypothesis.tokens)) >= COMPRESSION_RATIO_THRESHOLD
-
-    @property
-    def _wants_words(self) -> bool:
-        return "word" in self._request.timestamp_granularities
-
-    def _align_words(self, language: str, window: Window, segments: list[Segment]) -> None:
-        task = self._request.task
-        text_language = language if task == "transcribe" else "en"
-        words = [
-            (segment, tokens, self._detokenize(tokens))
-            for segment in segments
-            for tokens in split_words(self._tokenizer, segment.tokens, text_language)
-        ]
-        spellings = self._aligner.spell_to_fit([text for _, _, text in words])
-        spans = self._aligner.align(self._slot, language, task, window, spellings)
-        for (segment, tokens, text), span in zip(words, spans, strict=True):
-            segment.words.append(Word(strip_punctuation(text), tokens, *window.main_part(*span)))
-
-    def _make_frame(
-        self, segment: Segment, hypothesis: Hypothesis, window: Window, no_speech_prob: float
-    ) -> Text:
-        text = self._detokenize(segment.tokens)
-        fields = {
-            "id": self._num_segments,
-            **segment_fields(segment, text, hypothesis, window),
-            "no_speech_prob": no_speech_prob,
-            "language": self._language,
-        }
-        words = [{"word": w.text, **window.time_span(w.start, w.end)} for w in segment.words if w.text]
-        return Text(
-            text=text if self._num_segments else text.lstrip(),
-            segments=[fields],
-            words=words if self._wants_words else None,
-        )
-
-    def _detokenize(self, tokens: list[int]) -> str:
-        return str(self._tokenizer.decode([token for token in tokens if token < self._vocabulary.eot]))
-
-
-def whisper_language_name(code: str) -> str | None:
+def api_language_name(code: str) -> str | None:
     """OpenAI's API names a language as Whisper's own table does."""
     name = "Myanmar" if code == "my" else language_name(code)
     return name and name.lower()
-
-
-def _doubts_speech(languages: Languages, no_speech_prob: float) -> bool:
-    """In music the model's no-speech probability is often only middling, but no language stands out."""
-    return no_speech_prob > (NO_SPEECH_THRESHOLD if max(languages.values()) > 0.8 else 0.2)
