@@ -6,7 +6,9 @@ import pytest
 import transformers
 
 from omnibus_services.engine.layers.backbone import convert_config
+from omnibus_services.spec import ModelSpec
 from omnibus_services.thinker.llama.auto_classes import load_config_and_tokenizer
+from omnibus_services.thinker.llama.files import fetch
 from tests.support.checkpoints import tiny_chat
 
 SCALED = {"factor": 4.0, "original_max_position_embeddings": 256}
@@ -35,13 +37,21 @@ def folder(tmp_path):
     return tiny_chat.checkpoint(tmp_path / "checkpoint")
 
 
+def change_tokenizer(folder, **settings):
+    file = folder / "tokenizer_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | settings))
+
+
 def describe(config, tokenizer):
     shape = vars(convert_config(config))
     names = ("eos_token_id", "max_position_embeddings", "tie_word_embeddings", "vocab_size", "hidden_size")
     return (
         shape | {"frequencies": shape["frequencies"].tolist()},
         [getattr(config, name) for name in names],
-        type(tokenizer),
+        tokenizer.name_or_path,
+        tokenizer.eos_token_id,
+        tokenizer.added_tokens_decoder,
+        tokenizer.backend_tokenizer.encode_special_tokens,
         tokenizer.backend_tokenizer.to_str(),
         tokenizer.special_tokens_map,
         tokenizer.chat_template,
@@ -57,20 +67,32 @@ def assert_equals_the_auto_classes(folder):
 
 @pytest.mark.parametrize("tokenizer_class", ["GPT2Tokenizer", "LlamaTokenizerFast", None])
 def test_each_version_of_a_checkpoint_loads_as_with_the_auto_classes(folder, tokenizer_class):
-    file = folder / "tokenizer_config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"tokenizer_class": tokenizer_class}))
+    change_tokenizer(folder, tokenizer_class=tokenizer_class)
     for config in CONFIGS:
         (folder / "config.json").write_text(json.dumps(config))
         assert_equals_the_auto_classes(folder)
 
 
-def test_a_record_that_was_cut_short_is_replaced(folder, cache):
+@pytest.mark.parametrize(
+    "change",
+    [{"split_special_tokens": True}, {"bos_token": "<new>"}, {"extra_special_tokens": {"x_token": "<x>"}}],
+)
+def test_a_changed_tokenizer_is_read_again(folder, change):
     load_config_and_tokenizer(folder)
-    (record,) = cache.rglob("*.json")
-    whole = record.read_text()
-    record.write_text(whole[:100])
+    change_tokenizer(folder, **change)
     assert_equals_the_auto_classes(folder)
-    assert record.read_text() == whole
+
+
+def test_a_template_that_is_added_later_is_found(folder):
+    load_config_and_tokenizer(folder)
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")
+    assert_equals_the_auto_classes(folder)
+
+
+@pytest.mark.real_weights
+def test_the_default_model_loads_as_with_the_auto_classes():
+    assert_equals_the_auto_classes(fetch(ModelSpec("smollm2", "smollm2")))
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(folder, cache):

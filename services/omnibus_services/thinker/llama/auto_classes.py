@@ -1,37 +1,36 @@
-"""Loads the config and the tokenizer that transformers' auto classes would, and remembers their choices.
+"""Loads the config and the tokenizer that transformers' auto classes make, and caches them on disk.
 
-`LlamaConfig` imports accelerate, sympy and torch's distributed tensors, which take over a second and 70 MB.
-`AutoTokenizer` makes one too. So only a checkpoint's first start runs the auto classes.
+Those classes scan all of transformers' models, and `LlamaConfig` imports accelerate and sympy. That takes two
+seconds and 70 MB, so only a checkpoint's first start does it.
 """
 
-import hashlib
 import json
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import transformers
-from platformdirs import user_cache_path
+from transformers import PreTrainedConfig, TokenizersBackend
+
+from omnibus_services.disk_cache import cached_folder
 
 
-def load_config_and_tokenizer(folder: Path) -> tuple[Any, Any]:
-    """The config is of the base class, with all the values of the architecture's class, defaults too."""
-    record = user_cache_path("omnibus") / "configs" / f"{_fingerprint(folder)}.json"
-    try:
-        values, tokenizer_class = json.loads(record.read_bytes())
-    except (OSError, ValueError):  # A record that was cut short is no JSON.
-        values = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False).to_dict()
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        with suppress(OSError):  # A cache that is read-only or full still serves.
-            record.parent.mkdir(parents=True, exist_ok=True)
-            record.write_text(json.dumps([values, type(tokenizer).__name__]))
-    else:
-        tokenizer = getattr(transformers, tokenizer_class).from_pretrained(folder, trust_remote_code=False)
-    return transformers.PreTrainedConfig.from_dict(values), tokenizer
+def load_config_and_tokenizer(folder: Path) -> tuple[PreTrainedConfig, TokenizersBackend]:
+    """Both are of the base classes, and hold all that the architecture's own classes have worked out."""
+    files = sorted([*folder.glob("*"), *folder.glob("additional_chat_templates/*")])
+    sources = [folder / "config.json", *filter(Path.is_file, files)]
+    recipe = [Path(__file__), Path(transformers.__file__)]  # The second has the version.
+    with cached_folder("auto-classes", sources, recipe, partial(_save, folder)) as saved:
+        config, settings = json.loads((saved / "settings.json").read_bytes())
+        tokenizer = TokenizersBackend(tokenizer_file=str(saved / "tokenizer.json"), **settings)
+    tokenizer.name_or_path = str(folder)
+    return PreTrainedConfig.from_dict(config), tokenizer
 
 
-def _fingerprint(folder: Path) -> str:
-    """This changes with transformers' version and with any file of the checkpoint."""
-    stats = {file.name: file.stat() for file in sorted(folder.iterdir()) if file.is_file()}
-    files = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()]
-    return hashlib.sha256(repr((transformers.__version__, folder.resolve(), files)).encode()).hexdigest()
+def _save(folder: Path, into: Path) -> None:
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    settings = {name: getattr(tokenizer, name) for name in ("chat_template", "split_special_tokens")}
+    (into / "settings.json").write_text(
+        json.dumps([config.to_dict(), settings | tokenizer.special_tokens_map])
+    )
+    (into / "tokenizer.json").write_text(tokenizer.backend_tokenizer.to_str(), "utf-8")
