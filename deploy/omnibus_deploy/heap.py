@@ -2,8 +2,11 @@
 
 import ctypes
 import gc
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from omnibus_deploy import huge_pages
 
 
 @contextmanager
@@ -19,3 +22,4 @@ def loading() -> Iterator[None]:
     # glibc keeps freed memory that lies between blocks in use, and loading frees a copy of the weights.
     if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         malloc_trim(0)
+    threading.Thread(target=huge_pages.collapse, daemon=True).start()

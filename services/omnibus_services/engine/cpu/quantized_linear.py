@@ -6,6 +6,7 @@ their product as it is, but spreads the outliers that would otherwise take up th
 """
 
 import math
+from functools import cache
 
 import numpy as np
 import torch
@@ -15,25 +16,46 @@ from torch.nn.functional import pad
 from omnibus_services.engine.cpu.graph import Graph
 
 _BLOCK = 64  # The rotation mixes this many inputs. Larger blocks cost more time than they save error.
-_ROWS_AT_ONCE = 512  # This many rows of a matrix stay in the processor's cache while they are quantized.
+_ROWS_AT_ONCE = 256  # This many rows of a matrix stay in the processor's cache while they are quantized.
 
 
-def add_linear(graph: Graph, hidden: str, weight: Tensor, bias: Tensor | None) -> str:
-    """Add the layer to a graph. `hidden` is [tokens, inputs], and `weight` is [outputs, inputs]."""
+def add_linear(
+    graph: Graph,
+    hidden: str,
+    weight: Tensor,
+    bias: Tensor | None,
+    gains: Tensor | None = None,
+    rotate: bool = True,
+) -> str:
+    """Add the layer to a graph. `hidden` is [tokens, inputs], and `weight` is [outputs, inputs].
+
+    If the inputs have been multiplied by `gains`, the weights undo that.
+    """
     width = weight.shape[1]
     rotation = _hadamard(math.gcd(width, _BLOCK))
+    if rotate:
+        blocks = graph("MatMul", graph.reshape(hidden, -1, len(rotation)), graph.constant(rotation.numpy()))
+        hidden = graph.reshape(blocks, -1, width)
+    else:
+        rotation = torch.eye(len(rotation))
+    gains = torch.ones(width) if gains is None else gains
+    transform = rotation / gains.view(-1, 1, len(rotation))
     codes, scales = zip(
-        *(_quantize(rows, rotation) for rows in torch.split(weight, _ROWS_AT_ONCE)), strict=True
+        *(_quantize(rows, transform) for rows in torch.split(weight, _ROWS_AT_ONCE)), strict=True
     )
-    blocks = graph("MatMul", graph.reshape(hidden, -1, len(rotation)), graph.constant(rotation.numpy()))
-    hidden = graph.reshape(blocks, -1, width)
     peaks = graph("ReduceMax", graph("Abs", hidden), graph.constant([1]))
     step, zero = graph.constant(np.float32(1 / 127)), graph.constant(np.uint8(128))
     hidden = graph("QuantizeLinear", graph("Div", hidden, peaks), step, zero)
-    matrix, steps = graph.weight(torch.cat([part.T for part in codes], 1)), torch.cat(scales) / 127
+    matrix, steps = graph.weight(torch.cat(codes, 1)), torch.cat(scales) / 127
     hidden = graph("com.microsoft.MatMulIntegerToFloat", hidden, matrix, peaks, graph.weight(steps), zero)
     # The operator's own bias would be added before the tokens' scales.
     return hidden if bias is None else graph("Add", hidden, graph.weight(bias.float()))
+
+
+def smoothing_gains(weight: Tensor) -> Tensor:
+    """Return gains for the inputs that take over half of the columns' differences, as in SmoothQuant."""
+    squares = torch.stack([rows.float().square().sum(0) for rows in torch.split(weight, _ROWS_AT_ONCE)])
+    return (squares.sum(0) / len(weight)).pow_(0.25).clamp_(min=1e-4)
 
 
 class QuantizedLinear:
@@ -48,6 +70,7 @@ class QuantizedLinear:
         return torch.from_numpy(output).view(*hidden.shape[:-1], -1)
 
 
+@cache
 def _hadamard(size: int) -> Tensor:
     matrix = torch.ones(1, 1)
     while len(matrix) < size:
@@ -55,14 +78,14 @@ def _hadamard(size: int) -> Tensor:
     return matrix / math.sqrt(size)
 
 
-def _quantize(rows: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the rotated rows as int8, and the scale of each.
+def _quantize(rows: Tensor, transform: Tensor) -> tuple[Tensor, Tensor]:
+    """Transform each block of inputs, and return the rows as int8 columns, with the scale of each.
 
     Without VNNI, x86 adds two neighbouring products in 16 bits, which saturate unless the sum of their
     weights is in range too.
     """
-    rotated = (rows.float().reshape(-1, len(rotation)) @ rotation).view(rows.shape)
-    even = pad(rotated, (0, 1)) if rows.shape[1] % 2 else rotated
-    peaks = torch.maximum(rotated.abs().amax(1), (even[:, ::2] + even[:, 1::2]).abs_().amax(1))
+    columns = (transform @ rows.float().reshape(len(rows), len(transform), -1).permute(1, 2, 0)).flatten(0, 1)
+    even = pad(columns, (0, 0, 0, 1)) if len(columns) % 2 else columns
+    peaks = torch.maximum(columns.abs().amax(0), (even[::2] + even[1::2]).abs_().amax(0))
     scales = peaks.clamp_(min=torch.finfo().tiny * 127) / 127
-    return rotated.div_(scales[:, None]).round_().to(torch.int8), scales
+    return columns.div_(scales).round_().to(torch.int8), scales

@@ -8,7 +8,7 @@ from onnx import TensorProto
 from torch import Tensor
 
 from omnibus_services.engine.cpu.graph import Graph
-from omnibus_services.engine.cpu.quantized_linear import add_linear
+from omnibus_services.engine.cpu.quantized_linear import add_linear, smoothing_gains
 from omnibus_services.engine.loading.weights import Weights
 
 if TYPE_CHECKING:
@@ -136,15 +136,16 @@ class TransformerGraph:
         return [self.graph.input(f"{attention}_{name}", TensorProto.INT32) for name in ("last", "longest")]
 
     def _norm_and_project(self, norm: str, *names: str) -> str:
-        """The norm takes over half of the differences between the matrix's columns, as in SmoothQuant."""
+        """The norm's weights apply the smoothing, so it costs no time."""
         weight, bias = self._weights.fuse(*names)
-        weight = weight.float()
-        smoothing = weight.square().mean(0).pow_(0.25).clamp_(min=1e-4)
-        return add_linear(self.graph, self._add_norm(norm, smoothing), weight.div_(smoothing), bias)
+        gains = smoothing_gains(weight)
+        return add_linear(self.graph, self._add_norm(norm, gains), weight, bias, gains)
 
     def _project(self, inner: str, name: str, layer_scale: str = "") -> None:
         scale = self._weights.take(layer_scale) if layer_scale in self._weights else None
-        self._hidden = add_linear(self.graph, inner, *self._weights.fuse(name, scale=scale))
+        weight, bias = self._weights.fuse(name, scale=scale)
+        # Attention's outputs are averages, and have too few outliers to repay a rotation.
+        self._hidden = add_linear(self.graph, inner, weight, bias, rotate=not name.endswith(".o_proj"))
 
     def _add_norm(self, name: str, gain: Tensor | None = None) -> str:
         """Add the last branch to the residual stream, and normalise that. A bias makes it a layer norm."""
