@@ -81,7 +81,7 @@ class PiperNetwork:
 
 
 def _split(path: Path, folder: Path) -> None:
-    # Importing onnx takes over a second, so a voice that is cached does without it.
+    # A voice that is cached does without onnx, which saves time and memory.
     from omnibus_services.tts.piper.graph_split import split_graph
 
     split_graph(path, folder)

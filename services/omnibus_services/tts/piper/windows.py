@@ -46,7 +46,7 @@ class WindowedSentence:
         while True:
             longest = MAX_LAST_WINDOW_FRAMES if block == len(self._done) - 1 else MAX_WINDOW_FRAMES
             if threads > 1:  # While one job has every thread, a new job waits for one of its windows.
-                longest //= 2
+                longest //= 3
             start, context = self._done[block], self._network.blocks[block].context_frames
             stop = max(needed, start + threads * min(frames, longest))
             if total - stop < MIN_CHUNK_FRAMES:  # This avoids a tiny last window.
