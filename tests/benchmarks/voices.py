@@ -1,14 +1,15 @@
 """Measures Kokoro against plain onnxruntime, many stored voices, and long texts.
 
-.venv/bin/python -m tests.benchmarks.voices [kokoro] [stored_voices] [long_text]
+.venv/bin/python -m tests.benchmarks.voices [--rounds N] [kokoro] [stored_voices] [long_text]
 """
 
+import argparse
 import asyncio
 import json
 import re
-import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -26,7 +27,7 @@ from tests.support.checkpoints import kokoro as kokoro_files
 from tests.support.processes import Site
 
 
-async def kokoro(site, gateway):
+async def kokoro(site, gateway, rounds):
     folder = kokoro_files.checkpoint(site.folder / "kokoro")
     site.worker(folder, "--served-model-name", "kokoro")
     session, phonemizer = onnxruntime.InferenceSession(folder / "onnx/model.onnx"), EspeakPhonemizer()
@@ -53,7 +54,7 @@ async def kokoro(site, gateway):
     by_sentences("Hello.")
     rounds = [
         (await listen(gateway.port, "kokoro", texts.PARAGRAPH), by_sentences(texts.PARAGRAPH))
-        for _ in range(3)
+        for _ in range(rounds)
     ]
     ours, peer = (median(heard.first_audio for heard in side) for side in zip(*rounds, strict=True))
     own_pace, peer_pace = (
@@ -114,9 +115,23 @@ async def long_text(site, gateway):
     report("Ten times the text: time, peak memory", ours, "", result, "11 x, the same", met)
 
 
-if __name__ == "__main__":
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measures", nargs="*", metavar="MEASURE")
+    parser.add_argument("--rounds", type=int, default=3, help="of Kokoro")
+    flags = parser.parse_args()
+    measures = {
+        "kokoro": partial(kokoro, rounds=flags.rounds),
+        "stored_voices": stored_voices,
+        "long_text": long_text,
+    }
+    for name in set(flags.measures) - set(measures):
+        parser.error(f"There is no measure {name!r}.")
     heading("onnxruntime")
-    measures = {measure.__name__: measure for measure in (kokoro, stored_voices, long_text)}
-    for name in sys.argv[1:] or measures:
+    for name in flags.measures or measures:
         with tempfile.TemporaryDirectory() as folder, Site(Path(folder)) as site:
             asyncio.run(measures[name](site, site.gateway()))
+
+
+if __name__ == "__main__":
+    main()

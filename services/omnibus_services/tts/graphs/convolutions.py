@@ -13,13 +13,10 @@ from onnx import NodeProto
 from omnibus_services.tts.graphs.graph import Graph, attribute
 
 _HEIGHT = [2]
-# Threads share a convolution by rows and by sets of up to 64 filters, so one row of 128 occupies only two.
-_THREADS_PER_ROW = 2
 
 
-def use_direct_kernels(graph: Graph, threads: int = 1) -> Graph:
-    """`threads` will share each convolution."""
-    return graph.rewrite(_Rule(graph, rows=1 if threads <= _THREADS_PER_ROW else threads))
+def use_direct_kernels(graph: Graph) -> Graph:
+    return graph.rewrite(_Rule(graph))
 
 
 class _Rule:
@@ -29,8 +26,7 @@ class _Rule:
     that onnxruntime fuses them and does not convert the layout there and back.
     """
 
-    def __init__(self, graph: Graph, rows: int) -> None:
-        self._rows = rows
+    def __init__(self, graph: Graph) -> None:
         self._uses = Counter(name for node in graph.nodes for name in node.input)
         self._planes: dict[str, tuple[str, int]] = {}  # A 1-D tensor has this 2-D form, and these channels.
 
@@ -46,9 +42,7 @@ class _Rule:
             planes = (
                 self._planes[signal][0] if signal in self._planes else graph.add("Unsqueeze", signal, _HEIGHT)
             )
-            if node.op_type == "ConvTranspose":
-                return _conv_transpose(graph, node, planes)
-            return _conv_in_rows(graph, node, planes, self._rows) or _conv(graph, node, planes)
+            return (_conv if node.op_type == "Conv" else _conv_transpose)(graph, node, planes)
         if not node.input or node.input[0] not in self._planes:
             return None
         planes, channels = self._planes[node.input[0]]
@@ -83,27 +77,6 @@ def _conv(graph: Graph, node: NodeProto, planes: str) -> tuple[str, int]:
         group=attribute(node, "group", 1),
     )
     return result, len(weight)
-
-
-def _conv_in_rows(graph: Graph, node: NodeProto, planes: str, rows: int) -> tuple[str, int] | None:
-    """Fold time into rows, each of which overlaps the next, and unfold the result."""
-    weight, (left, right) = graph.weights[node.input[1]], attribute(node, "pads", [0, 0])
-    (dilation,), outputs, inputs, kernel = attribute(node, "dilations", [1]), *weight.shape
-    overlap, is_plain = (
-        dilation * (kernel - 1),
-        attribute(node, "strides", [1]) == [1] == [attribute(node, "group", 1)],
-    )
-    if rows == 1 or not is_plain or left + right != overlap or outputs >= 64 * rows:
-        return None
-    length = graph.add("Shape", planes, start=3)
-    width = graph.add("Max", graph.add("Div", graph.add("Add", length, rows - 1), rows), [overlap])
-    spare = graph.add("Sub", graph.add("Mul", width, rows + 1), graph.add("Add", length, left))
-    padded = graph.add("Pad", planes, graph.add("Concat", [0, 0, 0, left, 0, 0, 0], spare, axis=0))
-    folded = graph.add("Reshape", padded, [1, inputs, rows + 1, -1])
-    following = graph.add("Slice", folded, [1, 0], [rows + 1, overlap], [2, 3])
-    folded = graph.add("Concat", graph.add("Slice", folded, [0], [rows], [2]), following, axis=3)
-    result = graph.add("Conv", folded, weight[:, :, None], *node.input[2:], dilations=[1, dilation])
-    return graph.add("Slice", graph.add("Reshape", result, [1, outputs, 1, -1]), [0], length, [3]), outputs
 
 
 def _conv_transpose(graph: Graph, node: NodeProto, planes: str) -> tuple[str, int] | None:

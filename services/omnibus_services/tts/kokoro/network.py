@@ -15,7 +15,7 @@ from onnxruntime import InferenceSession, RunOptions
 
 from omnibus.encoders import Samples
 from omnibus.errors import invalid_field
-from omnibus_services.tts.graphs.convolutions import use_direct_kernels
+from omnibus_services.tts.graphs.fourier import use_fourier_convolutions
 from omnibus_services.tts.graphs.graph import Graph
 from omnibus_services.tts.kokoro.rewrites import fuse_norms
 
@@ -65,7 +65,7 @@ class KokoroNetwork:
         ends, *self._boundary = _split_points(graph)
         # The encoder stays as it is, since a rounding error in the pitch would add up in the source's phase.
         encoder = graph.part([], [ends, *self._boundary])
-        decoder = use_direct_kernels(fuse_norms(graph.part(self._boundary, graph.outputs[:1])), threads)
+        decoder = use_fourier_convolutions(fuse_norms(graph.part(self._boundary, graph.outputs[:1])))
         del graph
         # One part's threads must not spin on the cores while the other part runs.
         config = {"session.force_spinning_stop": "1"}
