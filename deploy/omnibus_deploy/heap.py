@@ -1,4 +1,4 @@
-"""Keeps a worker's heap cheap to build while its model loads, and small afterwards."""
+"""Keeps a process's heap cheap to build while it starts, and small afterwards."""
 
 import ctypes
 import gc
@@ -10,15 +10,20 @@ from omnibus_deploy import huge_pages
 
 
 @contextmanager
-def loading() -> Iterator[None]:
-    """Collect garbage once, at the end. Until then, each pass would visit the libraries' objects in vain."""
+def importing() -> Iterator[None]:
+    """Keep the collector away from the libraries' objects, which are many and seldom garbage."""
     gc.disable()
     try:
         yield
     finally:
+        gc.freeze()
         gc.enable()
+
+
+def settle() -> None:
+    """Give back what loading a model has left behind."""
     gc.collect()
-    gc.freeze()  # A later collection over all these objects would pause every stream for 0.3 s.
+    gc.freeze()  # A later collection over all these objects would pause every stream.
     # glibc keeps freed memory that lies between blocks in use, and loading frees a copy of the weights.
     if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         malloc_trim(0)

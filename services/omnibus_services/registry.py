@@ -18,6 +18,7 @@ from functools import cache, partial
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 
 from pydantic import BaseModel
 
@@ -84,8 +85,8 @@ class Family:
         """Return the service of the model's own stage."""
         return self.services(spec, client)[0]
 
-    def services(self, spec: ModelSpec, client: Client) -> list[Service]:
-        """Load and warm up the model, and return its stage's services. A pipeline may have several."""
+    def import_modules(self, spec: ModelSpec) -> tuple[ModuleType, ModuleType]:
+        """Fetch the model, and return the module that loads it and the module of its stage."""
         self.fetch(spec)  # This comes first, so that a mistake shows before the slow imports.
         # OpenMP threads spin while they wait for each other. A long spin halves a model's speed beside
         # another worker. No spin, which is what OpenMP falls back to when a second thread also has a team,
@@ -94,9 +95,14 @@ class Family:
         stage = (spec.stage or self.stages[0]).replace("-", "_")
         with explain_load_errors(spec.source, f"a model of the {self.name} family"):
             module = importlib.import_module(f"{self.package}.{stage if spec.stage else 'adapter'}")
-            create_service = importlib.import_module(f"omnibus_services.{stage}.stage").create_service
+            return module, importlib.import_module(f"omnibus_services.{stage}.stage")
+
+    def services(self, spec: ModelSpec, client: Client) -> list[Service]:
+        """Load and warm up the model, and return its stage's services. A pipeline may have several."""
+        module, stage = self.import_modules(spec)
+        with explain_load_errors(spec.source, f"a model of the {self.name} family"):
             adapter, created = load_on_device_thread(
-                lambda: (loaded := module.load(spec), create_service(loaded, client))
+                lambda: (loaded := module.load(spec), stage.create_service(loaded, client))
             )
         services: list[Service] = created if isinstance(created, list) else [created]
         if self.makes_sounds:

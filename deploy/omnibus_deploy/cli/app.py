@@ -1,6 +1,5 @@
 """Defines the `omnibus` command."""
 
-import gc
 import logging
 import sys
 from importlib import import_module, metadata
@@ -9,7 +8,7 @@ from typing import Annotated
 import typer
 
 from omnibus.errors import OmnibusError, SetupError
-from omnibus_deploy import logs
+from omnibus_deploy import heap, logs
 
 # Each module defines a function or a Typer group that has the command's name.
 _MODULES = {
@@ -61,9 +60,8 @@ def _build_app(first_argument: str) -> typer.Typer:
 
 def main() -> None:
     logs.set_up()
-    app = _build_app("".join(sys.argv[1:2]))
-    gc.freeze()
-    gc.enable()
+    with heap.importing():
+        app = _build_app("".join(sys.argv[1:2]))
     try:
         app(prog_name="omnibus")
     except (SetupError, OmnibusError) as error:

@@ -6,7 +6,7 @@ import uvloop
 from omnibus import Client
 from omnibus.protocol.subjects import DEFAULT_NAMESPACE
 from omnibus.transport.broker import DEFAULT_URL
-from omnibus_deploy import logs
+from omnibus_deploy import heap, logs
 from omnibus_deploy.cli import flags
 from omnibus_deploy.cli.server_common import policy_from_flags
 from omnibus_deploy.stack.config import Stack
@@ -29,9 +29,9 @@ def gateway(
     log_level: flags.Level = logs.LogLevel.info,
 ) -> None:
     """Run the gateway alone. A stack gives it aliases, defaults and the models to expect."""
-    # These imports are local, so that the other commands do not import Litestar.
-    from omnibus_gateway import server
-    from omnibus_gateway.dispatch.catalog import ModelRouting
+    with heap.importing():  # These imports are local, so that the other commands do not import Litestar.
+        from omnibus_gateway import server
+        from omnibus_gateway.dispatch.catalog import ModelRouting
 
     logs.set_up(log_format, log_level, serving=True)
     config = Stack.load(stack) if stack else Stack()

@@ -121,11 +121,13 @@ def worker(
         )
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Otherwise Ctrl-C would wait for the loader thread.
     spec = claim_gpu(gpu_locks, family, spec) if gpu_locks else _with_shares(spec, gpu_share or [1.0])
-    with heap.loading():
-        services = [(name, service) for service in family.services(spec, client)]
-        for _, service in services:
-            if isinstance(service, ReadsText):
-                service.use_lexicon(Lexicon(lexicon))
+    with heap.importing():
+        family.import_modules(spec)
+    services = [(name, service) for service in family.services(spec, client)]
+    for _, service in services:
+        if isinstance(service, ReadsText):
+            service.use_lexicon(Lexicon(lexicon))
+    heap.settle()
     uvloop.run(Worker(client, services, entry.max_jobs, entry.max_queue, info).run(health_file))
 
 

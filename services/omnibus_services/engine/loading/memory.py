@@ -1,6 +1,5 @@
 """Works out how much of its device's memory a worker may give to its KV cache."""
 
-import gc
 import os
 
 import torch
@@ -17,7 +16,6 @@ def cache_budget(placement: Placement) -> float:
     device = placement.device
     if device.type != "cuda":
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 4 / placement.group.size
-    gc.collect()  # A worker does not collect garbage while it loads.
     torch.cuda.empty_cache()  # Loading leaves blocks behind that hold no weights.
     free, total = torch.cuda.mem_get_info(device)
     ceiling = total * torch.cuda.get_per_process_memory_fraction(device)
