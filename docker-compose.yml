@@ -18,7 +18,7 @@ x-worker: &worker
   <<: *service
   build: {context: ., dockerfile: deploy/Dockerfile, target: worker}
   environment: *environment
-  volumes: [models:/home/omnibus/.cache/huggingface]
+  volumes: [models:/home/omnibus/.cache/huggingface, cache:/home/omnibus/.cache/omnibus]
   init: true
   stop_grace_period: 35s # On SIGTERM, the requests in flight get 30 s to finish.
 
@@ -33,7 +33,11 @@ x-gpu-worker: &gpu-worker
   environment: &gpu-environment
     <<: *environment
     OMNIBUS_GPU_LOCKS: /home/omnibus/gpus
-  volumes: [models:/home/omnibus/.cache/huggingface, gpus:/home/omnibus/gpus, triton:/home/omnibus/.triton]
+  volumes:
+    - models:/home/omnibus/.cache/huggingface
+    - cache:/home/omnibus/.cache/omnibus
+    - gpus:/home/omnibus/gpus
+    - triton:/home/omnibus/.triton
   deploy:
     resources:
       reservations:
@@ -237,5 +241,6 @@ services:
 volumes:
   nats:
   models:
+  cache: # This holds what a model's first start makes from its files.
   gpus:
   triton: # Kernels are compiled once, and not at every start.

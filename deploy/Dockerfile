@@ -25,7 +25,7 @@ RUN useradd --create-home --uid 10001 omnibus
 USER 10001
 WORKDIR /home/omnibus
 # A new volume takes its owner from the folder that it is mounted on.
-RUN mkdir -p .cache/huggingface .triton gpus
+RUN mkdir -p .cache/huggingface .cache/omnibus .triton gpus
 ENTRYPOINT ["omnibus"]
 
 FROM runtime AS worker-runtime

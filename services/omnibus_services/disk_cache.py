@@ -28,9 +28,9 @@ def cached_folder(
         if not folder.is_dir():
             _store(folder, make)
     except OSError as error:
-        log.warning("%s cannot be cached, so each start will be slower: %s", source.name, error)
         with tempfile.TemporaryDirectory() as temporary:
-            make(Path(temporary))
+            make(Path(temporary))  # If the error was a source's, it comes again, and with no warning.
+            log.warning("%s cannot be cached, so each start will be slower: %s", source.name, error)
             yield Path(temporary)
     else:
         yield folder

@@ -89,6 +89,7 @@ def test_a_stack_has_a_service_for_each_worker_in_an_image_that_can_run_it(stack
             target.removeprefix("/home/omnibus/") in image(build)["folders"] for target in volumes.values()
         )
         assert volumes["models"] == "/home/omnibus/.cache/huggingface"
+        assert volumes["cache"] == "/home/omnibus/.cache/omnibus"
         assert service["environment"]["HF_TOKEN"] == "hf_mine"
         assert (service["restart"], service["logging"]) == ("unless-stopped", {"driver": "local"})
         if build == "worker-cuda":
