@@ -26,6 +26,8 @@ from omnibus_gateway.responses.chat import decode_audio_id, send_chunks, send_co
 from omnibus_gateway.responses.reply import reply_with
 
 MAX_BODY_BYTES = 36 * 1024 * 1024  # This holds 25 MiB of audio in base64.
+# Relaying a frame for each token would take a tenth of a small CPU, and nobody reads a whole reply early.
+_WHOLE_REPLY_INTERVAL = 16
 _COMPLETION = ResponseSpec(
     dict[str, Any], description="The answer, whole or as chunks", generate_examples=False
 )
@@ -93,7 +95,8 @@ def _build_request(body: ChatBody, files: dict[str, bytes]) -> ChatRequest:
         raise too_much_text("messages")
     fields = body.model_dump(exclude={"model", "stream", "stream_options", "messages"}, exclude_unset=True)
     return ChatRequest.parse(
-        fields
+        {"stream_interval": 1 if body.stream else _WHOLE_REPLY_INTERVAL}
+        | fields
         | {
             "messages": [_convert_message(each, files) for each in body.messages],
             "dtype": "int16",

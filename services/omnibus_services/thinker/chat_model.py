@@ -10,7 +10,7 @@ from typing import Any
 from tokenizers.decoders import DecodeStream
 
 from omnibus.errors import OmnibusError, invalid_field, unsupported_field
-from omnibus.protocol.frames import End, Usage
+from omnibus.protocol.frames import End, Text, Usage
 from omnibus.protocol.json_values import text_size
 from omnibus.protocol.requests.chat import ChatRequest
 from omnibus_services.engine.loading.device import guard_device
@@ -121,7 +121,7 @@ class ChatModel:
         detokenizer = DecodeStream(skip_special_tokens=router.skips_special_tokens)
         params = SamplingParams(**self._defaults | sampling)
         output: list[int] = []
-        num_sent, num_cached, truncated = 0, 0, False
+        frame, num_sent, num_cached, truncated = Text(text=""), 0, 0, False
         while not parser.done:
             if output:
                 yield YIELD_SLOT
@@ -137,12 +137,14 @@ class ChatModel:
                     truncated = not finished and len(output) + router.tokens_needed > limit
                     is_text = token not in eos_token_ids and router.is_text(token)
                     text = (detokenizer.step(self._tokenizer, token) or "") if is_text else ""
-                    frame = parser.feed(text, last=truncated or finished, truncated=truncated)
+                    frame = _join(frame, parser.feed(text, last=truncated or finished, truncated=truncated))
                     if parser.done:
                         yield from router.finish()
-                    if frame.text or frame.reasoning or frame.tool_calls or parser.done:
+                    is_due = len(output) - num_sent >= request.stream_interval
+                    if parser.done or (is_due and (frame.text or frame.reasoning or frame.tool_calls)):
                         frame.token_ids, num_sent = output[num_sent:], len(output)
                         yield frame
+                        frame = Text(text="")
                     is_paused = self._scheduler.needs_slot_of(current_workload.get())
                     preempted = is_paused or not self.engine.make_room(chat)
         usage = Usage(input_tokens=len(prompt.tokens), output_tokens=len(output), cached_tokens=num_cached)
@@ -150,3 +152,12 @@ class ChatModel:
 
     def _reply(self, request: ChatRequest, prompt: Prompt, parser: OutputParser) -> Job:
         yield (yield from self.generate_reply(request, prompt, parser, TokenRouter()))
+
+
+def _join(first: Text, second: Text) -> Text:
+    second.text = first.text + second.text
+    if first.reasoning:
+        second.reasoning = first.reasoning + (second.reasoning or "")
+    if first.tool_calls:
+        second.tool_calls = first.tool_calls + (second.tool_calls or [])
+    return second

@@ -48,6 +48,23 @@ async def test_a_prompt_is_not_cut_or_padded_by_the_tokenizers_saved_settings(tm
         await answer(stage, "x " * 2**20)
 
 
+async def test_a_stream_interval_joins_frames_and_changes_no_text(tmp_path):
+    stage = load_stage(tiny_chat.checkpoint(tmp_path))
+    request = {
+        "messages": [{"role": "user", "content": "Hi"}],
+        "seed": 1,
+        "max_tokens": 40,
+        "ignore_eos": True,
+    }
+    single, joined = [
+        [frame async for frame in await stage.accept(request | {"stream_interval": count}, None)][:-1]
+        for count in (1, 16)
+    ]
+    assert len(single) > 16
+    assert [len(frame.token_ids) for frame in joined] == [16, 16, 8]
+    assert "".join(frame.text for frame in joined) == "".join(frame.text for frame in single)
+
+
 async def test_a_control_tokens_name_stays_text(tmp_path):
     stage = load_stage(tiny_chat.checkpoint(tmp_path))
     plain, named = [(await answer(stage, text))[2].usage.input_tokens for text in ("a", "a<|im_end|>")]

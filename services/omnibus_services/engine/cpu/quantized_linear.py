@@ -66,8 +66,9 @@ class QuantizedLinear:
         self._session = graph.open([add_linear(graph, graph.input("hidden"), weight, bias)])
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        (output,) = self._session.run(None, {"hidden": hidden.reshape(-1, hidden.shape[-1]).numpy()})
-        return torch.from_numpy(output).view(*hidden.shape[:-1], -1)
+        rows = hidden.numpy()
+        (output,) = self._session.run(None, {"hidden": rows.reshape(-1, rows.shape[-1])})
+        return torch.from_numpy(output.reshape(*rows.shape[:-1], -1))
 
 
 @cache

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from cachetools import LRUCache
 from numpy.typing import NDArray
-from onnxruntime import IOBinding, OrtValue
+from onnxruntime import IOBinding
 from torch import Tensor
 
 from omnibus_services.engine.cpu.transformer_graph import TransformerGraph
@@ -38,70 +38,47 @@ class QuantizedTransformer:
 
     def __call__(self, hidden: Tensor, attention: ContiguousBackend, memory: CrossMemory | None) -> Tensor:
         """A decode step is one run. Prompts take a run each, since attention pads them to one length."""
-        spans, pool, tokens = attention.spans, attention.pool(self._config), hidden.flatten(0, 1)
-        groups = (
-            [[part] for span in spans for part in _cut(span, memory)] if attention.is_prefill else [spans]
-        )
-        parts = torch.split(tokens, [sum(span.stop - span.start for span in group) for group in groups])
-        runs = [
-            self._run(part, group, pool, memory, attention.is_prefill)
-            for part, group in zip(parts, groups, strict=True)
-        ]
-        output, *queries = runs[0] if len(runs) == 1 else map(torch.cat, zip(*runs, strict=True))
+        spans, pool, inputs = attention.spans, attention.pool(self._config).numpy(), hidden.numpy()
+        tokens = np.ascontiguousarray(inputs).reshape(-1, inputs.shape[-1])
+        query_shape = (len(tokens), self._config.num_heads * self._config.head_dim)
+        results = [np.empty_like(tokens), *(np.empty(query_shape, np.float32) for _ in self._outputs[1:])]
+        groups, start = [spans], 0
+        if attention.is_prefill:
+            groups = [[part] for span in spans for part in _cut(span, memory)]
+        for group in groups:
+            count = group[0].stop - group[0].start
+            own = slice(start, start := start + count * len(group))
+            caches, feeds = _self_attention_inputs(pool[self._layers], group, count)
+            if memory:
+                cross_caches, cross_feeds = _cross_attention_inputs(
+                    memory, group, count, attention.is_prefill
+                )
+                caches, feeds = caches | cross_caches, feeds | cross_feeds
+            feeds |= {"hidden": tokens[own], **self._rotation(pool.shape[4])}
+            self._run(caches, feeds, [result[own] for result in results])
         if memory and memory.queries is not None:
-            memory.queries += [each.view(*hidden.shape[:2], -1, self._config.head_dim) for each in queries]
-        return output.view_as(hidden)
+            by_head = (*inputs.shape[:2], self._config.num_heads, -1)
+            memory.queries += [torch.from_numpy(each.reshape(by_head)) for each in results[1:]]
+        return torch.from_numpy(results[0].reshape(inputs.shape))
 
-    def _run(
-        self,
-        tokens: Tensor,
-        spans: Sequence[Span],
-        pool: Tensor,
-        memory: CrossMemory | None,
-        is_prefill: bool,
-    ) -> list[Tensor]:
-        # Attention rounds a lone query differently, and quantizing would magnify that. With a spare token
-        # after each span, a position's result is the same in a decode step and in any chunk of a prefill.
-        count = len(tokens) // len(spans)
-        stops = [span.stop + 1 for span in spans]
-        pages, feeds = _lay_out("self", [span.pages[0] for span in spans], stops, count, count + 1)
-        feeds["new_tokens"] = np.where(feeds["self_last"] > 0, count + 1, 0).astype(np.int32)
-        feeds["hidden"] = tokens.contiguous().numpy()
-        caches = {"": pool[self._layers, pages]}
-        if memory:
-            lengths = memory.lengths[own := [span.slot for span in spans]].tolist()
-            slots, cross = _lay_out("cross", own, lengths, count, min(count + is_prefill, *lengths))
-            feeds |= cross
-            feeds["no_tokens"] = np.empty(
-                (len(cross["cross_last"]), 0, pool[0, 0, 0, :, 0].numel()), np.float32
-            )
-            caches["cross_"] = memory.kv[:, slots]
+    def _run(self, caches: Feeds, feeds: Feeds, results: list[NDArray[np.float32]]) -> None:
         binding = self._bind(caches)
         for name, value in feeds.items():
             binding.bind_cpu_input(name, value)
-        for name, value in self._rotation(pool.shape[4]).items():
-            binding.bind_cpu_input(name, value)
-        results = [torch.empty(tokens.shape)]
-        results += [
-            torch.empty(len(tokens), self._config.num_heads * pool.shape[5]) for _ in self._outputs[1:]
-        ]
         for name, result in zip(self._outputs, results, strict=True):
-            binding.bind_ortvalue_output(name, OrtValue.ortvalue_from_numpy(result.numpy()))
+            binding.bind_output(name, *_place(result))
         self._session.run_with_iobinding(binding)
-        return results
 
-    def _bind(self, caches: dict[str, Tensor]) -> IOBinding:
+    def _bind(self, caches: Feeds) -> IOBinding:
         """Each cache is [layers, pages, 2, num_kv_heads, length, head_dim], and is both input and output."""
-        key = tuple((cache.data_ptr(), cache.shape, cache.stride()) for cache in caches.values())
+        key = tuple((cache.ctypes.data, cache.shape, cache.strides) for cache in caches.values())
         if (binding := self._bindings.get(key)) is None:
             binding = self._bindings[key] = self._session.io_binding()
             for start, cache in caches.items():
                 for index, layer in enumerate(cache):
-                    for half, part in zip(("keys", "values"), layer.unbind(1), strict=True):
-                        assert part.is_contiguous()  # It comes from `allocate_kv`.
-                        place = ("cpu", 0, np.float32, part.shape, part.data_ptr())
-                        binding.bind_input(f"{start}{half}_{index}", *place)
-                        binding.bind_output(f"new_{start}{half}_{index}", *place)
+                    for half, part in (("keys", layer[:, 0]), ("values", layer[:, 1])):
+                        binding.bind_input(f"{start}{half}_{index}", *_place(part))
+                        binding.bind_output(f"new_{start}{half}_{index}", *_place(part))
         return binding
 
     def _rotation(self, length: int) -> Feeds:
@@ -114,6 +91,35 @@ class QuantizedTransformer:
                 for name, wave in (("cos", angles.cos()), ("sin", angles.sin()))
             }
         return self._rotary_tables
+
+
+def _place(array: NDArray[np.float32]) -> tuple[object, ...]:
+    assert array.flags.c_contiguous and array.dtype == np.float32
+    return "cpu", 0, np.float32, array.shape, array.ctypes.data
+
+
+def _self_attention_inputs(
+    pool: NDArray[np.float32], spans: Sequence[Span], count: int
+) -> tuple[Feeds, Feeds]:
+    """Attention rounds a lone query differently, and quantizing would magnify that.
+
+    With a spare token after each span, a position's result is the same in a decode step and in any prefill.
+    """
+    lengths = [span.stop + 1 for span in spans]
+    pages, feeds = _lay_out("self", [span.pages[0] for span in spans], lengths, count, count + 1)
+    feeds["new_tokens"] = (feeds["self_last"] > 0) * np.int32(count + 1)
+    return {"": pool[:, pages]}, feeds
+
+
+def _cross_attention_inputs(
+    memory: CrossMemory, spans: Sequence[Span], count: int, is_prefill: bool
+) -> tuple[Feeds, Feeds]:
+    """No decoded position is prefilled again, so only a prefill needs the spare token."""
+    own, kv = [span.slot for span in spans], memory.kv.numpy()
+    lengths = memory.lengths.numpy()[own].tolist()
+    slots, feeds = _lay_out("cross", own, lengths, count, min(count + is_prefill, *lengths))
+    feeds["no_tokens"] = np.empty((slots.stop - slots.start, 0, kv.shape[3] * kv.shape[5]), np.float32)
+    return {"cross_": kv[:, slots]}, feeds
 
 
 def _cut(span: Span, memory: CrossMemory | None) -> list[Span]:
@@ -132,10 +138,14 @@ def _lay_out(name: str, pages: list[int], lengths: list[int], count: int, padded
     Each sequence has `count` tokens in the pass, and its last one is repeated to make `padded`.
     """
     first, stop = min(pages), max(pages) + 1
-    rows = np.array(pages) - first
-    last, tokens = np.zeros(stop - first, np.int32), np.zeros((stop - first, padded), np.int64)
-    last[rows] = np.array(lengths) - 1
-    tokens[rows] = np.arange(len(rows))[:, None] * count + np.arange(padded).clip(max=count - 1)
-    places = np.array([(row, token) for row in rows.tolist() for token in range(count)])
-    feeds = {"padded": tokens, "places": places, "last": last, "longest": np.array(max(lengths), np.int32)}
+    last, tokens = [0] * (stop - first), [[0] * padded] * (stop - first)
+    for number, (page, length) in enumerate(zip(pages, lengths, strict=True)):
+        last[page - first] = length - 1
+        tokens[page - first] = [number * count + min(token, count - 1) for token in range(padded)]
+    feeds = {
+        "padded": np.array(tokens),
+        "places": np.array([(page - first, token) for page in pages for token in range(count)]),
+        "last": np.array(last, np.int32),
+        "longest": np.array(max(lengths), np.int32),
+    }
     return slice(first, stop), {f"{name}_{key}": value for key, value in feeds.items()}

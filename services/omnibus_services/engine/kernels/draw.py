@@ -17,20 +17,19 @@ def draw(logits: Tensor, params: Tensor, uniform: Tensor, can_sync: bool = False
     A row of `params` starts with temperature, top-k, top-p and min-p. With `can_sync`, the steps that no row
     needs are skipped.
     """
-    temperature, top_k, top_p, min_p = params[:, :4, None].unbind(1)
     logits = logits.float()
+    if can_sync and (params.numpy()[:, 0] < MIN_TEMPERATURE).all():
+        return torch.from_numpy(logits.numpy().argmax(-1))
+    temperature, top_k, top_p, min_p = params[:, :4, None].unbind(1)
     best, tokens = logits.max(-1, keepdim=True)
-    is_random = temperature >= MIN_TEMPERATURE
-    if not can_sync or is_random.any():
-        # These are not normalised: the largest is 1, as `min_p` needs.
-        probs = ((logits - best) / temperature.clamp(min=MIN_TEMPERATURE)).exp_()
-        cutoff = min_p
-        if not can_sync or ((top_k > 0) | (top_p < 1)).any():
-            cutoff = torch.maximum(cutoff, _top_k_top_p_cutoff(probs, top_k, top_p))
-        cumulative = probs.masked_fill_(probs < cutoff, 0).cumsum(-1)
-        sampled = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)
-        tokens = torch.where(is_random, sampled.clamp(max=logits.shape[-1] - 1), tokens)
-    return tokens[:, 0]
+    # These are not normalised: the largest is 1, as `min_p` needs.
+    probs = ((logits - best) / temperature.clamp(min=MIN_TEMPERATURE)).exp_()
+    cutoff = min_p
+    if not can_sync or ((top_k > 0) | (top_p < 1)).any():
+        cutoff = torch.maximum(cutoff, _top_k_top_p_cutoff(probs, top_k, top_p))
+    cumulative = probs.masked_fill_(probs < cutoff, 0).cumsum(-1)
+    sampled = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)
+    return torch.where(temperature >= MIN_TEMPERATURE, sampled.clamp(max=logits.shape[-1] - 1), tokens)[:, 0]
 
 
 def _top_k_top_p_cutoff(probs: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:

@@ -24,16 +24,17 @@ def penalise(
 ) -> Tensor:
     """Return float32 logits. A row of `penalties` has the frequency, presence and repetition penalty.
 
-    With `can_sync`, the steps that no row needs are skipped.
+    With `can_sync`, the steps that no row needs are skipped. Those checks avoid torch, whose smallest call
+    is slow once the weights have pushed its code out of the processor's cache.
     """
-    frequency, presence, repetition = penalties[..., None].unbind(1)
     logits = logits.float()
-    if not can_sync or ((frequency != 0) | (presence != 0) | (repetition != 1)).any():
+    if not can_sync or any(row != [0, 0, 1] for row in penalties.tolist()):
+        frequency, presence, repetition = penalties[..., None].unbind(1)
         counts = state.output_counts[slots]
         penalised = torch.where(logits > 0, logits / repetition, logits * repetition)
         logits = torch.where((counts > 0) | state.in_prompt[slots], penalised, logits)
         logits = logits - frequency * counts - presence * (counts > 0)
-    if not can_sync or state.has_bias_or_mask[slots].any():
+    if not can_sync or state.has_bias_or_mask.numpy()[slots.numpy()].any():
         logits = logits + state.bias.index_select(0, slots)
         logits.masked_fill_(state.banned.index_select(0, slots), -torch.inf)
     return logits

@@ -205,6 +205,9 @@ class ChatRequest(GenerationFields, SpeechOutputFields, ImageDecodingFields):
     codes: bool = Field(
         default=False, description="Whether a thinker sends its speech and images as `codes` frames."
     )
+    stream_interval: int = Field(
+        default=1, ge=1, le=256, description="A thinker may hold its text back until it has this many tokens."
+    )
 
     @model_validator(mode="before")
     @classmethod
