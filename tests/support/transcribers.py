@@ -10,8 +10,8 @@ from tests.support.recordings import saved
 
 
 @cache
-def load_transcriber(source="openai/whisper-tiny"):
-    return family_of(source).load(ModelSpec("ears", source, "cpu"), Client())
+def load_transcriber(source="openai/whisper-tiny", dtype=None):
+    return family_of(source).load(ModelSpec("ears", source, "cpu", dtype), Client())
 
 
 async def run_transcriber(stage, samples, **fields):
