@@ -5,11 +5,12 @@ from numpy.typing import NDArray
 
 from omnibus.errors import OmnibusError, invalid_field
 from omnibus.transcripts import MAX_RECORDING_SECONDS
-from omnibus_services.engine.vad import SAMPLE_RATE, VAD_FRAME_SAMPLES, VadStream
+from omnibus_services.engine.vad import SAMPLE_RATE, VAD_FRAME_SAMPLES, VadStream, find_runs
 from omnibus_services.media.audio_io import decode_mono_chunks, measure_seconds
 from omnibus_services.transcriber.window import FRAME_RATE, FRAME_SAMPLES, WINDOW_FRAMES, Window
 
-_EARLIEST_CUT_FRAMES = 18 * FRAME_RATE
+# A model leaves out the last sentence of a window that is full, since it may go on.
+_EARLIEST_CUT_FRAMES, _LATEST_CUT_FRAMES = 18 * FRAME_RATE, 29 * FRAME_RATE
 _PAUSE_FRAMES = 15
 # A pause longer than the first is cut out, but for a margin of the second at each end.
 _MAX_PAUSE_FRAMES, _MARGIN_FRAMES = 2 * FRAME_RATE, 30
@@ -68,10 +69,18 @@ class AudioChunker:
             return self._buffer[:0]
         if self.in_last_window:
             return self._buffer.levelled()
-        window = self._buffer[:WINDOW_FRAMES].levelled()
-        costs = (window.powers * window.probabilities)[_EARLIEST_CUT_FRAMES:]
+        window = self._buffer[:_LATEST_CUT_FRAMES].levelled()
+        pauses = [
+            (start, stop)
+            for start, stop in find_runs(~window.speech)
+            if stop - max(start, _EARLIEST_CUT_FRAMES) >= _PAUSE_FRAMES
+        ]
+        # Every window takes the encoder as long, so the last pause is the best.
+        start, stop = pauses[-1] if pauses else (0, len(window))
+        start = max(start, _EARLIEST_CUT_FRAMES)
+        costs = (window.powers * window.probabilities)[start:stop]
         quietest = int(np.argmin(np.convolve(costs, np.ones(_PAUSE_FRAMES), "valid")))
-        return window[: _EARLIEST_CUT_FRAMES + quietest + _PAUSE_FRAMES // 2]
+        return window[: start + quietest + _PAUSE_FRAMES // 2]
 
     def _read_block(self) -> Window:
         chunks, length = [self._unread], len(self._unread)

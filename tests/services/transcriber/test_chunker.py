@@ -6,6 +6,8 @@ import soundfile
 
 from omnibus import OmnibusError
 from omnibus_services.transcriber import chunker
+from tests.support.recordings import said, saved
+from tests.support.texts import EIGHT
 
 
 def silence(minutes):
@@ -13,6 +15,16 @@ def silence(minutes):
         for _ in range(minutes):
             flac.write(np.zeros(60 * 8000, np.int16))
     return file.getvalue()
+
+
+@pytest.mark.real_weights
+def test_a_window_ends_in_its_last_pause():
+    clips = [np.pad(said(text), (0, 16_000)) for text in EIGHT * 2]
+    pauses = np.cumsum(list(map(len, clips))) / 16_000 - 1
+    late = pauses[(pauses > 18) & (pauses < 28.5)]
+    assert len(late) > 1
+    window = chunker.AudioChunker(saved(np.concatenate(clips))).window
+    assert late[-1] - 0.2 < window.time_span(0, len(window))["end"] < late[-1] + 1
 
 
 def test_a_small_file_of_hours_is_refused_before_any_of_it_is_decoded(monkeypatch):

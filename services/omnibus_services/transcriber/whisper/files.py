@@ -11,7 +11,7 @@ REPOSITORY = "openai/whisper-base"
 
 
 class Options(BaseModel):
-    max_batch: int = Field(default=8, ge=1)  # This many recordings can share a decode step.
+    max_batch: int = Field(default=8, ge=1)  # This many recordings run at once.
 
 
 def fetch(spec: ModelSpec) -> Path:

@@ -3,7 +3,7 @@
 A run holds one window, so the rounding of its activations depends on no other request.
 """
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -28,21 +28,31 @@ class QuantizedEncoder:
         hidden = graph("Add", graph("Transpose", hidden, perm=[0, 2, 1]), graph.input("positions"))
         for index in range(config.encoder_layers):
             hidden = layers.block(hidden, f"encoder.layers.{index}", config.encoder_attention_heads)
-        names = [
-            f"decoder.layers.{index}.encoder_attn.{part}_proj"
-            for index in range(config.decoder_layers)
-            for part in "kv"
-        ]
-        self._session = graph.open(layers.linears(layers.norm(hidden, "encoder.layer_norm"), names))
+        normed = layers.quantize(layers.norm(hidden, "encoder.layer_norm"))
+        self._session = graph.open(
+            [
+                layers.linear(normed, *(f"decoder.layers.{index}.encoder_attn.{part}_proj" for part in "kv"))
+                for index in range(config.decoder_layers)
+            ]
+        )
 
     def __call__(self, spectrogram: Tensor) -> list[Tensor]:
         """Turn [mels, 2 * frames] into each decoder layer's [2, heads, frames, head_dim]."""
         frames = spectrogram.shape[1] // 2
         inputs = {"spectrogram": spectrogram[None].numpy(), "positions": self._positions[:frames]}
-        outputs = [
-            torch.from_numpy(each).view(frames, self._heads, -1) for each in self._session.run(None, inputs)
+        return [
+            torch.from_numpy(output).view(frames, 2, self._heads, -1).permute(1, 2, 0, 3)
+            for output in self._session.run(None, inputs)
         ]
-        return [torch.stack(outputs[at : at + 2]).transpose(1, 2) for at in range(0, len(outputs), 2)]
+
+
+class _Quantized(NamedTuple):
+    """Names the parts of an activation, which equals `(values - zero) * step * peaks`."""
+
+    values: str
+    zero: str
+    step: str
+    peaks: str
 
 
 class _Layers:
@@ -52,13 +62,13 @@ class _Layers:
         self._graph, self._weights = graph, weights
 
     def block(self, hidden: str, name: str, num_heads: int) -> str:
-        graph, normed = self._graph, self.norm(hidden, f"{name}.self_attn_layer_norm")
-        qkv = self.linears(normed, [f"{name}.self_attn.{part}_proj" for part in "qkv"])
-        attended = graph("com.microsoft.MultiHeadAttention", *qkv, num_heads=num_heads)
-        hidden = graph("Add", *self.linears(attended, [f"{name}.self_attn.out_proj"]), hidden)
-        inner = self.linears(self.norm(hidden, f"{name}.final_layer_norm"), [f"{name}.fc1"])
-        activated = graph("com.microsoft.Gelu", *inner)
-        return graph("Add", *self.linears(activated, [f"{name}.fc2"], after_gelu=True), hidden)
+        graph, normed = self._graph, self.quantize(self.norm(hidden, f"{name}.self_attn_layer_norm"))
+        qkv = [self.linear(normed, f"{name}.self_attn.{part}_proj") for part in "qkv"]
+        attended = self.quantize(graph("com.microsoft.MultiHeadAttention", *qkv, num_heads=num_heads))
+        hidden = graph("Add", self.linear(attended, f"{name}.self_attn.out_proj"), hidden)
+        inner = self.linear(self.quantize(self.norm(hidden, f"{name}.final_layer_norm")), f"{name}.fc1")
+        activated = self.quantize(graph("com.microsoft.Gelu", inner), after_gelu=True)
+        return graph("Add", self.linear(activated, f"{name}.fc2"), hidden)
 
     def convolve(self, hidden: str, name: str, stride: int) -> str:
         weight, bias = (self._graph.weight(each.float()) for each in self._weights.pair(name))
@@ -69,7 +79,7 @@ class _Layers:
         gain, offset = (self._graph.constant(each.float()) for each in self._weights.pair(name))
         return self._graph("LayerNormalization", hidden, gain, offset)
 
-    def linears(self, hidden: str, names: Sequence[str], after_gelu: bool = False) -> list[str]:
+    def quantize(self, hidden: str, after_gelu: bool = False) -> _Quantized:
         """Each frame is divided by its own peak, since a few frames have values far above the others'."""
         graph, constant = self._graph, self._graph.constant
         lowest, min_peak = (_GELU_MINIMUM, 1.0) if after_gelu else (-1.0, 1e-6)
@@ -77,17 +87,13 @@ class _Layers:
         peaks = graph("Max", peaks, constant(np.float32(min_peak)))
         size = (1 - lowest) / 254
         step, zero = constant(np.float32(size)), constant(np.uint8(round(-lowest / size)))
-        rounded = graph("QuantizeLinear", graph("Div", hidden, peaks), step, zero)
-        outputs = []
-        for name in names:
-            weight = self._weights.take(f"{name}.weight").float()
-            scales = weight.abs().amax(1).clamp(min=1e-12) / 127
-            matrix = graph.weight((weight / scales[:, None]).round_().add_(_WEIGHT_ZERO).to(torch.uint8).T)
-            rounding = step, constant(scales), zero, constant(np.uint8(_WEIGHT_ZERO))
-            output = graph(
-                "Mul", graph("com.microsoft.MatMulIntegerToFloat", rounded, matrix, *rounding), peaks
-            )
-            if not name.endswith("k_proj"):  # Keys have no bias.
-                output = graph("Add", output, constant(self._weights.put(f"{name}.bias")))
-            outputs.append(output)
-        return outputs
+        return _Quantized(graph("QuantizeLinear", graph("Div", hidden, peaks), step, zero), zero, step, peaks)
+
+    def linear(self, hidden: _Quantized, *names: str) -> str:
+        graph, (weight, bias) = self._graph, self._weights.fuse(*names)
+        scales = weight.abs().amax(1).float().clamp(min=1e-12) / 127
+        matrix = graph.weight((weight / scales[:, None]).round_().add_(_WEIGHT_ZERO).to(torch.uint8).T)
+        rounding = hidden.step, graph.constant(scales), hidden.zero, graph.constant(np.uint8(_WEIGHT_ZERO))
+        product = graph("com.microsoft.MatMulIntegerToFloat", hidden.values, matrix, *rounding)
+        output = graph("Mul", product, hidden.peaks)
+        return output if bias is None else graph("Add", output, graph.constant(bias.float()))
