@@ -183,8 +183,10 @@ def test_the_rewrites_find_their_patterns(source):
     assert after["Less"] == before["Less"] - 3  # These made the two masks, and the frames' phonemes.
 
 
-def test_a_cached_voice_loads_without_onnx(load_voice, tiny):
-    load_voice(tiny)
+def test_a_cached_voice_loads_without_onnx_and_has_the_same_gain(load_voice, tiny):
+    voice = load_voice(tiny)
+    cached = voice._gains.pop(0)
+    assert run_inline_for_result(voice.gain(0)) == cached != 1
     program = f"""
 import pathlib, sys
 from omnibus_services.spec import ModelSpec

@@ -21,7 +21,7 @@ from omnibus_services.tts.piper.sessions import Arena, PiperSession, Tensors
 
 _MAX_ENCODER_THREADS = 4  # Its operators are too small for more.
 _HERE = Path(__file__).parent
-_RECIPE = sorted([*_HERE.glob("*.py"), *_HERE.with_name("graphs").glob("*.py")])
+RECIPE = sorted([*_HERE.glob("*.py"), *_HERE.with_name("graphs").glob("*.py")])
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class PiperNetwork:
     """A block's windows are independent of each other, so several threads may work on one sentence."""
 
     def __init__(self, path: Path, threads: int) -> None:
-        with cached_folder("piper", [path], _RECIPE, partial(_split, path)) as folder:
+        with cached_folder("piper", [path], RECIPE, partial(_split, path)) as folder:
             self.blocks = Layout.model_validate_json((folder / LAYOUT_FILE).read_bytes()).blocks
             arena = Arena.shared(folder / ZEROS_FILE)
             # The encoder has no windows to share out, and all of it comes before the first audio.

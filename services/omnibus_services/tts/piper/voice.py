@@ -1,5 +1,6 @@
 """Loads one Piper voice: its settings, its speakers, their loudness and its network."""
 
+import inspect
 import json
 import re
 import time
@@ -7,6 +8,7 @@ from collections.abc import Generator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise, product
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +17,7 @@ from piper import PiperVoice as LibraryVoice
 
 from omnibus.encoders import Samples
 from omnibus.text import find_break
+from omnibus_services.disk_cache import cached_folder
 from omnibus_services.media.loudness import gain_to_target, integrated_loudness
 from omnibus_services.runtime.jobs import Call, run_inline_for_result
 from omnibus_services.text.languages import language_code
@@ -23,7 +26,7 @@ from omnibus_services.text.pronouncer import Pronouncer
 from omnibus_services.text.readings import any_of
 from omnibus_services.text.words import Word, split_words
 from omnibus_services.tts.piper.files import VoiceFiles
-from omnibus_services.tts.piper.network import EncodedSentence, PiperNetwork
+from omnibus_services.tts.piper.network import RECIPE, EncodedSentence, PiperNetwork
 from omnibus_services.tts.piper.sessions import Tensors
 from omnibus_services.tts.piper.windows import WindowedSentence
 
@@ -39,6 +42,7 @@ _SAMPLE_TEXT = (
 )
 _MIN_SAMPLE_LETTERS = 40
 _CHECKED_FRAMES = 80
+_GAIN_RECIPE = [*RECIPE, *(Path(inspect.getfile(each)) for each in (gain_to_target, Phonemizer, Pronouncer))]
 
 
 class Piece(NamedTuple):
@@ -72,7 +76,10 @@ class PiperVoice:
         letters = sum(phoneme.isalpha() for piece in self._sample for phoneme in piece.phonemes)
         if letters < _MIN_SAMPLE_LETTERS:  # The voice cannot read the sample, so it keeps its own level.
             self._gains = dict.fromkeys((self.default_speaker_id, *self.speaker_ids.values()), 1.0)
-        run_inline_for_result(self.gain(self.default_speaker_id))
+        with cached_folder(
+            "piper-gains", [files.config, files.graph], _GAIN_RECIPE, self._save_gain
+        ) as folder:
+            self._gains[self.default_speaker_id] = float((folder / "gain").read_text())
 
     def phonemize(self, words: Sequence[Word]) -> list[Piece]:
         pieces = []
@@ -116,6 +123,9 @@ class PiperVoice:
             "scales": np.array([config.noise_scale, config.length_scale, config.noise_w_scale], np.float32),
             "sid": np.array([config.default_speaker_id if speaker_id is None else speaker_id], np.int64),
         }
+
+    def _save_gain(self, folder: Path) -> None:
+        (folder / "gain").write_text(repr(run_inline_for_result(self.gain(self.default_speaker_id))))
 
     def _warm_up(self) -> float:
         """Check that this export can be decoded in chunks, and measure what a frame costs on this machine."""
