@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import onnxruntime
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from omnibus_services.engine.loading.onnx_session import open_session
@@ -20,7 +20,7 @@ class Graph:
         self._nodes: list[NodeProto] = []
         self._inputs: dict[str, ValueInfoProto] = {}
         self._constants: dict[bytes, TensorProto] = {}
-        self._weights: dict[str, onnxruntime.OrtValue] = {}
+        self.weights: dict[str, NDArray[Any]] = {}
 
     def input(self, name: str, dtype: int = TensorProto.FLOAT) -> str:
         self._inputs[name] = helper.make_tensor_value_info(name, dtype, None)
@@ -35,8 +35,8 @@ class Graph:
 
     def weight(self, tensor: torch.Tensor) -> str:
         """Weights stay outside the ONNX model, which is limited to 2 GB."""
-        name = f"weight_{len(self._weights)}"
-        self._weights[name] = onnxruntime.OrtValue.ortvalue_from_numpy(tensor.contiguous().numpy())
+        name = f"weight_{len(self.weights)}"
+        self.weights[name] = tensor.contiguous().numpy()
         return name
 
     def node(self, op: str, inputs: list[str], outputs: list[str | None], **attributes: Any) -> list[str]:
@@ -54,15 +54,18 @@ class Graph:
 
     def open(self, outputs: list[str]) -> onnxruntime.InferenceSession:
         """The session has its own copy of the weights, so this graph can then be dropped."""
+        return open_graph(self.serialize(outputs), self.weights)
+
+    def serialize(self, outputs: list[str]) -> bytes:
         external = [
             TensorProto(
                 name=name,
-                data_type=value.element_type(),
-                dims=value.shape(),
+                data_type=helper.np_dtype_to_tensor_dtype(value.dtype),
+                dims=value.shape,
                 data_location=TensorProto.EXTERNAL,
                 external_data=[{"key": "location", "value": name}],
             )
-            for name, value in self._weights.items()
+            for name, value in self.weights.items()
         ]
         graph = helper.make_graph(
             self._nodes,
@@ -73,6 +76,11 @@ class Graph:
         )
         opsets = [helper.make_opsetid("", 21), helper.make_opsetid(_CONTRIB, 1)]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
-        # Between passes, the cores belong to torch and to other processes.
-        config = {"session.force_spinning_stop": "1"}
-        return open_session(model.SerializeToString(), torch.get_num_threads(), config, self._weights)
+        return bytes(model.SerializeToString())
+
+
+def open_graph(model: bytes, weights: dict[str, NDArray[Any]]) -> onnxruntime.InferenceSession:
+    values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(array) for name, array in weights.items()}
+    # Between passes, the cores belong to torch and to other processes.
+    config = {"session.force_spinning_stop": "1"}
+    return open_session(model, torch.get_num_threads(), config, values)

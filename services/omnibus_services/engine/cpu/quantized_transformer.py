@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from onnxruntime import IOBinding
 from torch import Tensor
 
+from omnibus_services.engine.cpu.graph import Graph
+from omnibus_services.engine.cpu.graph_cache import open_cached
 from omnibus_services.engine.cpu.transformer_graph import TransformerGraph
 from omnibus_services.engine.kvcache.layout import ContiguousBackend, CrossMemory, Span
 from omnibus_services.engine.loading.weights import Weights
@@ -29,9 +31,15 @@ def can_quantize(config: "TransformerConfig", weights: Weights) -> bool:
 class QuantizedTransformer:
     def __init__(self, config: "TransformerConfig", weights: Weights, prefix: str, first_layer: int) -> None:
         self._config, self._layers = config, slice(first_layer, first_layer + config.num_layers)
-        written = TransformerGraph(config, weights, prefix)
-        self._outputs = [written.output, *written.cross_queries]
-        self._session = written.graph.open([*self._outputs, *written.caches])
+
+        def write() -> tuple[Graph, list[str]]:
+            written = TransformerGraph(config, weights, prefix)
+            return written.graph, [written.output, *written.cross_queries, *written.caches]
+
+        self._session = open_cached(weights, (config, prefix), write)
+        self._outputs = [
+            each.name for each in self._session.get_outputs() if not each.name.startswith("new_")
+        ]
         self._rotary_tables: Feeds = {}
         # Binding every layer's cache anew would cost a small model a tenth of its step.
         self._bindings: LRUCache[object, IOBinding] = LRUCache(64)

@@ -54,6 +54,18 @@ class Weights:
         self._unused.discard(name)
         return self._readers[name]()
 
+    @property
+    def unused(self) -> frozenset[str]:
+        return frozenset(self._unused)
+
+    def mark_taken(self, names: Sequence[str]) -> None:
+        self._unused.difference_update(names)
+
+    def origins(self) -> dict[str, tuple[Path, str]]:
+        """Return each tensor's file and its name there, or nothing unless all are read as they were saved."""
+        reads = {n: r.args for n, r in self._readers.items() if isinstance(r, partial) and r.func is _read}
+        return reads if len(reads) == len(self._readers) else {}
+
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._map(name).shape)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from omnibus_services.engine.cpu.graph import Graph
+from omnibus_services.engine.cpu.graph_cache import open_cached
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.transcriber.whisper.config import ModelConfig
 
@@ -22,19 +23,7 @@ class QuantizedEncoder:
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
         self._heads = config.decoder_attention_heads
         self._positions = weights.put("encoder.embed_positions.weight").numpy()
-        layers = _Layers(graph := Graph(), weights)
-        hidden = layers.convolve(graph.input("spectrogram"), "encoder.conv1", stride=1)
-        hidden = layers.convolve(hidden, "encoder.conv2", stride=2)
-        hidden = graph("Add", graph("Transpose", hidden, perm=[0, 2, 1]), graph.input("positions"))
-        for index in range(config.encoder_layers):
-            hidden = layers.block(hidden, f"encoder.layers.{index}", config.encoder_attention_heads)
-        normed = layers.quantize(layers.norm(hidden, "encoder.layer_norm"))
-        self._session = graph.open(
-            [
-                layers.linear(normed, *(f"decoder.layers.{index}.encoder_attn.{part}_proj" for part in "kv"))
-                for index in range(config.decoder_layers)
-            ]
-        )
+        self._session = open_cached(weights, config, lambda: _write(weights, config))
 
     def __call__(self, spectrogram: Tensor) -> list[Tensor]:
         """Turn [mels, 2 * frames] into each decoder layer's [2, heads, frames, head_dim]."""
@@ -97,3 +86,19 @@ class _Layers:
         product = graph("com.microsoft.MatMulIntegerToFloat", hidden.values, matrix, *rounding)
         output = graph("Mul", product, hidden.peaks)
         return output if bias is None else graph("Add", output, graph.constant(bias.float()))
+
+
+def _write(weights: Weights, config: ModelConfig) -> tuple[Graph, list[str]]:
+    layers = _Layers(graph := Graph(), weights)
+    hidden = layers.convolve(graph.input("spectrogram"), "encoder.conv1", stride=1)
+    hidden = layers.convolve(hidden, "encoder.conv2", stride=2)
+    hidden = graph("Add", graph("Transpose", hidden, perm=[0, 2, 1]), graph.input("positions"))
+    for index in range(config.encoder_layers):
+        hidden = layers.block(hidden, f"encoder.layers.{index}", config.encoder_attention_heads)
+    normed = layers.quantize(layers.norm(hidden, "encoder.layer_norm"))
+    return graph, (
+        [
+            layers.linear(normed, *(f"decoder.layers.{index}.encoder_attn.{part}_proj" for part in "kv"))
+            for index in range(config.decoder_layers)
+        ]
+    )
