@@ -38,8 +38,8 @@ def beside(folder):
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
 
 
-def speak(site, installed, source, **request):
-    site.spawn([*OMNIBUS, "worker", source, "--nats", site.nats], "Serving", **beside(installed)).ready()
+def speak(site, installed, *model, **request):
+    site.spawn([*OMNIBUS, "worker", *model, "--nats", site.nats], "Serving", **beside(installed)).ready()
     return read_wav(httpx.post(site.gateway().speech, json=request).raise_for_status().content)
 
 
@@ -53,7 +53,7 @@ def test_the_frame_model_comes_before_the_built_in_chat_family_and_hums_its_toke
     folder = tiny_chat.checkpoint(tmp_path / "model", "qwen2")
     (folder / "hummer.json").touch()
     greedy = {"max_new_tokens": 6, "extra_params": {"temperature": 0}}
-    samples, rate = speak(site, installed, str(folder), input="Count.", **greedy)
+    samples, rate = speak(site, installed, str(folder), "--dtype", "float32", input="Count.", **greedy)
 
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
     prompt = torch.tensor([tokenizer.encode("<|im_start|>Count.<|im_end|>")])

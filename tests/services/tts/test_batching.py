@@ -68,7 +68,7 @@ async def test_eight_requests_in_one_batch_each_equal_their_run_alone(monkeypatc
 
 @each_kind(REPRESENTATIVES[:2])
 async def test_batching_changes_nothing_with_unpacked_linear_layers_either(monkeypatch, kind):
-    """With `auto` a CPU packs the linear layers, and with `float32` it does not."""
+    """With `auto` a CPU quantizes or packs the linear layers, and with `float32` it does not."""
     await assert_batching_changes_nothing(monkeypatch, kind, "float32")
 
 

@@ -1,4 +1,4 @@
-"""Every network can run as it would on a GPU: in bfloat16, without a host sync, and at its published size."""
+"""Every network runs in 8 bits, and as on a GPU: in bfloat16, with no host sync, at its published size."""
 
 import torch
 
@@ -56,6 +56,12 @@ async def test_in_bfloat16_the_prefill_and_the_codec_stay_near_float32(kind, dev
     narrow, exact = adapter_of(stage), adapter_of(fresh_stage(kind))
     assert relative_error(run_prefill(narrow), run_prefill(exact)) < 0.15
     assert relative_error(run_codec(narrow, kind), run_codec(exact, kind)) < 0.15
+
+
+@each_kind(VOICED_NETWORKS)
+def test_in_a_cpus_default_dtype_the_prefill_stays_near_float32(kind):
+    default, exact = (adapter_of(fresh_stage(kind, ends=False, dtype=dtype)) for dtype in ("auto", "float32"))
+    assert relative_error(run_prefill(default), run_prefill(exact)) < 0.15
 
 
 @each_kind(VOICED_NETWORKS)
