@@ -2,31 +2,39 @@
 
 import hashlib
 import logging
+import os
 import shutil
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from platformdirs import user_cache_path
 
 log = logging.getLogger(__name__)
 
+_CHECKSUM, _SOURCE = "checksum", "source"
+_ABANDONED_SECONDS = 3600  # An unfinished folder of this age was left by a worker that was killed.
+
 
 @contextmanager
 def cached_folder(
-    kind: str, sources: Sequence[Path], recipe: Sequence[Path], make: Callable[[Path], None]
+    kind: str, sources: Sequence[Path], recipe: Sequence[Path], make: Callable[[Path], None], key: str = ""
 ) -> Iterator[Path]:
     """Yield a folder that `make` has filled from the files `sources`. Read it before the context ends.
 
     `recipe` lists the code of `make`. If that or a source changes, the folder is made anew and replaced.
+    Each `key` has a folder of its own.
     """
     source, stats = sources[0], [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, sources)]
     version = _digest(repr(stats).encode(), *(file.read_bytes() for file in recipe))
-    folder = user_cache_path("omnibus") / kind / _digest(bytes(source.resolve())) / version
+    folder = user_cache_path("omnibus") / kind / _digest(bytes(source.resolve()), key.encode()) / version
     try:
-        if not folder.is_dir():
+        if not _is_whole(folder):
             _store(folder, make)
+            (folder.parent / _SOURCE).write_bytes(bytes(source.resolve()))
+            _prune(folder)
     except OSError as error:
         with tempfile.TemporaryDirectory() as temporary:
             make(Path(temporary))  # If the error was a source's, it comes again, and with no warning.
@@ -42,14 +50,43 @@ def _store(folder: Path, make: Callable[[Path], None]) -> None:
     with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as temporary:
         (made := Path(temporary) / "made").mkdir()
         make(made)
+        (made / _CHECKSUM).write_bytes(_checksum(made))
+        if not _is_whole(folder):
+            shutil.rmtree(folder, ignore_errors=True)
         try:
             made.rename(folder)
         except OSError:
-            if not folder.is_dir():
+            if not _is_whole(folder):
                 raise
-    for other in folder.parent.glob("[!.]*"):
-        if other != folder:
-            shutil.rmtree(other, ignore_errors=True)
+
+
+def _is_whole(folder: Path) -> bool:
+    """Damaged weights would load without an error, and give nonsense."""
+    file = folder / _CHECKSUM
+    return file.is_file() and file.read_bytes() == _checksum(folder)
+
+
+def _checksum(folder: Path) -> bytes:
+    digest = hashlib.sha256()
+    for path in sorted(folder.iterdir()):
+        if path.name != _CHECKSUM:
+            with path.open("rb") as file:
+                digest.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest().encode()
+
+
+def _prune(newest: Path) -> None:
+    """Delete this folder's other versions, abandoned ones of its kind, and those whose source is gone."""
+    stale = [other for other in newest.parent.glob("[!.]*/") if other != newest]
+    for entry in newest.parent.parent.iterdir():
+        with suppress(OSError):  # Another worker may be making or deleting it.
+            stale += [
+                each for each in entry.glob(".*") if time.time() - each.stat().st_mtime > _ABANDONED_SECONDS
+            ]
+            if not Path(os.fsdecode((entry / _SOURCE).read_bytes())).exists():
+                stale.append(entry)
+    for folder in stale:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _digest(*parts: bytes) -> str:

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from huggingface_hub.constants import HF_HOME
 
 pytestmark = pytest.mark.real_weights
 
@@ -31,3 +32,9 @@ def test_a_default_worker_imports_nothing_that_it_does_not_use(site, name):
         modules = imported()
     assert "omnibus_services.runtime.worker" in modules
     assert not modules & unused
+
+
+def test_a_first_start_caches_only_its_own_files_and_no_librarys_telemetry(site, tmp_path):
+    (cache := tmp_path / "cache").mkdir()
+    site.worker("piper", fork=False, XDG_CACHE_HOME=str(cache), HF_HOME=HF_HOME).kill()
+    assert {path.name for path in cache.iterdir()} <= {"omnibus"}

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from omnibus_services import disk_cache
@@ -55,3 +57,29 @@ def test_a_worker_that_finishes_second_takes_the_first_ones_folder(recipe):
 def test_a_cache_that_cannot_be_written_still_serves(recipe, tmp_path):
     (tmp_path / "cache").write_text("This is no folder.")
     assert recipe.read() == "a1"
+
+
+@pytest.mark.parametrize("name", ["made", "checksum"])
+@pytest.mark.parametrize("content", [None, "", "zz"], ids=["missing", "truncated", "overwritten"])
+def test_a_damaged_folder_is_made_again_once(recipe, tmp_path, name, content):
+    recipe.read()
+    (file,) = tmp_path.rglob(name)
+    file.unlink() if content is None else file.write_text(content)
+    assert (recipe.read(), recipe.read(), recipe.runs) == ("a1", "a1", 2)
+
+
+def test_making_a_folder_deletes_those_of_deleted_sources_and_of_killed_workers(recipe, tmp_path):
+    others = []
+    for name in ("deleted", "kept"):
+        (tmp_path / name).mkdir()
+        others.append(other := Recipe(tmp_path / name))
+        other.source.write_text(name)
+        other.read()
+    others[0].source.unlink()
+    (kept,) = (file.parents[1] for file in tmp_path.rglob("made") if file.read_text() == "kept1")
+    for name in (".killed", ".running"):
+        (kept / name).mkdir()
+    os.utime(kept / ".killed", (0, 0))
+    recipe.read()
+    assert sorted(file.read_text() for file in tmp_path.rglob("made")) == ["a1", "kept1"]
+    assert [folder.name for folder in kept.glob(".*")] == [".running"]

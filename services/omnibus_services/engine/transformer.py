@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn.functional import gelu, relu, silu
 
 from omnibus.errors import SetupError, format_list
-from omnibus_services.engine.cpu.quantized_transformer import QuantizedTransformer, can_quantize
 from omnibus_services.engine.kernels.add_norm import ADD_NORM
 from omnibus_services.engine.kernels.paged_attention import PAGED_ATTENTION
 from omnibus_services.engine.kernels.rotate_and_store import ROTATE_AND_STORE, HeadNorms, Rotation
@@ -94,7 +93,9 @@ class Transformer:
         if f"{prefix}.layers.0.mlp.gate_proj.weight" in weights and config.activation != "silu":
             raise SetupError("An MLP with a gate is served only with the activation silu.")
         self._quantized = None
-        if cached and can_quantize(config, weights):
+        if cached and _can_quantize(config, weights):
+            from omnibus_services.engine.cpu.quantized_transformer import QuantizedTransformer
+
             self._quantized = QuantizedTransformer(config, weights, prefix, first_layer)
             return
         self.layers = [
@@ -141,6 +142,12 @@ class Transformer:
         if self._norm:
             return self._norm(hidden, residual)[0]
         return hidden if residual is None else hidden.add_(residual)
+
+
+def _can_quantize(config: TransformerConfig, weights: Weights) -> bool:
+    """Experts and dual FFNs choose their weights in Python, and ranks exchange their sums there."""
+    is_plain = not (config.routing or config.dual_ffn_prefix or weights.placement.group.size > 1)
+    return weights.placement.quantized and is_plain and config.head_dim % 16 == 0  # onnxruntime needs this.
 
 
 class _Norm:

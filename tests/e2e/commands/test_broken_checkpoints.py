@@ -86,7 +86,7 @@ def test_a_wrong_shape_that_shows_only_in_the_warm_up_is_one_line_from_a_worker(
     result = fork_omnibus("worker", tmp_path)
     placement, cache, error = result.stderr.splitlines()
     assert result.returncode == 1
-    assert placement == f"Loading {tmp_path} on cpu in float32."
+    assert placement == f"Loading {tmp_path} on cpu in float32, with 8-bit weights where the model allows."
     assert cache.startswith("The KV cache")
     assert f"{tmp_path} does not load as a model of the llama family (" in error
 

@@ -87,7 +87,7 @@ def test_the_operator_can_choose_the_cpu_beside_such_a_gpu(
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     with caplog.at_level("INFO"):
         choose_placement(ModelSpec("model", "source", device), torch.float16)
-    assert caplog.messages == ["Loading model on cpu in float32."]
+    assert caplog.messages == ["Loading model on cpu in float32, with 8-bit weights where the model allows."]
 
 
 def test_a_gpu_is_the_default_and_runs_without_cudnns_attention_or_tf32(unusable_gpu, caplog):

@@ -1,6 +1,5 @@
 """Keeps a checkpoint's 8-bit graphs on disk, since quantizing takes longer than the rest of loading."""
 
-import hashlib
 import inspect
 import json
 from collections.abc import Callable
@@ -34,10 +33,9 @@ def open_cached(
         (folder / "weights.safetensors").write_bytes(safetensors.save(graph.weights))
         (folder / "taken.json").write_text(json.dumps(sorted(unused - weights.unused)))
 
-    name = hashlib.sha256(repr((key, origins)).encode()).hexdigest()[:16]
     recipe = sorted(Path(__file__).parent.glob("*.py"))
     recipe += [Path(inspect.getfile(Weights)), Path(inspect.getfile(write))]
-    with cached_folder(f"graphs/{name}", files, recipe, make) as folder:
+    with cached_folder("graphs", files, recipe, make, repr((key, origins))) as folder:
         weights.mark_taken(json.loads((folder / "taken.json").read_bytes()))
         arrays = safetensors.load_file(folder / "weights.safetensors")
         return open_graph((folder / "model.onnx").read_bytes(), arrays)

@@ -22,12 +22,6 @@ if TYPE_CHECKING:
 Feeds = dict[str, NDArray[Any]]
 
 
-def can_quantize(config: "TransformerConfig", weights: Weights) -> bool:
-    """Experts and dual FFNs choose their weights in Python, and ranks exchange their sums there."""
-    is_plain = not (config.routing or config.dual_ffn_prefix or weights.placement.group.size > 1)
-    return weights.placement.quantized and is_plain and config.head_dim % 16 == 0  # onnxruntime needs this.
-
-
 class QuantizedTransformer:
     def __init__(self, config: "TransformerConfig", weights: Weights, prefix: str, first_layer: int) -> None:
         self._config, self._layers = config, slice(first_layer, first_layer + config.num_layers)

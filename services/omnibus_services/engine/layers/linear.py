@@ -6,7 +6,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from omnibus_services.engine.cpu.quantized_linear import QuantizedLinear
 from omnibus_services.engine.loading.device import Placement
 
 Linear = Callable[[Tensor], Tensor]
@@ -24,4 +23,8 @@ def linear(weight: Tensor, bias: Tensor | None, placement: Placement) -> Linear:
 
 
 def lm_head(weight: Tensor, placement: Placement) -> Linear:
-    return QuantizedLinear(weight) if placement.quantized else linear(weight, None, placement)
+    if not placement.quantized:
+        return linear(weight, None, placement)
+    from omnibus_services.engine.cpu.quantized_linear import QuantizedLinear  # A GPU needs no onnxruntime.
+
+    return QuantizedLinear(weight)

@@ -60,8 +60,9 @@ def choose_placement(spec: ModelSpec, gpu_dtype: torch.dtype) -> Placement:
         raise SetupError(f"{spec.name} cannot run in {spec.dtype!r}. The dtypes: {format_list(dtypes)}.")
     on_cuda = device.type == "cuda"
     card = f" ({torch.cuda.get_device_name(device)}, {spec.gpu_share:.0%} of its memory)" if on_cuda else ""
-    log.info("Loading %s on %s%s in %s.", spec.name, device, card, str(dtype).removeprefix("torch."))
     quantized = device.type == "cpu" and spec.dtype in (None, "auto")
+    precision = str(dtype).removeprefix("torch.") + ", with 8-bit weights where the model allows" * quantized
+    log.info("Loading %s on %s%s in %s.", spec.name, device, card, precision)
     packed = quantized and "fbgemm" in torch.backends.quantized.supported_engines
     graphs = on_cuda and spec.kernels and not spec.enforce_eager
     placement = Placement(device, dtype, graphs, packed, quantized, gpu_share=spec.gpu_share)

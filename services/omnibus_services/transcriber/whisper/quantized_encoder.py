@@ -1,6 +1,7 @@
 """Runs Whisper's encoder on a CPU as one onnxruntime graph, whose linear layers multiply 8-bit integers.
 
-A run holds one window, so the rounding of its activations depends on no other request.
+A run holds one window, so the rounding of its activations depends on no other request. Its linear layers
+are not the decoder's: they leave out the rotation, and use the whole range for GELU's one-sided outputs.
 """
 
 from typing import NamedTuple
