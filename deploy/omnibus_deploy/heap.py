@@ -27,4 +27,7 @@ def settle() -> None:
     # glibc keeps freed memory that lies between blocks in use, and loading frees a copy of the weights.
     if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         malloc_trim(0)
-    threading.Thread(target=huge_pages.collapse, daemon=True).start()
+    # This takes half a second of a core, which the stack's other workers need until they are up.
+    timer = threading.Timer(3, huge_pages.collapse)
+    timer.daemon = True
+    timer.start()

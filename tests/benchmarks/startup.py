@@ -30,16 +30,23 @@ def serving(site, checkout):
     stack.popen.wait()
 
 
+def gigabytes(processes):
+    return sum(process.memory_info().rss for process in processes) / 1e9
+
+
 def start(site, checkout):
     with serving(site, checkout) as (seconds, processes):
-        return seconds, sum(process.memory_info().rss for process in processes) / 1e9
+        return seconds, gigabytes(processes)
 
 
-def idle_share(site, seconds=20):
+def idle(site, seconds=20):
+    """Return the size and the share of a core, once the workers have moved their weights to huge pages."""
     with serving(site, ROOT) as (_, processes):
+        time.sleep(10)
         before = sum(sum(process.cpu_times()[:2]) for process in processes)
         time.sleep(seconds)
-        return (sum(sum(process.cpu_times()[:2]) for process in processes) - before) / seconds
+        share = (sum(sum(process.cpu_times()[:2]) for process in processes) - before) / seconds
+        return gigabytes(processes), share
 
 
 def main(flags):
@@ -47,7 +54,7 @@ def main(flags):
     with tempfile.TemporaryDirectory() as temporary, Site(Path(temporary)) as site:
         # The first round downloads the models, and fills the caches on disk.
         rounds = [[start(site, checkout) for checkout in checkouts] for _ in range(flags.rounds + 1)]
-        (seconds, size), *baseline = (
+        (seconds, _), *baseline = (
             list(map(median, zip(*starts, strict=True))) for starts in zip(*rounds[1:], strict=True)
         )
         their_seconds = their_size = result = ""
@@ -58,8 +65,8 @@ def main(flags):
             result, met = f"{ratio:.2f} x", ratio <= 0.6
         heading("Baseline", ("torch", "onnxruntime", "transformers"))
         report("Time to ready", f"{seconds:.1f} s", their_seconds, result, "at most 0.6 x", met)
+        size, share = idle(site)
         report("Idle: memory of all processes", f"{size:.2f} GB", their_size, "", "at most 2 GB", size <= 2)
-        share = idle_share(site)
         report("Idle: share of a core", f"{share:.1%}", "", "", "under 3%", share < 0.03)
 
 

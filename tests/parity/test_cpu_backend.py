@@ -42,6 +42,10 @@ def relative_error(actual, expected):
     return float((actual - expected).norm() / expected.norm())
 
 
+def quantize(weight):
+    return QuantizedLinear(Weights(Path("layer"), QUANTIZED, {"weight": weight}), "weight")
+
+
 def in_chunks(transformer, embeddings, cuts, page=0, **inputs):
     """A chunk of one token is a decode step."""
     kv_cache = KVCache(EAGER, transformer.config, size_kv_cache(EAGER, 3, embeddings.shape[1], 1 << 20))
@@ -56,11 +60,11 @@ def in_chunks(transformer, embeddings, cuts, page=0, **inputs):
 
 @pytest.mark.parametrize("width", [576, 80, 7])
 def test_a_linear_layer_stays_near_float32_and_a_row_is_the_same_in_any_batch(width):
-    weight, bias, rows = normal(600, width), normal(600, seed=1), normal(40, width, seed=2)
+    weight, rows = normal(600, width), normal(40, width, seed=2)
     rows[3], rows[4], weight[5] = 0, rows[4] * 1e6, 0
-    layer, expected = QuantizedLinear(weight, bias), rows @ weight.T + bias
+    layer, expected = quantize(weight), rows @ weight.T
     together = layer(rows)
-    assert max(map(relative_error, together, expected)) < 0.02
+    assert ((together - expected).norm(dim=1) <= 0.02 * expected.norm(dim=1)).all()
     assert torch.equal(torch.cat([layer(row[None]) for row in rows]), together)
 
 
@@ -68,14 +72,14 @@ def test_an_outlier_leaves_the_other_inputs_their_precision():
     weight, rows = normal(64, 576), normal(8, 576, seed=1)
     rows[:, 9] = 100
     weight[:, 9] = 0
-    assert relative_error(QuantizedLinear(weight)(rows), rows @ weight.T) < 0.07  # Unrotated, it is 0.2.
+    assert relative_error(quantize(weight)(rows), rows @ weight.T) < 0.07  # Unrotated, it is 0.2.
 
 
 def test_the_largest_products_do_not_saturate():
     """The rotation turns these into equal weights, and into activations that are all at their peak."""
     weight, rows = torch.zeros(32, 128), torch.zeros(2, 128)
     weight[:, ::64], rows[:, ::64] = 1, 1
-    assert relative_error(QuantizedLinear(weight)(rows), rows @ weight.T) < 0.01
+    assert relative_error(quantize(weight)(rows), rows @ weight.T) < 0.01
 
 
 @each_layout

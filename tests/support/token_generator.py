@@ -9,7 +9,7 @@ import transformers
 from omnibus import Text
 from omnibus_services.engine.kvcache.sizing import size_kv_cache
 from omnibus_services.engine.layers.backbone import Backbone
-from omnibus_services.engine.layers.linear import lm_head
+from omnibus_services.engine.layers.lm_head import load_lm_head
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.llm_engine import LLMEngine, Prompt
@@ -29,8 +29,8 @@ def random_tokens(length, seed=0):
 def load_parts(folder, placement=EAGER):
     weights = Weights(folder, placement)
     decoder = Backbone(transformers.AutoConfig.from_pretrained(folder), weights)
-    head = lm_head(
-        weights.take("lm_head.weight") if "lm_head.weight" in weights else decoder.embed.rows, placement
+    head = load_lm_head(
+        weights, "lm_head.weight" if "lm_head.weight" in weights else "model.embed_tokens.weight"
     )
     weights.check_all_taken()
     return decoder, head

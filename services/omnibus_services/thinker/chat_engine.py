@@ -9,7 +9,8 @@ import torch
 from omnibus.errors import SetupError
 from omnibus_services.engine.kvcache.sizing import CacheSize, bytes_per_token, size_kv_cache
 from omnibus_services.engine.layers.backbone import Backbone, convert_config
-from omnibus_services.engine.layers.linear import Linear, lm_head
+from omnibus_services.engine.layers.linear import Linear
+from omnibus_services.engine.layers.lm_head import load_lm_head
 from omnibus_services.engine.loading.device import Placement, choose_placement
 from omnibus_services.engine.loading.memory import cache_budget
 from omnibus_services.engine.loading.weights import Weights
@@ -48,8 +49,9 @@ def build_engine(config: Any, weights: Weights, options: ThinkerOptions, prefix:
 
 def _load_whole(config: Any, weights: Weights, prefix: str) -> tuple[Backbone, Linear]:
     backbone = Backbone(config, weights, f"{prefix}model")
-    head = backbone.embed.rows if config.tie_word_embeddings else weights.take(f"{prefix}lm_head.weight")
-    return backbone, lm_head(head, weights.placement)
+    if config.tie_word_embeddings:
+        return backbone, load_lm_head(weights, f"{prefix}model.embed_tokens.weight", backbone.embed.rows)
+    return backbone, load_lm_head(weights, f"{prefix}lm_head.weight")
 
 
 def _load_shard(config: Any, weights: Weights, prefix: str) -> tuple[Backbone, Linear]:

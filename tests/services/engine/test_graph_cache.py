@@ -37,10 +37,10 @@ def add_tensor(folder, name, tensor):
 
 def test_a_graph_is_made_once_and_again_when_the_weights_change(folder, tmp_path):
     assert logits(folder, cached=True) == (expected := logits(folder, cached=False))
-    (file,) = tmp_path.rglob("model.onnx")
-    written = file.stat().st_mtime_ns
+    written = {file: file.stat().st_mtime_ns for file in tmp_path.rglob("model.onnx")}
+    assert len(written) == 2  # These are the layers and the head.
     assert logits(folder, cached=True) == expected
-    assert file.stat().st_mtime_ns == written
+    assert {file: file.stat().st_mtime_ns for file in written} == written
     add_tensor(folder, "model.layers.0.mlp.up_proj.weight", torch.ones(128, 64))
     assert logits(folder, cached=True) == logits(folder, cached=False) != expected
 

@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from omnibus_services.engine.cpu.graph import Graph
+from omnibus_services.engine.cpu.graph_cache import open_cached
+from omnibus_services.engine.loading.weights import Weights
 
 _BLOCK = 64  # The rotation mixes this many inputs. Larger blocks cost more time than they save error.
 _ROWS_AT_ONCE = 256  # This many rows of a matrix stay in the processor's cache while they are quantized.
@@ -59,11 +61,14 @@ def smoothing_gains(weight: Tensor) -> Tensor:
 
 
 class QuantizedLinear:
-    """Runs one such layer by itself, as an LM head does."""
+    """Runs one such layer by itself and with no bias, as an LM head does."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        graph = Graph()
-        self._session = graph.open([add_linear(graph, graph.input("hidden"), weight, bias)])
+    def __init__(self, weights: Weights, name: str) -> None:
+        def write() -> tuple[Graph, list[str]]:
+            graph = Graph()
+            return graph, [add_linear(graph, graph.input("hidden"), weights.take(name), None)]
+
+        self._session = open_cached(weights, name, write)
 
     def __call__(self, hidden: Tensor) -> Tensor:
         rows = hidden.numpy()

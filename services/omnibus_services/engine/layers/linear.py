@@ -20,11 +20,3 @@ def linear(weight: Tensor, bias: Tensor | None, placement: Placement) -> Linear:
     packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
     run = torch.ops.quantized.linear_dynamic_fp16.default
     return lambda hidden: run(hidden, packed)
-
-
-def lm_head(weight: Tensor, placement: Placement) -> Linear:
-    if not placement.quantized:
-        return linear(weight, None, placement)
-    from omnibus_services.engine.cpu.quantized_linear import QuantizedLinear  # A GPU needs no onnxruntime.
-
-    return QuantizedLinear(weight)

@@ -9,7 +9,7 @@ from omnibus_services.engine.kvcache.attention import CachedAttention
 from omnibus_services.engine.kvcache.layout import CrossMemory
 from omnibus_services.engine.kvcache.pool import allocate_kv
 from omnibus_services.engine.layers.embedding import Embedding
-from omnibus_services.engine.layers.linear import lm_head
+from omnibus_services.engine.layers.lm_head import load_lm_head
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.transformer import Transformer, TransformerConfig
 from omnibus_services.transcriber.whisper.config import ModelConfig
@@ -33,9 +33,9 @@ class WhisperNetwork:
         )
         # A checkpoint may have either or both of two tied tensors.
         names = [name for name in ("decoder.embed_tokens.weight", "proj_out.weight") if name in weights]
-        tables = [weights.take(name) for name in names or ["decoder.embed_tokens.weight"]]
-        self._embed_tokens = Embedding(tables[0], placement)
-        self.head = lm_head(tables[-1], placement)
+        names = names or ["decoder.embed_tokens.weight"]
+        self._embed_tokens = Embedding(weights.take(names[0]), placement)
+        self.head = load_lm_head(weights, names[-1], self._embed_tokens.rows if len(names) == 1 else None)
         self._embed_positions = weights.put("decoder.embed_positions.weight")
         weights.rename(_KEYS)
         self._decoder = Transformer(self.shape, weights, "decoder", cached=True)
