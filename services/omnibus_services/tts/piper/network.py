@@ -1,5 +1,6 @@
 """Implements one voice's network, which encodes a whole sentence and then decodes it in windows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -30,7 +31,12 @@ class EncodedSentence:
     durations: NDArray[np.float32]  # Each phoneme id lasts this many frames.
     frames: int
     prior: Tensors  # These are the flow's inputs, each [1, channels, frames].
-    outputs: list[NDArray[np.float32]]  # Each block fills one in, which is [1, channels, steps].
+    # Each block's output is [1, channels, steps]. It begins at its offset, since earlier steps are spent.
+    outputs: list[NDArray[np.float32]]
+    offsets: list[int]
+
+    def output(self, block: int, start: int, stop: int) -> NDArray[np.float32]:
+        return self.outputs[block][..., start - self.offsets[block] : stop - self.offsets[block]]
 
 
 class PiperNetwork:
@@ -60,24 +66,39 @@ class PiperNetwork:
             for block in self.blocks
         ]
         prior[LATENT_NOISE] = noise.standard_normal((1, outputs[0].shape[1], frames), np.float32)
-        return EncodedSentence(voice_inputs, durations, frames, prior, outputs)
+        return EncodedSentence(voice_inputs, durations, frames, prior, outputs, [0] * len(outputs))
+
+    def make_room(self, sentence: EncodedSentence, number: int, done: Sequence[int], stop: int) -> None:
+        """Keep a block's output only up to the frame `stop`, and from where the next block will read it.
+
+        `done` has each block's frames so far. A paused stream would otherwise hold 10 MB for a long sentence.
+        """
+        block = self.blocks[number]
+        first = done[number] * block.output_steps
+        if number + 1 < len(self.blocks):
+            reader = self.blocks[number + 1]
+            first = max(done[number + 1] * reader.input_steps - reader.context, 0)
+        kept = sentence.output(number, first, done[number] * block.output_steps)
+        new = np.full((1, block.output_channels, stop * block.output_steps - first), np.nan, np.float32)
+        new[..., : kept.shape[-1]] = kept
+        sentence.outputs[number], sentence.offsets[number] = new, first
 
     def run(self, sentence: EncodedSentence, number: int, start: int, stop: int) -> None:
         """Fill in these frames of a block's output. The block before must have done them, with context."""
-        block, inputs = self.blocks[number], dict(sentence.prior)
-        if number:
-            inputs[self._sessions[number - 1].outputs[0]] = sentence.outputs[number - 1]
+        block = self.blocks[number]
         left = max(start * block.input_steps - block.context, 0)
         right = min(stop * block.input_steps + block.context, sentence.frames * block.input_steps)
-        window = {name: tensor[..., left:right] for name, tensor in inputs.items()}
+        window = {name: tensor[..., left:right] for name, tensor in sentence.prior.items()}
+        if number:
+            window[self._sessions[number - 1].outputs[0]] = sentence.output(number - 1, left, right)
         (output,) = self._sessions[number].run(sentence.voice_inputs | window).values()
         start, stop = start * block.output_steps, stop * block.output_steps
         offset = left * block.output_steps // block.input_steps
-        sentence.outputs[number][..., start:stop] = output[..., start - offset : stop - offset]
+        sentence.output(number, start, stop)[:] = output[..., start - offset : stop - offset]
 
     def samples(self, sentence: EncodedSentence, start: int, stop: int) -> Samples:
         """Return these frames of the last block's output."""
-        return sentence.outputs[-1][0, 0, start * self.samples_per_frame : stop * self.samples_per_frame]
+        return sentence.output(-1, start * self.samples_per_frame, stop * self.samples_per_frame)[0, 0]
 
 
 def _split(path: Path, folder: Path) -> None:

@@ -55,6 +55,7 @@ class WindowedSentence:
             if block == 0 or self._done[block - 1] >= needed:
                 break
             block -= 1
+        self._network.make_room(self._encoded, block, self._done, stop)
         self._done[block] = stop
         count = min(max((stop - start) // (_MIN_CONTEXTS * max(context, 1)), 1), threads)
         edges = [start + (stop - start) * number // count for number in range(count + 1)]
