@@ -98,7 +98,9 @@ class PiperNetwork:
 
     def samples(self, sentence: EncodedSentence, start: int, stop: int) -> Samples:
         """Return these frames of the last block's output."""
-        return sentence.output(-1, start * self.samples_per_frame, stop * self.samples_per_frame)[0, 0]
+        steps = self.samples_per_frame
+        samples: Samples = sentence.output(-1, start * steps, stop * steps)[0, 0]
+        return samples
 
 
 def _split(path: Path, folder: Path) -> None:
