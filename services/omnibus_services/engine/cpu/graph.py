@@ -8,6 +8,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
+from omnibus_services.engine.loading.onnx_external import external_tensor
 from omnibus_services.engine.loading.onnx_session import open_session
 
 _CONTRIB = "com.microsoft"
@@ -57,16 +58,7 @@ class Graph:
         return open_graph(self.serialize(outputs), self.weights)
 
     def serialize(self, outputs: list[str]) -> bytes:
-        external = [
-            TensorProto(
-                name=name,
-                data_type=helper.np_dtype_to_tensor_dtype(value.dtype),
-                dims=value.shape,
-                data_location=TensorProto.EXTERNAL,
-                external_data=[{"key": "location", "value": name}],
-            )
-            for name, value in self.weights.items()
-        ]
+        external = [external_tensor(name, weight) for name, weight in self.weights.items()]
         graph = helper.make_graph(
             self._nodes,
             "graph",
@@ -80,7 +72,6 @@ class Graph:
 
 
 def open_graph(model: bytes, weights: dict[str, NDArray[Any]]) -> onnxruntime.InferenceSession:
-    values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(array) for name, array in weights.items()}
     # Between passes, the cores belong to torch and to other processes.
     config = {"session.force_spinning_stop": "1"}
-    return open_session(model, torch.get_num_threads(), config, values)
+    return open_session(model, torch.get_num_threads(), config, weights)

@@ -66,7 +66,7 @@ class TransformerGraph:
             rotary_interleaved=config.interleaved,
         )
         self.caches += caches
-        self._project(self._unpad(attended, "self"), f"{name}.o_proj", f"{layer}.self_attn_layer_scale.scale")
+        self._project_attention(attended, "self", name, f"{layer}.self_attn_layer_scale.scale")
 
     def _cross_attention(self, layer: str, index: int) -> None:
         """The encoder's keys and values are a cache to which no token is added."""
@@ -83,7 +83,7 @@ class TransformerGraph:
         )
         self.caches += caches
         self.cross_queries.append(queries)
-        self._project(self._unpad(attended, "cross"), f"{name}.o_proj")
+        self._project_attention(attended, "cross", name)
 
     def _mlp(self, layer: str) -> None:
         graph, name = self.graph, f"{layer}.mlp"
@@ -129,8 +129,10 @@ class TransformerGraph:
     def _pad(self, tokens: str, attention: str) -> str:
         return self.graph("Gather", tokens, self.graph.input(f"{attention}_padded", TensorProto.INT64))
 
-    def _unpad(self, padded: str, attention: str) -> str:
-        return self.graph("GatherND", padded, self.graph.input(f"{attention}_places", TensorProto.INT64))
+    def _project_attention(self, padded: str, attention: str, name: str, layer_scale: str = "") -> None:
+        """Attention's outputs are averages, and have too few outliers to repay a rotation."""
+        tokens = self.graph("GatherND", padded, self.graph.input(f"{attention}_places", TensorProto.INT64))
+        self._project(tokens, f"{name}.o_proj", layer_scale, rotate=False)
 
     def _lengths(self, attention: str) -> list[str]:
         return [self.graph.input(f"{attention}_{name}", TensorProto.INT32) for name in ("last", "longest")]
@@ -141,11 +143,10 @@ class TransformerGraph:
         gains = smoothing_gains(weight)
         return add_linear(self.graph, self._add_norm(norm, gains), weight, bias, gains)
 
-    def _project(self, inner: str, name: str, layer_scale: str = "") -> None:
+    def _project(self, inner: str, name: str, layer_scale: str, rotate: bool = True) -> None:
         scale = self._weights.take(layer_scale) if layer_scale in self._weights else None
         weight, bias = self._weights.fuse(name, scale=scale)
-        # Attention's outputs are averages, and have too few outliers to repay a rotation.
-        self._hidden = add_linear(self.graph, inner, weight, bias, rotate=not name.endswith(".o_proj"))
+        self._hidden = add_linear(self.graph, inner, weight, bias, rotate=rotate)
 
     def _add_norm(self, name: str, gain: Tensor | None = None) -> str:
         """Add the last branch to the residual stream, and normalise that. A bias makes it a layer norm."""

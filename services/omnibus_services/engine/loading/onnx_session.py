@@ -13,7 +13,7 @@ def open_session(
     model: Path | bytes,
     threads: int,
     config: Mapping[str, str] | None = None,
-    weights: Mapping[str, onnxruntime.OrtValue] | None = None,
+    weights: Mapping[str, NDArray[Any]] | None = None,
 ) -> onnxruntime.InferenceSession:
     """`model` is an ONNX file or its bytes, and `config` holds onnxruntime's session config entries.
 
@@ -28,7 +28,8 @@ def open_session(
     for key, value in (config or {}).items():
         options.add_session_config_entry(key, value)
     if weights:
-        options.add_external_initializers(list(weights), list(weights.values()))
+        values = [onnxruntime.OrtValue.ortvalue_from_numpy(weight) for weight in weights.values()]
+        options.add_external_initializers(list(weights), values)
     return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 

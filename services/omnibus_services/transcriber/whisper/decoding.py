@@ -10,7 +10,7 @@ from torch import Tensor
 
 from omnibus.encoders import Samples
 from omnibus_services.engine.kvcache.attention import CachedAttention
-from omnibus_services.engine.kvcache.sizing import GPU_PAGE_SIZE, size_kv_cache
+from omnibus_services.engine.kvcache.sizing import size_kv_cache, whole_blocks
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.engine import Engine
@@ -104,7 +104,7 @@ class WindowDecoder:
         weights.check_all_taken()
         # The context is short, so every slot has room for all of it and no window waits for pages.
         context = config.max_target_positions
-        size = size_kv_cache(placement, slots, context, tokens=slots * (context + GPU_PAGE_SIZE))
+        size = size_kv_cache(placement, slots, context, tokens=slots * whole_blocks(context))
         self.engine = Engine(_DecoderModel(self._network, self.vocabulary, placement), placement, size)
 
     @torch.inference_mode()

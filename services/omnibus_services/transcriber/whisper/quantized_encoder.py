@@ -97,9 +97,7 @@ def _write(weights: Weights, config: ModelConfig) -> tuple[Graph, list[str]]:
     for index in range(config.encoder_layers):
         hidden = layers.block(hidden, f"encoder.layers.{index}", config.encoder_attention_heads)
     normed = layers.quantize(layers.norm(hidden, "encoder.layer_norm"))
-    return graph, (
-        [
-            layers.linear(normed, *(f"decoder.layers.{index}.encoder_attn.{part}_proj" for part in "kv"))
-            for index in range(config.decoder_layers)
-        ]
-    )
+    return graph, [
+        layers.linear(normed, *(f"decoder.layers.{index}.encoder_attn.{part}_proj" for part in "kv"))
+        for index in range(config.decoder_layers)
+    ]

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
-from onnxruntime import InferenceSession, OrtValue
+from onnxruntime import InferenceSession
 
+from omnibus_services.engine.loading.onnx_external import external_tensor
 from omnibus_services.engine.loading.onnx_session import open_session
 
 _MIN_OPSET = 17  # The rewrites need it, and it changes no operator of the opsets from 13 on.
@@ -110,12 +111,11 @@ class Graph:
     def open(self, threads: int, config: Mapping[str, str]) -> InferenceSession:
         """The large weights are passed beside the model, since a session keeps the bytes that it is given."""
         large = {name: each for name, each in self.weights.items() if each.size >= _LARGE_TENSOR}
-        values = {name: OrtValue.ortvalue_from_numpy(weight) for name, weight in large.items()}
-        return open_session(self.serialize(external=large), threads, config, values)
+        return open_session(self.serialize(external=large), threads, config, large)
 
     def serialize(self, external: Collection[str] = ()) -> bytes:
         tensors = [
-            _external(name, weight) if name in external else numpy_helper.from_array(weight, name)
+            external_tensor(name, weight) if name in external else numpy_helper.from_array(weight, name)
             for name, weight in self.weights.items()
         ]
         outputs = [ValueInfoProto(name=name) for name in self.outputs]
@@ -133,10 +133,3 @@ class Graph:
         name = f"omnibus/constant{next(_numbers)}"
         self.weights[name] = np.asarray(value, order="C")
         return name
-
-
-def _external(name: str, weight: NDArray[Any]) -> TensorProto:
-    kind = helper.np_dtype_to_tensor_dtype(weight.dtype)
-    tensor = TensorProto(name=name, dims=weight.shape, data_type=kind, data_location=TensorProto.EXTERNAL)
-    tensor.external_data.add(key="location", value="memory")
-    return tensor
