@@ -17,6 +17,7 @@ from omnibus.protocol.requests.chat import ChatRequest
 from omnibus.protocol.requests.image import ImageRequest
 from omnibus.protocol.requests.sound import SoundRequest
 from omnibus.protocol.requests.speech import SpeechRequest
+from omnibus.protocol.requests.turns import TurnsRequest
 from omnibus.protocol.subjects import DEFAULT_NAMESPACE, check_namespace, run_subject
 from omnibus.transcripts import TranscriptionRequest
 from omnibus.transport.broker import DEFAULT_URL, Broker, is_no_responders
@@ -50,7 +51,7 @@ class Client:
         model: str,
         request: BaseModel | Mapping[str, Any],
         *,
-        more: AsyncIterable[str | list[int]] | None = None,
+        more: AsyncIterable[str | list[int] | bytes] | None = None,
         window: int = DEFAULT_WINDOW,
     ) -> Stream:
         """Send a request to any stage. `more` streams further input while the job runs."""
@@ -66,6 +67,11 @@ class Client:
     def transcribe(self, model: str, file: bytes, **fields: Any) -> Stream:
         """Transcribe an audio file. `fields` are those of `TranscriptionRequest`."""
         return self.run("transcriber", model, validate_fields(TranscriptionRequest, {"file": file, **fields}))
+
+    def detect_turns(self, audio: AsyncIterable[bytes], sample_rate: int, **fields: Any) -> Stream:
+        """Find the turns in a stream of mono 16-bit PCM. `fields` are those of `TurnsRequest`."""
+        request = validate_fields(TurnsRequest, {"sample_rate": sample_rate, **fields})
+        return self.run("turns", "detect", request, more=audio)
 
     def chat(
         self, model: str, messages: list[dict[str, Any]], *, stage: str = "pipeline", **fields: Any

@@ -74,6 +74,23 @@ class Codes(Frame):
     last: bool = False
 
 
+class Turn(Frame):
+    """An event in a stream of audio. `audio_ms` is a position, counted from the start of the job's audio.
+
+    | `event` | `audio_ms` is |
+    |---|---|
+    | `start` | Where the turn's audio starts, with its padding |
+    | `pause` | The end of all that has been said. The turn may be over, so work on it can begin |
+    | `resume` | Where the speech goes on after a `pause` |
+    | `end` | Where the turn's audio ends, with its silence. No speech lies between the last `pause` and here |
+    | `silence` | A position before which no turn will start, so the audio before it can be freed |
+    """
+
+    type: Literal["turn"] = "turn"
+    event: Literal["start", "pause", "resume", "end", "silence"]
+    audio_ms: NonNegativeInt
+
+
 class Progress(Frame):
     """The progress of a job whose number of steps is known."""
 
@@ -136,6 +153,7 @@ class Input(BaseModel):
     seq: NonNegativeInt = 0
     text: str | None = None
     codes: list[int] | None = Field(default=None, fail_fast=True)
+    audio: bytes | None = Field(default=None, strict=True)
     last: bool = False
 
 
@@ -143,5 +161,5 @@ def _by_type(*models: type[BaseModel]) -> dict[str, type[BaseModel]]:
     return {model.model_fields["type"].default: model for model in models}
 
 
-REPLIES = _by_type(Heartbeat, Ready, Audio, Text, Image, Codes, Progress, Part, End, Error)
+REPLIES = _by_type(Heartbeat, Ready, Audio, Text, Image, Codes, Turn, Progress, Part, End, Error)
 CONTROLS = _by_type(Cancel, Credit, Part, Input)

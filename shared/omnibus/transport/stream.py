@@ -30,7 +30,7 @@ class Stream:
         broker: Broker,
         subject: str,
         request: dict[str, Any],
-        more: AsyncIterable[str | list[int]] | None,
+        more: AsyncIterable[str | list[int] | bytes] | None,
         window: int,
     ) -> None:
         self._broker = broker
@@ -126,10 +126,11 @@ class Stream:
             await self._exchange.send_control(message)
         self._worker_ready = True
 
-    async def _feed(self, pieces: AsyncIterable[str | list[int]]) -> None:
+    async def _feed(self, pieces: AsyncIterable[str | list[int] | bytes]) -> None:
         try:
             async for piece in pieces:
-                await self._send_input(Input(text=piece) if isinstance(piece, str) else Input(codes=piece))
+                key = "text" if isinstance(piece, str) else "audio" if isinstance(piece, bytes) else "codes"
+                await self._send_input(Input.model_validate({key: piece}))
             await self._send_input(Input(last=True))
         except Exception:
             self._attempts_left = 0
