@@ -27,6 +27,7 @@ _FORMATS = (
     AudioFormat("aac", "audio/aac", "aac", "adts", bit_rate=64_000),
     AudioFormat("flac", "audio/flac", "flac", "flac", {"metadata_header_padding": "0"}),
     AudioFormat("mulaw", "audio/basic", "pcm_mulaw", "mulaw", fixed_rate=8_000, fixed_channels=1),
+    AudioFormat("alaw", "audio/pcma", "pcm_alaw", "alaw", fixed_rate=8_000, fixed_channels=1),
 )
 FORMATS = {audio_format.name: audio_format for audio_format in _FORMATS}
 

@@ -333,7 +333,7 @@ async def memory(cluster, _):
         body = {
             "model": "piper",
             "input": " ".join(rng.choices(words, k=rng.choice([1, 2, 3, 5, 12]))),
-            "response_format": rng.choice([name for name in FORMATS if name != "mulaw"]),
+            "response_format": rng.choice([name for name in FORMATS if not FORMATS[name].fixed_rate]),
             "speed": rng.choice([1, 1, 0.8, 1.5]),
             "sample_rate": rng.choice([None, 16_000, 48_000]),
         } | rng.choice(DELIVERIES)

@@ -111,7 +111,7 @@ async def test_each_format_and_delivery_is_the_same_clip(post, name):
     streamed = b"".join(base64.b64decode(event["audio"]) for event in events(sse.text) if "audio" in event)
     for response, data in ((whole, whole.content), (chunked, chunked.content), (sse, streamed)):
         samples, rate = decode(data, name)
-        assert len(samples) == (1 if name == "mulaw" else 2)
+        assert len(samples) == (1 if name in ("mulaw", "alaw") else 2)
         assert response.headers["x-sample-rate"] == str(rate)
         assert response.headers["x-channels"] == str(len(samples))
         assert samples.shape[1] / rate == pytest.approx(2, abs=0.06 if name in ("mp3", "aac") else 0.001)

@@ -10,6 +10,7 @@ MEDIA_TYPES = {
     "aac": "audio/aac",
     "flac": "audio/flac",
     "mulaw": "audio/basic",
+    "alaw": "audio/pcma",
 }
 WAV = b"RIFF\xff\xff\xff\xffWAVEfmt \x10\0\0\0\1\0\1\0\x40\x1f\0\0\x80\x3e\0\0\2\0\x10\0data\xff\xff\xff\xff"
 DELTA = b'data: {"type": "speech.audio.delta", "audio": "AAAAAAAA"}\n\n'

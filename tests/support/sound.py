@@ -69,5 +69,5 @@ def decode(data, audio_format):
 
 
 def _open(data, audio_format):
-    bare = {"format": "mulaw", "options": {"sample_rate": "8000"}} if audio_format == "mulaw" else {}
-    return av.open(io.BytesIO(data), **bare)
+    bare = {"format": audio_format, "options": {"sample_rate": "8000"}}
+    return av.open(io.BytesIO(data), **bare if audio_format in ("mulaw", "alaw") else {})

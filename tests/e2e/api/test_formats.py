@@ -22,6 +22,7 @@ SENTENCES = {
     "aac": "Look there. It is a garden.",
     "flac": "Sleep well. See you tomorrow.",
     "mulaw": "Hello. This is my family.",
+    "alaw": "Good night. I will call my brother.",
 }
 
 
@@ -61,10 +62,10 @@ def transcript(clips):
     for name, (_, _, chunked, _) in clips.items():
         (samples,), rate = decode(chunked.content, name)
         pieces += [resample_poly(samples, 16_000, rate), np.zeros(8000)]
-    # Whisper drops the end of a recording in which the bandwidth changes, so μ-law's 8 kHz goes by itself.
+    # Whisper drops the end of a recording in which the bandwidth changes, so G.711's 8 kHz goes by itself.
     return [
         word
-        for group in (pieces[:-2], pieces[-2:])
+        for group in (pieces[:-4], pieces[-4:])
         for word in words_of(transcribe(saved(np.concatenate(group))))
     ]
 
@@ -94,6 +95,7 @@ def test_each_format_and_delivery_is_one_clip_with_its_last_word(clips, transcri
         ("aac", 9_000, 11_025),
         ("flac", 100_001, 100_001),
         ("mulaw", None, 8_000),
+        ("alaw", None, 8_000),
     ],
 )
 async def test_any_rate_and_speed_keep_the_pitch(post, name, asked, given):
@@ -110,9 +112,10 @@ async def test_flac_is_whole_by_default_and_states_its_length(post):
     assert soundfile.info(io.BytesIO(response.content)).frames == 12_000
 
 
-async def test_mulaw_has_one_rate(shared_site, http):
+@pytest.mark.parametrize("name", ["mulaw", "alaw"])
+async def test_g711_has_one_rate(shared_site, http, name):
     response = await http.post(
-        shared_site.front.speech, json={"input": "a", "response_format": "mulaw", "sample_rate": 16000}
+        shared_site.front.speech, json={"input": "a", "response_format": name, "sample_rate": 16000}
     )
     assert (response.status_code, response.json()["error"]["param"]) == (400, "sample_rate")
 

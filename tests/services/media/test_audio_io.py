@@ -169,11 +169,12 @@ def test_bare_g711_is_known_by_its_type_or_name(subtype, rate, filename, content
     assert np.allclose(decoded(file)[99:-99], hum()[99:-99, 0], atol=0.02)
 
 
-def test_our_own_mulaw_is_read_back():
-    audio, mulaw = Audio(samples=hum()[:, 0], sample_rate=RATE), FORMATS["mulaw"]
-    encoder = open_encoder(mulaw, audio)
+@pytest.mark.parametrize("name", ["mulaw", "alaw"])
+def test_our_own_g711_is_read_back(name):
+    audio, g711 = Audio(samples=hum()[:, 0], sample_rate=RATE), FORMATS[name]
+    encoder = open_encoder(g711, audio)
     file = encoder.encode(audio) + encoder.flush()
-    for label in ((f"speech.{mulaw.name}", ""), ("", mulaw.media_type)):
+    for label in ((f"speech.{name}", ""), ("", g711.media_type)):
         assert np.allclose(decoded(add_g711_header(file, *label))[99:-99], audio.samples[99:-99], atol=0.02)
 
 
