@@ -62,7 +62,7 @@ class StoreState(BaseModel):
     @classmethod
     def from_cards(cls, cards: list[Card]) -> Self:
         states = [
-            cls.model_validate(card.capabilities.get("store", {})) for card in cards if not card.is_model
+            cls.model_validate(card.capabilities.get("store", {})) for card in cards if card.stage == "voices"
         ]
         return next((state for state in states if state.problem), cls())
 

@@ -57,7 +57,7 @@ def _build_table(cards: list[Card], width: int) -> Table:
     for title in (*_COLUMNS, *(("subject", "voices") if width >= 160 else ())):
         table.add_column(title, overflow="fold")
     for card in cards:
-        if not card.is_model and card.name != "list":
+        if card.stage == "voices" and card.name != "list":
             continue  # The voices service has a card for each operation, and one row is enough.
         records = (
             [card.record] if card.is_model else [each.record for each in cards if each.worker == card.worker]

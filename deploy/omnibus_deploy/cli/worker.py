@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 def worker(
     context: typer.Context,
-    what: Annotated[str, typer.Argument(help=f"{SOURCE_HELP}; a name in --stack; or voices.")],
+    what: Annotated[str, typer.Argument(help=f"{SOURCE_HELP}; a name in --stack; voices; or turns.")],
     nats: flags.Nats = DEFAULT_URL,
     namespace: flags.Namespace = DEFAULT_NAMESPACE,
     stack: flags.StackFile = None,
@@ -83,6 +83,13 @@ def worker(
         from omnibus_services.voices.service import VoiceService
 
         return uvloop.run(VoiceService(client, store_dir).serve(max_jobs, max_queue, health_file))
+    if what == "turns":
+        with heap.importing():
+            from omnibus_services.turns.service import TurnService
+        detector = TurnService()
+        heap.settle()
+        # A call cannot wait for another to end, so by default none is queued.
+        return uvloop.run(Worker(client, [("detect", detector)], max_jobs, max_queue or 0).run(health_file))
     full_stack = Stack.load(stack) if stack else Stack.from_sources([what])
     # A worker that is renamed or has no stack must not pass for a stack's default model.
     info = full_stack.info if stack and not served_model_name else None

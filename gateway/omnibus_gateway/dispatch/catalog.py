@@ -9,7 +9,7 @@ from nats.aio.msg import Msg
 from omnibus import Card, Client, OmnibusError
 from omnibus.errors import format_list, invalid_field, quote_text
 from omnibus.protocol import wire
-from omnibus.protocol.cards import StackInfo, missing_workers
+from omnibus.protocol.cards import SERVICE_STAGES, StackInfo, missing_workers
 from omnibus.protocol.kinds import SPEECH, Kind
 from omnibus.protocol.subjects import model_token, replicas_subject
 from omnibus.voice_routing import in_stack_order
@@ -149,7 +149,7 @@ class Catalog:
 
     async def _on_announcement(self, message: Msg) -> None:
         *_, stage, token = message.subject.split(".")
-        if stage != "voices":
+        if stage not in SERVICE_STAGES:
             self._served_tokens.add(token)
         if stage in SPEECH.stages:
             with suppress(OmnibusError):

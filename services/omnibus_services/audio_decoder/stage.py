@@ -14,7 +14,7 @@ from omnibus_services.media.leading_silence import trim_leading_silence
 from omnibus_services.media.postprocess import postprocess
 from omnibus_services.runtime.jobs import Call, Job, Listener, Wait
 from omnibus_services.runtime.scheduler import Scheduler
-from omnibus_services.runtime.service import Frames, NextInput
+from omnibus_services.runtime.service import Frames, NextInput, check_input_kind
 from omnibus_services.voices.reference_cache import ReferenceCache
 from omnibus_services.voices.resolver import VoiceResolver
 from omnibus_services.voices.voice import HasVoices, Voice
@@ -83,8 +83,7 @@ class AudioDecoderStage:
             stop = num_decoded + (SHORT_CHUNK if num_decoded < LONG_CHUNK else LONG_CHUNK)
             if next_input and len(units) < stop + lookahead:
                 more = yield Wait(next_input)
-                if more.text is not None:
-                    raise invalid_field("text", "This stage takes its input as `codes`.")
+                check_input_kind(more, "codes")
                 units += self._check_codes(more.codes or [], len(units))
                 next_input = None if more.last else next_input
                 continue

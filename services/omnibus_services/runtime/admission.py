@@ -104,6 +104,9 @@ class Admission:
     @contextmanager
     def idle(self, slot: AdmissionSlot) -> Iterator[None]:
         """Pause the job if this block, in which it waits for its caller, lasts. `wait` resumes it."""
+        if slot.workload.is_live:
+            yield
+            return
         timer = asyncio.get_running_loop().call_later(_PAUSE_SECONDS, self._pause, slot)
         try:
             yield
@@ -203,6 +206,8 @@ class Admission:
 def _yields(job: AdmissionSlot, waiter: AdmissionSlot, shares: Counter[str]) -> bool:
     """Return whether a running job must make way. `shares` counts each caller's running jobs."""
     ours, theirs = job.workload, waiter.workload
+    if ours.is_live:
+        return False
     if ours.caller != theirs.caller and (lead := shares[ours.caller] - shares[theirs.caller]) != 1:
         return lead > 1
     if job.is_uploading or not ours.is_long:

@@ -2,9 +2,9 @@
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
-from omnibus.errors import unsupported_field
+from omnibus.errors import invalid_field, unsupported_field
 from omnibus.protocol.frames import Frame, Input
 
 NextInput = Callable[[], Awaitable[Input]]
@@ -30,3 +30,10 @@ def refuse_more(next_input: NextInput | None) -> None:
     """Refuse streamed input, for a stage that needs its whole input at the start."""
     if next_input:
         raise unsupported_field("more", "This stage takes its input at once. Leave the field out.")
+
+
+def check_input_kind(more: Input, kind: Literal["text", "codes", "audio"]) -> None:
+    """Refuse streamed input of any kind but the one that the stage takes."""
+    for other in ("text", "codes", "audio"):
+        if other != kind and getattr(more, other) is not None:
+            raise invalid_field(other, f"This stage takes its input as `{kind}`.")

@@ -48,6 +48,7 @@ class Session:
         self._endpoint = endpoint
         self._incoming = incoming
         self._slot = slot
+        self._workload = slot.workload
         self._channel = ReplyChannel(
             endpoint.broker,
             incoming.inbox,
@@ -62,6 +63,10 @@ class Session:
         self._has_started = False
         self._is_on_offer = False
         self._stop_reason: OmnibusError | None = None
+
+    @property
+    def is_live(self) -> bool:
+        return self._workload.is_live
 
     def stop(self, reason: OmnibusError) -> None:
         if self._stop_reason is None:  # A second cancellation would interrupt the job's clean-up.

@@ -176,6 +176,9 @@ class Worker:
             *(endpoint.tickets.stop() for endpoint in self._endpoints.values()),
             *(endpoint.replicas.stop() for endpoint in self._endpoints.values()),
         )
+        for session in self._sessions.values():
+            if session.is_live:
+                session.stop(_shut_down())
         if self._sessions:
             log.info("Finishing %d requests before stopping.", len(self._sessions))
             abandoning = asyncio.create_task(self._abandon_jobs_when_due())
@@ -185,7 +188,7 @@ class Worker:
     async def _abandon_jobs_when_due(self) -> None:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._abandoned.wait(), DRAIN_SECONDS)
-        self._stop_jobs(OmnibusError("worker_lost", "The worker was shut down before it had finished."))
+        self._stop_jobs(_shut_down())
         await asyncio.sleep(_CLEAN_UP_SECONDS)
         for session in self._sessions.values():
             session.skip_clean_up()
@@ -193,3 +196,7 @@ class Worker:
     def _stop_jobs(self, reason: OmnibusError) -> None:
         for session in self._sessions.values():
             session.stop(reason)
+
+
+def _shut_down() -> OmnibusError:
+    return OmnibusError("worker_lost", "The worker was shut down before it had finished.")

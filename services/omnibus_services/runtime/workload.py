@@ -12,6 +12,7 @@ class Workload:
     caller: str = ""  # Publishers that name no caller share this one.
     audio_seconds: float = 0.0  # The request speaks or transcribes about this much.
     suspended: bool = False  # The job has started, and now holds no admission slot.
+    is_live: bool = False  # The job follows a live source, and lasts as long as that does.
 
     @property
     def is_long(self) -> bool:
@@ -25,3 +26,12 @@ def expect_audio(seconds: float) -> None:
     """Record that the current request works on at least this much audio. A stage calls this in `accept`."""
     if workload := current_workload.get():
         workload.audio_seconds = max(workload.audio_seconds, seconds)
+
+
+def expect_live_input() -> None:
+    """Record that the current request follows a live source. A stage calls this in `accept`.
+
+    Such a job can neither wait nor finish. So it keeps its admission slot, and a shutdown ends it at once.
+    """
+    if workload := current_workload.get():
+        workload.is_live = True

@@ -9,7 +9,7 @@ from omnibus.marks import MARK, Pause, Style, check_total_pause
 from omnibus.protocol.frames import Input
 from omnibus.protocol.requests.speech import MAX_INPUT_CHARACTERS
 from omnibus.text import MAX_SENTENCE_CHARACTERS, TextSplitter
-from omnibus_services.runtime.service import NextInput
+from omnibus_services.runtime.service import NextInput, check_input_kind
 from omnibus_services.text.normalizer import Normalizer
 from omnibus_services.text.phrases import NO_TAGS, Phrase, PhraseParser
 from omnibus_services.text.spellers import Speller, spell_by_language
@@ -138,8 +138,7 @@ class TextStream:
                 yield sentence
 
     def _append(self, more: Input) -> None:
-        if more.codes is not None:
-            raise invalid_field("codes", "Speech takes its input as `text`.")
+        check_input_kind(more, "text")
         self._characters += len(more.text or "")
         if self._characters > MAX_INPUT_CHARACTERS:
             raise invalid_field(

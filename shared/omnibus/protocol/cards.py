@@ -8,6 +8,8 @@ from pydantic import BaseModel
 
 from omnibus.protocol.requests.voices import blend_parts, fold_name
 
+SERVICE_STAGES = ("voices", "turns")  # These stages serve no model that a caller could name.
+
 
 class Load(BaseModel):
     """How many requests a worker is running and queueing, its limits on each, and how many are paused."""
@@ -50,7 +52,7 @@ class Card(BaseModel):
 
     @property
     def is_model(self) -> bool:
-        return self.stage != "voices"
+        return self.stage not in SERVICE_STAGES
 
     @property
     def voices(self) -> list[str]:

@@ -1,0 +1,1 @@
+"""Finds where the turns of a conversation start and end, in many live streams at once."""
