@@ -16,7 +16,7 @@ from omnibus.transport.broker import DEFAULT_URL
 from omnibus_deploy import heap, logs
 from omnibus_deploy.cli import flags
 from omnibus_deploy.cli.server_common import SOURCE_HELP, apply_worker_flags
-from omnibus_deploy.stack.config import VOICES, Stack
+from omnibus_deploy.stack.config import TURNS, VOICES, Stack
 from omnibus_deploy.supervisor.gpu_locks import claim_gpu
 from omnibus_services.pipeline.stage import PipelineStage
 from omnibus_services.runtime.worker import Worker
@@ -83,7 +83,7 @@ def worker(
         from omnibus_services.voices.service import VoiceService
 
         return uvloop.run(VoiceService(client, store_dir).serve(max_jobs, max_queue, health_file))
-    if what == "turns":
+    if what == TURNS and not (stack and what in Stack.load(stack).workers):
         with heap.importing():
             from omnibus_services.turns.service import TurnService
         detector = TurnService()

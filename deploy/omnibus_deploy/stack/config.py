@@ -21,6 +21,7 @@ from omnibus_services.registry import Family, family_by_name, family_of
 from omnibus_services.spec import ModelSpec, Rank, read_settings
 
 VOICES = "voices"  # Every stack runs this service.
+TURNS = "turns"
 SHIPPED_STACKS_DIR = Path(__file__).parent / "stacks"
 
 
