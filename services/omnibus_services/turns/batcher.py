@@ -8,4 +8,4 @@ from omnibus_services.engine.vad import VadStream
 
 class VadBatcher:
     async def score(self, stream: VadStream, frames: Samples) -> list[float]:
-        return (await asyncio.to_thread(stream.feed, frames.ravel())).tolist()
+        return list(map(float, await asyncio.to_thread(stream.feed, frames.ravel())))

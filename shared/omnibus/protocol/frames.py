@@ -82,7 +82,7 @@ class Turn(Frame):
     | `start` | Where the turn's audio starts, with its padding |
     | `pause` | The end of all that has been said. The turn may be over, so work on it can begin |
     | `resume` | Where the speech goes on after a `pause` |
-    | `end` | Where the turn's audio ends, with its silence. No speech lies between the last `pause` and here |
+    | `end` | Where the turn's audio ends, with its silence. No speech follows its last `pause` |
     | `silence` | A position before which no turn will start, so the audio before it can be freed |
     """
 
