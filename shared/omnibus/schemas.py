@@ -17,6 +17,7 @@ from omnibus.protocol.requests.decoders import AudioDecoderRequest, ImageDecoder
 from omnibus.protocol.requests.image import ImageRequest
 from omnibus.protocol.requests.sound import SoundRequest
 from omnibus.protocol.requests.speech import SpeechRequest
+from omnibus.protocol.requests.turns import TurnsRequest
 from omnibus.protocol.requests.voices import AddVoice, ListVoices, NamedVoice
 from omnibus.transcripts import TranscriptionRequest
 
@@ -40,6 +41,7 @@ def schemas() -> dict[str, dict[str, Any]]:
         "vision": ImageRequest.model_json_schema(),
         "audio-decoder": AudioDecoderRequest.model_json_schema(),
         "image-decoder": ImageDecoderRequest.model_json_schema(),
+        "turns": TurnsRequest.model_json_schema(),
         "voices-add": AddVoice.model_json_schema(),
         "voices-list": ListVoices.model_json_schema(),
         "voices-get-remove": NamedVoice.model_json_schema(),
