@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,8 @@ class TTSCapabilities:
     embedding_length: int | None = None
     instructions: bool = False
     extra_fields: tuple[str, ...] = ()  # It takes these of the protocol's `EXTRA_FIELDS`.
+    # A speaker that is not listed here speaks all of `supported_languages`.
+    speaker_languages: dict[str, str] = field(default_factory=dict)
 
     @property
     def own_speakers(self) -> tuple[str, ...]:

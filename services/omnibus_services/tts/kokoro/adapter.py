@@ -59,6 +59,7 @@ class KokoroAdapter(TTSAdapter):
             supported_languages=tuple(sorted({espeak[:2] for espeak in ESPEAK_VOICES.values()})),
             codec_frame_rate=FRAME_RATE,
             embedding_length=styles.STYLE_LENGTH,
+            speaker_languages={name: self._espeak_voice(Voice(name))[:2] for name in self._tables},
         )
         self._vocabulary: dict[str, int] = json.loads(files.tokenizer.read_bytes())["model"]["vocab"]
         phonemizer = Phonemizer()
