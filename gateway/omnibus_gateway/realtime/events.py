@@ -1,60 +1,89 @@
-"""Defines the schemas of the events that a client sends."""
+"""Defines the schemas of the events that a client sends, but for its settings."""
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import Discriminator, Field, NonNegativeInt, Tag
 
 from omnibus.protocol.requests.base import Request
+from omnibus_gateway.realtime.settings import LongText
+
+_Id = Annotated[str, Field(min_length=1, max_length=256)]
 
 
-def _refuse_word_times(wanted: bool) -> bool:
-    if wanted:
-        raise ValueError("This socket has no event for them. Use /v1/audio/speech/stream.")
-    return wanted
+class NewPart(Request):
+    type: Literal["input_text", "input_audio", "input_image", "output_text", "output_audio"]
+    text: LongText | None = None
+    transcript: LongText | None = None
+    audio: str | None = None
+    image_url: str = ""
 
 
-# Unknown keys are ignored, but a client that asks for word times must not silently go without.
-_NoWordTimes = Annotated[bool, AfterValidator(_refuse_word_times), Field(exclude=True)]
+class NewMessage(Request):
+    id: _Id | None = None
+    role: Literal["system", "user", "assistant"] = "user"
+    content: list[NewPart] = Field(max_length=64)
 
 
-class AudioOutputFormat(Request):
-    type: Literal["audio/pcm", "audio/pcmu"] = "audio/pcm"
-    rate: int | None = None
+class NewCall(Request):
+    id: _Id | None = None
+    call_id: _Id | None = None
+    name: _Id
+    arguments: LongText
 
 
-class AudioOutput(Request):
-    format: AudioOutputFormat | None = None
-    voice: str | dict[str, str] | None = None
-    speed: float | None = None
-    word_timestamps: _NoWordTimes = False
+class NewOutput(Request):
+    id: _Id | None = None
+    call_id: _Id
+    output: LongText
 
 
-class AudioConfig(Request):
-    output: AudioOutput = Field(default_factory=AudioOutput)
+class ItemReference(Request):
+    id: _Id
 
 
-class SessionConfig(Request):
-    audio: AudioConfig = Field(default_factory=AudioConfig)
-    instructions: str | None = None
-    word_timestamps: _NoWordTimes = False
-    output_modalities: list[Literal["audio"]] | None = None
-
-    def overrides(self) -> dict[str, Any]:
-        """Return the settings that the client gave, flattened. Omitted settings keep their values."""
-        return self.audio.output.model_dump(exclude_none=True) | self.model_dump(
-            include={"instructions"}, exclude_none=True
-        )
+def _item_type(item: Any) -> str | None:
+    return str(item.get("type") or "message") if isinstance(item, dict) else None
 
 
-class InputText(Request):
-    type: Literal["input_text"]
-    text: str
+NewItem = Annotated[
+    Annotated[NewMessage, Tag("message")]
+    | Annotated[NewCall, Tag("function_call")]
+    | Annotated[NewOutput, Tag("function_call_output")]
+    | Annotated[ItemReference, Tag("item_reference")],
+    Discriminator(
+        _item_type,
+        custom_error_type="item_type",
+        custom_error_message="An item's `type` is message, function_call or function_call_output.",
+    ),
+]
 
 
-class InputMessage(Request):
-    content: list[InputText]
+class CreateItem(Request):
+    item: NewItem
+    previous_item_id: _Id | None = None
 
 
-class ResponseConfig(SessionConfig):
-    input: list[InputMessage] = Field(min_length=1)
+class NameItem(Request):
+    item_id: _Id
+
+
+class TruncateItem(NameItem):
+    content_index: Literal[0] = 0
+    audio_end_ms: NonNegativeInt = Field(lt=2**53)
+
+
+class ResponseFields(Request):
+    """A response's other fields override the session's settings."""
+
+    conversation: Literal["auto", "none"] = "auto"
+    input: list[NewItem] | None = None
     metadata: dict[str, Any] | None = None
+
+    @property
+    def text(self) -> str | None:
+        """Return the input, if it is nothing but text."""
+        parts = [part for item in self.input or () if isinstance(item, NewMessage) for part in item.content]
+        only_messages = self.input and all(isinstance(item, NewMessage) for item in self.input)
+        if only_messages and all(part.type == "input_text" for part in parts):
+            return "\n".join(part.text or "" for part in parts)
+        return None

@@ -1,183 +1,188 @@
-"""Serves the WebSocket /v1/realtime, for TTS clients: each response reads one text aloud."""
+"""Serves the WebSocket /v1/realtime, and acts on each of the client's events."""
 
 import asyncio
-import base64
-import secrets
 from typing import Any
 
 from litestar import WebSocket, websocket
 
-from omnibus import OmnibusError
-from omnibus.audio import align_for_base64
-from omnibus.errors import quote_text, validate_fields
-from omnibus_gateway.dispatch.speech_plan import OPENAI_PCM_RATE, SpeechDispatcher, SpeechParams
-from omnibus_gateway.errors import error_detail
-from omnibus_gateway.realtime.events import AudioOutput, ResponseConfig, SessionConfig
-from omnibus_gateway.responses.audio import usage_fields
+from omnibus import Client, OmnibusError
+from omnibus.errors import invalid_field, quote_text, unsupported_field, validate_fields
+from omnibus.protocol.kinds import CHAT
+from omnibus_gateway.dispatch.catalog import Catalog
+from omnibus_gateway.dispatch.speech_plan import SpeechDispatcher
+from omnibus_gateway.realtime import events
+from omnibus_gateway.realtime.conversation import Conversation
+from omnibus_gateway.realtime.input_buffer import decode_audio
+from omnibus_gateway.realtime.items import Message
+from omnibus_gateway.realtime.listener import Listener
+from omnibus_gateway.realtime.models import Models
+from omnibus_gateway.realtime.new_items import build_items
+from omnibus_gateway.realtime.outbox import Outbox, new_id
+from omnibus_gateway.realtime.responder import Responder
+from omnibus_gateway.realtime.settings import Settings
+from omnibus_gateway.realtime.state import SessionState
 from omnibus_gateway.responses.sockets import JsonSocket, accept_socket, size_of
 
 IDLE_SECONDS = 120.0
-MAX_RESPONSES = 256
-# A client sends all of a long answer's sentences at once; the later ones need no worker yet.
-_MAX_CONCURRENT_RESPONSES = 4
-# The instructions before this mark tell a chat model to read aloud; only the rest describe the style.
-_STYLE_MARK = "Delivery instructions: "
-_NOT_ACTIVE = "response_cancel_not_active"
+# A client that reads slowly can still interrupt. One that does not read at all is no longer read.
+_MAX_UNSENT_BYTES = 1024 * 1024
+
+
+class _ClosingError(Exception):
+    """Leaving a task group with this cancels its tasks."""
 
 
 @websocket("/v1/realtime")
-async def realtime(socket: WebSocket[Any, Any, Any], dispatcher: SpeechDispatcher) -> None:
-    async with accept_socket(socket) as (json_socket, tasks):
-        await _Session(json_socket, dispatcher, tasks, socket.query_params.get("model", "")).serve()
+async def realtime(
+    socket: WebSocket[Any, Any, Any], client: Client, catalog: Catalog, dispatcher: SpeechDispatcher
+) -> None:
+    async with accept_socket(socket) as (json_socket, _):
+        outbox = Outbox(json_socket)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(outbox.run())
+                models = Models(dispatcher, catalog)
+                state = SessionState(
+                    Settings(), Conversation(outbox), models, outbox, json_socket.backlog, tasks
+                )
+                json_socket.close_reason = await _Session(state, client).serve(json_socket, _opening(socket))
+                await outbox.drain()
+                raise _ClosingError
+        except* _ClosingError:
+            pass
+
+
+def _opening(socket: WebSocket[Any, Any, Any]) -> list[dict[str, Any]]:
+    """Return the updates that a client secret and the URL stand for."""
+    from_secret = socket.scope["state"].get("client_secret_session") or {}
+    model = socket.query_params.get("model")
+    if "transcription" in (socket.query_params.get("intent"), from_secret.get("type")):
+        transcription = {"transcription": {"model": model}} if model else {}
+        return [from_secret, {"type": "transcription", "audio": {"input": transcription}}]
+    return [from_secret, {"model": model}]
 
 
 class _Session:
-    def __init__(
-        self, socket: JsonSocket, dispatcher: SpeechDispatcher, tasks: asyncio.TaskGroup, model: str
-    ) -> None:
-        self._socket = socket
-        self._dispatcher = dispatcher
-        self._tasks = tasks
-        self._id = _new_id("sess")
-        self._settings: dict[str, Any] = {
-            "model": model,
-            "format": {"type": "audio/pcm", "rate": OPENAI_PCM_RATE},
-        }
-        self._active: dict[str, tuple[dict[str, Any], asyncio.Task[None]]] = {}
-        self._semaphore = asyncio.Semaphore(_MAX_CONCURRENT_RESPONSES)
+    def __init__(self, state: SessionState, client: Client) -> None:
+        self._id = new_id("sess")
+        self._state = state
+        self._responder = Responder(state)
+        self._listener = Listener(state, self._responder, client)
+        self._is_conversation = False  # The client has sent audio or an item.
 
-    async def serve(self) -> None:
-        await self._send("session.created", session=self._describe_session())
+    async def serve(self, socket: JsonSocket, opening: list[dict[str, Any]]) -> str:
+        """Serve the client until the socket should close, and return the reason."""
+        outbox = self._state.outbox
+        try:
+            for update in opening:
+                await self._update_settings(update)
+        except OmnibusError as error:
+            outbox.send_error(error)
+            return "The session's settings were refused."
+        self._send_settings("session.created")
         while True:
             event: dict[str, Any] = {}
             try:
-                await self._handle_event(event := await self._socket.receive(IDLE_SECONDS))
+                await outbox.drain(_MAX_UNSENT_BYTES)
+                await self._handle_event(event := await socket.receive(IDLE_SECONDS))
             except OmnibusError as error:
+                # Clients reconnect after a normal close, but report an `error` event as a failure.
                 if error.code == "caller_stalled":
-                    # Clients reconnect after a normal close, but report an `error` event as a failure.
-                    self._socket.close_reason = error.message
-                    return
-                detail = error_detail(error, 400 if error.code == _NOT_ACTIVE else error.status).model_dump()
-                await self._send("error", error=detail | {"event_id": event.get("event_id")})
+                    return error.message
+                outbox.send_error(error, event.get("event_id"))
 
     async def _handle_event(self, event: dict[str, Any]) -> None:
+        state = self._state
         match event["type"]:
+            case "input_audio_buffer.append":
+                pcm = await decode_audio(event.get("audio"), state.settings.audio.input.format)
+                await self._begin_conversation()
+                await self._listener.append(pcm)
+            case "input_audio_buffer.commit":
+                state.backlog.check_room()
+                self._listener.commit()
+            case "input_audio_buffer.clear":
+                self._listener.clear()
             case "session.update":
-                settings = (
-                    self._settings | validate_fields(SessionConfig, event.get("session") or {}).overrides()
+                await self._update_settings(event.get("session") or {})
+                self._send_settings("session.updated")
+            case "conversation.item.create":
+                await self._create_item(validate_fields(events.CreateItem, event))
+            case "conversation.item.retrieve":
+                item_id = validate_fields(events.NameItem, event).item_id
+                item = state.conversation.find(item_id, code="item_retrieve_invalid_item_id")
+                state.outbox.send("conversation.item.retrieved", item=item.describe())
+            case "conversation.item.truncate":
+                self._truncate_item(validate_fields(events.TruncateItem, event))
+            case "conversation.item.delete":
+                item_id = validate_fields(events.NameItem, event).item_id
+                state.conversation.remove(
+                    [state.conversation.find(item_id, code="item_delete_invalid_item_id")]
                 )
-                _speech_params(settings, "")  # Validate now, so that a bad value is not kept.
-                self._settings = settings
-                await self._send("session.updated", session=self._describe_session())
             case "response.create":
-                await self._create_response(validate_fields(ResponseConfig, event.get("response") or {}))
+                await self._create_response(event.get("response") or {})
             case "response.cancel":
-                await self._cancel_response(event.get("response_id"))
+                self._responder.cancel(event.get("response_id"))
             case other:
-                served = "session.update, response.create (with its text in `input`) and response.cancel"
-                raise OmnibusError(
-                    "unsupported", f"{quote_text(other)} is not served. This socket speaks: {served}.", "type"
-                )
+                problem = f"{quote_text(other)} is not served. Send the GA protocol's events for a WebSocket."
+                raise unsupported_field("type", problem)
 
-    async def _create_response(self, config: ResponseConfig) -> None:
-        if len(self._active) >= MAX_RESPONSES:
-            raise OmnibusError(
-                "overloaded", f"At most {MAX_RESPONSES} responses may be under way on one socket."
-            )
-        self._socket.backlog.check_room()
-        text = "\n".join(part.text for message in config.input for part in message.content)
-        response: dict[str, Any] = {
-            "id": _new_id("resp"),
-            "object": "realtime.response",
-            "metadata": config.metadata,
-            "output": [],
-        }
-        await self._send("response.created", response=response | {"status": "in_progress"})
-        settings = self._settings | config.overrides()
-        task = self._tasks.create_task(self._run_response(response, settings, text))
-        self._socket.backlog.add(size := size_of([response, settings, text]))
-        task.add_done_callback(lambda _: self._socket.backlog.remove(size))
-        self._active[response["id"]] = (response, task)
+    async def _update_settings(self, update: Any) -> None:
+        state = self._state
+        old, new = state.settings, state.settings.merged(update)
+        # Clients repeat OpenAI's name for the model, also when their URL has chosen one of ours.
+        if old.model and CHAT.is_openai_name(new.model):
+            new.model = old.model
+        await state.models.check(new)
+        if self._is_conversation and new.type == "realtime":
+            await state.models.find_chat_model(new)
+        self._listener.check(new)
+        state.settings = new
+        self._listener.apply_update(old)
 
-    async def _cancel_response(self, response_id: Any) -> None:
-        chosen = [active for active in self._active if response_id in (None, active)]
-        if not chosen:
-            raise OmnibusError(_NOT_ACTIVE, "There is no such response under way.", "response_id")
-        cancelled = [self._active.pop(active) for active in chosen]
-        for _, task in cancelled:
-            task.cancel()
-        for response, _ in cancelled:
-            details = {"type": "cancelled", "reason": "client_cancelled"}
-            await self._send(
-                "response.done", response=response | {"status": "cancelled", "status_details": details}
-            )
+    def _send_settings(self, event_type: str) -> None:
+        self._state.outbox.send(event_type, session={"id": self._id, **self._state.settings.describe()})
 
-    async def _run_response(self, response: dict[str, Any], settings: dict[str, Any], text: str) -> None:
-        try:
-            async with self._semaphore:
-                outcome = await self._stream_audio(response["id"], _speech_params(settings, text))
-        except OmnibusError as error:
-            details = {"type": "failed", "error": error_detail(error, error.status).model_dump()}
-            outcome = {"status": "failed", "status_details": details}
-        del self._active[response["id"]]
-        await self._send("response.done", response=response | outcome)
+    async def _begin_conversation(self) -> None:
+        """A session that only reads aloud needs no chat model, so this is the first look for one."""
+        if not self._is_conversation and self._state.settings.type == "realtime":
+            await self._state.models.find_chat_model(self._state.settings)
+        self._is_conversation = True
 
-    async def _stream_audio(self, response_id: str, params: SpeechParams) -> dict[str, Any]:
-        position = {
-            "response_id": response_id,
-            "item_id": _new_id("item"),
-            "output_index": 0,
-            "content_index": 0,
-        }
-        plan = await self._dispatcher.plan(params)
-        async with self._dispatcher.stream_audio(plan) as encoding:
-            async for chunk in align_for_base64(aiter(encoding)):
-                await self._send(
-                    "response.output_audio.delta", **position, delta=base64.b64encode(chunk).decode()
-                )
-        await self._send("response.output_audio.done", **position)
-        content = [{"type": "output_audio", "transcript": params.input}]
-        item = {"id": position["item_id"], "type": "message", "role": "assistant", "content": content}
-        outcome = {
-            "status": "completed",
-            "status_details": None,
-            "output": [item],
-            "usage": usage_fields(encoding.end.usage),
-        }
-        if encoding.end.finish_reason == "length":
-            outcome |= {
-                "status": "incomplete",
-                "status_details": {"type": "incomplete", "reason": "max_output_tokens"},
-            }
-        return outcome
+    async def _create_item(self, event: events.CreateItem) -> None:
+        state = self._state
+        state.backlog.check_room()
+        await self._begin_conversation()
+        async with build_items(state, [event.item]) as ((item,), turns):
+            may_truncate = bool(state.settings.retention)
+            state.conversation.insert(item, event.previous_item_id, may_truncate)
+        state.conversation.announce(item, "added", "done")
+        for turn, end_ms in turns:
+            self._listener.report(turn, end_ms)
 
-    def _describe_session(self) -> dict[str, Any]:
-        output = {key: value for key, value in self._settings.items() if key in AudioOutput.model_fields}
-        identity = {
-            "id": self._id,
-            "object": "realtime.session",
-            "type": "realtime",
-            "model": self._settings["model"],
-        }
-        return identity | {"output_modalities": ["audio"], "audio": {"output": output}}
+    def _truncate_item(self, event: events.TruncateItem) -> None:
+        item = self._state.conversation.find(event.item_id, code="item_truncate_invalid_item_id")
+        if not (isinstance(item, Message) and item.role == "assistant"):
+            raise invalid_field("item_id", "Only an answer can be truncated.")
+        self._responder.truncate(item, event.audio_end_ms / 1000)
+        self._state.outbox.send("conversation.item.truncated", **event.model_dump())
 
-    async def _send(self, event_type: str, **fields: Any) -> None:
-        await self._socket.send(event_type, event_id=_new_id("event"), **fields)
-
-
-def _speech_params(settings: dict[str, Any], text: str) -> SpeechParams:
-    pcm = settings["format"]["type"] == "audio/pcm"
-    return validate_fields(
-        SpeechParams,
-        settings
-        | {
-            "input": text,
-            "instructions": settings.get("instructions", "").partition(_STYLE_MARK)[2] or None,
-            "response_format": "pcm" if pcm else "mulaw",
-            "sample_rate": settings["format"].get("rate", OPENAI_PCM_RATE) if pcm else None,
-        },
-    )
-
-
-def _new_id(prefix: str) -> str:
-    return f"{prefix}_{secrets.token_hex(12)}"
+    async def _create_response(self, response: Any) -> None:
+        state = self._state
+        if state.settings.type == "transcription":
+            raise unsupported_field("type", "A transcription session gives no responses.")
+        self._responder.check_room()
+        fields = validate_fields(events.ResponseFields, response)
+        overrides = {key: value for key, value in response.items() if key not in type(fields).model_fields}
+        if fixed := overrides.keys() & {"type", "model", "truncation"}:
+            raise unsupported_field(fixed.pop(), "This belongs to the session. Set it with session.update.")
+        settings = state.settings.merged(overrides)
+        size = size_of([response, settings.instructions])
+        may_read_aloud = settings.speaks and not settings.tools and not self._is_conversation
+        if may_read_aloud and fields.text is not None and await state.models.is_speech_model(settings):
+            return self._responder.read_aloud(settings, fields.text, fields.metadata, size)
+        await state.models.check(settings)
+        await state.models.find_chat_model(settings)
+        async with build_items(state, fields.input or []) as (items, _):
+            context = list(state.conversation.items) if fields.input is None else items
+            self._responder.create(settings, fields, context, size)

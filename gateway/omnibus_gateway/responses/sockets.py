@@ -27,12 +27,12 @@ class Backlog:
     """Counts the memory held for the work that a socket has accepted and not finished."""
 
     def __init__(self) -> None:
-        self._size = 0
+        self.size = 0
         self.empty = asyncio.Event()
         self.empty.set()
 
     def check_room(self) -> None:
-        if self._size > MAX_BACKLOG_BYTES:
+        if self.size > MAX_BACKLOG_BYTES:
             raise OmnibusError(
                 "overloaded",
                 f"Over {MAX_BACKLOG_BYTES >> 20} MiB of messages are waiting on this socket, so that one was "
@@ -40,12 +40,12 @@ class Backlog:
             )
 
     def add(self, size: int) -> None:
-        self._size += size
+        self.size += size
         self.empty.clear()
 
     def remove(self, size: int) -> None:
-        self._size -= size
-        if not self._size:
+        self.size -= size
+        if not self.size:
             self.empty.set()
 
 
@@ -71,7 +71,10 @@ class JsonSocket:
             await self.backlog.empty.wait()
             idle_timeout.reschedule(asyncio.get_running_loop().time() + idle_seconds)
 
-        idle_timeout, idle_watcher = asyncio.timeout(None), asyncio.create_task(time_out_once_idle())
+        # A call sends many messages a second, and a task for each would cost more than the message.
+        is_busy = not self.backlog.empty.is_set()
+        idle_timeout = asyncio.timeout(None if is_busy else idle_seconds)
+        idle_watcher = asyncio.create_task(time_out_once_idle()) if is_busy else None
         try:
             async with idle_timeout:
                 # Messages that have already arrived must not keep the event loop from other callers.
@@ -80,11 +83,15 @@ class JsonSocket:
         except TimeoutError:
             raise OmnibusError("caller_stalled", f"No message came for {idle_seconds:g} s.") from None
         finally:
-            idle_watcher.cancel()
+            if idle_watcher:
+                idle_watcher.cancel()
 
     async def send(self, event_type: str, **fields: Any) -> None:
+        await self.send_text(json.dumps({"type": event_type, **fields}))
+
+    async def send_text(self, text: str) -> None:
         async with asyncio.timeout(wire.STALL_SECONDS):
-            await self._socket.send_text(json.dumps({"type": event_type, **fields}))
+            await self._socket.send_text(text)
 
     async def send_bytes(self, data: bytes) -> None:
         async with asyncio.timeout(wire.STALL_SECONDS):

@@ -101,6 +101,7 @@ def _build_request(body: ChatBody, files: dict[str, bytes]) -> ChatRequest:
             "messages": [_convert_message(each, files) for each in body.messages],
             "dtype": "int16",
             "codes": False,
+            "word_timestamps": False,
         }
     )
 

@@ -122,12 +122,13 @@ class PipelineStage:
         # Take no admission slot on the TTS worker until there is text.
         await sentences.ready.wait()
         if not sentences.is_empty:
-            async with aclosing(
-                self._call("tts", self._speech_fields(request) | {"input": ""}, sentences.pieces())
-            ) as frames:
+            fields = self._speech_fields(request) | {"input": "", "word_timestamps": request.word_timestamps}
+            async with aclosing(self._call("tts", fields, sentences.pieces())) as frames:
                 async for frame in frames:
                     if isinstance(frame, Audio):
                         yield frame
+                    elif isinstance(frame, Text):
+                        yield Text(text="", words=frame.words)  # The thinker has sent the text itself.
                     elif isinstance(frame, End) and frame.finish_reason == "length":
                         yield _SpeechTruncated()
 

@@ -34,7 +34,7 @@ class SpeechStage:
     stage = "tts"
 
     def __init__(self, adapter: TTSAdapter, client: Client) -> None:
-        self.capabilities = asdict(adapter.capabilities)
+        self.capabilities = asdict(adapter.capabilities) | {"times_words": adapter.times_words}
         self.max_jobs = adapter.max_jobs
         self._adapter = adapter
         self._resolver = VoiceResolver(adapter, VoiceStore(client.broker, client.namespace))

@@ -42,7 +42,9 @@ class Kind:
 
 
 SPEECH = Kind("speech", ("tts",), "speech", r"tts-1.*|gpt-4o-mini-tts.*|gpt-realtime.*")
-TRANSCRIPTION = Kind("transcription", ("transcriber",), "default", r"whisper-1|gpt-.*transcribe.*")
+TRANSCRIPTION = Kind(
+    "transcription", ("transcriber",), "default", r"whisper-1|gpt-.*transcribe.*|gpt-realtime-whisper.*"
+)
 CHAT = Kind("chat", ("pipeline", "thinker"), "default", r"gpt-.*")
 SOUND = Kind("sound", ("audio-diffusion",), "sound")
 IMAGE = Kind("image", ("vision",), "image", r"gpt-image-.*|dall-e-.*")

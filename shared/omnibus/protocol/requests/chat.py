@@ -205,6 +205,10 @@ class ChatRequest(GenerationFields, SpeechOutputFields, ImageDecodingFields):
     codes: bool = Field(
         default=False, description="Whether a thinker sends its speech and images as `codes` frames."
     )
+    word_timestamps: bool = Field(
+        default=False,
+        description="Whether a stack's pipeline also sends the times of the words that it speaks.",
+    )
     stream_interval: int = Field(
         default=1, ge=1, le=256, description="A thinker may hold its text back until it has this many tokens."
     )
