@@ -181,8 +181,12 @@ class _Session:
         may_read_aloud = settings.speaks and not settings.tools and not self._is_conversation
         if may_read_aloud and fields.text is not None and await state.models.is_speech_model(settings):
             return self._responder.read_aloud(settings, fields.text, fields.metadata, size)
+        try:
+            await state.models.find_chat_model(settings)
+        except OmnibusError as error:
+            hint = " To read a text aloud, send it in `input`." if may_read_aloud else ""
+            raise OmnibusError(error.code, error.message + hint, error.param) from None
         await state.models.check(settings)
-        await state.models.find_chat_model(settings)
         async with build_items(state, fields.input or []) as (items, _):
             context = list(state.conversation.items) if fields.input is None else items
             self._responder.create(settings, fields, context, size)

@@ -257,7 +257,7 @@ async def test_a_failure_fails_its_response_and_other_events_get_an_error(realti
         await realtime.send("response.create", response=response)
         done = (await realtime.until("response.done"))[-1]["response"]
         assert (done["status"], done["status_details"]["error"]["code"]) == ("failed", code)
-    for kind, says in (("input_audio_buffer.append", "not served"), ("response.create", "input")):
+    for kind, says in (("output_audio_buffer.clear", "not served"), ("response.create", "input")):
         await realtime.send(kind)
         assert says in (await realtime.until("error"))[0]["error"]["message"]
 
