@@ -74,6 +74,10 @@ services:
     <<: *worker
     command: [worker, voices]
 
+  turns: # This finds where speech starts and ends in a live conversation.
+    <<: *cpu-worker
+    command: [worker, turns]
+
   piper:
     <<: *worker
     command: [worker, piper, --stack, default]
@@ -89,9 +93,23 @@ services:
   assistant: # This chains whisper, smollm2 and piper into one chat model.
     <<: *worker
     command: [worker, assistant, --stack, default]
-    depends_on: [whisper, smollm2, piper] # Compose then stops them only once the chats have finished.
+    depends_on: [whisper, smollm2, piper, turns] # Compose then stops them only once the chats have finished.
 
   # Each of these is added by its profile: docker compose --profile kokoro up
+
+  wyoming: # This serves Home Assistant. It has no keys: see docs/home-assistant.md.
+    <<: *service
+    profiles: [wyoming]
+    build: {context: ., dockerfile: deploy/Dockerfile, target: gateway}
+    command: [wyoming, --host, 0.0.0.0, --port, "10300"]
+    environment:
+      <<: *environment
+      OMNIBUS_STACK: ${OMNIBUS_STACK:-default}
+    ports: ["${OMNIBUS_WYOMING_HOST:-127.0.0.1}:${OMNIBUS_WYOMING_PORT:-10300}:10300"]
+    healthcheck: # The image's own check is the gateway's.
+      test: [CMD, python, -c, "import socket; socket.create_connection(('127.0.0.1', 10300))"]
+    init: true
+    stop_grace_period: 35s
 
   kokoro:
     <<: *worker
@@ -207,7 +225,7 @@ services:
     <<: *worker
     profiles: [hyperclovax]
     command: [worker, hyperclovax, --stack, hyperclovax, --stage, pipeline]
-    depends_on: [hyperclovax-thinker, hyperclovax-image-decoder, hyperclovax-audio-decoder]
+    depends_on: [hyperclovax-thinker, hyperclovax-image-decoder, hyperclovax-audio-decoder, turns]
 
   hyperclovax-thinker:
     <<: *gpu-worker

@@ -1,7 +1,9 @@
 """Bounds the gateway's connections in number and in time. uvicorn limits only the idleness after a reply."""
 
 import asyncio
+import ipaddress
 import resource
+import socket
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -13,6 +15,10 @@ MAX_ANONYMOUS = 4096
 HEADER_SECONDS = 10.0
 _MAX_OPEN_FILES = 65_536
 _TICK_SECONDS = 0.5
+# Linux would queue minutes of audio for a slow reader, and wake us only when a third has been sent.
+# By then the worker would have given up on a client that is simply playing the audio.
+_MAX_UNSENT_BYTES = 128 * 1024
+_TCP_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25)  # Conda's Python for Linux lacks the name.
 
 
 @dataclass(eq=False)
@@ -70,6 +76,14 @@ class Connections:
             await asyncio.sleep(_TICK_SECONDS)
             for connection in (*self._anonymous, *self._admitted):
                 connection.check_deadlines()
+
+
+def limit_unsent_bytes(listener: socket.socket) -> None:
+    listener.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)
+
+
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
 def raise_open_files_limit() -> int:

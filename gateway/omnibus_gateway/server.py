@@ -3,10 +3,8 @@
 import asyncio
 import ctypes
 import gc
-import ipaddress
 import logging
 import platform
-import socket
 from functools import partial
 from typing import Any, cast
 
@@ -16,7 +14,7 @@ from omnibus import Client
 from omnibus.protocol.wire import DRAIN_SECONDS
 from omnibus.transport.ports import listen
 from omnibus_gateway.app import create_app
-from omnibus_gateway.connections import Connections, raise_open_files_limit
+from omnibus_gateway.connections import Connections, is_loopback, limit_unsent_bytes, raise_open_files_limit
 from omnibus_gateway.dispatch.catalog import ModelRouting
 from omnibus_gateway.dispatch.whole_replies import share_audio_limit
 from omnibus_gateway.middleware.callers import name_callers
@@ -28,10 +26,6 @@ from omnibus_gateway.protocols import HttpProtocol, SocketProtocol
 
 _M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
 MAX_SOCKET_MESSAGE_BYTES = 4 * 1024 * 1024
-# Linux would queue minutes of audio for a slow reader, and wake us only when a third has been sent.
-# By then the worker would have given up on a client that is simply playing the audio.
-_MAX_UNSENT_BYTES = 128 * 1024
-_TCP_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25)  # Conda's Python for Linux lacks the name.
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +33,8 @@ log = logging.getLogger(__name__)
 async def run_gateway(client: Client, routing: ModelRouting, policy: Policy, host: str, port: int) -> None:
     """Serve until SIGTERM or SIGINT, then finish the responses in flight. Without a broker, answer 503."""
     listener = listen(host, port, "--port")
-    listener.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)
-    if not policy.keys and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+    limit_unsent_bytes(listener)
+    if not policy.keys and not is_loopback(listener):
         log.warning(
             "Warning: the gateway is open to the network with no API key, so anyone who reaches it can use "
             "the models and change the voices. Set --api-key, or OMNIBUS_API_KEY."

@@ -14,6 +14,7 @@ from omnibus_deploy import heap, logs
 _MODULES = {
     "serve": "cli.serve",
     "gateway": "cli.gateway",
+    "wyoming": "cli.wyoming",
     "worker": "cli.worker",
     "pull": "cli.pull",
     "say": "cli.say",

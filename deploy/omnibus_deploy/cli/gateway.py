@@ -10,6 +10,7 @@ from omnibus_deploy import heap, logs
 from omnibus_deploy.cli import flags
 from omnibus_deploy.cli.server_common import policy_from_flags
 from omnibus_deploy.stack.config import Stack
+from omnibus_gateway.dispatch.catalog import ModelRouting
 
 
 def gateway(
@@ -29,13 +30,14 @@ def gateway(
     log_level: flags.Level = logs.LogLevel.info,
 ) -> None:
     """Run the gateway alone. A stack gives it aliases, defaults and the models to expect."""
-    with heap.importing():  # These imports are local, so that the other commands do not import Litestar.
+    with heap.importing():  # This import is local, so that the other commands do not import Litestar.
         from omnibus_gateway import server
-        from omnibus_gateway.dispatch.catalog import ModelRouting
 
     logs.set_up(log_format, log_level, serving=True)
-    config = Stack.load(stack) if stack else Stack()
-    routing = ModelRouting(
-        tuple(config.workers), config.defaults, config.aliases.models, config.aliases.voices
-    )
+    routing = load_routing(stack)
     uvloop.run(server.run_gateway(Client(nats, namespace), routing, policy_from_flags(context), host, port))
+
+
+def load_routing(stack: str | None) -> ModelRouting:
+    config = Stack.load(stack) if stack else Stack()
+    return ModelRouting(tuple(config.workers), config.defaults, config.aliases.models, config.aliases.voices)

@@ -40,6 +40,13 @@ def serve(
             "thinker", "Another thinker for the pipelines: a model, or a server's URL.", metavar="WHAT"
         ),
     ] = None,
+    wyoming_port: Annotated[
+        int | None,
+        flags.flag("wyoming-port", "Also serve Home Assistant, usually on 10300.", min=1, max=65535),
+    ] = None,
+    wyoming_host: Annotated[
+        str, flags.flag("wyoming-host", "The address of that port, which has no keys.")
+    ] = "127.0.0.1",
     api_key: flags.ApiKeys = None,
     max_requests_per_key: flags.RequestsPerKey = None,
     allowed_origins: flags.Origins = None,
@@ -70,9 +77,13 @@ def serve(
         _drop_uninstalled_models(stack)
     apply_worker_flags(stack, context)
     data_dir = data_dir or user_data_path("omnibus")
-    serve_stack(
-        stack, ServeConfig(host, port, nats_port, nats, namespace, data_dir, policy, log_format, log_level)
+    if not wyoming_port and wyoming_host != "127.0.0.1":
+        log.warning("Wyoming is off, since --wyoming-host was given without --wyoming-port.")
+    wyoming = (wyoming_host, wyoming_port) if wyoming_port else None
+    config = ServeConfig(
+        host, port, nats_port, nats, namespace, data_dir, policy, log_format, log_level, wyoming
     )
+    serve_stack(stack, config)
 
 
 def _drop_uninstalled_models(stack: Stack) -> None:

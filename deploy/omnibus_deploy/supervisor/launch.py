@@ -9,8 +9,10 @@ import shlex
 import signal
 import sys
 from collections import Counter
-from contextlib import closing, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 from omnibus import Card, Client, OmnibusError
@@ -19,13 +21,13 @@ from omnibus.protocol.cards import missing_workers
 from omnibus.protocol.wire import DRAIN_SECONDS
 from omnibus.transport.ports import listen
 from omnibus_deploy.logs import LogFormat, LogLevel
-from omnibus_deploy.stack.config import VOICES, Stack, worker_label
+from omnibus_deploy.stack.config import TURNS, VOICES, Stack, worker_label
 from omnibus_deploy.supervisor.gpus import place_workers
 from omnibus_deploy.supervisor.nats_server import find_nats_server, read_version
 from omnibus_deploy.supervisor.process import Child, Supervisor
 from omnibus_deploy.supervisor.stuck_store import restart_when_stuck
 from omnibus_gateway.policy import Policy
-from omnibus_services.registry import Family
+from omnibus_services.registry import TORCH_EXTRA, Family
 from omnibus_services.spec import ModelSpec
 
 _LOOPBACK = "127.0.0.1"
@@ -52,6 +54,7 @@ class ServeConfig:
     policy: Policy
     log_format: LogFormat
     log_level: LogLevel
+    wyoming: tuple[str, int] | None = None  # This is the host and the port, if that server is wanted.
 
     @property
     def broker_url(self) -> str:
@@ -60,10 +63,6 @@ class ServeConfig:
     @property
     def broker_log(self) -> Path:
         return self.data_dir / "nats.log"
-
-    @property
-    def reachable_host(self) -> str:
-        return {"0.0.0.0": _LOOPBACK, "::": "::1"}.get(self.host, self.host)
 
 
 def serve_stack(stack: Stack, config: ServeConfig) -> None:
@@ -75,7 +74,10 @@ def serve_stack(stack: Stack, config: ServeConfig) -> None:
         for name, entry in stack.models.items()
         for label, worker in entry.resolve_workers(name).items()
     }
-    with listen(config.host, config.port, "--port"):
+    with ExitStack() as ports:
+        ports.enter_context(listen(config.host, config.port, "--port"))
+        if config.wyoming:
+            ports.enter_context(listen(*config.wyoming, "--wyoming-port"))
         if config.nats_url:
             asyncio.run(_check_broker(config.nats_url))
         else:
@@ -93,9 +95,20 @@ def serve_stack(stack: Stack, config: ServeConfig) -> None:
     for family, spec in models.values():
         family.fetch(spec)
     broker_command = None if config.nats_url else _prepare_broker(config)
-    asyncio.run(
-        _supervise(stack, config, client, broker_command, _build_commands(stack, models, stack_file, config))
-    )
+    services = _choose_services(stack, models)
+    commands = _build_commands(stack, models, stack_file, config, services)
+    asyncio.run(_supervise(stack, config, client, broker_command, commands, services))
+
+
+def _choose_services(stack: Stack, models: dict[str, tuple[Family, ModelSpec]]) -> list[str]:
+    """A stack that can understand speech also gets the turn detection of live conversations."""
+    stages = {stage for family, _ in models.values() for stage in family.stages}
+    if not stack.pipelines and not stages & {"transcriber", "pipeline"}:
+        return [VOICES]
+    if not find_spec("silero_vad"):
+        log.warning("Leaving out turn detection, which needs %s", TORCH_EXTRA)
+        return [VOICES]
+    return [VOICES, TURNS]
 
 
 async def _check_broker(url: str) -> None:
@@ -133,13 +146,25 @@ def _lock_data_dir(data_dir: Path) -> None:
 
 
 def _build_commands(
-    stack: Stack, models: dict[str, tuple[Family, ModelSpec]], stack_file: Path, config: ServeConfig
+    stack: Stack,
+    models: dict[str, tuple[Family, ModelSpec]],
+    stack_file: Path,
+    config: ServeConfig,
+    services: Sequence[str] = (VOICES,),
 ) -> list[dict[str, list[str]]]:
     """Return the named commands of each tier. A tier calls those after it, so it has to stop before them."""
     omnibus, stack_flag = [sys.executable, "-P", "-m", "omnibus_deploy"], ["--stack", str(stack_file)]
-    gateway = [*omnibus, "gateway", *stack_flag, "--host", config.host, "--port", str(config.port)]
+    servers = {
+        name: [*omnibus, command, *stack_flag, "--host", address[0], "--port", str(address[1])]
+        for name, command, address in (
+            ("gateway", "gateway", (config.host, config.port)),
+            ("Wyoming server", "wyoming", config.wyoming),
+        )
+        if address
+    }
     pipelines: dict[str, list[str]] = {}
-    workers = {"voices service": [*omnibus, "worker", VOICES]}
+    # A service is given no stack, in which a model may have its name.
+    workers = {f"{name} service": [*omnibus, "worker", name] for name in services}
     if not config.nats_url:
         workers["voices service"] += ["--store-dir", str(config.data_dir)]
     for label, spec in place_workers(models).items():
@@ -158,7 +183,7 @@ def _build_commands(
     for name, entry in stack.pipelines.items():
         for replica in range(entry.replicas):
             pipelines[worker_label(name, replica, entry.replicas)] = [*omnibus, "worker", name, *stack_flag]
-    return [{"gateway": gateway}, pipelines, workers]
+    return [servers, pipelines, workers]
 
 
 async def _supervise(
@@ -167,6 +192,7 @@ async def _supervise(
     client: Client,
     broker_command: list[str] | None,
     commands: list[dict[str, list[str]]],
+    services: list[str],
 ) -> None:
     # The stack file now holds our settings. The URL may hold a password, so it stays off the command line.
     environment = {key: value for key, value in os.environ.items() if not key.startswith("OMNIBUS_")}
@@ -200,7 +226,7 @@ async def _supervise(
     for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         if signal.getsignal(signum) != signal.SIG_IGN or signum != signal.SIGHUP:  # Respect nohup.
             asyncio.get_running_loop().add_signal_handler(signum, current_task.cancel)
-    announcer = asyncio.create_task(_announce_when_ready(stack, config, client, children))
+    announcer = asyncio.create_task(_announce_when_ready(stack, config, client, children, services))
     watchers = [
         asyncio.create_task(restart_when_stuck(broker, Client(config.broker_url, config.namespace)))
         for broker in brokers
@@ -232,14 +258,16 @@ def _flag_variables(**flags: object) -> dict[str, str]:
 
 
 async def _announce_when_ready(
-    stack: Stack, config: ServeConfig, client: Client, children: list[Child]
+    stack: Stack, config: ServeConfig, client: Client, children: list[Child], services: list[str]
 ) -> None:
-    log.info("Starting the gateway and loading: %s", ", ".join([*stack.workers, VOICES]))
-    while not (cards := await _cards_if_ready(stack, config, client)):  # noqa: ASYNC110 (Other processes set no event.)
+    log.info("Starting the gateway and loading: %s", ", ".join([*stack.workers, *services]))
+    while not (cards := await _cards_if_ready(stack, config, client, services)):  # noqa: ASYNC110 (Other processes set no event.)
         await asyncio.sleep(0.1)
     for child in children:
         child.restarts = True
-    host = f"[{config.reachable_host}]" if ":" in config.reachable_host else config.reachable_host
+    if config.wyoming and config.policy.keys:
+        log.warning("Warning: --api-key does not guard Wyoming's port %d.", config.wyoming[1])
+    host = f"[{_reachable(config.host)}]" if ":" in config.host else _reachable(config.host)
     url, stages = f"http://{host}:{config.port}", {card.stage for card in cards if card.name in stack.workers}
     curl = "curl" + " -H 'Authorization: Bearer KEY'" * bool(config.policy.keys)
     as_json = "-H 'Content-Type: application/json'"
@@ -250,8 +278,10 @@ async def _announce_when_ready(
     ]
     if config.log_format is LogFormat.json:
         return log.info("Omnibus is ready at %s", url)
+    can_talk = TURNS in services and "pipeline" in stages
+    playground = "the playground, where Talk holds a live conversation" if can_talk else "the playground"
     print(
-        f"\nOmnibus is ready at {url}. Open that in a browser for the playground "
+        f"\nOmnibus is ready at {url}. Open that in a browser for {playground} "
         f"(API docs at {url}/docs, NATS at {client.broker.address}). Or try:\n",
         *examples or [f"{curl} {url}/v1/audio/voices"],
         "",
@@ -260,21 +290,31 @@ async def _announce_when_ready(
     )
 
 
-async def _cards_if_ready(stack: Stack, config: ServeConfig, client: Client) -> list[Card]:
+async def _cards_if_ready(
+    stack: Stack, config: ServeConfig, client: Client, services: list[str]
+) -> list[Card]:
     try:
         async with client:
             cards = await client.discover()
-        workers = Counter((card.name, card.stage) for card in cards)
+        models = [card for card in cards if card.is_model]
+        workers = Counter((card.name, card.stage) for card in models)
         too_few = any(
             name in stack.workers and count < stack.workers[name].replicas
             for (name, _), count in workers.items()
         )
-        if too_few or missing_workers(stack.workers, cards) or all(card.is_model for card in cards):
+        if too_few or missing_workers(stack.workers, models) or {*services} - {card.stage for card in cards}:
             return []
-        reader, writer = await asyncio.open_connection(config.reachable_host, config.port)
+        if config.wyoming:
+            _, writer = await asyncio.open_connection(_reachable(config.wyoming[0]), config.wyoming[1])
+            writer.close()
+        reader, writer = await asyncio.open_connection(_reachable(config.host), config.port)
         with closing(writer):
             key = next(iter(config.policy.keys), "")
             writer.write(f"GET /v1/workers HTTP/1.0\r\nAuthorization: Bearer {key}\r\n\r\n".encode())
             return cards if b" 200 " in await reader.readline() else []
     except (OmnibusError, OSError):
         return []
+
+
+def _reachable(host: str) -> str:
+    return {"0.0.0.0": _LOOPBACK, "::": "::1"}.get(host, host)

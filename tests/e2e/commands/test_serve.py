@@ -139,6 +139,8 @@ def test_a_worker_that_cannot_load_fails_the_start_and_leaves_nothing(tmp_path):
         ("serve --port {busy}", "Port {busy} is in use"),
         ("serve --nats-port {busy}", "--nats-port"),
         ("gateway --port {busy}", "--port"),
+        ("serve --wyoming-port {busy}", "--wyoming-port"),
+        ("wyoming --port {busy}", "--port"),
         ("serve --nats nats://{nowhere}", "Cannot connect to a NATS broker at nats://{nowhere}"),
         (
             "serve pipr",

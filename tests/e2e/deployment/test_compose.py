@@ -7,6 +7,8 @@ import subprocess
 import httpx
 import pytest
 import yaml
+from wyoming.client import AsyncTcpClient
+from wyoming.info import Describe, Info
 
 from omnibus import Client, OmnibusError
 from omnibus_deploy.stack.config import SHIPPED_STACKS_DIR, Stack
@@ -45,13 +47,25 @@ def published_hosts(services):
 
 def test_the_broker_is_published_only_by_an_overlay_and_to_the_network_only_with_passwords():
     services = compose()
-    assert set(services) == {"nats", "gateway", "voices", *Stack.load("default").workers}
+    assert set(services) == {"nats", "gateway", "voices", "turns", *Stack.load("default").workers}
     assert published_hosts(services) == {"gateway": "127.0.0.1"}
     assert published_hosts(compose("local-broker")) == {"gateway": "127.0.0.1", "nats": "127.0.0.1"}
     assert published_hosts(compose("head", **SECRETS)) == {"gateway": "127.0.0.1", "nats": "0.0.0.0"}
     assert "_PASSWORD" in compose("head")
     assert "OMNIBUS_HEAD" in compose("join", **SECRETS)
-    assert set(compose("join", OMNIBUS_HEAD="head", **SECRETS)) == set(Stack.load("default").workers)
+    assert set(compose("join", OMNIBUS_HEAD="head", **SECRETS)) == {"turns", *Stack.load("default").workers}
+
+
+def test_wyoming_is_published_only_by_its_profile_and_does_not_follow_the_gateways_address():
+    opened = compose(profile="wyoming", OMNIBUS_HOST="0.0.0.0")
+    assert published_hosts(opened) == {"gateway": "0.0.0.0", "wyoming": "127.0.0.1"}
+    assert published_hosts(compose(profile="wyoming", OMNIBUS_WYOMING_HOST="0.0.0.0"))["wyoming"] == "0.0.0.0"
+
+
+def test_a_pipeline_brings_turn_detection_in_an_image_that_has_its_model():
+    services = compose(profile="hyperclovax")
+    assert all("turns" in services[name]["depends_on"] for name in ("assistant", "hyperclovax"))
+    assert services["turns"]["build"]["target"] == "worker-cpu"
 
 
 def test_a_models_page_makes_that_model_the_gateways_default():
@@ -108,17 +122,21 @@ def test_the_workflow_passes_actionlint():
     subprocess.run([*require_tool("actionlint"), *(ROOT / ".github" / "workflows").iterdir()], check=True)
 
 
+async def silence():
+    yield bytes(3200)
+
+
 @pytest.mark.real_weights
 async def test_the_services_own_commands_speak_across_a_head_and_a_machine_that_joins(site, tmp_path):
     """Only the addresses and the paths, which Docker would provide, are replaced."""
     nats_port, port = str(free_port()), str(free_port())
     local = {"nats:4222": f"127.0.0.1:{nats_port}", "4222": nats_port, "0.0.0.0": "127.0.0.1", "8000": port}
-    local |= {"/data": str(tmp_path / "data"), "/etc/nats/omnibus": str(tmp_path)}
+    local |= {"/data": str(tmp_path / "data"), "/etc/nats/omnibus": str(tmp_path), "10300": str(free_port())}
 
     def localise(text):
         return re.sub("|".join(map(re.escape, local)), lambda match: local[match[0]], text)
 
-    head = compose("head", **SECRETS, OMNIBUS_API_KEY="sesame")
+    head = compose("head", "wyoming", **SECRETS, OMNIBUS_API_KEY="sesame")
     joined = compose("join", "kokoro", **SECRETS, OMNIBUS_HEAD=local["nats:4222"])
     assert {"source": "nats", "target": "/data"}.items() <= head["nats"]["volumes"][0].items()
     assert head["nats"]["volumes"][1]["source"] == str(ROOT / "deploy" / "nats")
@@ -137,11 +155,9 @@ async def test_the_services_own_commands_speak_across_a_head_and_a_machine_that_
         if "build" in service:
             program, made = OMNIBUS, image(service["build"]["target"])
             environment |= {key: str(tmp_path / name) for key in made["ENV"] if key == "OMNIBUS_HEALTH_FILE"}
+            check = service["healthcheck"]["test"][1:] if "healthcheck" in service else made["HEALTHCHECK"]
             checks.append(
-                (
-                    [OMNIBUS[0] if word == "python" else localise(word) for word in made["HEALTHCHECK"]],
-                    environment,
-                )
+                ([OMNIBUS[0] if word == "python" else localise(word) for word in check], environment)
             )
             assert subprocess.run(checks[-1][0], env=os.environ | environment, capture_output=True).returncode
         site.spawn([*program, *map(localise, service["command"])], "", cwd=tmp_path, **environment)
@@ -152,6 +168,14 @@ async def test_the_services_own_commands_speak_across_a_head_and_a_machine_that_
         wait_until(lambda: subprocess.run(check, env=os.environ | environment).returncode == 0)  # noqa: B023
     with pytest.raises(OmnibusError, match="Authorization"):
         await Client(local["nats:4222"]).__aenter__()
+    async with (
+        Client(f"nats://app:{SECRETS['APP_PASSWORD']}@{local['nats:4222']}") as app,
+        app.detect_turns(silence(), 16_000) as frames,
+    ):
+        assert [frame.type async for frame in frames][-1] == "end"
+    async with AsyncTcpClient("127.0.0.1", int(local["10300"])) as wyoming:
+        await wyoming.write_event(Describe().event())
+        assert Info.from_event(await wyoming.read_event()).asr[0].models[0].name == "whisper"
     assert sync_http.get(f"{url}/v1/models").status_code == 401
     with httpx.Client(base_url=f"{url}/v1", headers={"Authorization": "Bearer sesame"}, timeout=60) as http:
         samples, rate = read_wav(

@@ -1,0 +1,1 @@
+"""Serves speech and transcription over Wyoming, the protocol of Home Assistant's voice assistants."""
