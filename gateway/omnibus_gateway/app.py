@@ -11,6 +11,7 @@ from litestar.openapi.plugins import SwaggerRenderPlugin
 
 from omnibus import Client
 from omnibus.protocol.json_values import parse_json
+from omnibus_gateway.client_secrets import ClientSecrets
 from omnibus_gateway.dispatch.calls import Workers
 from omnibus_gateway.dispatch.catalog import Catalog, ModelRouting
 from omnibus_gateway.dispatch.media import MediaFetcher
@@ -24,6 +25,7 @@ from omnibus_gateway.responses.forms import read_body
 from omnibus_gateway.responses.word_times import OMITTED_HEADER, WORDS_HEADER
 from omnibus_gateway.routes.captioned_speech import create_captioned_speech
 from omnibus_gateway.routes.chat import create_chat_completion
+from omnibus_gateway.routes.client_secrets import create_client_secret
 from omnibus_gateway.routes.images import create_images
 from omnibus_gateway.routes.metrics import metrics
 from omnibus_gateway.routes.models import health, list_models, list_speech_models, list_workers
@@ -62,7 +64,9 @@ class _Request(Request[Any, Any, Any]):
         return await parse_json(body)
 
 
-def create_app(client: Client, routing: ModelRouting, policy: Policy) -> Litestar:
+def create_app(
+    client: Client, routing: ModelRouting, policy: Policy, client_secrets: ClientSecrets
+) -> Litestar:
     catalog = Catalog(client, routing)
     dispatcher = SpeechDispatcher(client, catalog, MediaFetcher(policy))
     workers = Workers(client, catalog)
@@ -73,6 +77,7 @@ def create_app(client: Client, routing: ModelRouting, policy: Policy) -> Litesta
             create_captioned_speech,
             stream_speech,
             realtime,
+            create_client_secret,
             create_transcription,
             create_translation,
             create_chat_completion,
@@ -92,6 +97,7 @@ def create_app(client: Client, routing: ModelRouting, policy: Policy) -> Litesta
             "client": Provide(lambda: client, sync_to_thread=False),
             "dispatcher": Provide(lambda: dispatcher, sync_to_thread=False),
             "workers": Provide(lambda: workers, sync_to_thread=False),
+            "client_secrets": Provide(lambda: client_secrets, sync_to_thread=False),
             "catalog": Provide(lambda: catalog, sync_to_thread=False),
         },
         request_class=_Request,

@@ -14,10 +14,12 @@ from omnibus import Client
 from omnibus.protocol.wire import DRAIN_SECONDS
 from omnibus.transport.ports import listen
 from omnibus_gateway.app import create_app
+from omnibus_gateway.client_secrets import ClientSecrets
 from omnibus_gateway.connections import Connections, is_loopback, limit_unsent_bytes, raise_open_files_limit
 from omnibus_gateway.dispatch.catalog import ModelRouting
 from omnibus_gateway.dispatch.whole_replies import share_audio_limit
 from omnibus_gateway.middleware.callers import name_callers
+from omnibus_gateway.middleware.client_secrets import redeem_client_secrets
 from omnibus_gateway.middleware.connection_limits import admit_connections
 from omnibus_gateway.middleware.logging import log_requests
 from omnibus_gateway.middleware.origins import check_origins
@@ -40,9 +42,11 @@ async def run_gateway(client: Client, routing: ModelRouting, policy: Policy, hos
             "the models and change the voices. Set --api-key, or OMNIBUS_API_KEY."
         )
     connections = Connections(raise_open_files_limit())
-    app = share_audio_limit(create_app(client, routing, policy))
+    client_secrets = ClientSecrets(policy.keys)
+    app = share_audio_limit(create_app(client, routing, policy, client_secrets))
     app = name_callers(app, policy.keys)
     app = admit_connections(app, connections, policy.keys)
+    app = redeem_client_secrets(app, client_secrets, policy.keys)
     config = uvicorn.Config(
         log_requests(check_origins(app, policy)),
         log_config=None,

@@ -26,6 +26,7 @@ from omnibus.transport.exchange import _parse_frame
 from omnibus_deploy.bench import loadgen
 from omnibus_deploy.cli import text_file, voice_backups
 from omnibus_deploy.stack.config import SHIPPED_STACKS_DIR, Stack
+from omnibus_gateway.client_secrets import ClientSecrets
 from omnibus_gateway.dispatch.media import MediaFetcher, decode_data_uri
 from omnibus_gateway.policy import Policy
 from omnibus_gateway.responses.chat import decode_audio_id
@@ -72,6 +73,7 @@ CHAT = {
     "extra_body": {"width": 8, "height": 8},
     "sampling_params_list": [{"top_k": 1}],
 }
+SECRETS = ClientSecrets(["key"])
 FRAMES = [
     {"type": "audio", "seq": 0, "sample_rate": 1, "samples": {"dtype": "int16", "shape": [1], "data": b"ab"}},
     {"type": "part", "seq": 0, "data": b"a", "last": True},
@@ -161,6 +163,10 @@ PARSERS = {
         lambda url: asyncio.run(MediaFetcher(Policy()).fetch([url], "f", 1)),
     ),
     "audio ids": (made_of("ME======", "7777777Y", "A").map("audio_".__add__), decode_audio_id),
+    "client secrets": (
+        mutated(SECRETS.create("key", {"instructions": "a"}, 2**40).encode()),
+        lambda secret: SECRETS.redeem(secret.decode("latin-1")),
+    ),
     "broker URLs": (
         made_of("nats://", "a", ":", "@", ",", "[", "]", "?", "&", "inbox=", "replicas=", "1", "%"),
         BrokerUrl.parse,

@@ -9,6 +9,7 @@ from litestar.enums import ScopeType
 from litestar.types import ASGIApp, Receive, Scope, Send
 
 from omnibus import OmnibusError
+from omnibus_gateway.client_secrets import PREFIX
 from omnibus_gateway.middleware.refusal import refuse
 from omnibus_gateway.policy import Policy
 
@@ -16,6 +17,9 @@ from omnibus_gateway.policy import Policy
 OPEN = {"open": True}  # The route needs no key.
 UNCOUNTED = {"uncounted": True}  # The route needs a key, but does not count toward the key's limit.
 
+PARENT_KEY = (
+    "client_secret_key"  # A scope's state has the API key here that a valid client secret stands for.
+)
 # A browser cannot set a WebSocket's headers, so OpenAI's clients name the key as a subprotocol.
 _PROTOCOL_KEY = "openai-insecure-api-key."
 
@@ -52,9 +56,10 @@ class ApiKeyMiddleware:
         # The digests have equal length and all are compared, so timing reveals nothing about a key.
         given = key_digest(extract_key(scope))
         if not sum(hmac.compare_digest(given, digest) for digest in self._digests):
-            raise OmnibusError(
-                "invalid_api_key", "Send a valid key, as the header Authorization: Bearer KEY."
-            )
+            message = "Send a valid key, as the header Authorization: Bearer KEY."
+            if extract_key(scope).startswith(PREFIX):
+                message += " A client secret opens only the WebSocket /v1/realtime."
+            raise OmnibusError("invalid_api_key", message)
         if counted and self._limit and self._in_flight[given] >= self._limit:
             message = f"This key may have {self._limit} requests under way at once. Wait for one to end."
             raise OmnibusError("overloaded", message)
@@ -66,6 +71,8 @@ def key_digest(key: str) -> bytes:
 
 
 def extract_key(scope: Scope) -> str:
+    if PARENT_KEY in scope["state"]:
+        return str(scope["state"][PARENT_KEY])
     scheme, _, key = Headers.from_scope(scope).get("authorization", "").partition(" ")
     if scheme.lower() == "bearer":
         return key.strip()

@@ -213,6 +213,7 @@ async def test_the_openapi_docs_describe_the_routes(shared_site, http):
         "/dev/captioned_speech",
         "/v1/images/generations",
         "/v1/chat/completions",
+        "/v1/realtime/client_secrets",
     } | {
         f"/v1/audio/{path}"
         for path in (
