@@ -6,7 +6,9 @@ import numpy as np
 def _shaped(rng, seconds, rate, gain):
     """Return noise of unit power, whose spectrum has the shape `gain(hertz)`."""
     length = int(seconds * rate)
-    noise = np.fft.irfft(np.fft.rfft(rng.normal(size=length)) * gain(np.fft.rfftfreq(length, 1 / rate)), length)
+    noise = np.fft.irfft(
+        np.fft.rfft(rng.normal(size=length)) * gain(np.fft.rfftfreq(length, 1 / rate)), length
+    )
     return noise / noise.std()
 
 
@@ -15,7 +17,9 @@ def _times(seconds, rate):
 
 
 def _repeated(rng, rate, make, count, gaps):
-    return np.concatenate([part for _ in range(count) for part in (make(), np.zeros(int(rng.uniform(*gaps) * rate)))])
+    return np.concatenate(
+        [part for _ in range(count) for part in (make(), np.zeros(int(rng.uniform(*gaps) * rate)))]
+    )
 
 
 def room(seconds, rate, db=-60, seed=0):
@@ -47,7 +51,9 @@ def typing(rng, rate):
 
 def knock(rng, rate):
     times, modes = _times(0.15, rate), rng.uniform(90, 900, 5)
-    ring = sum(np.sin(2 * np.pi * hertz * times) for hertz in modes) * np.exp(-times / rng.uniform(0.015, 0.04))
+    ring = sum(np.sin(2 * np.pi * hertz * times) for hertz in modes) * np.exp(
+        -times / rng.uniform(0.015, 0.04)
+    )
     return _repeated(rng, rate, lambda: ring, 3, (0.02, 0.1))
 
 
@@ -69,7 +75,9 @@ def breath(rng, rate):
 
 def beep(rng, rate):
     tones = rng.choice((697, 770, 852, 941)), rng.choice((1209, 1336, 1477))
-    return _repeated(rng, rate, lambda: sum(np.sin(2 * np.pi * f * _times(0.2, rate)) for f in tones), 3, (0.05, 0.2))
+    return _repeated(
+        rng, rate, lambda: sum(np.sin(2 * np.pi * f * _times(0.2, rate)) for f in tones), 3, (0.05, 0.2)
+    )
 
 
 def clap(rng, rate):

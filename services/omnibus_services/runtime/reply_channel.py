@@ -5,6 +5,7 @@ It sends numbered frames and receives control messages.
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, asynccontextmanager, suppress
 from typing import Any
@@ -34,7 +35,6 @@ HEARTBEAT_SECONDS = 0.5
 # Beyond this, a stalled reader makes the broker block all of the worker's other callers.
 MAX_UNWINDOWED_BYTES = 20 * 1024 * 1024
 
-_HEARTBEAT = wire.pack(wire.as_map(Heartbeat()))
 _ECHO = wire.pack({"type": "echo"})
 _SEQ_BYTES = len(wire.pack({"seq": 2**63}))
 
@@ -57,7 +57,7 @@ class ReplyChannel:
         self._stop = stop
         self._hand_over = hand_over
         self._idle = idle
-        self.received_bytes = 0
+        self.received_bytes = 0  # This leaves out the inputs that have been consumed.
         self._frames_sent = 0
         self._sent_bytes = 0
         self._sent_at = time.monotonic()
@@ -65,7 +65,9 @@ class ReplyChannel:
         self._credited = asyncio.Event()
         self._echoed = asyncio.Event()
         self._parts: asyncio.Queue[Part] = asyncio.Queue()
-        self._inputs: asyncio.Queue[Input] = asyncio.Queue()
+        self._inputs: deque[tuple[Input, int]] = deque()  # Each has its size on the wire.
+        self._input_arrived = asyncio.Event()
+        self._uncredited_bytes = 0
         self._received = {"part": 0, "input": 0}
 
     @asynccontextmanager
@@ -79,8 +81,10 @@ class ReplyChannel:
             heartbeats.cancel()
             await self._broker.unsubscribe(subscription)
 
-    async def send_heartbeat(self) -> None:
-        await self._publish(_HEARTBEAT)
+    async def send_heartbeat(self, parts: int | None = None) -> None:
+        self._uncredited_bytes = 0
+        consumed = self._received["input"] - len(self._inputs)
+        await self._publish(wire.pack(wire.as_map(Heartbeat(parts=parts, inputs=consumed or None))))
 
     async def confirm_caller(self) -> None:
         """Return only if the caller is still subscribed.
@@ -122,9 +126,22 @@ class ReplyChannel:
                 return wire.unpack(packed)
 
     async def next_input(self) -> Input:
-        async with wire.stall_timeout("sent no input"):
-            with self._idle():
-                return await self._inputs.get()
+        """Return the next input. Queued audio is joined, so that a job that is behind catches up."""
+        if not self._inputs:
+            self._input_arrived.clear()
+            async with wire.stall_timeout("sent no input"):
+                with self._idle():
+                    await self._input_arrived.wait()
+        more, size = self._inputs.popleft()
+        while size < wire.INPUT_CREDIT_BYTES and self._inputs and _can_join(more, self._inputs[0][0]):
+            following, following_size = self._inputs.popleft()
+            following.audio = (more.audio or b"") + (following.audio or b"")
+            more, size = following, size + following_size
+        self.received_bytes -= size
+        self._uncredited_bytes += size
+        if self._uncredited_bytes >= wire.INPUT_CREDIT_BYTES:
+            await self.send_heartbeat()
+        return more
 
     async def _send_numbered(self, fields: dict[str, Any]) -> None:
         packed = wire.pack(fields | {"seq": self._frames_sent})
@@ -156,7 +173,7 @@ class ReplyChannel:
                 parts_before = self._received["part"]
                 self._handle_message(wire.unpack(message.data), len(message.data))
                 if (parts := self._received["part"]) > parts_before:
-                    await self._publish(wire.pack(wire.as_map(Heartbeat(parts=parts))))
+                    await self.send_heartbeat(parts)
             except OmnibusError as error:
                 self._stop(error)
 
@@ -174,7 +191,8 @@ class ReplyChannel:
                 self._parts.put_nowait(part)
             case Input() as more:
                 self._check_and_count(more, size)
-                self._inputs.put_nowait(more)
+                self._inputs.append((more, size))
+                self._input_arrived.set()
 
     def _check_and_count(self, message: Part | Input, size: int) -> None:
         if message.seq != (expected := self._received[message.type]):
@@ -182,7 +200,18 @@ class ReplyChannel:
         self._received[message.type] += 1
         self.received_bytes += size
         if self.received_bytes > wire.MAX_REQUEST_BYTES:
-            raise wire.too_large()
+            if isinstance(message, Part):
+                raise wire.too_large()
+            raise OmnibusError(
+                "too_large",
+                f"Over {wire.MAX_REQUEST_BYTES >> 20} MiB of input are waiting. "
+                "Send it only as the `inputs` of `wait` frames show that it is consumed.",
+            )
+
+
+def _can_join(first: Input, second: Input) -> bool:
+    is_audio = all((each.text, each.codes) == (None, None) for each in (first, second))
+    return is_audio and not first.last
 
 
 def split_frame(frame: Frame, limit: int) -> Iterator[dict[str, Any]]:

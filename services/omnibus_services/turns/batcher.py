@@ -1,11 +1,67 @@
-"""Gathers the audio that all streams have waiting, and runs the VAD over it in one call."""
+"""Gathers the frames that all streams have waiting, and runs the VAD over them together."""
 
 import asyncio
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 from omnibus.encoders import Samples
-from omnibus_services.engine.vad import VadStream
+from omnibus_services.engine.vad import VadStream, load_batch_vad, score_batch
+from omnibus_services.runtime.metrics import batch_sizes
+from omnibus_services.runtime.watchdog import watch_call
+
+# A batch costs about as much as ten pieces of audio, whatever its size. So batches are spaced out in
+# proportion to the open streams, and a lone call never waits.
+_SECONDS_PER_STREAM, _MAX_INTERVAL_SECONDS = 0.0002, 0.025
+_MAX_CALL_SECONDS = 60
 
 
 class VadBatcher:
+    """`Scheduler` looks at every job at each step, which is too slow for thousands of steps a second."""
+
+    def __init__(self) -> None:
+        load_batch_vad()
+        self._thread = ThreadPoolExecutor(1, "vad")
+        self._open_streams = 0
+        self._waiting: list[tuple[VadStream, Samples, asyncio.Future[list[float]]]] = []
+        self._task: asyncio.Task[None] | None = None
+
+    @contextmanager
+    def open_stream(self) -> Iterator[VadStream]:
+        self._open_streams += 1
+        try:
+            yield VadStream()
+        finally:
+            self._open_streams -= 1
+
     async def score(self, stream: VadStream, frames: Samples) -> list[float]:
-        return list(map(float, await asyncio.to_thread(stream.feed, frames.ravel())))
+        """Return the probability of speech in each of a stream's next frames."""
+        result: asyncio.Future[list[float]] = asyncio.get_running_loop().create_future()
+        self._waiting.append((stream, frames, result))
+        self._task = self._task or asyncio.create_task(self._run_batches())
+        return await result
+
+    async def _run_batches(self) -> None:
+        loop = asyncio.get_running_loop()
+        while self._waiting:
+            next_at = loop.time() + min(self._open_streams * _SECONDS_PER_STREAM, _MAX_INTERVAL_SECONDS)
+            (streams, frames, results), self._waiting = zip(*self._waiting, strict=True), []
+            if sizes := batch_sizes.get():
+                sizes.observe(len(streams))
+            try:
+                scores = await loop.run_in_executor(self._thread, _score, streams, frames)
+            except Exception as error:
+                for result in results:
+                    if not result.done():
+                        result.set_exception(error)
+            else:
+                for result, probabilities in zip(results, scores, strict=True):
+                    if not result.done():
+                        result.set_result(probabilities)
+            await asyncio.sleep(next_at - loop.time())
+        self._task = None
+
+
+def _score(streams: tuple[VadStream, ...], frames: tuple[Samples, ...]) -> list[list[float]]:
+    with watch_call(_MAX_CALL_SECONDS):
+        return score_batch(streams, frames)

@@ -1,78 +1,118 @@
-"""Turns one stream's speech probabilities into its turn events. This works on numbers, never on audio."""
+"""Finds one stream's turn events in its frames and their probabilities of speech."""
 
-from omnibus.protocol.frames import Turn
+from collections import deque
+
+import numpy as np
+
+from omnibus.encoders import Samples
+from omnibus.protocol.frames import Turn, TurnEvent
 from omnibus.protocol.requests.turns import MAX_TURN_SECONDS, TurnDetectionFields
+from omnibus_services.engine.vad import SAMPLE_RATE, VAD_FRAME_SAMPLES
+from omnibus_services.turns.onset import HISTORY_FRAMES, is_speech
+from omnibus_services.turns.smart_turn import WINDOW_SAMPLES
 
-FRAME_MS = 32
-_CONFIRM_MS = 96  # A shorter sound neither starts a turn nor resumes one.
+FRAME_MS = 1000 * VAD_FRAME_SAMPLES // SAMPLE_RATE
 _PAUSE_MS = 96
-_REPORT_MS = 2000
+_SPEECH_REPORT_MS, _SILENCE_REPORT_MS = 250, 2000
 _HYSTERESIS = 0.15  # Speech ends this far below the threshold, as in Silero's own code.
+# `semantic_vad` judges a turn this far into a silence. Most pauses are over by then, and cost nothing.
+_JUDGE_MS = 256
+_FINISHED_MS = 448
+_UNFINISHED_MS = {"low": 8000, "medium": 4000, "auto": 4000, "high": 2000}
 
 
 class TurnTracker:
     def __init__(self, settings: TurnDetectionFields) -> None:
-        self.silence_ms = settings.silence_duration_ms
-        self._onset = settings.threshold
+        self._settings = settings
+        self._is_semantic = settings.type == "semantic_vad"
         self._offset = max(settings.threshold - _HYSTERESIS, settings.threshold / 2)
-        self._padding_ms = settings.prefix_padding_ms
-        self._now = 0
-        self._earliest_start = 0
-        self._reported_at = 0
+        self._frames: deque[Samples] = deque(maxlen=HISTORY_FRAMES)
+        self._probabilities: deque[float] = deque(maxlen=HISTORY_FRAMES)
+        self._turn_frames: deque[Samples] = deque(maxlen=WINDOW_SAMPLES // VAD_FRAME_SAMPLES)
+        self._now = self._earliest_start = self._reported_at = self._speech_end = 0
         self._turn_start: int | None = None
-        self._is_paused = False
-        self._sound_start: int | None = None  # This sound is not yet confirmed as speech.
-        self._speech_end = 0
+        self._is_paused = self._is_judged = False
+        self._silence_ms = settings.silence_duration_ms
+        self._sound_frames = 0  # So many of the latest frames may be speech, which is not yet confirmed.
 
-    def step(self, probability: float) -> list[Turn]:
+    def step(self, frame: Samples, probability: float) -> list[Turn]:
         """Take the next frame, and return the events that it brings."""
         self._now += FRAME_MS
+        self._frames.append(frame)
+        self._probabilities.append(probability)
         if self._turn_start is None:
             return self._await_turn(probability)
-        if self._now - self._turn_start >= MAX_TURN_SECONDS * 1000:
+        if self._is_semantic:
+            self._turn_frames.append(frame)
+        if self._now + FRAME_MS - self._turn_start > MAX_TURN_SECONDS * 1000:
             return self.finish(self._now)
         events = []
-        if not self._is_paused:
-            if probability >= self._offset:
-                self._speech_end = self._now
-                return []
-            if self._now - self._speech_end >= _PAUSE_MS:
-                self._is_paused = True
-                events.append(Turn(event="pause", audio_ms=self._now))
-        elif (onset := self._confirm_speech(probability)) is not None:
-            self._is_paused = False
-            return [Turn(event="resume", audio_ms=onset)]
-        if self._sound_start is None and self._now - self._speech_end >= self.silence_ms:
-            events += self.finish(self._now)
-        return events
+        if self._is_paused:
+            if (onset := self._confirm_speech(probability)) is not None:
+                return [self._report("resume", onset)]
+        elif probability >= self._offset:
+            self._speech_end = self._now
+            is_due = self._now - self._reported_at >= _SPEECH_REPORT_MS
+            return [self._report("speech", self._now)] if is_due else []
+        elif self._now - self._speech_end >= _PAUSE_MS:
+            self._is_paused = True
+            events.append(self._report("pause", self._now))
+        return events + (self.finish(self._now) if self._is_silent_for(self._silence_ms) else [])
+
+    def audio_to_judge(self) -> Samples | None:
+        """Return the turn's latest audio if `semantic_vad` needs a verdict on it before the next step."""
+        if self._is_semantic and self._is_paused and not self._is_judged and self._is_silent_for(_JUDGE_MS):
+            return np.stack(self._turn_frames)[:, -VAD_FRAME_SAMPLES:].ravel()
+        return None
+
+    def judge(self, is_finished: bool | None) -> None:
+        """Set the silence that ends this pause's turn. With no verdict, it is that of `server_vad`."""
+        self._is_judged = True
+        if is_finished is None:
+            self._silence_ms = self._settings.silence_duration_ms
+        else:
+            self._silence_ms = _FINISHED_MS if is_finished else _UNFINISHED_MS[self._settings.eagerness]
 
     def finish(self, position: int) -> list[Turn]:
         """End the open turn, if there is one."""
         if self._turn_start is None:
             return []
-        events = [] if self._is_paused else [Turn(event="pause", audio_ms=position)]
-        self._turn_start, self._is_paused = None, False
-        self._earliest_start = self._reported_at = position
-        return [*events, Turn(event="end", audio_ms=position)]
+        events = [] if self._is_paused else [self._report("pause", position)]
+        self._turn_start, self._is_paused, self._earliest_start, self._sound_frames = None, False, position, 0
+        self._turn_frames.clear()
+        return [*events, self._report("end", position)]
 
     def _await_turn(self, probability: float) -> list[Turn]:
         if (onset := self._confirm_speech(probability)) is not None:
-            self._turn_start = max(onset - self._padding_ms, self._earliest_start)
-            return [Turn(event="start", audio_ms=self._turn_start)]
-        if self._now - self._reported_at < _REPORT_MS:
-            return []
-        self._reported_at = self._now
-        onset = self._now if self._sound_start is None else self._sound_start
-        return [Turn(event="silence", audio_ms=max(onset - self._padding_ms, self._earliest_start))]
+            self._turn_start = self._padded(onset)
+            if self._is_semantic:
+                self._turn_frames.extend(list(self._frames)[(self._turn_start - self._now) // FRAME_MS :])
+            return [self._report("start", self._turn_start)]
+        if self._now - self._reported_at >= _SILENCE_REPORT_MS:
+            return [self._report("silence", self._padded(self._now - self._sound_frames * FRAME_MS))]
+        return []
 
     def _confirm_speech(self, probability: float) -> int | None:
         """Return where the speech began, at the frame that confirms it."""
-        if probability < self._onset:
-            self._sound_start = None
+        self._sound_frames = self._sound_frames + 1 if probability >= self._offset else 0
+        if probability < self._settings.threshold:
+            # A doubtful sound may not hold up a turn's end, or the report of a silence, for ever.
+            self._sound_frames %= 2 * HISTORY_FRAMES
             return None
-        onset = self._now - FRAME_MS if self._sound_start is None else self._sound_start
-        if self._now - onset < _CONFIRM_MS:
-            self._sound_start = onset
+        if not is_speech(self._frames, list(self._probabilities), self._sound_frames):
             return None
-        self._sound_start, self._speech_end = None, self._now
+        onset = self._now - self._sound_frames * FRAME_MS
+        self._sound_frames, self._speech_end, self._is_paused, self._is_judged = 0, self._now, False, False
+        if self._is_semantic:
+            self._silence_ms = _UNFINISHED_MS[self._settings.eagerness]
         return onset
+
+    def _is_silent_for(self, milliseconds: int) -> bool:
+        return not self._sound_frames and self._now - self._speech_end >= milliseconds
+
+    def _padded(self, onset: int) -> int:
+        return max(onset - self._settings.prefix_padding_ms, self._earliest_start)
+
+    def _report(self, event: TurnEvent, position: int) -> Turn:
+        self._reported_at = self._now
+        return Turn(event=event, audio_ms=position)

@@ -14,6 +14,7 @@ class Heartbeat(BaseModel):
 
     type: Literal["wait"] = "wait"
     parts: NonNegativeInt | None = None  # This acknowledges that so many parts of the request have arrived.
+    inputs: NonNegativeInt | None = None  # This is credit: the job has consumed so many of its inputs.
 
 
 class Frame(BaseModel):
@@ -74,12 +75,16 @@ class Codes(Frame):
     last: bool = False
 
 
+TurnEvent = Literal["start", "speech", "pause", "resume", "end", "silence"]
+
+
 class Turn(Frame):
     """An event in a stream of audio. `audio_ms` is a position, counted from the start of the job's audio.
 
     | `event` | `audio_ms` is |
     |---|---|
     | `start` | Where the turn's audio starts, with its padding |
+    | `speech` | A position that the turn's speech has reached |
     | `pause` | The end of all that has been said. The turn may be over, so work on it can begin |
     | `resume` | Where the speech goes on after a `pause` |
     | `end` | Where the turn's audio ends, with its silence. No speech follows its last `pause` |
@@ -87,7 +92,7 @@ class Turn(Frame):
     """
 
     type: Literal["turn"] = "turn"
-    event: Literal["start", "pause", "resume", "end", "silence"]
+    event: TurnEvent
     audio_ms: NonNegativeInt
 
 

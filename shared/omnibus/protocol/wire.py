@@ -16,6 +16,8 @@ MAX_MESSAGE_BYTES = 512 * 1024
 MAX_REQUEST_BYTES = 32 * 1024 * 1024
 # A worker acknowledges a request of over this size at once, so that its caller can pace what it sends.
 LARGE_REQUEST_BYTES = 32 * 1024
+# A worker gives credit for streamed input each time that it has consumed this much.
+INPUT_CREDIT_BYTES = 64 * 1024
 # This is reserved for the keys around a part's data or a frame's samples, and for a broker's headers.
 FRAMING_BYTES = 1024
 # A caller that receives nothing for this long considers its worker lost.

@@ -1,6 +1,7 @@
 """An exchange is one attempt at a request, with its own inbox and the ordered replies that arrive there."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -20,10 +21,13 @@ _TICK_SECONDS = 0.25
 # credited at once.
 _LARGE_BYTES = 16 * 1024
 _PART_BYTES = 256 * 1024
+_HEARTBEAT_BYTES = 64  # A larger message is no heartbeat.
 
 
 class Exchange:
-    def __init__(self, broker: Broker, window: int) -> None:
+    def __init__(self, broker: Broker, window: int, on_credit: Callable[[int], None] | None = None) -> None:
+        """`on_credit` is told how many inputs the worker has consumed, even while no frame is being read."""
+        self._on_credit = on_credit
         self._broker = broker
         self._outages = broker.outages
         self._messages: asyncio.Queue[Msg | None] = asyncio.Queue()  # None marks a timer tick.
@@ -94,6 +98,10 @@ class Exchange:
     async def _on_message(self, message: Msg) -> None:
         self._control_subject = message.reply or self._control_subject
         self._messages.put_nowait(message)
+        if self._on_credit and 0 < len(message.data) <= _HEARTBEAT_BYTES:
+            with suppress(OmnibusError):  # The reader reports a malformed message.
+                if isinstance(consumed := wire.unpack_reply(message.data).get("inputs"), int):
+                    self._on_credit(consumed)
         self.answered.set()
 
     async def _next_numbered(self) -> Frame | None:

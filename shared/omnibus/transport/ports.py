@@ -6,7 +6,7 @@ import socket
 from omnibus.errors import SetupError
 
 
-def listen(host: str, port: int, flag: str) -> socket.socket:
+def listen(host: str, port: int, flag: str, host_flag: str = "--host") -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host, port), family=family, backlog=2048)
@@ -16,5 +16,5 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
                 f"Port {port} is in use. Stop what holds it, or choose another with {flag}."
             ) from None
         raise SetupError(
-            f"Cannot listen on {host}:{port}: {error.strerror}. Check --host and {flag}."
+            f"Cannot listen on {host}:{port}: {error.strerror}. Check {host_flag} and {flag}."
         ) from None

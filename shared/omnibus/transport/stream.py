@@ -12,6 +12,7 @@ from omnibus.protocol.request_ids import request_id
 from omnibus.protocol.retries import is_retry
 from omnibus.transport.broker import Broker
 from omnibus.transport.exchange import Exchange
+from omnibus.transport.input_credit import InputCredit
 
 # A frozen worker stays in its queue group and still gets its share of requests, so one retry is too few.
 # It never answers, which tells it from a second worker that the request has killed.
@@ -23,6 +24,7 @@ class Stream:
 
     Use it with `async with`: leaving the block cancels the job. The worker runs at most
     `window` frames ahead of the reader. Until the first frame, a lost worker is replaced, once.
+    `more` is read only as fast as the worker consumes it.
     """
 
     def __init__(
@@ -43,6 +45,7 @@ class Stream:
         self._in_parts = len(self._packed) > broker.message_limit
         self._more = more
         self._inputs: list[Input] = []  # These are kept so that a retry can send them again.
+        self._credit = InputCredit()
         self._feeder: asyncio.Task[None] | None = None
         self._exchange = Exchange(broker, window)
         self._worker_ready = False
@@ -79,6 +82,7 @@ class Stream:
                 self._feeder.result()  # If the input iterator failed, raise its error as the cause.
             raise
         self._attempts_left, self._packed = 0, b""  # A request is not retried once it has given output.
+        self._inputs.clear()
         self._ended = isinstance(frame, End)
         return frame
 
@@ -94,7 +98,8 @@ class Stream:
         await self._exchange.close()
         self._attempts_left -= 1
         self._worker_ready = False
-        self._exchange = Exchange(self._broker, self._envelope["window"])
+        on_credit = None if self._more is None else self._credit.grant
+        self._exchange = Exchange(self._broker, self._envelope["window"], on_credit)
         first_message = wire.pack(self._envelope | {"parts": True}) if self._in_parts else self._packed
         await self._exchange.open(self._subject, first_message)
 
@@ -129,8 +134,14 @@ class Stream:
     async def _feed(self, pieces: AsyncIterable[str | list[int] | bytes]) -> None:
         try:
             async for piece in pieces:
-                key = "text" if isinstance(piece, str) else "audio" if isinstance(piece, bytes) else "codes"
-                await self._send_input(Input.model_validate({key: piece}))
+                if isinstance(piece, bytes):
+                    size = min(wire.INPUT_CREDIT_BYTES, self._broker.message_limit - wire.FRAMING_BYTES)
+                    for start in range(0, len(piece) or 1, size):
+                        await self._send_input(Input(audio=piece[start : start + size]))
+                else:
+                    await self._send_input(
+                        Input(text=piece) if isinstance(piece, str) else Input(codes=piece)
+                    )
             await self._send_input(Input(last=True))
         except Exception:
             self._attempts_left = 0
@@ -138,10 +149,13 @@ class Stream:
             raise
 
     async def _send_input(self, message: Input) -> None:
-        message.seq = len(self._inputs)
-        self._inputs.append(message)
+        message.seq = self._credit.sent
+        self._credit.spend(len(message.audio or message.text or message.codes or ()))
+        if self._attempts_left or not self._worker_ready:
+            self._inputs.append(message)
         if self._worker_ready:
             await self._exchange.send_control(message)
+        await self._credit.wait()
 
 
 async def report_progress(

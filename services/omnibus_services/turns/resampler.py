@@ -1,21 +1,21 @@
-"""Cuts a stream of 16-bit PCM, at any rate and in pieces of any size, into the VAD's frames."""
+"""Converts a stream of 16-bit PCM, at any rate and in pieces of any size, to the VAD's samples."""
 
 from contextlib import suppress
+from typing import cast
 
 import av
 import numpy as np
 from av.filter import Graph
 
 from omnibus.encoders import Samples
-from omnibus_services.engine.vad import SAMPLE_RATE, VAD_FRAME_SAMPLES
+from omnibus_services.engine.vad import SAMPLE_RATE
 
 
-class Framer:
+class Resampler:
     def __init__(self, sample_rate: int) -> None:
         self.samples_in = 0
         self._sample_rate = sample_rate
         self._odd_byte = b""
-        self._pending = np.zeros(0, np.float32)
         self._graph = graph = Graph()
         graph.threads = 1
         graph.link_nodes(
@@ -25,11 +25,10 @@ class Framer:
         ).configure()
 
     def feed(self, pcm: bytes) -> Samples:
-        """Return the frames that `pcm` completes, with the shape `[frames, VAD_FRAME_SAMPLES]`."""
         pcm = self._odd_byte + pcm
         count = len(pcm) // 2
         self._odd_byte = pcm[2 * count :]
-        chunks = [self._pending]
+        samples = bytearray()
         if count:
             frame = av.AudioFrame("s16", "mono", count)
             frame.planes[0].update(pcm[: 2 * count])
@@ -38,8 +37,6 @@ class Framer:
             self._graph.push(frame)
             with suppress(BlockingIOError):
                 while True:
-                    chunks.append(self._graph.pull().to_ndarray()[0])
-        audio = np.concatenate(chunks)
-        whole = len(audio) - len(audio) % VAD_FRAME_SAMPLES
-        self._pending = audio[whole:].copy()
-        return audio[:whole].reshape(-1, VAD_FRAME_SAMPLES)
+                    output = cast("av.AudioFrame", self._graph.pull())
+                    samples += memoryview(output.planes[0])[: 4 * output.samples]
+        return np.frombuffer(samples, np.float32)
