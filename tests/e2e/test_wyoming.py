@@ -17,13 +17,25 @@ from wyoming.ping import Ping
 from wyoming.tts import Synthesize, SynthesizeChunk, SynthesizeStart, SynthesizeStop, SynthesizeVoice
 
 from omnibus import Client
-from tests.support.processes import OMNIBUS, Site, free_port, in_parallel, sync_http
+from omnibus_gateway.dispatch.catalog import Catalog, ModelRouting
+from omnibus_gateway.wyoming.events import Voice
+from omnibus_gateway.wyoming.models import Models
+from omnibus_services.spec import ModelSpec
+from omnibus_services.tts.piper.files import DEFAULT_VOICE, fetch
+from tests.support.processes import OMNIBUS, Site, free_port, in_parallel, sync_http, wait_until
 from tests.support.sound import words_of
 from tests.support.stand_ins import PCM
 
 pytestmark = pytest.mark.real_weights
 TONE = SynthesizeVoice("tone/plain")
 SPEECH_FORMAT = {"rate": 16_000, "width": 2, "channels": 1}
+IMPATIENT = """
+from omnibus.protocol import wire
+from omnibus_deploy.cli.app import main
+from omnibus_gateway.wyoming import session
+session.IDLE_SECONDS = wire.STALL_SECONDS = 1
+main()
+"""
 STACK = """
 [models.piper]
 [models.turns]  # A model may have the name of the service.
@@ -253,11 +265,43 @@ async def test_connections_are_limited_in_number_and_a_stop_finishes_the_request
     assert "Traceback" not in server.output
 
 
-async def test_an_open_server_warns_describes_no_half_started_stack_and_drops_an_idle_client(stack):
-    scaled = "from omnibus_gateway.wyoming import session; session.IDLE_SECONDS = 1; import runpy; "
-    program = [sys.executable, "-c", scaled + "runpy.run_module('omnibus_deploy', run_name='__main__')"]
-    server = start_server(stack.site, "--host", "0.0.0.0", "--stack", "default", program=program)
+async def test_an_open_server_warns_describes_no_half_started_stack_and_drops_stalled_clients(stack):
+    server = start_server(
+        stack.site, "--host", "0.0.0.0", "--stack", "default", program=[sys.executable, "-c", IMPATIENT]
+    )
     assert "Wyoming has no keys" in server.output
     assert "whisper" in (await ask(server, Describe()))[0].data["text"]
     for events in ([], [SynthesizeStart(TONE)]):
         assert (await ask(server, *events))[-1].data["code"] == "caller_stalled"
+    async with connect(server) as client:
+        await send(client, Synthesize("a. " * 10_000, TONE))
+        wait_until(lambda: "outcome=cancelled" in server.output, 40)
+
+
+def two_languages(folder):
+    """Make a folder of two Piper voices, which differ only in the language that they state."""
+    folder.mkdir()
+    files = fetch(ModelSpec("piper", "piper"))[DEFAULT_VOICE]
+    for name, code in (("first", "en_US"), ("second", "de_DE")):
+        (folder / f"{name}.onnx").symlink_to(files.graph)
+        config = json.loads(files.config.read_text()) | {"language": {"code": code}}
+        (folder / f"{name}.onnx.json").write_text(json.dumps(config))
+    return folder
+
+
+async def test_a_language_chooses_among_the_voices_of_a_model_and_among_transcribers(stack):
+    stack_file = stack.site.folder / "voices.toml"
+    stack_file.write_text(f"[models.two]\nsource = '{two_languages(stack.site.folder / 'two')}'")
+    workers = in_parallel(
+        lambda: stack.site.worker("two", "--stack", stack_file), lambda: stack.site.stand_in("everything")
+    )
+    async with Client(stack.site.nats) as client:
+        # The default transcriber lists no language.
+        models = Models(client, Catalog(client, ModelRouting(defaults={"transcription": "everything"})))
+        assert await models.find_voice(Voice(language="de-DE")) == ("two", "second")
+        voices = Info.from_event(await models.describe()).tts[0].voices
+        assert [voice.languages for voice in voices if voice.name.startswith("two/")] == [["en"], ["de"]]
+        assert await models.find_transcriber("", None) == "everything"
+        assert await models.find_transcriber("", "de") == "turns"
+    for worker in workers:
+        worker.kill()
