@@ -46,6 +46,7 @@ class PiperAdapter(TTSAdapter):
             supported_speakers=tuple(map(str, self._speakers)),
             supported_languages=tuple(sorted({voice.language for voice in voices.values()})),
             codec_frame_rate=default.sample_rate / default.network.samples_per_frame,
+            speaker_languages={str(name): voice.language for name, (voice, _) in self._speakers.items()},
         )
         self.threads = threads
         self.max_jobs = JOBS_PER_THREAD * threads
