@@ -23,11 +23,12 @@ from omnibus_gateway.wyoming.models import Models
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.piper.files import DEFAULT_VOICE, fetch
 from tests.support.processes import OMNIBUS, Site, free_port, in_parallel, sync_http, wait_until
-from tests.support.sound import words_of
+from tests.support.sound import samples_of, words_of
 from tests.support.stand_ins import PCM
 
 pytestmark = pytest.mark.real_weights
 TONE = SynthesizeVoice("tone/plain")
+COMMAND = "Turn on the kitchen light."
 SPEECH_FORMAT = {"rate": 16_000, "width": 2, "channels": 1}
 IMPATIENT = """
 from omnibus.protocol import wire
@@ -146,10 +147,18 @@ async def test_the_first_program_has_every_voice_and_an_upload_speaks_on_the_mod
     assert np.frombuffer(audio, "<i2")[-4:] / 32767 == pytest.approx([0.5, 0.25, -0.25, -0.5], abs=0.01)
 
 
-async def test_what_the_default_voice_says_is_transcribed_twice_on_one_connection(stack):
-    start, audio = await speak(stack, "Turn on the kitchen light.")
+async def test_a_text_with_no_voice_is_spoken_by_the_default_model(stack):
+    start, audio = await speak(stack, COMMAND)
     assert (start.rate, start.width, start.channels) == (22_050, 2, 1)
-    chunks = [AudioChunk(22_050, 2, 1, audio[at : at + 2048]) for at in range(0, len(audio), 2048)]
+    assert 1 < len(audio) / 2 / 22_050 < 3
+    assert np.frombuffer(audio, "<i2").max() > 3000
+
+
+async def test_speech_is_transcribed_twice_on_one_connection(stack):
+    async with Client(stack.site.nats) as client:  # Wyoming has no seed, and Whisper mishears some takes.
+        samples = await samples_of(client.speak("piper", COMMAND, seed=1, sample_rate=16_000, dtype="int16"))
+    start, audio = AudioStart(**SPEECH_FORMAT), samples.tobytes()
+    chunks = [AudioChunk(16_000, 2, 1, audio[at : at + 2048]) for at in range(0, len(audio), 2048)]
     async with connect(stack) as client:
         for opening in ([Transcribe(language="en", transcript_names=["kitchen"])], []):
             await send(client, *opening, start, *chunks, AudioStop())
@@ -159,7 +168,7 @@ async def test_what_the_default_voice_says_is_transcribed_twice_on_one_connectio
                 "transcript",
                 "transcript-stop",
             ]
-            assert words_of(whole.data["text"]) == ["turn", "on", "the", "kitchen", "light"]
+            assert words_of(whole.data["text"]) == words_of(COMMAND)
             assert (partial[-1].data["text"], whole.data["language"]) == (whole.data["text"], "en")
 
 
