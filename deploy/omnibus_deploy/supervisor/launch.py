@@ -77,7 +77,7 @@ def serve_stack(stack: Stack, config: ServeConfig) -> None:
     with ExitStack() as ports:
         ports.enter_context(listen(config.host, config.port, "--port"))
         if config.wyoming:
-            ports.enter_context(listen(*config.wyoming, "--wyoming-port"))
+            ports.enter_context(listen(*config.wyoming, "--wyoming-port", "--wyoming-host"))
         if config.nats_url:
             asyncio.run(_check_broker(config.nats_url))
         else:
