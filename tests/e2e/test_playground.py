@@ -1,12 +1,17 @@
-"""The playground in a browser. Its sound and image panels are tested with those models' stacks."""
+"""The playground in a browser. Its sound and image panels are tested with those models' stacks.
+
+An interrupted conversation is in test_agents.py, whose thinker has a long answer to interrupt.
+"""
 
 import asyncio
 import re
+import signal
 
+import numpy as np
 import pytest
 from playwright.async_api import expect
 
-from tests.support.browser import panel_of, playground, screenshot, seed_requests, tabs_of
+from tests.support.browser import panel_of, playground, screenshot, seed_requests, tabs_of, unlock
 from tests.support.default_stack import serve_default_stack
 from tests.support.processes import Site, in_parallel
 from tests.support.recordings import hum, said, saved
@@ -28,18 +33,12 @@ def stack(tmp_path):
         yield site
 
 
-async def unlock(page):
-    await page.get_by_label("API key").fill("sesame")
-    await page.keyboard.press("Enter")
-
-
 async def test_the_page_asks_for_a_key_and_streams_speech_by_keyboard_on_a_phone_in_dark_mode(stack):
     phone = {"viewport": {"width": 360, "height": 740}, "color_scheme": "dark", "is_mobile": True}
     async with playground(stack.front.url, **phone) as page:
-        await page.get_by_label("API key").fill("wrong")
-        await page.keyboard.press("Enter")
+        await unlock(page, "wrong")
         await expect(page.get_by_text("That key was not accepted.")).to_be_visible()
-        await unlock(page)
+        await unlock(page, "sesame")
         assert await tabs_of(page) == ["Speak", "Voices", "Workers"]
         await expect(page.get_by_role("tab", name="Speak")).to_be_focused()
 
@@ -66,7 +65,7 @@ async def test_the_page_asks_for_a_key_and_streams_speech_by_keyboard_on_a_phone
 async def test_a_failure_shows_and_voices_are_uploaded_recorded_used_and_deleted(stack, tmp_path):
     (sample := tmp_path / "me.wav").write_bytes(saved(hum(3, 48_000), 48_000))
     async with playground(stack.front.url, microphone=sample) as page:
-        await unlock(page)
+        await unlock(page, "sesame")
         speak = await panel_of(page, "Speak")
         for text, words in (("fail", "The model failed"), ("slow slow fail", "cut off before the end")):
             await speak.get_by_label("Text").fill(text)
@@ -105,12 +104,25 @@ async def test_a_failure_shows_and_voices_are_uploaded_recorded_used_and_deleted
 
 
 @pytest.mark.real_weights
-async def test_the_page_speaks_transcribes_and_chats_on_the_default_stack(site, tmp_path):
+async def test_the_page_talks_speaks_transcribes_and_chats_on_the_default_stack(site, tmp_path):
     stack = serve_default_stack(site)
-    (question := tmp_path / "question.wav").write_bytes(saved(said("What is the capital of France?")))
+    (question := tmp_path / "question.wav").write_bytes(
+        saved(np.pad(said("What is the capital of France?"), 16_000))
+    )
     async with playground(stack.url, microphone=question, device_scale_factor=1.5) as page:
         await seed_requests(page, "/v1/audio/speech", "/v1/chat/completions")
-        assert await tabs_of(page) == ["Speak", "Voices", "Transcribe", "Chat", "Workers"]
+        assert await tabs_of(page) == ["Talk", "Speak", "Voices", "Transcribe", "Chat", "Workers"]
+        await expect(page.locator("#state")).to_have_text("4 models running")
+        talk = page.get_by_role("tabpanel", name="Talk")
+        await talk.get_by_role("button", name="Talk").click()
+        await expect(talk.locator(".user")).to_contain_text("capital of France")
+        await expect(talk.locator(".assistant")).to_have_text(re.compile(r"\w+ \w+"))
+        delay = await talk.get_by_text(re.compile("^Delay")).inner_text()
+        assert float(delay.split()[1]) > 0.5  # It includes the silence that ends the turn.
+        await screenshot(page, "talk")
+        await talk.get_by_role("button", name="Hang up").click()
+
+        await page.evaluate("played.length = 0")
         speak = await panel_of(page, "Speak")
         await speak.get_by_role("button", name="Speak").click()
         async with page.expect_download() as saving:
@@ -118,7 +130,7 @@ async def test_the_page_speaks_transcribes_and_chats_on_the_default_stack(site, 
         samples, rate = read_wav((await (await saving.value).path()).read_bytes())
         assert len(samples) / rate == pytest.approx(sum(await page.evaluate("played")))
         assert samples.max() > 0.1
-        await screenshot(page, "playground")
+        await screenshot(page, "speak")
 
         transcribe = await panel_of(page, "Transcribe")
         await transcribe.get_by_label("A recording").set_input_files(question)
@@ -126,11 +138,16 @@ async def test_the_page_speaks_transcribes_and_chats_on_the_default_stack(site, 
         await expect(transcribe.locator(".result")).to_contain_text("France")
 
         chat = await panel_of(page, "Chat")
-        await chat.get_by_role("button", name="Talk").click()
-        await expect(chat.get_by_text("Recording…")).to_be_visible()
-        await asyncio.sleep(4)  # This is the length of the recording.
+        await chat.get_by_label("Message").fill("What is the capital of France?")
         await page.evaluate("played.length = 0")
-        await chat.get_by_role("button", name="Finish").click()
+        await chat.get_by_role("button", name="Send").click()
         await expect(chat.locator(".assistant")).to_have_text(re.compile(r"\w+ \w+"))
         await page.wait_for_function("() => played.length")
         await screenshot(page, "chat")
+
+        await panel_of(page, "Talk")
+        await talk.get_by_role("button", name="Talk").click()
+        await expect(talk.locator("output")).to_have_text("Listening…")
+        stack.signal(signal.SIGTERM)
+        await expect(talk.locator("output.failed")).to_be_visible()
+        await expect(talk.get_by_role("button", name="Talk")).to_be_visible()

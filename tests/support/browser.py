@@ -13,13 +13,29 @@ _FLAGS = [
     "--use-fake-ui-for-media-stream",
     "--use-fake-device-for-media-stream",
 ]
-# This script records the duration of each chunk that the page plays.
-_RECORD_PLAYBACK = """
-window.played = [];
-const start = AudioBufferSourceNode.prototype.start;
+# This script records the duration of each chunk that the page queues and of each that has ended, how many
+# it stopped, the microphones that it opened, and the subprotocols of its last socket.
+_RECORD = """
+Object.assign(window, { played: [], ended: [], stopped: 0, microphones: [] });
+const { start, stop } = AudioBufferSourceNode.prototype;
 AudioBufferSourceNode.prototype.start = function (at) {
   played.push(this.buffer.duration);
+  this.addEventListener("ended", () => ended.push(this.buffer.duration));
   start.call(this, at);
+};
+AudioBufferSourceNode.prototype.stop = function () {
+  stopped++;
+  stop.call(this);
+};
+const { getUserMedia } = MediaDevices.prototype;
+MediaDevices.prototype.getUserMedia = async function (constraints) {
+  microphones.push(await getUserMedia.call(this, constraints));
+  return microphones.at(-1);
+};
+window.WebSocket = class extends WebSocket {
+  constructor(url, protocols) {
+    super(url, (window.protocols = protocols));
+  }
 };
 """
 expect.set_options(timeout=90_000)
@@ -38,11 +54,16 @@ async def playground(url, microphone=None, **settings):
         page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
         page.on("request", lambda to: to.url.startswith((url, "blob:", "data:")) or faults.append(to.url))
-        await page.add_init_script(_RECORD_PLAYBACK)
+        await page.add_init_script(_RECORD)
         await page.goto(url)
         yield page
         await browser.close()
     assert faults == []
+
+
+async def unlock(page, key):
+    await page.get_by_label("API key").fill(key)
+    await page.keyboard.press("Enter")
 
 
 async def tabs_of(page):

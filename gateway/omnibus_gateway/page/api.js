@@ -41,9 +41,19 @@ export async function* readEvents(response) {
 }
 
 export const fromBase64 = (text) => Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0));
+export const toBase64 = (bytes) => btoa(String.fromCharCode(...bytes));
 
-export const toDataUri = (file) =>
-  new Promise((resolve, reject) => {
-    const reader = Object.assign(new FileReader(), { onload: () => resolve(reader.result), onerror: reject });
-    reader.readAsDataURL(file);
-  });
+/** Opens a realtime session. A proxy may log a subprotocol, so this sends a client secret and not the key. */
+export async function openRealtime(model, signal) {
+  const protocols = ["realtime"];
+  if (sessionStorage.apiKey) {
+    const json = { expires_after: { anchor: "created_at", seconds: 60 } };
+    const secret = await (await call("v1/realtime/client_secrets", { json, signal })).json();
+    protocols.push(`openai-insecure-api-key.${secret.value}`);
+  }
+  signal.throwIfAborted();
+  const url = new URL(`v1/realtime?${new URLSearchParams({ model })}`, location);
+  const socket = new WebSocket(url.href.replace("http", "ws"), protocols);
+  signal.addEventListener("abort", () => socket.close());
+  return socket;
+}

@@ -1,16 +1,21 @@
 // Plays streamed 16-bit PCM, and records from the microphone.
 
+import { ApiError } from "./api.js";
+
 const DELAY_SECONDS = 0.1;
 let activePlayer;
 
 export class Player {
-  chunks = [];
-  seconds = 0;
-  #context = new AudioContext(); // A phone keeps it silent unless it is created during the click.
+  seconds = 0; // This is the length of all the audio that was queued.
+  onstop = () => {};
+  #context;
+  #sources = new Set();
   #bufferedUntil = 0;
   #rest = new Uint8Array();
 
-  constructor(signal) {
+  /** A phone keeps a player silent unless it is created during the click. */
+  constructor(signal, sampleRate) {
+    this.#context = new AudioContext({ sampleRate });
     activePlayer?.stop();
     activePlayer = this;
     signal.addEventListener("abort", () => this.stop());
@@ -18,7 +23,6 @@ export class Player {
 
   /** Queues mono audio. A chunk may end in the middle of a sample. */
   play(chunk, rate) {
-    this.chunks.push(chunk);
     const bytes = new Uint8Array(this.#rest.length + chunk.length);
     bytes.set(this.#rest);
     bytes.set(chunk, this.#rest.length);
@@ -34,6 +38,19 @@ export class Player {
     if (this.#bufferedUntil <= this.#context.currentTime) this.#bufferedUntil = this.#context.currentTime + DELAY_SECONDS;
     source.start(this.#bufferedUntil);
     this.#bufferedUntil += buffer.duration;
+    this.#sources.add(source);
+    source.onended = () => this.#sources.delete(source);
+  }
+
+  /** The seconds until all the queued audio has been played. */
+  get left() {
+    return this.#context.state === "running" ? Math.max(0, this.#bufferedUntil - this.#context.currentTime) : 0;
+  }
+
+  /** Drops the queued audio. */
+  clear() {
+    this.#sources.forEach((source) => source.stop());
+    this.#bufferedUntil = 0;
   }
 
   /** Request this rate, because a browser resamples each chunk separately, which clicks at the joins. */
@@ -43,12 +60,14 @@ export class Player {
 
   /** Resolves when playback has ended or been stopped. */
   async finished() {
-    const left = () => (this.#context.state === "running" ? this.#bufferedUntil - this.#context.currentTime : 0);
-    while (left() > 0) await new Promise((resolve) => setTimeout(resolve, 100));
+    while (this.left > 0) await new Promise((resolve) => setTimeout(resolve, 100));
   }
 
   stop() {
-    if (this.#context.state !== "closed") this.#context.close();
+    if (activePlayer !== this) return;
+    activePlayer = null;
+    this.#context.close();
+    this.onstop();
   }
 }
 
@@ -57,6 +76,59 @@ export function encodeWav(chunks, rate, channels = 1) {
   const format = [16, 1 | (channels << 16), rate, 2 * channels * rate, (2 * channels) | (16 << 16)];
   const header = ["RIFF", Uint32Array.of(36 + size), "WAVEfmt ", Uint32Array.from(format), "data", Uint32Array.of(size)];
   return new Blob([...header, ...chunks], { type: "audio/wav" });
+}
+
+async function openMicrophone(audio) {
+  if (!navigator.mediaDevices) throw new ApiError("A browser records only over https, or on localhost.");
+  return navigator.mediaDevices.getUserMedia({ audio }).catch((error) => {
+    throw new ApiError(`The microphone cannot be used: ${error.message}`);
+  });
+}
+
+const release = (stream) => stream?.getTracks().forEach((track) => track.stop());
+
+/** Streams the microphone as 16-bit PCM. While it is muted, the device is released and the audio is silence. */
+export class Microphone {
+  onaudio = () => {};
+  #context = new AudioContext(); // Some browsers capture only at the device's own rate.
+  #filter;
+  #source;
+  #rate;
+  #muted = true;
+
+  constructor(signal, rate) {
+    this.#rate = rate;
+    // The filter removes what would alias at the lower rate.
+    this.#filter = new BiquadFilterNode(this.#context, { frequency: 0.4 * Math.min(rate, this.#context.sampleRate) });
+    signal.addEventListener("abort", () => {
+      this.mute();
+      this.#context.close();
+    });
+  }
+
+  async start() {
+    await this.unmute();
+    await this.#context.audioWorklet.addModule("page/capture.js");
+    const options = { channelCount: 1, channelCountMode: "explicit", processorOptions: { rate: this.#rate } };
+    const capture = new AudioWorkletNode(this.#context, "capture", options);
+    capture.port.onmessage = ({ data }) => this.onaudio(new Uint8Array(data.buffer));
+    this.#filter.connect(capture).connect(this.#context.destination);
+  }
+
+  async unmute() {
+    this.#muted = false;
+    const mediaStream = await openMicrophone({ echoCancellation: true, noiseSuppression: true });
+    if (this.#muted || this.#source) return release(mediaStream); // Things changed while the browser asked.
+    this.#source = new MediaStreamAudioSourceNode(this.#context, { mediaStream });
+    this.#source.connect(this.#filter);
+  }
+
+  mute() {
+    this.#muted = true;
+    release(this.#source?.mediaStream);
+    this.#source?.disconnect();
+    this.#source = null;
+  }
 }
 
 /** Makes a form's record button fill its file field. */
@@ -71,14 +143,13 @@ export function recordInto(form, report, onRecorded = () => {}) {
   show(false);
   button.onclick = async () => {
     if (recorder?.state === "recording") return recorder.stop();
-    if (!navigator.mediaDevices) return report("A browser records only over https, or on localhost.", true);
     try {
-      recorder = new MediaRecorder(await navigator.mediaDevices.getUserMedia({ audio: true }));
+      recorder = new MediaRecorder(await openMicrophone(true));
     } catch (error) {
-      return report(`The microphone cannot be used: ${error.message}`, true);
+      return report(error.message, true);
     }
     recorder.ondataavailable = ({ data }) => {
-      recorder.stream.getTracks().forEach((track) => track.stop());
+      release(recorder.stream);
       const chosen = new DataTransfer();
       chosen.items.add(new File([data], "recording", { type: data.type.split(";")[0] }));
       form.querySelector("[type=file]").files = chosen.files;

@@ -1,22 +1,20 @@
-// The panel for a chat, typed or spoken.
+// The panel for a typed chat.
 
-import { call, toDataUri, readEvents, fromBase64 } from "./api.js";
-import { Player, recordInto } from "./audio.js";
+import { call, readEvents, fromBase64 } from "./api.js";
+import { Player } from "./audio.js";
 import { Panel, element } from "./panel.js";
 
 let models = [];
 let history = [];
 
 const chat = new Panel("chat", async (signal) => {
-  const { text, file, model, aloud } = chat.fields;
-  const [typed, recording] = [text.value.trim(), file.files[0]];
-  if (!typed && !recording) return "Type a message first.";
-  const player = aloud.checked && abilities().givesAudio && new Player(signal);
-  const content = typed ? [{ type: "text", text: typed }] : [];
-  if (recording) content.push({ type: "audio_url", audio_url: { url: await toDataUri(recording) } });
-  text.value = file.value = "";
+  const { text, model, aloud } = chat.fields;
+  const content = text.value.trim();
+  if (!content) return "Type a message first.";
+  const player = aloud.checked && givesAudio() && new Player(signal);
+  text.value = "";
   const messages = history;
-  const question = element("p", { className: "user", dir: "auto" }, typed || "(spoken)");
+  const question = element("p", { className: "user", dir: "auto" }, content);
   const answer = element("p", { className: "assistant", dir: "auto" });
   chat.result.append(question, answer);
 
@@ -43,24 +41,25 @@ const chat = new Panel("chat", async (signal) => {
     } else {
       question.remove();
       answer.remove();
-      text.value ||= typed;
+      text.value ||= content;
     }
   }
   chat.report(note);
   if (player) await player.finished();
   return note;
 });
-recordInto(chat.form, chat.report, () => chat.form.requestSubmit());
 
-function abilities() {
-  const capabilities = models.find((card) => card.name === chat.fields.model.value)?.capabilities ?? {};
+/** Says what the model of a pipeline's or a thinker's card can do with speech. */
+export function abilities(card) {
+  const capabilities = card?.capabilities ?? {};
   const omni = capabilities.stages?.includes("audio-decoder");
   return { takesAudio: capabilities.transcriber || omni, givesAudio: capabilities.tts || omni };
 }
 
+const givesAudio = () => abilities(models.find((card) => card.name === chat.fields.model.value)).givesAudio;
+
 function showAbilities() {
-  chat.form.querySelector(".record").hidden = !abilities().takesAudio;
-  chat.fields.aloud.parentElement.hidden = !abilities().givesAudio;
+  chat.fields.aloud.parentElement.hidden = !givesAudio();
 }
 chat.fields.model.onchange = showAbilities;
 
@@ -72,6 +71,6 @@ document.getElementById("new-chat").onclick = () => {
 
 export function showChat(stack) {
   models = stack.cards("pipeline", "thinker");
-  stack.offerModels(chat, "chat", "pipeline", "thinker");
+  stack.offerModels(chat, "chat", models);
   showAbilities();
 }

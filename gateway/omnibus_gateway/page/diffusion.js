@@ -46,6 +46,6 @@ const image = new Panel("image", async (signal) => {
 });
 
 export function showDiffusion(stack) {
-  stack.offerModels(sound, "sound", "audio-diffusion");
-  stack.offerModels(image, "image", "vision");
+  stack.offerModels(sound, "sound", stack.cards("audio-diffusion"));
+  stack.offerModels(image, "image", stack.cards("vision"));
 }

@@ -5,10 +5,12 @@ import { showChat } from "./chat.js";
 import { showDiffusion } from "./diffusion.js";
 import { element, setOptions } from "./panel.js";
 import { listUploads, showSpeech } from "./speech.js";
+import { showTalk } from "./talk.js";
 
 const POLL_MILLISECONDS = 2000;
 const ROUNDS_KEPT = 3; // A busy worker may miss a round of discovery, which must not make its tab flicker.
 
+const isModel = (card) => !["voices", "turns"].includes(card.stage);
 const byId = (id) => document.getElementById(id);
 const tabs = [...document.querySelectorAll("[role=tab]")];
 const panelOf = (tab) => byId(tab.getAttribute("aria-controls"));
@@ -48,7 +50,7 @@ function showWorkers(cards) {
   const rows = cards
     .filter((card) => card.stage !== "voices" || card.name === "list") // The voices service has a card for each operation.
     .map(({ name, stage, load, record, worker }) => [
-      stage === "voices" ? "" : name,
+      isModel({ stage }) ? name : "",
       stage,
       `${load.running} / ${load.max_jobs}`,
       `${load.queued} / ${load.max_queue}`,
@@ -66,13 +68,13 @@ function showStack({ data, defaults }) {
   rounds.splice(0, rounds.length - ROUNDS_KEPT);
   const stack = {
     cards: (...stages) => stages.flatMap((stage) => rounds.flat().filter((card) => card.stage === stage)),
-    offerModels(panel, kind, ...stages) {
-      const names = [...new Set(this.cards(...stages).map((card) => card.name))];
+    offerModels(panel, kind, cards) {
+      const names = [...new Set(cards.map((card) => card.name))];
       byId(`${panel.section.id}-tab`).hidden = !names.length;
       setOptions(panel.fields.model, names.toSorted(), names.includes(defaults[kind]) ? defaults[kind] : names[0]);
     },
   };
-  [showSpeech, showChat, showDiffusion, () => showWorkers(data)].forEach((showPart) => showPart(stack));
+  [showTalk, showSpeech, showChat, showDiffusion, () => showWorkers(data)].forEach((showPart) => showPart(stack));
   const hadVoices = !byId("voices-tab").hidden;
   byId("voices-tab").hidden = !stack.cards("voices").length;
   if (!hadVoices && !byId("voices-tab").hidden) refreshUploads();
@@ -91,7 +93,7 @@ async function poll() {
     const workers = await (await call("v1/workers")).json();
     keyForm.hidden = true;
     showStack(workers);
-    const models = new Set(workers.data.filter((card) => card.stage !== "voices").map((card) => card.name)).size;
+    const models = new Set(workers.data.filter(isModel).map((card) => card.name)).size;
     showStatus(models ? `${models} ${models === 1 ? "model" : "models"} running` : "No model has a worker yet", !models);
   } catch (error) {
     const locked = error.status === 401;

@@ -25,17 +25,19 @@ const speak = new Panel("speak", async (signal) => {
   };
   speak.clear();
   figures.hidden = true;
+  const chunks = [];
   const requestedAt = performance.now();
   for await (const chunk of readChunks((await call("v1/audio/speech", { json, signal })).body)) {
     const waited = performance.now() - requestedAt;
-    if (!player.chunks.length) showFigure("first-audio", `${Math.round(waited)} ms`);
+    if (!chunks.length) showFigure("first-audio", `${Math.round(waited)} ms`);
+    chunks.push(chunk);
     player.play(chunk, json.sample_rate);
     showFigure("audio-seconds", `${player.seconds.toFixed(1)} s`);
     showFigure("pace", `${((1000 * player.seconds) / waited).toFixed(1)} × real time`);
     figures.hidden = false;
     speak.report("Playing…");
   }
-  speak.showAudio(encodeWav(player.chunks, json.sample_rate), "speech.wav");
+  speak.showAudio(encodeWav(chunks, json.sample_rate), "speech.wav");
   await player.finished();
 });
 
@@ -88,8 +90,8 @@ recordInto(transcribe.form, transcribe.report, () => transcribe.form.requestSubm
 
 export function showSpeech(stack) {
   ttsCards = stack.cards("tts");
-  stack.offerModels(speak, "speech", "tts");
-  stack.offerModels(transcribe, "transcription", "transcriber");
+  stack.offerModels(speak, "speech", ttsCards);
+  stack.offerModels(transcribe, "transcription", stack.cards("transcriber"));
   showVoices();
   document.getElementById("no-cloner").hidden = ttsCards.some((card) => card.capabilities.reference_audio);
 }
