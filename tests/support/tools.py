@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 from functools import cache
+from pathlib import Path
 
 import pytest
 
@@ -34,6 +35,17 @@ def require_tool(name, in_ci=True):
     """Return the program's command, or skip the test. With CI set, fail unless `in_ci` is false."""
     if command := _find(name):
         return command
+    return _skip_or_fail(name, in_ci)
+
+
+def require_agents_python():
+    """Return the interpreter of the real clients' environment, or do as `require_tool` does without it."""
+    if python := shutil.which(os.environ.get("AGENTS_PYTHON", "")):
+        return Path(python).absolute()
+    return _skip_or_fail("the real clients' environment (AGENTS_PYTHON in docs/testing.md)", in_ci=True)
+
+
+def _skip_or_fail(name, in_ci):
     if in_ci and os.environ.get("CI"):
         pytest.fail(f"needs {name}, and with CI set a missing tool is a failure", pytrace=False)
     pytest.skip(f"needs {name}, which is not installed")
