@@ -25,6 +25,7 @@ CPU_SLOTS, MIN_GPU_SLOTS, MAX_GPU_SLOTS = 16, 64, 256
 _TYPICAL_CHAT_TOKENS = 1024  # A GPU has a slot for this much of its KV cache.
 # By default a GPU's KV cache is at most this many times the model's weights, so a small model leaves room.
 _MAX_CACHE_TO_WEIGHTS = 4
+_ATTENTION_COST = 5  # On a CPU, a head's dimension of one cached token takes as long as this many weights.
 _UNUSED = ("lm_head.weight", "rotary_emb.inv_freq")  # A checkpoint may have these without a need for them.
 
 
@@ -80,12 +81,24 @@ def size_cache(
     spare = group.least(cache_budget(placement), placement.device)
     budget = options.cache_megabytes * 1e6 if options.cache_megabytes else spare
     if not (on_cpu or options.cache_megabytes):
-        mlp_rows = 3 * config.intermediate_size // group.size
-        layer_rows = mlp_rows + 2 * (shape.num_heads + shape.num_kv_heads) * shape.head_dim
-        parameters = config.hidden_size * (config.vocab_size // group.size + shape.num_layers * layer_rows)
-        weights = parameters * placement.dtype.itemsize
+        weights = _count_parameters(config, shape, group.size) * placement.dtype.itemsize
         budget = min(budget, max(_MAX_CACHE_TO_WEIGHTS * weights, 2 * context * token_bytes))
     tokens = int(budget) // token_bytes
     gpu_slots = min(max(tokens // _TYPICAL_CHAT_TOKENS, MIN_GPU_SLOTS), MAX_GPU_SLOTS)
     slots = options.max_batch or (CPU_SLOTS if on_cpu else gpu_slots)
     return size_kv_cache(placement, slots, context, tokens, shrink=not options.max_context)
+
+
+def fast_context(config: Any) -> int:
+    """Return the length at which attention makes a CPU's decode step about twice as long."""
+    shape = convert_config(config)
+    attended = shape.num_layers * shape.num_heads * shape.head_dim
+    return _count_parameters(config, shape) // (_ATTENTION_COST * attended)
+
+
+def _count_parameters(config: Any, shape: TransformerConfig, ranks: int = 1) -> int:
+    """Count the weights that one rank multiplies in a step."""
+    layer_rows = (
+        3 * config.intermediate_size // ranks + 2 * (shape.num_heads + shape.num_kv_heads) * shape.head_dim
+    )
+    return int(config.hidden_size * (config.vocab_size // ranks + shape.num_layers * layer_rows))

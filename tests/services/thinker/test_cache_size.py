@@ -16,7 +16,7 @@ from omnibus_services.engine.runner.llm_engine import LLMEngine, Prompt
 from omnibus_services.engine.sampling import SamplingParams
 from omnibus_services.runtime.jobs import Until
 from omnibus_services.spec import ModelSpec
-from omnibus_services.thinker.chat_engine import size_cache
+from omnibus_services.thinker.chat_engine import fast_context, size_cache
 from omnibus_services.thinker.options import ThinkerOptions
 from tests.support.checkpoints import tiny_chat
 from tests.support.pretend_cuda import pretend_cuda
@@ -82,6 +82,10 @@ def test_a_small_model_leaves_the_card_to_others():
 def test_the_cache_is_no_larger_than_its_batch_and_context_need():
     size = size_on(H100, QWEN3_8B, 16.4e9, max_batch=4, max_context=1024)
     assert size.pages * size.page_size == 4 * 1024
+
+
+def test_a_larger_model_stays_fast_for_more_tokens():
+    assert 1400 < fast_context(SMOLLM2_135M) < 1600 < 10_000 < fast_context(QWEN3_8B)
 
 
 def test_the_operators_size_replaces_the_default():
