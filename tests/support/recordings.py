@@ -37,7 +37,7 @@ def muxed(container_name, codec, samples=None, rate=48_000):
 
 
 @cache
-def _piper():
+def load_piper():
     return family_of("piper").load(ModelSpec("piper", "piper"), Client())
 
 
@@ -46,7 +46,7 @@ def said(text, rate=16_000):
     """Return the text in Piper's voice, with the same samples each time."""
 
     async def speak():
-        frames = await _piper().accept({"input": text, "seed": 1, "sample_rate": rate}, None)
+        frames = await load_piper().accept({"input": text, "seed": 1, "sample_rate": rate}, None)
         return np.concatenate([frame.samples async for frame in frames if isinstance(frame, Audio)])
 
     with ThreadPoolExecutor(1) as thread:  # The test may have an event loop of its own.

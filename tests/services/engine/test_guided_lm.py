@@ -131,8 +131,8 @@ async def test_an_overflow_in_a_twin_fails_its_own_request_alone(monkeypatch):
     server, prefill = Server(graphs=True), PrefillRunner.__call__
     pool = core_of(server.engine)._cache.tensor
 
-    def overflow(runner, spans, prompts):
-        prefill(runner, spans, prompts)
+    def overflow(runner, spans, prompts, options):
+        prefill(runner, spans, prompts, options)
         for span in spans:
             if span.slot >= server.engine.num_slots:
                 pool[0, span.pages[0], :, :, 0] = torch.nan

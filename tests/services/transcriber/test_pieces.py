@@ -79,8 +79,8 @@ async def test_long_recordings_leave_slots_free_and_give_theirs_back_when_cancel
 async def test_a_piece_in_doubt_keeps_the_language_of_one_that_is_still_running(monkeypatch):
     stage, encode, windows = load_transcriber(), WindowDecoder.encode, []
 
-    def doubt_all_but_the_first(self, slot, samples):
-        languages, no_speech_prob = encode(self, slot, samples)
+    def doubt_all_but_the_first(self, slot, samples, options):
+        languages, no_speech_prob = encode(self, slot, samples, options)
         windows.append(slot)
         return languages if len(windows) == 1 else languages | {"en": 0.1, "cy": 0.8}, no_speech_prob
 

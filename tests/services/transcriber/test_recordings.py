@@ -54,9 +54,9 @@ def encoded(monkeypatch):
     load_transcriber("openai/whisper-base")
     lengths, encode = [], WindowDecoder.encode
 
-    def record(self, slot, samples):
+    def record(self, slot, samples, options):
         lengths.append(len(samples) / RATE)
-        return encode(self, slot, samples)
+        return encode(self, slot, samples, options)
 
     monkeypatch.setattr(WindowDecoder, "encode", record)
     return lengths

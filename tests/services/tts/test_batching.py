@@ -102,8 +102,8 @@ async def test_an_overflow_fails_only_its_own_request_and_leaves_its_pages_clean
     expected, cache = await synthesize(stage, short), core_of(adapter_of(stage).engine)._cache
     prefill, position = PrefillRunner.__call__, expected.end.usage.input_tokens + 6
 
-    def prefill_and_overflow(runner, spans, prompts):
-        prefill(runner, spans, prompts)
+    def prefill_and_overflow(runner, spans, prompts, options):
+        prefill(runner, spans, prompts, options)
         for span in spans:
             if span.stop > position:  # Only the long prompt reaches this position.
                 page, offset = divmod(position, cache.page_size)

@@ -1,5 +1,7 @@
 """Builds an ONNX graph node by node, and opens it in onnxruntime."""
 
+from collections.abc import Callable
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,7 @@ class Graph:
 
     def __init__(self) -> None:
         self._nodes: list[NodeProto] = []
+        self._numbers = count()
         self._inputs: dict[str, ValueInfoProto] = {}
         self._constants: dict[bytes, TensorProto] = {}
         self.weights: dict[str, NDArray[Any]] = {}
@@ -43,12 +46,22 @@ class Graph:
     def node(self, op: str, inputs: list[str], outputs: list[str | None], **attributes: Any) -> list[str]:
         """`op` is a standard operator, or starts with "com.microsoft.". An output of None gets a new name."""
         domain, _, op = op.rpartition(".")
-        names = [f"{op}_{len(self._nodes)}_{n}" if name is None else name for n, name in enumerate(outputs)]
+        names = [f"{op}_{next(self._numbers)}" if name is None else name for name in outputs]
         self._nodes.append(helper.make_node(op, inputs, names, domain=domain, **attributes))
         return names
 
     def __call__(self, op: str, *inputs: str, **attributes: Any) -> str:
         return self.node(op, list(inputs), [None], **attributes)[0]
+
+    def choose(self, condition: str, if_true: Callable[[], str], if_false: Callable[[], str]) -> str:
+        """Each function adds the nodes of one branch, and a run computes only the branch that is chosen."""
+        branches = {}
+        for name, write in (("then_branch", if_true), ("else_branch", if_false)):
+            first = len(self._nodes)
+            output = helper.make_tensor_value_info(write(), TensorProto.FLOAT, None)
+            branches[name] = helper.make_graph(self._nodes[first:], name, [], [output])
+            del self._nodes[first:]
+        return self("If", condition, **branches)
 
     def reshape(self, value: str, *shape: int) -> str:
         return self("Reshape", value, self.constant(shape))

@@ -14,6 +14,7 @@ from omnibus_services.engine.cpu.graph import Graph
 from omnibus_services.engine.cpu.graph_cache import open_cached
 from omnibus_services.engine.cpu.transformer_graph import TransformerGraph
 from omnibus_services.engine.kvcache.layout import ContiguousBackend, CrossMemory, Span
+from omnibus_services.engine.loading.onnx_session import RunOptions
 from omnibus_services.engine.loading.weights import Weights
 
 if TYPE_CHECKING:
@@ -57,19 +58,21 @@ class QuantizedTransformer:
                 )
                 caches, feeds = caches | cross_caches, feeds | cross_feeds
             feeds |= {"hidden": tokens[own], **self._rotation(pool.shape[4])}
-            self._run(caches, feeds, [result[own] for result in results])
+            self._run(caches, feeds, [result[own] for result in results], attention.options)
         if memory and memory.queries is not None:
             by_head = (*inputs.shape[:2], self._config.num_heads, -1)
             memory.queries += [torch.from_numpy(each.reshape(by_head)) for each in results[1:]]
         return torch.from_numpy(results[0].reshape(inputs.shape))
 
-    def _run(self, caches: Feeds, feeds: Feeds, results: list[NDArray[np.float32]]) -> None:
+    def _run(
+        self, caches: Feeds, feeds: Feeds, results: list[NDArray[np.float32]], options: RunOptions | None
+    ) -> None:
         binding = self._bind(caches)
         for name, value in feeds.items():
             binding.bind_cpu_input(name, value)
         for name, result in zip(self._outputs, results, strict=True):
             binding.bind_output(name, *_place(result))
-        self._session.run_with_iobinding(binding)
+        self._session.run_with_iobinding(binding, options)
 
     def _bind(self, caches: Feeds) -> IOBinding:
         """Each cache is [layers, pages, 2, num_kv_heads, length, head_dim], and is both input and output."""

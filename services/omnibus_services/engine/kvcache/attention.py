@@ -12,6 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from omnibus_services.engine.kvcache.layout import CacheShape, ContiguousBackend, Span
 from omnibus_services.engine.kvcache.pool import KVCache
 from omnibus_services.engine.layers.attention import AttentionBackend, causal_mask
+from omnibus_services.engine.loading.onnx_session import RunOptions
 
 # On a CPU, attending to this many masked positions costs about as much as one more SDPA call.
 _MAX_LENGTH_GAP = 128
@@ -35,8 +36,10 @@ class CpuAttention(ContiguousBackend):
     The spans' tokens follow each other in the pass. A decode step has a row for each, and a prefill one row.
     """
 
-    def __init__(self, cache: KVCache, spans: Sequence[Span], is_prefill: bool) -> None:
-        self._cache, self.spans, self.is_prefill = cache, spans, is_prefill
+    def __init__(
+        self, cache: KVCache, spans: Sequence[Span], is_prefill: bool, options: RunOptions | None = None
+    ) -> None:
+        self._cache, self.spans, self.is_prefill, self.options = cache, spans, is_prefill, options
         self.slots = torch.tensor([span.slot for span in spans])
         positions = [at for span in spans for at in range(span.start, span.stop)]
         self.positions = torch.tensor(positions).view(1 if is_prefill else len(spans), -1)

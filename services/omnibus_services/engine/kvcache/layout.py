@@ -7,6 +7,8 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from omnibus_services.engine.loading.onnx_session import RunOptions
+
 
 class CacheShape(Protocol):
     @property
@@ -38,6 +40,7 @@ class ContiguousBackend(ABC):
 
     spans: Sequence[Span]
     is_prefill = False
+    options: RunOptions | None = None
 
     @abstractmethod
     def pool(self, shape: CacheShape) -> Tensor:

@@ -9,6 +9,14 @@ import onnxruntime
 from numpy.typing import NDArray
 
 
+class RunOptions(onnxruntime.RunOptions):  # type: ignore[misc]
+    """A job gives these to its runs, and `abort` to their calls, so that cancelling it frees the cores."""
+
+    def abort(self) -> None:
+        """Make the current run fail after its current operator, and every later run at once."""
+        self.terminate = True
+
+
 def open_session(
     model: Path | bytes,
     threads: int,

@@ -100,7 +100,7 @@ class Engine:
         self.reserve(sequence, tokens)
         for each in sequence.with_twin:
             if each.length < len(each.inputs.keys):
-                yield Call(self._prefill, each)
+                yield Call(self._prefill, each, abort=each.options.abort)
 
     def reserve(self, sequence: SequenceState, tokens: int) -> bool:
         """Make room for this many positions in all, up to the context. Return whether there was memory."""
@@ -194,6 +194,7 @@ class Engine:
         runner(
             list(spans.values()),
             [each.inputs.prompt(slice(span.start, span.stop)) for each, span in spans.items()],
+            sequences[0].options if len(spans) == 1 else None,  # No request aborts a pass that it shares.
         )
         for sequence, span in spans.items():
             sequence.length = span.stop

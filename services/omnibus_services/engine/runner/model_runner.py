@@ -12,6 +12,7 @@ from omnibus_services.engine.kvcache.layout import Span
 from omnibus_services.engine.kvcache.paged_attention import PagedAttention
 from omnibus_services.engine.kvcache.pool import KVCache, allocate_pool
 from omnibus_services.engine.loading.device import Placement
+from omnibus_services.engine.loading.onnx_session import RunOptions
 from omnibus_services.engine.pass_timer import timed
 from omnibus_services.engine.runner.cuda_graph import CudaGraphRunner, batch_buckets
 from omnibus_services.engine.runner.model import AutoregressiveModel
@@ -46,7 +47,12 @@ class PrefillRunner:
 
     @timed("Prefill")
     @torch.inference_mode()
-    def __call__(self, spans: Sequence[Span], prompts: Sequence[Mapping[str, Tensor]]) -> None:
+    def __call__(
+        self,
+        spans: Sequence[Span],
+        prompts: Sequence[Mapping[str, Tensor]],
+        options: RunOptions | None = None,
+    ) -> None:
         inputs = {name: self._join([each[name] for each in prompts]) for name in self._model.prefill_padding}
         with self._placement.group.mirror("prefill", spans):
             if self._graphs:
@@ -54,13 +60,13 @@ class PrefillRunner:
             else:
                 device = self._placement.device
                 self._model.read(
-                    self.attention(spans), **{name: each.to(device) for name, each in inputs.items()}
+                    self.attention(spans, options), **{name: each.to(device) for name, each in inputs.items()}
                 )
 
-    def attention(self, spans: Sequence[Span]) -> CachedAttention:
+    def attention(self, spans: Sequence[Span], options: RunOptions | None = None) -> CachedAttention:
         """Return the backend of a pass that runs without a graph."""
         if self._placement.can_sync:
-            return CpuAttention(self._cache, spans, is_prefill=True)
+            return CpuAttention(self._cache, spans, is_prefill=True, options=options)
         rows = self._layout.unpack(self._pack(spans).to(self._placement.device, non_blocking=True))
         return PagedAttention(self._cache, rows["slot"], rows["positions"], max(span.stop for span in spans))
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from omnibus_services.engine.kvcache.layout import Span
 from omnibus_services.engine.kvcache.prefix_cache import Page
+from omnibus_services.engine.loading.onnx_session import RunOptions
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class SequenceState:
     stopped: bool = False  # The model has finished or overflowed, so a step that ran ahead is discarded.
     overflowed: bool = False
     twin: "SequenceState | None" = None
+    options: RunOptions = field(default_factory=RunOptions)
 
     @property
     def with_twin(self) -> "tuple[SequenceState, ...]":

@@ -12,6 +12,7 @@ from omnibus.encoders import Samples
 from omnibus_services.engine.kvcache.attention import CachedAttention
 from omnibus_services.engine.kvcache.sizing import size_kv_cache, whole_blocks
 from omnibus_services.engine.loading.device import Placement
+from omnibus_services.engine.loading.onnx_session import RunOptions
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.engine.runner.engine import Engine
 from omnibus_services.engine.runner.model import NO_FRAME, AutoregressiveModel, StepOutput
@@ -114,25 +115,31 @@ class WindowDecoder:
         self._first_logits(0, self._log_mel(np.zeros(0, np.float32), frames))
 
     @torch.inference_mode()
-    def encode(self, slot: int, samples: Samples) -> tuple[dict[str, float], float]:
+    def encode(
+        self, slot: int, samples: Samples, options: RunOptions | None = None
+    ) -> tuple[dict[str, float], float]:
         """Encode a window into a slot, and return the probabilities of each language and of no speech."""
-        logits = self._first_logits(slot, self._spectrogram(samples))
+        logits = self._first_logits(slot, self._spectrogram(samples), options)
         return self._languages(logits), float(logits.float().softmax(-1)[self.vocabulary.no_speech])
 
     @torch.inference_mode()
-    def detect_languages(self, samples: Samples, spans: Sequence[tuple[int, int]]) -> list[dict[str, float]]:
+    def detect_languages(
+        self, samples: Samples, spans: Sequence[tuple[int, int]], options: RunOptions | None = None
+    ) -> list[dict[str, float]]:
         """Return the probability of each language in each span of a window.
 
         Each span is encoded alone, since the encoder hears a window as if it were all in one language.
         """
         spectrogram = self._spectrogram(samples)
         return [
-            self._languages(self._first_logits(self.scratch_slot, spectrogram[:, 2 * start : 2 * stop]))
+            self._languages(
+                self._first_logits(self.scratch_slot, spectrogram[:, 2 * start : 2 * stop], options)
+            )
             for start, stop in spans
         ]
 
-    def _first_logits(self, slot: int, spectrogram: Tensor) -> Tensor:
-        self._network.store(slot, self._encoder(spectrogram))
+    def _first_logits(self, slot: int, spectrogram: Tensor, options: RunOptions | None = None) -> Tensor:
+        self._network.store(slot, self._encoder(spectrogram, options))
         return self._network.head(self._run_whole(slot, [self.vocabulary.sot]))[0, 0]
 
     def _spectrogram(self, samples: Samples) -> Tensor:

@@ -3,7 +3,9 @@
 from torch import Tensor
 from torch.nn.functional import conv1d, gelu, scaled_dot_product_attention
 
+from omnibus.errors import OmnibusError
 from omnibus_services.engine.layers.norm import load_layer_norm
+from omnibus_services.engine.loading.onnx_session import RunOptions
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.transcriber.whisper.config import ModelConfig
 
@@ -26,12 +28,14 @@ class Encoder:
             for index in range(config.decoder_layers)
         ]
 
-    def __call__(self, spectrogram: Tensor) -> list[Tensor]:
+    def __call__(self, spectrogram: Tensor, options: RunOptions | None = None) -> list[Tensor]:
         """Turn [mels, 2 * frames] into each decoder layer's [2, heads, frames, head_dim]."""
         hidden = gelu(conv1d(self._placement.put(spectrogram), *self._conv1, padding=1))
         hidden = gelu(conv1d(hidden, *self._conv2, stride=2, padding=1)).T
         hidden = self._positions[: len(hidden)] + hidden
         for layer in self._layers:
+            if options and options.terminate:
+                raise OmnibusError("cancelled", "The request was cancelled.")
             hidden = layer(hidden)
         hidden, shape = self._norm(hidden), (len(hidden), 2, self._decoder_heads, -1)
         return [project(hidden).view(shape).permute(1, 2, 0, 3) for project in self._cross_kv_projs]

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import accumulate
 
 from omnibus.protocol.frames import End, Text, Usage
+from omnibus_services.engine.loading.onnx_session import RunOptions
 from omnibus_services.runtime.jobs import Call, Job, Wait
 from omnibus_services.transcriber.chunker import AudioChunker
 from omnibus_services.transcriber.whisper.decoding import WindowDecoder
@@ -30,13 +31,15 @@ def force_align(
         return [aligner.spell(space + word, aligner.max_tokens // _MIN_WORDS_PER_WINDOW) for word in words]
 
     pending, done, space, end = list[Spelling](), 0, " ", 0.0
+    options = RunOptions()
     while done < len(words):
         window, times, consumed = chunker.window, [], 0
         if chunker.ended:
             times = [{"start": end, "end": end}] * (len(words) - done)
         elif window:
             with decoder.engine.claim_slot() as slot:
-                languages, _ = yield Call(partial(decoder.encode, slot), window.frames.ravel())
+                encode = partial(decoder.encode, slot, options=options)
+                languages, _ = yield Call(encode, window.frames.ravel(), abort=options.abort)
                 language = language or likeliest(languages)
                 space = "" if language in UNSPACED_LANGUAGES else " "
                 pending = pending or (yield Call(spell, space))

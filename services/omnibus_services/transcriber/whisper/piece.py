@@ -7,6 +7,7 @@ from typing import Any
 
 from omnibus.protocol.frames import Text
 from omnibus.transcripts import TranscriptionRequest
+from omnibus_services.engine.loading.onnx_session import RunOptions
 from omnibus_services.engine.sampling import SamplingParams
 from omnibus_services.runtime.jobs import Call, Job, Until
 from omnibus_services.transcriber.whisper.decoding import Hypothesis, WindowDecoder
@@ -115,14 +116,14 @@ class Piece:
 
     def _encode_first_language(self, window: Window) -> Generator[Call, Any, tuple[Window, Languages, float]]:
         """Encode a window up to its first change of language, since the model writes all of it in one."""
-        decoder = self._decoder
-        encode = partial(decoder.encode, self._slot)
-        languages, no_speech_prob = yield Call(encode, window.frames.ravel())
+        decoder, options = self._decoder, RunOptions()
+        call, encode = partial(Call, abort=options.abort), partial(decoder.encode, options=options)
+        languages, no_speech_prob = yield call(partial(encode, self._slot), window.frames.ravel())
         spans = window.split_utterances(0, len(window)) if self._detects_language else []
         if len(spans) < 2 or not has_likely_language(languages):
             return window, languages, no_speech_prob
-        utterances: list[Languages] = yield Call(
-            partial(decoder.detect_languages, window.frames.ravel()), spans
+        utterances: list[Languages] = yield call(
+            partial(decoder.detect_languages, window.frames.ravel(), options=options), spans
         )
         seconds = [window[start:end].speech_seconds for start, end in spans]
         while run := find_other_language(languages, utterances, seconds):
@@ -130,13 +131,13 @@ class Piece:
             if is_clear(languages) and not any(map(is_clear, utterances[first:stop])):
                 # A short encoding can mislead, and a needless cut would cost the text its context.
                 samples = window[spans[first][0] : spans[stop - 1][1]].frames.ravel()
-                alone, _ = yield Call(partial(decoder.encode, decoder.scratch_slot), samples)
+                alone, _ = yield call(partial(encode, decoder.scratch_slot), samples)
                 if likeliest(alone) == likeliest(languages):
                     utterances[first:stop] = [languages] * (stop - first)
                     continue
             switch = first or stop
             window, utterances = window[: spans[switch][0]], utterances[:switch]
-            languages, no_speech_prob = yield Call(encode, window.frames.ravel())
+            languages, no_speech_prob = yield call(partial(encode, self._slot), window.frames.ravel())
         return window, languages, no_speech_prob
 
     def _decode_best(

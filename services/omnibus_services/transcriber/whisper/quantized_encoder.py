@@ -4,16 +4,20 @@ A run holds one window, so the rounding of its activations depends on no other r
 are not the decoder's: they leave out the rotation, and use the whole range for GELU's one-sided outputs.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from onnx import TensorProto
 from torch import Tensor
 
 from omnibus_services.engine.cpu.graph import Graph
 from omnibus_services.engine.cpu.graph_cache import open_cached
+from omnibus_services.engine.loading.onnx_session import RunOptions
 from omnibus_services.engine.loading.weights import Weights
 from omnibus_services.transcriber.whisper.config import ModelConfig
+from omnibus_services.transcriber.whisper.padding import sample_padding
 
 _GELU_MINIMUM = -0.17
 # Weights are stored unsigned, since signed ones make sums saturate on a CPU that has AVX2 but not VNNI.
@@ -26,13 +30,23 @@ class QuantizedEncoder:
         self._positions = weights.put("encoder.embed_positions.weight").numpy()
         self._session = open_cached(weights, config, lambda: _write(weights, config))
 
-    def __call__(self, spectrogram: Tensor) -> list[Tensor]:
+    def __call__(self, spectrogram: Tensor, options: RunOptions | None = None) -> list[Tensor]:
         """Turn [mels, 2 * frames] into each decoder layer's [2, heads, frames, head_dim]."""
-        frames = spectrogram.shape[1] // 2
-        inputs = {"spectrogram": spectrogram[None].numpy(), "positions": self._positions[:frames]}
+        positions, counts = sample_padding(spectrogram.numpy())
+        is_sampled = bool(counts.max() > 1)
+        inputs = {
+            # All frames of the padding are equal, so only their positions tell which ones are kept.
+            "spectrogram": spectrogram[None, :, : 2 * len(positions)].numpy(),
+            "positions": self._positions[positions],
+            "is_sampled": np.array(is_sampled),
+            "bias": np.tile(np.log(counts, dtype=np.float32), (1, 1, len(positions) * is_sampled, 1)),
+        }
+        outputs = self._session.run(None, inputs, options)
         return [
-            torch.from_numpy(output).view(frames, 2, self._heads, -1).permute(1, 2, 0, 3)
-            for output in self._session.run(None, inputs)
+            torch.from_numpy(output.repeat(counts, 1) if is_sampled else output)
+            .view(int(counts.sum()), 2, self._heads, -1)
+            .permute(1, 2, 0, 3)
+            for output in outputs
         ]
 
 
@@ -54,11 +68,18 @@ class _Layers:
     def block(self, hidden: str, name: str, num_heads: int) -> str:
         graph, normed = self._graph, self.quantize(self.norm(hidden, f"{name}.self_attn_layer_norm"))
         qkv = [self.linear(normed, f"{name}.self_attn.{part}_proj") for part in "qkv"]
-        attended = self.quantize(graph("com.microsoft.MultiHeadAttention", *qkv, num_heads=num_heads))
+        attended = self.quantize(self.attend(qkv, num_heads))
         hidden = graph("Add", self.linear(attended, f"{name}.self_attn.out_proj"), hidden)
         inner = self.linear(self.quantize(self.norm(hidden, f"{name}.final_layer_norm")), f"{name}.fc1")
         activated = self.quantize(graph("com.microsoft.Gelu", inner), after_gelu=True)
         return graph("Add", self.linear(activated, f"{name}.fc2"), hidden)
+
+    def attend(self, qkv: list[str], num_heads: int) -> str:
+        """With a bias onnxruntime has no flash attention, and a whole window would take twice as long."""
+        graph = self._graph
+        attention = partial(graph, "com.microsoft.MultiHeadAttention", *qkv, num_heads=num_heads)
+        with_bias = partial(attention, "", "", graph.input("bias"))
+        return graph.choose(graph.input("is_sampled", TensorProto.BOOL), with_bias, attention)
 
     def convolve(self, hidden: str, name: str, stride: int) -> str:
         weight, bias = (self._graph.weight(each.float()) for each in self._weights.pair(name))

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import pad
 
 from omnibus.encoders import Samples
 from omnibus_services.engine.vad import SAMPLE_RATE
@@ -21,12 +22,15 @@ class LogMelSpectrogram:
 
     def __call__(self, samples: Samples, frames: int) -> Tensor:
         """Pad the samples with silence to this many frames, and return [mels, 2 * frames]."""
-        padded = torch.from_numpy(np.pad(samples, (0, frames * FRAME_SAMPLES - len(samples))))
+        # The transform stops a little after the samples, since every later column equals its last.
+        length = min(frames * FRAME_SAMPLES, len(samples) + 2 * _FFT_SAMPLES)
+        padded = torch.from_numpy(np.pad(samples, (0, length - len(samples))))
         spectrum = torch.stft(
             padded.to(self._window), _FFT_SAMPLES, _HOP_SAMPLES, window=self._window, return_complex=True
         )[:, :-1]
         levels = (self._filters @ (spectrum.real.square() + spectrum.imag.square())).clamp(min=1e-10).log10()
-        return (levels.maximum(levels.max() - 8) + 4) / 4
+        levels = (levels.maximum(levels.max() - 8) + 4) / 4
+        return pad(levels, (0, 2 * frames - levels.shape[1]), "replicate")
 
 
 def _mel_filters(count: int) -> NDArray[np.float64]:

@@ -4,12 +4,12 @@ import json
 from functools import partial
 
 import numpy as np
-import onnxruntime
 
 from omnibus.protocol.frames import Audio, End, Usage
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus.protocol.requests.voices import blend_parts
 from omnibus.text import find_break
+from omnibus_services.engine.loading.onnx_session import RunOptions
 from omnibus_services.runtime.jobs import Call, Job, Listener
 from omnibus_services.spec import ModelSpec
 from omnibus_services.text.languages import language_code
@@ -93,8 +93,8 @@ class KokoroAdapter(TTSAdapter):
         return SAMPLE_RATE
 
     def speak(self, request: SpeechRequest, voice: Voice, script: Script, listener: Listener) -> Job:
-        options = onnxruntime.RunOptions()
-        call = partial(Call, abort=partial(setattr, options, "terminate", True))
+        options = RunOptions()
+        call = partial(Call, abort=options.abort)
         encode = partial(self._encode, self._style_table(voice), options)
         decode = partial(self._network.decode, options=options)
         pronouncer = self._pronouncers[self._espeak_voice(voice, request.language)]
@@ -138,9 +138,7 @@ class KokoroAdapter(TTSAdapter):
         wanted = language_code(language) or own[:2]
         return next(espeak for espeak in (own, *ESPEAK_VOICES.values()) if espeak[:2] == wanted)
 
-    def _encode(
-        self, table: styles.StyleTable, options: onnxruntime.RunOptions | None, phonemes: str
-    ) -> EncodedSentence:
+    def _encode(self, table: styles.StyleTable, options: RunOptions | None, phonemes: str) -> EncodedSentence:
         ids = [self._vocabulary[phoneme] for phoneme in phonemes]
         return shorten_unmarked_pauses(self._network.encode(ids, table[len(phonemes) - 1], options), phonemes)
 

@@ -10,6 +10,7 @@ import numpy as np
 from omnibus.errors import unsupported_field
 from omnibus.protocol.frames import Audio, End, Usage
 from omnibus.protocol.requests.speech import SpeechRequest
+from omnibus_services.engine.loading.onnx_session import RunOptions
 from omnibus_services.media.leveller import Leveller
 from omnibus_services.runtime.jobs import Call, Job, Listener
 from omnibus_services.spec import ModelSpec, explain_load_errors
@@ -70,7 +71,8 @@ class PiperAdapter(TTSAdapter):
     def speak(self, request: SpeechRequest, voice: Voice, script: Script, listener: Listener) -> Job:
         piper, speaker_id = self._speakers[voice.name]
         noise = np.random.default_rng(None if request.seed is None else request.seed % 2**64)
-        encode = partial(piper.network.encode, voice_inputs=piper.graph_inputs(speaker_id), noise=noise)
+        inputs, options = piper.graph_inputs(speaker_id), RunOptions()
+        encode = partial(piper.network.encode, voice_inputs=inputs, noise=noise, options=options)
         leveller = Leveller((yield from piper.gain(speaker_id)), piper.sample_rate)
         affordable = partial(_affordable_frames, piper, listener)
         least = round(MIN_CHUNK_FRAMES * max(listener.speed, 1))
@@ -81,7 +83,7 @@ class PiperAdapter(TTSAdapter):
             if request.word_timestamps and not pieces:
                 yield timed_words(words, [None] * len(words))
             for piece in pieces:
-                sentence = yield Call(encode, piece.ids)
+                sentence = yield Call(encode, piece.ids, abort=options.abort)
                 tokens, frames = tokens + len(piece.ids), frames + sentence.frames
                 windows, is_timed = WindowedSentence(piper.network, sentence), not request.word_timestamps
                 while windows.frames_left:

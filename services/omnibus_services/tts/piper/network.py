@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from omnibus.encoders import Samples
 from omnibus_services.disk_cache import cached_folder
+from omnibus_services.engine.loading.onnx_session import RunOptions
 from omnibus_services.tts.piper.layout import (
     DURATION_NOISE,
     ENCODER_FILE,
@@ -34,6 +35,7 @@ class EncodedSentence:
     # Each block's output is [1, channels, steps]. It begins at its offset, since earlier steps are spent.
     outputs: list[NDArray[np.float32]]
     offsets: list[int]
+    options: RunOptions | None
 
     def output(self, block: int, start: int, stop: int) -> NDArray[np.float32]:
         return self.outputs[block][..., start - self.offsets[block] : stop - self.offsets[block]]
@@ -51,14 +53,20 @@ class PiperNetwork:
             self._sessions = [PiperSession(folder / block.file, arena) for block in self.blocks]
         self.samples_per_frame = self.blocks[-1].output_steps
 
-    def encode(self, ids: list[int], voice_inputs: Tensors, noise: np.random.Generator) -> EncodedSentence:
+    def encode(
+        self,
+        ids: list[int],
+        voice_inputs: Tensors,
+        noise: np.random.Generator,
+        options: RunOptions | None = None,
+    ) -> EncodedSentence:
         """Run the text encoder. All the noise is drawn here, so that the windows cannot change it."""
         text: Tensors = {
             "input": np.array([ids], np.int64),
             "input_lengths": np.array([len(ids)], np.int64),
             DURATION_NOISE: noise.standard_normal((1, 2, len(ids)), np.float32),
         }
-        prior = self._encoder.run(voice_inputs | text)
+        prior = self._encoder.run(voice_inputs | text, options)
         durations = prior.pop(self._encoder.outputs[0]).ravel()
         frames = max(tensor.shape[-1] for tensor in prior.values())
         outputs = [
@@ -66,7 +74,7 @@ class PiperNetwork:
             for block in self.blocks
         ]
         prior[LATENT_NOISE] = noise.standard_normal((1, outputs[0].shape[1], frames), np.float32)
-        return EncodedSentence(voice_inputs, durations, frames, prior, outputs, [0] * len(outputs))
+        return EncodedSentence(voice_inputs, durations, frames, prior, outputs, [0] * len(outputs), options)
 
     def make_room(self, sentence: EncodedSentence, number: int, done: Sequence[int], stop: int) -> None:
         """Keep a block's output only up to the frame `stop`, and from where the next block will read it.
@@ -91,7 +99,7 @@ class PiperNetwork:
         window = {name: tensor[..., left:right] for name, tensor in sentence.prior.items()}
         if number:
             window[self._sessions[number - 1].outputs[0]] = sentence.output(number - 1, left, right)
-        (output,) = self._sessions[number].run(sentence.voice_inputs | window).values()
+        (output,) = self._sessions[number].run(sentence.voice_inputs | window, sentence.options).values()
         start, stop = start * block.output_steps, stop * block.output_steps
         offset = left * block.output_steps // block.input_steps
         sentence.output(number, start, stop)[:] = output[..., start - offset : stop - offset]

@@ -10,7 +10,7 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
-from omnibus_services.engine.loading.onnx_session import open_session
+from omnibus_services.engine.loading.onnx_session import RunOptions, open_session
 
 Tensors = dict[str, NDArray[Any]]
 
@@ -25,11 +25,11 @@ class PiperSession:
         self._inputs = [value.name for value in self._session.get_inputs()]
         self.outputs: list[str] = [value.name for value in self._session.get_outputs()]
 
-    def run(self, tensors: Tensors) -> Tensors:
+    def run(self, tensors: Tensors, options: RunOptions | None = None) -> Tensors:
         inputs = {name: tensors[name] for name in self._inputs}
         with self._arena.in_use():
             # A result left in the arena would hold its whole block.
-            results = [result.copy() for result in self._session.run(None, inputs)]
+            results = [result.copy() for result in self._session.run(None, inputs, options)]
         return dict(zip(self.outputs, results, strict=True))
 
 

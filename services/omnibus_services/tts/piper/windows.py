@@ -35,9 +35,10 @@ class WindowedSentence:
 
         `affordable` gives the frames that one thread has time for. It is asked when each call runs.
         """
-        start = self._done[-1]
+        start, options = self._done[-1], self._encoded.options
+        abort = options.abort if options else None
         while self._done[-1] == start:
-            yield Call(Parallel(partial(self._next_windows, affordable)), start + least)
+            yield Call(Parallel(partial(self._next_windows, affordable)), start + least, abort=abort)
         return self._network.samples(self._encoded, start, self._done[-1])
 
     def _next_windows(self, affordable: Callable[[], int], needed: int, threads: int) -> list[Part]:
