@@ -19,7 +19,7 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
 Site.forks = True
 
 # The tests that share one of these fixtures, or the stages that a folder caches, run in the same process.
-SHARED_FIXTURES = {"shared_site", "piper_site", "voice_site"}
+SHARED_FIXTURES = {"shared_site", "piper_site", "voice_site", "live_site"}
 SHARED_STAGES = {
     "tts": ("tests/families/", "tests/services/tts/", "tests/parity/test_tts.py"),
     "omni": ("tests/services/omni/", "tests/parity/test_hyperclovax.py"),
