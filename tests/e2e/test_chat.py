@@ -13,6 +13,7 @@ from tests.support.checkpoints import tiny_chat
 from tests.support.checkpoints.tiny_chat import ASK, LESSONS, TOOLS
 from tests.support.hub import hub
 from tests.support.processes import Site, fork_omnibus, free_port, health, in_parallel, sync_http, wait_until
+from tests.support.realtime import audio_of, deltas, message, of_type, open_call
 from tests.support.sound import decode, read_wav
 
 SPOKEN = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "pcm16"}}
@@ -317,3 +318,40 @@ def test_a_forwarded_server_that_dies_is_a_failure_and_then_a_503(stack, chat):
         wait_until(lambda: health(stack.other.url) == 200)
     assert response.status_code == 503
     assert "thinker stage" in response.text
+
+
+@each_thinker
+async def test_a_live_conversation_calls_tools_and_reads_their_results(stack, model):
+    async with open_call(stack.url, f"model={model}") as call:
+        await call.update(tools=[{"type": "function", **TOOLS[0]["function"]}])
+        await call.add(message(ASK["content"]))
+        events = await call.respond()
+        said, *calls = events[-1]["response"]["output"]
+        assert said["content"][0]["transcript"].strip() == "Let me look."
+        assert len(audio_of(events)) == pytest.approx(3 * WORD_BYTES, abs=100)
+        assert [json.loads(each["arguments"]) for each in calls] == [{"city": "Zürich"}, {"city": "Oslo"}]
+        added = [event["item"] for event in of_type(events, "response.output_item.added")]
+        assert {item["status"] for item in added} == {"in_progress"}
+        done = of_type(events, "response.function_call_arguments.done")
+        assert [event["output_index"] for event in done] == [1, 2]
+        for event, degrees in zip(done, ("21", "4"), strict=True):
+            await call.add({"type": "function_call_output", "call_id": event["call_id"], "output": degrees})
+        answer = deltas(await call.respond(), "response.output_audio_transcript")
+    assert answer == "Only in Zürich."
+
+
+@each_thinker
+async def test_a_live_history_over_the_context_is_cut_or_else_fails(stack, model):
+    async with open_call(stack.url, f"model={model}") as call:
+        await call.update(truncation="disabled", output_modalities=["text"])
+        for item in (
+            message("é" * 40_000, id="old"),
+            message("Yes.", "assistant", id="yes"),
+            message("Count."),
+        ):
+            await call.add(item)
+        assert "context" in (await call.respond())[-1]["response"]["status_details"]["error"]["message"]
+        await call.update(truncation="auto")
+        events = await call.respond()
+    assert [event["item_id"] for event in of_type(events, "conversation.item.deleted")] == ["old", "yes"]
+    assert deltas(events, "response.output_text") == LESSONS["Count."]

@@ -27,6 +27,7 @@ from tests.support.processes import (
     wait_until,
 )
 from tests.support.published import COPIES
+from tests.support.realtime import RATE, audio_of, deltas, message, of_type, open_call, silence
 from tests.support.recordings import muxed, said, saved
 from tests.support.sound import read_wav, transcribe, word_error_rate, words_of
 from tests.support.speaking import synthesize
@@ -334,3 +335,36 @@ def test_the_whisper_log_holds_only_the_start_and_a_line_for_each_request(stack)
     wait_until(lambda: "Request" in read_log())
     assert re.fullmatch(r"(?s).*Serving on \S+\n([^\n]*Request( \w+=\S+)+\n)+", read_log())
     assert "Warning" not in read_log()
+
+
+async def test_a_live_turn_is_answered_aloud_and_its_truncation_keeps_what_was_played(stack):
+    async with open_call(stack.url, "model=gpt-realtime") as call:
+        assert (await call.refused("session.update", session={"tools": [{"name": "a"}]}))["param"] == "tools"
+        await call.update(max_output_tokens=60, audio={"output": {"voice": "marin"}})
+        await call.speak(said(QUESTION, RATE), silence(1))
+        assert "Paris" in deltas(await call.until("response.done"), "response.output_audio_transcript")
+        await call.add(message("Tell me a story about a dog."))
+        events = await call.respond()
+        answer = events[-1]["response"]["output"][0]
+        await call.send("conversation.item.truncate", item_id=answer["id"], audio_end_ms=2000)
+        kept = (await call.retrieve(answer["id"]))["content"][0]["transcript"]
+    played = transcribe(saved(np.frombuffer(audio_of(events), "<i2")[: 2 * RATE], RATE))
+    assert answer["content"][0]["transcript"].startswith(kept)
+    assert len(words_of(kept)) == pytest.approx(len(words_of(played)), abs=2)
+    assert len(words_of(kept)) >= 2
+
+
+async def test_a_live_history_is_cut_after_an_answer_and_prefilled_before_the_next(stack):
+    limits = {"type": "retention_ratio", "retention_ratio": 0.6, "token_limits": {"post_instructions": 300}}
+    async with open_call(stack.url) as call:
+        await call.update(output_modalities=["text"], max_output_tokens=4, truncation=limits)
+        for number in range(12):
+            await call.add(message(f"Note {number}: {TEXT}", id=f"note{number}"))
+            await call.add(message("I see.", "assistant"))
+        await call.add(message(QUESTION))
+        before = (await call.respond())[-1]["response"]["usage"]
+        assert of_type(await call.so_far(), "conversation.item.deleted")[0]["item_id"] == "note0"
+        await call.add(message("And of Spain?"))
+        after = (await call.respond())[-1]["response"]["usage"]
+    assert before["input_tokens"] > 300 > after["input_tokens"] > 120
+    assert after["input_tokens"] - after["input_token_details"]["cached_tokens"] < 48

@@ -20,6 +20,7 @@ from tests.support.checkpoints.hyperclovax.taught import TOOLS, UNITS, tone
 from tests.support.hardware import needs_cached
 from tests.support.hub import hub
 from tests.support.processes import ROOT, Site, fork_omnibus, health, sync_http, wait_until
+from tests.support.realtime import TRANSCRIPT, audio_of, deltas, message, open_call
 from tests.support.sound import read_wav, transcribe, word_error_rate
 from tests.support.speaking import difference
 
@@ -105,6 +106,29 @@ async def test_speech_to_speech_in_the_callers_voice(sdk, client):
         await decode_units(client, UNITS[0]),
     )
     assert difference(samples, cloned) < 0.1 * difference(samples, fixed)
+
+
+async def test_a_live_conversation_gives_the_model_the_audio_itself(stack):
+    samples, rate = read_wav(tone())
+    async with open_call(stack.url) as call:
+        await call.listen_with(
+            format={"type": "audio/pcm", "rate": rate}, turn_detection=None, transcription={}
+        )
+        await call.speak(samples)
+        # The stack has no transcriber, which costs only the transcript.
+        await call.ask("input_audio_buffer.commit", f"{TRANSCRIPT}.failed")
+        events = await call.respond()
+    assert deltas(events, "response.output_audio_transcript") == "That is a tone."
+    assert len(audio_of(events)) == 2 * 960 * len(UNITS[0])
+
+
+async def test_a_live_answer_without_word_times_is_truncated_at_an_even_pace(stack):
+    async with open_call(stack.url, f"model={MODEL}") as call:
+        await call.add(message("Be a man."))
+        answer = (await call.respond())[-1]["response"]["output"][0]
+        for milliseconds, heard in [(1000, ""), (2400, "Hello.")]:
+            await call.send("conversation.item.truncate", item_id=answer["id"], audio_end_ms=milliseconds)
+            assert (await call.retrieve(answer["id"]))["content"][0]["transcript"] == heard
 
 
 async def test_the_thinker_chooses_the_voice_unless_the_caller_does(stack, client):

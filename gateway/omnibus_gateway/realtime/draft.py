@@ -27,7 +27,7 @@ class Draft:
         self._task = tasks.create_task(self._read_ahead(frames))
 
     def answers(self, settings: Settings, items: list[Item]) -> bool:
-        return settings is self._settings and items == self._items
+        return settings == self._settings and items == self._items
 
     def discard(self) -> None:
         self._task.cancel()

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
+from typing import Any
 
 from omnibus import Frame, OmnibusError, Usage
 from omnibus_gateway.realtime.conversation import oldest_turns, prompt_size
@@ -55,7 +56,10 @@ class History:
         fixed_size = len(settings.instructions) + sum(len(tool.model_dump_json()) for tool in settings.tools)
         tokens = total * size / (size + fixed_size)
         room = settings.retention.token_limits.post_instructions or float("inf")
-        if context := self._context:
+        # On a CPU every token of history slows the next answer's first words.
+        if settings.truncation == "auto" and settings.speaks:
+            room = self._thinker.get("fast_context") or room
+        if context := self._thinker.get("context"):
             room = min(room, context - min(_SPARE_TOKENS, context // 4) - (total - tokens))
         if tokens > room:
             kept = settings.retention.retention_ratio * room / tokens
@@ -65,7 +69,7 @@ class History:
     def prefill(self) -> None:
         """Have a local thinker read what has changed since its last answer, ahead of the next turn."""
         is_busy = self._prefilling and not self._prefilling.done()
-        if self._context and not is_busy and self._cached != self._prefix():
+        if self._thinker and not is_busy and self._cached != self._prefix():
             self._cached = self._prefix()
             self._prefilling = self._state.start_work(self._prefill(list(self._state.conversation.items)))
 
@@ -79,9 +83,9 @@ class History:
                 await anext(frames)
 
     @property
-    def _context(self) -> int | None:
+    def _thinker(self) -> dict[str, Any]:
         model = self._state.models.known(self._state.settings)
-        return model.thinker.get("context") if model else None
+        return model.thinker if model else {}
 
     def _prefix(self) -> tuple[object, ...]:
         settings = self._state.settings

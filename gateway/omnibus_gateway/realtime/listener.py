@@ -19,7 +19,8 @@ MAX_BUFFER_BYTES = 16 * 1024 * 1024
 # A client that sends faster than the workers listen is slowed down, for this long at most.
 ROOM_SECONDS = 30.0
 _POLL_SECONDS = 0.05
-_LIVE_TOLERANCE_SECONDS = 0.5
+# Audio that stays this near to real time comes from a microphone.
+_LIVE_TOLERANCE_SECONDS = 1.0
 
 
 class Listener:

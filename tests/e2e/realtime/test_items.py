@@ -99,6 +99,24 @@ async def test_items_are_placed_retrieved_and_deleted_and_the_thinker_sees_that(
     assert events[2]["previous_item_id"] == "second"
 
 
+async def test_each_call_is_followed_by_an_output_however_late_that_comes(call, prompts):
+    calls = [
+        {"type": "function_call", "call_id": name, "name": f"get_{name}", "arguments": "{}"} for name in "abc"
+    ]
+    outputs = [{"type": "function_call_output", "call_id": name, "output": name.upper()} for name in "abc"]
+    for item in [message("Go."), *calls, outputs[1], outputs[0], message("Well?"), outputs[2]]:
+        await call.add(item)
+    await call.respond(**TEXT)
+    assert await prompts.wait_for(1) == [
+        ("user", "Go."),
+        ("assistant", ""),
+        ("tool", "A"),
+        ("tool", "B"),
+        ("tool", "(The call has not returned yet.)"),
+        ("user", "Well? (An earlier call of get_c has now returned: C)"),
+    ]
+
+
 async def test_each_mistake_gets_its_code_and_the_socket_stays_open(call):
     await call.add(message("Hello.", id="a"))
     image = {"type": "message", "role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}
@@ -173,7 +191,7 @@ async def test_input_is_read_aloud_only_where_no_conversation_is_meant(live_site
             if item:
                 await call.add(message(item))
             events = await call.respond(conversation="none", input=[message("a b")])
-        assert (len(audio_of(events)), len(prompts)) == (pytest.approx(24_000, abs=100), asked), query
+        assert (len(audio_of(events)), len(prompts)) == (pytest.approx(24_000, abs=100), asked), events[-1]
 
 
 async def test_a_full_conversation_drops_its_oldest_turns_unless_told_not_to(call):

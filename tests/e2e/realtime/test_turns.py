@@ -132,10 +132,12 @@ async def test_speech_stops_an_answer_in_every_stage_and_a_click_does_not(call, 
 @pytest.mark.parametrize("live", [True, False])
 async def test_an_answer_that_was_sent_whole_is_cut_only_if_the_microphone_is_live(call, live):
     await call.add(message(text := "word " * 199 + "end"))
-    microphone = asyncio.create_task(call.speak(silence(600 if live else 0.1), live=True))
+    speech = voice()
+    await call.speak(silence(0.3), live=True)
+    microphone = asyncio.create_task(call.speak(silence(60 if live else 0.1), live=True))
     answer = (await call.respond())[-1]["response"]["output"][0]
     microphone.cancel()
-    await call.speak(silence(0 if live else 2), voice(), live=live)
+    await call.speak(silence(0 if live else 2), speech, live=live)
     await call.until(STARTED)
     kept = (await call.retrieve(answer["id"]))["content"][0]["transcript"]
     assert text.startswith(kept)
