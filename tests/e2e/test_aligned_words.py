@@ -3,6 +3,8 @@
 Real Piper stands for such a family, since its own durations then tell where each word truly starts.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -50,7 +52,7 @@ async def test_aligned_words_start_where_the_models_own_durations_put_them(whisp
     monkeypatch.setattr(
         piper, "speak", lambda request, *rest: real(request.model_copy(update=untimed), *rest)
     )
-    monkeypatch.setattr(piper, "times_words", False)
+    monkeypatch.setattr(piper, "capabilities", replace(piper.capabilities, times_words=False))
     same_samples, aligned, _ = await speak(piper, whisper_site.nats, **fields)
     assert np.array_equal(samples, same_samples)
     assert [word["word"] for word in aligned] == [word["word"] for word in own] == WORDS
@@ -70,7 +72,7 @@ async def test_an_autoregressive_family_gets_a_time_for_every_word(whisper_site)
 
 
 async def test_with_no_transcriber_the_request_is_refused(site, piper, monkeypatch):
-    monkeypatch.setattr(piper, "times_words", False)
+    monkeypatch.setattr(piper, "capabilities", replace(piper.capabilities, times_words=False))
     with pytest.raises(OmnibusError, match="transcriber") as refusal:
         await speak(piper, site.nats, input="Hello.")
     assert (refusal.value.status, refusal.value.param) == (400, "word_timestamps")

@@ -109,11 +109,9 @@ async def test_speech_to_speech_in_the_callers_voice(sdk, client):
 
 
 async def test_a_live_conversation_gives_the_model_the_audio_itself(stack):
-    samples, rate = read_wav(tone())
+    samples = 0.5 * np.sin(2 * np.pi * 440 * np.arange(24_000) / 24_000)
     async with open_call(stack.url) as call:
-        await call.listen_with(
-            format={"type": "audio/pcm", "rate": rate}, turn_detection=None, transcription={}
-        )
+        await call.listen_with(turn_detection=None, transcription={})
         await call.speak(samples)
         # The stack has no transcriber, which costs only the transcript.
         await call.ask("input_audio_buffer.commit", f"{TRANSCRIPT}.failed")

@@ -56,9 +56,8 @@ class Tone(TTSAdapter):
     worker. `block`, `spin` and `freeze` never return: they use no CPU, use it, and hold the GIL.
     """
 
-    capabilities = TTSCapabilities(("plain", "Nova"), ("en",), codec_frame_rate=4)
+    capabilities = TTSCapabilities(("plain", "Nova"), ("en",), codec_frame_rate=4, times_words=True)
     max_jobs = 64
-    times_words = True
     hold_file = None
     hang_file = None  # Once this exists, every word blocks.
 
@@ -98,7 +97,13 @@ class Mimic(Tone):
     """Takes samples and embeddings of four values, and plays back the one that it was given."""
 
     capabilities = TTSCapabilities(
-        ("builtin",), ("en",), 4, reference_audio=True, embedding_length=4, extra_fields=EXTRA_FIELDS
+        ("builtin",),
+        ("en",),
+        4,
+        reference_audio=True,
+        embedding_length=4,
+        extra_fields=EXTRA_FIELDS,
+        times_words=True,
     )
 
     def speak(self, request, voice, script, listener):

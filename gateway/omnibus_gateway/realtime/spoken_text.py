@@ -43,7 +43,8 @@ class SpokenText:
         pace = len(self.text.encode()) / self.seconds if self.is_complete else _BYTES_PER_SECOND * self._speed
         heard, bytes_left = [], seconds * pace
         for word in split_words(self.text):
-            if (bytes_left := bytes_left - len(word.encode())) < 0:
+            if bytes_left < (size := len(word.encode())) / 2:
                 break
             heard.append(word)
+            bytes_left -= size
         return "".join(heard)

@@ -30,7 +30,6 @@ class TTSAdapter(HasVoices, ABC):
     pause_tags: str = NO_TAGS  # This matches those of them that ask for a pause.
     spell = staticmethod(spell_by_language)  # This writes out the numbers of a sentence, given its language.
     max_sentence_bytes: int | None = None  # A longer sentence is spoken in parts.
-    times_words = False  # If true, `speak` yields `timed_words` when the request has `word_timestamps`.
     reads_text = True  # A model that answers its input, or makes a sound of it, has no marks or word times.
     levelled = False  # If true, `speak` brings its voices to `TARGET_LUFS`, and the stage limits their peaks.
 

@@ -34,7 +34,7 @@ class SpeechStage:
     stage = "tts"
 
     def __init__(self, adapter: TTSAdapter, client: Client) -> None:
-        self.capabilities = asdict(adapter.capabilities) | {"times_words": adapter.times_words}
+        self.capabilities = asdict(adapter.capabilities)
         self.max_jobs = adapter.max_jobs
         self._adapter = adapter
         self._resolver = VoiceResolver(adapter, VoiceStore(client.broker, client.namespace))
@@ -77,7 +77,7 @@ class SpeechStage:
         if adapter.reads_text:
             script.normalizer.lexicon = self._lexicon
         expect_audio(request.duration_seconds or len(request.input.encode()) / BYTES_PER_SECOND)
-        if not request.word_timestamps or adapter.times_words:
+        if not request.word_timestamps or adapter.capabilities.times_words:
             return self._speak_runs(request, voices, script)
         aligner = await self._aligners.create()
         return aligner.with_words(self._speak_runs(request, voices, script, aligner))

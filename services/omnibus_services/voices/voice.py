@@ -31,6 +31,7 @@ class TTSCapabilities:
     embedding_length: int | None = None
     instructions: bool = False
     extra_fields: tuple[str, ...] = ()  # It takes these of the protocol's `EXTRA_FIELDS`.
+    times_words: bool = False  # If true, `speak` yields `timed_words` for `word_timestamps`.
     # A speaker that is not listed here speaks all of `supported_languages`.
     speaker_languages: dict[str, str] = field(default_factory=dict)
 

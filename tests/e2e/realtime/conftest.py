@@ -2,9 +2,9 @@ import asyncio
 from functools import partial
 
 import msgpack
-import nats
 import pytest
 
+import nats
 from tests.support.processes import Site, in_parallel
 from tests.support.realtime import open_call
 

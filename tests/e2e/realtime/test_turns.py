@@ -182,18 +182,21 @@ async def test_a_transcription_session_gives_text_before_the_turn_ends(live_site
     async with open_call(live_site.front.url, f"intent=transcription&model={model}") as call:
         commits = call.session["audio"]["input"]["turn_detection"] is None
         assert commits == (model == "gpt-realtime-whisper")
-        await call.listen_with(transcription={"language": "en"})
-        speech = voice(EIGHT[3])
-        await call.speak(speech[: -RATE * 3 // 2], live=True)
-        early = await call.until(f"{TRANSCRIPT}.delta")
+        detection = {} if commits else {"turn_detection": {"silence_duration_ms": 2000}}
+        await call.listen_with(transcription={"language": "en"}, **detection)
+        early, spoken = [], []
+        while not (partial := of_type(early, f"{TRANSCRIPT}.delta")):
+            spoken.append(EIGHT[len(spoken)])
+            await call.speak(voice(spoken[-1]), live=True)
+            early += await call.so_far()
         assert not of_type(early, STOPPED)
-        await call.speak(speech[-RATE * 3 // 2 :], silence(1))
+        await call.speak(silence(2.5))
         if commits:
             await call.send("input_audio_buffer.commit")
         events = early + await call.until(f"{TRANSCRIPT}.completed")
-        assert word_error_rate(EIGHT[3], events[-1]["transcript"]) < 0.15
-        assert word_error_rate(EIGHT[3], deltas(events, TRANSCRIPT)) < 0.15
-        assert early[-1]["item_id"] == events[-1]["item_id"]
+        assert word_error_rate(" ".join(spoken), events[-1]["transcript"]) < 0.15
+        assert word_error_rate(" ".join(spoken), deltas(events, TRANSCRIPT)) < 0.15
+        assert partial[0]["item_id"] == events[-1]["item_id"]
         assert (await call.ask("input_audio_buffer.commit", f"{TRANSCRIPT}.completed"))["transcript"] == ""
         assert (await call.refused("response.create"))["code"] == "unsupported"
 

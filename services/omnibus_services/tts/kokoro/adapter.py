@@ -43,7 +43,6 @@ class KokoroAdapter(TTSAdapter):
     spell = staticmethod(spell_for_espeak)
     max_jobs = 4
     max_call_seconds = 120
-    times_words = True
     levelled = True
 
     def __init__(self, files: Files, options: Options) -> None:
@@ -59,6 +58,7 @@ class KokoroAdapter(TTSAdapter):
             supported_languages=tuple(sorted({espeak[:2] for espeak in ESPEAK_VOICES.values()})),
             codec_frame_rate=FRAME_RATE,
             embedding_length=styles.STYLE_LENGTH,
+            times_words=True,
             speaker_languages={name: self._espeak_voice(Voice(name))[:2] for name in self._tables},
         )
         self._vocabulary: dict[str, int] = json.loads(files.tokenizer.read_bytes())["model"]["vocab"]

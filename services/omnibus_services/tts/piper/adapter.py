@@ -34,7 +34,6 @@ JOBS_PER_THREAD = 8
 class PiperAdapter(TTSAdapter):
     spell = staticmethod(spell_for_espeak)
     max_call_seconds = 60
-    times_words = True
     levelled = True
 
     def __init__(self, voices: dict[str, PiperVoice], threads: int) -> None:
@@ -47,6 +46,7 @@ class PiperAdapter(TTSAdapter):
             supported_speakers=tuple(map(str, self._speakers)),
             supported_languages=tuple(sorted({voice.language for voice in voices.values()})),
             codec_frame_rate=default.sample_rate / default.network.samples_per_frame,
+            times_words=True,
             speaker_languages={str(name): voice.language for name, (voice, _) in self._speakers.items()},
         )
         self.threads = threads
