@@ -187,6 +187,15 @@ def test_the_example_in_the_chat_manual(stack, tmp_path):
     assert read_wav((tmp_path / "answer.wav").read_bytes())[0].max() > 0.1
 
 
+def test_the_example_in_the_manual_of_live_conversation(stack, tmp_path):
+    (tmp_path / "question.wav").write_bytes(saved(said(QUESTION, RATE), RATE))
+    code = examples("docs/realtime.md", "python")[0].replace(
+        "//127.0.0.1:8000", stack.url.removeprefix("http:")
+    )
+    assert "Paris" in subprocess.check_output([OMNIBUS[0], "-c", code], cwd=tmp_path, text=True)
+    assert read_wav((tmp_path / "answer.wav").read_bytes())[0].max() > 0.1
+
+
 def test_the_chat_command_takes_a_turn_for_each_line(stack):
     command = [*OMNIBUS, "chat", "--temperature", "0", "--max-tokens", "20", "--nats", stack.nats]
     lines = f"{QUESTION}\n\nAnd of Italy?\n"

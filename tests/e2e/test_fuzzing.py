@@ -265,6 +265,33 @@ EVENTS = {
         },
         {"type": "response.cancel", "response_id": "a"},
     ],
+    "/v1/realtime?model=everything": [
+        {
+            "type": "session.update",
+            "session": {
+                "output_modalities": ["text"],
+                "tools": [{"type": "function", "name": "a", "parameters": {}}],
+                "truncation": {"type": "retention_ratio", "retention_ratio": 0.5},
+                "audio": {"input": {"format": {"rate": 8000}, "transcription": {}, "turn_detection": None}},
+            },
+        },
+        {"type": "input_audio_buffer.append", "audio": "AAAA" * 2000},
+        {"type": "input_audio_buffer.commit"},
+        {"type": "input_audio_buffer.clear"},
+        {
+            "type": "conversation.item.create",
+            "item": {"id": "a", "role": "user", "content": [{"type": "input_audio", "audio": "AAAA"}]},
+            "previous_item_id": "root",
+        },
+        {
+            "type": "conversation.item.create",
+            "item": {"type": "function_call", "call_id": "a", "name": "a", "arguments": "{}"},
+        },
+        {"type": "conversation.item.truncate", "item_id": "a", "content_index": 0, "audio_end_ms": 1},
+        {"type": "conversation.item.delete", "item_id": "a"},
+        {"type": "response.create", "response": {"input": [{"type": "item_reference", "id": "a"}]}},
+        {"type": "response.create", "response": {"conversation": "none", "max_output_tokens": 1}},
+    ],
     "/v1/audio/speech/stream": [
         {"type": "session.config", "voice": "plain", "split_granularity": "clause"},
         {"type": "input.text", "text": "a, b"},

@@ -48,5 +48,5 @@ async def detect_turns(
 
 def _explain(error: OmnibusError) -> OmnibusError:
     cause = "Start one: omnibus worker turns." if error.code == "no_worker" else error.message
-    message = f"No turn detector is listening. {cause} Until then, commit the audio yourself."
+    message = f"No turn detector is listening. {cause} Or set turn_detection to null, and commit."
     return OmnibusError(error.code, message, "turn_detection")

@@ -1,13 +1,12 @@
 """Follows one turn of the user's audio until its transcript has been sent."""
 
 import asyncio
-from functools import partial
 from typing import Any
 
 from omnibus import OmnibusError
 from omnibus_gateway.realtime.input_buffer import InputBuffer
 from omnibus_gateway.realtime.items import Message, Part
-from omnibus_gateway.realtime.live_transcript import LiveTranscript, join_segments, join_texts
+from omnibus_gateway.realtime.live_transcript import LiveTranscript, Segments, join_segments, join_texts
 from omnibus_gateway.realtime.outbox import describe_error
 from omnibus_gateway.realtime.state import SessionState
 
@@ -27,11 +26,9 @@ class UserTurn:
         self._buffer = buffer
         self._index = len(self.item.content)
         self.item.content.append(Part("input_audio"))
-        self._settings = settings = state.settings
+        settings = state.settings
         model = state.models.known(settings)
         self._keeps_audio = bool(model and model.is_omni)
-        self._needs_text = bool(settings.transcription) or not self._keeps_audio
-        self._transcribe = partial(state.models.transcribe, settings)
         delay = settings.transcription.delay if settings.transcription else None
         self._live = LiveTranscript(
             buffer,
@@ -50,6 +47,10 @@ class UserTurn:
     def _part(self) -> Part:
         return self.item.content[self._index]
 
+    @property
+    def _needs_text(self) -> bool:
+        return bool(self._state.settings.transcription) or not self._keeps_audio
+
     def advance(self, end_ms: int) -> None:
         if self._needs_text:
             self._live.advance(end_ms)
@@ -59,7 +60,7 @@ class UserTurn:
         self.resume()
         self.is_paused = True
         # A pass for the words so far would delay the answer. Without an answer, those words are the point.
-        if self._settings.type == "realtime" and not self._live.is_settling:
+        if self._state.settings.type == "realtime" and not self._live.is_settling:
             self._live.stop()
         if end_ms - self.start_ms < MIN_AUDIO_MS:
             self._part.text = ""
@@ -94,10 +95,13 @@ class UserTurn:
         part.transcribing = None
         if part.error:
             self._send("failed", error=describe_error(part.error))
-        elif self._settings.transcription:
-            if rest := self._live.unreported(part.text or ""):
+        elif self._state.settings.transcription and part.text is not None:
+            if rest := self._live.unreported(part.text):
                 self._send("delta", delta=rest)
             self._send("completed", transcript=part.text, usage={"type": "duration", "seconds": seconds})
+
+    async def _transcribe(self, file: bytes) -> Segments:
+        return await self._state.models.transcribe(self._state.settings, file)
 
     async def _fill(self, part: Part, settled: str, file: bytes) -> None:
         try:
