@@ -29,6 +29,7 @@ LONGEST_GROUPS = {
     "tts-tts",
     "tts-qwen3_tts",
     "shared_site",
+    "test_agents",
     "test_default_stack",
     "test_omni",
     "test_whisper",

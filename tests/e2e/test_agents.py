@@ -1,5 +1,6 @@
 """Real clients, the phone example and the playground, on the default stack with a scripted thinker."""
 
+import asyncio
 import base64
 import json
 import re
@@ -129,6 +130,8 @@ async def call_by_phone(url, caller):
     async def listen():
         nonlocal received
         async for message in phone:
+            if not received:
+                await asyncio.sleep(2.5)  # With this lag, only the marks can tell how much was played.
             match json.loads(message):
                 case {"event": "media", "streamSid": "MZ1", "media": {"payload": payload}}:
                     caller.play(audio := base64.b64decode(payload))
@@ -167,6 +170,10 @@ async def test_the_phone_example_takes_a_call_with_an_interruption_and_a_tool(st
 async def test_the_playground_converses_on_a_client_secret_and_is_interrupted(stack, tmp_path):
     (question := tmp_path / "question.wav").write_bytes(saved(np.pad(said(QUESTIONS[0]), 16_000)))
     async with playground(stack.url, microphone=question) as page:
+        sent = []
+        page.on(
+            "websocket", lambda socket: socket.on("framesent", lambda text: sent.append(json.loads(text)))
+        )
         await unlock(page, KEY)
         talk = page.get_by_role("tabpanel", name="Talk")
         await talk.get_by_role("button", name="Talk").click()
@@ -185,6 +192,8 @@ async def test_the_playground_converses_on_a_client_secret_and_is_interrupted(st
         assert kept == words_of(STORY)[: len(kept)]
         assert words_of(stack.thinker.requests[-1]["messages"][-2]["content"]) == kept
         assert await page.evaluate("stopped") > 0
+        (played_ms,) = (event["audio_end_ms"] for event in sent if event["type"].endswith(".truncate"))
+        assert 2 < 1000 * len(kept) / played_ms < 5  # Piper says about three words a second.
         await screenshot(page, "interrupted")
 
         await expect(talk.locator("output")).to_have_text("Listening…")
