@@ -36,6 +36,8 @@ def open_container(file: bytes, field: str, demuxers: Iterable[str]) -> Iterator
     if not file:
         raise invalid_field(field, "The file is empty.")
     options = {"format_whitelist": ",".join(demuxers)}
+    if file[8:12] == b"WAVE":  # FFmpeg would search 32 packets of plain PCM for a hidden codec, for 10 ms.
+        options["max_probe_packets"] = "1"
     try:
         with av.open(io.BytesIO(file), "r", options=options, metadata_errors="replace") as container:
             if not container.streams.audio[0].codec_context:  # PyAV would crash the process in decoding it.
