@@ -10,6 +10,7 @@ from nats.aio.msg import Msg
 from pydantic import BaseModel
 
 from omnibus.errors import OmnibusError, validate_fields
+from omnibus.noise_gate import join_quiet_pieces
 from omnibus.protocol import wire
 from omnibus.protocol.cards import Card
 from omnibus.protocol.frames import End
@@ -71,7 +72,9 @@ class Client:
     def detect_turns(self, audio: AsyncIterable[bytes], sample_rate: int, **fields: Any) -> Stream:
         """Find the turns in a stream of mono 16-bit PCM. `fields` are those of `TurnsRequest`."""
         request = validate_fields(TurnsRequest, {"sample_rate": sample_rate, **fields})
-        return self.run("turns", "detect", request, more=audio)
+        # Noise is held back only once any turn has ended, so it delays no event but `silence`.
+        hangover = max(request.longest_silence_ms, request.silence_duration_ms) / 1000 + 1
+        return self.run("turns", "detect", request, more=join_quiet_pieces(audio, sample_rate, hangover))
 
     def chat(
         self, model: str, messages: list[dict[str, Any]], *, stage: str = "pipeline", **fields: Any

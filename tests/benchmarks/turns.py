@@ -172,7 +172,7 @@ async def hold_calls(site, processes, count, seconds):
             tasks.create_task(send_noise(socket, messages, now + 0.1 * n / count))
             for n, socket in enumerate(sockets)
         ]
-        await asyncio.sleep(3)
+        await asyncio.sleep(6)
         started = {name: process.cpu_seconds for name, process in processes.items()}
         await asyncio.sleep(seconds)
         cores = {name: (process.cpu_seconds - started[name]) / seconds for name, process in processes.items()}

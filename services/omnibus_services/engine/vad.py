@@ -64,6 +64,10 @@ class VadStream:
         self.state = np.concatenate(state)
         return np.ravel(probabilities)
 
+    def skip(self, count: int) -> None:
+        """Pass over frames of steady noise without scoring them."""
+        self.peak_db -= _PEAK_DB_PER_SECOND * count * VAD_FRAME_SAMPLES / SAMPLE_RATE
+
     def take_frames(self, samples: Samples) -> Samples:
         """Return the frames that `samples` completes, as [frames, VAD_INPUT_SAMPLES]."""
         audio = np.concatenate([self._pending, samples], dtype=np.float32)

@@ -32,6 +32,8 @@ from omnibus_services.runtime.handover import CLAIM
 
 # This is twice as often as the protocol promises, since a heartbeat also detects a caller that has gone.
 HEARTBEAT_SECONDS = 0.5
+# Heartbeats are rounded to multiples of this, so that those of many idle jobs share one write to the broker.
+_HEARTBEAT_GRID_SECONDS = 0.125
 # Beyond this, a stalled reader makes the broker block all of the worker's other callers.
 MAX_UNWINDOWED_BYTES = 20 * 1024 * 1024
 
@@ -156,8 +158,10 @@ class ReplyChannel:
     async def _heartbeat_loop(self) -> None:
         with suppress(OmnibusError):  # The worker stops its jobs when it loses the broker.
             while True:
-                await asyncio.sleep(self._sent_at + HEARTBEAT_SECONDS - time.monotonic())
-                if time.monotonic() - self._sent_at >= HEARTBEAT_SECONDS:
+                sent_at = self._sent_at
+                due = sent_at + HEARTBEAT_SECONDS + _HEARTBEAT_GRID_SECONDS / 2
+                await asyncio.sleep(due - due % _HEARTBEAT_GRID_SECONDS - time.monotonic())
+                if self._sent_at == sent_at:
                     await self.send_heartbeat()
 
     async def _receive(self, message: Msg) -> None:

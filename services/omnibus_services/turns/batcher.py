@@ -1,18 +1,16 @@
 """Gathers the frames that all streams have waiting, and runs the VAD over them together."""
 
 import asyncio
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 from omnibus.encoders import Samples
 from omnibus_services.engine.vad import VadStream, load_batch_vad, score_batch
 from omnibus_services.runtime.metrics import batch_sizes
 from omnibus_services.runtime.watchdog import watch_call
 
-# A batch costs about as much as ten pieces of audio, whatever its size. So batches are spaced out in
-# proportion to the open streams, and a lone call never waits.
-_SECONDS_PER_STREAM, _MAX_INTERVAL_SECONDS = 0.0002, 0.025
+# A batch costs several pieces of audio, whatever its size. So the next one waits this long for each
+# further stream in this one, which makes batches grow under load and never delays a lone call.
+_SECONDS_PER_STREAM, _MAX_INTERVAL_SECONDS = 0.003, 0.025
 _MAX_CALL_SECONDS = 60
 
 
@@ -22,17 +20,8 @@ class VadBatcher:
     def __init__(self) -> None:
         load_batch_vad()
         self._thread = ThreadPoolExecutor(1, "vad")
-        self._open_streams = 0
         self._waiting: list[tuple[VadStream, Samples, asyncio.Future[list[float]]]] = []
         self._task: asyncio.Task[None] | None = None
-
-    @contextmanager
-    def open_stream(self) -> Iterator[VadStream]:
-        self._open_streams += 1
-        try:
-            yield VadStream()
-        finally:
-            self._open_streams -= 1
 
     async def score(self, stream: VadStream, frames: Samples) -> list[float]:
         """Return the probability of speech in each of a stream's next frames."""
@@ -44,7 +33,7 @@ class VadBatcher:
     async def _run_batches(self) -> None:
         loop = asyncio.get_running_loop()
         while self._waiting:
-            next_at = loop.time() + min(self._open_streams * _SECONDS_PER_STREAM, _MAX_INTERVAL_SECONDS)
+            next_at = loop.time() + min((len(self._waiting) - 1) * _SECONDS_PER_STREAM, _MAX_INTERVAL_SECONDS)
             (streams, frames, results), self._waiting = zip(*self._waiting, strict=True), []
             if sizes := batch_sizes.get():
                 sizes.observe(len(streams))

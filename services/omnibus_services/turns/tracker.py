@@ -18,7 +18,6 @@ _HYSTERESIS = 0.15  # Speech ends this far below the threshold, as in Silero's o
 # `semantic_vad` judges a turn this far into a silence. Most pauses are over by then, and cost nothing.
 _JUDGE_MS = 256
 _FINISHED_MS = 448
-_UNFINISHED_MS = {"low": 8000, "medium": 4000, "auto": 4000, "high": 2000}
 
 
 class TurnTracker:
@@ -32,7 +31,7 @@ class TurnTracker:
         self._now = self._earliest_start = self._reported_at = self._speech_end = 0
         self._turn_start: int | None = None
         self._is_paused = self._is_judged = False
-        self._silence_ms = settings.silence_duration_ms
+        self._silence_ms = settings.longest_silence_ms
         self._sound_frames = 0  # So many of the latest frames may be speech, which is not yet confirmed.
 
     def step(self, frame: Samples, probability: float) -> list[Turn]:
@@ -71,7 +70,7 @@ class TurnTracker:
         if is_finished is None:
             self._silence_ms = self._settings.silence_duration_ms
         else:
-            self._silence_ms = _FINISHED_MS if is_finished else _UNFINISHED_MS[self._settings.eagerness]
+            self._silence_ms = _FINISHED_MS if is_finished else self._settings.longest_silence_ms
 
     def finish(self, position: int) -> list[Turn]:
         """End the open turn, if there is one."""
@@ -103,8 +102,7 @@ class TurnTracker:
             return None
         onset = self._now - self._sound_frames * FRAME_MS
         self._sound_frames, self._speech_end, self._is_paused, self._is_judged = 0, self._now, False, False
-        if self._is_semantic:
-            self._silence_ms = _UNFINISHED_MS[self._settings.eagerness]
+        self._silence_ms = self._settings.longest_silence_ms
         return onset
 
     def _is_silent_for(self, milliseconds: int) -> bool:

@@ -27,6 +27,13 @@ class TurnDetectionFields(Request):
         description="With `semantic_vad`, a turn that sounds unfinished ends after 8, 4 or 2 s of silence.",
     )
 
+    @property
+    def longest_silence_ms(self) -> int:
+        """Return the silence after which a turn ends, however it sounds."""
+        if self.type == "server_vad":
+            return self.silence_duration_ms
+        return {"low": 8000, "medium": 4000, "auto": 4000, "high": 2000}[self.eagerness]
+
 
 class TurnsRequest(TurnDetectionFields):
     """A request to the `turns` stage. Its audio follows as input, in mono 16-bit PCM."""
