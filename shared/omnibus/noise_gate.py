@@ -1,7 +1,8 @@
 """Tells a room's steady noise from everything else, by its level alone, so that silence costs little."""
 
 import math
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,26 +12,32 @@ _ADAPT_SECONDS = 0.5
 _HOLD_SECONDS = 1.0
 
 
-class NoiseGate:
-    """Opens when the level rises over the background's, and closes `hangover` seconds after it last did.
+def measure(samples: NDArray[np.float32], full_scale: float = 1) -> tuple[Any, Any]:
+    """Return the power of each row, and that of its differences, in which no rumble can hide a voice."""
+    scale = 1 / (samples.shape[-1] * full_scale**2)
+    differences = samples[..., 1:] - samples[..., :-1]
+    return scale * np.vecdot(samples, samples), scale * np.vecdot(differences, differences)
 
-    It also follows the level of the samples' differences, since a rumble would hide a voice from the first.
-    """
+
+class NoiseGate:
+    """Opens when the level rises over the background's, and closes `hangover` seconds after it last did."""
 
     def __init__(self, hangover: float) -> None:
         self._hangover = self._open_seconds = hangover
         self._backgrounds = [math.inf, math.inf]
 
-    def step(self, samples: NDArray[np.float32], seconds: float) -> bool:
-        """Take a stream's next samples, which last `seconds`, and return whether the gate is open."""
+    def step(self, powers: Sequence[float], seconds: float) -> bool:
+        """Take the `measure` of a stream's next `seconds`, and return whether the gate is open for them."""
         self._open_seconds -= seconds
-        for band, signal in enumerate((samples, samples[1:] - samples[:-1])):
-            level = 10 * math.log10(float(signal.dot(signal)) / len(samples) + 1e-10)
-            background = min(self._backgrounds[band], level + _MARGIN_DB)
-            if level > background + _MARGIN_DB:
+        share = min(seconds / _ADAPT_SECONDS, 1)
+        for band, power in enumerate(powers):
+            level = 10 * math.log10(power + 1e-10)
+            rise = level - self._backgrounds[band]
+            if rise > _MARGIN_DB:
                 self._open_seconds = self._hangover
-            rise = min(level - background, _MARGIN_DB)
-            self._backgrounds[band] = background + rise * min(seconds / _ADAPT_SECONDS, 1)
+                self._backgrounds[band] += _MARGIN_DB * share
+            else:
+                self._backgrounds[band] = level - max(rise, -_MARGIN_DB) * (1 - share)
         return self._open_seconds > 0
 
 
@@ -47,7 +54,7 @@ async def join_quiet_pieces(
         count = (len(piece) - offset) // 2
         # An empty piece keeps a job alive, and a long one is not worth measuring.
         is_urgent = not 0 < count < sample_rate * _HOLD_SECONDS or gate.step(
-            np.frombuffer(piece, "<i2", count, offset) * np.float32(1 / 32768), count / sample_rate
+            measure(np.frombuffer(piece, "<i2", count, offset).astype(np.float32), 32768), count / sample_rate
         )
         offset = (offset + len(piece)) % 2
         if is_urgent or len(held) >= 2 * sample_rate * _HOLD_SECONDS:

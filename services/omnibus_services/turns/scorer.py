@@ -4,15 +4,14 @@ import asyncio
 from collections.abc import AsyncIterator
 from itertools import groupby
 
-import numpy as np
-
 from omnibus.encoders import Samples
-from omnibus.noise_gate import NoiseGate
+from omnibus.noise_gate import NoiseGate, measure
 from omnibus_services.engine.vad import SAMPLE_RATE, VAD_FRAME_SAMPLES, VadStream
 from omnibus_services.turns.batcher import VadBatcher
 from omnibus_services.turns.resampler import Resampler
 
 _HANGOVER_SECONDS = 0.3
+_FRAME_SECONDS = VAD_FRAME_SAMPLES / SAMPLE_RATE
 
 
 class StreamScorer:
@@ -36,15 +35,14 @@ class StreamScorer:
             if start:
                 await asyncio.sleep(0)
             frames = self._vad.take_frames(self._resampler.feed(pcm[start : start + step]))
-            for is_open, group in groupby(frames, self._is_gate_open):
-                run = list(group)
+            powers = zip(*(band.tolist() for band in measure(frames)), strict=True)
+            for is_open, group in groupby(self._gate.step(each, _FRAME_SECONDS) for each in powers):
+                count = len(list(group))
+                run, frames = frames[:count], frames[count:]
                 if is_open:
-                    probabilities = await self._batcher.score(self._vad, np.stack(run))
+                    probabilities = await self._batcher.score(self._vad, run)
                 else:
-                    probabilities = [0.0] * len(run)
-                    self._vad.skip(len(run))
+                    probabilities = [0.0] * count
+                    self._vad.skip(count)
                 for pair in zip(run, probabilities, strict=True):
                     yield pair
-
-    def _is_gate_open(self, frame: Samples) -> bool:
-        return self._gate.step(frame, VAD_FRAME_SAMPLES / SAMPLE_RATE)
