@@ -65,7 +65,11 @@ class VadStream:
         return np.ravel(probabilities)
 
     def skip(self, count: int) -> None:
-        """Pass over frames of steady noise without scoring them."""
+        """Pass over frames of steady noise, after which the model starts afresh.
+
+        A state that has seen only a series of loud sounds misses a quarter of short words.
+        """
+        self.state = np.zeros_like(self.state)
         self.peak_db -= _PEAK_DB_PER_SECOND * count * VAD_FRAME_SAMPLES / SAMPLE_RATE
 
     def take_frames(self, samples: Samples) -> Samples:

@@ -18,6 +18,7 @@ _CERTAIN = 0.99
 _LIKELY, _LIKELY_FRAMES = 0.8, 10  # A cough is not taken for speech for this long.
 _LOUD_PART_PROBABILITY = 0.9
 _SOME_PITCH, _CLEAR_PITCH = 0.5, 0.85
+_MAINS_LAGS, _MAINS_CORRELATION = (SAMPLE_RATE // 50, round(SAMPLE_RATE / 60)), 0.97
 _DECAY = 0.95  # Each frame counts this much of the next.
 
 _FFT_SAMPLES = 1024
@@ -31,7 +32,7 @@ _BAND = _HERTZ**2 / (_HERTZ**2 + 500**2) / (1 + (_HERTZ / 3000) ** 4)
 
 def is_speech(frames: Sequence[Samples], probabilities: Sequence[float], sound_frames: int) -> bool:
     """Judge a sound that fills the last `sound_frames` of a stream's latest frames."""
-    if sound_frames < _MIN_FRAMES:
+    if sound_frames < _MIN_FRAMES or _is_mains_hum(frames[-1]):
         return False
     if probabilities[-1] >= _CERTAIN or sound_frames >= HISTORY_FRAMES:
         return True
@@ -41,6 +42,12 @@ def is_speech(frames: Sequence[Samples], probabilities: Sequence[float], sound_f
     weights = energies * _DECAY ** np.arange(len(frames))[::-1]
     pitch, probability = np.average([periodicities, probabilities], 1, weights)
     return bool(pitch >= _CLEAR_PITCH or (pitch >= _SOME_PITCH and probability >= _LOUD_PART_PROBABILITY))
+
+
+def _is_mains_hum(frame: Samples) -> bool:
+    """The VAD takes the start of a buzz for a vowel, but no voice repeats at exactly 50 or 60 Hz."""
+    with np.errstate(invalid="ignore"):
+        return any(np.corrcoef(frame[lag:], frame[:-lag])[0, 1] > _MAINS_CORRELATION for lag in _MAINS_LAGS)
 
 
 def _measure(frames: Samples) -> tuple[NDArray[np.float64], NDArray[np.float64]]:

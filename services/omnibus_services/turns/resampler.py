@@ -10,6 +10,8 @@ from av.filter import Graph
 from omnibus.encoders import Samples
 from omnibus_services.engine.vad import SAMPLE_RATE
 
+_MAX_SAMPLES = 8192  # FFmpeg keeps 30 bytes for each sample of the longest frame that it has had.
+
 
 class Resampler:
     def __init__(self, sample_rate: int) -> None:
@@ -29,11 +31,11 @@ class Resampler:
         count = len(pcm) // 2
         self._odd_byte = pcm[2 * count :]
         samples = bytearray()
-        if count:
-            frame = av.AudioFrame("s16", "mono", count)
-            frame.planes[0].update(pcm[: 2 * count])
+        for start in range(0, count, _MAX_SAMPLES):
+            frame = av.AudioFrame("s16", "mono", min(count - start, _MAX_SAMPLES))
+            frame.planes[0].update(pcm[2 * start : 2 * (start + frame.samples)])
             frame.sample_rate, frame.pts = self._sample_rate, self.samples_in
-            self.samples_in += count
+            self.samples_in += frame.samples
             self._graph.push(frame)
             with suppress(BlockingIOError):
                 while True:

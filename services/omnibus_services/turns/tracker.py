@@ -13,6 +13,7 @@ from omnibus_services.turns.smart_turn import WINDOW_SAMPLES
 
 FRAME_MS = 1000 * VAD_FRAME_SAMPLES // SAMPLE_RATE
 _PAUSE_MS = 96
+_MAX_SOUND_FRAMES = 2 * HISTORY_FRAMES
 _SPEECH_REPORT_MS, _SILENCE_REPORT_MS = 250, 2000
 _HYSTERESIS = 0.15  # Speech ends this far below the threshold, as in Silero's own code.
 # `semantic_vad` judges a turn this far into a silence. Most pauses are over by then, and cost nothing.
@@ -93,10 +94,11 @@ class TurnTracker:
 
     def _confirm_speech(self, probability: float) -> int | None:
         """Return where the speech began, at the frame that confirms it."""
-        self._sound_frames = self._sound_frames + 1 if probability >= self._offset else 0
+        # A sound that is never confirmed may not hold up a turn's end, or the report of a silence, for ever.
+        self._sound_frames = (
+            (self._sound_frames + 1) % _MAX_SOUND_FRAMES if probability >= self._offset else 0
+        )
         if probability < self._settings.threshold:
-            # A doubtful sound may not hold up a turn's end, or the report of a silence, for ever.
-            self._sound_frames %= 2 * HISTORY_FRAMES
             return None
         if not is_speech(self._frames, list(self._probabilities), self._sound_frames):
             return None
