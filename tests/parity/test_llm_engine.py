@@ -260,7 +260,7 @@ async def test_the_prompts_of_several_requests_share_a_pass(checkpoint, monkeypa
         tasks = [asyncio.create_task(generate(prompt)) for prompt in prompts]
         await asyncio.sleep(0)
     assert await asyncio.gather(*tasks) == [expected_tokens(checkpoint("qwen2"))[n] for n in (1, 2, 4)]
-    assert [len(spans) for _, spans, _ in passes] == [3]
+    assert [len(spans) for _, spans, *_ in passes] == [3]
 
 
 @pytest.mark.parametrize(("placement", "lead"), [(EAGER, 0), (PADDED, 1)], ids=["eager", "padded"])

@@ -25,7 +25,7 @@ async def test_a_voices_cached_prefix_is_reused_by_that_voice_alone(monkeypatch,
         """Return the speech and the position at which its prefill started, or None if it had none."""
         prefills.clear()
         speech = await synthesize(stage, voiced_request(kind, voice, initial_codec_chunk_frames=99, **fields))
-        return speech, next((spans[0].start for _, spans, _ in prefills), None)
+        return speech, next((spans[0].start for _, spans, *_ in prefills), None)
 
     first, start = await speak(0)
     assert start == 0
