@@ -3,7 +3,7 @@
 from omnibus.client import Client
 from omnibus.errors import OmnibusError
 from omnibus.protocol.cards import Card
-from omnibus.protocol.frames import Audio, Codes, End, Frame, Image, Progress, Text, Usage
+from omnibus.protocol.frames import Audio, Codes, End, Frame, Image, Progress, Text, Turn, Usage
 from omnibus.protocol.requests.chat import ChatRequest
 from omnibus.protocol.requests.image import ImageRequest
 from omnibus.protocol.requests.sound import SoundRequest
@@ -28,5 +28,6 @@ __all__ = [
     "Stream",
     "Text",
     "TranscriptionRequest",
+    "Turn",
     "Usage",
 ]

@@ -15,6 +15,7 @@ UNUSED = {
     "piper": {"scipy", "torch", "transformers"},
     "assistant": NO_MODEL | {"av"},
     "voices": NO_MODEL,
+    "turns": {"huggingface_hub.file_download", "scipy", "torch", "transformers"},
 }
 
 
