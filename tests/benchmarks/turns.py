@@ -1,17 +1,18 @@
 """How well turns are found, and what open calls cost.
 
     .venv/bin/python -m tests.benchmarks.turns accuracy [--sentences DIR] [--words DIR] [--noises DIR]
-    .venv/bin/python -m tests.benchmarks.turns calls [--calls 100] [--seconds 20]
+    .venv/bin/python -m tests.benchmarks.turns calls [--calls 100] [--seconds 20] [--room FILE]
 
 `accuracy` runs the stage in process, and its times are in the audio, so they hold on any machine. Without
 folders of recordings, Piper speaks and the noises are synthetic. `calls` starts a broker, a gateway and the
-worker, and sends a room's noise to /v1/realtime in real time.
+worker, and sends a room's noise to /v1/realtime in real time: steady noise, or a recording in a loop.
 """
 
 import argparse
 import asyncio
 import base64
 import json
+import random
 import tempfile
 import time
 from contextlib import AsyncExitStack
@@ -108,7 +109,14 @@ async def measure_pauses(service, sentences, kind):
     result = f"{cut_short} of {len(cuts)}"
     report(f"`{kind}`: turns cut short by a pause of 300 ms", result, "", "", "0", not cut_short)
     report(f"`{kind}`: `end`, after the last audible sample", spread(ends), "", "", "", None)
-    if kind == "server_vad":
+    if kind == "semantic_vad":
+        runs = await run_all(service, [(first, 1.5) for first, _ in cuts], type=kind)
+        held = sum(
+            any(end.audio_ms > lead + 1000 * len(first) / RATE + 1400 for end in named(events, "end"))
+            for (first, _), (lead, events) in zip(cuts, runs, strict=True)
+        )
+        report(f"`{kind}`: half sentences still open after 1.5 s", f"{held} of {len(cuts)}", "", "", "", None)
+    else:
         report("`pause`, after the last audible sample", spread(pauses), "", "", "", None)
         report(
             "`start`, after the first audible sample",
@@ -152,15 +160,17 @@ async def accuracy(arguments):
 
 
 async def send_noise(socket, messages, due):
+    shift = random.randrange(len(messages))
     while True:
-        for message in messages:
+        for message in messages[shift:] + messages[:shift]:
             await asyncio.sleep(due - time.monotonic())
             await socket.send(message)
             due += 0.1
 
 
-async def hold_calls(site, processes, count, seconds):
-    pcm = in_room(5.0, rate=24_000, db=-55)
+async def hold_calls(site, processes, count, seconds, room):
+    sound = at_level(decode_mono(room.read_bytes(), "file", 24_000, 600), -45) if room else 5.0
+    pcm = in_room(sound, rate=24_000, db=-55)
     pieces = [base64.b64encode(pcm[start : start + 4800]).decode() for start in range(0, len(pcm), 4800)]
     messages = [json.dumps({"type": "input_audio_buffer.append", "audio": piece}) for piece in pieces]
     url = f"ws://127.0.0.1:{processes['gateway'].port}/v1/realtime"
@@ -200,7 +210,7 @@ def calls(arguments):
     with tempfile.TemporaryDirectory() as folder, Site(Path(folder)) as site:
         site.worker("assistant", "--stack", "default")  # A session needs its model, which gets no request.
         processes = {"worker": site.worker("turns"), "gateway": site.gateway(), "broker": site.broker}
-        uvloop.run(hold_calls(site, processes, arguments.calls, arguments.seconds))
+        uvloop.run(hold_calls(site, processes, arguments.calls, arguments.seconds, arguments.room))
 
 
 def main():
@@ -212,6 +222,7 @@ def main():
         parser.add_argument(folder, type=Path, metavar="DIR")
     parser.add_argument("--calls", type=int, default=100)
     parser.add_argument("--seconds", type=float, default=20)
+    parser.add_argument("--room", type=Path, metavar="FILE")
     arguments = parser.parse_args()
     heading("")
     if arguments.what == "accuracy":

@@ -18,6 +18,7 @@ _SPEECH_REPORT_MS, _SILENCE_REPORT_MS = 250, 2000
 _HYSTERESIS = 0.15  # Speech ends this far below the threshold, as in Silero's own code.
 # `semantic_vad` judges a turn this far into a silence. Most pauses are over by then, and cost nothing.
 _JUDGE_MS = 256
+_JUDGED_SILENCE_MS = 192  # The model's makers show it about this much of the silence.
 _FINISHED_MS = 448
 
 
@@ -62,7 +63,8 @@ class TurnTracker:
     def audio_to_judge(self) -> Samples | None:
         """Return the turn's latest audio if `semantic_vad` needs a verdict on it before the next step."""
         if self._is_semantic and self._is_paused and not self._is_judged and self._is_silent_for(_JUDGE_MS):
-            return np.stack(self._turn_frames)[:, -VAD_FRAME_SAMPLES:].ravel()
+            surplus = (self._now - self._speech_end - _JUDGED_SILENCE_MS) // FRAME_MS
+            return np.stack(self._turn_frames)[:-surplus, -VAD_FRAME_SAMPLES:].ravel()
         return None
 
     def judge(self, is_finished: bool | None) -> None:

@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from omnibus_services.engine.vad import VAD_FRAME_SAMPLES, VadStream, find_runs, speech_mask
+from omnibus_services.engine.vad import VAD_FRAME_SAMPLES, VadStream, find_runs, score_batch, speech_mask
 from tests.support.recordings import hum, said
 from tests.support.texts import EIGHT
 
@@ -47,3 +47,14 @@ def test_silence_and_hiss_are_not_speech():
 def test_the_model_runs_without_torch():
     code = "import sys, omnibus_services.engine.vad as vad; vad.load_vad(); sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_batch_of_streams_gives_what_each_gives_alone():
+    clips = [said(EIGHT[0]), said(EIGHT[1]) / 50, said(EIGHT[2])[:9000]]
+    streams = [VadStream() for _ in clips]
+    rounds = [
+        score_batch(streams, [stream.take_frames(part) for stream, part in zip(streams, parts, strict=True)])
+        for parts in zip(*(np.array_split(clip, 3) for clip in clips), strict=True)
+    ]
+    for clip, parts in zip(clips, zip(*rounds, strict=True), strict=True):
+        np.testing.assert_allclose(np.concatenate(parts), VadStream().feed(clip), atol=1e-4)

@@ -11,21 +11,22 @@ from omnibus_services.turns.files import local_smart_turn
 from omnibus_services.turns.service import TurnService
 from tests.support.recordings import said
 from tests.support.tools import require_agents_python
-from tests.support.turns import RATE, detect, halves, in_room, named, trimmed
+from tests.support.turns import RATE, detect, in_room, named, trimmed
 
 pytestmark = [pytest.mark.slow, pytest.mark.real_weights]
 
 FINISHED = "What time does the shop open on Sunday?"
-# This is cut before its last words, so that it sounds unfinished.
-UNFINISHED = "I would like to book a table for the whole family and the neighbours."
+UNFINISHED = "My number is four five six, and,"
 
 MAKERS = """
 import sys
+from unittest.mock import Mock
 import numpy as np
+sys.modules["pipecat_resampler"] = Mock()  # It is not always installed, and is not used at 16 kHz.
 from pipecat.audio.turn.smart_turn import local_smart_turn_v3 as makers
 
 seen, compute = [], makers.compute_whisper_log_mel_features
-makers.compute_whisper_log_mel_features = lambda *given, **named: seen.append(compute(*given, **named)) or seen[-1]
+makers.compute_whisper_log_mel_features = lambda clip, **more: seen.append(compute(clip, **more)) or seen[-1]
 analyzer = makers.LocalSmartTurnAnalyzerV3()
 verdicts = [analyzer._predict_endpoint(clip)["prediction"] for clip in np.load(sys.argv[1]).values()]
 np.savez(sys.argv[1], features=seen, verdicts=verdicts)
@@ -44,7 +45,7 @@ def installed(monkeypatch, tmp_path):
 
 
 def unfinished():
-    return halves(said(UNFINISHED))[0]
+    return trimmed(said(UNFINISHED))
 
 
 async def test_the_features_and_verdicts_are_the_makers(installed, tmp_path):
