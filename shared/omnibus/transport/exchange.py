@@ -134,7 +134,10 @@ class Exchange:
                 raise self._broker.unavailable()
             if not self._ticking:
                 self._ticking = True
-                asyncio.get_running_loop().call_later(_TICK_SECONDS, self._messages.put_nowait, None)
+                loop = asyncio.get_running_loop()
+                # All exchanges tick at the same moments, so that hundreds of idle ones wake the process once.
+                due = (round(loop.time() / _TICK_SECONDS) + 1) * _TICK_SECONDS
+                loop.call_at(due, self._messages.put_nowait, None)
             if message := await self._messages.get():
                 return message
             self._ticking = False
