@@ -58,3 +58,10 @@ def test_a_batch_of_streams_gives_what_each_gives_alone():
     ]
     for clip, parts in zip(clips, zip(*rounds, strict=True), strict=True):
         np.testing.assert_allclose(np.concatenate(parts), VadStream().feed(clip), atol=1e-4)
+
+
+def test_what_came_before_skipped_noise_does_not_change_the_next_word():
+    used, word = VadStream(), np.pad(said("Stop."), 2048)
+    used.feed(np.pad(said(EIGHT[0])[: 40 * VAD_FRAME_SAMPLES], (0, VAD_FRAME_SAMPLES)))
+    used.skip(100)
+    np.testing.assert_allclose(used.feed(word), VadStream().feed(word), atol=1e-4)
