@@ -91,6 +91,13 @@ class SocketProtocol(WebSocketsSansIOProtocol):
             self._fragments = 0
         super().handle_cont(event)
 
+    def send_receive_event_to_app(self) -> None:
+        """Go on reading until a second message waits. uvicorn stops at each, which costs two system calls."""
+        keeps_reading = self.queue.empty() and not self.read_paused
+        self.read_paused |= keeps_reading
+        super().send_receive_event_to_app()
+        self.read_paused &= not keeps_reading
+
     def handle_ping(self) -> None:
         self._unread_pongs += not self.writable.is_set()
         if self._unread_pongs > MAX_UNREAD_PONGS:

@@ -52,10 +52,14 @@ async def join_quiet_pieces(
     async for piece in pieces:
         held += piece
         count = (len(piece) - offset) // 2
-        # An empty piece keeps a job alive, and a long one is not worth measuring.
-        is_urgent = not 0 < count < sample_rate * _HOLD_SECONDS or gate.step(
-            measure(np.frombuffer(piece, "<i2", count, offset).astype(np.float32), 32768), count / sample_rate
-        )
+        if count >= sample_rate * _HOLD_SECONDS:
+            # So long a piece could hide speech in its average, so the gate opens for that turn's silence.
+            gate, is_urgent = NoiseGate(hangover), True
+        elif count > 0:
+            samples = np.frombuffer(piece, "<i2", count, offset).astype(np.float32)
+            is_urgent = gate.step(measure(samples, 32768), count / sample_rate)
+        else:
+            is_urgent = True  # An empty piece keeps a job alive.
         offset = (offset + len(piece)) % 2
         if is_urgent or len(held) >= 2 * sample_rate * _HOLD_SECONDS:
             yield bytes(held)

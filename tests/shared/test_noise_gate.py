@@ -31,3 +31,9 @@ async def test_steady_noise_is_joined_and_a_quiet_sound_and_its_silence_go_at_on
 
 async def test_an_empty_piece_is_never_held():
     assert (await joined([bytes(3200)] * 15 + [b""] * 2))[-1] == (17, b"")
+
+
+async def test_the_silence_after_a_long_piece_goes_at_once():
+    quiet, long = in_room(0.1), in_room(0.5, np.ravel(hum(0.5)), 0.1)
+    counts = [count for count, _ in await joined([quiet] * 30 + [long] + [quiet] * 20)]
+    assert set(range(31, 40)) <= set(counts)

@@ -1,6 +1,7 @@
 """Holds the audio that a client has sent and that is still needed, as 16-bit PCM."""
 
 import asyncio
+import binascii
 import io
 import wave
 from collections.abc import AsyncIterator
@@ -12,7 +13,6 @@ import soundfile
 from numpy.typing import NDArray
 
 from omnibus.errors import invalid_field
-from omnibus_gateway.dispatch.media import decode_base64
 from omnibus_gateway.realtime.settings import Format
 
 _G711_SUBTYPES = {"audio/pcmu": "ULAW", "audio/pcma": "ALAW"}
@@ -33,7 +33,7 @@ async def decode_audio(text: Any, audio_format: Format) -> bytes:
 
 
 def _decode(text: str, format_type: str) -> bytes:
-    data = decode_base64(text)
+    data = binascii.a2b_base64(text, strict_mode=True)
     if subtype := _G711_SUBTYPES.get(format_type):
         return _g711_samples(subtype)[np.frombuffer(data, np.uint8)].tobytes()
     return data

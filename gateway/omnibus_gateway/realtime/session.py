@@ -1,7 +1,7 @@
 """Serves the WebSocket /v1/realtime, and acts on each of the client's events."""
 
 import asyncio
-from typing import Any
+from typing import Any, NoReturn
 
 from litestar import WebSocket, websocket
 
@@ -80,16 +80,21 @@ class _Session:
             outbox.send_error(error)
             return "The session's settings were refused."
         self._send_settings("session.created")
+        try:
+            async with socket.idle_timeout(IDLE_SECONDS):
+                await self._handle_events(socket)
+        except OmnibusError as error:
+            # Clients reconnect after a normal close, but report an `error` event as a failure.
+            return error.message
+
+    async def _handle_events(self, socket: JsonSocket) -> NoReturn:
         while True:
             event: dict[str, Any] = {}
             try:
-                await outbox.drain(_MAX_UNSENT_BYTES)
-                await self._handle_event(event := await socket.receive(IDLE_SECONDS))
+                await self._state.outbox.drain(_MAX_UNSENT_BYTES)
+                await self._handle_event(event := await socket.receive())
             except OmnibusError as error:
-                # Clients reconnect after a normal close, but report an `error` event as a failure.
-                if error.code == "caller_stalled":
-                    return error.message
-                outbox.send_error(error, event.get("event_id"))
+                self._state.outbox.send_error(error, event.get("event_id"))
 
     async def _handle_event(self, event: dict[str, Any]) -> None:
         state = self._state

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sys
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -30,6 +31,7 @@ class Backlog:
         self.size = 0
         self.empty = asyncio.Event()
         self.empty.set()
+        self.emptied_at = 0.0
 
     def check_room(self) -> None:
         if self.size > MAX_BACKLOG_BYTES:
@@ -46,6 +48,7 @@ class Backlog:
     def remove(self, size: int) -> None:
         self.size -= size
         if not self.size:
+            self.emptied_at = time.monotonic()
             self.empty.set()
 
 
@@ -54,10 +57,13 @@ class JsonSocket:
         self._socket = socket
         self.backlog = Backlog()
         self.close_reason = ""
+        self._received_at = 0.0
 
-    async def receive(self, idle_seconds: float) -> dict[str, Any]:
-        """Return the next event. Raise `caller_stalled` after `idle_seconds` with none, and no backlog."""
-        text = await self._receive_text(idle_seconds)
+    async def receive(self) -> dict[str, Any]:
+        # Messages that have already arrived must not keep the event loop from other callers.
+        await asyncio.sleep(0)
+        text = await self._socket.receive_text()
+        self._received_at = time.monotonic()
         try:
             event = await parse_json(text)
         except OmnibusError as error:
@@ -66,25 +72,32 @@ class JsonSocket:
             raise OmnibusError("invalid_request", _EVENT_RULE, "type")
         return event
 
-    async def _receive_text(self, idle_seconds: float) -> str:
-        async def time_out_once_idle() -> None:
-            await self.backlog.empty.wait()
-            idle_timeout.reschedule(asyncio.get_running_loop().time() + idle_seconds)
+    @asynccontextmanager
+    async def idle_timeout(self, seconds: float) -> AsyncIterator[None]:
+        """End the block with `caller_stalled` after `seconds` with no message and no backlog.
 
-        # A call sends many messages a second, and a task for each would cost more than the message.
-        is_busy = not self.backlog.empty.is_set()
-        idle_timeout = asyncio.timeout(None if is_busy else idle_seconds)
-        idle_watcher = asyncio.create_task(time_out_once_idle()) if is_busy else None
+        A call sends many messages a second, so one timer serves them all.
+        """
+
+        async def watch(started_at: float) -> None:
+            while await self.backlog.empty.wait():
+                left = (
+                    max(started_at, self._received_at, self.backlog.emptied_at) + seconds - time.monotonic()
+                )
+                if left <= 0 and not self.backlog.size:
+                    return timeout.reschedule(0)
+                await asyncio.sleep(left)
+
+        timeout, watcher = asyncio.timeout(None), asyncio.create_task(watch(time.monotonic()))
         try:
-            async with idle_timeout:
-                # Messages that have already arrived must not keep the event loop from other callers.
-                await asyncio.sleep(0)
-                return await self._socket.receive_text()
+            async with timeout:
+                yield
         except TimeoutError:
-            raise OmnibusError("caller_stalled", f"No message came for {idle_seconds:g} s.") from None
+            if not timeout.expired():
+                raise
+            raise OmnibusError("caller_stalled", f"No message came for {seconds:g} s.") from None
         finally:
-            if idle_watcher:
-                idle_watcher.cancel()
+            watcher.cancel()
 
     async def send(self, event_type: str, **fields: Any) -> None:
         await self.send_text(json.dumps({"type": event_type, **fields}))

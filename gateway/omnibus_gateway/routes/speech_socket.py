@@ -1,6 +1,7 @@
 """Serves /v1/audio/speech/stream: vLLM-Omni's messages, for text that is still being written."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
@@ -72,16 +73,18 @@ class _Session:
 
     async def receive_events(self) -> None:
         try:
-            await self._configure(await self._socket.receive(CONFIG_SECONDS))
-            while True:
-                try:
-                    if (event := await self._socket.receive(IDLE_SECONDS))["type"] == "session.close":
-                        return await self._drain()
-                    await self._handle_event(event)
-                except OmnibusError as error:
-                    if error.code == "caller_stalled":
-                        raise
-                    await self._socket.send("error", message=error.message)
+            async with self._socket.idle_timeout(CONFIG_SECONDS):
+                config = await self._socket.receive()
+            await self._configure(config)
+            async with self._socket.idle_timeout(IDLE_SECONDS):
+                while True:
+                    try:
+                        if (event := await self._socket.receive())["type"] == "session.close":
+                            break
+                        await self._handle_event(event)
+                    except OmnibusError as error:
+                        await self._socket.send("error", message=error.message)
+            await self._drain()
         except OmnibusError as error:
             await self._socket.send("error", message=error.message)
 
@@ -110,14 +113,13 @@ class _Session:
 
     async def _drain(self) -> None:
         """Wait until the queued text has been spoken. Keep reading, to notice a disconnect."""
-        while True:
-            try:
-                if (await self._socket.receive(0))["type"] == "session.close":
-                    continue
-            except OmnibusError as error:
-                if error.code == "caller_stalled":
-                    return
-            await self._socket.send("error", message="A message after `session.close` is ignored.")
+        with suppress(OmnibusError):
+            async with self._socket.idle_timeout(0):
+                while True:
+                    with suppress(OmnibusError):
+                        if (await self._socket.receive())["type"] == "session.close":
+                            continue
+                    await self._socket.send("error", message="A message after `session.close` is ignored.")
 
     async def _configure(self, event: dict[str, Any]) -> None:
         if event["type"] != "session.config":
