@@ -69,7 +69,9 @@ def validate_fields(schema: type[SchemaT], fields: Any) -> SchemaT:
         first = error.errors()[0]
         # The other parts of a location are list indices, or the union member that was tried.
         path = [key for key in first["loc"] if isinstance(key, str) and key.isidentifier() and key != "str"]
-        raise invalid_field(".".join(path) or "request", first["msg"]) from None
+        # Pydantic's own words for this one would name a class of ours.
+        problem = "Input should be an object" if first["type"] == "model_type" else first["msg"]
+        raise invalid_field(".".join(path) or "request", problem) from None
 
 
 def quote_text(text: str, limit: int = 80) -> str:

@@ -13,7 +13,7 @@ from tests.support.checkpoints import tiny_chat
 from tests.support.checkpoints.tiny_chat import ASK, LESSONS, TOOLS
 from tests.support.hub import hub
 from tests.support.processes import Site, fork_omnibus, free_port, health, in_parallel, sync_http, wait_until
-from tests.support.realtime import audio_of, deltas, message, of_type, open_call
+from tests.support.realtime import audio_of, deltas, kinds, message, of_type, open_call
 from tests.support.sound import decode, read_wav
 
 SPOKEN = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "pcm16"}}
@@ -352,6 +352,9 @@ async def test_a_live_history_over_the_context_is_cut_or_else_fails(stack, model
             await call.add(item)
         assert "context" in (await call.respond())[-1]["response"]["status_details"]["error"]["message"]
         await call.update(truncation="auto")
+        await call.add(message("é" * 40_000, id="huge"))
+        assert kinds(await call.respond()) == ["response.created", "response.done"]  # No cut could help.
+        await call.ask("conversation.item.delete", "conversation.item.deleted", item_id="huge")
         events = await call.respond()
     assert [event["item_id"] for event in of_type(events, "conversation.item.deleted")] == ["old", "yes"]
     assert deltas(events, "response.output_text") == LESSONS["Count."]

@@ -371,6 +371,9 @@ async def test_a_live_history_is_cut_after_an_answer_and_prefilled_before_the_ne
             await call.add(message(f"Note {number}: {TEXT}", id=f"note{number}"))
             await call.add(message("I see.", "assistant"))
         await call.add(message(QUESTION))
+        await call.respond(input=[message(" ".join([TEXT] * 30))])  # Its prompt is not the history.
+        assert await call.so_far() == []
+        await call.add(message(QUESTION))
         before = (await call.respond())[-1]["response"]["usage"]
         assert of_type(await call.so_far(), "conversation.item.deleted")[0]["item_id"] == "note0"
         await call.add(message("And of Spain?"))

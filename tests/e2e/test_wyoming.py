@@ -196,6 +196,11 @@ async def test_streamed_text_is_spoken_before_its_end_and_only_once(stack):
     assert audio_of(events) == 3 * PCM
 
 
+async def test_a_recording_with_no_audio_has_an_empty_transcript(stack):
+    events = await ask(stack, AudioStart(**SPEECH_FORMAT), AudioStop(), until="transcript")
+    assert events[-1].data["text"] == ""
+
+
 async def test_a_streamed_text_with_no_words_ends_well(stack):
     events = await ask(stack, SynthesizeStart(), SynthesizeStop(), until="synthesize-stopped")
     assert [event.type for event in events][-2:] == ["audio-stop", "synthesize-stopped"]

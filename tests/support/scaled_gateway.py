@@ -21,6 +21,8 @@ _MODULES = {
     "HEADER_SECONDS": "omnibus_gateway.connections",
     "BODY_SECONDS": "omnibus_gateway.middleware.connection_limits",
     "IDLE_SECONDS": "omnibus_gateway.realtime.session",
+    "MAX_BUFFER_BYTES": "omnibus_gateway.realtime.listener",
+    "ROOM_SECONDS": "omnibus_gateway.realtime.listener",
     "MAX_AUDIO_BYTES": "omnibus_gateway.dispatch.whole_replies",
     "MAX_CHAT_AUDIO_BYTES": "omnibus_gateway.dispatch.whole_replies",
     "STALL_SECONDS": "omnibus.protocol.wire",

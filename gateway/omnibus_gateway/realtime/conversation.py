@@ -64,6 +64,11 @@ class Conversation:
         self.items = items
         self.remove(dropped)
 
+    def insert_answer(self, item: Item, known: set[Item]) -> None:
+        """Put a response's item after those that it knows, and before any that have come meanwhile."""
+        index = max((index + 1 for index, other in enumerate(self.items) if other in known), default=0)
+        self.items.insert(index, item)
+
     def announce(self, item: Item, *stages: str) -> None:
         """Send `conversation.item.added` or `.done`, unless the item has been deleted meanwhile."""
         for stage in stages if item in self.items else ():

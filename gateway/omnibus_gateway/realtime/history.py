@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
-from typing import Any
+from typing import Any, Literal
 
 from omnibus import Frame, OmnibusError, Usage
 from omnibus_gateway.realtime.conversation import oldest_turns, prompt_size
@@ -16,15 +16,20 @@ _SPARE_TOKENS = 1024
 _KEPT_AFTER_OVERFLOW = 0.5
 
 
+class LeftOut(Frame):
+    """The answer that follows was written without these items, which did not fit the context."""
+
+    type: Literal["left_out"] = "left_out"
+    item_ids: set[str]
+
+
 class History:
     def __init__(self, state: SessionState) -> None:
         self._state = state
         self._cached = self._prefix()  # The thinker has most likely kept this much.
         self._prefilling: asyncio.Task[None] | None = None
 
-    async def answer(
-        self, settings: Settings, items: list[Item], may_delete: bool = True
-    ) -> AsyncGenerator[Frame, None]:
+    async def answer(self, settings: Settings, items: list[Item]) -> AsyncGenerator[Frame, None]:
         """Yield the model's answer to the items. If they overflow its context, leave out the oldest."""
         await wait_for_transcripts(items)
         for part in parts_of(items[-1:]):
@@ -32,24 +37,27 @@ class History:
                 raise part.error
         if self._prefilling:  # Two requests at once would each prefill the same tokens.
             await asyncio.wait([self._prefilling])
+        left_out: set[str] = set()
         while True:
             try:
                 async with aclosing(self._state.models.chat(settings, items)) as frames:
                     async for frame in frames:
+                        if left_out:  # Only a prompt that has been accepted may cost the history anything.
+                            yield LeftOut(item_ids=left_out)
+                            left_out = set()
                         yield frame
                 return
             except OmnibusError as error:
                 dropped = set(oldest_turns(items, _KEPT_AFTER_OVERFLOW))
                 if not (settings.retention and dropped and _is_overflow(error)):
                     raise
-            if may_delete:
-                self._state.conversation.remove(list(dropped))
+            left_out |= {item.id for item in dropped}
             items = [item for item in items if item not in dropped]
 
-    def record_answer(self, usage: Usage) -> None:
+    def record_answer(self, settings: Settings, usage: Usage) -> None:
         """Cut the history once it nears the context, so that the cost falls within the answer's playback."""
         self._cached = self._prefix()
-        settings, items = self._state.settings, self._state.conversation.items
+        items = self._state.conversation.items
         if not (settings.retention and usage.input_tokens and (size := prompt_size(items))):
             return
         total = usage.input_tokens + (usage.output_tokens or 0)

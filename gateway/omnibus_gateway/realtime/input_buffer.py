@@ -48,6 +48,13 @@ def _g711_samples(subtype: str) -> NDArray[np.int16]:
     return np.asarray(samples, "<i2")
 
 
+def to_wav(pcm: bytes | bytearray, sample_rate: int) -> bytes:
+    with wave.open(file := io.BytesIO(), "wb") as writer:
+        writer.setparams((1, 2, sample_rate, 0, "NONE", ""))
+        writer.writeframes(pcm)
+    return file.getvalue()
+
+
 class InputBuffer:
     """Positions are in milliseconds of all the audio that the session has received."""
 
@@ -75,10 +82,8 @@ class InputBuffer:
         self.start_ms = position_ms
 
     def wav(self, start_ms: int, end_ms: int) -> bytes:
-        with wave.open(file := io.BytesIO(), "wb") as writer:
-            writer.setparams((1, 2, self.sample_rate, 0, "NONE", ""))
-            writer.writeframes(self._pcm[self._index(start_ms) : self._index(min(end_ms, self.end_ms))])
-        return file.getvalue()
+        pcm = self._pcm[self._index(start_ms) : self._index(min(end_ms, self.end_ms))]
+        return to_wav(pcm, self.sample_rate)
 
     async def wait_for_audio(self) -> None:
         self._grown.clear()

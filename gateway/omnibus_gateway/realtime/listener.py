@@ -17,7 +17,7 @@ from omnibus_gateway.realtime.user_turn import MIN_AUDIO_MS, UserTurn
 
 MAX_BUFFER_BYTES = 16 * 1024 * 1024
 # A client that sends faster than the workers listen is slowed down, for this long at most.
-ROOM_SECONDS = 30.0
+ROOM_SECONDS = 10.0
 _POLL_SECONDS = 0.05
 # Audio that stays this near to real time comes from a microphone.
 _LIVE_TOLERANCE_SECONDS = 1.0
@@ -30,7 +30,9 @@ class Listener:
         self._client = client
         self._buffer = InputBuffer(state.settings.audio.input.format.sample_rate)
         self._turn: UserTurn | None = None
-        self._detection: list[asyncio.Task[None]] = []
+        self._detection: asyncio.Task[None] | None = None
+        self._idle_timer: asyncio.Task[None] | None = None
+        self._full_since: float | None = None
         self._reporting: asyncio.Task[None] | None = None
         self._last_turn_at = 0.0
         self._live_since = self._clock_offset = 0.0
@@ -47,8 +49,15 @@ class Listener:
         if new.turn_detection != old.turn_detection:
             self._stop_detection()
             self._resume()
-            if self._turn and not old.turn_detection:  # The detector decides where its turns start.
-                self._abandon_turn()
+            if (turn := self._turn) and new.turn_detection and not turn.is_announced:
+                # The detector finds the turn anew, unless some of its audio has become text and been freed.
+                if turn.has_settled_text:
+                    self._announce(turn)
+                else:
+                    self._abandon_turn()
+        if (new.type, new.turn_detection) != (old.type, old.turn_detection):
+            self._restart_idle_timer()
+        self._listen()
 
     async def append(self, pcm: bytes) -> None:
         if not pcm:
@@ -58,14 +67,7 @@ class Listener:
         offset = time.monotonic() - self._buffer.end_ms / 1000
         if abs(offset - self._clock_offset) > _LIVE_TOLERANCE_SECONDS:
             self._live_since, self._clock_offset = time.monotonic(), offset
-        if not (detection := self._state.settings.turn_detection):
-            self._turn = self._turn or self._open_turn(self._buffer.start_ms)
-            self._turn.advance(self._buffer.end_ms)
-        elif not self._detection:
-            self._last_turn_at = time.monotonic()
-            self._detection.append(self._state.tasks.create_task(self._detect(detection)))
-            if detection.idle_timeout_ms and self._state.settings.type == "realtime":
-                self._detection.append(self._state.tasks.create_task(self._time_out(detection)))
+        self._listen()
 
     def commit(self) -> None:
         turn, end_ms = self._turn, self._buffer.end_ms
@@ -87,14 +89,26 @@ class Listener:
     def report(self, turn: UserTurn, end_ms: int) -> None:
         self._reporting = self._state.start_work(turn.report(end_ms, self._reporting))
 
+    def _listen(self) -> None:
+        """Have the detector, or else an open turn, follow the audio."""
+        if self._detection or self._buffer.end_ms == self._buffer.start_ms:
+            return
+        if detection := self._state.settings.turn_detection:
+            self._detection = self._state.tasks.create_task(self._detect(detection))
+        else:
+            self._turn = self._turn or self._open_turn(self._buffer.start_ms)
+            self._turn.advance(self._buffer.end_ms)
+
     async def _wait_for_room(self, size: int) -> None:
-        deadline = time.monotonic() + ROOM_SECONDS
+        """Wait only once, or the commit that would make room could never be read."""
         while True:
             if self._turn and not self._detection:
                 self._buffer.drop_before(self._turn.needed_from_ms)
             if len(self._buffer) + self._state.backlog.size + size <= MAX_BUFFER_BYTES:
+                self._full_since = None
                 return
-            if time.monotonic() > deadline:
+            self._full_since = self._full_since or time.monotonic()
+            if time.monotonic() > self._full_since + ROOM_SECONDS:
                 raise OmnibusError(
                     "too_large",
                     f"audio: {MAX_BUFFER_BYTES >> 20} MiB of audio are waiting, so this was dropped. "
@@ -135,14 +149,18 @@ class Listener:
                 self._end_turn(position_ms, detection)
 
     def _start_turn(self, detection: TurnDetection) -> None:
-        self._turn = turn = self._open_turn(self._buffer.start_ms)
-        self._state.outbox.send(
-            "input_audio_buffer.speech_started", item_id=turn.item.id, audio_start_ms=turn.start_ms
-        )
+        self._turn = self._open_turn(self._buffer.start_ms)
+        self._announce(self._turn)
         if detection.interrupt_response:
             # A script that sends files plays nothing, so its complete answers stay whole.
             latest = self._responder.latest
             self._responder.interrupt(bool(latest and (latest.first_audio_at or 0) > self._live_since))
+
+    def _announce(self, turn: UserTurn) -> None:
+        turn.is_announced = True
+        self._state.outbox.send(
+            "input_audio_buffer.speech_started", item_id=turn.item.id, audio_start_ms=turn.start_ms
+        )
 
     def _open_turn(self, start_ms: int) -> UserTurn:
         if not self._responder.is_answering:
@@ -163,10 +181,6 @@ class Listener:
     def _end_turn(self, end_ms: int, detection: TurnDetection, is_silent: bool = False) -> None:
         if not (turn := self._turn):
             return
-        if not is_silent:
-            self._state.outbox.send(
-                "input_audio_buffer.speech_stopped", item_id=turn.item.id, audio_end_ms=end_ms
-            )
         try:
             self._commit(turn, end_ms)
         except OmnibusError as error:
@@ -178,6 +192,8 @@ class Listener:
 
     def _commit(self, turn: UserTurn, end_ms: int) -> None:
         state, item = self._state, turn.item
+        if turn.is_announced:
+            state.outbox.send("input_audio_buffer.speech_stopped", item_id=item.id, audio_end_ms=end_ms)
         turn.end(end_ms)
         state.conversation.insert(item, None, may_truncate=bool(state.settings.retention))
         self._turn, self._last_turn_at = None, time.monotonic()
@@ -186,6 +202,17 @@ class Listener:
         state.outbox.send("input_audio_buffer.committed", item_id=item.id, previous_item_id=previous_id)
         state.conversation.announce(item, "added", "done")
         self.report(turn, end_ms)
+
+    def _restart_idle_timer(self) -> None:
+        if self._idle_timer:
+            self._idle_timer.cancel()
+        settings, self._last_turn_at = self._state.settings, time.monotonic()
+        if (
+            settings.type == "realtime"
+            and (detection := settings.turn_detection)
+            and detection.idle_timeout_ms
+        ):
+            self._idle_timer = self._state.tasks.create_task(self._time_out(detection))
 
     async def _time_out(self, detection: TurnDetection) -> None:
         """Commit an empty turn whenever nobody has spoken for the idle timeout."""
@@ -211,7 +238,7 @@ class Listener:
         return detection.create_response and self._state.settings.type == "realtime"
 
     def _stop_detection(self) -> None:
-        """The next audio starts it again, from the buffer's start."""
-        for task in self._detection:
-            task.cancel()
-        self._detection = []
+        """The next job starts from the buffer's start."""
+        if self._detection:
+            self._detection.cancel()
+            self._detection = None

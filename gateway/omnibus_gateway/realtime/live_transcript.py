@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
-from rapidfuzz.distance import Prefix
+from rapidfuzz.distance import Levenshtein, Prefix
 
 from omnibus import OmnibusError
 from omnibus_gateway.realtime.input_buffer import InputBuffer
@@ -16,6 +16,7 @@ Segments = list[dict[str, Any]]
 # Once this much audio is open, most of its text is settled, so a long turn's end takes no longer.
 _WINDOW_MS = 25_000
 _EDGE_MS = 2000  # A word may be cut short this near to the end of a window.
+_ALIGNED_WORDS = 24
 _INTERVALS_MS = {"minimal": 300, "low": 600, "medium": 1000, "high": 2000, "xhigh": 4000}
 
 
@@ -54,7 +55,7 @@ class LiveTranscript:
         self._delay = delay
         self._report = report
         self._last_words: list[str] = []
-        self._num_reported = 0
+        self._reported: list[str] = []
         self._task: asyncio.Task[None] | None = None
 
     @property
@@ -74,7 +75,8 @@ class LiveTranscript:
             self._task = None
 
     def unreported(self, transcript: str) -> str:
-        return "".join(split_words(transcript)[self._num_reported :])
+        words = split_words(transcript)
+        return "".join(words[self._count_reported(words) :])
 
     @property
     def _is_due(self) -> bool:
@@ -108,6 +110,16 @@ class LiveTranscript:
         self.open_ms += cut_ms
 
     def _report_up_to(self, words: list[str], count: int) -> None:
-        if self._delay and count > self._num_reported:
-            self._report("".join(words[self._num_reported : count]))
-            self._num_reported = count
+        if self._delay and count > (start := self._count_reported(words)):
+            self._report("".join(words[start:count]))
+            self._reported = words[:count]
+
+    def _count_reported(self, words: list[str]) -> int:
+        """Return how many of a pass's words have been reported. It may have added or dropped earlier ones."""
+        count = len(self._reported)
+        first = min(max(count - _ALIGNED_WORDS, 0), len(words))
+        tail = "".join(self._reported[first:]).lower()
+        return min(
+            range(first, min(count + _ALIGNED_WORDS, len(words)) + 1),
+            key=lambda end: (Levenshtein.distance(tail, "".join(words[first:end]).lower()), abs(end - count)),
+        )

@@ -1,19 +1,21 @@
 """Finds the models behind a session, and calls them."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
+from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Any
 
 from cachetools import LRUCache
 
-from omnibus import ChatRequest, Frame, Text
+from omnibus import ChatRequest, Frame, OmnibusError, Text
 from omnibus.errors import unsupported_field, validate_fields
 from omnibus.protocol.kinds import CHAT, SPEECH, TRANSCRIPTION
 from omnibus.transcripts import TranscriptionRequest
 from omnibus_gateway.dispatch.calls import WorkerCall
 from omnibus_gateway.dispatch.catalog import Catalog
-from omnibus_gateway.dispatch.speech_plan import SpeechDispatcher, SpeechParams
+from omnibus_gateway.dispatch.speech_plan import OPENAI_VOICES, SpeechDispatcher, SpeechParams
+from omnibus_gateway.realtime.input_buffer import to_wav
 from omnibus_gateway.realtime.items import Item
 from omnibus_gateway.realtime.live_transcript import Segments
 from omnibus_gateway.realtime.prompt import thinker_fields
@@ -23,6 +25,9 @@ from omnibus_gateway.realtime.settings import Settings, Transcription
 _STYLE_MARK = "Delivery instructions: "
 _MAX_CONCURRENT_TRANSCRIPTIONS = 4  # A recording that is sent at once must not fill a worker's queue.
 _MAX_KNOWN_MODELS = 8
+_CHECK_SECONDS = 5.0
+_SILENCE = to_wav(bytes(1600), 8000)
+_CHAT_OR_SPEECH = replace(CHAT, stages=(*CHAT.stages, *SPEECH.stages))
 _THINKER = replace(CHAT, stages=("thinker",))
 
 
@@ -61,16 +66,17 @@ class Models:
             CHAT, name
         )
 
-    async def check(self, settings: Settings) -> None:
-        """Refuse at once what would otherwise fail every turn."""
-        if (
-            (asked := settings.transcription)
-            and asked.model
-            and not TRANSCRIPTION.is_openai_name(asked.model)
-        ):
-            name = await self._catalog.resolve_model(TRANSCRIPTION, asked.model)
-            if not await self._catalog.find_card(TRANSCRIPTION, name):
-                raise await self._catalog.explain_no_worker(TRANSCRIPTION, asked.model, name)
+    async def check_update(self, old: Settings, new: Settings) -> None:
+        """Refuse at once what would otherwise fail every turn. A worker that is down refuses nothing."""
+        if new.model != old.model:
+            await _raise_refusal(self._check_name(new.model))
+        if new.transcription and new.transcription != old.transcription:
+            await _raise_refusal(self.transcribe(new, _SILENCE))
+        if new.audio.output.voice not in (old.audio.output.voice, *OPENAI_VOICES):
+            await _raise_refusal(self._check_voice(new))
+        await self.check_tools(new)
+
+    async def check_tools(self, settings: Settings) -> None:
         if settings.tools and settings.tool_choice != "none":
             thinker = (await self.find_chat_model(settings)).thinker
             if thinker and not thinker.get("tools"):
@@ -132,6 +138,19 @@ class Models:
             async for frame in frames:
                 yield frame
 
+    async def _check_name(self, name: str) -> None:
+        if name and not CHAT.is_openai_name(name) and not await self._catalog.knows_name(name):
+            raise await self._catalog.explain_no_worker(_CHAT_OR_SPEECH, name, name)
+
+    async def _check_voice(self, settings: Settings) -> None:
+        """A full stop costs a speech model nothing."""
+        if not await self.is_speech_model(settings):
+            if not (tts := (await self.find_chat_model(settings)).tts):
+                return
+            settings = settings.model_copy(update={"model": tts})
+        async with aclosing(self.read_aloud(settings, ".")) as frames:
+            await anext(frames)
+
     async def _describe(self, requested: str) -> ChatModel:
         name = await self._catalog.resolve_model(CHAT, requested)
         if not (card := await self._catalog.find_card(CHAT, name)):
@@ -148,6 +167,17 @@ class Models:
             times_words=bool(speech and speech.capabilities.get("times_words")),
             thinker=thinker.capabilities if thinker else {},
         )
+
+
+async def _raise_refusal(check: Awaitable[object]) -> None:
+    """A worker refuses a request without queueing it, so one that is slow to answer has accepted it."""
+    try:
+        await asyncio.wait_for(check, _CHECK_SECONDS)
+    except TimeoutError:
+        pass
+    except OmnibusError as error:
+        if error.status in (400, 404):
+            raise
 
 
 async def _collect_segments(frames: AsyncIterator[Frame]) -> Segments:

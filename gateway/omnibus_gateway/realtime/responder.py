@@ -67,13 +67,14 @@ class Responder:
         """Start a response that the client has asked for."""
         if fields.conversation == "none":
             response = Response(self._state.outbox, settings, None, fields.metadata)
-            return self._start(response, self.history.answer(settings, items, may_delete=False), size)
+            return self._start(response, self.history.answer(settings, items), size)
         if self.is_answering:
             message = "Conversation already has an active response. Wait for response.done, or cancel it."
             raise ProtocolError("conversation_already_has_active_response", message)
         self._stop_waiting()
         self.discard_draft()
         self.latest = Response(self._state.outbox, settings, self._state.conversation, fields.metadata)
+        self.latest.reads_history = fields.input is None
         self._start(self.latest, self.history.answer(settings, items), size)
 
     def start_draft(self, turn: Item) -> None:
@@ -108,7 +109,6 @@ class Responder:
     def cancel(self, response_id: Any) -> None:
         """Cancel a response. With no id, that is the conversation's, or else every one."""
         if response_id is None:
-            self._stop_waiting()
             response_id = self.latest.id if self.latest and self.is_answering else None
         if not (chosen := [response for response in self._active if response_id in (None, response.id)]):
             message = (
@@ -165,7 +165,8 @@ class Responder:
         del self._active[response]
         if response is self.latest:
             self._finished_at = time.monotonic()
-            self.history.record_answer(response.usage)
+            if response.reads_history:
+                self.history.record_answer(response.settings, response.usage)
 
 
 async def _has_speech(items: list[Item]) -> bool:

@@ -12,6 +12,7 @@ from omnibus.audio import Base64Aligner
 from omnibus.encoders import Encoder, open_encoder
 from omnibus.playback import PlaybackClock
 from omnibus_gateway.realtime.conversation import Conversation
+from omnibus_gateway.realtime.history import LeftOut
 from omnibus_gateway.realtime.items import FunctionCall, Item, Message, Part
 from omnibus_gateway.realtime.outbox import Outbox, describe_error, new_id
 from omnibus_gateway.realtime.settings import Settings
@@ -32,12 +33,14 @@ class Response:
     ) -> None:
         self.id = new_id("resp")
         self.usage = Usage()
+        self.reads_history = True  # This is false if the client gave the response an input of its own.
         self.playback = PlaybackClock()
         self.first_audio_at: float | None = None
         self._outbox = outbox
-        self._settings = settings
+        self.settings = settings
         self._conversation = conversation
         self._metadata = metadata
+        self._known = set(conversation.items if conversation else ())
         self._output: list[Item] = []
         self._message: Message | None = None
         self._spoken = SpokenText(settings.audio.output.speed)
@@ -54,6 +57,8 @@ class Response:
                     self._add_text(frame)
                 elif isinstance(frame, Audio):
                     await self._add_audio(frame)
+                elif isinstance(frame, LeftOut) and self._conversation and self.reads_history:
+                    self._conversation.remove([item for item in self._known if item.id in frame.item_ids])
                 elif isinstance(frame, End):
                     return self._complete(frame)
                 await self._outbox.drain()
@@ -77,7 +82,7 @@ class Response:
         if text := frame.text if self._spoken.text else frame.text.lstrip():
             self._open_message()
             self._spoken.text += text
-            kind = "output_audio_transcript" if self._settings.speaks else "output_text"
+            kind = "output_audio_transcript" if self.settings.speaks else "output_text"
             self._send_content(f"{kind}.delta", delta=text)
         self._spoken.add_word_times(frame.words or [])
 
@@ -88,7 +93,7 @@ class Response:
         for start in range(0, len(mono), step):
             await self._outbox.drain()
             piece = Audio(samples=mono[start : start + step], sample_rate=frame.sample_rate)
-            self._encoder = self._encoder or open_encoder(self._settings.audio.output.format.encoding, piece)
+            self._encoder = self._encoder or open_encoder(self.settings.audio.output.format.encoding, piece)
             self._send_audio(self._aligner.feed(self._encoder.encode(piece)))
             self._spoken.seconds += piece.seconds
             self.playback.extend(piece.seconds, now := time.monotonic())
@@ -118,7 +123,7 @@ class Response:
 
     def _open_message(self) -> None:
         if not self._message:
-            speech = self._spoken if self._settings.speaks else None
+            speech = self._spoken if self.settings.speaks else None
             self._message = Message(role="assistant", content=[], status="in_progress", speech=speech)
             self._add_item(self._message)
             self._message.content.append(Part("output_audio" if speech else "output_text", ""))
@@ -126,9 +131,9 @@ class Response:
 
     def _close_message(self, status: str) -> None:
         if self._message:
-            text = self._spoken.heard if self._settings.speaks else self._spoken.text
+            text = self._spoken.heard if self.settings.speaks else self._spoken.text
             self._message.content[0].text = text
-            if self._settings.speaks:
+            if self.settings.speaks:
                 self._send_content("output_audio.done")
                 self._send_content("output_audio_transcript.done", transcript=text)
             else:
@@ -148,7 +153,8 @@ class Response:
         self._output.append(item)
         self._send("output_item.added", item=item.describe())
         if self._conversation:
-            self._conversation.items.append(item)
+            self._conversation.insert_answer(item, self._known)
+            self._known.add(item)
             self._conversation.announce(item, "added")
 
     def _close_item(self, item: Item, status: str) -> None:
@@ -159,7 +165,7 @@ class Response:
 
     def _describe_part(self, text: str) -> dict[str, Any]:
         return (
-            {"type": "audio", "transcript": text} if self._settings.speaks else {"type": "text", "text": text}
+            {"type": "audio", "transcript": text} if self.settings.speaks else {"type": "text", "text": text}
         )
 
     def _send_content(self, event: str, **fields: Any) -> None:
@@ -178,8 +184,8 @@ class Response:
             "status_details": None,
             "output": [item.describe() for item in self._output],
             "conversation_id": self._conversation and self._conversation.id,
-            "output_modalities": self._settings.output_modalities,
-            "max_output_tokens": self._settings.max_output_tokens,
+            "output_modalities": self.settings.output_modalities,
+            "max_output_tokens": self.settings.max_output_tokens,
             "metadata": self._metadata,
         }
         self._outbox.send(f"response.{event}", response=response | fields)

@@ -138,7 +138,7 @@ class _Session:
         # Clients repeat OpenAI's name for the model, also when their URL has chosen one of ours.
         if old.model and CHAT.is_openai_name(new.model):
             new.model = old.model
-        await state.models.check(new)
+        await state.models.check_update(old, new)
         if self._is_conversation and new.type == "realtime":
             await state.models.find_chat_model(new)
         self._listener.check(new)
@@ -182,6 +182,8 @@ class _Session:
         if fixed := overrides.keys() & {"type", "model", "truncation"}:
             raise unsupported_field(fixed.pop(), "This belongs to the session. Set it with session.update.")
         settings = state.settings.merged(overrides)
+        if settings.audio.input != state.settings.audio.input:
+            raise unsupported_field("audio.input", "This belongs to the session. Set it with session.update.")
         size = size_of([response, settings.instructions])
         may_read_aloud = settings.speaks and not settings.tools and not self._is_conversation
         if may_read_aloud and fields.text is not None and await state.models.is_speech_model(settings):
@@ -191,7 +193,7 @@ class _Session:
         except OmnibusError as error:
             hint = " To read a text aloud, send it in `input`." if may_read_aloud else ""
             raise OmnibusError(error.code, error.message + hint, error.param) from None
-        await state.models.check(settings)
+        await state.models.check_tools(settings)
         async with build_items(state, fields.input or []) as (items, _):
             context = list(state.conversation.items) if fields.input is None else items
             self._responder.create(settings, fields, context, size)

@@ -44,6 +44,12 @@ class Format(_Section):
     type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] = "audio/pcm"
     rate: SampleRate = None
 
+    @model_validator(mode="after")
+    def _check_rate(self) -> Self:
+        if self.rate not in (None, self.sample_rate):
+            raise ValueError(f"{self.type} is always {self.sample_rate} Hz. Leave `rate` out.")
+        return self
+
     @property
     def encoding(self) -> AudioFormat:
         return get_audio_format(_FORMAT_NAMES[self.type])
@@ -206,7 +212,7 @@ def _merge(old: dict[str, Any], update: dict[str, Any], null_resets: bool = Fals
     for key, value in update.items():
         if isinstance(value, dict) and key in ("audio", "input", "output", *_SWITCHES):
             section = old.get(key) or {}
-            keeps_type = value.get("type") in (None, section.get("type"))
+            keeps_type = value.get("type") in (None, section.get("type") or TurnDetection().type)
             merged[key] = _merge(section if keeps_type else {}, value, key in _SWITCHES)
         elif value is not None or null_resets or key in _SWITCHES:
             merged[key] = value

@@ -22,6 +22,7 @@ class UserTurn:
         self.item = item or Message(role="user", content=[])
         self.start_ms = start_ms
         self.is_paused = False
+        self.is_announced = False  # The client has been told that speech has started.
         self._state = state
         self._buffer = buffer
         self._index = len(self.item.content)
@@ -42,6 +43,10 @@ class UserTurn:
     @property
     def needed_from_ms(self) -> int:
         return self.start_ms if self._keeps_audio else self._live.open_ms
+
+    @property
+    def has_settled_text(self) -> bool:
+        return bool(self._live.settled)
 
     @property
     def _part(self) -> Part:

@@ -226,4 +226,6 @@ class Session:
                 elif event is not first:
                     raise events.out_of_order(event, "`audio-chunk` or `audio-stop`")
                 event = await self._next_event()
+            if not size:  # A satellite that heard nothing should get an empty transcript, and no error.
+                wav.writeframesraw(bytes(first.width * first.channels * first.rate // 10))
         return file.getvalue()

@@ -15,6 +15,7 @@ thinker = "parrot"
 tts = "tone"
 [defaults]
 chat = "talker"
+speech = "tone"
 """
 
 

@@ -1,6 +1,7 @@
 """A session's settings, items and responses, in text."""
 
 import json
+import signal
 
 import pytest
 import websockets
@@ -17,16 +18,21 @@ def text_of(item):
 
 async def test_an_update_merges_and_null_turns_off(call):
     assert call.session["audio"]["input"]["turn_detection"]["silence_duration_ms"] == 500
-    await call.listen_with(turn_detection={"type": "server_vad", "threshold": 0.7, "idle_timeout_ms": 9000})
+    await call.listen_with(turn_detection={"silence_duration_ms": 900})
+    await call.listen_with(turn_detection={"type": "server_vad", "threshold": 0.7, "idle_timeout_ms": 90_000})
     await call.update(
-        instructions="Be brief.", tracing="auto", voice=None, audio={"output": {"voice": {"id": "a"}}}
+        instructions="Be brief.", tracing="auto", voice=None, audio={"output": {"voice": {"id": "plain"}}}
     )
     session = await call.listen_with(
         turn_detection={"idle_timeout_ms": None}, format=None, noise_reduction={}
     )
     detection = session["audio"]["input"]["turn_detection"]
-    assert (detection["threshold"], detection["idle_timeout_ms"]) == (0.7, None)
-    assert (session["instructions"], session["audio"]["output"]["voice"]) == ("Be brief.", "a")
+    assert [detection[key] for key in ("silence_duration_ms", "threshold", "idle_timeout_ms")] == [
+        900,
+        0.7,
+        None,
+    ]
+    assert (session["instructions"], session["audio"]["output"]["voice"]) == ("Be brief.", "plain")
     assert (await call.listen_with(turn_detection=None))["audio"]["input"]["turn_detection"] is None
     assert (await call.update(instructions=""))["audio"]["input"]["turn_detection"] is None
 
@@ -43,6 +49,11 @@ async def test_an_update_merges_and_null_turns_off(call):
         ({"audio": {"input": {"turn_detection": {"patience": 1}}}}, "patience"),
         ({"audio": {"input": {"turn_detection": {"threshold": 2}}}}, "audio.input.turn_detection.threshold"),
         ({"audio": {"input": {"transcription": {"model": "nobody"}}}}, "model"),
+        ({"audio": {"input": {"transcription": {"language": "klingon"}}}}, "language"),
+        ({"audio": {"output": {"voice": "nobody"}}}, "voice"),
+        ({"model": "talker", "audio": {"output": {"voice": "nobody"}}}, "voice"),
+        ({"audio": {"output": {"format": {"type": "audio/pcmu", "rate": 16_000}}}}, "audio.output.format"),
+        ({"model": "nobody"}, "model"),
         ({"instructions": "\ud800"}, "instructions"),
         ({"max_output_tokens": 0}, "max_output_tokens"),
     ],
@@ -53,8 +64,9 @@ async def test_a_setting_that_is_not_served_is_an_error_and_changes_nothing(call
     assert await call.update() == call.session
 
 
-async def test_a_bad_model_in_the_url_is_an_error_before_the_socket_closes(live_site):
-    url = f"ws://127.0.0.1:{live_site.front.port}/v1/realtime?intent=transcription&model=nobody"
+@pytest.mark.parametrize("intent", ["", "transcription"])
+async def test_a_bad_model_in_the_url_is_an_error_before_the_socket_closes(live_site, intent):
+    url = f"ws://127.0.0.1:{live_site.front.port}/v1/realtime?intent={intent}&model=nobody"
     async with websockets.connect(url) as socket:
         (event,) = [json.loads(text) async for text in socket]
     assert event["error"]["code"] == "model_not_found"
@@ -131,6 +143,7 @@ async def test_each_mistake_gets_its_code_and_the_socket_stays_open(call):
         ("conversation.item.create", {"item": message("a" * 1_000_001)}, "too_large"),
         ("input_audio_buffer.append", {"audio": "A"}, "invalid_request"),
         ("input_audio_buffer.commit", {}, "input_audio_buffer_commit_empty"),
+        ("response.create", {"response": {"audio": {"input": {"turn_detection": None}}}}, "unsupported"),
         ("response.cancel", {}, "response_cancel_not_active"),
     ]:
         assert (await call.refused(kind, **fields))["code"] == code, kind
@@ -156,6 +169,23 @@ async def test_one_response_writes_to_the_conversation_while_another_stays_out_o
     await call.add(message("Next."))
     await call.respond(**TEXT)
     assert "Rate that." not in str(await prompts.wait_for(3))
+
+
+async def test_an_answer_stands_before_what_came_while_it_was_awaited(call, live_site, prompts):
+    await call.update(**TEXT)
+    await call.add(message("First?", id="first"))
+    live_site.talker.signal(signal.SIGSTOP)
+    try:
+        await call.ask("response.create", "response.created")
+        await call.add(message("Second?"))
+    finally:
+        live_site.talker.signal(signal.SIGCONT)
+    assert (
+        of_type(await call.until("response.done"), "conversation.item.added")[0]["previous_item_id"]
+        == "first"
+    )
+    assert deltas(await call.respond(), "response.output_text") == "Second?"
+    assert [role for role, _ in prompts[-1]] == ["user", "assistant", "user"]
 
 
 async def test_a_truncated_answer_keeps_the_words_that_were_played(call, prompts):

@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import signal
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from tests.support.realtime import (
     silence,
 )
 from tests.support.recordings import said
+from tests.support.scaled_gateway import scaled_gateway
 from tests.support.sound import pitch, word_error_rate, words_of
 from tests.support.texts import EIGHT
 
@@ -168,9 +170,44 @@ async def test_a_client_commits_and_clears_by_itself_or_sends_a_recording_as_an_
     assert words_of(deltas(await call.respond(), ANSWER)) == words_of("Please tell me quickly.")
 
 
+async def test_a_change_of_turn_detection_loses_no_speech(call):
+    await call.listen_with(turn_detection=None)
+    await call.speak(voice())
+    await call.listen_with(turn_detection={"silence_duration_ms": 5000})
+    await call.until(STARTED)
+    await call.listen_with(turn_detection=None)
+    await call.speak(silence(1))
+    await call.listen_with(turn_detection={"silence_duration_ms": 500})
+    events = await call.until("response.done")
+    assert (kinds(events)[0], deltas(events, ANSWER)) == (STOPPED, QUESTION)
+
+
+async def test_a_cancel_that_fails_leaves_the_coming_answer_alone(call, live_site):
+    live_site.whisper.signal(signal.SIGSTOP)
+    try:
+        await call.speak(voice(), silence(1))
+        await call.until("input_audio_buffer.committed")
+        assert (await call.refused("response.cancel"))["code"] == "response_cancel_not_active"
+    finally:
+        live_site.whisper.signal(signal.SIGCONT)
+    assert deltas(await call.until("response.done"), ANSWER) == QUESTION
+
+
+async def test_a_full_buffer_refuses_audio_and_can_still_be_cleared(site):
+    gateway = scaled_gateway(site, MAX_BUFFER_BYTES=48_000, ROOM_SECONDS=1.0)
+    async with open_call(gateway.url, "intent=transcription&model=gpt-live-transcribe") as call:
+        await call.speak(silence(30))
+        await call.send("input_audio_buffer.clear")
+        errors = []
+        while (event := (await call.until("error", "input_audio_buffer.cleared"))[-1])["type"] == "error":
+            errors.append(event["error"]["code"])
+        assert errors == ["too_large"] * 290
+        await call.speak(silence(0.5))
+        assert await call.so_far() == []
+
+
 async def test_an_idle_call_prompts_the_user_again_and_again(call):
     await call.listen_with(turn_detection={"idle_timeout_ms": 500})
-    await call.speak(silence(0.3))
     for _ in range(2):
         events = await call.until("response.done")
         assert kinds(events)[:2] == ["input_audio_buffer.timeout_triggered", "input_audio_buffer.committed"]
@@ -195,7 +232,8 @@ async def test_a_transcription_session_gives_text_before_the_turn_ends(live_site
             await call.send("input_audio_buffer.commit")
         events = early + await call.until(f"{TRANSCRIPT}.completed")
         assert word_error_rate(" ".join(spoken), events[-1]["transcript"]) < 0.15
-        assert word_error_rate(" ".join(spoken), deltas(events, TRANSCRIPT)) < 0.15
+        # The early words depend on where each pass happened to end, but none may be lost or repeated.
+        assert len(deltas(events, TRANSCRIPT).split()) == pytest.approx(len(" ".join(spoken).split()), abs=2)
         assert partial[0]["item_id"] == events[-1]["item_id"]
         assert (await call.ask("input_audio_buffer.commit", f"{TRANSCRIPT}.completed"))["transcript"] == ""
         assert (await call.refused("response.create"))["code"] == "unsupported"
@@ -211,7 +249,11 @@ async def test_a_long_turn_is_settled_in_windows_and_loses_no_word(live_site):
         events = []
         while len(deltas(events, TRANSCRIPT).split()) < 0.7 * len(text.split()):
             events += await call.until(f"{TRANSCRIPT}.delta")
-        await call.send("input_audio_buffer.commit")
+        await call.speak(silence(3))
+        # Only the text is left of the turn's start, and that must outlast a change of who ends it.
+        await call.send(
+            "session.update", session={"audio": {"input": {"turn_detection": {"silence_duration_ms": 2000}}}}
+        )
         events += await call.until(f"{TRANSCRIPT}.completed")
     assert word_error_rate(text, events[-1]["transcript"]) < 0.1
     assert word_error_rate(text, deltas(events, TRANSCRIPT)) < 0.1
