@@ -7,7 +7,8 @@ import typer
 from omnibus.errors import SetupError
 from omnibus_deploy.cli import flags
 from omnibus_deploy.cli.server_common import SOURCE_HELP
-from omnibus_deploy.stack.config import Stack
+from omnibus_deploy.stack.config import TURNS, Stack
+from omnibus_deploy.supervisor.launch import choose_services
 from omnibus_deploy.supervisor.nats_server import find_nats_server
 from omnibus_services.turns.files import fetch_smart_turn
 
@@ -22,13 +23,14 @@ def pull(
 ) -> None:
     """Download all that `serve` would, so that it starts offline; with no arguments, the default stack's."""
     stack = Stack.from_sources(what or ["default"])
-    stages: set[str] = set()
+    models = {}
     for name, entry in stack.models.items():
-        for family, spec in entry.resolve_workers(name).values():
+        workers = entry.resolve_workers(name)
+        for family, spec in workers.values():
             family.pull(spec)
-            stages.update(family.stages)
+        models.update(workers)
         typer.echo(f"{name} is on disk.")
-    if stack.pipelines or stages & {"transcriber", "pipeline"}:
+    if TURNS in choose_services(stack, models):
         try:
             typer.echo(f"Smart Turn is at {fetch_smart_turn()}.")
         except SetupError as error:  # A stack starts without it.

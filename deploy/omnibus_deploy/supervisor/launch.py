@@ -95,12 +95,12 @@ def serve_stack(stack: Stack, config: ServeConfig) -> None:
     for family, spec in models.values():
         family.fetch(spec)
     broker_command = None if config.nats_url else _prepare_broker(config)
-    services = _choose_services(stack, models)
+    services = choose_services(stack, models)
     commands = _build_commands(stack, models, stack_file, config, services)
     asyncio.run(_supervise(stack, config, client, broker_command, commands, services))
 
 
-def _choose_services(stack: Stack, models: dict[str, tuple[Family, ModelSpec]]) -> list[str]:
+def choose_services(stack: Stack, models: dict[str, tuple[Family, ModelSpec]]) -> list[str]:
     """A stack that can understand speech also gets the turn detection of live conversations."""
     stages = {stage for family, _ in models.values() for stage in family.stages}
     if not stack.pipelines and not stages & {"transcriber", "pipeline"}:
