@@ -31,6 +31,16 @@ def spoken(text=SENTENCE, rate=RATE):
     return trimmed(said(text, rate), rate)
 
 
+def whispered(samples):
+    """Keep the formants, and put noise in place of the pitch."""
+    rng, window, result = np.random.default_rng(0), np.hanning(512), np.zeros(len(samples))
+    for start in range(0, len(samples) - 512, 128):
+        power = np.abs(np.fft.rfft(np.diff(samples[start : start + 513]) * window)) ** 2
+        envelope = np.sqrt(np.convolve(power, np.hanning(15), "same"))
+        result[start : start + 512] += window * np.fft.irfft(envelope * np.exp(2j * np.pi * rng.random(257)))
+    return 0.02 * result / result.std()
+
+
 def positions(events):
     return [(event.name, event.audio_ms) for event in events]
 
@@ -110,6 +120,31 @@ async def test_every_short_word_of_a_long_call_starts_a_turn(rate, gain, room_db
 async def test_noise_starts_no_turn(kind):
     parts = [part for seed in range(1000, 1010) for part in (1.0, noises.noise(kind, RATE, seed))]
     assert not outline(await detect(service(), in_room(*parts, 0.5), piece_bytes=WHOLE))
+
+
+async def test_a_vowel_starts_a_turn_unless_it_ends_a_cough():
+    word, length = spoken("No."), RATE * 120 // 1000
+    loudest = np.convolve(word**2, np.ones(length), "valid").argmax()
+    vowel = word[loudest : loudest + length] * np.hanning(length) ** 0.5
+    bursts = [noises.cough(np.random.default_rng(seed), RATE)[: RATE * 150 // 1000] for seed in range(10)]
+    for gain, turns in (0, 10), (0.1, 0):
+        sounds = [np.append(gain * burst / burst.std(), 0.05 * vowel / vowel.std()) for burst in bursts]
+        parts = [part for sound in sounds for part in (1.5, sound)]
+        assert len(named(await detect(service(), in_room(*parts, 0.5), piece_bytes=WHOLE), "start")) == turns
+
+
+@pytest.mark.parametrize("word", ["Stop.", "Cancel.", "Two.", "Help."])
+@pytest.mark.parametrize("manner", ["plain", "shouted", "after a cough"])
+async def test_a_word_that_opens_with_a_burst_or_a_hiss_starts_a_turn_promptly(word, manner):
+    sound = np.tanh(10 * spoken(word)) if manner == "shouted" else spoken(word)
+    before = noises.noise(noises.cough, RATE, 0) if manner == "after a cough" else np.zeros(0)
+    (start,) = named(await detect(service(), in_room(1.0, before, 0.3, sound, 0.5)), "start")
+    assert 0 < start.sent_ms - 1300 - 1000 * len(before) / RATE < 350
+
+
+async def test_a_whispered_sentence_starts_a_turn():
+    (start, *_) = named(await detect(service(), in_room(1.0, whispered(spoken()), 0.5)), "start")
+    assert start.sent_ms < 2200
 
 
 async def test_the_vad_rests_during_steady_noise(monkeypatch):
