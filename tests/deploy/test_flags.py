@@ -13,5 +13,9 @@ def test_every_flag_has_a_variable():
         for command, flag in flags
         if flag.envvar != "OMNIBUS_" + flag.opts[0][2:].upper().replace("-", "_")
     ]
-    # The stack's key must reach no other server.
-    assert named_otherwise == [("bench", "OMNIBUS_BENCH_API_KEY")]
+    assert named_otherwise == [
+        # Wyoming has no keys, so the variable that opens the gateway to a network must not open it too.
+        ("wyoming", "OMNIBUS_WYOMING_HOST"),
+        ("wyoming", "OMNIBUS_WYOMING_PORT"),
+        ("bench", "OMNIBUS_BENCH_API_KEY"),  # The stack's key must reach no other server.
+    ]

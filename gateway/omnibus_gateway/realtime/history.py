@@ -37,10 +37,13 @@ class History:
                 raise part.error
         if self._prefilling:  # Two requests at once would each prefill the same tokens.
             await asyncio.wait([self._prefilling])
-        left_out: set[str] = set()
+        # A response with a prompt of its own must not take the conversation's place in the cache.
+        conversation, own = self._state.conversation, self._state.settings
+        is_own = settings.instructions == own.instructions and items[:1] == conversation.items[:1]
+        conversation_id, left_out = conversation.id if is_own else None, set[str]()
         while True:
             try:
-                async with aclosing(self._state.models.chat(settings, items)) as frames:
+                async with aclosing(self._state.models.chat(settings, items, conversation_id)) as frames:
                     async for frame in frames:
                         if left_out:  # Only a prompt that has been accepted may cost the history anything.
                             yield LeftOut(item_ids=left_out)
@@ -87,7 +90,8 @@ class History:
         )
         next_turn = Message(role="user", content=[Part("input_text", ".")])
         with suppress(OmnibusError):  # The next answer meets the same failure, and reports it.
-            async with aclosing(self._state.models.chat(settings, [*items, next_turn])) as frames:
+            frames = self._state.models.chat(settings, [*items, next_turn], self._state.conversation.id)
+            async with aclosing(frames):
                 await anext(frames)
 
     @property

@@ -97,9 +97,14 @@ class Models:
         async with self._transcribing:
             return await self._dispatcher.collect_response(call, _collect_segments)
 
-    async def chat(self, settings: Settings, items: list[Item]) -> AsyncGenerator[Frame, None]:
+    async def chat(
+        self, settings: Settings, items: list[Item], conversation_id: str | None
+    ) -> AsyncGenerator[Frame, None]:
         model = await self.find_chat_model(settings)
-        fields = thinker_fields(settings, items) | {"modalities": ["text"]}
+        fields = thinker_fields(settings, items) | {
+            "modalities": ["text"],
+            "conversation_id": conversation_id,
+        }
         if settings.speaks:
             if not model.tts:
                 problem = f"{model.name} has no speech. Set this to text, or talk to a pipeline."

@@ -102,6 +102,7 @@ def _build_request(body: ChatBody, files: dict[str, bytes]) -> ChatRequest:
             "dtype": "int16",
             "codes": False,
             "word_timestamps": False,
+            "conversation_id": None,
         }
     )
 

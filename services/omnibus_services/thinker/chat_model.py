@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import Generator
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -120,6 +120,7 @@ class ChatModel:
         eos_token_ids = set() if request.ignore_eos else self.eos_token_ids
         detokenizer = DecodeStream(skip_special_tokens=router.skips_special_tokens)
         params = SamplingParams(**self._defaults | sampling)
+        prompt = replace(prompt, conversation_id=request.conversation_id)
         output: list[int] = []
         frame, num_sent, num_cached, truncated = Text(text=""), 0, 0, False
         while not parser.done:

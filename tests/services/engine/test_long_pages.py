@@ -60,3 +60,22 @@ def test_the_pages_may_add_up_to_more_than_the_machines_memory():
         KVCache(CPU, SHAPE, size_kv_cache(CPU, 16, tokens, tokens, shrink=True)).tensor[3, 15, 1, 3, -1, 0]
         == 0
     )
+
+
+@pytest.mark.parametrize(("conversation_id", "num_pages"), [("call", 1), (None, 4)])
+def test_a_conversation_whose_history_is_cut_keeps_to_one_page(conversation_id, num_pages):
+    size = size_kv_cache(CPU, 8, BUDGET, BUDGET)
+    cache = LongPageCache(KVCache(CPU, SHAPE, size), size)
+
+    def run(keys, conversation_id):
+        cached = cache.claim(pages := [], keys, conversation_id)
+        cache.reserve([pages], len(keys))
+        cache.commit(pages, keys, cached, len(keys))
+        cache.release(pages)
+        return pages[0].index, cached
+
+    run(other := [9] * 100, "other")
+    runs = [run([0] * 10 + [cut] * 90, conversation_id) for cut in range(1, 5)]
+    assert len({page for page, _ in runs}) == num_pages
+    assert [cached for _, cached in runs] == [0, 10, 10, 10]
+    assert run(other, "other")[1] == 100

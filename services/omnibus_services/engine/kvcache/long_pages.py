@@ -4,7 +4,7 @@ Such a page is only address space until it is written, so the limit is on tokens
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from omnibus_services.engine.kvcache.pool import KVCache
 from omnibus_services.engine.kvcache.prefix_cache import Page, PrefixCache
@@ -17,9 +17,23 @@ class LongPageCache(PrefixCache):
         self._cache, self._budget = cache, size.tokens
         self._reserved: Counter[Page] = Counter()  # These are the tokens of the running sequences.
         self._resident: Counter[Page] = Counter()  # These also count what earlier sequences have left.
+        self._conversation_ids: dict[Page, str | None] = {}
 
     def has_room(self, sequences: int, tokens: int, digests: Callable[[], Iterable[bytes]]) -> bool:
         return sequences * whole_blocks(tokens) <= self._budget - self._reserved.total()
+
+    def claim(self, pages: list[Page], keys: Sequence[Hashable], conversation_id: str | None = None) -> int:
+        """A conversation whose history was cut writes over its old page, which nobody will read again."""
+        own = [
+            page
+            for page in self._idle
+            if conversation_id and self._conversation_ids.get(page) == conversation_id
+        ]
+        self._idle = dict.fromkeys(own) | self._idle
+        length = super().claim(pages, keys)
+        self.extend(pages, 1)
+        self._conversation_ids[pages[0]] = conversation_id
+        return length
 
     def reserve(self, sequences: Sequence[list[Page]], tokens: int) -> int:
         tokens = whole_blocks(tokens)

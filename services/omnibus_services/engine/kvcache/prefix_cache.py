@@ -67,7 +67,7 @@ class PrefixCache:
             self.extend(pages, count)
         return count * self._page_size
 
-    def claim(self, pages: list[Page], keys: Sequence[Hashable]) -> int:
+    def claim(self, pages: list[Page], keys: Sequence[Hashable], conversation_id: str | None = None) -> int:
         """Put the longest cached prefix of `keys` in the empty list `pages`, and return its length.
 
         Full pages are shared. The rest of the prefix is in a page of the caller's own.

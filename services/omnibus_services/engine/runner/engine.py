@@ -96,7 +96,8 @@ class Engine:
         yield from self.queue.enter(sequence, has_room)
         for each in sequence.with_twin:
             if each.inputs.shares_prefix:
-                each.length = each.num_cached_tokens = self._prefix_cache.claim(each.pages, each.inputs.keys)
+                cached = self._prefix_cache.claim(each.pages, each.inputs.keys, each.inputs.conversation_id)
+                each.length = each.num_cached_tokens = cached
         self.reserve(sequence, tokens)
         for each in sequence.with_twin:
             if each.length < len(each.inputs.keys):

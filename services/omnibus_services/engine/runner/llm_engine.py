@@ -39,6 +39,7 @@ class MediaEmbeddings:
 class Prompt:
     tokens: Sequence[int]  # The last token is never replaced by media.
     media: Sequence[MediaEmbeddings] = ()
+    conversation_id: str | None = None
 
     @property
     def keys(self) -> list[Hashable]:
@@ -105,6 +106,7 @@ class LLMEngine:
             num_steps=RESERVED_TOKENS,
             seed=params.seed,
             first_step=len(output),
+            conversation_id=prompt.conversation_id,
         )
         with self._engine.claim_slot() as slot, self._engine.open_sequence(slot, inputs) as sequence:
             self._model.sampler.begin(slot, params, prompt.tokens, output)

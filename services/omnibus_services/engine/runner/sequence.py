@@ -30,6 +30,7 @@ class SequenceInputs:
     # A twin has another prompt of the same length, and takes each step with this sequence, as classifier-free
     # guidance needs. Its outputs are only its own history.
     twin: "SequenceInputs | None" = None
+    conversation_id: str | None = None
 
 
 @dataclass(eq=False)

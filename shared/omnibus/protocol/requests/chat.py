@@ -209,6 +209,10 @@ class ChatRequest(GenerationFields, SpeechOutputFields, ImageDecodingFields):
         default=False,
         description="Whether a stack's pipeline also sends the times of the words that it speaks.",
     )
+    conversation_id: Name | None = Field(
+        default=None,
+        description="A thinker on a CPU reuses the memory of this conversation's earlier prompt.",
+    )
     stream_interval: int = Field(
         default=1, ge=1, le=256, description="A thinker may hold its text back until it has this many tokens."
     )
