@@ -23,9 +23,9 @@ BRANDS = {
 }
 FEATURES = "WhisperFeatureExtractor"  # This is transformers' mel spectrogram, which many encoders take.
 ALLOWED = {
-    # These are a model name in OpenAI's API, the library that wraps espeak-ng, a table of tensor names,
+    # These are two model names in OpenAI's API, the library that wraps espeak-ng, a table of tensor names,
     # and the name of a tool-call format in a message.
-    "shared/omnibus/protocol/kinds.py": r"whisper-1",
+    "shared/omnibus/protocol/kinds.py": r"whisper-1|gpt-realtime-whisper",
     f"{SERVICES}/text/phonemizer.py": r"^piper$|Piper(Config|Voice)",
     f"{SERVICES}/engine/transformer.py": r"META_LLAMA_KEYS",
     f"{SERVICES}/thinker/template.py": r"in Qwen's form",

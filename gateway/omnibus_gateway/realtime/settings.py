@@ -7,14 +7,13 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_
 from omnibus.errors import format_list, invalid_field, unsupported_field, validate_fields
 from omnibus.formats import AudioFormat, get_audio_format
 from omnibus.protocol.json_values import MAX_TEXT_BYTES
+from omnibus.protocol.kinds import OPENAI_TRANSCRIBERS_WITHOUT_VAD
 from omnibus.protocol.requests.base import FREE_FORM, MAX_PROMPT_CHARACTERS, Name, Request, SampleRate, Speed
 from omnibus.protocol.requests.turns import TurnDetectionFields
 from omnibus.protocol.subjects import MAX_NAME_LENGTH
 from omnibus_gateway.dispatch.speech_plan import OPENAI_PCM_RATE
 
 _FORMAT_NAMES = {"audio/pcm": "pcm", "audio/pcmu": "mulaw", "audio/pcma": "alaw"}
-# OpenAI has no VAD for these, so their clients commit without turning it off.
-_TRANSCRIBERS_WITHOUT_VAD = ("gpt-live-transcribe", "gpt-realtime-whisper")
 _SWITCHES = ("turn_detection", "transcription")  # Null turns these off, and resets a setting within them.
 
 # A string with a limit is also checked for half of a surrogate pair, which no worker could be sent.
@@ -190,7 +189,7 @@ class Settings(_Section):
     def turn_detection(self) -> TurnDetection | None:
         heard = self.audio.input
         is_default = self.type == "transcription" and "turn_detection" not in heard.model_fields_set
-        has_no_vad = heard.transcription and heard.transcription.model in _TRANSCRIBERS_WITHOUT_VAD
+        has_no_vad = heard.transcription and heard.transcription.model in OPENAI_TRANSCRIBERS_WITHOUT_VAD
         return None if is_default and has_no_vad else heard.turn_detection
 
     def describe(self) -> dict[str, Any]:

@@ -49,3 +49,5 @@ CHAT = Kind("chat", ("pipeline", "thinker"), "default", r"gpt-.*")
 SOUND = Kind("sound", ("audio-diffusion",), "sound")
 IMAGE = Kind("image", ("vision",), "image", r"gpt-image-.*|dall-e-.*")
 KINDS = (SPEECH, TRANSCRIPTION, CHAT, SOUND, IMAGE)
+# The clients of these models commit their audio themselves, without turning the VAD off.
+OPENAI_TRANSCRIBERS_WITHOUT_VAD = ("gpt-live-transcribe", "gpt-realtime-whisper")
