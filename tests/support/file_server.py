@@ -1,10 +1,11 @@
 """A web server that stands in for the host of a caller's media files."""
 
 import gzip
-import threading
 import time
 from contextlib import contextmanager, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
+
+from tests.support.http_server import serve_http
 
 SAMPLE = b"stands for a recording"
 
@@ -28,17 +29,10 @@ class _Files(BaseHTTPRequestHandler):
                 self.wfile.write(bytes(1 if kind == "slow" else 65_536))
                 time.sleep(0.05 * (kind == "slow"))
 
-    def log_message(self, *_):
-        pass
-
 
 @contextmanager
 def file_server():
     """Yield a server, with its `host:port` as `place` and the requested paths as `asked`."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Files) as server:
+    with serve_http(_Files) as server:
         server.asked, server.place = [], f"127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
+        yield server

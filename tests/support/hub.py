@@ -3,9 +3,10 @@
 import hashlib
 import json
 import re
-import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
+
+from tests.support.http_server import serve_http
 
 COMMIT = "1" * 40
 
@@ -50,9 +51,6 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command == "GET":
             self.wfile.write(body)
 
-    def log_message(self, *_):
-        pass
-
 
 def _digest(content):
     """The hub hashes a small file as git does, and a large one as Git LFS does."""
@@ -64,7 +62,7 @@ def _digest(content):
 @contextmanager
 def hub(repositories, cache, token=None):
     """Yield a server, whose `environment` points a process at it with an empty cache and no token."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+    with serve_http(_Handler) as server:
         server.repositories, server.token, server.asked = repositories, token, set()
         server.listed_commit, server.in_transit = COMMIT, bytes  # A test may damage files in transit.
         address = f"http://127.0.0.1:{server.server_port}"
@@ -74,8 +72,4 @@ def hub(repositories, cache, token=None):
             "HF_HUB_CACHE": str(cache),
             "HF_TOKEN": "",
         }
-        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
+        yield server

@@ -1,9 +1,10 @@
 """An OpenAI-compatible server that stands in for a thinker elsewhere. The default one calls no tools."""
 
 import json
-import threading
 from contextlib import contextmanager, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
+
+from tests.support.http_server import serve_http
 
 STORY = (
     "Once there was a baker who lived by the sea. Every morning she walked down to the water and counted the "
@@ -47,17 +48,10 @@ class _Thinker(BaseHTTPRequestHandler):
             self.end_headers()
             self.wfile.write(body.encode())
 
-    def log_message(self, *_):
-        pass
-
 
 @contextmanager
 def scripted_thinker():
     """Yield a server, with its base URL as `url` and the bodies that it got as `requests`."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Thinker) as server:
+    with serve_http(_Thinker) as server:
         server.requests, server.url = [], f"http://127.0.0.1:{server.server_port}/v1"
-        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
+        yield server
