@@ -9,6 +9,7 @@ from omnibus.marks import END_OF_SENTENCE, open_mark
 from omnibus.ssml import SsmlReader
 
 MAX_SENTENCE_CHARACTERS = 400
+SPOKEN_BYTES_PER_SECOND = 15  # Speech covers about this much UTF-8 in any script.
 
 _STOPS = "[.!?…។៕။፧।॥؟۔։።]"
 # A run of stops is tried only from its start, or a long one would take quadratic time.

@@ -8,7 +8,15 @@ from omnibus.errors import format_list, invalid_field, unsupported_field, valida
 from omnibus.formats import AudioFormat, get_audio_format
 from omnibus.protocol.json_values import MAX_TEXT_BYTES
 from omnibus.protocol.kinds import OPENAI_TRANSCRIBERS_WITHOUT_VAD
-from omnibus.protocol.requests.base import FREE_FORM, MAX_PROMPT_CHARACTERS, Name, Request, SampleRate, Speed
+from omnibus.protocol.requests.base import (
+    FREE_FORM,
+    MAX_PROMPT_CHARACTERS,
+    Name,
+    Request,
+    SampleRate,
+    Speed,
+    unwrap_voice_id,
+)
 from omnibus.protocol.requests.turns import TurnDetectionFields
 from omnibus.protocol.subjects import MAX_NAME_LENGTH
 from omnibus_gateway.dispatch.speech_plan import OPENAI_PCM_RATE
@@ -106,13 +114,9 @@ class AudioInput(_Section):
         return fields
 
 
-def _unwrap_voice_id(voice: Any) -> Any:
-    return voice.get("id", voice) if isinstance(voice, dict) else voice
-
-
 class AudioOutput(_Section):
     format: Format = Format()
-    voice: Annotated[LongText, BeforeValidator(_unwrap_voice_id)] = "default"
+    voice: Annotated[LongText, BeforeValidator(unwrap_voice_id)] = "default"
     speed: Speed = 1.0
 
 

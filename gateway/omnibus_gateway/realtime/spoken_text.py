@@ -5,10 +5,11 @@ from typing import Any
 
 import regex
 
+from omnibus.text import SPOKEN_BYTES_PER_SECOND
+
 # These scripts put no space between words, so each character counts as one.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _WORD = regex.compile(rf"\s*+(?:[{_UNSPACED}]\p{{P}}*+|[^\s{_UNSPACED}]++)")
-_BYTES_PER_SECOND = 15  # Speech covers about this much UTF-8 in any script.
 
 
 def split_words(text: str) -> list[str]:
@@ -40,7 +41,11 @@ class SpokenText:
         seconds = min(self.stopped_at, self.seconds)
         if self._times:
             return self.text[: self._ends[bisect_right(self._times, seconds)]]
-        pace = len(self.text.encode()) / self.seconds if self.is_complete else _BYTES_PER_SECOND * self._speed
+        pace = (
+            len(self.text.encode()) / self.seconds
+            if self.is_complete
+            else SPOKEN_BYTES_PER_SECOND * self._speed
+        )
         heard, bytes_left = [], seconds * pace
         for word in split_words(self.text):
             if bytes_left < (size := len(word.encode())) / 2:

@@ -10,6 +10,7 @@ from omnibus.errors import OmnibusError, SetupError, invalid_field, unsupported_
 from omnibus.marks import Style
 from omnibus.protocol.frames import End, Text
 from omnibus.protocol.requests.speech import SECOND_RECORDINGS, SpeechRequest, SpokenText
+from omnibus.text import SPOKEN_BYTES_PER_SECOND
 from omnibus.voice_store import VoiceStore
 from omnibus.word_times import place_words
 from omnibus_services.media.leading_silence import trim_leading_silence
@@ -26,8 +27,6 @@ from omnibus_services.tts.script import Run, Script
 from omnibus_services.voices.reference_cache import ReferenceCache
 from omnibus_services.voices.resolver import VoiceResolver
 from omnibus_services.voices.voice import Voice
-
-BYTES_PER_SECOND = 15  # Speech covers about this much UTF-8 in any script.
 
 
 class SpeechStage:
@@ -76,7 +75,7 @@ class SpeechStage:
             script = adapter.script(request, voice, request.input, next_input)
         if adapter.reads_text:
             script.normalizer.lexicon = self._lexicon
-        expect_audio(request.duration_seconds or len(request.input.encode()) / BYTES_PER_SECOND)
+        expect_audio(request.duration_seconds or len(request.input.encode()) / SPOKEN_BYTES_PER_SECOND)
         if not request.word_timestamps or adapter.capabilities.times_words:
             return self._speak_runs(request, voices, script)
         aligner = await self._aligners.create()

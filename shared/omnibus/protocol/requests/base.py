@@ -22,9 +22,14 @@ def _drop_batch_dimension(value: Any) -> Any:
 UNBATCH_EMBEDDING = BeforeValidator(_drop_batch_dimension)
 
 
+def unwrap_voice_id(voice: Any) -> Any:
+    """OpenAI's clients may send a voice as `{"id": name}`."""
+    return voice.get("id", voice) if isinstance(voice, dict) else voice
+
+
 def voice_name(voice: Any) -> Any:
     """Return the name in a `voice` field, or None for the model's default voice."""
-    name = voice.get("id", voice) if isinstance(voice, dict) else voice
+    name = unwrap_voice_id(voice)
     if isinstance(name, str) and len(name) > _MAX_NAME_CHARACTERS:
         # No voice has such a name, and Unicode normalization takes quadratic time on a run of accents.
         return name[:_MAX_NAME_CHARACTERS] + "..."

@@ -6,7 +6,16 @@ from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_val
 
 from omnibus.errors import invalid_field, unsupported_field, validate_fields
 from omnibus.protocol.json_values import MAX_TEXT_BYTES, text_size, too_much_text
-from omnibus.protocol.requests.base import FREE_FORM, Name, Request, SampleRate, SampleType, Seed, Speed
+from omnibus.protocol.requests.base import (
+    FREE_FORM,
+    Name,
+    Request,
+    SampleRate,
+    SampleType,
+    Seed,
+    Speed,
+    unwrap_voice_id,
+)
 from omnibus.protocol.requests.decoders import ImageDecodingFields
 
 _OFF: tuple[Any, ...] = (False, [], "none")
@@ -151,11 +160,7 @@ class GenerationFields(Request):
         return fields
 
 
-def _unwrap_voice_id(voice: Any) -> Any:
-    return voice.get("id", voice) if isinstance(voice, dict) else voice
-
-
-_Voice = Annotated[Name | None, BeforeValidator(_unwrap_voice_id)]
+_Voice = Annotated[Name | None, BeforeValidator(unwrap_voice_id)]
 
 
 class AudioSettings(Request):
