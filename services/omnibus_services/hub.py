@@ -29,6 +29,10 @@ _fetched_files: ContextVar[set[Path]] = ContextVar("fetched_files")
 log = logging.getLogger(__name__)
 
 
+class DownloadError(SetupError):
+    """The hub has no such repository, or cannot be reached."""
+
+
 class NoSuchFileError(SetupError):
     """The repository exists, but the file does not."""
 
@@ -217,4 +221,4 @@ def _download_error(error: Exception, repository: str, what: str) -> SetupError:
         )
     if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS):
         return SetupError(f"{failed}: {cache} is not writable ({cause}). Set HF_HOME to a folder that is.")
-    return SetupError(f"{failed}; check the name and the network ({cause}).")
+    return DownloadError(f"{failed}; check the name and the network ({cause}).")

@@ -11,8 +11,8 @@ import importlib
 import json
 import os
 import re
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib.metadata import entry_points
@@ -24,8 +24,9 @@ from pydantic import BaseModel
 
 from omnibus import Client
 from omnibus.errors import SetupError, format_list
+from omnibus.suggestions import closest_name, did_you_mean
 from omnibus_services.checkpoints import PIPELINE_INDEX, loaded_bytes
-from omnibus_services.hub import NoSuchFileError, cached_file, hub_file, record_fetched_files
+from omnibus_services.hub import DownloadError, NoSuchFileError, cached_file, hub_file, record_fetched_files
 from omnibus_services.runtime.device_threads import load_on_device_thread
 from omnibus_services.runtime.service import Service
 from omnibus_services.spec import ModelSpec, explain_load_errors
@@ -41,13 +42,14 @@ class Family:
     stages: tuple[str, ...]
     package: str
     # Sources that match this pattern belong to the family. With None, it has no short name either.
-    hub_names: str | None
+    hub_names: str | None = ""
     marker: str = ""  # This glob matches a file that identifies the family's checkpoints.
     marker_says: str = ""  # If this pattern is set, the marker is a JSON file whose text matches it.
     torch: bool = False  # The family needs the `torch` extra, and uses a GPU if there is one.
     # A family that is named after an architecture sets its default model's name here.
     default_model: str = ""
     makes_sounds: bool = False  # This TTS family's worker also serves the `audio-diffusion` stage.
+    checkpoints: tuple[str, ...] = ()  # These sources belong to it too, and a mistyped name suggests them.
 
     @property
     def short_name(self) -> str:
@@ -71,7 +73,7 @@ class Family:
 
     def pull(self, spec: ModelSpec) -> None:
         """Do as `fetch` does, on a machine that need not be able to run the model."""
-        with explain_load_errors(spec.source, f"a model of the {self.name} family"):
+        with explain_load_errors(spec.source, f"a model of the {self.name} family"), _suggesting(spec.source):
             importlib.import_module(f"{self.package}.files").fetch(spec)
 
     def weight_bytes(self, spec: ModelSpec) -> int:
@@ -114,26 +116,39 @@ class Family:
         return services
 
 
+_WHISPER_SIZES = (
+    *(size + suffix for suffix in ("", ".en") for size in ("tiny", "base", "small", "medium")),
+    *("large", "large-v2", "large-v3", "large-v3-turbo"),
+)
+
 # The first family that matches a checkpoint serves it.
 FAMILIES = (
     Family(
         name="piper",
         stages=("tts",),
         package="omnibus_services.tts.piper",
-        hub_names=r"rhasspy/piper-voices|[a-z]{2,3}_[A-Z]{2}-\w+-(x_low|low|medium|high)",
+        checkpoints=("rhasspy/piper-voices", "en_US-ljspeech-medium"),
+        hub_names=r"[a-z]{2,3}_[A-Z]{2}-\w+-(x_low|low|medium|high)",
         marker="*.onnx.json",
     ),
     Family(
         name="kokoro",
         stages=("tts",),
         package="omnibus_services.tts.kokoro",
-        hub_names=r"onnx-community/Kokoro-82M-v1\.0-ONNX",
+        checkpoints=("onnx-community/Kokoro-82M-v1.0-ONNX",),
         marker="voices/*.bin",
     ),
     Family(
         name="qwen3-tts",
         stages=("tts",),
         package="omnibus_services.tts.qwen3_tts",
+        checkpoints=(
+            "Qwen/Qwen3-TTS-12Hz-1.7B-CustomVoice",
+            "Qwen/Qwen3-TTS-12Hz-1.7B-Base",
+            "Qwen/Qwen3-TTS-12Hz-1.7B-VoiceDesign",
+            "Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice",
+            "Qwen/Qwen3-TTS-12Hz-0.6B-Base",
+        ),
         hub_names=r"Qwen/Qwen3-TTS-12Hz-[\w.-]+",
         marker="config.json",
         marker_says=r'"model_type":\s*"qwen3_tts"',
@@ -143,7 +158,7 @@ FAMILIES = (
         name="voxcpm2",
         stages=("tts",),
         package="omnibus_services.tts.voxcpm2",
-        hub_names=r"openbmb/VoxCPM2",
+        checkpoints=("openbmb/VoxCPM2",),
         marker="config.json",
         marker_says=r'"architecture":\s*"voxcpm2"',
         torch=True,
@@ -152,7 +167,7 @@ FAMILIES = (
         name="higgs-v2",
         stages=("tts",),
         package="omnibus_services.tts.higgs.v2",
-        hub_names=r"bosonai/higgs-(audio-v2-generation-3B|tts-2-3b)-base",
+        checkpoints=("bosonai/higgs-audio-v2-generation-3B-base", "bosonai/higgs-tts-2-3b-base"),
         marker="config.json",
         marker_says=r'"model_type":\s*"higgs_audio_v2"',
         torch=True,
@@ -161,7 +176,7 @@ FAMILIES = (
         name="higgs-v3",
         stages=("tts",),
         package="omnibus_services.tts.higgs.v3",
-        hub_names=r"bosonai/higgs-(audio-v3-tts|tts-3)-4b",
+        checkpoints=("bosonai/higgs-audio-v3-tts-4b", "bosonai/higgs-tts-3-4b"),
         marker="config.json",
         marker_says=r'"model_type":\s*"higgs_multimodal_qwen3"',
         torch=True,
@@ -170,7 +185,7 @@ FAMILIES = (
         name="voxtral-tts",
         stages=("tts",),
         package="omnibus_services.tts.voxtral_tts",
-        hub_names=r"mistralai/Voxtral-4B-TTS-2603",
+        checkpoints=("mistralai/Voxtral-4B-TTS-2603",),
         marker="params.json",
         marker_says=r'"acoustic_transformer_args"',
         torch=True,
@@ -179,7 +194,7 @@ FAMILIES = (
         name="ming-tts",
         stages=("tts",),
         package="omnibus_services.tts.ming.dense",
-        hub_names=r"inclusionAI/Ming-omni-tts-0\.5B",
+        checkpoints=("inclusionAI/Ming-omni-tts-0.5B",),
         marker="config.json",
         marker_says=r'(?s)^(?=.*"ditar_config").*"model_type":\s*"dense"',
         torch=True,
@@ -188,7 +203,7 @@ FAMILIES = (
         name="fish-speech",
         stages=("tts",),
         package="omnibus_services.tts.fish_speech",
-        hub_names=r"fishaudio/s2-pro",
+        checkpoints=("fishaudio/s2-pro",),
         marker="config.json",
         marker_says=r'"model_type":\s*"fish_qwen3_omni"',
         torch=True,
@@ -197,7 +212,14 @@ FAMILIES = (
         name="moss-tts",
         stages=("tts",),
         package="omnibus_services.tts.moss_tts",
-        hub_names=r"OpenMOSS-Team/MOSS-(TTS((-Local-Transformer)?-v1\.5)?|TTSD-v1\.0|VoiceGenerator|SoundEffect)",
+        checkpoints=(
+            "OpenMOSS-Team/MOSS-TTS-v1.5",
+            "OpenMOSS-Team/MOSS-TTS",
+            "OpenMOSS-Team/MOSS-TTS-Local-Transformer-v1.5",
+            "OpenMOSS-Team/MOSS-TTSD-v1.0",
+            "OpenMOSS-Team/MOSS-VoiceGenerator",
+            "OpenMOSS-Team/MOSS-SoundEffect",
+        ),
         marker="config.json",
         marker_says=r'"model_type":\s*"moss_tts_(delay|local)"',
         torch=True,
@@ -206,7 +228,7 @@ FAMILIES = (
         name="cosyvoice3",
         stages=("tts",),
         package="omnibus_services.tts.cosyvoice3",
-        hub_names=r"FunAudioLLM/Fun-CosyVoice3-0\.5B-2512",
+        checkpoints=("FunAudioLLM/Fun-CosyVoice3-0.5B-2512",),
         marker="cosyvoice3.yaml",
         torch=True,
     ),
@@ -214,7 +236,7 @@ FAMILIES = (
         name="ming-flash",
         stages=("tts",),
         package="omnibus_services.tts.ming.flash",
-        hub_names=r"inclusionAI/Ming-flash-omni-2\.0",
+        checkpoints=("inclusionAI/Ming-flash-omni-2.0",),
         marker="talker/config.json",
         marker_says='"BailingTalker2"',
         torch=True,
@@ -223,7 +245,7 @@ FAMILIES = (
         name="moss-realtime",
         stages=("tts",),
         package="omnibus_services.tts.moss_tts.realtime",
-        hub_names=r"OpenMOSS-Team/MOSS-TTS-Realtime",
+        checkpoints=("OpenMOSS-Team/MOSS-TTS-Realtime",),
         marker="config.json",
         marker_says=r'"model_type":\s*"moss_tts_realtime"',
         torch=True,
@@ -232,7 +254,7 @@ FAMILIES = (
         name="moss-nano",
         stages=("tts",),
         package="omnibus_services.tts.moss_tts.nano",
-        hub_names=r"OpenMOSS-Team/MOSS-TTS-Nano(-100M)?",
+        checkpoints=("OpenMOSS-Team/MOSS-TTS-Nano-100M", "OpenMOSS-Team/MOSS-TTS-Nano"),
         marker="config.json",
         marker_says=r'"model_type":\s*"moss_tts_nano"',
         torch=True,
@@ -241,7 +263,7 @@ FAMILIES = (
         name="audex-tta",
         stages=("tts",),
         package="omnibus_services.tts.audex.tta",
-        hub_names="audex-tta",  # Its repository is Audex's, which speaks unless XCodec lies in it.
+        # It lists no checkpoint. Its repository is Audex's, which speaks unless XCodec lies in it.
         marker="xcodec/config.json",
         marker_says=r'"model_type":\s*"xcodec"',
         torch=True,
@@ -251,7 +273,7 @@ FAMILIES = (
         name="audex",
         stages=("tts",),
         package="omnibus_services.tts.audex",
-        hub_names=r"nvidia/Nemotron-Labs-Audex-(2B|30B-A3B)",
+        checkpoints=("nvidia/Nemotron-Labs-Audex-2B", "nvidia/Nemotron-Labs-Audex-30B-A3B"),
         marker="config.json",
         marker_says=r'"model_type":\s*"nemotron_labs_audex"',
         torch=True,
@@ -260,7 +282,7 @@ FAMILIES = (
         name="glm-tts",
         stages=("tts",),
         package="omnibus_services.tts.glm_tts",
-        hub_names=r"zai-org/GLM-TTS",
+        checkpoints=("zai-org/GLM-TTS",),
         marker="flow/config.yaml",
         torch=True,
     ),
@@ -268,7 +290,7 @@ FAMILIES = (
         name="step-audio2",
         stages=("tts",),
         package="omnibus_services.tts.step_audio2",
-        hub_names=r"stepfun-ai/Step-Audio-2-mini(-Base)?",
+        checkpoints=("stepfun-ai/Step-Audio-2-mini", "stepfun-ai/Step-Audio-2-mini-Base"),
         marker="config.json",
         marker_says=r'"model_type":\s*"step_audio_2"',
         torch=True,
@@ -277,7 +299,7 @@ FAMILIES = (
         name="ming-moe",
         stages=("tts",),
         package="omnibus_services.tts.ming.moe",
-        hub_names=r"inclusionAI/Ming-omni-tts-16\.8B-A3B",
+        checkpoints=("inclusionAI/Ming-omni-tts-16.8B-A3B",),
         marker="config.json",
         marker_says=r'(?s)^(?=.*"ditar_config").*"model_type":\s*"bailingmm"',
         torch=True,
@@ -286,7 +308,7 @@ FAMILIES = (
         name="indextts",
         stages=("tts",),
         package="omnibus_services.tts.indextts",
-        hub_names=r"IndexTeam/IndexTTS-2(\.5)?",
+        checkpoints=("IndexTeam/IndexTTS-2.5", "IndexTeam/IndexTTS-2"),
         marker="wav2vec2bert_stats.pt",
         torch=True,
     ),
@@ -294,7 +316,7 @@ FAMILIES = (
         name="vevo2",
         stages=("tts",),
         package="omnibus_services.tts.vevo2",
-        hub_names=r"RMSnow/Vevo2",
+        checkpoints=("RMSnow/Vevo2",),
         marker="contentstyle_modeling/posttrained/amphion_config.json",
         torch=True,
     ),
@@ -302,7 +324,7 @@ FAMILIES = (
         name="covo-audio",
         stages=("tts",),
         package="omnibus_services.tts.covo_audio",
-        hub_names=r"tencent/Covo-Audio-Chat",
+        checkpoints=("tencent/Covo-Audio-Chat",),
         marker="config.json",
         marker_says=r'"model_type":\s*"covo_audio"',
         torch=True,
@@ -311,6 +333,7 @@ FAMILIES = (
         name="whisper",
         stages=("transcriber",),
         package="omnibus_services.transcriber.whisper",
+        checkpoints=tuple(f"openai/whisper-{size}" for size in _WHISPER_SIZES),
         hub_names=r"openai/whisper-[\w.-]+",
         marker="config.json",
         marker_says=r'"model_type":\s*"whisper"',
@@ -320,7 +343,7 @@ FAMILIES = (
         name="hyperclovax",
         stages=("thinker", "image-decoder", "audio-decoder", "pipeline"),
         package="omnibus_services.omni.hyperclovax",
-        hub_names=r"naver-hyperclovax/HyperCLOVAX-SEED-Omni-8B",
+        checkpoints=("naver-hyperclovax/HyperCLOVAX-SEED-Omni-8B",),
         marker="config.json",
         marker_says=r'(?s)"HCXVisionV2ForCausalLM".*"discrete_audio_unit_0_id"',
         torch=True,
@@ -330,6 +353,7 @@ FAMILIES = (
         default_model="smollm2",
         stages=("thinker",),
         package="omnibus_services.thinker.llama",
+        checkpoints=tuple(f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")),
         hub_names=r"HuggingFaceTB/SmolLM2-\w+-Instruct",
         marker="config.json",
         marker_says=r'"(Llama|Mistral|Qwen2|Qwen3)ForCausalLM"',
@@ -345,7 +369,7 @@ FAMILIES = (
         name="stable-audio",
         stages=("audio-diffusion",),
         package="omnibus_services.audio_diffusion.stable_audio",
-        hub_names=r"stabilityai/stable-audio-open-1\.0",
+        checkpoints=("stabilityai/stable-audio-open-1.0",),
         marker=PIPELINE_INDEX,
         marker_says='"StableAudioPipeline"',
         torch=True,
@@ -354,6 +378,7 @@ FAMILIES = (
         name="diffusers-image",
         stages=("vision",),
         package="omnibus_services.vision",
+        checkpoints=("stable-diffusion-v1-5/stable-diffusion-v1-5",),
         hub_names=None,
         marker=PIPELINE_INDEX,
         torch=True,
@@ -376,13 +401,20 @@ def all_families() -> tuple[Family, ...]:
 def family_by_name(source: str) -> Family | None:
     """Return the family that has `source` as its short name or among its hub names."""
     for family in all_families():
-        if family.hub_names and (source == family.short_name or re.fullmatch(family.hub_names, source)):
+        is_short_name = family.hub_names is not None and source == family.short_name
+        if is_short_name or source in family.checkpoints:
+            return family
+        if family.hub_names and re.fullmatch(family.hub_names, source):
             return family
     return None
 
 
-def family_of(source: str) -> Family:
-    """Return the family that serves a short name, a local path or a hub id."""
+def short_names(families: Iterable[Family]) -> list[str]:
+    return [family.short_name for family in families if family.hub_names is not None and family.marker]
+
+
+def family_of(source: str, other_names: Iterable[str] = ()) -> Family:
+    """Return the family of a short name, a local path or a hub id. An error may suggest `other_names` too."""
     if family := family_by_name(source):
         return family
     path = Path(source)
@@ -390,18 +422,39 @@ def family_of(source: str) -> Family:
         folder = path if path.is_dir() else path.parent
         family, source = _match_marker(folder.glob), str(folder)
     elif _HUB_ID.fullmatch(source):  # Try the cache first, so that a second start needs no network.
-        family = _match_marker(partial(_hub_marker_files, source, cached_file)) or _match_marker(
-            partial(_hub_marker_files, source, hub_file)
-        )
+        with _suggesting(source):
+            family = _match_marker(partial(_hub_marker_files, source, cached_file)) or _match_marker(
+                partial(_hub_marker_files, source, hub_file)
+            )
     else:
-        named = [family.short_name for family in all_families() if family.hub_names and family.marker]
-        names = format_list(named, limit=len(named))
-        raise SetupError(f"There is no model, folder or stack file {source!r}. The models by name: {names}.")
+        named = short_names(all_families())
+        meant = closest_name(source, [*named, *other_names, *_known_checkpoints()])
+        raise SetupError(
+            f"There is no model, folder or stack file {source!r}.{did_you_mean(meant)} "
+            f"A hub id is OWNER/NAME. The models by name: {format_list(named, limit=len(named))}."
+        )
     if not family:
         raise SetupError(
             f"{source} holds no checkpoint that Omnibus knows. docs/models.md lists the layouts."
         )
     return family
+
+
+def _known_checkpoints() -> list[str]:
+    return [name for family in all_families() for name in family.checkpoints]
+
+
+@contextmanager
+def _suggesting(source: str) -> Iterator[None]:
+    """If a download fails, suggest the known checkpoint whose id is nearly `source`."""
+    try:
+        yield
+    except DownloadError as error:
+        # The hub has many models that are not listed here, so the names must be very alike.
+        meant = closest_name(source, _known_checkpoints(), cutoff=0.85)
+        if _HUB_ID.fullmatch(source) and meant != source:
+            raise SetupError(f"{error}{did_you_mean(meant)}") from None
+        raise
 
 
 def _match_marker(files: Callable[[str], Iterable[Path]]) -> Family | None:

@@ -2,6 +2,7 @@ import pytest
 
 from omnibus.errors import SetupError
 from omnibus.protocol.kinds import KINDS
+from omnibus_deploy.cli.gateway import load_routing
 from omnibus_deploy.stack.config import Stack
 
 
@@ -76,3 +77,45 @@ def test_another_thinker_takes_the_place_of_the_default_one(tmp_path):
     back.check_names()
     assert list(back.models) == ["piper", "whisper", "http://127.0.0.1:8080/v1"]
     assert back.pipelines["assistant"].thinker == "http://127.0.0.1:8080/v1"
+
+
+EARS = "[models.reader-de]\nsource = 'piper'\n[models.ears]\nsource = 'openai/whisper-small'\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "meant"),
+    [
+        ("[aliases.models]\ntts-1 = 'raeder-de'", "reader-de"),
+        ("[aliases.models]\nwhisper-1 = 'whisper-small'", "ears"),
+        ("[aliases.models]\nfirst = 'ears'\nsecond = 'first'", "ears"),
+        ("[defaults]\ntranscription = 'Ears'", "ears"),
+        ("[models.smollm2]\n[pipelines.a]\nthinker = 'smolm2'", "smollm2"),
+        ("[models.whisper-tiny]", "openai/whisper-tiny"),
+    ],
+)
+def test_a_mistyped_name_gets_a_suggestion(tmp_path, text, meant):
+    (tmp_path / "stack.toml").write_text(EARS + text)
+    with pytest.raises(SetupError, match=f"Did you mean '{meant}'"):
+        resolve_models(tmp_path / "stack.toml")
+
+
+@pytest.mark.parametrize("table", ["[aliases.models]\ntts-1", "[defaults]\nspeech"])
+def test_a_gateway_stops_for_a_typo_but_not_for_a_model_that_runs_elsewhere(tmp_path, caplog, table):
+    def route_to(name, more=""):
+        (tmp_path / "stack.toml").write_text(f"{EARS}[models.kokoros]\n{more}\n{table} = '{name}'")
+        caplog.clear()
+        load_routing(str(tmp_path / "stack.toml"))
+        return caplog.text
+
+    for typo in ("raeder-de", "readr-de", "Readers_de"):
+        with pytest.raises(SetupError, match="Did you mean 'reader-de'"):
+            route_to(typo)
+    for elsewhere in ("kokoro", "reader-da", "reader-de-2", "ears2", "openai/whisper-small"):
+        assert "unless a worker elsewhere" in route_to(elsewhere)
+    assert route_to("Reader-DE") == route_to("leader-de", '[models."leader-de"]') == ""
+
+
+def test_a_folder_is_its_stack_file_or_else_its_checkpoint(tmp_path):
+    assert [entry.source for entry in Stack.load(str(tmp_path)).models.values()] == [str(tmp_path)]
+    (tmp_path / "stack.toml").write_text(EARS)
+    assert list(Stack.load(str(tmp_path)).models) == ["reader-de", "ears"]

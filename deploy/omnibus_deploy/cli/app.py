@@ -9,8 +9,10 @@ import typer
 
 from omnibus.errors import OmnibusError, SetupError
 from omnibus_deploy import heap, logs
+from omnibus_deploy.cli.help_text import SectionedCommand
 
 # Each module defines a function or a Typer group that has the command's name.
+# Its `EPILOG`, if it has one, ends the command's help.
 _MODULES = {
     "serve": "cli.serve",
     "gateway": "cli.gateway",
@@ -46,17 +48,27 @@ def _global_options(
 
 def _build_app(first_argument: str) -> typer.Typer:
     """Import only the command that was named, so that a server does not load the others' libraries."""
-    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app = typer.Typer(
+        no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+    )
     app.callback()(_global_options)
     if first_argument == "--version":
         return app
     for name in [first_argument] if first_argument in _MODULES else _MODULES:
-        command = getattr(import_module(f"omnibus_deploy.{_MODULES[name]}"), name)
-        if isinstance(command, typer.Typer):
-            app.add_typer(command, name=name)
+        module = import_module(f"omnibus_deploy.{_MODULES[name]}")
+        if isinstance(command := getattr(module, name), typer.Typer):
+            app.add_typer(command, name=name, short_help=command.info.help)
+            for each in command.registered_commands:
+                each.short_help = _summary(each.callback)
         else:
-            app.command()(command)
+            epilog = getattr(module, "EPILOG", None)
+            app.command(cls=SectionedCommand, short_help=_summary(command), epilog=epilog)(command)
     return app
+
+
+def _summary(command: object) -> str:
+    """Return the docstring's whole first line, which a list of commands would otherwise cut off."""
+    return (command.__doc__ or "").partition("\n")[0]
 
 
 def main() -> None:

@@ -1,13 +1,16 @@
 """Defines the flags that several commands share. Each has an OMNIBUS_* variable."""
 
 import re
+from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
 from omnibus.errors import SetupError
 from omnibus_deploy.logs import LogFormat, LogLevel
+
+_MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 
 
 def flag(name: str, description: str, *short: str, **settings: Any) -> Any:
@@ -27,6 +30,18 @@ def _access_flag(name: str, description: str, **settings: Any) -> Any:
 def split_values(values: list[str] | None) -> tuple[str, ...]:
     """Flatten the values of a flag that is given several times, or with commas."""
     return tuple(item for value in values or () for item in re.findall(r"[^\s,]+", value) or [""])
+
+
+def parse_length(text: str) -> int | Literal["auto"]:
+    """Read a number of tokens as vLLM does: 32k is 32,000, 32K is 32,768, and -1 is auto."""
+    if (text := text.strip()).lower() in ("auto", "-1"):
+        return "auto"
+    match = re.fullmatch(r"(\d+)([KMG]?)|(\d+(?:\.\d+)?)([kmg])", text)
+    if not match or not (
+        length := int(Decimal(match[1] or match[3]) * _MULTIPLES[match[2] or match[4] or ""])
+    ):
+        raise typer.BadParameter(f"{text!r} is no length. Write it as 4096, 32k, 25.6k, 32K or auto.")
+    return length
 
 
 def output_flag(default_format: str, suffixes: str) -> Any:
@@ -76,6 +91,18 @@ TensorParallelSize = Annotated[
 Dtype = Annotated[str | None, _worker_flag("dtype", "The type of the weights, such as float32.")]
 MaxJobs = Annotated[int | None, _worker_flag("max-jobs", "Requests that a worker runs at once.", min=1)]
 MaxQueue = Annotated[int | None, _worker_flag("max-queue", "Requests that a full worker holds.", min=0)]
+MaxNumSeqs = Annotated[
+    int | None, _worker_flag("max-num-seqs", "Requests that a model computes in one step.", min=1)
+]
+MaxModelLen = Annotated[
+    Any,
+    _worker_flag(
+        "max-model-len",
+        "The context in tokens, such as 4096, 32k (32,000), 32K (32,768) or auto.",
+        parser=parse_length,
+        metavar="LENGTH",
+    ),
+]
 GpuMemory = Annotated[
     float | None, _worker_flag("gpu-memory-utilization", "The share of its GPU that a GPU model may take.")
 ]

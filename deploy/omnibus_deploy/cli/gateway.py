@@ -40,4 +40,5 @@ def gateway(
 
 def load_routing(stack: str | None) -> ModelRouting:
     config = Stack.load(stack) if stack else Stack()
+    config.check_for_typos()
     return ModelRouting(tuple(config.workers), config.defaults, config.aliases.models, config.aliases.voices)

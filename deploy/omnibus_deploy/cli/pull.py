@@ -6,11 +6,13 @@ import typer
 
 from omnibus.errors import SetupError
 from omnibus_deploy.cli import flags
-from omnibus_deploy.cli.server_common import SOURCE_HELP
+from omnibus_deploy.cli.server_common import SOURCE_HELP, list_sources
 from omnibus_deploy.stack.config import TURNS, Stack
 from omnibus_deploy.supervisor.launch import choose_services
 from omnibus_deploy.supervisor.nats_server import find_nats_server
 from omnibus_services.turns.files import fetch_smart_turn
+
+EPILOG = list_sources()
 
 
 def pull(

@@ -11,10 +11,12 @@ from omnibus.errors import format_list
 from omnibus.protocol.subjects import DEFAULT_NAMESPACE
 from omnibus_deploy import logs
 from omnibus_deploy.cli import flags
-from omnibus_deploy.cli.server_common import SOURCE_HELP, apply_worker_flags, policy_from_flags
+from omnibus_deploy.cli.server_common import SOURCE_HELP, apply_worker_flags, list_sources, policy_from_flags
 from omnibus_deploy.stack.config import Stack
 from omnibus_deploy.supervisor.launch import ServeConfig, serve_stack
 from omnibus_services.registry import TORCH_EXTRA
+
+EPILOG = list_sources()
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +63,8 @@ def serve(
     dtype: flags.Dtype = None,
     max_jobs: flags.MaxJobs = None,
     max_queue: flags.MaxQueue = None,
+    max_num_seqs: flags.MaxNumSeqs = None,
+    max_model_len: flags.MaxModelLen = None,
     gpu_memory_utilization: flags.GpuMemory = None,
     enforce_eager: flags.EnforceEager = None,
     kernels: flags.Kernels = None,

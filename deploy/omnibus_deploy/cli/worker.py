@@ -15,13 +15,15 @@ from omnibus.protocol.subjects import DEFAULT_NAMESPACE
 from omnibus.transport.broker import DEFAULT_URL
 from omnibus_deploy import heap, logs
 from omnibus_deploy.cli import flags
-from omnibus_deploy.cli.server_common import SOURCE_HELP, apply_worker_flags
+from omnibus_deploy.cli.server_common import SOURCE_HELP, apply_worker_flags, list_sources
 from omnibus_deploy.stack.config import TURNS, VOICES, Stack
 from omnibus_deploy.supervisor.gpu_locks import claim_gpu
 from omnibus_services.pipeline.stage import PipelineStage
 from omnibus_services.runtime.worker import Worker
 from omnibus_services.spec import ModelSpec, Rank
 from omnibus_services.text.lexicon import Lexicon, ReadsText
+
+EPILOG = list_sources()
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +71,8 @@ def worker(
     dtype: flags.Dtype = None,
     max_jobs: flags.MaxJobs = None,
     max_queue: flags.MaxQueue = None,
+    max_num_seqs: flags.MaxNumSeqs = None,
+    max_model_len: flags.MaxModelLen = None,
     gpu_memory_utilization: flags.GpuMemory = None,
     enforce_eager: flags.EnforceEager = None,
     kernels: flags.Kernels = None,

@@ -1,5 +1,6 @@
 """Reads stack files, which say which models to run and what the gateway calls them."""
 
+import logging
 import re
 import tomllib
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from omnibus.marks import MAX_LABEL_CHARACTERS, MAX_VALUE_CHARACTERS
 from omnibus.protocol.cards import StackInfo
 from omnibus.protocol.kinds import KINDS
 from omnibus.protocol.subjects import model_token
+from omnibus.suggestions import closest_name, did_you_mean, is_typo
 from omnibus_services.pipeline.stage import PipelineConfig
 from omnibus_services.registry import Family, family_by_name, family_of
 from omnibus_services.spec import ModelSpec, Rank, read_settings
@@ -23,6 +25,8 @@ from omnibus_services.spec import ModelSpec, Rank, read_settings
 VOICES = "voices"  # Every stack runs this service.
 TURNS = "turns"
 SHIPPED_STACKS_DIR = Path(__file__).parent / "stacks"
+
+log = logging.getLogger(__name__)
 
 
 class ModelEntry(BaseModel):
@@ -48,7 +52,7 @@ class ModelEntry(BaseModel):
         if self.source == name:  # The source may have defaulted because its key is misspelt.
             misspelt = get_close_matches("source", self.model_extra or ())
             read_settings(ModelEntry, {"source": name} | dict.fromkeys(misspelt), f"[models.{name}]")
-        family = family_of(self.source)
+        family = family_of(self.source, shipped_stacks() if self.source == name else ())
         all_settings = create_model("Settings", __base__=(ModelEntry, family.options))
         read_settings(all_settings, self.model_dump(), f"[models.{name}]")
         device = self.device
@@ -174,10 +178,13 @@ class Stack(BaseModel):
 
     @classmethod
     def load(cls, name: str) -> Self:
-        """Load a stack file or a shipped stack. This serves `--stack`, which takes no model's name."""
-        if not _find_stack_file(name):
-            shipped = format_list(path.stem for path in SHIPPED_STACKS_DIR.glob("*.toml"))
-            raise SetupError(f"--stack takes a .toml file or a shipped stack ({shipped}), not {name!r}.")
+        """Load a stack file, a folder or a shipped stack, for `--stack`, which takes no model's name."""
+        if not (_find_stack_file(name) or Path(name).expanduser().is_dir()):
+            shipped = shipped_stacks()
+            raise SetupError(
+                f"--stack takes a .toml file, a folder or a shipped stack ({', '.join(shipped)}), "
+                f"not {name!r}.{did_you_mean(closest_name(name, shipped))}"
+            )
         return cls.from_sources([name])
 
     @classmethod
@@ -213,6 +220,27 @@ class Stack(BaseModel):
         given = {key: value for key, value in flags.items() if value is not None}
         for name, entry in self.models.items():
             self.models[name] = _parse_entry(entry.model_dump() | given, Path(), "The command line")
+
+    def limit_batches(self, count: int) -> None:
+        """Let each model compute `count` requests in a step. One that has no batches runs so many jobs."""
+        for name, entry in self.models.items():
+            batches = "max_batch" in entry.resolve(name)[0].options.model_fields
+            settings = {"max_batch": count, "max_jobs": None} if batches else {"max_jobs": count}
+            self.models[name] = entry.model_copy(update=settings)
+
+    def limit_contexts(self, length: int | None) -> None:
+        """Set the thinkers' `max_context`, or with none, the speech models'. None restores the default."""
+        families = {name: entry.resolve(name)[0] for name, entry in self.models.items()}
+        names = [name for name, family in families.items() if "max_context" in family.options.model_fields]
+        if not names:
+            log.warning("Warning: --max-model-len does nothing, since no model here has a context to set.")
+        # A speech model's context holds one segment, so a length that suits a chat would waste its memory.
+        for name in [name for name in names if "thinker" in families[name].stages] or names:
+            settings = self.models[name].model_dump(exclude={"max_context"})
+            if length:
+                settings["max_context"] = length
+                read_settings(families[name].options, {"max_context": length}, f"--max-model-len for {name}")
+            self.models[name] = ModelEntry(**settings)
 
     def split_thinkers(self, size: int) -> None:
         """Set every thinker's `tensor_parallel`. With no thinker, every model gets it, and refuses it."""
@@ -251,13 +279,9 @@ class Stack(BaseModel):
 
     def check_names(self) -> None:
         """Check that defaults, aliases and pipelines name this stack's models, when it is all that runs."""
-        targets = {f"[defaults] {kind}": name for kind, name in self.defaults.items()}
-        targets |= {f"[aliases.models] {alias}": name for alias, name in self.aliases.models.items()}
-        for where, name in targets.items():
+        for where, name in self._targets().items():
             if name not in self.workers:
-                raise SetupError(
-                    f"{where}: {name!r} is not in the stack, which has: {format_list(self.workers)}."
-                )
+                raise SetupError(self._describe_missing(where, name))
         for pipeline, entry in self.pipelines.items():
             for stage, name in entry.models.items():
                 matching = [
@@ -266,8 +290,35 @@ class Stack(BaseModel):
                 if name not in matching:
                     raise SetupError(
                         f"[pipelines.{pipeline}] {stage}: {name!r} is no {stage} of the stack, "
-                        f"which has: {format_list(matching) or 'none'}."
+                        f"which has: {format_list(matching) or 'none'}." + self._suggest(name, matching)
                     )
+
+    def check_for_typos(self) -> None:
+        """Check defaults and aliases for a gateway, which may also serve models that its stack lacks."""
+        tokens = set(map(model_token, self.workers))
+        for where, name in self._targets().items():
+            if not tokens or model_token(name) in tokens:
+                continue
+            problem = self._describe_missing(where, name)
+            if not family_by_name(name) and any(is_typo(name, own) for own in self.workers):
+                raise SetupError(f'{problem} If that model runs elsewhere, add the line [models."{name}"].')
+            log.warning("Warning: %s Its requests fail unless a worker elsewhere serves it.", problem)
+
+    def _targets(self) -> dict[str, str]:
+        targets = {f"[defaults] {kind}": name for kind, name in self.defaults.items()}
+        return targets | {f"[aliases.models] {alias}": name for alias, name in self.aliases.models.items()}
+
+    def _describe_missing(self, where: str, name: str) -> str:
+        problem = f"{where}: {name!r} is not in the stack, which has: {format_list(self.workers) or 'none'}."
+        return problem + self._suggest(name, list(self.workers))
+
+    def _suggest(self, name: str, names: list[str]) -> str:
+        """Suggest the nearest of `names`. A model's source or alias is easily written for its name."""
+        meanings = {entry.source: key for key, entry in self.models.items()} | self.aliases.models
+        meanings = {key: key for key in names} | {
+            other: key for other, key in meanings.items() if key in names and other not in names
+        }
+        return did_you_mean(meanings.get(closest_name(name, meanings) or ""))
 
     def _redirect(self, old: str, new: str) -> None:
         self.defaults = {kind: new if to == old else to for kind, to in self.defaults.items()}
@@ -310,10 +361,17 @@ def _check_lexicon(entries: dict[str, Any], where: str) -> dict[str, str]:
     return entries
 
 
+def shipped_stacks() -> list[str]:
+    return sorted(path.stem for path in SHIPPED_STACKS_DIR.glob("*.toml"))
+
+
 def _find_stack_file(source: str) -> Path | None:
     if source.lower().endswith(".toml"):
         return Path(source).expanduser()
-    return next((path for path in SHIPPED_STACKS_DIR.glob("*.toml") if path.stem == source), None)
+    if source in shipped_stacks():
+        return SHIPPED_STACKS_DIR / f"{source}.toml"
+    in_folder = Path(source).expanduser() / "stack.toml"
+    return in_folder if not family_by_name(source) and in_folder.is_file() else None
 
 
 def _parse_entry(settings: dict[str, Any], folder: Path, where: str) -> ModelEntry:

@@ -69,6 +69,7 @@ class TransformerConfig:
     # A dual FFN is a second set of norms and MLPs, whose tensor names start with this.
     dual_ffn_prefix: str | None = None
     routing: Routing | None = None  # This is for the layers that have experts.
+    max_positions: int | None = None  # This is the longest context, if the checkpoint states one.
 
 
 def rotary_frequencies(theta: float, head_dim: int) -> Tensor:

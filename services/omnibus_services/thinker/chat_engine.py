@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from omnibus.errors import SetupError
-from omnibus_services.engine.kvcache.sizing import CacheSize, bytes_per_token, size_kv_cache
+from omnibus_services.engine.kvcache.sizing import CacheSize, bytes_per_token, check_context, size_kv_cache
 from omnibus_services.engine.layers.backbone import Backbone, convert_config
 from omnibus_services.engine.layers.linear import Linear
 from omnibus_services.engine.layers.lm_head import load_lm_head
@@ -40,6 +40,7 @@ def build_engine(config: Any, weights: Weights, options: ThinkerOptions, prefix:
         raise SetupError(
             "The checkpoint is quantized. Serve the plain one, or forward to a server that runs it."
         )
+    check_context(options.max_context or 0, config.max_position_embeddings)
     placement = weights.placement
     backbone, head = (_load_shard if placement.group.size > 1 else _load_whole)(config, weights, prefix)
     weights.check_all_taken(*_UNUSED)
@@ -76,7 +77,7 @@ def size_cache(
 ) -> CacheSize:
     """`shape` is one rank's. Every rank's cache has the same pages, so the fullest device decides."""
     group = placement.group
-    context = min(options.max_context or config.max_position_embeddings, config.max_position_embeddings)
+    context = options.max_context or config.max_position_embeddings
     token_bytes, on_cpu = bytes_per_token(shape, placement), placement.device.type == "cpu"
     spare = group.least(cache_budget(placement), placement.device)
     budget = options.cache_megabytes * 1e6 if options.cache_megabytes else spare

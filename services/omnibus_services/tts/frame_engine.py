@@ -2,10 +2,11 @@
 
 from omnibus.errors import SetupError
 from omnibus_services.engine.codec.decoder import Decoder
-from omnibus_services.engine.kvcache.sizing import bytes_per_token, size_kv_cache, whole_blocks
+from omnibus_services.engine.kvcache.sizing import bytes_per_token, check_context, size_kv_cache, whole_blocks
 from omnibus_services.engine.loading.device import Placement
 from omnibus_services.engine.loading.memory import cache_budget
 from omnibus_services.engine.runner.speech_engine import FrameModel, SpeechEngine
+from omnibus_services.engine.transformer import TransformerConfig
 from omnibus_services.tts.frame_options import FrameOptions
 
 CPU_SLOTS, GPU_SLOTS = 8, 64
@@ -19,6 +20,8 @@ def build_engine(
     model: FrameModel, decoder: Decoder, placement: Placement, options: FrameOptions
 ) -> SpeechEngine:
     """Call this once all weights are loaded, since the KV cache may take the memory that is left."""
+    if "max_context" in options.model_fields_set and isinstance(model.cache_shape, TransformerConfig):
+        check_context(options.max_context, model.cache_shape.max_positions)
     tokens = _cache_bytes(placement, options) // bytes_per_token(model.cache_shape, placement)
     rows = 2 if model.has_twins else 1
     size = size_kv_cache(placement, rows * max_slots(placement, options), options.max_context, tokens)

@@ -159,3 +159,8 @@ async def test_its_codec_may_lie_elsewhere_and_the_first_local_transformer_is_re
 def test_a_lack_of_memory_at_the_start_is_not_blamed_on_the_files():
     with pytest.raises(SetupError, match=r"does not fit its device.*Lower max_batch"):
         load_stage(tiny_checkpoint(LOCAL), max_batch=2**40)
+
+
+def test_a_context_beyond_the_models_is_refused():
+    with pytest.raises(SetupError, match="is 2,049, and the model takes at most 2,048 tokens"):
+        load_stage(tiny_checkpoint(LOCAL), max_batch=1, max_context=2049)

@@ -36,6 +36,11 @@ async def test_each_layout_is_recognised_and_answers_until_its_context_is_full(t
         await answer(stage, "x" * 100)
 
 
+def test_a_context_beyond_the_models_is_refused(tmp_path):
+    with pytest.raises(SetupError, match="is 1,025, and the model takes at most 1,024 tokens"):
+        load_stage(tiny_chat.checkpoint(tmp_path), max_context=1025)
+
+
 async def test_a_prompt_is_not_cut_or_padded_by_the_tokenizers_saved_settings(tmp_path):
     tokenizer = tokenizers.Tokenizer.from_file(file := str(tiny_chat.checkpoint(tmp_path) / "tokenizer.json"))
     tokenizer.enable_truncation(64)

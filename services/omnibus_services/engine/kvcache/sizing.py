@@ -30,6 +30,15 @@ def bytes_per_token(shape: CacheShape, placement: Placement) -> int:
     return shape.num_layers * 2 * shape.num_kv_heads * shape.head_dim * placement.dtype.itemsize
 
 
+def check_context(context: int, limit: int | None) -> None:
+    """Refuse a context beyond the positions that the model has, since its output there is nonsense."""
+    if limit and context > limit:
+        raise SetupError(
+            f"max_context (--max-model-len) is {context:,}, and the model takes at most {limit:,} tokens. "
+            f"Set it to {limit} or less, or leave it out."
+        )
+
+
 def size_kv_cache(
     placement: Placement, slots: int, context: int, tokens: int, shrink: bool = False
 ) -> CacheSize:

@@ -38,6 +38,7 @@ def convert_config(config: Any) -> TransformerConfig:
     kinds = getattr(config, "layer_types", None)
     sliding = [n for n in range(config.num_hidden_layers) if not kinds or kinds[n] == "sliding_attention"]
     experts = getattr(config, "num_experts_per_tok", None)
+    is_plain_rope = config.rope_parameters["rope_type"] == "default"
     return TransformerConfig(
         config.num_hidden_layers,
         config.num_attention_heads,
@@ -48,6 +49,8 @@ def convert_config(config: Any) -> TransformerConfig:
         windows=dict.fromkeys(sliding, getattr(config, "sliding_window", None)),
         activation=parse_activation(config.hidden_act),
         routing=Routing(experts, config.norm_topk_prob) if experts else None,
+        # A scaled RoPE may reach beyond the length in its config.
+        max_positions=config.max_position_embeddings if is_plain_rope else None,
     )
 
 

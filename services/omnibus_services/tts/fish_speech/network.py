@@ -119,4 +119,5 @@ def _transformer_config(sizes: dict[str, Any]) -> TransformerConfig:
         frequencies,
         interleaved=True,
         rotary_dtype=torch.bfloat16,
+        max_positions=sizes.get("max_seq_len"),
     )

@@ -137,4 +137,5 @@ def _transformer_config(config: dict[str, Any]) -> TransformerConfig:
         config["head_dim"],
         config["rms_norm_eps"],
         rotary_frequencies(config["rope_theta"], config["head_dim"]),
+        max_positions=config.get("max_position_embeddings"),
     )

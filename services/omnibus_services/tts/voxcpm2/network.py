@@ -132,4 +132,5 @@ def _transformer_config(
         lm["rms_norm_eps"],
         rotary_frequencies(lm["rope_theta"], head_dim) / factors,
         rotary_scale=math.sqrt(1 + math.log(max_positions / original) / math.log(original)),
+        max_positions=max_positions,
     )

@@ -26,7 +26,13 @@ _FLOW = "acoustic_transformer"
 
 def build_transformer_config(sizes: dict[str, Any], layers: int) -> TransformerConfig:
     return TransformerConfig(
-        layers, sizes["n_heads"], sizes["n_kv_heads"], sizes["head_dim"], sizes.get("norm_eps", 1e-5), None
+        layers,
+        sizes["n_heads"],
+        sizes["n_kv_heads"],
+        sizes["head_dim"],
+        sizes.get("norm_eps", 1e-5),
+        None,
+        max_positions=sizes.get("max_seq_len"),
     )
 
 
