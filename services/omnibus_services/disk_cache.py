@@ -16,6 +16,9 @@ log = logging.getLogger(__name__)
 
 _CHECKSUM, _SOURCE = "checksum", "source"
 _ABANDONED_SECONDS = 3600  # An unfinished folder of this age was left by a worker that was killed.
+# Several installs may share the cache, as they do during an upgrade, and each needs its own version.
+_KEPT_VERSIONS = 3
+_UNUSED_SECONDS = 7 * 24 * 3600
 
 
 @contextmanager
@@ -24,17 +27,20 @@ def cached_folder(
 ) -> Iterator[Path]:
     """Yield a folder that `make` has filled from the files `sources`. Read it before the context ends.
 
-    `recipe` lists the code of `make`. If that or a source changes, the folder is made anew and replaced.
+    `recipe` lists the code of `make`. If that or a source changes, the folder is made anew.
     Each `key` has a folder of its own.
     """
     source, stats = sources[0], [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, sources)]
     version = _digest(repr(stats).encode(), *(file.read_bytes() for file in recipe))
     folder = user_cache_path("omnibus") / kind / _digest(bytes(source.resolve()), key.encode()) / version
+    with suppress(OSError):  # The folder may be missing or read-only.
+        os.utime(folder)  # This records the use, so that no other worker deletes the folder while it is read.
     try:
         if not _is_whole(folder):
             _store(folder, make)
             (folder.parent / _SOURCE).write_bytes(bytes(source.resolve()))
-            _prune(folder)
+            _prune_orphans(folder.parents[1])
+        _prune_versions(folder)
     except OSError as error:
         with tempfile.TemporaryDirectory() as temporary:
             make(Path(temporary))  # If the error was a source's, it comes again, and with no warning.
@@ -75,18 +81,29 @@ def _checksum(folder: Path) -> bytes:
     return digest.hexdigest().encode()
 
 
-def _prune(newest: Path) -> None:
-    """Delete this folder's other versions, abandoned ones of its kind, and those whose source is gone."""
-    stale = [other for other in newest.parent.glob("[!.]*/") if other != newest]
-    for entry in newest.parent.parent.iterdir():
+def _prune_versions(current: Path) -> None:
+    """Delete this folder's other versions, except for the few that were used last, and lately."""
+    with suppress(OSError):  # Another worker may be deleting one.
+        others = [other for other in current.parent.glob("[!.]*/") if other != current]
+        for rank, other in enumerate(sorted(others, key=_age), start=2):
+            if rank > _KEPT_VERSIONS or _age(other) > _UNUSED_SECONDS:
+                shutil.rmtree(other, ignore_errors=True)
+
+
+def _prune_orphans(kind: Path) -> None:
+    """Delete the unfinished folders of killed workers, and the folders whose source is gone."""
+    stale = []
+    for entry in kind.iterdir():
         with suppress(OSError):  # Another worker may be making or deleting it.
-            stale += [
-                each for each in entry.glob(".*") if time.time() - each.stat().st_mtime > _ABANDONED_SECONDS
-            ]
+            stale += [each for each in entry.glob(".*") if _age(each) > _ABANDONED_SECONDS]
             if not Path(os.fsdecode((entry / _SOURCE).read_bytes())).exists():
                 stale.append(entry)
     for folder in stale:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _age(path: Path) -> float:
+    return time.time() - path.stat().st_mtime
 
 
 def _digest(*parts: bytes) -> str:

@@ -27,13 +27,46 @@ def recipe(tmp_path, monkeypatch):
     return Recipe(tmp_path)
 
 
-def test_a_folder_is_made_once_and_replaced_when_its_source_or_code_changes(recipe, tmp_path):
+def test_a_folder_is_made_once_and_again_when_its_source_or_code_changes(recipe):
     assert (recipe.read(), recipe.read(), recipe.runs) == ("a1", "a1", 1)
     recipe.source.write_text("bb")
     assert recipe.read() == "bb1"
     recipe.code.write_text("2")
     assert recipe.read() == "bb2"
-    assert len(list(tmp_path.rglob("made"))) == 1
+
+
+def read_version(recipe, code):
+    recipe.code.write_text(code)
+    return recipe.read()
+
+
+def let_days_pass(tmp_path, days):
+    for file in tmp_path.rglob("made"):
+        used = file.parent.stat().st_mtime - days * 24 * 3600
+        os.utime(file.parent, (used, used))
+
+
+def test_two_versions_of_the_code_share_the_cache(recipe):
+    with cached_folder("kind", [recipe.source], [recipe.code], recipe.make) as folder:
+        assert read_version(recipe, "2") == "a2"
+        assert (folder / "made").read_text() == "a1"
+    assert [read_version(recipe, code) for code in "121"] == ["a1", "a2", "a1"]
+    assert recipe.runs == 2
+
+
+@pytest.mark.parametrize(("days", "kept"), [(1, ["a1", "a3", "a4"]), (4, ["a1", "a4"]), (8, ["a4"])])
+def test_only_three_versions_stay_and_none_that_a_week_has_not_used(recipe, tmp_path, days, kept):
+    for code in "12314":
+        let_days_pass(tmp_path, days)
+        read_version(recipe, code)
+    assert sorted(file.read_text() for file in tmp_path.rglob("made")) == kept
+
+
+def test_an_upgrade_frees_the_old_version_at_a_later_start(recipe, tmp_path):
+    read_version(recipe, "1"), read_version(recipe, "2")
+    let_days_pass(tmp_path, 8)
+    assert (recipe.read(), recipe.runs) == ("a2", 2)
+    assert [file.read_text() for file in tmp_path.rglob("made")] == ["a2"]
 
 
 def test_a_folder_that_failed_halfway_is_not_kept(recipe):
