@@ -42,10 +42,12 @@ class Workers:
         self._catalog = catalog
 
     @asynccontextmanager
-    async def open_stream(self, call: WorkerCall[BaseModel]) -> AsyncIterator[AsyncIterator[Frame]]:
+    async def open_stream(
+        self, call: WorkerCall[BaseModel], more: AsyncIterator[str] | None = None
+    ) -> AsyncIterator[AsyncIterator[Frame]]:
         """Run the call on the first stage of its kind that serves the model, and wait for the first frame."""
         try:
-            async with self._open_first_stage(call) as frames:
+            async with self._open_first_stage(call, more) as frames:
                 release_body.get()()
                 yield frames
         except OmnibusError as error:
@@ -54,9 +56,11 @@ class Workers:
             raise
 
     @asynccontextmanager
-    async def _open_first_stage(self, call: WorkerCall[BaseModel]) -> AsyncIterator[AsyncIterator[Frame]]:
+    async def _open_first_stage(
+        self, call: WorkerCall[BaseModel], more: AsyncIterator[str] | None
+    ) -> AsyncIterator[AsyncIterator[Frame]]:
         for stage in call.kind.stages:
-            async with self._client.run(stage, call.model, call.request) as frames:
+            async with self._client.run(stage, call.model, call.request, more=more) as frames:
                 try:
                     all_frames = prepend_frames(await anext(frames), frames)
                 except OmnibusError as error:

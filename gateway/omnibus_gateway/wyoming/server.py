@@ -40,7 +40,7 @@ async def run_wyoming(client: Client, routing: ModelRouting, host: str, port: in
     async def serve_connection(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         writer.transport.set_write_buffer_limits(0)  # What has been sent has then left this process.
         caller.set(f"conn_{secrets.token_hex(12)}")
-        session, task = Session(reader, writer, client, catalog, dispatcher, models), asyncio.current_task()
+        session, task = Session(reader, writer, dispatcher, models), asyncio.current_task()
         assert task
         try:
             if len(sessions) >= MAX_CONNECTIONS:

@@ -6,14 +6,13 @@ import logging
 import time
 import wave
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 
-from pydantic import BaseModel
 from wyoming import asr, audio, ping, tts
 from wyoming.error import Error
 from wyoming.event import Event, async_write_event
 
-from omnibus import Client, Frame, OmnibusError
+from omnibus import OmnibusError
 from omnibus.audio import Encoding
 from omnibus.errors import invalid_field, validate_fields
 from omnibus.protocol import wire
@@ -22,7 +21,6 @@ from omnibus.protocol.request_ids import new_request_id, request_id
 from omnibus.protocol.requests.base import MAX_PROMPT_CHARACTERS, Request
 from omnibus.transcripts import Transcript, TranscriptionRequest
 from omnibus_gateway.dispatch.calls import WorkerCall
-from omnibus_gateway.dispatch.catalog import Catalog
 from omnibus_gateway.dispatch.speech_plan import SpeechDispatcher, SpeechParams
 from omnibus_gateway.wyoming import events
 from omnibus_gateway.wyoming.models import Models
@@ -41,15 +39,11 @@ class Session:
         self,
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
-        client: Client,
-        catalog: Catalog,
         dispatcher: SpeechDispatcher,
         models: Models,
     ) -> None:
         self._reader = reader
         self._writer = writer
-        self._client = client
-        self._catalog = catalog
         self._dispatcher = dispatcher
         self._models = models
         self._events: asyncio.Queue[Request] = asyncio.Queue(4)
@@ -147,26 +141,12 @@ class Session:
             fields = {"route": route, "outcome": outcome, "seconds": round(time.monotonic() - started, 3)}
             log.info("Request", extra={"fields": fields})
 
-    @asynccontextmanager
-    async def _open_stream(
-        self, call: WorkerCall[BaseModel], more: AsyncIterator[str] | None = None
-    ) -> AsyncIterator[AsyncIterator[Frame]]:
-        try:
-            async with self._client.run(call.kind.stages[0], call.model, call.request, more=more) as frames:
-                yield frames
-        except OmnibusError as error:
-            if error.code == "no_worker" and not error.stage:
-                raise await self._catalog.explain_no_worker(
-                    call.kind, call.requested_model, call.model
-                ) from None
-            raise
-
     async def _synthesize(self, start: events.SynthesizeStart) -> None:
         text, more = (start.text, None) if isinstance(start, events.Synthesize) else ("", self._read_text())
         model, voice = await self._models.find_voice(start.voice)
         fields = {"input": text, "model": model, "voice": voice, "language": start.voice.language}
         params = validate_fields(SpeechParams, fields | {"ssml": start.text_format == "ssml"})
-        async with self._open_stream(await self._dispatcher.plan(params), more) as frames:
+        async with self._dispatcher.open_stream(await self._dispatcher.plan(params), more) as frames:
             encoding = Encoding(frames, "pcm")
             await encoding.start()
             rate, channels = encoding.encoder.signal.sample_rate, encoding.encoder.signal.channels
@@ -197,7 +177,7 @@ class Session:
         call = WorkerCall(TRANSCRIPTION, settings.name, model, validate_fields(TranscriptionRequest, fields))
         transcript = Transcript()
         await self._send(asr.TranscriptStart(language=settings.language).event())
-        async with self._open_stream(call) as frames:
+        async with self._dispatcher.open_stream(call) as frames:
             async for frame in frames:
                 before = transcript.text
                 transcript.add(frame)
