@@ -101,6 +101,12 @@ def snake(placement: Placement, alpha: Tensor, beta: Tensor) -> Layer:
     return stateless(snake_activation(placement, alpha.flatten(), beta.flatten()))
 
 
+def load_snake(weights: Weights, name: str) -> Layer:
+    """Load DAC's form of Snake, which has `alpha` alone."""
+    alpha = weights.take(f"{name}.alpha").float()
+    return snake(weights.placement, alpha, alpha)
+
+
 def chain(*layers: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Run layers in turn. Each gets the arguments after the signal, such as the slots, unchanged."""
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from omnibus_services.engine.centred import Centred
 from omnibus_services.engine.codec.conv_state import ConvState
-from omnibus_services.engine.convolutions import Layer, chain, convolution, snake, stateless
+from omnibus_services.engine.convolutions import Layer, chain, convolution, load_snake, stateless
 from omnibus_services.engine.layers.codebooks import CodebookEmbedding
 from omnibus_services.engine.loading.weights import Weights
 
@@ -29,7 +29,7 @@ class XCodecDecoder:
             stateless(weights.linear("fc2")),
             centred.convolution(*weights.pair(f"{_NAME}.conv1")),
             *(self._block(f"{_NAME}.block.{n}") for n in range(weights.count(f"{_NAME}.block"))),
-            self._snake(f"{_NAME}.snake1"),
+            load_snake(self._weights, f"{_NAME}.snake1"),
             centred.convolution(*weights.pair(f"{_NAME}.conv2")),
         ]
         align, self.lag = centred.align_to_frames(1)
@@ -46,7 +46,7 @@ class XCodecDecoder:
         weight, bias = self._weights.pair(f"{name}.conv_t1")
         stride = weight.shape[2] // 2
         return chain(
-            self._snake(f"{name}.snake1"),
+            load_snake(self._weights, f"{name}.snake1"),
             self._centred.upsampling(weight, bias, stride, padding=-(-stride // 2)),
             *(
                 self._centred.residual(
@@ -58,12 +58,8 @@ class XCodecDecoder:
 
     def _residual_branch(self, name: str, dilation: int) -> Layer:
         return chain(
-            self._snake(f"{name}.snake1"),
+            load_snake(self._weights, f"{name}.snake1"),
             self._centred.convolution(*self._weights.pair(f"{name}.conv1"), dilation),
-            self._snake(f"{name}.snake2"),
+            load_snake(self._weights, f"{name}.snake2"),
             convolution(self.conv_state, *self._weights.pair(f"{name}.conv2")),
         )
-
-    def _snake(self, name: str) -> Layer:
-        alpha = self._weights.take(f"{name}.alpha").float()
-        return snake(self._weights.placement, alpha, alpha)

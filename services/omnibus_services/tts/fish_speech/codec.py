@@ -19,8 +19,8 @@ from omnibus_services.engine.convolutions import (
     chain,
     convnext,
     convolution,
+    load_snake,
     residual,
-    snake,
     stateless,
     upsampling,
 )
@@ -70,9 +70,9 @@ class _CodecBase:
         return chain(
             *(
                 residual(
-                    self._snake(f"{name}.{n}.block.0"),
+                    load_snake(self._weights, f"{name}.{n}.block.0"),
                     convolution(self.conv_state, *self._conv_weights(f"{name}.{n}.block.1"), dilation),
-                    self._snake(f"{name}.{n}.block.2"),
+                    load_snake(self._weights, f"{name}.{n}.block.2"),
                     convolution(self.conv_state, *self._conv_weights(f"{name}.{n}.block.3")),
                 )
                 for n, dilation in enumerate((1, 3, 9), first)
@@ -81,10 +81,6 @@ class _CodecBase:
 
     def _conv_weights(self, name: str) -> tuple[Tensor, Tensor]:
         return self._weights.take_weight_norm(f"{name}.conv"), self._weights.take(f"{name}.conv.bias")
-
-    def _snake(self, name: str) -> Layer:
-        alpha = self._weights.take(f"{name}.alpha").float()
-        return snake(self._weights.placement, alpha, alpha)
 
 
 class FishCodecDecoder(_CodecBase):
@@ -104,13 +100,13 @@ class FishCodecDecoder(_CodecBase):
         for n, stride in enumerate((8, 8, 4, 2), 1):
             name = f"decoder.model.{n}.block"
             layers += [
-                self._snake(f"{name}.0"),
+                load_snake(self._weights, f"{name}.0"),
                 upsampling(self.conv_state, *self._conv_weights(f"{name}.1"), stride),
                 self._residual_units(name, 2),
             ]
         self._layers = chain(
             *layers,
-            self._snake("decoder.model.5"),
+            load_snake(self._weights, "decoder.model.5"),
             convolution(self.conv_state, *self._conv_weights("decoder.model.6")),
         )
 
@@ -128,12 +124,12 @@ class FishReferenceEncoder(_CodecBase, ReferenceEncoder):
             name = f"encoder.block.{n}.block"
             layers += [
                 self._residual_units(name, 0),
-                self._snake(f"{name}.3"),
+                load_snake(self._weights, f"{name}.3"),
                 convolution(self.conv_state, *self._conv_weights(f"{name}.4"), stride=stride),
             ]
         layers += [
             self._transformer(f"{name}.5", 512),
-            self._snake("encoder.block.5"),
+            load_snake(self._weights, "encoder.block.5"),
             convolution(self.conv_state, *self._conv_weights("encoder.block.6")),
         ]
         for name in (f"quantizer.downsample.{n}" for n in (0, 1)):

@@ -14,8 +14,8 @@ from omnibus_services.engine.convolutions import (
     chain,
     convolution,
     depthwise,
+    load_snake,
     residual,
-    snake,
     upsampling,
 )
 from omnibus_services.engine.loading.weights import Weights
@@ -46,9 +46,9 @@ class _CodecBase:
         return chain(
             *(
                 residual(
-                    self._snake(f"{name}.{n}.block.0"),
+                    load_snake(self._weights, f"{name}.{n}.block.0"),
                     depthwise(self.conv_state, *self._conv_weights(f"{name}.{n}.block.1"), dilation),
-                    self._snake(f"{name}.{n}.block.2"),
+                    load_snake(self._weights, f"{name}.{n}.block.2"),
                     self._convolution(f"{name}.{n}.block.3"),
                 )
                 for n, dilation in enumerate(_DILATIONS, first)
@@ -60,10 +60,6 @@ class _CodecBase:
 
     def _conv_weights(self, name: str) -> tuple[Tensor, Tensor]:
         return self._weights.take_weight_norm(name), self._weights.take(f"{name}.bias").float()
-
-    def _snake(self, name: str) -> Layer:
-        alpha = self._weights.take(f"{name}.alpha").float()
-        return snake(self._weights.placement, alpha, alpha)
 
 
 class VoxCPM2VAEEncoder(_CodecBase):
@@ -91,7 +87,9 @@ class VoxCPM2VAEEncoder(_CodecBase):
 
     def _block(self, name: str, rate: int) -> Layer:
         return chain(
-            self._residual_units(name, 0), self._snake(f"{name}.3"), self._convolution(f"{name}.4", rate)
+            self._residual_units(name, 0),
+            load_snake(self._weights, f"{name}.3"),
+            self._convolution(f"{name}.4", rate),
         )
 
 
@@ -112,7 +110,7 @@ class VoxCPM2VAEDecoder(_CodecBase):
             depthwise(self.conv_state, *self._conv_weights("decoder.model.0")),
             self._convolution("decoder.model.1"),
             *(self._block(n, rate) for n, rate in enumerate(rates, 2)),
-            self._snake(f"decoder.model.{len(rates) + 2}"),
+            load_snake(self._weights, f"decoder.model.{len(rates) + 2}"),
             self._convolution(f"decoder.model.{len(rates) + 3}"),
         )
 
@@ -136,7 +134,7 @@ class VoxCPM2VAEDecoder(_CodecBase):
         )
         return chain(
             lambda signal, slots: torch.addcmul(offset, signal, gain),
-            self._snake(f"{name}.0"),
+            load_snake(self._weights, f"{name}.0"),
             upsampling(self.conv_state, *self._conv_weights(f"{name}.1"), rate),
             self._residual_units(name, 2),
         )
