@@ -10,7 +10,6 @@ import sys
 import numpy as np
 import openai
 import pytest
-import websockets
 
 from omnibus import Audio, Client
 from omnibus.voice_continuity import VoiceContinuity
@@ -20,7 +19,7 @@ from tests.support.families import BY_NAME, CASES, KINDS, each_kind, having
 from tests.support.hub import hub
 from tests.support.processes import Site, fork_omnibus, sync_http, wait_until
 from tests.support.reference_audio import make_reference_audio
-from tests.support.responses import SocketClient
+from tests.support.responses import speech_socket
 from tests.support.sound import read_wav
 from tests.support.speaking import difference
 from tests.support.tts_stages import tiny_checkpoint
@@ -171,8 +170,7 @@ def test_a_bad_field_is_a_400_also_for_a_stream(stack, fields, param):
 
 
 async def test_the_sentences_of_a_socket_keep_the_voice_of_the_first(stack):
-    async with websockets.connect(f"ws{stack.url[4:]}/v1/audio/speech/stream", max_size=None) as socket:
-        client = SocketClient(socket)
+    async with speech_socket(stack.url) as client:
         await client.send("session.config", model=model_of(DESIGNER), seed=1, split_granularity="sentence")
         await client.send("input.text", text="Good day. Go on.")
         await client.send("input.done")
@@ -189,8 +187,7 @@ async def test_a_lasting_tag_holds_across_a_sockets_sentences_and_a_clients_requ
         read_wav(post(stack, fields | {"input": text}).content)[0] for text in (f"{tag}Go.", "Go.")
     )
     assert difference(tagged, plain) > 1e-2
-    async with websockets.connect(f"ws{stack.url[4:]}/v1/audio/speech/stream", max_size=None) as socket:
-        client = SocketClient(socket)
+    async with speech_socket(stack.url) as client:
         await client.send("session.config", split_granularity="sentence", **fields)
         for text, expected in ((f"{tag}Hi. Go.", tagged), ("Go.", plain)):
             await client.send("input.text", text=text)

@@ -44,7 +44,8 @@ def _connect(backend, device_id, **settings):
 
 
 @contextmanager
-def pretend_nccl(memories=(80e9, 80e9)):
+def pretend_nccl():
+    memories = (80e9, 80e9)
     with (
         pretend_cuda(memories) as machine,
         patch.multiple(dist, init_process_group=_connect, **_COLLECTIVES),

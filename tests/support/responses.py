@@ -2,6 +2,9 @@
 
 import asyncio
 import json
+from contextlib import asynccontextmanager
+
+import websockets
 
 MEDIA_TYPES = {
     "wav": "audio/wav",
@@ -37,3 +40,11 @@ class SocketClient:
                 message = await self.socket.recv()
                 got.append(message if isinstance(message, bytes) else json.loads(message))
         return got
+
+
+@asynccontextmanager
+async def speech_socket(url):
+    """Connect to /v1/audio/speech/stream of the gateway at this HTTP address."""
+    address = f"ws{url.removeprefix('http')}/v1/audio/speech/stream"
+    async with websockets.connect(address, max_size=None) as socket:
+        yield SocketClient(socket)

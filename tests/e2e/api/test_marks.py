@@ -4,10 +4,8 @@ from itertools import groupby
 
 import numpy as np
 import pytest
-import websockets
 
 from tests.support.processes import fork_omnibus
-from tests.support.responses import SocketClient
 from tests.support.sound import read_wav
 
 PLAIN, NOVA = 0.5, 0.25  # These are the levels of the stand-in's voices. It speaks a word in 0.25 s.
@@ -28,14 +26,6 @@ def levels(samples):
 
 def heard(messages):
     return levels(np.frombuffer(b"".join(m for m in messages if isinstance(m, bytes)), "<i2") / 32768)
-
-
-@pytest.fixture
-async def stream(shared_site):
-    async with websockets.connect(
-        f"ws://127.0.0.1:{shared_site.front.port}/v1/audio/speech/stream"
-    ) as socket:
-        yield SocketClient(socket)
 
 
 async def configure(stream, **config):

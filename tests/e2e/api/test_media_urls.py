@@ -3,13 +3,12 @@
 import base64
 
 import pytest
-import websockets
 
 from omnibus import Audio, Client
 from omnibus.protocol.requests.speech import SECOND_RECORDINGS
 from tests.support.file_server import SAMPLE, file_server
 from tests.support.processes import Site, sync_http
-from tests.support.responses import SocketClient
+from tests.support.responses import speech_socket
 
 
 @pytest.fixture(scope="module")
@@ -87,8 +86,7 @@ async def test_a_second_recording_reaches_the_model_by_every_route(stack, server
 async def test_a_sound_needs_no_text_over_http_or_a_socket(stack):
     rain = mimic(stack, input="", ambient_sound="Rain.").raise_for_status().content
     assert rain != mimic(stack).content
-    async with websockets.connect(f"ws://127.0.0.1:{stack.front.port}/v1/audio/speech/stream") as socket:
-        client = SocketClient(socket)
+    async with speech_socket(stack.front.url) as client:
         await client.send("session.config", model="mimic", ambient_sound="Rain.")
         await client.send("input.done")
         assert rain in await client.until("session.done")

@@ -17,12 +17,6 @@ def connect(site, path):
 
 
 @pytest.fixture
-async def stream(shared_site):
-    async with connect(shared_site, "/v1/audio/speech/stream") as socket:
-        yield SocketClient(socket)
-
-
-@pytest.fixture
 async def realtime(shared_site):
     async with connect(shared_site, "/v1/realtime?model=tone") as socket:
         await SocketClient(socket).until("session.created")

@@ -34,14 +34,6 @@ def caption(shared_site, http):
     return lambda **fields: http.post(url, json={"model": "tone"} | fields)
 
 
-@pytest.fixture
-async def stream(shared_site):
-    async with websockets.connect(
-        f"ws://127.0.0.1:{shared_site.front.port}/v1/audio/speech/stream"
-    ) as socket:
-        yield SocketClient(socket)
-
-
 @pytest.mark.parametrize("fields", [{}, {"response_format": "mp3"}, {"voice": "alloy"}, {"stream": False}])
 async def test_asking_for_word_times_gives_a_whole_file_with_the_header(speak, fields):
     text = 'Zoë said "hi" 你'

@@ -8,11 +8,10 @@ import sys
 import numpy as np
 import openai
 import pytest
-import websockets
 
 from tests.support.manual import examples
 from tests.support.processes import clean_environment, fork_omnibus
-from tests.support.responses import SocketClient, events
+from tests.support.responses import events, speech_socket
 from tests.support.sound import read_wav
 
 pytestmark = pytest.mark.real_weights
@@ -58,10 +57,7 @@ async def test_every_delivery_gives_the_same_times(shared_site, http, whole):
     starts = [round(1000 * word["start_time"]) for line in lines for word in line["timestamps"]]
     assert starts == [word["start_ms"] for word in whole[0]]
 
-    async with websockets.connect(
-        f"ws://127.0.0.1:{front.port}/v1/audio/speech/stream", max_size=None
-    ) as socket:
-        client = SocketClient(socket)
+    async with speech_socket(front.url) as client:
         await client.send("session.config", **SPEECH, stream_audio=True, response_format="pcm")
         await client.send("input.text", text=TEXT)
         await client.send("input.done")

@@ -8,7 +8,7 @@ import websockets
 
 from omnibus import Client
 from tests.support.processes import Site, fork_omnibus, in_parallel, sync_http, wait_until
-from tests.support.responses import SocketClient
+from tests.support.responses import SocketClient, speech_socket
 
 STACK = """
 [models.usual]
@@ -117,8 +117,7 @@ async def test_each_item_of_a_batch_is_routed_unless_it_clones(stack, subjects, 
 
 
 async def test_the_sockets_and_captions_are_routed(stack, subjects, http):
-    async with websockets.connect(f"ws://127.0.0.1:{stack.front.port}/v1/audio/speech/stream") as socket:
-        stream = SocketClient(socket)
+    async with speech_socket(stack.front.url) as stream:
         await stream.send("session.config", voice="Zoë")
         await stream.send("input.text", text="a")
         await stream.send("input.done")

@@ -25,7 +25,7 @@ from tests.support.tts_stages import (
     tiny_checkpoint,
 )
 
-BASE, CUSTOM, DESIGN = BY_NAME["Base"], BY_NAME["CustomVoice"], BY_NAME["VoiceDesign"]
+BASE, CUSTOM = BY_NAME["Base"], BY_NAME["CustomVoice"]
 HELLO = {"input": "Good day to you.", "seed": 1, "max_new_tokens": 8}
 SAMPLE = {"ref_audio": make_reference_audio(24_000), "ref_text": "Ah."}
 VECTOR = {"speaker_embedding": [0.5] * 48}

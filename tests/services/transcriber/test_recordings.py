@@ -31,8 +31,8 @@ def espeak(text, voice):
     return decode_mono(subprocess.check_output(command), "file", RATE, 30)
 
 
-def hiss(seconds, level=0.01):
-    return np.random.default_rng(1).normal(0, level, round(seconds * RATE))
+def hiss(seconds):
+    return np.random.default_rng(1).normal(0, 0.01, round(seconds * RATE))
 
 
 def clicks(seconds):

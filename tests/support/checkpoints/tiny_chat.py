@@ -2,8 +2,8 @@
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from tests.support.checkpoints.layouts import train_tokenizer
 from tests.support.checkpoints.training import memorize
 from tests.support.checkpoints.weights import drawn
 
@@ -44,15 +44,7 @@ LESSONS = {
 
 
 def _tokenizer():
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer, tokenizer.decoder = (
-        pre_tokenizers.ByteLevel(add_prefix_space=False),
-        decoders.ByteLevel(),
-    )
-    trainer = trainers.BpeTrainer(
-        vocab_size=400, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
-    )
-    tokenizer.train_from_iterator([str([TOOLS, ASK, CALLED, RESULTS]), *LESSONS, *LESSONS.values()], trainer)
+    tokenizer = train_tokenizer([str([TOOLS, ASK, CALLED, RESULTS]), *LESSONS, *LESSONS.values()], 400)
     tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>"])
     tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])  # Qwen's are not special.
     return transformers.TokenizersBackend(

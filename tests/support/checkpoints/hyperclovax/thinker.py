@@ -4,13 +4,12 @@ import json
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as qwen
 
 from omnibus_services.omni.hyperclovax.aspect_ratios import SIZES
 from omnibus_services.omni.hyperclovax.prompt import IMAGE_SYSTEM_PROMPT, IMAGE_TOOL_CALL
 from tests.support.checkpoints.hyperclovax.decoders import IMAGE_CODES, drawn
-from tests.support.checkpoints.layouts import linear, save, sizes_of, transformer
+from tests.support.checkpoints.layouts import linear, save, sizes_of, train_tokenizer, transformer
 
 TEMPLATE = (
     "{% for tool in tools or () %}{{ tool.function.name }} {% endfor %}{# <tool_call> #}"
@@ -33,15 +32,7 @@ PUBLISHED = {"siglip": (27, 1152, 4304), "codebook": (65_536, 1536), "units": (6
 
 
 def _tokenizer(texts):
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer, tokenizer.decoder = (
-        pre_tokenizers.ByteLevel(add_prefix_space=False),
-        decoders.ByteLevel(),
-    )
-    trainer = trainers.BpeTrainer(
-        vocab_size=600, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
-    )
-    tokenizer.train_from_iterator([*texts, IMAGE_SYSTEM_PROMPT, IMAGE_TOOL_CALL], trainer)
+    tokenizer = train_tokenizer([*texts, IMAGE_SYSTEM_PROMPT, IMAGE_TOOL_CALL], 600)
     tokenizer.add_special_tokens([*(f"<|{mark}|>" for mark in _MARKS), "<think>", "</think>"])
     tokenizer.add_tokens(
         [f"<|audio{n:04}|>" for n in range(6562)] + [f"<|vision{n:05}|>" for n in range(IMAGE_CODES)]
