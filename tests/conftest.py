@@ -30,6 +30,8 @@ LONGEST_GROUPS = {
     "tts-qwen3_tts",
     "shared_site",
     "test_agents",
+    "test_chaos",
+    "test_install",
     "test_default_stack",
     "test_omni",
     "test_whisper",
