@@ -44,7 +44,10 @@ class CloningAdapter(FrameAdapter):
                 raise ValueError("it has no ref_text")
             return Voice(ref_text=profile.ref_text, features=frames)
 
-        self._profiles = load_precomputed_voices(options, model_type, voice_from_profile)
+        self.use_profiles(load_precomputed_voices(options, model_type, voice_from_profile))
+
+    def use_profiles(self, profiles: dict[str, Voice]) -> None:
+        self._profiles = profiles
         self.capabilities = replace(self.capabilities, precomputed_speakers=tuple(self._profiles))
 
     def check(self, request: SpeechRequest, voice: Voice) -> None:

@@ -100,9 +100,10 @@ class Qwen3TTS(FrameAdapter):
     def check(self, request: SpeechRequest, voice: Voice) -> None:
         super().check(request, voice)
         if self._task != "Base":
-            if request.ref_text or request.x_vector_only_mode:
-                field = "ref_text" if request.ref_text else "x_vector_only_mode"
-                raise unsupported_field(field, f"This model cannot clone a voice. {self.cloning_advice}")
+            if request.x_vector_only_mode:
+                raise unsupported_field(
+                    "x_vector_only_mode", f"This model cannot clone a voice. {self.cloning_advice}"
+                )
         elif voice.name is None and voice.sample is None and voice.embedding is None:
             problem = "This model only clones: send `ref_audio` or `speaker_embedding`, or name an upload."
             raise invalid_field("voice", f"{problem} {_suggest_checkpoint('CustomVoice')}")

@@ -20,7 +20,7 @@ from omnibus_services.engine.runner.speech_engine import Utterance
 from omnibus_services.runtime.jobs import Call
 from omnibus_services.spec import ModelSpec
 from omnibus_services.text.words import join_sentences
-from omnibus_services.tts.frame_adapter import FrameAdapter
+from omnibus_services.tts.cloning_adapter import CloningAdapter
 from omnibus_services.tts.frame_engine import build_engine, max_slots
 from omnibus_services.tts.frame_format import FrameFormat
 from omnibus_services.tts.frame_inputs import true_from_step
@@ -31,7 +31,7 @@ from omnibus_services.tts.voxcpm2.network import AUDIO_TOKEN, VoxCPM2Network
 from omnibus_services.tts.voxcpm2.params import ExtraParams
 from omnibus_services.tts.voxcpm2.reference_encoder import VoxCPM2Reference, VoxCPM2ReferenceEncoder
 from omnibus_services.tts.voxcpm2.vae import VoxCPM2VAEDecoder, VoxCPM2VAEEncoder
-from omnibus_services.voices.voice import TTSCapabilities, Voice
+from omnibus_services.voices.voice import Voice
 
 _LANGUAGES = "ar da de el en es fi fr he hi id it ja km ko lo ms my nl no pl pt ru sv sw th tl tr vi zh"
 _AUDIO_START, _REF_AUDIO_START, _REF_AUDIO_END = 101, 103, 104
@@ -41,9 +41,10 @@ _PATCHES_PER_TOKEN, _EXTRA_PATCHES = 6, 10
 _CHINESE_WORD = re.compile("[\u4e00-\u9fff]{2,}")
 
 
-class VoxCPM2(FrameAdapter):
+class VoxCPM2(CloningAdapter):
     cloner: VoxCPM2ReferenceEncoder
     default_params = ExtraParams()
+    needs_transcript = False
 
     def __init__(self, name: str, folder: Path, placement: Placement, options: Options) -> None:
         config = json.loads((folder / "config.json").read_bytes())
@@ -54,11 +55,12 @@ class VoxCPM2(FrameAdapter):
         vae = Weights(vae_file, placement.as_fp32)
         sizes = config.get("audio_vae_config") or {}
         self.codec = VoxCPM2VAEDecoder(sizes, vae, max_slots(placement, options), network.patch_shape)
-        self.cloner = VoxCPM2ReferenceEncoder(
+        cloner = VoxCPM2ReferenceEncoder(
             name, network, VoxCPM2VAEEncoder(sizes, vae, network.patch_shape[0]), self.codec
         )
         vae.check_all_taken("fc_logvar.weight_g", "fc_logvar.weight_v", "fc_logvar.bias")
-        super().__init__(build_engine(network, StreamingDecoder(self.codec), placement, options))
+        engine = build_engine(network, StreamingDecoder(self.codec), placement, options)
+        super().__init__(engine, cloner, _LANGUAGES.split(), instructions=True)
 
         self.frame_format = FrameFormat(self.codec.frame_width)
         self._placement = placement
@@ -66,24 +68,14 @@ class VoxCPM2(FrameAdapter):
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self._tokenizer.encode_special_tokens = True  # A caller's "<|audio_start|>" is plain text.
-        self._profiles = load_precomputed_voices(options, "voxcpm2", self.cloner.voice_from_profile)
-        self.capabilities = TTSCapabilities(
-            supported_speakers=("default",),
-            supported_languages=tuple(_LANGUAGES.split()),
-            codec_frame_rate=self.engine.frame_rate,
-            precomputed_speakers=tuple(self._profiles),
-            reference_audio=True,
-            instructions=True,
-        )
+        self.use_profiles(load_precomputed_voices(options, "voxcpm2", cloner.voice_from_profile))
 
     def check(self, request: SpeechRequest, voice: Voice) -> None:
         super().check(request, voice)
         mode = apply_extra_params(ExtraParams(), request).mode
-        if request.task_type == "VoiceDesign" and not (request.instructions or "").strip():
-            raise invalid_field("instructions", "Describe the voice to design.")
-        if self.is_unconditioned(voice) and (request.task_type == "Base" or request.ref_text or mode):
+        if mode and self.is_unconditioned(voice):
             raise invalid_field(
-                "ref_audio", "There is nothing to clone. Send a sample, or name a stored voice."
+                "ref_audio", f"The mode {mode} clones. Send a sample, or name a stored voice."
             )
         if mode and voice.sample is None:
             raise invalid_field("extra_params", "A precomputed voice has its own mode. Leave `mode` out.")
@@ -131,9 +123,6 @@ class VoxCPM2(FrameAdapter):
             continuation.patches[-1].ravel() if continuation else 0,
             reference.codec_state,
         )
-
-    def is_unconditioned(self, voice: Voice) -> bool:
-        return voice.sample is None and voice.features is None and voice.name not in self._profiles
 
     def features_of(self, frames: NDArray[np.float32]) -> Generator[Call, Any, VoxCPM2Reference]:
         return (yield from self.cloner.build_reference(frames.reshape(-1, *self.network.patch_shape), None))
