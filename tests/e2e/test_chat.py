@@ -140,6 +140,16 @@ def test_reasoning_is_kept_apart_and_not_spoken(chat, model):
 
 
 @each_thinker
+def test_a_reasoning_effort_of_none_turns_thinking_off(chat, model):
+    def answer(**fields):
+        reply = chat.create(model=model, messages=user_turn("Ponder."), max_tokens=8, **fields)
+        return reply.usage.prompt_tokens, reply.choices[0].message
+
+    unthinking = answer(extra_body={"chat_template_kwargs": {"enable_thinking": False}})
+    assert answer(reasoning_effort="none") == unthinking != answer()
+
+
+@each_thinker
 def test_the_last_sentence_is_spoken_without_its_full_stop_or_when_it_is_cut(chat, model):
     for limit, reason in ((100, "stop"), (4, "length")):
         whole = stream(
@@ -211,6 +221,8 @@ def test_without_audio_voice_a_stream_has_vllm_omnis_shape(stack):
         ({"messages": [{"role": "assistant", "audio": {"id": "audio_abc123"}}]}, "messages"),
         ({"n": 2}, "n"),
         ({"logprobs": True}, "logprobs"),
+        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"messages": [{"role": "assistant", "content": [{"type": "refusal"}]}]}, "messages.content"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"model": "relay", "response_format": {"type": "json_object"}}, "response_format"),
         ({"tools": TOOLS, "tool_choice": "required"}, "tool_choice"),

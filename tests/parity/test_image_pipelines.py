@@ -175,7 +175,6 @@ async def test_a_cancellation_stops_the_pipeline_within_two_steps(stages, monkey
         (stable_diffusion, {"size": "4096x4096"}, "at most 4,194,304 pixels, as in 2048x2048"),
         (stable_diffusion, {"size": "80000x8"}, "7680 a side"),
         (stable_diffusion, {"n": 5, "size": "2048x2048"}, "at most 4 images"),
-        (stable_diffusion, {"true_cfg_scale": 4}, "does not take it"),
         (stable_diffusion, {"flow_shift": 3}, "does not take it"),
         (stable_diffusion, {"layers": 3}, "does not take it"),
         (stable_diffusion, {"extra_params": {"eta": 1}}, "does not take it"),

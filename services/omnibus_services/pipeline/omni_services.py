@@ -44,9 +44,7 @@ class _ImageService(OmniService):
     async def accept(self, fields: dict[str, Any], next_input: NextInput | None) -> Frames:
         refuse_more(next_input)
         request = validate_fields(ImageRequest, fields)
-        refuse_fields(
-            request, "negative_prompt", "true_cfg_scale", "flow_shift", "lora", "layers", "extra_params"
-        )
+        refuse_fields(request, "negative_prompt", "flow_shift", "lora", "layers", "extra_params")
         chat = request.model_dump(include={"size", "num_inference_steps", "guidance_scale"})
         chat |= {"messages": [{"role": "user", "content": request.prompt}], "modalities": ["image"]}
         seeds = [None if request.seed is None else request.seed ^ index for index in range(request.n)]

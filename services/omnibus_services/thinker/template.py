@@ -45,7 +45,7 @@ class ChatTemplate:
                 tools=[*self._escape(tools or []), *builtin_tools] or None,
                 add_generation_prompt=True,
                 tokenize=False,
-                **request.chat_template_kwargs,
+                **request.template_kwargs,
             )
         except (TemplateError, TypeError) as error:
             raise invalid_field("messages", f"The model's chat template refuses them: {error}") from None

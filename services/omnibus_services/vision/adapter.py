@@ -47,7 +47,8 @@ class ImageAdapter:
         self._limits.check(request)
         if request.lora:
             self._loras.find(request.lora)
-        unsupported = [name for name in _PIPELINE_FIELDS if name not in self._defaults]
+        # vLLM-Omni's clients send `true_cfg_scale` to every model, so one that has no use for it ignores it.
+        unsupported = [name for name in _PIPELINE_FIELDS if name not in (*self._defaults, "true_cfg_scale")]
         unsupported += ["layers", "extra_params"] + ([] if self._shift_key() else ["flow_shift"])
         for name in unsupported:
             if getattr(request, name) not in (None, "", {}):

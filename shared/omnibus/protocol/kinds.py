@@ -45,9 +45,10 @@ SPEECH = Kind("speech", ("tts",), "speech", r"tts-1.*|gpt-4o-mini-tts.*|gpt-real
 TRANSCRIPTION = Kind(
     "transcription", ("transcriber",), "default", r"whisper-1|gpt-.*transcribe.*|gpt-realtime-whisper.*"
 )
-CHAT = Kind("chat", ("pipeline", "thinker"), "default", r"gpt-.*")
+CHAT = Kind("chat", ("pipeline", "thinker"), "default", r"gpt-.*|chatgpt-.*|o[1-9](-.*)?")
 SOUND = Kind("sound", ("audio-diffusion",), "sound")
-IMAGE = Kind("image", ("vision",), "image", r"gpt-image-.*|dall-e-.*")
+IMAGE = Kind("image", ("vision",), "image", r"(chat)?gpt-image-.*|dall-e-.*")
 KINDS = (SPEECH, TRANSCRIPTION, CHAT, SOUND, IMAGE)
+THINKER = Kind("chat", ("thinker",), "default")  # This leaves out the pipelines, which ask a thinker.
 # The clients of these models commit their audio themselves, without turning the VAD off.
 OPENAI_TRANSCRIBERS_WITHOUT_VAD = ("gpt-live-transcribe", "gpt-realtime-whisper")

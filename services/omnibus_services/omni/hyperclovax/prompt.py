@@ -55,7 +55,7 @@ def add_modality_instructions(request: ChatRequest) -> ChatRequest:
             0, Message(role="system", content=[*system_content, TextPart(text=IMAGE_SYSTEM_PROMPT)])
         )
     # The reference implementation asks for speech and images without reasoning.
-    template_kwargs = request.chat_template_kwargs
+    template_kwargs = request.template_kwargs
     skip = template_kwargs.get(
         "skip_reasoning", not template_kwargs.get("enable_thinking", modalities == ["text"])
     )

@@ -30,7 +30,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 # Only an upstream server that requests are proxied to can honour these fields.
 CONSTRAINTS: dict[str, tuple[Any, ...]] = {
     "response_format": ({"type": "text"},),
-    "reasoning_effort": (),
+    "reasoning_effort": ("none",),
     "verbosity": ("medium",),
     **dict.fromkeys(("length_penalty", "repeat_penalty", "typical_p"), (1,)),
     **dict.fromkeys(("add_generation_prompt", "skip_special_tokens"), (True,)),
@@ -42,7 +42,6 @@ CONSTRAINTS: dict[str, tuple[Any, ...]] = {
 }
 _UNSUPPORTED_FOR_IMAGES: dict[str, tuple[Any, ...]] = {
     "num_outputs_per_prompt": (1,),
-    "true_cfg_scale": (1,),
     "negative_prompt": ("",),
 }
 
@@ -50,6 +49,13 @@ _UNSUPPORTED_FOR_IMAGES: dict[str, tuple[Any, ...]] = {
 class TextPart(Request):
     type: Literal["text"] = "text"
     text: str
+
+
+class _RefusalPart(Request):
+    """An earlier answer of one of OpenAI's models, which is read as text."""
+
+    type: Literal["refusal"]
+    refusal: str
 
 
 class InputAudio(Request):
@@ -74,13 +80,23 @@ ContentPart = TextPart | AudioPart | ImagePart
 
 
 def _as_parts(content: Any) -> Any:
-    for part in content if isinstance(content, list) else ():
+    if isinstance(content, list):
+        return list(map(_as_part, content))
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _as_part(part: Any) -> Any:
+    match part:
+        case {"type": "refusal", "refusal": str(text)}:
+            return {"type": "text", "text": text}
+        case {"type": "refusal"}:
+            raise ValueError("A part of type refusal needs its text as `refusal`.")
         # Pydantic's own error would quote the type whole, however large.
-        if isinstance(part, dict) and part.get("type") not in ("text", "input_audio", "input_image"):
+        case dict() if part.get("type") not in ("text", "input_audio", "input_image"):
             raise ValueError(
                 "A part's `type` must be text, input_audio or input_image (image_url over HTTP)."
             )
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return part
 
 
 class _Function(Request):
@@ -98,11 +114,19 @@ class Message(Request):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
         list[Annotated[ContentPart, Field(discriminator="type")]],
-        BeforeValidator(_as_parts, json_schema_input_type=str | list[ContentPart]),
+        BeforeValidator(_as_parts, json_schema_input_type=str | list[ContentPart | _RefusalPart]),
     ] = []
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_refusal(cls, fields: Any) -> Any:
+        match fields:
+            case {"refusal": str(text)} if text and not fields.get("content"):
+                return fields | {"content": text}
+        return fields
 
     def to_text_message(self) -> dict[str, Any]:
         """Return the message with plain text content, which every chat template and server accepts."""
@@ -200,6 +224,14 @@ class SpeechOutputFields(Request):
         return by_default or self.voice is not None or self.sampling_params_list is not None
 
 
+def merge_extra_body(fields: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy with the fields of `extra_body`, a key that vLLM-Omni's clients send as it is."""
+    extra = fields.get("extra_body")
+    return (extra if isinstance(extra, dict) else {}) | {
+        key: value for key, value in fields.items() if value is not None
+    }
+
+
 class ChatRequest(GenerationFields, SpeechOutputFields, ImageDecodingFields):
     """A request to the `thinker` or the `pipeline` stage."""
 
@@ -225,9 +257,8 @@ class ChatRequest(GenerationFields, SpeechOutputFields, ImageDecodingFields):
     @model_validator(mode="before")
     @classmethod
     def _read_vllm_omni_image_fields(cls, fields: Any) -> Any:
-        match fields:
-            case {"extra_body": dict(extra)}:
-                fields = extra | {key: value for key, value in fields.items() if value is not None}
+        if isinstance(fields, dict):
+            fields = merge_extra_body(fields)
         match fields:
             case {"width": int(width), "height": int(height)} if not fields.get("size"):
                 return fields | {"size": f"{width}x{height}"}
@@ -263,6 +294,13 @@ class ChatRequest(GenerationFields, SpeechOutputFields, ImageDecodingFields):
     @property
     def audio_parts(self) -> list[AudioPart]:
         return [part for message in self.messages for part in message.content if isinstance(part, AudioPart)]
+
+    @property
+    def template_kwargs(self) -> dict[Literal["enable_thinking", "skip_reasoning"], bool]:
+        """Return `chat_template_kwargs`, with thinking off if `reasoning_effort` asks for none."""
+        if (self.model_extra or {}).get("reasoning_effort") == "none":
+            return {"enable_thinking": False, **self.chat_template_kwargs}
+        return self.chat_template_kwargs
 
     def refuse_images(self) -> None:
         """Refuse image input and output, for a model that supports neither."""

@@ -40,7 +40,7 @@ class ImageRequest(Request):
         default=None,
         ge=0,
         le=20,
-        description="Above 1, a guidance-distilled model applies `negative_prompt`.",
+        description="Above 1, a guidance-distilled model applies `negative_prompt`. Others ignore this.",
     )
     flow_shift: float | None = Field(
         default=None, gt=0, le=100, description="Shifts a flow model's steps towards the noisy end."
