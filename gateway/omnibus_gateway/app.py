@@ -17,6 +17,7 @@ from omnibus_gateway.dispatch.catalog import Catalog, ModelRouting
 from omnibus_gateway.dispatch.media import MediaFetcher
 from omnibus_gateway.dispatch.speech_plan import SpeechDispatcher
 from omnibus_gateway.errors import error_response
+from omnibus_gateway.log_fields import note_model
 from omnibus_gateway.middleware.auth import ApiKeyMiddleware
 from omnibus_gateway.middleware.body_budget import BodyBudgetMiddleware
 from omnibus_gateway.policy import Policy
@@ -28,7 +29,8 @@ from omnibus_gateway.routes.chat import create_chat_completion
 from omnibus_gateway.routes.client_secrets import create_client_secret
 from omnibus_gateway.routes.images import create_images
 from omnibus_gateway.routes.metrics import metrics
-from omnibus_gateway.routes.models import health, list_models, list_speech_models, list_workers
+from omnibus_gateway.routes.models import get_model, health, list_models, list_speech_models, list_workers
+from omnibus_gateway.routes.open_webui import open_webui
 from omnibus_gateway.routes.playground import playground
 from omnibus_gateway.routes.sounds import create_sound
 from omnibus_gateway.routes.speech import create_speech
@@ -36,6 +38,7 @@ from omnibus_gateway.routes.speech_batch import create_speech_batch
 from omnibus_gateway.routes.speech_socket import stream_speech
 from omnibus_gateway.routes.transcriptions import create_transcription, create_translation
 from omnibus_gateway.routes.voices import delete_voice, list_voices, upload_voice
+from omnibus_gateway.routes.wrong_paths import explain_wrong_paths
 
 _EXPOSED_HEADERS = [
     "X-Request-Id",
@@ -61,7 +64,10 @@ class _Request(Request[Any, Any, Any]):
 
     async def json(self) -> Any:
         body, self._unparsed = await self.body(), b""
-        return await parse_json(body)
+        fields = await parse_json(body)
+        if isinstance(fields, dict):
+            note_model(fields.get("model"))
+        return fields
 
 
 def create_app(
@@ -70,7 +76,7 @@ def create_app(
     catalog = Catalog(client, routing)
     dispatcher = SpeechDispatcher(client, catalog, MediaFetcher(policy))
     workers = Workers(client, catalog)
-    return Litestar(
+    app = Litestar(
         route_handlers=[
             create_speech,
             create_speech_batch,
@@ -87,8 +93,10 @@ def create_app(
             upload_voice,
             delete_voice,
             list_models,
+            get_model,
             list_speech_models,
             list_workers,
+            open_webui,
             health,
             metrics,
             playground,
@@ -114,3 +122,5 @@ def create_app(
         ),
         logging_config=None,
     )
+    app.register(explain_wrong_paths(app.routes))
+    return app

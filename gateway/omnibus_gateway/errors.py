@@ -9,6 +9,7 @@ from litestar.openapi import ResponseSpec
 from pydantic import BaseModel
 
 from omnibus.errors import OmnibusError, invalid_field
+from omnibus_gateway.log_fields import note_error
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,8 @@ ERROR_RESPONSES = {
 
 
 def error_detail(error: OmnibusError, status: int) -> ErrorDetail:
+    """Describe an error for the client, and note it for the request's log line."""
+    note_error(error)
     error_type = (
         "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
     )
@@ -77,8 +80,9 @@ def _to_omnibus_error(request: Request[Any, Any, Any], exception: Exception) -> 
         case HTTPException(status_code=400):
             return OmnibusError("invalid_request", "The body must be one JSON object.")
         case HTTPException(status_code=413):
-            limit = request.route_handler.resolve_request_max_body_size()
-            return OmnibusError("too_large", f"The body may have at most {limit:,} bytes.")
+            limit = request.route_handler.resolve_request_max_body_size() or 0
+            size = f"{limit / 2**20:.3g} MiB" if limit >= 2**20 else f"{limit >> 10} KiB"
+            return OmnibusError("too_large", f"The body may have at most {size}.")
         case HTTPException(status_code=status) if status < 500:
             return OmnibusError("invalid_request", f"{exception.detail}. The routes are listed at /docs.")
     log.error("A request failed.", exc_info=exception)

@@ -380,3 +380,13 @@ async def test_a_live_history_is_cut_after_an_answer_and_prefilled_before_the_ne
         after = (await call.respond())[-1]["response"]["usage"]
     assert before["input_tokens"] > 300 > after["input_tokens"] > 120
     assert after["input_tokens"] - after["input_token_details"]["cached_tokens"] < 48
+
+
+def test_open_webuis_built_in_tools_do_not_stop_a_model_that_has_none(stack):
+    def status(base, **fields):
+        tools = [{"type": "function", "function": {"name": "get_current_timestamp"}}]
+        body = {"messages": [{"role": "user", "content": "Hi"}], "tools": tools, "max_tokens": 1} | fields
+        return sync_http.post(f"{stack.url}{base}/chat/completions", json=body).status_code
+
+    assert [status("/open-webui/v1", model=name) for name in ("assistant", "smollm2")] == [200, 200]
+    assert [status("/open-webui/v1", tool_choice="required"), status("/v1")] == [400, 400]

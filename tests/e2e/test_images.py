@@ -1,4 +1,4 @@
-"""/v1/images/generations, on a stack with a worker for each of two architectures."""
+"""Images from both of their routes, on a stack with a worker for each of two architectures."""
 
 import asyncio
 import base64
@@ -19,9 +19,10 @@ from tests.support.browser import panel_of, playground, screenshot, tabs_of
 from tests.support.checkpoints import tiny_diffusion
 from tests.support.checkpoints.tiny_diffusion import flux, stable_diffusion
 from tests.support.hub import hub
-from tests.support.processes import Site, fork_omnibus, sync_http, wait_until
+from tests.support.processes import STAND_INS, Site, fork_omnibus, sync_http, wait_until
 
 QUICK = {"prompt": "A red bus", "size": "96x64", "num_inference_steps": 3, "seed": 7}
+ASK = {"messages": [{"role": "user", "content": "A red bus"}]}
 STACK = """
 [models.flux]
 source = "someone/flux"
@@ -44,7 +45,7 @@ def stack(tmp_path_factory):
     (folder / "stack.toml").write_text(STACK)
     with hub(repositories, folder / "cache") as server, Site(folder) as site:
         stack = site.serve(folder / "stack.toml", "--device", "cpu", **server.environment)
-        stack.folder = folder
+        stack.folder, stack.site = folder, site
         yield stack
 
 
@@ -56,6 +57,17 @@ def post(stack):
 @pytest.fixture
 def sdk(stack):
     return openai.OpenAI(base_url=f"{stack.url}/v1", api_key="unused", max_retries=0)
+
+
+@pytest.fixture
+def chat(stack):
+    return lambda **fields: sync_http.post(f"{stack.url}/v1/chat/completions", json=ASK | fields)
+
+
+def pixels_of(parts):
+    return np.stack(
+        [open_image(part["image_url"]["url"].removeprefix("data:image/png;base64,")) for part in parts]
+    )
 
 
 def open_image(data):
@@ -98,6 +110,72 @@ def test_a_stream_has_one_completed_event_for_each_image(sdk):
     )
     events = [(event.type, open_image(event.b64_json).size) for event in stream]
     assert events == [("image_generation.completed", (64, 64))] * 2
+
+
+@pytest.mark.parametrize("model", [None, "flux"])
+def test_vllm_omnis_chat_client_gets_the_same_images(chat, post, model):
+    shared = {"num_inference_steps": 3, "seed": 7, "true_cfg_scale": 4.0, "negative_prompt": "Blur"}
+    reply = chat(
+        model=model, extra_body=shared | {"height": 64, "width": 96, "num_outputs_per_prompt": 2}
+    ).json()
+    assert (reply["model"], reply["choices"][0]["finish_reason"]) == (model or "sd", "stop")
+    expected = read_pixels(post(model=model, n=2, **shared))
+    np.testing.assert_array_equal(pixels_of(reply["choices"][0]["message"]["content"]), expected)
+    # Only a model that has the setting is changed by it.
+    without = read_pixels(post(model=model, n=2, negative_prompt="Blur"))
+    assert np.array_equal(without, expected) == (model is None)
+
+
+def test_a_streamed_chat_draws_the_users_turns(sdk, post):
+    turns = [
+        ("system", "Draw."),
+        ("user", "A red"),
+        ("assistant", "?"),
+        ("user", [{"type": "text", "text": "bus"}]),
+    ]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    settings = {"size": "96x64", "num_inference_steps": 3, "lora": {"name": "ink"}}
+    chunks = sdk.chat.completions.create(
+        model="sd", messages=messages, seed=7, stream=True, extra_body=settings
+    )
+    (parts,) = [chunk.choices[0].delta.content for chunk in chunks if chunk.modality == "image"]
+    np.testing.assert_array_equal(pixels_of(parts), read_pixels(post(lora={"name": "ink"})))
+
+
+@pytest.mark.parametrize(
+    ("fields", "param", "says"),
+    [
+        ({"messages": [{"role": "system", "content": "A bus"}]}, "messages", "Describe"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages", "only text"),
+        ({"extra_body": {"num_outputs_per_prompt": 11}}, "num_outputs_per_prompt", "10"),
+        ({"extra_body": {"width": 64}}, "height", "both"),
+        ({"size": "4096x4096"}, "size", "4,194,304 pixels"),
+        ({"cfg_scale": 21}, "true_cfg_scale", "20"),
+        ({"modalities": ["text"]}, "modalities", "only images"),
+        ({"n": 2}, "n", "one choice"),
+    ],
+)
+def test_a_bad_field_of_a_chat_is_a_400(chat, fields, param, says):
+    error = chat(**fields).json()["error"]
+    assert error["param"] == param
+    assert says in error["message"]
+
+
+def test_a_chat_that_is_meant_for_a_chat_model_gets_no_image(stack, chat):
+    def answerer(**fields):
+        reply = chat(**fields)
+        return reply.json().get("model", reply.status_code)
+
+    assert answerer(model="gpt-4o") == 503
+    parrot = stack.site.spawn([*STAND_INS, "parrot", "--nats", stack.nats], "Serving", fork=True)
+    try:
+        wait_until(lambda: answerer(model="parrot") == "parrot")
+        assert [answerer(), answerer(extra_body={"num_inference_steps": 2})] == ["parrot", "sd"]
+    finally:
+        parrot.kill()
+    (stack.folder / "with-chat.toml").write_text("[models.sd]\n[models.parrot]\n")
+    gateway = stack.site.gateway("--stack", stack.folder / "with-chat.toml", "--nats", stack.nats)
+    assert sync_http.post(f"{gateway.url}/v1/chat/completions", json=ASK).status_code == 503
 
 
 @pytest.mark.parametrize("name", ["jpeg", "webp"])

@@ -249,6 +249,11 @@ async def test_a_failure_is_an_error_event_and_then_the_end_of_the_connection(st
     assert "[Wyoming server] Traceback" not in stack.output
 
 
+async def test_a_refusal_is_logged_with_its_code_field_and_model(stack):
+    await ask(stack, Synthesize("a", SynthesizeVoice("tone/nobody")))
+    wait_until(lambda: "code=unknown_voice param=voice model=tone" in stack.output)
+
+
 async def test_the_body_of_a_web_pages_post_is_not_read_as_events(stack):
     body = "\n" + json.dumps({"type": "ping"}) + "\n"
     reader, writer = await asyncio.open_connection("127.0.0.1", stack.port)

@@ -17,6 +17,7 @@ from omnibus.transport.stream import prepend_frames
 from omnibus_gateway.dispatch.body_hold import release_body
 from omnibus_gateway.dispatch.catalog import Catalog
 from omnibus_gateway.dispatch.whole_replies import limit_audio
+from omnibus_gateway.log_fields import note_model
 from omnibus_gateway.metrics import FAILED_CALLS
 
 RequestT = TypeVar("RequestT", bound=BaseModel, covariant=True)
@@ -51,6 +52,7 @@ class Workers:
                 release_body.get()()
                 yield frames
         except OmnibusError as error:
+            note_model(call.model)
             stage = error.stage or call.kind.stages[0]
             FAILED_CALLS.labels(self._catalog.metric_label(call.model), stage, error.code).inc()
             raise

@@ -9,6 +9,7 @@ from litestar.enums import ScopeType
 from litestar.types import ASGIApp, Receive, Scope, Send
 
 from omnibus.protocol.request_ids import PATTERN, new_request_id, request_id
+from omnibus_gateway.log_fields import start_notes
 from omnibus_gateway.metrics import FIRST_BYTE, IN_FLIGHT, REQUESTS
 
 _START_MESSAGES = ("http.response.start", "websocket.http.response.start", "websocket.accept")
@@ -24,7 +25,7 @@ def log_requests(app: ASGIApp) -> ASGIApp:
             return await app(scope, receive, send)
         given = dict(scope["headers"]).get(b"x-request-id", b"").decode("latin-1")
         request_id.set(current_id := given if re.fullmatch(PATTERN, given) else new_request_id())
-        started, status = time.monotonic(), _CLIENT_CLOSED_STATUS
+        started, status, error_fields = time.monotonic(), _CLIENT_CLOSED_STATUS, start_notes()
 
         async def send_with_id(message: Any) -> None:
             nonlocal status
@@ -41,9 +42,9 @@ def log_requests(app: ASGIApp) -> ASGIApp:
             REQUESTS.labels(route := _route_label(scope), status).inc()
             fields = {"route": route, "status": status, "seconds": round(time.monotonic() - started, 3)}
             log.log(
-                logging.DEBUG if route in _POLLED_ROUTES else logging.INFO,
+                logging.DEBUG if route in _POLLED_ROUTES and not error_fields else logging.INFO,
                 "Request",
-                extra={"fields": fields},
+                extra={"fields": fields | error_fields},
             )
 
     return middleware

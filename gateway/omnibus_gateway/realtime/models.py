@@ -10,7 +10,7 @@ from cachetools import LRUCache
 
 from omnibus import ChatRequest, Frame, OmnibusError, Text
 from omnibus.errors import unsupported_field, validate_fields
-from omnibus.protocol.kinds import CHAT, SPEECH, TRANSCRIPTION
+from omnibus.protocol.kinds import CHAT, SPEECH, THINKER, TRANSCRIPTION
 from omnibus.transcripts import TranscriptionRequest
 from omnibus_gateway.dispatch.calls import WorkerCall
 from omnibus_gateway.dispatch.catalog import Catalog
@@ -28,7 +28,6 @@ _MAX_KNOWN_MODELS = 8
 _CHECK_SECONDS = 5.0
 _SILENCE = to_wav(bytes(1600), 8000)
 _CHAT_OR_SPEECH = replace(CHAT, stages=(*CHAT.stages, *SPEECH.stages))
-_THINKER = replace(CHAT, stages=("thinker",))
 
 
 @dataclass(frozen=True)
@@ -163,7 +162,7 @@ class Models:
         is_omni = len(card.stages) > 1
         tts = name if is_omni else card.capabilities.get("tts")
         speech = await self._catalog.find_card(SPEECH, tts) if tts else None
-        thinker = await self._catalog.find_card(_THINKER, card.capabilities.get("thinker", name))
+        thinker = await self._catalog.find_card(THINKER, card.capabilities.get("thinker", name))
         return ChatModel(
             name=name,
             is_omni=is_omni,

@@ -11,15 +11,16 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from pydantic import BaseModel
+
 from omnibus import Audio, End, Frame, Image, Text
 from omnibus.audio import Base64Aligner, record
 from omnibus.encoders import to_int16
 from omnibus.errors import invalid_field
-from omnibus.formats import AudioFormat
+from omnibus.formats import AudioFormat, get_audio_format
 from omnibus.images import encode_image
-from omnibus.protocol.requests.chat import ChatRequest
 from omnibus.transport.stream import prepend_frames
-from omnibus_gateway.dispatch.calls import AudioCall, Workers
+from omnibus_gateway.dispatch.calls import WorkerCall, Workers
 from omnibus_gateway.responses.reply import Reply
 
 _AUDIO_ID = "audio_"
@@ -37,6 +38,18 @@ def decode_audio_id(audio_id: str) -> str:
     raise invalid_field(
         "messages", "This `audio.id` is not from this server. Send the transcript as `content`."
     )
+
+
+@dataclass(frozen=True)
+class SpeechDelivery:
+    """How a reply carries speech, if it has any.
+
+    OpenAI streams it as one PCM stream in `delta.audio`. vLLM-Omni sends a file in each chunk's `content`.
+    """
+
+    format: AudioFormat = field(default_factory=partial(get_audio_format, "wav"))
+    as_openai: bool = False
+    is_requested: bool = False
 
 
 @dataclass
@@ -86,8 +99,10 @@ class _Answer:
         }
 
 
-async def send_completion(workers: Workers, call: AudioCall[ChatRequest], reply: Reply) -> None:
-    choice, usage = await workers.collect_response(call, partial(_collect_completion, call.format))
+async def send_completion(
+    workers: Workers, call: WorkerCall[BaseModel], speech: SpeechDelivery, reply: Reply
+) -> None:
+    choice, usage = await workers.collect_response(call, partial(_collect_completion, speech.format))
     body = _common_fields("chat.completion", call.model) | {"choices": [choice], "usage": usage}
     await reply.send_body(
         {"Content-Type": "application/json"}, (await asyncio.to_thread(json.dumps, body)).encode()
@@ -120,14 +135,11 @@ async def _collect_completion(
 
 
 async def send_chunks(
-    workers: Workers, call: AudioCall[ChatRequest], as_openai: bool, include_usage: bool, reply: Reply
+    workers: Workers, call: WorkerCall[BaseModel], speech: SpeechDelivery, include_usage: bool, reply: Reply
 ) -> None:
-    """Stream a completion as server-sent events.
-
-    OpenAI sends audio as one PCM stream in `delta.audio`. vLLM-Omni sends a file in each chunk's `content`.
-    """
+    """Stream a completion as server-sent events."""
     common, answer = _common_fields("chat.completion.chunk", call.model), _Answer()
-    sends_transcript = as_openai and call.request.wants("audio")
+    sends_transcript = speech.as_openai and speech.is_requested
     aligner = Base64Aligner()
 
     async with reply.open_data_stream() as send_data, workers.open_stream(call) as frames:
@@ -142,18 +154,18 @@ async def send_chunks(
                 delta := _text_delta(frame, len(answer.tool_calls), sends_transcript)
             ):
                 await send("text", delta)
-            elif isinstance(frame, Audio) and as_openai:
+            elif isinstance(frame, Audio) and speech.as_openai:
                 if not sends_transcript:  # The pipeline speaks by default, though no audio was requested.
                     sends_transcript = True
                     await send("text", {"audio": {"transcript": answer.text}})
                 piece = aligner.feed(to_int16(frame.samples).T.astype("<i2").tobytes())
                 await send("audio", {"audio": {"data": base64.b64encode(piece).decode()}})
             elif isinstance(frame, Audio):
-                data, metadata = await _encode_audio_file(frame, prepend_frames(End()), call.format)
+                data, metadata = await _encode_audio_file(frame, prepend_frames(End()), speech.format)
                 await send("audio", {"content": data}, **metadata)
             elif isinstance(frame, Image):
                 await send("image", {"content": answer.image_parts[-1:]})
-        if as_openai and answer.num_samples:
+        if speech.as_openai and answer.num_samples:
             data = base64.b64encode(aligner.remainder).decode()
             await send("audio", {"audio": {"id": answer.audio_id, "data": data}})
             await send("audio", {"audio": {"expires_at": _expires_at()}})

@@ -12,6 +12,7 @@ from litestar.openapi.spec import OpenAPIMediaType, OpenAPIType, Operation, Requ
 
 from omnibus import OmnibusError
 from omnibus.errors import invalid_field
+from omnibus_gateway.log_fields import note_model
 
 MAX_PARTS = 128
 MAX_TEXT_BYTES = 256 * 1024  # This is for all the parts but the file.
@@ -41,10 +42,16 @@ async def read_body(request: Request[Any, Any, Any]) -> bytes:
 
 
 def parse_form_parts(content_type: str, body: bytes) -> list[FormPart]:
-    """Return every part as bytes. This blocks, so call it on a thread.
+    """Return every part as bytes. This blocks, so call it on a thread."""
+    parts = _split_form(content_type, body)
+    for part in parts:
+        if part.name == "model":
+            note_model(part.value.decode(errors="replace"))
+    return parts
 
-    Litestar's parser would decode an audio part that has no file name as text.
-    """
+
+def _split_form(content_type: str, body: bytes) -> list[FormPart]:
+    """Litestar's parser would decode an audio part that has no file name as text."""
     media_type, options = multipart.parse_options_header(content_type)
     try:
         if media_type == "application/x-www-form-urlencoded":

@@ -16,6 +16,7 @@ from litestar.types import ASGIApp, Receive, Scope, Send
 from omnibus import OmnibusError
 from omnibus.protocol import wire
 from omnibus_gateway.errors import error_detail
+from omnibus_gateway.log_fields import note_error
 
 UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 EVENT_STREAM = {"Content-Type": "text/event-stream", **UNBUFFERED}
@@ -91,6 +92,7 @@ def reply_with(respond: Callable[[Reply], Coroutine[Any, Any, None]]) -> ASGIApp
         except OmnibusError as error:
             if not reply.started:
                 raise
+            note_error(error)
             # Returning without the last chunk makes the server cut the connection.
             log.warning("A stream was cut", extra={"fields": {"code": error.code}})
 

@@ -37,7 +37,7 @@ class SocketPiece:
             elif self._is_timed:
                 await self._send_chunk(b"", 0, None)
             partial = {"partial_audio": True, "action": "discard"} if self._sent_bytes else {}
-            await self._socket.send("error", message=error.message, **partial)
+            await self._socket.send_error(error, **partial)
             await self._send_done(error=True)
             return None
         await self._send_done(error=False, finish_reason=end.finish_reason)

@@ -14,6 +14,7 @@ from litestar.exceptions import WebSocketDisconnect
 from omnibus import OmnibusError
 from omnibus.protocol import wire
 from omnibus.protocol.json_values import parse_json, walk
+from omnibus_gateway.log_fields import note_error, note_model
 
 MAX_BACKLOG_BYTES = 16 * 1024 * 1024
 _EVENT_RULE = "A message must be text: one JSON object with a `type`."
@@ -70,6 +71,9 @@ class JsonSocket:
             raise OmnibusError(error.code, f"{_EVENT_RULE} {error.message}", "type") from None
         if not isinstance(event, dict) or not isinstance(event.get("type"), str):
             raise OmnibusError("invalid_request", _EVENT_RULE, "type")
+        match event:
+            case {"model": model} | {"session": {"model": model}}:
+                note_model(model)
         return event
 
     @asynccontextmanager
@@ -102,6 +106,10 @@ class JsonSocket:
     async def send(self, event_type: str, **fields: Any) -> None:
         await self.send_text(json.dumps({"type": event_type, **fields}))
 
+    async def send_error(self, error: OmnibusError, **fields: Any) -> None:
+        note_error(error)
+        await self.send("error", **{"message": error.message} | fields)
+
     async def send_text(self, text: str) -> None:
         async with asyncio.timeout(wire.STALL_SECONDS):
             await self._socket.send_text(text)
@@ -117,6 +125,7 @@ async def accept_socket(
 ) -> AsyncIterator[tuple[JsonSocket, asyncio.TaskGroup]]:
     """Accept the socket, and yield it with a task group that a disconnect cancels."""
     await socket.accept("realtime" if "realtime" in socket.scope["subprotocols"] else None)
+    note_model(socket.query_params.get("model"))
     json_socket = JsonSocket(socket)
     try:
         async with asyncio.TaskGroup() as group:

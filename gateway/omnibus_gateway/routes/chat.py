@@ -7,22 +7,23 @@ from typing import Any
 from litestar import post
 from litestar.openapi import ResponseSpec
 from litestar.types import ASGIApp
-from pydantic import ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from omnibus.errors import invalid_field, unsupported_field
 from omnibus.formats import AudioFormat, get_audio_format
 from omnibus.protocol.json_values import MAX_TEXT_BYTES, text_size, too_much_text
-from omnibus.protocol.kinds import CHAT
+from omnibus.protocol.kinds import CHAT, IMAGE
 from omnibus.protocol.requests.base import Request
 from omnibus.protocol.requests.chat import ChatRequest, GenerationFields, SpeechOutputFields
 from omnibus.protocol.requests.decoders import ImageDecodingFields
 from omnibus.transcripts import MAX_FILE_BYTES
-from omnibus_gateway.dispatch.calls import AudioCall, choose_sample_rate
+from omnibus_gateway.dispatch.calls import WorkerCall, choose_sample_rate
 from omnibus_gateway.dispatch.catalog import Catalog
+from omnibus_gateway.dispatch.image_chat import build_image_request, find_image_model
 from omnibus_gateway.dispatch.media import decode_base64, decode_data_uri
 from omnibus_gateway.dispatch.speech_plan import OPENAI_PCM_RATE, OPENAI_VOICES, SpeechDispatcher
 from omnibus_gateway.errors import ERROR_RESPONSES
-from omnibus_gateway.responses.chat import decode_audio_id, send_chunks, send_completion
+from omnibus_gateway.responses.chat import SpeechDelivery, decode_audio_id, send_chunks, send_completion
 from omnibus_gateway.responses.reply import reply_with
 
 MAX_BODY_BYTES = 36 * 1024 * 1024  # This holds 25 MiB of audio in base64.
@@ -45,6 +46,12 @@ class ChatBody(GenerationFields, SpeechOutputFields, ImageDecodingFields):
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
 
+    @field_validator("size")
+    @classmethod
+    def _check_size(cls, size: str) -> str:
+        """The limit depends on the kind of model, so the worker's request checks it."""
+        return size
+
 
 @post(
     "/v1/chat/completions",
@@ -54,6 +61,25 @@ class ChatBody(GenerationFields, SpeechOutputFields, ImageDecodingFields):
     responses={200: _COMPLETION, **ERROR_RESPONSES},
 )
 async def create_chat_completion(data: ChatBody, catalog: Catalog, dispatcher: SpeechDispatcher) -> ASGIApp:
+    return await complete_chat(data, catalog, dispatcher)
+
+
+async def complete_chat(data: ChatBody, catalog: Catalog, dispatcher: SpeechDispatcher) -> ASGIApp:
+    call: WorkerCall[BaseModel]
+    fields = dict(data)
+    if model := await find_image_model(catalog, data.model, fields):
+        request = await asyncio.to_thread(build_image_request, data.messages, fields)
+        call, speech = WorkerCall(IMAGE, data.model, model, request), SpeechDelivery()
+    else:
+        call, speech = await _plan_chat(data, catalog, dispatcher)
+    if data.stream:
+        return reply_with(partial(send_chunks, dispatcher, call, speech, data.stream_options.include_usage))
+    return reply_with(partial(send_completion, dispatcher, call, speech))
+
+
+async def _plan_chat(
+    data: ChatBody, catalog: Catalog, dispatcher: SpeechDispatcher
+) -> tuple[WorkerCall[ChatRequest], SpeechDelivery]:
     uris = await asyncio.to_thread(_media_uris, data.messages)
     files = await dispatcher.media.fetch(uris, "messages", MAX_FILE_BYTES)
     request = await asyncio.to_thread(_build_request, data, files)
@@ -66,12 +92,8 @@ async def create_chat_completion(data: ChatBody, catalog: Catalog, dispatcher: S
             card and await dispatcher.is_openai_voice(voice, card.capabilities.get("tts", model))
         )
         request.audio.voice = dispatcher.resolve_voice(voice, is_openai) or "default"
-    call = AudioCall(CHAT, data.model, model, request, audio_format)
-    if data.stream:
-        return reply_with(
-            partial(send_chunks, dispatcher, call, openai_stream, data.stream_options.include_usage)
-        )
-    return reply_with(partial(send_completion, dispatcher, call))
+    speech = SpeechDelivery(audio_format, openai_stream, request.wants("audio"))
+    return WorkerCall(CHAT, data.model, model, request), speech
 
 
 def _media_uris(messages: list[dict[str, Any]]) -> list[str]:

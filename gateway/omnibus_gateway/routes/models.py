@@ -1,14 +1,22 @@
 """Serves the routes that list models and workers, and GET /health."""
 
-from typing import Literal
+from typing import Literal, Self
 
 from litestar import HttpMethod, Response, get, route
 from litestar.openapi import ResponseSpec
 from pydantic import BaseModel
 
 from omnibus import Card, Client, OmnibusError
+from omnibus.errors import format_list, quote_text
+from omnibus.protocol.kinds import CHAT, IMAGE, SPEECH, TRANSCRIPTION
+from omnibus.protocol.subjects import model_token
 from omnibus_gateway.dispatch.catalog import Catalog
+from omnibus_gateway.errors import ERROR_RESPONSES
+from omnibus_gateway.log_fields import note_model
 from omnibus_gateway.middleware.auth import OPEN, UNCOUNTED
+
+# A name such as gpt-4o-transcribe fits chat's pattern too, so the narrower patterns come first.
+_OPENAI_KINDS = (TRANSCRIPTION, SPEECH, IMAGE, CHAT)
 
 
 class Model(BaseModel):
@@ -18,9 +26,19 @@ class Model(BaseModel):
     owned_by: str = "omnibus"
 
 
+class NamedModel(Model):
+    root: str  # This is the served name that `id` stands for.
+
+
 class ModelList(BaseModel):
     object: Literal["list"] = "list"
     data: list[Model]
+
+    @classmethod
+    def from_cards(cls, cards: list[Card]) -> Self:
+        return cls(
+            data=list({card.name: Model(id=card.name, created=card.started) for card in cards}.values())
+        )
 
 
 class WorkerList(BaseModel):
@@ -31,8 +49,42 @@ class WorkerList(BaseModel):
 
 @get("/v1/models", summary="List the models that have a worker")
 async def list_models(catalog: Catalog) -> ModelList:
-    by_name = {card.name: Model(id=card.name, created=card.started) for card in await catalog.discover()}
-    return ModelList(data=list(by_name.values()))
+    return ModelList.from_cards(await catalog.discover())
+
+
+@get(
+    "/v1/models/{model:path}",
+    summary="Describe a model, by any name that it answers to",
+    responses=ERROR_RESPONSES,
+)
+async def get_model(model: str, catalog: Catalog) -> NamedModel:
+    name = model.removeprefix("/")
+    note_model(name)
+    listed = {model_token(each.id): each for each in ModelList.from_cards(await catalog.discover()).data}
+    # The router drops the first slash of a name that is a folder's absolute path.
+    if model_token(name) not in listed and any(each.id == model for each in listed.values()):
+        name = model
+    served = await _served_name(catalog, name)
+    if found := listed.get(model_token(served)):
+        return NamedModel(id=name, created=found.created, root=found.id)
+    if served != name or await catalog.knows_name(name):
+        raise OmnibusError("no_worker", f"No worker is serving the model {quote_text(served)} now.", "model")
+    advice = (
+        f"Choose from: {format_list(each.id for each in listed.values())}."
+        if listed
+        else "None has a worker."
+    )
+    raise OmnibusError("model_not_found", f"model: There is no model {quote_text(name)}. {advice}", "model")
+
+
+async def _served_name(catalog: Catalog, name: str) -> str:
+    kind = next((kind for kind in _OPENAI_KINDS if kind.is_openai_name(name)), CHAT)
+    try:
+        return await catalog.resolve_model(kind, name)
+    except OmnibusError as error:
+        if error.code != "no_worker":
+            raise
+        raise OmnibusError("model_not_found", f"model: {error.message}", "model") from None
 
 
 @get("/v1/audio/models", summary="List the speech models, as Open WebUI asks for them")

@@ -18,6 +18,7 @@ from omnibus.errors import validate_fields
 from omnibus.protocol.requests.speech import SECOND_RECORDINGS
 from omnibus_gateway.dispatch.speech_plan import SpeechDispatcher, SpeechParams
 from omnibus_gateway.errors import ERROR_RESPONSES
+from omnibus_gateway.log_fields import note_error
 from omnibus_gateway.responses.audio import json_prefix, usage_fields, write_json_with_audio
 from omnibus_gateway.responses.reply import Reply, reply_with
 from omnibus_gateway.responses.word_times import in_milliseconds
@@ -96,6 +97,8 @@ async def _send_results(results: list[_ItemAudio | OmnibusError], reply: Reply) 
         "broker_unavailable",
     ):
         raise errors[0]
+    if errors:
+        note_error(errors[0])
     counts = {"total": len(results), "succeeded": len(results) - len(errors), "failed": len(errors)}
     await reply.start({"Content-Type": "application/json"})
     await reply.write(

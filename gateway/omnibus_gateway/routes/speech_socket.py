@@ -83,10 +83,10 @@ class _Session:
                             break
                         await self._handle_event(event)
                     except OmnibusError as error:
-                        await self._socket.send("error", message=error.message)
+                        await self._socket.send_error(error)
             await self._drain()
         except OmnibusError as error:
-            await self._socket.send("error", message=error.message)
+            await self._socket.send_error(error)
 
     async def synthesize_in_order(self) -> None:
         utterance = sentence = 0
@@ -179,8 +179,8 @@ class _Session:
                 self._enqueue_pieces(splitter)
             except OmnibusError as error:
                 self._splitter = None
-                await self._socket.send(
-                    "error", message=f"{error.message} The rest of this utterance is dropped."
+                await self._socket.send_error(
+                    error, message=f"{error.message} The rest of this utterance is dropped."
                 )
 
     def _enqueue_pieces(self, splitter: TextSplitter) -> None:

@@ -13,6 +13,7 @@ from omnibus_gateway.dispatch.calls import Workers
 from omnibus_gateway.dispatch.catalog import Catalog
 from omnibus_gateway.dispatch.speech_plan import SpeechDispatcher
 from omnibus_gateway.errors import ERROR_RESPONSES
+from omnibus_gateway.log_fields import note_model
 from omnibus_gateway.responses.forms import make_upload_operation, parse_form_parts
 
 MAX_BODY_BYTES = 11 * 1024 * 1024
@@ -25,6 +26,7 @@ _TEXT_FIELDS = ("name", "consent", "speaker_embedding", "ref_text", "speaker_des
     responses=ERROR_RESPONSES,
 )
 async def list_voices(workers: Workers, catalog: Catalog, model: str | None = None) -> dict[str, Any]:
+    note_model(model)
     return await workers.call_voices("list", model=model and await catalog.resolve_model(SPEECH, model))
 
 

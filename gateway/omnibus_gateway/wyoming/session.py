@@ -22,6 +22,7 @@ from omnibus.protocol.requests.base import MAX_PROMPT_CHARACTERS, Request
 from omnibus.transcripts import Transcript, TranscriptionRequest
 from omnibus_gateway.dispatch.calls import WorkerCall
 from omnibus_gateway.dispatch.speech_plan import SpeechDispatcher, SpeechParams
+from omnibus_gateway.log_fields import note_error, note_model, start_notes
 from omnibus_gateway.wyoming import events
 from omnibus_gateway.wyoming.models import Models
 
@@ -130,16 +131,18 @@ class Session:
         """Name the request in every stage's log, and record it in this one."""
         request_id.set(new_request_id())
         started, outcome, self._is_busy = time.monotonic(), "cancelled", True
+        error_fields = start_notes()
         try:
             yield
             outcome = "ok"
         except OmnibusError as error:
             outcome = error.code
+            note_error(error)
             raise
         finally:
             self._is_busy = False
             fields = {"route": route, "outcome": outcome, "seconds": round(time.monotonic() - started, 3)}
-            log.info("Request", extra={"fields": fields})
+            log.info("Request", extra={"fields": fields | error_fields})
 
     async def _synthesize(self, start: events.SynthesizeStart) -> None:
         text, more = (start.text, None) if isinstance(start, events.Synthesize) else ("", self._read_text())
@@ -169,6 +172,7 @@ class Session:
 
     async def _transcribe(self, first: events.Transcribe | events.AudioStart) -> None:
         settings = first if isinstance(first, events.Transcribe) else events.Transcribe()
+        note_model(settings.name)
         model = await self._models.find_transcriber(settings.name, settings.language)
         file = await self._read_recording(await self._next_event() if first is settings else first)
         # A transcriber keeps the end of a long prompt, and the names matter most.

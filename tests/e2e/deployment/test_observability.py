@@ -89,7 +89,7 @@ def test_every_stage_logs_the_request_id_and_none_logs_the_content(stack):
     for body in (
         {"input": "a secret-fail"},
         {"input": "a", "voice": "secret"},
-        {"input": "a", "model": "secret"},
+        {"input": "secret", "model": "made\nup"},
     ):
         with sync_http.stream(
             "POST", stack.front.speech, json={"model": "tone", "stream": True} | body, headers=KEY
@@ -112,6 +112,8 @@ def test_every_stage_logs_the_request_id_and_none_logs_the_content(stack):
     (trace,) = [
         line["trace"] for line in lines if "trace" in line and failed.headers["x-request-id"] in line.values()
     ]
+    (refusal,) = [line for line in lines if line.get("status") == 404]
+    assert [refusal[key] for key in ("code", "param", "model")] == ["model_not_found", "model", r"'made\nup'"]
     assert "in sound\n" in trace
     assert "ZeroDivisionError" in trace
     assert [line for line in lines if "secret" in str(line)] == []
