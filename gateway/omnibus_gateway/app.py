@@ -6,6 +6,7 @@ from typing import Any
 from litestar import Litestar, Request
 from litestar.config.cors import CORSConfig
 from litestar.di import Provide
+from litestar.exceptions import NotFoundException
 from litestar.openapi import OpenAPIConfig
 from litestar.openapi.plugins import SwaggerRenderPlugin
 
@@ -38,7 +39,7 @@ from omnibus_gateway.routes.speech_batch import create_speech_batch
 from omnibus_gateway.routes.speech_socket import stream_speech
 from omnibus_gateway.routes.transcriptions import create_transcription, create_translation
 from omnibus_gateway.routes.voices import delete_voice, list_voices, upload_voice
-from omnibus_gateway.routes.wrong_paths import explain_wrong_paths
+from omnibus_gateway.routes.wrong_paths import explain_not_found, explain_wrong_sockets
 
 _EXPOSED_HEADERS = [
     "X-Request-Id",
@@ -109,7 +110,7 @@ def create_app(
             "catalog": Provide(lambda: catalog, sync_to_thread=False),
         },
         request_class=_Request,
-        exception_handlers={Exception: error_response},
+        exception_handlers={Exception: error_response, NotFoundException: explain_not_found},
         middleware=[*([ApiKeyMiddleware(policy)] if policy.keys else []), BodyBudgetMiddleware()],
         cors_config=CORSConfig(allow_origins=list(policy.origins), expose_headers=_EXPOSED_HEADERS)
         if policy.origins
@@ -122,5 +123,5 @@ def create_app(
         ),
         logging_config=None,
     )
-    app.register(explain_wrong_paths(app.routes))
+    app.register(explain_wrong_sockets(app.routes))
     return app

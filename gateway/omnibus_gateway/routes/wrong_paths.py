@@ -1,43 +1,48 @@
 """Names the right path to a client whose base URL lacks /v1, or has it twice."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
-from litestar import Request, Router, WebSocket, route, websocket
-from litestar.exceptions import NotFoundException
+from litestar import Request, Response, WebSocket, websocket
+from litestar.exceptions import HTTPException, NotFoundException
+from litestar.handlers import WebsocketRouteHandler
 from litestar.routes import BaseRoute, WebSocketRoute
+from litestar.utils import normalize_path
 
 from omnibus.errors import OmnibusError, quote_text
+from omnibus_gateway.errors import ErrorBody, error_response
 from omnibus_gateway.middleware.auth import OPEN
 from omnibus_gateway.middleware.refusal import refuse
 from omnibus_gateway.routes.open_webui import PREFIX
 
 
-def explain_wrong_paths(routes: Sequence[BaseRoute]) -> Router:
-    """Give each mistaken path a route of its own, so that the log and the metrics name it."""
-    http_paths: list[str] = []
-    socket_paths: list[str] = []
-    for each in routes:
-        if "/v1/" in each.path:
-            paths = socket_paths if isinstance(each, WebSocketRoute) else http_paths
-            paths += [each.path.replace("/v1/", mistake, 1) for mistake in ("/", "/v1/v1/")]
-    handlers = [
-        route(http_paths, http_method=["GET", "POST", "DELETE"], status_code=200)(_refuse_request),
-        websocket(socket_paths)(_refuse_socket),
-    ]
-    return Router("/", route_handlers=handlers, opt=OPEN, include_in_schema=False)
+def explain_not_found(request: Request[Any, Any, Any], exception: NotFoundException) -> Response[ErrorBody]:
+    path = normalize_path(request.scope["path"])
+    with suppress(HTTPException):
+        *_, template = request.app.asgi_router.handle_routing(path=_right_path(path), method=request.method)
+        # The log and the metrics get the mistaken route, without the caller's parameters.
+        request.scope["path_template"] = template.replace("/v1/", "/v1/v1/" if "/v1/v1/" in path else "/", 1)
+        exception = NotFoundException(_advice(path))
+    return error_response(request, exception)
 
 
-async def _refuse_request(request: Request[Any, Any, Any]) -> None:
-    raise NotFoundException(_advice(request.scope["path"]))
+def explain_wrong_sockets(routes: Sequence[BaseRoute]) -> WebsocketRouteHandler:
+    """Return a handler for the mistaken paths, since Litestar refuses an unknown one with a bare 403."""
+    paths = [route.path for route in routes if isinstance(route, WebSocketRoute) and "/v1/" in route.path]
+
+    @websocket([path.replace("/v1/", mistake, 1) for path in paths for mistake in ("/", "/v1/v1/")], opt=OPEN)
+    async def explain(socket: WebSocket[Any, Any, Any]) -> None:
+        error = OmnibusError("invalid_request", f"{_advice(socket.scope['path'])}.")
+        await refuse(error, socket.scope, socket.send, status=404)
+
+    return explain
 
 
-async def _refuse_socket(socket: WebSocket[Any, Any, Any]) -> None:
-    error = OmnibusError("invalid_request", f"{_advice(socket.scope['path'])}.")
-    await refuse(error, socket.scope, socket.send, status=404)
+def _right_path(path: str) -> str:
+    prefix = PREFIX if path.startswith(f"{PREFIX}/") else ""
+    return f"{prefix}/v1{path.removeprefix(prefix).removeprefix('/v1/v1')}"
 
 
 def _advice(path: str) -> str:
-    prefix = PREFIX if path.startswith(f"{PREFIX}/") else ""
-    right_path = f"{prefix}/v1{path.removeprefix(prefix).removeprefix('/v1/v1')}"
-    return f"There is no such route. Use {quote_text(right_path)}: the base URL must end in one /v1"
+    return f"There is no such route. Use {quote_text(_right_path(path))}: the base URL must end in one /v1"

@@ -125,7 +125,8 @@ async def test_a_wrong_base_url_is_told_the_right_path(gateway, base, right):
 
 
 def test_only_a_path_that_exists_is_suggested(gateway):
-    assert "Use '/v1/models/a/b'" in ask(gateway, "/models/a/b").text
+    assert "Use '/v1/models/a/b'" in (refused := ask(gateway, "/models/a/b")).text
+    assert log_line(gateway, refused).startswith("route=/models/{model} status=404")
     assert "/v1" not in ask(gateway, "/embeddings").text
 
 
