@@ -231,6 +231,13 @@ def test_the_sdk_gets_a_transcript_in_every_format(sdk):
         for n, (start, end, text) in enumerate(cues, 1)
     )
 
+    *deltas, done = sdk.audio.transcriptions.create(
+        model="whisper-1", file=file, stream=True, include=["subtitles"]
+    )
+    times = [(segment["start"], segment["end"]) for delta in deltas for segment in delta.segments]
+    assert times == [(segment.start, segment.end) for segment in verbose.segments]
+    assert done.subtitles == {"srt": ask("srt"), "vtt": ask("vtt")}
+
 
 def test_a_long_recording_streams_in_the_formats_of_both_openai_and_vllm(stack, sdk):
     file = saved(np.tile(said(PARAGRAPH), 2))
@@ -310,8 +317,9 @@ async def test_another_language_is_detected_and_translated(stack, sdk, tmp_path)
         (b"a", {"temperature": "nan"}, "temperature", "1"),
         (b"a", {"timestamp_granularities[]": "word"}, "timestamp_granularities", "verbose_json"),
         (b"a", {"include[]": "logprobs"}, "include", "Leave"),
+        (b"a", {"include[]": "subtitles"}, "include", "stream"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_transcription_request_names_its_field(stack, file, fields, param, says):
     response = post_recording(stack, file, **fields)

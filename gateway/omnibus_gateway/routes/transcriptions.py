@@ -76,7 +76,8 @@ async def _transcribe(
     )
     model = await catalog.resolve_model(TRANSCRIPTION, form.model)
     granularities: list[str] = list(form.timestamp_granularities)
-    if form.response_format in SUBTITLE_FORMATS:
+    with_subtitles = "subtitles" in form.include
+    if with_subtitles or form.response_format in SUBTITLE_FORMATS:
         granularities = subtitle_granularities(await catalog.find_card(TRANSCRIPTION, model))
     request = validate_fields(
         TranscriptionRequest,
@@ -95,7 +96,7 @@ async def _transcribe(
         body = await asyncio.to_thread(transcript.written_as, form.response_format, request)
         await reply.send_body({"Content-Type": MEDIA_TYPES[form.response_format]}, body.encode())
 
-    return reply_with(partial(_send_events, workers, call) if form.stream else send_whole)
+    return reply_with(partial(_send_events, workers, call, with_subtitles) if form.stream else send_whole)
 
 
 def _parse_form(content_type: str, body: bytes) -> _TranscriptionForm:
@@ -112,8 +113,10 @@ def _parse_form(content_type: str, body: bytes) -> _TranscriptionForm:
         elif value:  # A web form sends its empty fields too.
             fields[name] = value.decode(errors="replace")
     form = validate_fields(_TranscriptionForm, fields)
-    if form.include:
-        raise unsupported_field("include", "No model gives these. Leave the field out.")
+    if set(form.include) - {"subtitles"}:
+        raise unsupported_field("include", "Only `subtitles` can be included. Leave the others out.")
+    if form.include and not form.stream:
+        raise invalid_field("include", "This is for a stream. Set `stream`, or response_format srt or vtt.")
     if "word" in form.timestamp_granularities and form.response_format != "verbose_json":
         raise invalid_field("timestamp_granularities", "Times of words need response_format verbose_json.")
     if form.stream and form.response_format in TIMED_FORMATS:
@@ -121,7 +124,9 @@ def _parse_form(content_type: str, body: bytes) -> _TranscriptionForm:
     return form
 
 
-async def _send_events(workers: Workers, call: WorkerCall[TranscriptionRequest], reply: Reply) -> None:
+async def _send_events(
+    workers: Workers, call: WorkerCall[TranscriptionRequest], with_subtitles: bool, reply: Reply
+) -> None:
     """Stream the transcript. Each event has both OpenAI's keys and vLLM's."""
     chunk: dict[str, Any] = {"id": f"transcribe-{secrets.token_hex(12)}", "object": "transcription.chunk"}
     chunk |= {"created": int(time.time()), "model": call.model}
@@ -131,8 +136,12 @@ async def _send_events(workers: Workers, call: WorkerCall[TranscriptionRequest],
             transcript.add(frame)
             if isinstance(frame, Text):
                 choice: dict[str, Any] = {"delta": {"content": frame.text}, "finish_reason": None}
-                await send(
-                    chunk | {"type": "transcript.text.delta", "delta": frame.text, "choices": [choice]}
-                )
+                delta = chunk | {"type": "transcript.text.delta", "delta": frame.text, "choices": [choice]}
+                await send(delta | ({"segments": frame.segments or []} if with_subtitles else {}))
+        if with_subtitles:
+            chunk["subtitles"] = {
+                name: await asyncio.to_thread(transcript.written_as, name, call.request)
+                for name in SUBTITLE_FORMATS
+            }
         choice = {"delta": {"content": ""}, "finish_reason": "stop"}
         await send(chunk | {"type": "transcript.text.done", "text": transcript.text, "choices": [choice]})
