@@ -14,9 +14,10 @@ _FLAGS = [
     "--use-fake-device-for-media-stream",
 ]
 # This script records the duration of each chunk that the page queues and of each that has ended, how many
-# it stopped, the microphones that it opened, and the subprotocols of its last socket.
+# it stopped, its audio contexts, the microphones that it opened, and the subprotocols of its last socket.
+# While `permission` is a pending promise, the user has not yet allowed the microphone.
 _RECORD = """
-Object.assign(window, { played: [], ended: [], stopped: 0, microphones: [] });
+Object.assign(window, { played: [], ended: [], stopped: 0, contexts: [], microphones: [] });
 const { start, stop } = AudioBufferSourceNode.prototype;
 AudioBufferSourceNode.prototype.start = function (at) {
   played.push(this.buffer.duration);
@@ -29,8 +30,14 @@ AudioBufferSourceNode.prototype.stop = function () {
 };
 const { getUserMedia } = MediaDevices.prototype;
 MediaDevices.prototype.getUserMedia = async function (constraints) {
+  await window.permission;
   microphones.push(await getUserMedia.call(this, constraints));
   return microphones.at(-1);
+};
+window.AudioContext = class extends AudioContext {
+  constructor(options) {
+    contexts.push(super(options));
+  }
 };
 window.WebSocket = class extends WebSocket {
   constructor(url, protocols) {
@@ -38,6 +45,7 @@ window.WebSocket = class extends WebSocket {
   }
 };
 """
+PHONE = {"viewport": {"width": 360, "height": 640}, "is_mobile": True}
 expect.set_options(timeout=90_000)
 
 
@@ -74,6 +82,13 @@ async def tabs_of(page):
 async def panel_of(page, name):
     await page.get_by_role("tab", name=name).click()
     return page.get_by_role("tabpanel", name=name)
+
+
+async def saved_by(link):
+    """Click a link, and return the bytes of the file that it saves."""
+    async with link.page.expect_download() as saving:
+        await link.click()
+    return (await (await saving.value).path()).read_bytes()
 
 
 async def seed_requests(page, *routes):

@@ -1,9 +1,9 @@
 // Calls to the gateway. Paths are relative, so the page works under a proxy's prefix.
 
 export class ApiError extends Error {
-  constructor(message, status) {
+  constructor(message, status, param) {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, param });
   }
 }
 
@@ -16,11 +16,12 @@ export async function call(path, { json, ...options } = {}) {
   }
   const response = await fetch(path, { method: options.body ? "POST" : "GET", headers, ...options });
   if (response.ok) return response;
-  const body = await response.json().catch(() => null);
-  throw new ApiError(body?.error?.message ?? `The server answered ${response.status}.`, response.status);
+  const { error } = await response.json().catch(() => ({})); // A proxy's refusal is not JSON.
+  const fallback = response.status === 413 ? "This is too large for the server." : `The server answered ${response.status}.`;
+  throw new ApiError(error?.message ?? fallback, response.status, error?.param);
 }
 
-export async function* readChunks(stream) {
+async function* readChunks(stream) {
   const reader = stream.getReader();
   for (let next; !(next = await reader.read()).done; ) yield next.value;
 }
@@ -34,13 +35,20 @@ export async function* readEvents(response) {
     rest = lines.pop();
     for (const line of lines.filter((line) => line.startsWith("data: {"))) {
       const data = JSON.parse(line.slice("data: ".length));
-      if (data.error) throw new ApiError(data.error.message);
+      if (data.error) throw new ApiError(data.error.message, null, data.error.param);
       yield data;
     }
   }
 }
 
-export const fromBase64 = (text) => Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0));
+/** A plain loop is many times faster than `Uint8Array.from`, and speech waits for this. */
+export function fromBase64(text) {
+  const letters = atob(text);
+  const bytes = new Uint8Array(letters.length);
+  for (let index = 0; index < bytes.length; index++) bytes[index] = letters.charCodeAt(index);
+  return bytes;
+}
+
 export const toBase64 = (bytes) => btoa(String.fromCharCode(...bytes));
 
 /** Opens a realtime session. A proxy may log a subprotocol, so this sends a client secret and not the key. */

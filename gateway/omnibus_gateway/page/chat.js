@@ -1,24 +1,21 @@
-// The panel for a typed chat.
+// The panel for a typed chat. The lines on the screen are its history.
 
 import { call, readEvents, fromBase64 } from "./api.js";
-import { Player } from "./audio.js";
-import { Panel, element } from "./panel.js";
+import { byId, element, followEnd } from "./dom.js";
+import { Panel } from "./panel.js";
+import { Player } from "./player.js";
+import { stack, chatParts } from "./stack.js";
 
-let models = [];
-let history = [];
-
-const chat = new Panel("chat", async (signal) => {
+async function send(signal) {
   const { text, model, aloud } = chat.fields;
-  const content = text.value.trim();
-  if (!content) return "Type a message first.";
-  const player = aloud.checked && givesAudio() && new Player(signal);
+  const player = aloud.checked && chatParts(model.value).speech && new Player(signal);
+  const question = chat.result.appendChild(element("p", { className: "user", dir: "auto" }, text.value.trim()));
   text.value = "";
-  const messages = history;
-  const question = element("p", { className: "user", dir: "auto" }, content);
-  const answer = element("p", { className: "assistant", dir: "auto" });
-  chat.result.append(question, answer);
+  const lines = [...chat.result.children].filter((line) => line.textContent);
+  const messages = lines.map((line) => ({ role: line.className, content: line.textContent }));
+  const answer = chat.result.appendChild(element("p", { className: "assistant", dir: "auto" }));
 
-  const json = { model: model.value, messages: [...messages, { role: "user", content }], stream: true, modalities: ["text"] };
+  const json = { model: model.value, messages, stream: true, modalities: ["text"] };
   if (player) {
     Object.assign(json, { modalities: ["text", "audio"], audio: { voice: "default", format: "pcm16" }, sample_rate: player.rate });
   }
@@ -35,42 +32,31 @@ const chat = new Panel("chat", async (signal) => {
       if (finish_reason === "length") note += " The answer was cut at its limit.";
     }
   } finally {
-    // A partial answer stays in the chat. A question with no answer goes back into the input field.
-    if (answer.textContent) {
-      messages.push({ role: "user", content }, { role: "assistant", content: answer.textContent });
-    } else {
+    if (!answer.textContent) answer.remove();
+    // A last question that got no answer goes back into the input field, if that is free.
+    if (question === chat.result.lastChild && !text.value) {
+      text.value = question.textContent;
       question.remove();
-      answer.remove();
-      text.value ||= content;
     }
   }
   chat.report(note);
   if (player) await player.finished();
   return note;
-});
-
-/** Says what the model of a pipeline's or a thinker's card can do with speech. */
-export function abilities(card) {
-  const capabilities = card?.capabilities ?? {};
-  const omni = capabilities.stages?.includes("audio-decoder");
-  return { takesAudio: capabilities.transcriber || omni, givesAudio: capabilities.tts || omni };
 }
 
-const givesAudio = () => abilities(models.find((card) => card.name === chat.fields.model.value)).givesAudio;
+const chat = new Panel("chat", send, () => chat.fields.text.value.trim());
+followEnd(chat.result);
 
-function showAbilities() {
-  chat.fields.aloud.parentElement.hidden = !givesAudio();
-}
-chat.fields.model.onchange = showAbilities;
-
-document.getElementById("new-chat").onclick = () => {
+byId("new-chat").onclick = () => {
   chat.stop();
   chat.clear();
-  history = [];
+  chat.report("");
 };
 
-export function showChat(stack) {
-  models = stack.cards("pipeline", "thinker");
-  stack.offerModels(chat, "chat", models);
-  showAbilities();
+export function showChat() {
+  const { model, aloud } = chat.fields;
+  chat.listModels("chat", stack.names("pipeline", "thinker"));
+  const { own, thinker, speech } = chatParts(model.value);
+  aloud.parentElement.hidden = !speech;
+  chat.waitFor([own, thinker, aloud.checked && speech]);
 }

@@ -1,16 +1,17 @@
 // The panels for the diffusion models, which generate sounds and images.
 
 import { call, readEvents, fromBase64 } from "./api.js";
-import { encodeWav } from "./audio.js";
-import { Panel, element } from "./panel.js";
+import { element } from "./dom.js";
+import { Panel } from "./panel.js";
+import { encodeWav } from "./player.js";
 
 const sound = new Panel("sound", async (signal) => {
-  const { input, model, seconds, steps } = sound.fields;
+  const { input, model, audio_length, num_inference_steps } = sound.fields;
   const json = {
     input: input.value,
     model: model.value,
-    audio_length: seconds.valueAsNumber,
-    num_inference_steps: steps.valueAsNumber, // An empty field is sent as null, which selects the default.
+    audio_length: audio_length.valueAsNumber,
+    num_inference_steps: num_inference_steps.valueAsNumber, // An empty field is sent as null, which selects the default.
     response_format: "pcm",
     stream_format: "sse",
   };
@@ -26,12 +27,12 @@ const sound = new Panel("sound", async (signal) => {
 });
 
 const image = new Panel("image", async (signal) => {
-  const { prompt, model, size, steps } = image.fields;
+  const { prompt, model, size, num_inference_steps } = image.fields;
   const json = {
     prompt: prompt.value,
     model: model.value,
     size: size.value || null,
-    num_inference_steps: steps.valueAsNumber,
+    num_inference_steps: num_inference_steps.valueAsNumber,
     stream: true,
     progress: true,
   };
@@ -45,7 +46,7 @@ const image = new Panel("image", async (signal) => {
   }
 });
 
-export function showDiffusion(stack) {
-  stack.offerModels(sound, "sound", stack.cards("audio-diffusion"));
-  stack.offerModels(image, "image", stack.cards("vision"));
+export function showDiffusion() {
+  sound.offerModels("sound", "audio-diffusion");
+  image.offerModels("image", "vision");
 }

@@ -1,14 +1,15 @@
 // The panel for a live conversation over /v1/realtime.
 
 import { ApiError, fromBase64, openRealtime, toBase64 } from "./api.js";
-import { Microphone, Player } from "./audio.js";
-import { abilities } from "./chat.js";
-import { Panel, element } from "./panel.js";
+import { element, followEnd } from "./dom.js";
+import { Microphone } from "./microphone.js";
+import { Panel } from "./panel.js";
+import { Player } from "./player.js";
+import { stack, chatParts } from "./stack.js";
 
 const RATE = 24000;
 const AUDIBLE = 328; // A sample of this size is 40 dB below full scale.
 
-let models = [];
 let canTranscribe = false;
 
 /** Sends the microphone, and shows and plays the events that come back. Times are in seconds. */
@@ -50,10 +51,9 @@ class Conversation {
         return talk.report("Listening…");
       case "input_audio_buffer.speech_started":
         this.#interrupt();
-        this.#line(id, "user").append(...(canTranscribe ? [] : ["(spoken)"]));
+        this.#line(id, "user").append(...(canTranscribe ? [] : ["(No transcriber is running to write this down.)"]));
         this.failure = null;
-        talk.report("Listening…");
-        break;
+        return talk.report("Listening…");
       case "input_audio_buffer.speech_stopped":
         this.#spokeUntil = this.#sentAt - this.#sent + event.audio_end_ms / 1000 - this.#silence;
         return;
@@ -88,10 +88,7 @@ class Conversation {
       case "conversation.item.input_audio_transcription.failed":
       case "error":
         return this.#fail(event.error);
-      default:
-        return;
     }
-    talk.result.scrollTop = talk.result.scrollHeight;
   }
 
   #line(id, className) {
@@ -131,7 +128,7 @@ const talk = new Panel("talk", async (signal) => {
   const microphone = new Microphone(signal, RATE);
   const session = {
     type: "realtime",
-    output_modalities: [abilities(models.find((card) => card.name === model.value)).givesAudio ? "audio" : "text"],
+    output_modalities: [chatParts(model.value).speech ? "audio" : "text"],
     audio: { input: { transcription: canTranscribe ? { delay: "low" } : null } },
   };
   mute.onclick = () => {
@@ -153,16 +150,22 @@ const talk = new Panel("talk", async (signal) => {
   throw new ApiError(conversation.failure || reason || "The connection to the gateway was lost.");
 });
 
+talk.section.addEventListener("leave", () => talk.stop());
+followEnd(talk.result);
+
 function showCall(isOpen) {
-  const start = talk.form.querySelector(".go");
-  if (isOpen && document.activeElement === start) talk.stopButton.focus();
-  start.hidden = talk.fields.model.disabled = isOpen;
+  if (isOpen && document.activeElement === talk.goButton) talk.stopButton.focus();
+  talk.goButton.hidden = talk.fields.model.disabled = isOpen;
   Object.assign(talk.fields.mute, { hidden: !isOpen, ariaPressed: false });
 }
 
-export function showTalk(stack) {
-  if (talk.fields.model.disabled) return; // The tab of an open call stays, even while its workers restart.
-  models = stack.cards("pipeline").filter((card) => abilities(card).takesAudio);
-  canTranscribe = stack.cards("transcriber").length > 0;
-  stack.offerModels(talk, "chat", models);
+export function showTalk() {
+  const { model } = talk.fields;
+  // The tab of an open call stays, even while its workers restart.
+  if (!model.disabled) {
+    // Until a pipeline has started, nothing says whether it takes speech.
+    talk.listModels("chat", stack.names("pipeline").filter((name) => !stack.card("pipeline", name) || chatParts(name).hearing));
+    canTranscribe = stack.cards("transcriber").length > 0;
+  }
+  talk.waitFor(Object.values(chatParts(model.value)));
 }

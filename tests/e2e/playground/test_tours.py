@@ -1,6 +1,6 @@
-"""The playground in a browser. Its sound and image panels are tested with those models' stacks.
+"""Tours of the playground in a browser. Its sound and image panels are tested with those models' stacks.
 
-An interrupted conversation is in test_agents.py, whose thinker has a long answer to interrupt.
+An interrupted conversation is in e2e/test_agents.py, whose thinker has a long answer to interrupt.
 """
 
 import asyncio
@@ -11,13 +11,14 @@ import numpy as np
 import pytest
 from playwright.async_api import expect
 
-from tests.support.browser import panel_of, playground, screenshot, seed_requests, tabs_of, unlock
+from tests.support.browser import panel_of, playground, saved_by, screenshot, seed_requests, tabs_of, unlock
 from tests.support.default_stack import serve_default_stack
 from tests.support.processes import Site, in_parallel
 from tests.support.recordings import hum, said, saved
 from tests.support.sound import read_wav
 
 pytestmark = pytest.mark.slow
+QUESTION = "What is the capital of France?"
 NAME = "<img src=x onerror=alert(1)> & Zoë?"
 
 
@@ -67,7 +68,11 @@ async def test_a_failure_shows_and_voices_are_uploaded_recorded_used_and_deleted
     async with playground(stack.front.url, microphone=sample) as page:
         await unlock(page, "sesame")
         speak = await panel_of(page, "Speak")
-        for text, words in (("fail", "The model failed"), ("slow slow fail", "cut off before the end")):
+        for text, words in (
+            ("fail", "model failed"),
+            ("runaway", "did not stop"),
+            ("a b fail", "model failed"),
+        ):
             await speak.get_by_label("Text").fill(text)
             await speak.get_by_role("button", name="Speak").click()
             await expect(speak.locator("output.failed")).to_contain_text(words)
@@ -104,11 +109,9 @@ async def test_a_failure_shows_and_voices_are_uploaded_recorded_used_and_deleted
 
 
 @pytest.mark.real_weights
-async def test_the_page_talks_speaks_transcribes_and_chats_on_the_default_stack(site, tmp_path):
+async def test_the_page_talks_speaks_transcribes_and_chats_on_the_default_stack(site, http, tmp_path):
     stack = serve_default_stack(site)
-    (question := tmp_path / "question.wav").write_bytes(
-        saved(np.pad(said("What is the capital of France?"), 16_000))
-    )
+    (question := tmp_path / "question.wav").write_bytes(saved(np.pad(said(QUESTION), 16_000)))
     async with playground(stack.url, microphone=question, device_scale_factor=1.5) as page:
         await seed_requests(page, "/v1/audio/speech", "/v1/chat/completions")
         assert await tabs_of(page) == ["Talk", "Speak", "Voices", "Transcribe", "Chat", "Workers"]
@@ -125,9 +128,8 @@ async def test_the_page_talks_speaks_transcribes_and_chats_on_the_default_stack(
         await page.evaluate("played.length = 0")
         speak = await panel_of(page, "Speak")
         await speak.get_by_role("button", name="Speak").click()
-        async with page.expect_download() as saving:
-            await speak.get_by_text("Save").click()
-        samples, rate = read_wav((await (await saving.value).path()).read_bytes())
+        await expect(speak.locator("#words")).to_have_text(await speak.get_by_label("Text").input_value())
+        samples, rate = read_wav(await saved_by(speak.get_by_text("Save")))
         assert len(samples) / rate == pytest.approx(sum(await page.evaluate("played")))
         assert samples.max() > 0.1
         await screenshot(page, "speak")
@@ -135,10 +137,21 @@ async def test_the_page_talks_speaks_transcribes_and_chats_on_the_default_stack(
         transcribe = await panel_of(page, "Transcribe")
         await transcribe.get_by_label("A recording").set_input_files(question)
         await transcribe.get_by_role("button", name="Transcribe").click()
-        await expect(transcribe.locator(".result")).to_contain_text("France")
+        await expect(transcribe.get_by_role("listitem")).to_have_text(
+            [re.compile(r"0:0[01]What .* France\?")]
+        )
+        await page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+        await transcribe.get_by_role("button", name="Copy").click()
+        await expect(transcribe.locator("output")).to_have_text("Copied.")
+        assert await page.evaluate("navigator.clipboard.readText()") == QUESTION
+        for name in ("text", "SRT", "VTT"):
+            form = {"files": {"file": question.read_bytes()}, "data": {"response_format": name.lower()}}
+            expected = await http.post(f"{stack.url}/v1/audio/transcriptions", **form)
+            assert await saved_by(transcribe.get_by_text(f"Save as {name}")) == expected.content
+        await screenshot(page, "transcribe")
 
         chat = await panel_of(page, "Chat")
-        await chat.get_by_label("Message").fill("What is the capital of France?")
+        await chat.get_by_label("Message").fill(QUESTION)
         await page.evaluate("played.length = 0")
         await chat.get_by_role("button", name="Send").click()
         await expect(chat.locator(".assistant")).to_have_text(re.compile(r"\w+ \w+"))
