@@ -1,14 +1,11 @@
 """Builds the Litestar app."""
 
-from importlib.metadata import version
 from typing import Any
 
 from litestar import Litestar, Request
 from litestar.config.cors import CORSConfig
 from litestar.di import Provide
 from litestar.exceptions import NotFoundException
-from litestar.openapi import OpenAPIConfig
-from litestar.openapi.plugins import SwaggerRenderPlugin
 
 from omnibus import Client
 from omnibus.protocol.json_values import parse_json
@@ -21,6 +18,7 @@ from omnibus_gateway.errors import error_response
 from omnibus_gateway.log_fields import note_model
 from omnibus_gateway.middleware.auth import ApiKeyMiddleware
 from omnibus_gateway.middleware.body_budget import BodyBudgetMiddleware
+from omnibus_gateway.openapi.serving import create_openapi_config
 from omnibus_gateway.policy import Policy
 from omnibus_gateway.realtime.session import realtime
 from omnibus_gateway.responses.forms import read_body
@@ -115,12 +113,7 @@ def create_app(
         cors_config=CORSConfig(allow_origins=list(policy.origins), expose_headers=_EXPOSED_HEADERS)
         if policy.origins
         else None,
-        openapi_config=OpenAPIConfig(
-            title="Omnibus",
-            version=version("omnibus-serve"),
-            path="/docs",
-            render_plugins=[SwaggerRenderPlugin()],
-        ),
+        openapi_config=create_openapi_config(),
         logging_config=None,
     )
     app.register(explain_wrong_sockets(app.routes))

@@ -18,6 +18,7 @@ from omnibus import Audio, Client, Text
 from tests.support.checkpoints import kokoro
 from tests.support.default_stack import serve_default_stack
 from tests.support.manual import examples
+from tests.support.openapi import IMAGES, SOUNDS, send_examples
 from tests.support.processes import (
     OMNIBUS,
     Site,
@@ -398,3 +399,9 @@ def test_open_webuis_built_in_tools_do_not_stop_a_model_that_has_none(stack):
 
     assert [status("/open-webui/v1", model=name) for name in ("assistant", "smollm2")] == [200, 200]
     assert [status("/open-webui/v1", tool_choice="required"), status("/v1")] == [400, 400]
+
+
+def test_every_example_of_the_openapi_document_succeeds(stack):
+    replies = send_examples(stack.url, lambda path: path not in (SOUNDS, IMAGES), saved(said(QUESTION)))
+    assert "capital of France" in replies["post", "/v1/audio/transcriptions", ""].json()["text"]
+    assert replies["post", "/v1/chat/completions", "A spoken answer"].json()["choices"][0]["message"]["audio"]

@@ -19,6 +19,7 @@ from tests.support.browser import panel_of, playground, screenshot, tabs_of
 from tests.support.checkpoints import tiny_diffusion
 from tests.support.checkpoints.tiny_diffusion import flux, stable_diffusion
 from tests.support.hub import hub
+from tests.support.openapi import IMAGES, send_examples
 from tests.support.processes import STAND_INS, Site, fork_omnibus, sync_http, wait_until
 
 QUICK = {"prompt": "A red bus", "size": "96x64", "num_inference_steps": 3, "seed": 7}
@@ -284,6 +285,12 @@ def test_the_command_shows_progress_and_writes_the_files(stack, post, tmp_path):
     image("-o", "bus.JPG", "-n", 2)
     assert [Image.open(tmp_path / f"bus-{n}.JPG").format for n in (1, 2)] == ["JPEG"] * 2
     assert "jpeg, jpg, png, webp" in image("-o", "bus.gif").stderr
+
+
+@pytest.mark.slow
+def test_every_example_of_the_openapi_document_succeeds(stack):
+    replies = send_examples(stack.url, IMAGES.__eq__)
+    assert Image.open(io.BytesIO(replies["post", IMAGES, "As webp"].content)).format == "WEBP"
 
 
 def test_progress_without_a_stream_is_refused(post):

@@ -14,6 +14,7 @@ from tests.support.browser import panel_of, playground, screenshot, tabs_of
 from tests.support.checkpoints import tiny_diffusion
 from tests.support.checkpoints.tiny_diffusion import RATE
 from tests.support.hub import hub
+from tests.support.openapi import SOUNDS, send_examples
 from tests.support.processes import Site, fork_omnibus, free_port, run_omnibus
 from tests.support.recordings import hum, saved
 from tests.support.responses import MEDIA_TYPES, events
@@ -237,3 +238,9 @@ async def test_the_playground_makes_a_sound_with_progress(stack):
         await expect(panel.locator("audio")).to_have_js_property("duration", 2)
         await expect(panel.locator("progress")).to_have_js_property("value", 7)
         await screenshot(page, "sound")
+
+
+@pytest.mark.slow
+def test_every_example_of_the_openapi_document_succeeds(stack):
+    replies = send_examples(stack.url, SOUNDS.__eq__)
+    assert read_wav(replies["post", SOUNDS, "As wav"].content)[0].shape == (3 * RATE, 2)

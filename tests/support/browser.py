@@ -50,7 +50,7 @@ expect.set_options(timeout=90_000)
 
 
 @asynccontextmanager
-async def playground(url, microphone=None, **settings):
+async def playground(url, microphone=None, path="", **settings):
     """Open the page. Fail on an error in it, or on a request to any other address."""
     (chromium,) = require_tool("Chromium")
     flags = [*_FLAGS, *([f"--use-file-for-fake-audio-capture={microphone}%noloop"] if microphone else [])]
@@ -63,7 +63,7 @@ async def playground(url, microphone=None, **settings):
         page.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
         page.on("request", lambda to: to.url.startswith((url, "blob:", "data:")) or faults.append(to.url))
         await page.add_init_script(_RECORD)
-        await page.goto(url)
+        await page.goto(url + path)
         yield page
         await browser.close()
     assert faults == []

@@ -43,7 +43,11 @@ class SpeechParams(SpeechFields):
         default=None, max_length=1, description="`ref_audio` and `ref_text`."
     )
     model: str = Field(default="", description="Absent, or one of OpenAI's names: the default speech model.")
-    response_format: str | None = Field(default=None, description=f"One of: {', '.join(FORMATS)}.")
+    response_format: str | None = Field(
+        default=None,
+        description="The default is wav, or mp3 with one of OpenAI's names.",
+        json_schema_extra={"enum": [*FORMATS, None]},
+    )
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ class ApiKeyMiddleware:
     def __call__(self, app: ASGIApp) -> ASGIApp:
         async def middleware(scope: Scope, receive: Receive, send: Send) -> None:
             options = scope["route_handler"].opt
-            if options.get("open") or scope["path"].startswith("/docs"):
+            if options.get("open"):
                 return await app(scope, receive, send)
             counted = not options.get("uncounted")
             try:

@@ -1,14 +1,12 @@
-"""Parses form bodies, and describes them in the OpenAPI document."""
+"""Parses form bodies."""
 
 import io
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
 import multipart
 from litestar import Request
 from litestar.exceptions import InternalServerException
-from litestar.openapi.spec import OpenAPIMediaType, OpenAPIType, Operation, RequestBody, Schema
 
 from omnibus import OmnibusError
 from omnibus.errors import invalid_field
@@ -77,17 +75,3 @@ def _split_form(content_type: str, body: bytes) -> list[FormPart]:
     if sum(size for size, _ in texts) > MAX_TEXT_BYTES:
         raise invalid_field(max(texts)[1], _TOO_MUCH_TEXT)
     return parts
-
-
-def make_upload_operation(file: str, texts: Iterable[str], required: list[str]) -> type[Operation]:
-    """Describe a multipart upload in the OpenAPI document."""
-    properties: dict[str, Any] = {name: Schema(type=OpenAPIType.STRING) for name in texts}
-    properties[file] = Schema(type=OpenAPIType.STRING, content_media_type="audio/*")
-    form = OpenAPIMediaType(schema=Schema(type=OpenAPIType.OBJECT, properties=properties, required=required))
-
-    class Upload(Operation):
-        def __init__(self, **fields: Any) -> None:
-            super().__init__(**fields)
-            self.request_body = RequestBody({"multipart/form-data": form}, required=True)
-
-    return Upload

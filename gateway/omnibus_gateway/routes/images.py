@@ -37,7 +37,7 @@ class ImageBody(ImageRequest):
     response_format: Literal["b64_json", "url", "file"] = Field(
         default="b64_json", description="`url` gives base64 too. `file`: an attachment, a zip for several."
     )
-    output_format: Name = Field(default="png", description=f"One of: {', '.join(IMAGE_FORMATS)}.")
+    output_format: Name = Field(default="png", json_schema_extra={"enum": [*IMAGE_FORMATS]})
     output_compression: int = Field(default=100, ge=0, le=100, description="The quality of jpeg and webp.")
     stream: bool = Field(default=False, description="Server-sent events: one for each finished image.")
     progress: bool = Field(default=False, description="With `stream`: an event for each step, too.")

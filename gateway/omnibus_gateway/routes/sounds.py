@@ -20,7 +20,7 @@ from omnibus_gateway.responses.reply import reply_with
 
 class SoundBody(SoundFields):
     model: str = Field(default="", description="Absent: the default sound model.")
-    response_format: str = Field(default="wav", description=f"One of: {', '.join(FORMATS)}.")
+    response_format: str = Field(default="wav", json_schema_extra={"enum": [*FORMATS]})
     stream: bool | None = Field(
         default=None, description="`true`: server-sent events. `false`: a whole file."
     )

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from litestar import Request, post
 from litestar.openapi import ResponseSpec
 from litestar.types import ASGIApp
+from pydantic import Field
 
 from omnibus import OmnibusError, Text
 from omnibus.errors import invalid_field, unsupported_field, validate_fields
@@ -27,28 +28,25 @@ from omnibus.transcripts import (
 from omnibus_gateway.dispatch.calls import WorkerCall, Workers
 from omnibus_gateway.dispatch.catalog import Catalog
 from omnibus_gateway.errors import ERROR_RESPONSES
-from omnibus_gateway.responses.forms import make_upload_operation, parse_form_parts, read_body
+from omnibus_gateway.responses.forms import parse_form_parts, read_body
 from omnibus_gateway.responses.reply import Reply, reply_with
 
 _LIST_FIELDS = ("timestamp_granularities", "include", "keywords", "languages")
 
 
-class _TranscriptionForm(TranscriptionFields):
-    model: str = ""
+class TranscriptionForm(TranscriptionFields):
+    model: str = Field(default="", description="Absent, or one of OpenAI's names: the default transcriber.")
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
-    stream: bool = False
-    include: list[str] = []
-    keywords: list[str] = []
-    languages: list[str] = []
+    stream: bool = Field(default=False, description="Server-sent events, for `json` and `text`.")
+    include: list[str] = Field(default=[], description="`subtitles` adds times and subtitles to a stream.")
+    keywords: list[str] = Field(default=[], description="These are added to `prompt`.")
+    languages: list[str] = Field(default=[], description="A single one is taken as `language`.")
 
 
 _upload_route = partial(
     post,
     status_code=200,
     request_max_body_size=MAX_FILE_BYTES + 1024 * 1024,
-    operation_class=make_upload_operation(
-        "file", _TranscriptionForm.model_fields.keys() - set(_LIST_FIELDS), ["file"]
-    ),
     responses={
         200: ResponseSpec(dict[str, Any], description="The transcript", generate_examples=False),
         **ERROR_RESPONSES,
@@ -99,7 +97,7 @@ async def _transcribe(
     return reply_with(partial(_send_events, workers, call, with_subtitles) if form.stream else send_whole)
 
 
-def _parse_form(content_type: str, body: bytes) -> _TranscriptionForm:
+def _parse_form(content_type: str, body: bytes) -> TranscriptionForm:
     fields: dict[str, Any] = {}
     for name, value, filename, part_type in parse_form_parts(content_type, body):
         name = name.removesuffix("[]")
@@ -108,11 +106,11 @@ def _parse_form(content_type: str, body: bytes) -> _TranscriptionForm:
                 problem = "file: The file is over 25 MiB. Send it as mp3 or opus, or in parts."
                 raise OmnibusError("too_large", problem, "file")
             fields[name] = add_g711_header(value, filename, part_type)
-        elif name in _LIST_FIELDS:
+        elif value and name in _LIST_FIELDS:
             fields.setdefault(name, []).append(value.decode(errors="replace"))
         elif value:  # A web form sends its empty fields too.
             fields[name] = value.decode(errors="replace")
-    form = validate_fields(_TranscriptionForm, fields)
+    form = validate_fields(TranscriptionForm, fields)
     if set(form.include) - {"subtitles"}:
         raise unsupported_field("include", "Only `subtitles` can be included. Leave the others out.")
     if form.include and not form.stream:

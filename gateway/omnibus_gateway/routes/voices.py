@@ -14,7 +14,7 @@ from omnibus_gateway.dispatch.catalog import Catalog
 from omnibus_gateway.dispatch.speech_plan import SpeechDispatcher
 from omnibus_gateway.errors import ERROR_RESPONSES
 from omnibus_gateway.log_fields import note_model
-from omnibus_gateway.responses.forms import make_upload_operation, parse_form_parts
+from omnibus_gateway.responses.forms import parse_form_parts
 
 MAX_BODY_BYTES = 11 * 1024 * 1024
 _TEXT_FIELDS = ("name", "consent", "speaker_embedding", "ref_text", "speaker_description")
@@ -35,7 +35,6 @@ async def list_voices(workers: Workers, catalog: Catalog, model: str | None = No
     status_code=200,
     request_max_body_size=MAX_BODY_BYTES,
     summary="Upload a voice: a sample, or an embedding as JSON text",
-    operation_class=make_upload_operation("audio_sample", _TEXT_FIELDS, ["name", "consent"]),
     responses=ERROR_RESPONSES,
 )
 async def upload_voice(request: Request[Any, Any, Any], dispatcher: SpeechDispatcher) -> dict[str, Any]:
@@ -71,6 +70,8 @@ def _parse_upload(content_type: str, body: bytes) -> dict[str, Any]:
     parts = {part.name: part.value for part in parse_form_parts(content_type, body)}
     if parts.get("type") == b"prompt":
         raise unsupported_field("type", "A voice cannot be made from a prompt. Send `audio_sample`.")
+    if parts.get("speaker_embedding") and parts.get("audio_sample") == b"":
+        del parts["audio_sample"]  # A web form sends its file field even if no file was chosen.
     fields: dict[str, Any] = {"audio_sample": parts.get("audio_sample")}
     for name in filter(parts.get, _TEXT_FIELDS):
         try:

@@ -202,36 +202,6 @@ def test_the_openai_client_speaks_streams_and_lists(sdk):
     assert (caught.value.param, caught.value.code) == ("speed", "invalid_request")
 
 
-async def test_the_openapi_docs_describe_the_routes(shared_site, http):
-    schema = (await http.get(f"{shared_site.front.url}/docs/openapi.json")).json()
-    body = schema["components"]["schemas"]["SpeechBody"]
-    assert set(schema["paths"]) == {
-        "/v1/models",
-        "/v1/workers",
-        "/health",
-        "/metrics",
-        "/dev/captioned_speech",
-        "/v1/images/generations",
-        "/v1/chat/completions",
-        "/v1/realtime/client_secrets",
-    } | {
-        f"/v1/audio/{path}"
-        for path in (
-            "speech",
-            "speech/batch",
-            "generate",
-            "transcriptions",
-            "translations",
-            "models",
-            "voices",
-            "voices/{name}",
-        )
-    }
-    assert body["required"] == ["input"]
-    assert {"voice", "speed", "seed", "sample_rate", "response_format"} <= set(body["properties"])
-    assert "swagger" in (await http.get(f"{shared_site.front.url}/docs")).text
-
-
 async def test_a_runaway_that_was_cut_never_looks_whole(speak, shared_site, http):
     assert (await speak(input="a runaway")).headers["x-finish-reason"] == "length"
     assert events((await speak(input="a runaway", stream=True)).text)[-1]["finish_reason"] == "length"

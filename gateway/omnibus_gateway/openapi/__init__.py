@@ -1,0 +1,1 @@
+"""Describes the HTTP API, and serves that description at /docs."""
