@@ -13,7 +13,7 @@ from omnibus_gateway.log_fields import start_notes
 from omnibus_gateway.metrics import FIRST_BYTE, IN_FLIGHT, REQUESTS
 
 _START_MESSAGES = ("http.response.start", "websocket.http.response.start", "websocket.accept")
-_POLLED_ROUTES = ("/health", "/metrics", "/v1/workers")
+_POLLED_ROUTES = ("/health", "/metrics", "/v1/workers", "/v1/stack/models")
 _CLIENT_CLOSED_STATUS = 499
 
 log = logging.getLogger(__name__)
