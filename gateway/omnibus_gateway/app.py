@@ -11,8 +11,9 @@ from omnibus import Client
 from omnibus.protocol.json_values import parse_json
 from omnibus_gateway.client_secrets import ClientSecrets
 from omnibus_gateway.dispatch.calls import Workers
-from omnibus_gateway.dispatch.catalog import Catalog, ModelRouting
+from omnibus_gateway.dispatch.catalog import Catalog
 from omnibus_gateway.dispatch.media import MediaFetcher
+from omnibus_gateway.dispatch.routing import ModelRouting
 from omnibus_gateway.dispatch.speech_plan import SpeechDispatcher
 from omnibus_gateway.errors import error_response
 from omnibus_gateway.log_fields import note_model
@@ -35,6 +36,7 @@ from omnibus_gateway.routes.sounds import create_sound
 from omnibus_gateway.routes.speech import create_speech
 from omnibus_gateway.routes.speech_batch import create_speech_batch
 from omnibus_gateway.routes.speech_socket import stream_speech
+from omnibus_gateway.routes.stack import stack_routes
 from omnibus_gateway.routes.transcriptions import create_transcription, create_translation
 from omnibus_gateway.routes.voices import delete_voice, list_voices, upload_voice
 from omnibus_gateway.routes.wrong_paths import explain_not_found, explain_wrong_sockets
@@ -96,6 +98,7 @@ def create_app(
             list_speech_models,
             list_workers,
             open_webui,
+            stack_routes,
             health,
             metrics,
             playground,

@@ -5,6 +5,7 @@ import ctypes
 import gc
 import logging
 import platform
+from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
@@ -16,7 +17,7 @@ from omnibus.transport.ports import listen
 from omnibus_gateway.app import create_app
 from omnibus_gateway.client_secrets import ClientSecrets
 from omnibus_gateway.connections import Connections, is_loopback, limit_unsent_bytes, raise_open_files_limit
-from omnibus_gateway.dispatch.catalog import ModelRouting
+from omnibus_gateway.dispatch.routing import ModelRouting, connect_and_follow_reloads
 from omnibus_gateway.dispatch.whole_replies import share_audio_limit
 from omnibus_gateway.middleware.callers import name_callers
 from omnibus_gateway.middleware.client_secrets import redeem_client_secrets
@@ -32,8 +33,11 @@ MAX_SOCKET_MESSAGE_BYTES = 4 * 1024 * 1024
 log = logging.getLogger(__name__)
 
 
-async def run_gateway(client: Client, routing: ModelRouting, policy: Policy, host: str, port: int) -> None:
+async def run_gateway(
+    client: Client, read_routing: Callable[[], ModelRouting], policy: Policy, host: str, port: int
+) -> None:
     """Serve until SIGTERM or SIGINT, then finish the responses in flight. Without a broker, answer 503."""
+    routing = read_routing()
     listener = listen(host, port, "--port")
     limit_unsent_bytes(listener)
     if not policy.keys and not is_loopback(listener):
@@ -74,7 +78,7 @@ async def run_gateway(client: Client, routing: ModelRouting, policy: Policy, hos
         server.should_exit |= client.broker.closed
 
     client.broker.on_outage = exit_if_broker_closed
-    connecting = asyncio.create_task(client.broker.connect_when_up())
+    connecting = asyncio.create_task(connect_and_follow_reloads(client, routing, read_routing))
     # Wait briefly, so that the first requests find the broker connected if it is up.
     await asyncio.wait([connecting], timeout=1)
     log.info("Listening on port %d", listener.getsockname()[1])

@@ -18,6 +18,10 @@ _MAX_CAUSE_CHARACTERS = 400
 log = logging.getLogger(__name__)
 
 
+class SettingError(SetupError):
+    """A model's settings are wrong, as opposed to its files. This stops the start of a whole stack."""
+
+
 class Rank(NamedTuple):
     """Says where one process of a model runs."""
 
@@ -40,6 +44,8 @@ class ModelSpec:
     # Under tensor parallelism, `device` and `gpu_share` are rank 0's, and these are the other ranks'.
     followers: tuple[Rank, ...] = ()
     may_split: bool = False  # If true, dividing the GPUs may give it a follower, on a GPU that is left over.
+    # Dividing the GPUs notes the least that the worker needs of each, by its UUID.
+    gpu_bytes: dict[str, int] = field(default_factory=dict)
 
     @property
     def ranks(self) -> list[Rank]:
@@ -71,9 +77,9 @@ def read_settings(schema: type[SchemaT], table: dict[str, Any], where: str) -> S
 def require_cpu(spec: ModelSpec) -> None:
     """Refuse any device but the CPU and any dtype but float32, as the ONNX families must."""
     if spec.device not in (None, "cpu"):
-        raise SetupError(f"{spec.name} runs on the CPU, not on {spec.device!r}. Leave the device out.")
+        raise SettingError(f"{spec.name} runs on the CPU, not on {spec.device!r}. Leave the device out.")
     if spec.dtype not in (None, "auto", "float32"):
-        raise SetupError(f"{spec.name} runs in float32, not in {spec.dtype!r}. Leave the dtype out.")
+        raise SettingError(f"{spec.name} runs in float32, not in {spec.dtype!r}. Leave the dtype out.")
 
 
 @contextmanager

@@ -12,14 +12,14 @@ from pydantic import BaseModel
 from omnibus.errors import OmnibusError, validate_fields
 from omnibus.noise_gate import join_quiet_pieces
 from omnibus.protocol import wire
-from omnibus.protocol.cards import Card
-from omnibus.protocol.frames import End
+from omnibus.protocol.cards import MANAGER_STAGE, Card
 from omnibus.protocol.requests.chat import ChatRequest
 from omnibus.protocol.requests.image import ImageRequest
 from omnibus.protocol.requests.sound import SoundRequest
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus.protocol.requests.turns import TurnsRequest
 from omnibus.protocol.subjects import DEFAULT_NAMESPACE, check_namespace, run_subject
+from omnibus.protocol.worker_states import WorkerState
 from omnibus.transcripts import TranscriptionRequest
 from omnibus.transport.broker import DEFAULT_URL, Broker, is_no_responders
 from omnibus.transport.stream import Stream
@@ -97,16 +97,31 @@ class Client:
         self, operation: Literal["list", "get", "add", "remove"], **fields: Any
     ) -> dict[str, Any]:
         """Call the `voices` service, and return its `result`."""
+        return await self._call_service(
+            "voices", operation, fields, "No voices service is running: omnibus worker voices"
+        )
+
+    async def models(
+        self, operation: Literal["list", "load", "unload", "reload"], model: str | None = None
+    ) -> list[WorkerState]:
+        """Call the `models` service. Return the state that it leaves the model's workers in, or all."""
+        result = await self._call_service(
+            MANAGER_STAGE,
+            operation,
+            {"model": model},
+            "No manager is running. Start the models with `omnibus serve` or `omnibus worker --managed`.",
+        )
+        return [WorkerState.model_validate(worker) for worker in result["workers"]]
+
+    async def _call_service(
+        self, stage: str, operation: str, fields: dict[str, Any], if_absent: str
+    ) -> dict[str, Any]:
         try:
-            async with self.run("voices", operation, fields) as frames:
-                (end,) = [frame async for frame in frames if isinstance(frame, End)]
+            return await self.run(stage, operation, fields).result()
         except OmnibusError as error:
-            if error.code == "no_worker":
-                raise OmnibusError(
-                    "no_worker", "No voices service is running: omnibus worker voices"
-                ) from None
+            if error.code == "no_worker" and not error.stage:
+                raise OmnibusError("no_worker", if_absent) from None
             raise
-        return end.result or {}
 
     async def discover(self, seconds: float = 0.1) -> list[Card]:
         """Return the cards of the workers that answer within `seconds`, sorted by stage and name."""

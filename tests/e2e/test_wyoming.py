@@ -17,7 +17,8 @@ from wyoming.ping import Ping
 from wyoming.tts import Synthesize, SynthesizeChunk, SynthesizeStart, SynthesizeStop, SynthesizeVoice
 
 from omnibus import Client
-from omnibus_gateway.dispatch.catalog import Catalog, ModelRouting
+from omnibus_gateway.dispatch.catalog import Catalog
+from omnibus_gateway.dispatch.routing import ModelRouting
 from omnibus_gateway.wyoming.events import Voice
 from omnibus_gateway.wyoming.models import Models
 from omnibus_services.spec import ModelSpec

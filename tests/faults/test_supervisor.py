@@ -31,4 +31,4 @@ async def test_only_a_frozen_worker_is_replaced_and_json_lines_stay_json(site, m
         ]
     finally:
         await supervisor.stop(workers)
-        supervisor.kill_all()
+        await supervisor.close()

@@ -25,6 +25,8 @@ _MODULES = {
     "sound": "cli.sound",
     "image": "cli.image",
     "status": "cli.status",
+    "models": "cli.models",
+    "reload": "cli.reload",
     "check": "cli.check",
     "bench": "bench.command",
     "voices": "cli.voices",

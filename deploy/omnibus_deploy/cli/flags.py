@@ -103,6 +103,15 @@ MaxModelLen = Annotated[
         metavar="LENGTH",
     ),
 ]
+IdleUnload = Annotated[
+    float | None,
+    _worker_flag(
+        "idle-unload",
+        "Unload a model after this long without a request. The next one loads it again.",
+        metavar="SECONDS",
+        min=0,
+    ),
+]
 GpuMemory = Annotated[
     float | None, _worker_flag("gpu-memory-utilization", "The share of its GPU that a GPU model may take.")
 ]

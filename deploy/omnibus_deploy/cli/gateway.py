@@ -1,5 +1,7 @@
 """`omnibus gateway` runs the gateway alone."""
 
+from functools import partial
+
 import typer
 import uvloop
 
@@ -10,7 +12,7 @@ from omnibus_deploy import heap, logs
 from omnibus_deploy.cli import flags
 from omnibus_deploy.cli.server_common import policy_from_flags
 from omnibus_deploy.stack.config import Stack
-from omnibus_gateway.dispatch.catalog import ModelRouting
+from omnibus_gateway.dispatch.routing import ModelRouting
 
 
 def gateway(
@@ -34,8 +36,10 @@ def gateway(
         from omnibus_gateway import server
 
     logs.set_up(log_format, log_level, serving=True)
-    routing = load_routing(stack)
-    uvloop.run(server.run_gateway(Client(nats, namespace), routing, policy_from_flags(context), host, port))
+    read_routing = partial(load_routing, stack)
+    uvloop.run(
+        server.run_gateway(Client(nats, namespace), read_routing, policy_from_flags(context), host, port)
+    )
 
 
 def load_routing(stack: str | None) -> ModelRouting:

@@ -25,14 +25,11 @@ def pull(
 ) -> None:
     """Download all that `serve` would, so that it starts offline; with no arguments, the default stack's."""
     stack = Stack.from_sources(what or ["default"])
-    models = {}
     for name, entry in stack.models.items():
-        workers = entry.resolve_workers(name)
-        for family, spec in workers.values():
+        for family, spec in entry.resolve_workers(name).values():
             family.pull(spec)
-        models.update(workers)
         typer.echo(f"{name} is on disk.")
-    if TURNS in choose_services(stack, models):
+    if TURNS in choose_services(stack):
         try:
             typer.echo(f"Smart Turn is at {fetch_smart_turn()}.")
         except SetupError as error:  # A stack starts without it.

@@ -13,7 +13,8 @@ from omnibus_deploy import logs
 from omnibus_deploy.cli import flags
 from omnibus_deploy.cli.server_common import SOURCE_HELP, apply_worker_flags, list_sources, policy_from_flags
 from omnibus_deploy.stack.config import Stack
-from omnibus_deploy.supervisor.launch import ServeConfig, serve_stack
+from omnibus_deploy.supervisor.launch import serve_stack
+from omnibus_deploy.supervisor.serve_config import ServeConfig
 from omnibus_services.registry import TORCH_EXTRA
 
 EPILOG = list_sources()
@@ -65,6 +66,7 @@ def serve(
     max_queue: flags.MaxQueue = None,
     max_num_seqs: flags.MaxNumSeqs = None,
     max_model_len: flags.MaxModelLen = None,
+    idle_unload: flags.IdleUnload = None,
     gpu_memory_utilization: flags.GpuMemory = None,
     enforce_eager: flags.EnforceEager = None,
     kernels: flags.Kernels = None,
@@ -74,12 +76,18 @@ def serve(
 ) -> None:
     """Run a broker, the gateway and workers; with no arguments, the default stack."""
     logs.set_up(log_format, log_level, serving=True)
-    policy, stack = policy_from_flags(context), Stack.from_sources(what or ["default"])
-    if thinker:
-        stack.swap_thinker(thinker)
-    elif what in (None, [], ["default"]):
-        _drop_uninstalled_models(stack)
-    apply_worker_flags(stack, context)
+
+    def read_stack() -> Stack:
+        stack = Stack.from_sources(what or ["default"])
+        if thinker:
+            stack.swap_thinker(thinker)
+        elif what in (None, [], ["default"]):
+            _drop_uninstalled_models(stack)
+        apply_worker_flags(stack, context)
+        stack.check_names()
+        return stack
+
+    policy = policy_from_flags(context)
     data_dir = data_dir or user_data_path("omnibus")
     if not wyoming_port and wyoming_host != "127.0.0.1":
         log.warning("Wyoming is off, since --wyoming-host was given without --wyoming-port.")
@@ -87,7 +95,7 @@ def serve(
     config = ServeConfig(
         host, port, nats_port, nats, namespace, data_dir, policy, log_format, log_level, wyoming
     )
-    serve_stack(stack, config)
+    serve_stack(read_stack, config)
 
 
 def _drop_uninstalled_models(stack: Stack) -> None:

@@ -44,3 +44,4 @@ def apply_worker_flags(stack: Stack, context: typer.Context) -> None:
         stack.split_thinkers(size)
     if name := context.params["served_model_name"]:
         stack.rename_only_model(name)
+    stack.unload_when_idle(context.params["idle_unload"])

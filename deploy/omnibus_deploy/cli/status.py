@@ -1,23 +1,31 @@
-"""`omnibus status` shows the live workers."""
+"""`omnibus status` shows the workers."""
 
 import asyncio
 import time
 from contextlib import suppress
-from datetime import timedelta
 from typing import Annotated
 
-from rich.console import Console, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.table import Table
 
 from omnibus import Card, Client, OmnibusError
 from omnibus.errors import format_list
+from omnibus.protocol.cards import MANAGER_STAGE
 from omnibus.protocol.subjects import DEFAULT_NAMESPACE
+from omnibus.protocol.worker_states import worker_states
 from omnibus.transport.broker import DEFAULT_URL
 from omnibus_deploy.cli import flags
 from omnibus_deploy.cli.client_common import connect_to_stack
+from omnibus_deploy.cli.tables import format_duration, format_memory, plain_console, problem_lines
 
-_COLUMNS = ("model", "stage", "running", "queued", "served", "failed", "first audio", "up", "worker")
+# Each column is shown on a screen that is at least this wide.
+_COLUMNS = {
+    **dict.fromkeys(("model", "stage", "running", "queued"), 0),
+    **dict.fromkeys(("served", "failed", "first audio"), 0),
+    **dict.fromkeys(("state", "device", "memory"), 0),
+    **{"up": 100, "worker": 120, "subject": 180, "voices": 180},
+}
 
 
 def status(
@@ -28,10 +36,9 @@ def status(
     nats: flags.Nats = DEFAULT_URL,
     namespace: flags.Namespace = DEFAULT_NAMESPACE,
 ) -> None:
-    """Show the live workers and their load."""
-    console = Console(markup=False, emoji=False)
+    """Show the workers, with their state, memory and load."""
+    console = plain_console()
     watching = console.is_terminal if watch is None else watch
-    console.width = console.width if console.is_terminal else 1000  # A script needs unwrapped names.
     with suppress(KeyboardInterrupt):
         asyncio.run(_show(Client(nats, namespace), console, watching))
 
@@ -52,29 +59,48 @@ async def _show(client: Client, console: Console, watching: bool) -> None:
                     console.print(content)
 
 
-def _build_table(cards: list[Card], width: int) -> Table:
-    table = Table(box=None, pad_edge=False)
-    for title in (*_COLUMNS, *(("subject", "voices") if width >= 160 else ())):
+def _build_table(cards: list[Card], width: int) -> Group:
+    titles = [title for title, least in _COLUMNS.items() if width >= least]
+    table, states = (
+        Table(box=None, pad_edge=False, padding=(0, 1) if width >= 100 else (0, 0, 0, 1)),
+        worker_states(cards),
+    )
+    for title in titles:
         table.add_column(title, overflow="fold")
-    for card in cards:
-        if card.stage == "voices" and card.name != "list":
-            continue  # The voices service has a card for each operation, and one row is enough.
-        records = (
-            [card.record] if card.is_model else [each.record for each in cards if each.worker == card.worker]
-        )
-        load, first_audio = card.load, card.record.first_audio
-        cells = (
-            card.name if card.is_model else "-",
-            card.stage,
-            f"{load.running}/{load.max_jobs}",
-            f"{load.queued}/{load.max_queue}",
-            str(sum(record.requests for record in records)),
-            str(sum(record.failures for record in records)),
-            "" if first_audio is None else f"{first_audio * 1000:,.0f} ms",
-            str(timedelta(seconds=max(int(time.time()) - card.started, 0))),
-            card.worker,
-            card.subject,
-            format_list(card.voices, limit=5),
-        )
-        table.add_row(*cells[: len(table.columns)])
-    return table
+    # The voices service has a card for each operation, and one row is enough.
+    rows = [_describe(card, cards) for card in cards if card.stage != "voices" or card.name == "list"]
+    rows += [
+        {"model": each.model, "stage": each.stage, "state": each.state}
+        for each in states
+        if each.state in ("starting", "failed")  # These have no card.
+    ]
+    for row in rows:
+        table.add_row(*(row.get(title, "") for title in titles))
+    return Group(table, *problem_lines(states))
+
+
+def _describe(card: Card, cards: list[Card]) -> dict[str, str]:
+    row = {
+        "model": card.name if card.is_model else "-",
+        "stage": card.stage,
+        "state": card.state,
+        "device": card.usage.device,
+        "memory": format_memory(card.usage),
+        "up": format_duration(time.time() - card.started) if card.state == "ready" else "",
+        "worker": card.worker,
+        "subject": card.subject,
+        "voices": format_list(card.voices, limit=5),
+    }
+    if card.stage == MANAGER_STAGE:
+        return row
+    records = (
+        [card.record] if card.is_model else [each.record for each in cards if each.worker == card.worker]
+    )
+    load, first_audio = card.load, card.record.first_audio
+    return row | {
+        "running": f"{load.running}/{load.max_jobs}",
+        "queued": f"{load.queued}/{load.max_queue}",
+        "served": str(sum(record.requests for record in records)),
+        "failed": str(sum(record.failures for record in records)),
+        "first audio": "" if first_audio is None else f"{first_audio * 1000:,.0f} ms",
+    }

@@ -1,5 +1,6 @@
 """`omnibus wyoming` serves a stack to Home Assistant."""
 
+from functools import partial
 from typing import Annotated
 
 import uvloop
@@ -31,4 +32,4 @@ def wyoming(
         from omnibus_gateway.wyoming.server import run_wyoming
 
     logs.set_up(log_format, log_level, serving=True)
-    uvloop.run(run_wyoming(Client(nats, namespace), load_routing(stack), host, port))
+    uvloop.run(run_wyoming(Client(nats, namespace), partial(load_routing, stack), host, port))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from difflib import get_close_matches
 from itertools import product
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, create_model
@@ -25,6 +25,8 @@ from omnibus_services.spec import ModelSpec, Rank, read_settings
 VOICES = "voices"  # Every stack runs this service.
 TURNS = "turns"
 SHIPPED_STACKS_DIR = Path(__file__).parent / "stacks"
+# A model is unloaded after this long without a request. 0 keeps it loaded, whatever --idle-unload says.
+IdleSeconds = Annotated[float | None, Field(ge=0, allow_inf_nan=False)]
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +48,7 @@ class ModelEntry(BaseModel):
     gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
     enforce_eager: bool = False
     kernels: bool = True
+    idle_unload: IdleSeconds = None
 
     def resolve(self, name: str, replica: int = 0, stage: str | None = None) -> tuple[Family, ModelSpec]:
         """Find the family and build the spec. A gateway, which may lack the files, never calls this."""
@@ -130,6 +133,7 @@ class PipelineEntry(PipelineConfig):
     replicas: int = Field(default=1, ge=1)
     max_jobs: int | None = Field(default=None, ge=1)
     max_queue: int | None = Field(default=None, ge=0)
+    idle_unload: IdleSeconds = None
 
 
 class _Sections(BaseModel):
@@ -168,7 +172,7 @@ class Stack(BaseModel):
         """Build one stack from the command line's models, shipped stacks and stack files."""
         stack = cls()
         for source in filter(VOICES.__ne__, sources):
-            path = _find_stack_file(source)
+            path = find_stack_file(source)
             stack._add(
                 cls.read(path)
                 if path
@@ -179,7 +183,7 @@ class Stack(BaseModel):
     @classmethod
     def load(cls, name: str) -> Self:
         """Load a stack file, a folder or a shipped stack, for `--stack`, which takes no model's name."""
-        if not (_find_stack_file(name) or Path(name).expanduser().is_dir()):
+        if not (find_stack_file(name) or Path(name).expanduser().is_dir()):
             shipped = shipped_stacks()
             raise SetupError(
                 f"--stack takes a .toml file, a folder or a shipped stack ({', '.join(shipped)}), "
@@ -241,6 +245,19 @@ class Stack(BaseModel):
                 settings["max_context"] = length
                 read_settings(families[name].options, {"max_context": length}, f"--max-model-len for {name}")
             self.models[name] = ModelEntry(**settings)
+
+    def unload_when_idle(self, seconds: float | None) -> None:
+        """A model's own `idle_unload` wins, so that one can be kept loaded."""
+        for entry in self.workers.values():
+            entry.idle_unload = seconds if entry.idle_unload is None else entry.idle_unload
+
+    def one_replica_of(self, name: str) -> Self:
+        """Return a stack of that model or pipeline alone, with the same lexicon."""
+        entry = self.workers[name].model_copy(update={"replicas": 1})
+        if isinstance(entry, PipelineEntry):
+            return type(self)(pipelines={name: entry})
+        entry.device = next(iter(entry.device), None) if isinstance(entry.device, list) else entry.device
+        return type(self)(models={name: entry}, lexicon=self.lexicon)
 
     def split_thinkers(self, size: int) -> None:
         """Set every thinker's `tensor_parallel`. With no thinker, every model gets it, and refuses it."""
@@ -365,7 +382,7 @@ def shipped_stacks() -> list[str]:
     return sorted(path.stem for path in SHIPPED_STACKS_DIR.glob("*.toml"))
 
 
-def _find_stack_file(source: str) -> Path | None:
+def find_stack_file(source: str) -> Path | None:
     if source.lower().endswith(".toml"):
         return Path(source).expanduser()
     if source in shipped_stacks():

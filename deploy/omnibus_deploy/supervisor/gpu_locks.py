@@ -11,7 +11,7 @@ import os
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -35,13 +35,18 @@ _POLL_SECONDS = 0.2
 log = logging.getLogger(__name__)
 
 
-def claim_gpu(folder: Path, family: Family, spec: ModelSpec) -> ModelSpec:
-    """Return the spec with a GPU and a share for each rank, once every live worker has told its size."""
+def claim_gpu(folder: Path, family: Family, spec: ModelSpec, held: ExitStack | None = None) -> ModelSpec:
+    """Return the spec with a GPU and a share for each rank, once every live worker has told its size.
+
+    The claim lasts until `held` is closed, or else until the process ends.
+    """
     if gpus_are_hidden() or not wants_gpu(family, spec):
         return spec
     own, gathered_at = folder / f"{secrets.token_hex(8)}.worker", time.monotonic() + GATHER_SECONDS
     with _locked(folder):
-        fcntl.flock(os.open(own, os.O_CREAT | os.O_RDWR), fcntl.LOCK_EX)  # This holds until the process ends.
+        fcntl.flock(descriptor := os.open(own, os.O_CREAT | os.O_RDWR), fcntl.LOCK_EX)
+    if held:
+        held.callback(os.close, descriptor)
     gpus = probe_gpus()
     if not (demand := demand_of(family, spec, gpus)):
         with _locked(folder):
@@ -55,7 +60,7 @@ def claim_gpu(folder: Path, family: Family, spec: ModelSpec) -> ModelSpec:
     while not places:
         time.sleep(_POLL_SECONDS)
         places = _divide(folder)
-    return place_on(spec, gpus, places[own.name])
+    return place_on(spec, demand, gpus, places[own.name])
 
 
 def _divide(folder: Path) -> dict[str, list[Place]]:

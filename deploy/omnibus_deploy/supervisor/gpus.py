@@ -5,13 +5,17 @@ import logging
 import re
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import cycle
 
+from omnibus.errors import SetupError
 from omnibus_services.engine.loading.nvidia import driver_version
 from omnibus_services.registry import Family
 from omnibus_services.spec import ModelSpec, Rank
 
 _OVERHEAD_BYTES = 1.5e9  # However small its model is, a worker needs a CUDA context and some working memory.
+_CACHE_PART = 0.25  # Models that take turns on a GPU get this much of their size again, for the KV cache.
 
 Gpus = dict[str, int]  # This maps each GPU's UUID to its memory in bytes.
 Place = tuple[str, float]  # This is a GPU's UUID, and a share of its memory.
@@ -42,7 +46,7 @@ def place_workers(workers: dict[str, tuple[Family, ModelSpec]]) -> dict[str, Mod
     gpus = probe_gpus() if wanting else {}
     demands = {label: demand for label, worker in wanting.items() if (demand := demand_of(*worker, gpus))}
     for label, places in divide_gpus(demands).items():
-        specs[label] = place_on(specs[label], gpus, places)
+        specs[label] = place_on(specs[label], demands[label], gpus, places)
     return specs
 
 
@@ -89,11 +93,9 @@ def divide_gpus(demands: dict[str, Demand]) -> dict[str, list[Place]]:
     """
     for worker in [worker for worker, demand in demands.items() if demand.may_split]:
         split = demands | {worker: replace(demands[worker], ranks=2)}
-        if all(
-            share == 1 and split[each].gpus[uuid] >= split[each].rank_size + _OVERHEAD_BYTES
-            for each, places in _place_ranks(split).items()
-            for uuid, share in places
-        ):
+        ranks = [(split[each], uuid) for each, places in _place_ranks(split).items() for uuid, _ in places]
+        holds = all(demand.gpus[uuid] >= demand.rank_size + _OVERHEAD_BYTES for demand, uuid in ranks)
+        if holds and len({uuid for _, uuid in ranks}) == len(ranks):
             demands = split
     return _place_ranks(demands)
 
@@ -101,7 +103,8 @@ def divide_gpus(demands: dict[str, Demand]) -> dict[str, list[Place]]:
 def _place_ranks(demands: dict[str, Demand]) -> dict[str, list[Place]]:
     """The largest model chooses first: the largest GPU that is free and holds it, or else the least full.
 
-    A rank's share is what it needs, and a part of what is left over in proportion to its size.
+    A rank's share is what it needs, and a part of what is left over in proportion to its size. Where
+    the ranks do not fit together, the shares add up to more than the GPU, and the workers take turns.
     """
     sizes: dict[str, list[float]] = {uuid: [] for demand in demands.values() for uuid in demand.gpus}
 
@@ -121,12 +124,22 @@ def _place_ranks(demands: dict[str, Demand]) -> dict[str, list[Place]]:
             sizes[uuid].append(demand.rank_size)
 
     def share(uuid: str, demand: Demand) -> float:
-        spare = max(0, demand.gpus[uuid] - needed(uuid))
+        if (spare := demand.gpus[uuid] - needed(uuid)) < 0:
+            own = demand.rank_size * (1 + _CACHE_PART) + _OVERHEAD_BYTES
+            return min(1, round(own / demand.gpus[uuid], 4))
         own = demand.rank_size + _OVERHEAD_BYTES + spare * demand.rank_size / sum(sizes[uuid])
-        return round(own / (needed(uuid) + spare), 4)
+        return round(own / demand.gpus[uuid], 4)
 
     return {worker: [(uuid, share(uuid, demands[worker])) for uuid in chosen[worker]] for worker in chosen}
 
 
-def place_on(spec: ModelSpec, gpus: Gpus, places: list[Place]) -> ModelSpec:
+def place_on(spec: ModelSpec, demand: Demand, gpus: Gpus, places: list[Place]) -> ModelSpec:
+    least = int(demand.size / len(places) + _OVERHEAD_BYTES)
+    spec = replace(spec, gpu_bytes={uuid: least for uuid, _ in places})
     return spec.placed_on([Rank(f"cuda:{list(gpus).index(uuid)}", share) for uuid, share in places])
+
+
+def with_shares(spec: ModelSpec, shares: Sequence[float]) -> ModelSpec:
+    if len(shares) not in (1, count := len(spec.ranks)):
+        raise SetupError(f"Give --gpu-share once, or once for each rank, of which {spec.name} has {count}.")
+    return spec.placed_on([Rank(rank.device, share) for rank, share in zip(spec.ranks, cycle(shares))])

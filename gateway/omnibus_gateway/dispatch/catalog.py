@@ -1,32 +1,24 @@
 """Resolves a request's model name, and explains why no worker serves it."""
 
 import asyncio
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
 
 from nats.aio.msg import Msg
 
 from omnibus import Card, Client, OmnibusError
 from omnibus.errors import format_list, invalid_field, quote_text
 from omnibus.protocol import wire
-from omnibus.protocol.cards import SERVICE_STAGES, StackInfo, missing_workers
+from omnibus.protocol.cards import SERVICE_STAGES, missing_workers
 from omnibus.protocol.kinds import SPEECH, Kind
 from omnibus.protocol.subjects import model_token, replicas_subject
+from omnibus.protocol.worker_states import WorkerState, worker_states
 from omnibus.voice_routing import in_stack_order
 from omnibus.voice_store import StoreState
+from omnibus_gateway.dispatch.routing import ModelRouting
 
 # A busy worker may miss the first round of discovery, so the health check asks again.
 _RETRY_DISCOVERY_SECONDS = 0.4
-
-
-@dataclass(frozen=True)
-class ModelRouting:
-    """The gateway takes these expected models, defaults and aliases from a stack file."""
-
-    expected: tuple[str, ...] = ()
-    defaults: dict[str, str] = field(default_factory=dict)  # The keys are the names of kinds.
-    model_aliases: dict[str, str] = field(default_factory=dict)
-    voice_aliases: dict[str, str] = field(default_factory=dict)
 
 
 class Catalog:
@@ -34,13 +26,13 @@ class Catalog:
 
     def __init__(self, client: Client, routing: ModelRouting) -> None:
         self.routing = routing
-        self._stack = StackInfo(models=list(routing.expected), defaults=routing.defaults)
         self._client = client
         self._cards: list[Card] = []
         self._speech_cards: list[Card] = []  # These end with the last cards of the models that are down.
         self._new_speech_workers: set[str] = set()  # These have announced themselves, and have no card yet.
-        self._ever_seen = set(routing.expected)
-        self._served_tokens = set(map(model_token, routing.expected))
+        self._ever_seen: set[str] = set()
+        self._seen_tokens: set[str] = set()
+        self._states: list[WorkerState] = []
         self._store_problem: str | None = None
         self._discovery: asyncio.Task[list[Card]] | None = None
         self._is_watching = False
@@ -56,7 +48,7 @@ class Catalog:
         """Return the cards of every speech model seen. Run discovery only if a worker may have joined."""
         if self._new_speech_workers or self._discovered_after != self._client.broker.outages:
             await self.discover()
-        return self._speech_cards
+        return [card for card in self._speech_cards if card.name not in self.routing.removed]
 
     async def find_card(self, kind: Kind, model: str) -> Card | None:
         """Return the model's cached card, and run discovery if there is none."""
@@ -64,13 +56,17 @@ class Catalog:
 
     def metric_label(self, model: str) -> str:
         """Return the model's label for metrics. Unknown names share one, to bound the cardinality."""
-        return model if model in self._ever_seen else "unknown"
+        return model if model in self._ever_seen or model in self.routing.expected else "unknown"
 
     async def has_worker(self, kind: Kind, model: str) -> bool:
         return _find_card(await self.discover(), kind, model) is not None
 
     async def knows_name(self, name: str) -> bool:
         return name in self.routing.model_aliases or await self._is_served_name(name)
+
+    async def resolve_alias(self, name: str) -> str:
+        is_alias = name in self.routing.model_aliases and not await self._is_served_name(name)
+        return self.routing.model_aliases[name] if is_alias else name
 
     async def resolve_model(self, kind: Kind, name: str) -> str:
         """Return the served name that a request's `model` stands for."""
@@ -79,8 +75,8 @@ class Catalog:
             return name
         if name in self.routing.model_aliases:
             return self.routing.model_aliases[name]
-        default = kind.default_model(self._cards, self._stack)
-        if default := default or kind.default_model(await self.discover(), self._stack):
+        default = kind.default_model(self._cards, self.routing.stack)
+        if default := default or kind.default_model(await self.discover(), self.routing.stack):
             return default
         raise OmnibusError("no_worker", kind.no_worker_message)
 
@@ -103,9 +99,8 @@ class Catalog:
             )
         resolved_by_gateway = requested_model != model
         if not cards or resolved_by_gateway or is_known or model_token(model) in self._served_tokens:
-            return OmnibusError(
-                "no_worker", f"No worker is serving the {kind.name} model {quote_text(model)} now.", "model"
-            )
+            message = f"No worker is serving the {kind.name} model {quote_text(model)} now."
+            return OmnibusError("no_worker", message + self._why_down([model]), "model")
         return OmnibusError(
             "model_not_found", f"model: There is no model {quote_text(model)}. {advice}", "model"
         )
@@ -119,11 +114,27 @@ class Catalog:
         if missing_workers(self.routing.expected, cards) or not cards:
             cards = await self._discover_models(_RETRY_DISCOVERY_SECONDS)
         if absent := missing_workers(self.routing.expected, cards):
-            raise OmnibusError("no_worker", f"No worker is serving: {format_list(absent)}.")
+            raise OmnibusError(
+                "no_worker", f"No worker is serving: {format_list(absent)}.{self._why_down(absent)}"
+            )
         if not cards:
             raise OmnibusError("no_worker", "No model has a worker.")
         if self._store_problem:
             raise OmnibusError("broker_unavailable", self._store_problem)
+
+    @property
+    def _served_tokens(self) -> set[str]:
+        expected, removed = (
+            {*map(model_token, names)} for names in (self.routing.expected, self.routing.removed)
+        )
+        return expected | (self._seen_tokens - removed)
+
+    def _why_down(self, models: Iterable[str]) -> str:
+        """The reason for a failure may name files, so callers without a key are told only the state."""
+        tokens = {model_token(model.partition(" (")[0]) for model in models}
+        words = {"starting": "is still starting", "failed": "has failed to start: see `omnibus models list`"}
+        down = [each for each in self._states if each.state in words and model_token(each.model) in tokens]
+        return "".join(dict.fromkeys(f" {each.model} {words[each.state]}." for each in down))
 
     async def _is_served_name(self, name: str) -> bool:
         """Return whether the stack has the name, or a worker serves it or has served it."""
@@ -141,7 +152,7 @@ class Catalog:
         self._cards = cards = await self._discover_models()
         self._discovered_after = outages
         self._ever_seen |= {card.name for card in cards}
-        self._served_tokens |= {model_token(card.name) for card in cards}
+        self._seen_tokens |= {model_token(card.name) for card in cards}
         self._new_speech_workers -= announced | {card.id for card in cards}
         live, names = in_stack_order(SPEECH.filter_cards(cards)), {card.name for card in cards}
         self._speech_cards = [*live, *(card for card in self._speech_cards if card.name not in names)]
@@ -150,7 +161,7 @@ class Catalog:
     async def _on_announcement(self, message: Msg) -> None:
         *_, stage, token = message.subject.split(".")
         if stage not in SERVICE_STAGES:
-            self._served_tokens.add(token)
+            self._seen_tokens.add(token)
         if stage in SPEECH.stages:
             with suppress(OmnibusError):
                 card_id = str(wire.unpack(message.data).get("replica"))
@@ -159,6 +170,7 @@ class Catalog:
 
     async def _discover_models(self, seconds: float = 0.1) -> list[Card]:
         cards = await self._client.discover(seconds)
+        self._states = worker_states(cards)
         self._store_problem = StoreState.from_cards(cards).problem
         return [card for card in cards if card.is_model]
 

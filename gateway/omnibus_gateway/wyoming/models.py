@@ -13,7 +13,6 @@ from wyoming.info import AsrModel, AsrProgram, Attribution, Info, TtsProgram, Tt
 
 from omnibus import Card, Client, OmnibusError
 from omnibus.errors import format_list, quote_text, unsupported_field
-from omnibus.protocol.cards import StackInfo
 from omnibus.protocol.kinds import SPEECH, TRANSCRIPTION, Kind
 from omnibus.protocol.subjects import model_token
 from omnibus_gateway.dispatch.catalog import Catalog
@@ -91,6 +90,10 @@ class Models:
         cards, _ = await asyncio.gather(
             self._catalog.discover(), asyncio.wait([self._listing], timeout=_UPLOADS_SECONDS)
         )
+        removed = self._catalog.routing.removed
+        self._cards = {
+            (each.stage, each.name): each for each in self._cards.values() if each.name not in removed
+        }
         self._cards |= {(card.stage, card.name): card for card in cards}
 
     async def _list_uploads(self) -> None:
@@ -105,8 +108,7 @@ class Models:
 
     def _default_first(self, kind: Kind) -> list[Card]:
         cards, routing = kind.filter_cards(list(self._cards.values())), self._catalog.routing
-        stack = StackInfo(models=list(routing.expected), defaults=routing.defaults)
-        default = model_token(kind.default_model(cards, stack) or "")
+        default = model_token(kind.default_model(cards, routing.stack) or "")
         return sorted(cards, key=lambda card: (model_token(card.name) != default, card.name))
 
 

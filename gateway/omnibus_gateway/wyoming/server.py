@@ -4,14 +4,16 @@ import asyncio
 import logging
 import secrets
 import signal
+from collections.abc import Callable
 
 from omnibus import Client, OmnibusError
 from omnibus.protocol import wire
 from omnibus.protocol.callers import caller
 from omnibus.transport.ports import listen
 from omnibus_gateway.connections import is_loopback, limit_unsent_bytes
-from omnibus_gateway.dispatch.catalog import Catalog, ModelRouting
+from omnibus_gateway.dispatch.catalog import Catalog
 from omnibus_gateway.dispatch.media import MediaFetcher
+from omnibus_gateway.dispatch.routing import ModelRouting, connect_and_follow_reloads
 from omnibus_gateway.dispatch.speech_plan import SpeechDispatcher
 from omnibus_gateway.policy import Policy
 from omnibus_gateway.wyoming.events import MAX_PART_BYTES
@@ -23,8 +25,9 @@ MAX_CONNECTIONS = 64
 log = logging.getLogger(__name__)
 
 
-async def run_wyoming(client: Client, routing: ModelRouting, host: str, port: int) -> None:
+async def run_wyoming(client: Client, read_routing: Callable[[], ModelRouting], host: str, port: int) -> None:
     """Serve until SIGTERM or SIGINT, then finish the requests in flight."""
+    routing = read_routing()
     listener = listen(host, port, "--port")
     limit_unsent_bytes(listener)
     if not is_loopback(listener):
@@ -56,7 +59,7 @@ async def run_wyoming(client: Client, routing: ModelRouting, host: str, port: in
     for signum in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(signum, stopping.set)
     client.broker.on_outage = lambda: stopping.set() if client.broker.closed else None
-    connecting = asyncio.create_task(client.broker.connect_when_up())
+    connecting = asyncio.create_task(connect_and_follow_reloads(client, routing, read_routing))
     # Wait briefly, so that the first requests find the broker connected if it is up.
     await asyncio.wait([connecting], timeout=1)
     server = await asyncio.start_server(serve_connection, sock=listener, limit=MAX_PART_BYTES)

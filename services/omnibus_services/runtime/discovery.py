@@ -5,6 +5,7 @@ inboxes, and reports the current load.
 """
 
 import json
+from collections.abc import Callable
 from importlib.metadata import version
 
 from nats.aio.msg import Msg
@@ -15,12 +16,16 @@ from omnibus.protocol.subjects import is_inbox
 from omnibus.transport.broker import Broker
 
 
-async def advertise(broker: Broker, namespace: str, card: Card) -> list[Subscription]:
+async def advertise(
+    broker: Broker, namespace: str, card: Card, update: Callable[[Card], None] = lambda _: None
+) -> list[Subscription]:
+    """Answer with the card, which `update` first brings up to date."""
     identity = {"name": namespace, "id": card.id, "version": version("omnibus-serve")}
 
     async def answer(message: Msg) -> None:
         if not is_inbox(message.reply):
             return
+        update(card)
         verb = message.subject.split(".")[1].lower()
         reply: dict[str, object] = {
             **identity,

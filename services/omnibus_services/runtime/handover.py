@@ -24,6 +24,10 @@ class IncomingRequest(BaseModel):
     full: list[str] = []
     unable: list[str] = []
 
+    def pack(self, waited: float | None) -> bytes:
+        """Return the reply to a claim."""
+        return wire.pack(wire.as_map(self) | {"waited": waited})
+
 
 def read_handover(namespace: str, reply: Msg) -> IncomingRequest | None:
     """Read the reply to a claim. An empty one is the other worker's refusal, or the broker's 503."""

@@ -15,7 +15,9 @@ FROZEN_SECONDS = 30
 
 
 @asynccontextmanager
-async def heartbeat_file(file: Path | None) -> AsyncIterator[None]:
+async def heartbeat_file(file: Path | None, content: str = "") -> AsyncIterator[None]:
+    """Write `content`, for whoever waits for this process to be ready, and then keep the file fresh."""
+
     async def keep_touching() -> None:
         while file:
             faulthandler.dump_traceback_later(FROZEN_SECONDS, exit=True)
@@ -25,7 +27,7 @@ async def heartbeat_file(file: Path | None) -> AsyncIterator[None]:
 
     try:
         if file:
-            await asyncio.to_thread(file.touch)
+            await asyncio.to_thread(file.write_text, content)
     except OSError as error:
         raise SetupError(f"Cannot write {file}: {error.strerror}. Choose another --health-file.") from None
     task = asyncio.create_task(keep_touching())

@@ -26,13 +26,17 @@ _OFFER_SECONDS = 0.5  # The other replicas have this long to claim a request.
 _HANDOVER_SECONDS = 0.1
 
 
-class _Announcement(BaseModel):
+class Announcement(BaseModel):
     replica: str
     capabilities: str  # This is a digest. Replicas with equal capabilities refuse the same requests.
     # An offer adds the request's control subject, and the fields of `IncomingRequest` with these names.
     control: str = ""
     full: list[str] = []
     unable: list[str] = []
+
+
+def capabilities_digest(card: Card) -> str:
+    return hashlib.sha256(json.dumps(card.capabilities).encode()).hexdigest()
 
 
 class Replicas:
@@ -47,7 +51,7 @@ class Replicas:
         self._namespace = client.namespace
         self._subject = replicas_subject(client.namespace, card.stage, model_token(card.name))
         self._id = card.id
-        self._capabilities = hashlib.sha256(json.dumps(card.capabilities).encode()).hexdigest()
+        self._capabilities = capabilities_digest(card)
         self._admission = admission
         self._serve = serve
         self._others: TTLCache[str, str] = TTLCache(4096, ttl=3 * _ANNOUNCE_SECONDS)
@@ -94,7 +98,7 @@ class Replicas:
 
     async def _on_announcement(self, message: Msg) -> None:
         with suppress(OmnibusError):
-            other = validate_fields(_Announcement, wire.unpack(message.data))
+            other = validate_fields(Announcement, wire.unpack(message.data))
             if other.replica == self._id:
                 return
             is_new = other.replica not in self._others

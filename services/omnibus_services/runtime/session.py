@@ -196,7 +196,7 @@ class Session:
         is_queued = endpoint.admission.waiting.get(slot.control) is slot and slot.started_at is None
         if (is_queued or self._is_on_offer) and not self._stop_reason:
             waited = time.monotonic() - self._playback.requested_at if is_queued else None
-            packed = wire.pack(wire.as_map(self._incoming) | {"waited": waited})
+            packed = self._incoming.pack(waited)
         if not 0 < len(packed) <= endpoint.broker.max_payload:
             return await endpoint.broker.publish(claim_inbox, b"")
         slot.ticket_taken = True

@@ -32,6 +32,7 @@ from omnibus_services.runtime.replicas import Replicas
 from omnibus_services.runtime.service import Service
 from omnibus_services.runtime.session import Endpoint, Session
 from omnibus_services.runtime.tickets import TicketQueue
+from omnibus_services.runtime.usage import UsageMeter
 from omnibus_services.runtime.watchdog import wait_for_hang
 
 DEFAULT_MAX_QUEUE = 64
@@ -89,11 +90,17 @@ class Worker:
                 metrics,
             )
         self._sessions: dict[asyncio.Task[None], Session] = {}
+        self._used_at = time.monotonic()
+        self._meter = UsageMeter()
         self._stopping = asyncio.Event()
+        self._terminated = asyncio.Event()  # The requests have `DRAIN_SECONDS` from then on.
         self._abandoned = asyncio.Event()  # The worker stops without finishing its requests.
 
     async def run(self, health_file: Path | None = None) -> None:
-        """Serve until SIGTERM or SIGINT, then finish the accepted requests. A second signal aborts them."""
+        """Serve until SIGTERM or SIGINT, then finish the accepted requests. A second signal aborts them.
+
+        SIGUSR1 does as SIGTERM does, but the requests may take as long as they need.
+        """
         await self._broker.connect_when_up()
         self._broker.on_outage = self._on_outage
         watchdog = asyncio.create_task(self._stop_if_hung())
@@ -101,7 +108,8 @@ class Worker:
             await self._check_subject_conflicts()
             for number in (signal.SIGTERM, signal.SIGINT):
                 asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
-            async with heartbeat_file(health_file):
+            asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, self._stopping.set)
+            async with heartbeat_file(health_file, " ".join(card.id for card in self._cards)):
                 await self._serve_until_stopped()
         finally:
             watchdog.cancel()
@@ -113,8 +121,8 @@ class Worker:
     async def _stop_if_hung(self) -> str:
         problem = await wait_for_hang()
         faulthandler.dump_traceback()  # This shows where the call is, and none of its data.
-        self._stopping.set()
-        self._abandoned.set()
+        for event in (self._stopping, self._terminated, self._abandoned):
+            event.set()
         return problem
 
     async def _serve_until_stopped(self) -> None:
@@ -124,7 +132,7 @@ class Worker:
         for card in self._cards:
             await self._endpoints[card.subject].replicas.start()
             requests.append(await self._broker.subscribe(card.subject, self._on_request, queue=namespace))
-            discovery += await advertise(self._broker, namespace, card)
+            discovery += await advertise(self._broker, namespace, card, self._update_usage)
             await self._endpoints[card.subject].tickets.start()
         log.info("Serving on %s", ", ".join(self._endpoints))
         await self._stopping.wait()
@@ -133,6 +141,9 @@ class Worker:
         for subscription in discovery:
             await self._broker.unsubscribe(subscription)
         await self._drain(requests)
+
+    def _update_usage(self, card: Card) -> None:
+        card.usage = self._meter.measure(idle=0 if self._sessions else time.monotonic() - self._used_at)
 
     async def _check_subject_conflicts(self) -> None:
         for other, ours in product(await self._client.discover(), self._cards):
@@ -152,7 +163,11 @@ class Worker:
         session = Session(self._endpoints[subject], incoming, slot)
         task = asyncio.create_task(session.serve())
         self._sessions[task] = session
-        task.add_done_callback(self._sessions.pop)
+        task.add_done_callback(self._on_session_end)
+
+    def _on_session_end(self, task: asyncio.Task[None]) -> None:
+        del self._sessions[task]
+        self._used_at = time.monotonic()
 
     async def _send_metrics(self, message: Msg) -> None:
         if is_inbox(message.reply):
@@ -166,8 +181,9 @@ class Worker:
             self._stopping.set()
 
     def _on_signal(self) -> None:
-        if self._stopping.is_set():
+        if self._terminated.is_set():
             self._abandoned.set()
+        self._terminated.set()
         self._stopping.set()
 
     async def _drain(self, requests: list[Subscription]) -> None:
@@ -186,6 +202,7 @@ class Worker:
             abandoning.cancel()
 
     async def _abandon_jobs_when_due(self) -> None:
+        await self._terminated.wait()
         with suppress(TimeoutError):
             await asyncio.wait_for(self._abandoned.wait(), DRAIN_SECONDS)
         self._stop_jobs(_shut_down())

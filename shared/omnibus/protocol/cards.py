@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel
 
 from omnibus.protocol.requests.voices import blend_parts, fold_name
 
-SERVICE_STAGES = ("voices", "turns")  # These stages serve no model that a caller could name.
+MANAGER_STAGE = "models"
+SERVICE_STAGES = ("voices", "turns", MANAGER_STAGE)  # These stages serve no model that a caller could name.
 
 
 class Load(BaseModel):
@@ -29,6 +30,15 @@ class Record(BaseModel):
     first_audio: float | None = None  # This is the median over the latest requests, in seconds.
 
 
+class Usage(BaseModel):
+    """Where a worker runs, the bytes that it holds there, and the seconds since its last request ended."""
+
+    device: str = "cpu"
+    memory: int = 0
+    gpu_memory: int = 0
+    idle: float = 0.0
+
+
 class StackInfo(BaseModel):
     """What a worker knows of its stack, so that a caller can find the default models without a gateway."""
 
@@ -37,7 +47,7 @@ class StackInfo(BaseModel):
 
 
 class Card(BaseModel):
-    """Describes one live worker on one subject."""
+    """Describes one worker on one subject. While it is not `ready`, its manager holds its requests."""
 
     id: str
     stage: str
@@ -49,6 +59,8 @@ class Card(BaseModel):
     worker: str = ""  # This identifies the process, which has a card for each of its subjects.
     record: Record = Record()
     stack: StackInfo = StackInfo()
+    state: Literal["ready", "unloaded", "loading"] = "ready"
+    usage: Usage = Usage()
 
     @property
     def is_model(self) -> bool:
@@ -89,7 +101,7 @@ class Card(BaseModel):
 
     @classmethod
     def from_metadata(cls, metadata: dict[str, str]) -> Self:
-        nested = ("capabilities", "load", "record", "stack")
+        nested = ("capabilities", "load", "record", "stack", "usage")
         decoded = {key: json.loads(metadata[key]) for key in nested if key in metadata}
         return cls.model_validate(metadata | decoded)
 

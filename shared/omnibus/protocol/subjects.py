@@ -41,6 +41,16 @@ def is_job_subject(namespace: str, subject: str) -> bool:
     return bool(re.fullmatch(rf"{namespace}\.job\.[0-9a-f]{{32}}", subject))
 
 
+def manager_subject(namespace: str, manager_id: str) -> str:
+    """Return the subject on which one manager takes orders from the others."""
+    return f"{namespace}.manager.{manager_id}"
+
+
+def routing_subject(namespace: str, step: str) -> str:
+    """Return the subject on which gateways are told to read their stack file again."""
+    return f"{namespace}.routing.{step}"
+
+
 def metrics_subject(namespace: str) -> str:
     return f"{namespace}.metrics"
 

@@ -153,16 +153,19 @@ class Broker:
         nats.reconnect_for_ever()
         return nats
 
-    async def connect_when_up(self) -> None:
-        """Retry until connected, since a gateway or a worker may start before its broker."""
+    async def connect_when_up(self, quietly: bool = False) -> None:
+        """Retry until connected, since a gateway or a worker may start before its broker.
+
+        Whoever has just started the broker waits `quietly`, and tries more often.
+        """
         last_logged = ""
         while not self.connected:
             try:
                 await self.connect()
             except OmnibusError as error:
-                if error.message != last_logged:
+                if error.message != last_logged and not quietly:
                     log.warning("%s Trying until it answers.", last_logged := error.message)
-                await asyncio.sleep(_RETRY_SECONDS)
+                await asyncio.sleep(_RETRY_SECONDS / 10 if quietly else _RETRY_SECONDS)
 
     async def close(self) -> None:
         await self._nats.close()
@@ -194,6 +197,13 @@ class Broker:
     async def unsubscribe(self, subscription: Subscription) -> None:
         if not self.closed:
             await subscription.unsubscribe()
+
+    async def flush(self) -> None:
+        """Return once the broker has received all that was sent so far, subscriptions included."""
+        try:
+            await self._nats.flush()
+        except errors.Error:
+            raise self.unavailable() from None
 
     async def drain(self, subscription: Subscription) -> None:
         """Unsubscribe, but still receive what the broker has already sent."""

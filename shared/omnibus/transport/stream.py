@@ -86,6 +86,12 @@ class Stream:
         self._ended = isinstance(frame, End)
         return frame
 
+    async def result(self) -> dict[str, Any]:
+        """Run a job that has no output, in place of `async with`, and return the `result` of its end."""
+        async with self:
+            (end,) = [frame async for frame in self if isinstance(frame, End)]
+        return end.result or {}
+
     async def cancel(self) -> None:
         """Stop the job, unless it has ended. Any further read raises `cancelled`."""
         self._attempts_left = 0

@@ -8,13 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from omnibus_deploy.logs import LogFormat, LogLevel
-from omnibus_deploy.stack.config import Stack
+from omnibus_deploy.manager.memory import free_memory
+from omnibus_deploy.manager.plan import Planner
+from omnibus_deploy.stack.config import ModelEntry, Stack
 from omnibus_deploy.supervisor import gpu_locks
 from omnibus_deploy.supervisor.gpu_locks import claim_gpu
 from omnibus_deploy.supervisor.gpus import probe_gpus
-from omnibus_deploy.supervisor.launch import ServeConfig, _build_commands
-from omnibus_gateway.policy import Policy
 from omnibus_services.registry import Family, family_by_name
 from omnibus_services.spec import ModelSpec, Rank
 from tests.support.nvidia_smi import install_nvidia_smi
@@ -91,34 +90,57 @@ def test_a_worker_with_a_folder_of_locks_never_falls_back_to_the_cpu(replace_tor
     assert start_together(tmp_path, [1, 0]) == [("cuda", 1)]
 
 
-def commands_of(stack, workers, folder):
-    config = ServeConfig(
-        "127.0.0.1", 8000, 4222, None, "omnibus", folder, Policy(), LogFormat.text, LogLevel.info
+def flags_of(stack):
+    return {plan.model: " ".join(plan.flags) for plan in Planner(None).plan(stack, stack).workers}
+
+
+def stack_of(monkeypatch, **settings):
+    """The settings are each model's size in GB, and its device or those of its ranks."""
+    monkeypatch.setattr("omnibus_deploy.stack.config.family_of", lambda *_: FAMILY)
+    return Stack(
+        models={
+            name: ModelEntry(
+                source=str([size, 0]), device=device, tensor_parallel=len(str(device).split(","))
+            )
+            for name, (size, device) in settings.items()
+        }
     )
-    return _build_commands(stack, workers, folder / "stack.toml", config)[-1]
 
 
-def test_serve_gives_each_worker_its_gpu_and_its_share(three_cards, tmp_path):
-    settings = {"a": (4, "cuda:2"), "b": (16, "cuda:2"), "c": (1, None), "d": (1, "cpu")}
-    workers = {
-        name: (FAMILY, ModelSpec(name, str([size, 0]), device)) for name, (size, device) in settings.items()
+def test_serve_gives_each_worker_its_gpu_and_its_share(three_cards, monkeypatch):
+    stack = stack_of(monkeypatch, a=(4, "cuda:2"), b=(16, "cuda:2"), c=(1, None), d=(1, "cpu"))
+    assert flags_of(stack) == {
+        "a": "--device cuda:2 --gpu-share 0.2188",
+        "b": "--device cuda:2 --gpu-share 0.7812",
+        "c": "--device cuda:1",
+        "d": "--device cpu",
     }
-    commands = commands_of(Stack(), workers, tmp_path)
-    assert [" ".join(commands[name]).partition("--device ")[2] for name in settings] == [
-        "cuda:2 --gpu-share 0.2188",
-        "cuda:2 --gpu-share 0.7812",
-        "cuda:1",
-        "cpu",
-    ]
 
 
-def test_serve_gives_each_rank_its_gpu_and_its_share(three_cards, tmp_path):
-    workers = {
-        "split": ModelSpec("split", "[32, 0]", "cuda:2", followers=(Rank("cuda:0"),)),
-        "beside": ModelSpec("beside", "[4, 0]", "cuda:2"),
-    }
-    commands = commands_of(Stack(), {name: (FAMILY, spec) for name, spec in workers.items()}, tmp_path)
-    assert " ".join(commands["split"]).endswith("--device cuda:2,cuda:0 --gpu-share 0.7812 --gpu-share 1.0")
+def test_serve_gives_each_rank_its_gpu_and_its_share(three_cards, monkeypatch):
+    stack = stack_of(monkeypatch, split=(32, "cuda:2,cuda:0"), beside=(4, "cuda:2"))
+    assert flags_of(stack)["split"] == "--device cuda:2,cuda:0 --gpu-share 0.7812 --gpu-share 1.0"
+
+
+def test_a_manager_keeps_its_claim_until_a_reload_changes_a_gpu_model(three_cards, tmp_path, monkeypatch):
+    planner, locks = Planner(None, gpu_locks=tmp_path / "locks"), tmp_path / "locks"
+
+    def plan(size):
+        stack = stack_of(monkeypatch, model=(size, None))
+        (worker,) = planner.plan(stack, stack).workers
+        return worker, set(locks.glob("*.worker"))
+
+    first, claims = plan(16)
+    assert (first.flags, first.needs["b"]) == (("--device", "cuda:1"), 17.5e9)
+    assert plan(16) == (first, claims)
+    changed, new_claims = plan(20)
+    assert (changed.flags, len(new_claims), new_claims & claims) == (first.flags, 1, set())
+
+
+def test_the_driver_says_how_much_of_each_gpu_is_free(tmp_path, monkeypatch):
+    install_nvidia_smi(tmp_path, monkeypatch, "echo GPU-0a-1b, 1024; echo GPU-2c, '[N/A]'")
+    free = free_memory(["0a-1b", "2c"])
+    assert (free["0a-1b"], "2c" in free) == (2**30, False)
 
 
 def test_a_split_worker_claims_its_gpus_together_and_keeps_them(three_cards, tmp_path):
@@ -150,7 +172,5 @@ def test_a_gpu_probe_that_prints_nothing_has_failed(driver, monkeypatch, caplog)
 @pytest.mark.parametrize(("model", "warnings"), [("piper", 0), ("whisper", 1)])
 def test_only_a_torch_model_needs_the_gpu_probe(replace_torch, tmp_path, caplog, model, warnings):
     replace_torch("raise ImportError")
-    stack = Stack.from_sources([model])
-    commands = commands_of(stack, stack.models[model].resolve_workers(model), tmp_path)
-    assert "--device" not in commands[f"{model} worker"]
+    assert flags_of(Stack.from_sources([model])) == {model: ""}
     assert len(caplog.messages) == warnings

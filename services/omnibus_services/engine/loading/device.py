@@ -19,6 +19,7 @@ from omnibus_services.engine.loading.nvidia import driver_version
 from omnibus_services.engine.parallel.group import ALONE, Group
 from omnibus_services.runtime.device_threads import select_device
 from omnibus_services.runtime.jobs import Job
+from omnibus_services.runtime.usage import report_device
 from omnibus_services.spec import ModelSpec, is_out_of_memory
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -86,11 +87,14 @@ def open_device(spec: ModelSpec) -> torch.device:
         gc.collect()  # An earlier model of this process may still fill the GPU.
         torch.cuda.set_device(device)
         select_device.set(partial(torch.cuda.set_device, device))
+        report_device(str(device), partial(torch.cuda.memory_reserved, device))
         torch.cuda.set_per_process_memory_fraction(spec.gpu_memory_utilization or 1.0, device)
         # cuDNN's attention builds a plan for each new shape, which would stall every stream.
         torch.backends.cuda.enable_cudnn_sdp(False)
         # Vocoders run in float32 for its precision, and TF32's rounding would differ from chunk to chunk.
         torch.backends.cudnn.allow_tf32 = False
+    else:
+        report_device(str(device))
     return device
 
 
