@@ -38,6 +38,11 @@ def test_shares_hold_each_model_and_add_up_to_the_card():
     assert all(24 * share > size + 1.4 for share, size in zip(shares, [16, 3, 0.1], strict=True))
 
 
+def test_models_that_do_not_fit_together_each_get_a_share_that_holds_them():
+    assert [round(24 * share, 1) for _, share in divide([10, 8, 4], [24])] == [14, 11.5, 6.5]
+    assert divide([20, 20], [24]) == [(0, 1), (0, 1)]
+
+
 def test_a_models_size_is_that_of_the_files_that_it_loads_in_its_dtype(tmp_path):
     for name in ("config.json", "tokenizer_config.json", "tokenizer.json"):
         (tmp_path / name).touch()

@@ -16,6 +16,7 @@ from omnibus.protocol.cards import MANAGER_STAGE
 from omnibus.protocol.requests.models import NamedModel
 from omnibus.protocol.subjects import is_inbox, model_token, new_job_subject, routing_subject, run_subject
 from omnibus.protocol.worker_states import worker_states
+from omnibus.suggestions import closest_name, did_you_mean
 from omnibus_deploy.manager.peers import Order, managed_states, send_order
 from omnibus_services.runtime.reply_channel import ReplyChannel
 
@@ -111,6 +112,7 @@ class ModelsService:
                 )
             names = format_list(each.model for each in states) or "none"
             message = f"model: The stack has no model {quote_text(model)}. It has: {names}."
+            message += did_you_mean(closest_name(model, [each.model for each in states]))
             raise OmnibusError("model_not_found", message, "model")
         # Other callers may be using a pipeline's models, so only loading reaches those.
         models = {own[0].model, *(own[0].parts if order == "load" else ())}

@@ -262,11 +262,11 @@ class ManagedWorker:
 
     async def _replace_dead(self, child: Child) -> None:
         child.task.exception()
-        log.warning("The %s exited with status %d; restarting it.", self.plan.label, child.status)
         async with self._changing:
             if self._child is child:
                 self._child = None
                 await self._hold_requests()
+        log.warning("The %s exited with status %d; restarting it.", self.plan.label, child.status)
         await self._restart()
 
     async def _discover(self, ids: list[str]) -> list[Card]:
