@@ -38,7 +38,8 @@ async def make_room(client: Client, own: ManagedState) -> None:
                 for pool, need in own.needs.items()
                 if free.get(pool, math.inf) - sum(each.needs.get(pool, 0) for each in ahead) < need
             }
-            rivals = [each for each in workers if short & each.needs.keys()]
+            refused = [worker for worker, order in orders.items() if order.done() and order.exception()]
+            rivals = [each for each in workers if short & each.needs.keys() and each.id not in refused]
             # A pipeline holds next to nothing, and its requests may be waiting for this very model.
             loaded = [each for each in rivals if each.state == "ready" and each.stage != "pipeline"]
             leaving = [each.model for each in rivals if each.is_leaving and each.stage != "pipeline"]

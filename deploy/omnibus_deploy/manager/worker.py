@@ -22,6 +22,7 @@ from omnibus_deploy.manager.room import make_room
 from omnibus_deploy.stack.config import Stack
 from omnibus_deploy.supervisor.process import OMNIBUS, Child, Supervisor, next_backoff
 from omnibus_services.runtime.held_requests import HeldRequests
+from omnibus_services.spec import describe_error
 
 _RETRY_SECONDS = 0.25  # The broker is asked again after this long.
 
@@ -147,7 +148,10 @@ class ManagedWorker:
         try:
             await self._find_room()
             self._child = child = await self._start_process()
-        except OmnibusError as error:
+        except Exception as error:
+            if not isinstance(error, OmnibusError):
+                log.exception("The manager failed to start the %s.", self.plan.label)
+                error = OmnibusError("no_worker", describe_error(error))
             await self._on_failed_start(error)
             return error.message
         finally:
@@ -175,11 +179,8 @@ class ManagedWorker:
         plan, supervisor = self.plan, self._supervisor
         # Each start reads copies, so a stack file that is being edited changes nothing until a reload.
         own, named = supervisor.file(f"{self.id}.toml"), supervisor.file(f"{self.id}-named.toml")
-        try:
-            plan.stack.write(own)
-            self._named.write(named)
-        except OSError as error:
-            raise OmnibusError("no_worker", f"Cannot write {own}: {error.strerror}.") from None
+        await asyncio.to_thread(plan.stack.write, own)
+        await asyncio.to_thread(self._named.write, named)
         files = ["--stack", str(own), "--defaults-from", str(named)]
         child = supervisor.start(plan.label, [*OMNIBUS, "worker", plan.model, *files, *plan.flags])
         try:

@@ -53,7 +53,11 @@ async def test_an_idle_worker_unloads_stays_healthy_and_leaves_no_process(site, 
 @pytest.mark.real_weights
 async def test_the_model_that_is_idle_longest_makes_room_whichever_manager_has_it(site, monkeypatch):
     def workers():
-        return [each for each in psutil.Process().children() if each.cmdline()[4:5] == ["worker"]]
+        return [
+            each
+            for each in psutil.process_iter(["ppid", "cmdline"])
+            if each.info["ppid"] == os.getpid() and (each.info["cmdline"] or [])[4:5] == ["worker"]
+        ]
 
     def room_for_two(pools):
         """This stands for a small machine. Piper's first estimate is 160 MB, and it takes about 330."""
