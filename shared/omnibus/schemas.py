@@ -15,7 +15,7 @@ from omnibus.protocol.requests.base import Envelope
 from omnibus.protocol.requests.chat import ChatRequest
 from omnibus.protocol.requests.decoders import AudioDecoderRequest, ImageDecoderRequest
 from omnibus.protocol.requests.image import ImageRequest
-from omnibus.protocol.requests.models import NamedModel
+from omnibus.protocol.requests.models import ModelRequest
 from omnibus.protocol.requests.sound import SoundRequest
 from omnibus.protocol.requests.speech import SpeechRequest
 from omnibus.protocol.requests.turns import TurnsRequest
@@ -46,7 +46,7 @@ def schemas() -> dict[str, dict[str, Any]]:
         "voices-add": AddVoice.model_json_schema(),
         "voices-list": ListVoices.model_json_schema(),
         "voices-get-remove": NamedVoice.model_json_schema(),
-        "models-load-unload": NamedModel.model_json_schema(),
+        "models-load-unload": ModelRequest.model_json_schema(),
         "reply": _one_of(REPLIES.values()),
         "control": _one_of(CONTROLS.values()),
         "card": Card.model_json_schema(),

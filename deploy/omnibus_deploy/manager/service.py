@@ -13,7 +13,7 @@ from omnibus import Client, End, OmnibusError
 from omnibus.errors import format_list, invalid_field, quote_text, validate_fields
 from omnibus.protocol import wire
 from omnibus.protocol.cards import MANAGER_STAGE
-from omnibus.protocol.requests.models import NamedModel
+from omnibus.protocol.requests.models import ModelRequest
 from omnibus.protocol.subjects import is_inbox, model_token, new_job_subject, routing_subject, run_subject
 from omnibus.protocol.worker_states import worker_states
 from omnibus.suggestions import closest_name, did_you_mean
@@ -102,7 +102,7 @@ class ModelsService:
         return {"workers": [each.model_dump() for each in states if models is None or each.model in models]}
 
     async def _change(self, order: Literal["load", "unload"], fields: dict[str, Any]) -> dict[str, Any]:
-        model = validate_fields(NamedModel, fields).model
+        model = validate_fields(ModelRequest, fields).model
         cards = await self._client.discover(_DISCOVERY_SECONDS)
         states, token = managed_states(cards), model_token(model)
         if not (own := [each for each in states if model_token(each.model) == token]):

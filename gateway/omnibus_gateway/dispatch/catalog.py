@@ -10,7 +10,7 @@ from omnibus import Card, Client, OmnibusError
 from omnibus.errors import format_list, invalid_field, quote_text
 from omnibus.protocol import wire
 from omnibus.protocol.cards import SERVICE_STAGES, missing_workers
-from omnibus.protocol.kinds import SPEECH, Kind
+from omnibus.protocol.kinds import CHAT, IMAGE, SPEECH, TRANSCRIPTION, Kind
 from omnibus.protocol.subjects import model_token, replicas_subject
 from omnibus.protocol.worker_states import WorkerState, worker_states
 from omnibus.voice_routing import in_stack_order
@@ -19,6 +19,8 @@ from omnibus_gateway.dispatch.routing import ModelRouting
 
 # A busy worker may miss the first round of discovery, so the health check asks again.
 _RETRY_DISCOVERY_SECONDS = 0.4
+# A name such as gpt-4o-transcribe fits chat's pattern too, so the narrower patterns come first.
+_OPENAI_KINDS = (TRANSCRIPTION, SPEECH, IMAGE, CHAT)
 
 
 class Catalog:
@@ -64,9 +66,15 @@ class Catalog:
     async def knows_name(self, name: str) -> bool:
         return name in self.routing.model_aliases or await self._is_served_name(name)
 
-    async def resolve_alias(self, name: str) -> str:
-        is_alias = name in self.routing.model_aliases and not await self._is_served_name(name)
-        return self.routing.model_aliases[name] if is_alias else name
+    async def served_name(self, name: str) -> str:
+        """Return the served name that a name stands for, where the route does not say of which kind."""
+        kind = next((kind for kind in _OPENAI_KINDS if kind.is_openai_name(name)), CHAT)
+        try:
+            return await self.resolve_model(kind, name)
+        except OmnibusError as error:
+            if error.code != "no_worker":
+                raise
+            raise OmnibusError("model_not_found", f"model: {error.message}", "model") from None
 
     async def resolve_model(self, kind: Kind, name: str) -> str:
         """Return the served name that a request's `model` stands for."""

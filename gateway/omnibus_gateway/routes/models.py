@@ -8,15 +8,11 @@ from pydantic import BaseModel
 
 from omnibus import Card, Client, OmnibusError
 from omnibus.errors import format_list, quote_text
-from omnibus.protocol.kinds import CHAT, IMAGE, SPEECH, TRANSCRIPTION
 from omnibus.protocol.subjects import model_token
 from omnibus_gateway.dispatch.catalog import Catalog
 from omnibus_gateway.errors import ERROR_RESPONSES
 from omnibus_gateway.log_fields import note_model
 from omnibus_gateway.middleware.auth import OPEN, UNCOUNTED
-
-# A name such as gpt-4o-transcribe fits chat's pattern too, so the narrower patterns come first.
-_OPENAI_KINDS = (TRANSCRIPTION, SPEECH, IMAGE, CHAT)
 
 
 class Model(BaseModel):
@@ -64,7 +60,7 @@ async def get_model(model: str, catalog: Catalog) -> NamedModel:
     # The router drops the first slash of a name that is a folder's absolute path.
     if model_token(name) not in listed and any(each.id == model for each in listed.values()):
         name = model
-    served = await _served_name(catalog, name)
+    served = await catalog.served_name(name)
     if found := listed.get(model_token(served)):
         return NamedModel(id=name, created=found.created, root=found.id)
     if served != name or await catalog.knows_name(name):
@@ -75,16 +71,6 @@ async def get_model(model: str, catalog: Catalog) -> NamedModel:
         else "None has a worker."
     )
     raise OmnibusError("model_not_found", f"model: There is no model {quote_text(name)}. {advice}", "model")
-
-
-async def _served_name(catalog: Catalog, name: str) -> str:
-    kind = next((kind for kind in _OPENAI_KINDS if kind.is_openai_name(name)), CHAT)
-    try:
-        return await catalog.resolve_model(kind, name)
-    except OmnibusError as error:
-        if error.code != "no_worker":
-            raise
-        raise OmnibusError("model_not_found", f"model: {error.message}", "model") from None
 
 
 @get("/v1/audio/models", summary="List the speech models, as Open WebUI asks for them")

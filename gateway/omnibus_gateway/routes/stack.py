@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, NonNegativeInt
 from omnibus import Client
 from omnibus.errors import invalid_field
 from omnibus.protocol.requests.base import Request
-from omnibus.protocol.requests.models import NamedModel
+from omnibus.protocol.requests.models import ModelRequest
 from omnibus.protocol.worker_states import WorkerState, worker_states
 from omnibus_gateway.dispatch.catalog import Catalog
 from omnibus_gateway.errors import ERROR_RESPONSES
@@ -51,8 +51,8 @@ async def list_states(client: Client) -> WorkerStates:
 
 
 @post("/stack/load", status_code=200, summary="Load a model of the stack", responses=ERROR_RESPONSES)
-async def load_model(data: NamedModel, client: Client, catalog: Catalog) -> WorkerStates:
-    return WorkerStates(data=await client.models("load", await catalog.resolve_alias(data.model)))
+async def load_model(data: ModelRequest, client: Client, catalog: Catalog) -> WorkerStates:
+    return WorkerStates(data=await client.models("load", await catalog.served_name(data.model)))
 
 
 @post(
@@ -61,8 +61,8 @@ async def load_model(data: NamedModel, client: Client, catalog: Catalog) -> Work
     summary="Unload a model until its next request",
     responses=ERROR_RESPONSES,
 )
-async def unload_model(data: NamedModel, client: Client, catalog: Catalog) -> WorkerStates:
-    return WorkerStates(data=await client.models("unload", await catalog.resolve_alias(data.model)))
+async def unload_model(data: ModelRequest, client: Client, catalog: Catalog) -> WorkerStates:
+    return WorkerStates(data=await client.models("unload", await catalog.served_name(data.model)))
 
 
 @post("/stack/reload", status_code=200, summary="Apply the edited stack file", responses=ERROR_RESPONSES)
