@@ -58,7 +58,7 @@ def with_flags(monkeypatch, *arguments):
     _build_app("serve")(["serve", *arguments], standalone_mode=False)
     keys = {"max_batch", "max_jobs", "max_context"}
     return {
-        name: each.model_dump(include=keys, exclude_none=True) for name, each in started[0].models.items()
+        name: each.model_dump(include=keys, exclude_none=True) for name, each in started[0]().models.items()
     }
 
 
