@@ -30,6 +30,9 @@ _QUESTION = {"messages": [{"role": "user", "content": "What is the capital of Fr
 _BUS = {"prompt": "A red bus"}
 _VOICE = "example-voice"
 _CHOOSE_RECORDING = "Choose a recording as `file`."
+_NEEDS_MANAGER = "This needs `omnibus serve`, or workers that were started with `--managed`."
+_SPEECH_MODEL = {"The default speech model": {"model": "tts-1"}}
+_FIRST_MODEL = {"The stack's first model": {"stage_ids": [0]}}
 
 USAGES = {
     "POST /v1/audio/speech": Usage(
@@ -88,6 +91,12 @@ USAGES = {
     "GET /v1/models": Usage("Models"),
     "GET /v1/models/{model}": Usage("Models", values={"model": "tts-1"}),
     "GET /v1/audio/models": Usage("Models"),
+    "GET /v1/stack/models": Usage("Models on demand"),
+    "POST /v1/stack/unload": Usage("Models on demand", _NEEDS_MANAGER, _SPEECH_MODEL),
+    "POST /v1/stack/load": Usage("Models on demand", _NEEDS_MANAGER, _SPEECH_MODEL),
+    "POST /v1/stack/reload": Usage("Models on demand", _NEEDS_MANAGER),
+    "POST /v1/omni/sleep": Usage("Models on demand", _NEEDS_MANAGER, _FIRST_MODEL),
+    "POST /v1/omni/wakeup": Usage("Models on demand", _NEEDS_MANAGER, _FIRST_MODEL),
     "GET /v1/workers": Usage("Operations"),
     "GET /health": Usage("Operations"),
     "HEAD /health": Usage("Operations"),

@@ -6,6 +6,7 @@ from omnibus import Client
 from omnibus.errors import SetupError
 from omnibus_deploy.stack.config import Stack
 from omnibus_deploy.stack.voice_aliases import check_voice_aliases
+from tests.support.processes import fork_omnibus, free_port
 
 
 async def test_only_a_voice_that_may_yet_be_uploaded_is_let_through(site, caplog):
@@ -29,3 +30,14 @@ async def test_only_a_voice_that_may_yet_be_uploaded_is_let_through(site, caplog
         await client.voices("add", name="Grandma", consent="yes", speaker_embedding=[1, 1, 1, 1])
         assert await check("grandma") == ""
         assert "Did you mean 'Grandma'" in await check("Granma")
+
+
+@pytest.mark.slow
+@pytest.mark.real_weights
+def test_a_mistyped_voice_stops_serve_once_its_models_have_loaded(tmp_path):
+    (tmp_path / "stack.toml").write_text('[models.piper]\n[aliases.voices]\nonyx = "en_US-ljspech-medium"')
+    ports = "--port", free_port(), "--nats-port", free_port()
+    result = fork_omnibus("serve", tmp_path / "stack.toml", *ports, "--data-dir", tmp_path / "data")
+    assert result.returncode == 1
+    assert "Did you mean 'en_US-ljspeech-medium'?" in result.stderr
+    assert "is ready at" not in result.stdout
