@@ -22,8 +22,8 @@ from omnibus_deploy.logs import LogFormat, LogLevel
 
 OMNIBUS = (sys.executable, "-P", "-m", "omnibus_deploy")
 # The watchdog leads the children's process group, and kills it when stdin closes. The kernel closes that
-# pipe however the supervisor dies, SIGKILL included.
-_WATCHDOG = "trap '' TERM INT HUP; read -r line; kill -TERM 0; sleep 1; kill -KILL 0"
+# pipe however the supervisor dies, SIGKILL included. It also removes the supervisor's folder, which is $0.
+_WATCHDOG = """trap '' TERM INT HUP; read -r line; kill -TERM 0; rm -rf "$0"; sleep 1; kill -KILL 0"""
 _ERROR_LINE = re.compile(r'^omnibus: (.+)|^\{"time".*"message": "omnibus: .*\}$')
 _POLL_SECONDS = 0.05
 _STOP_SECONDS = DRAIN_SECONDS + 5
@@ -178,7 +178,9 @@ class Supervisor:
         self._log_format = log_format
         self._children: set[Child] = set()
         self._folder = tempfile.TemporaryDirectory(prefix="omnibus-")
-        self._watchdog = subprocess.Popen(["sh", "-c", _WATCHDOG], stdin=subprocess.PIPE, process_group=0)
+        self._watchdog = subprocess.Popen(
+            ["sh", "-c", _WATCHDOG, self._folder.name], stdin=subprocess.PIPE, process_group=0
+        )
 
     def file(self, name: str) -> Path:
         """Return a path in a private folder, which is made again if the system has cleared it away."""

@@ -33,9 +33,7 @@ class SoundStage:
         request = validate_fields(SoundRequest, fields)
         seconds = _resolve_seconds(request, capabilities := self._adapter.capabilities)
         await asyncio.to_thread(self._adapter.check, request)
-        job = guard_device(
-            self._adapter.generate(request, seconds), "Try again when the worker is less busy."
-        )
+        job = guard_device(self._adapter.generate(request, seconds))
         return postprocess(
             self._scheduler.run(job), request, capabilities.sample_rate, capabilities.channels, seconds
         )

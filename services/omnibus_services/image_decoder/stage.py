@@ -53,9 +53,7 @@ class ImageDecoderStage:
             raise invalid_field(
                 "ratio", f"This model has {format_list(decoder.sizes)}, not {quote_text(request.ratio)}."
             )
-        return self._scheduler.run(
-            guard_device(self._decode(request), "Try again when the worker is less busy.")
-        )
+        return self._scheduler.run(guard_device(self._decode(request)))
 
     def _decode(self, request: ImageDecoderRequest) -> Job:
         """Decode at the size that the model was trained on, then resize to the requested size."""

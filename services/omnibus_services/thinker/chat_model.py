@@ -60,7 +60,7 @@ class ChatModel:
         if request.tool_choice not in ("auto", "none"):
             raise unsupported_field("tool_choice", "A call cannot be forced. Set it to auto or none.")
         job = await asyncio.to_thread(self._check_and_create_job, request)
-        return self._scheduler.run(guard_device(job, "Try again when the worker is less busy."))
+        return self._scheduler.run(guard_device(job))
 
     def _check_and_create_job(self, request: ChatRequest) -> Job:
         self._refuse_huge(prompt_texts(request))  # Rendering would copy them several times.

@@ -64,7 +64,7 @@ class TranscriberStage:
         return self._transcribe(await asyncio.to_thread(self._transcriber.start, request), chunker)
 
     def _run(self, job: Job) -> Frames:
-        return self._scheduler.run(guard_device(job, "Try again when the worker is less busy."))
+        return self._scheduler.run(guard_device(job))
 
     async def _transcribe(self, transcription: Transcription, chunker: AudioChunker) -> Frames:
         """Run each piece as a job, so that the scheduler batches them and counts them as this caller's."""

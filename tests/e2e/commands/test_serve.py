@@ -2,6 +2,7 @@ import signal
 import socket
 import subprocess
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -56,9 +57,11 @@ def test_serve_starts_offline_restarts_each_part_and_leaves_none_when_killed(ser
     assert not is_alive(phonemizer)
     children = stack.system.children(recursive=True)
     assert len(children) == 6  # These include the watchdog and the phonemizer.
+    folder = Path(find_child(stack, "piper").environ()["OMNIBUS_HEALTH_FILE"]).parent
     find_child(stack, "piper").suspend()
     stack.kill()
     wait_until(lambda: not any(map(is_alive, children)), 5)
+    assert not folder.exists()
 
 
 def test_a_stack_file_with_replicas_and_a_stop_that_finishes_the_requests(serve, tmp_path):

@@ -115,7 +115,7 @@ def make_generator(seed: int | None) -> torch.Generator:
     return torch.Generator().manual_seed(secrets.randbits(63) if seed is None else seed)
 
 
-def guard_device(job: Job, advice: str) -> Job:
+def guard_device(job: Job, advice: str = "Try again when the worker is less busy.") -> Job:
     """Fail only this job if it runs out of memory, with `advice`. End the process if the device is lost."""
     try:
         yield from job
