@@ -9,7 +9,6 @@ import secrets
 import signal
 import time
 from collections.abc import Coroutine
-from contextlib import suppress
 from typing import Any
 
 from omnibus import Card, Client, OmnibusError
@@ -271,9 +270,11 @@ class ManagedWorker:
         await self._restart()
 
     async def _discover(self, ids: list[str]) -> list[Card]:
-        cards = []
-        with suppress(OmnibusError):  # The broker may be away.
+        try:
             cards = await self._client.discover()
+        except OmnibusError:  # The broker is away.
+            await asyncio.sleep(_RETRY_SECONDS)
+            return []
         by_id = {card.id: card for card in cards if card.state == "ready"}
         return [by_id[each] for each in ids if each in by_id]
 

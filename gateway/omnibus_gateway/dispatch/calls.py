@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel
@@ -47,6 +47,8 @@ class Workers:
         self, call: WorkerCall[BaseModel], more: AsyncIterator[str] | None = None
     ) -> AsyncIterator[AsyncIterator[Frame]]:
         """Run the call on the first stage of its kind that serves the model, and wait for the first frame."""
+        if call.model in self._catalog.routing.removed:  # A batch or a socket may outlast a reload.
+            call = replace(call, model=await self._catalog.resolve_model(call.kind, call.requested_model))
         try:
             async with self._open_first_stage(call, more) as frames:
                 release_body.get()()

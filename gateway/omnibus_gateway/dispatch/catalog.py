@@ -38,7 +38,7 @@ class Catalog:
         self._store_problem: str | None = None
         self._discovery: asyncio.Task[list[Card]] | None = None
         self._is_watching = False
-        self._discovered_after: int | None = None  # The last discovery followed this many outages.
+        self._discovered_in: tuple[int, int] | None = None
 
     async def discover(self) -> list[Card]:
         """Ask the workers for their cards now. Concurrent callers share one round of discovery."""
@@ -48,13 +48,14 @@ class Catalog:
 
     async def speech_cards(self) -> list[Card]:
         """Return the cards of every speech model seen. Run discovery only if a worker may have joined."""
-        if self._new_speech_workers or self._discovered_after != self._client.broker.outages:
+        if self._new_speech_workers or self._discovered_in != self._epoch:
             await self.discover()
         return [card for card in self._speech_cards if card.name not in self.routing.removed]
 
     async def find_card(self, kind: Kind, model: str) -> Card | None:
         """Return the model's cached card, and run discovery if there is none."""
-        return _find_card(self._cards, kind, model) or _find_card(await self.discover(), kind, model)
+        cached = self._cards if self._discovered_in == self._epoch else []
+        return _find_card(cached, kind, model) or _find_card(await self.discover(), kind, model)
 
     def metric_label(self, model: str) -> str:
         """Return the model's label for metrics. Unknown names share one, to bound the cardinality."""
@@ -131,6 +132,11 @@ class Catalog:
             raise OmnibusError("broker_unavailable", self._store_problem)
 
     @property
+    def _epoch(self) -> tuple[int, int]:
+        """The cached cards are out of date once this changes."""
+        return self._client.broker.outages, self.routing.reloads
+
+    @property
     def _served_tokens(self) -> set[str]:
         expected, removed = (
             {*map(model_token, names)} for names in (self.routing.expected, self.routing.removed)
@@ -146,19 +152,19 @@ class Catalog:
 
     async def _is_served_name(self, name: str) -> bool:
         """Return whether the stack has the name, or a worker serves it or has served it."""
-        if self._discovered_after != self._client.broker.outages:
+        if self._discovered_in != self._epoch:
             await self.discover()
         return model_token(name) in self._served_tokens
 
     async def _watch_and_discover(self) -> list[Card]:
         """Discovery finds the workers that are there. A later one announces itself before it serves."""
-        broker, outages = self._client.broker, self._client.broker.outages
+        broker, epoch = self._client.broker, self._epoch
         if not self._is_watching:
             await broker.subscribe(replicas_subject(self._client.namespace, "*", "*"), self._on_announcement)
             self._is_watching = True
         announced = set(self._new_speech_workers)
         self._cards = cards = await self._discover_models()
-        self._discovered_after = outages
+        self._discovered_in = epoch
         self._ever_seen |= {card.name for card in cards}
         self._seen_tokens |= {model_token(card.name) for card in cards}
         self._new_speech_workers -= announced | {card.id for card in cards}
@@ -184,5 +190,6 @@ class Catalog:
 
 
 def _find_card(cards: list[Card], kind: Kind, model: str) -> Card | None:
-    token = model_token(model)
-    return next((card for card in kind.filter_cards(cards) if model_token(card.name) == token), None)
+    # During a reload, the newest worker is the one that stays.
+    token, newest_first = model_token(model), sorted(cards, key=lambda card: -card.started)
+    return next((card for card in kind.filter_cards(newest_first) if model_token(card.name) == token), None)

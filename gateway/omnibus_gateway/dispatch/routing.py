@@ -19,12 +19,14 @@ class ModelRouting:
     model_aliases: dict[str, str] = field(default_factory=dict)
     voice_aliases: dict[str, str] = field(default_factory=dict)
     removed: set[str] = field(default_factory=set)  # A reload has taken these models out of the stack.
+    reloads: int = 0
 
     @property
     def stack(self) -> StackInfo:
         return StackInfo(models=list(self.expected), defaults=self.defaults)
 
     def update(self, new: "ModelRouting") -> None:
+        self.reloads += 1
         self.removed = {*self.removed, *self.expected} - {*new.expected}
         self.expected, self.defaults = new.expected, new.defaults
         self.model_aliases, self.voice_aliases = new.model_aliases, new.voice_aliases

@@ -33,6 +33,7 @@ _CHAT_OR_SPEECH = replace(CHAT, stages=(*CHAT.stages, *SPEECH.stages))
 @dataclass(frozen=True)
 class ChatModel:
     name: str
+    reloads: int  # The stack had been reloaded this often when the cards were read.
     is_omni: bool  # It takes recordings and images itself.
     transcriber: str  # This is empty for the stack's default one.
     tts: str | None
@@ -52,7 +53,8 @@ class Models:
         return self._known.get(settings.model) if settings.type == "realtime" else None
 
     async def find_chat_model(self, settings: Settings) -> ChatModel:
-        if settings.model not in self._known:
+        known = self._known.get(settings.model)
+        if not known or known.reloads != self._catalog.routing.reloads:
             self._known[settings.model] = await self._describe(settings.model)
         return self._known[settings.model]
 
@@ -85,7 +87,8 @@ class Models:
                 raise unsupported_field("tool_choice", "A call cannot be forced. Set it to auto or none.")
 
     async def transcribe(self, settings: Settings, file: bytes) -> Segments:
-        asked, chat_model = settings.transcription or Transcription(), self.known(settings)
+        asked = settings.transcription or Transcription()
+        chat_model = self.known(settings) and await self.find_chat_model(settings)
         name = asked.model
         if chat_model and chat_model.transcriber and (not name or TRANSCRIPTION.is_openai_name(name)):
             name = chat_model.transcriber
@@ -156,7 +159,7 @@ class Models:
             await anext(frames)
 
     async def _describe(self, requested: str) -> ChatModel:
-        name = await self._catalog.resolve_model(CHAT, requested)
+        reloads, name = self._catalog.routing.reloads, await self._catalog.resolve_model(CHAT, requested)
         if not (card := await self._catalog.find_card(CHAT, name)):
             raise await self._catalog.explain_no_worker(CHAT, requested, name)
         is_omni = len(card.stages) > 1
@@ -165,6 +168,7 @@ class Models:
         thinker = await self._catalog.find_card(THINKER, card.capabilities.get("thinker", name))
         return ChatModel(
             name=name,
+            reloads=reloads,
             is_omni=is_omni,
             transcriber=card.capabilities.get("transcriber", ""),
             tts=tts,

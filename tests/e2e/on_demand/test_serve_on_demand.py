@@ -1,8 +1,10 @@
 """One stack goes through all that an operator does to it. Each test leaves `reader` in it."""
 
 import asyncio
+import json
 
 import pytest
+from websockets.sync.client import connect
 
 from omnibus import Client, OmnibusError
 from omnibus_services.spec import ModelSpec
@@ -163,9 +165,13 @@ def test_a_request_waits_for_a_worker_that_is_being_restarted(healthy):
 def test_no_request_fails_as_a_model_is_changed_unloaded_and_renamed(healthy):
     stack = healthy
     renamed = READER.replace("reader", "speaker") + '[aliases.models]\nreader = "speaker"\n'
-    with steady_traffic(
-        stack.url, {"input": "Hi."}, {"input": "Hi.", "model": "reader"}, pause=0.2
-    ) as outcomes:
+    with (
+        steady_traffic(
+            stack.url, {"input": "Hi."}, {"input": "Hi.", "model": "reader"}, pause=0.2
+        ) as outcomes,
+        connect(f"{stack.url.replace('http', 'ws')}/v1/audio/speech/stream") as socket,
+    ):
+        socket.send(json.dumps({"type": "session.config", "model": "reader"}))
         stack.file.write_text(READER + "max_jobs = 3\n")
         assert fork_omnibus("reload", "--nats", stack.nats).returncode == 0
         cards = sync_http.get(f"{stack.url}/v1/workers").json()["data"]
@@ -173,6 +179,10 @@ def test_no_request_fails_as_a_model_is_changed_unloaded_and_renamed(healthy):
         assert post(stack, "stack/unload", model="reader").status_code == 200
         assert post(stack, "stack/load", model="reader").status_code == 200
         assert [row["model"] for row in reload(stack, renamed).json()["data"]] == ["speaker"]
+        socket.send(json.dumps({"type": "input.text", "text": "Still here."}))
+        socket.send(json.dumps({"type": "input.done"}))
+        events = (json.loads(message) for message in socket if isinstance(message, str))
+        assert [next(events)["type"] for _ in range(3)] == ["audio.start", "audio.done", "session.done"]
         sent = len(outcomes)
         wait_until(lambda: len(outcomes) > sent + 4)
     assert set(outcomes) == {"ok"}

@@ -6,6 +6,7 @@ import signal
 import pytest
 import websockets
 
+from omnibus import Client
 from tests.support.realtime import audio_of, deltas, kinds, message, of_type, open_call
 
 pytestmark = pytest.mark.real_weights
@@ -237,3 +238,17 @@ async def test_a_full_conversation_drops_its_oldest_turns_unless_told_not_to(cal
     events = await call.until("conversation.item.done")
     assert [event["item_id"] for event in of_type(events, "conversation.item.deleted")] == ["a", "b"]
     assert text_of(await call.retrieve("rule")) == "Be brief."
+
+
+async def test_a_call_follows_a_reload_to_another_model(live_site, tmp_path):
+    stack = tmp_path / "stack.toml"
+    stack.write_text('[defaults]\nchat = "parrot"\n')
+    gateway = live_site.gateway("--stack", stack)
+    async with open_call(gateway.url) as call, Client(live_site.nats) as client:
+        await call.add(message("Hello there."))
+        assert "has no speech" in str(await call.respond())
+        stack.write_text('[defaults]\nchat = "talker"\n')
+        while not await client.gather("omnibus.routing.apply", 0.5):
+            pass
+        assert audio_of(await call.respond())
+    gateway.kill()
