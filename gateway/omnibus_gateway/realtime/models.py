@@ -146,7 +146,8 @@ class Models:
                 yield frame
 
     async def _check_name(self, name: str) -> None:
-        if name and not CHAT.is_openai_name(name) and not await self._catalog.knows_name(name):
+        is_openai = CHAT.is_openai_name(name) or SPEECH.is_openai_name(name)
+        if name and not is_openai and not await self._catalog.knows_name(name):
             raise await self._catalog.explain_no_worker(_CHAT_OR_SPEECH, name, name)
 
     async def _check_voice(self, settings: Settings) -> None:

@@ -215,6 +215,7 @@ async def test_input_is_read_aloud_only_where_no_conversation_is_meant(live_site
     for query, item, asked in [
         ("", None, 0),
         ("model=tone", None, 0),
+        ("model=tts-1", None, 0),
         ("model=talker", None, 1),
         ("", "Hi", 2),
     ]:
