@@ -233,7 +233,9 @@ def front(tmp_path_factory):
     """A worker of every kind, so that a request that passes the gateway's checks is answered."""
     with Site(tmp_path_factory.mktemp("fuzzing")) as site:
         gateway, *_ = in_parallel(
-            site.gateway, lambda: site.worker("voices"), lambda: site.stand_in("everything")
+            site.gateway,
+            lambda: site.serve("voices", "--nats", site.nats),  # This has a manager too.
+            lambda: site.stand_in("everything"),
         )
         yield gateway
     assert "Traceback" not in gateway.output
