@@ -89,7 +89,7 @@ def test_every_link_leads_to_a_file_and_its_heading():
 
 
 def test_every_source_file_that_the_manual_names_exists():
-    tops = ("shared", "gateway", "services", "deploy", "tests")
+    tops = ("shared", "gateway", "services", "deploy", "tests", "examples")
     paths = [
         f"{path}/" if path.is_dir() else str(path)
         for top in tops
