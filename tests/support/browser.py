@@ -45,19 +45,26 @@ window.WebSocket = class extends WebSocket {
   }
 };
 """
-PHONE = {"viewport": {"width": 360, "height": 640}, "is_mobile": True}
+PHONE = {"width": 360, "height": 640}
 expect.set_options(timeout=90_000)
 
 
 @asynccontextmanager
-async def playground(url, microphone=None, path="", **settings):
-    """Open the page. Fail on an error in it, or on a request to any other address."""
+async def open_window(microphone=None, **settings):
+    """Yield a browser's context. A tab in it costs much less than another window."""
     (chromium,) = require_tool("Chromium")
     flags = [*_FLAGS, *([f"--use-file-for-fake-audio-capture={microphone}%noloop"] if microphone else [])]
-    faults = []
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=chromium, args=flags)
-        page = await browser.new_page(**{"viewport": {"width": 880, "height": 620}} | settings)
+        yield await browser.new_context(**{"viewport": {"width": 880, "height": 620}} | settings)
+        await browser.close()
+
+
+@asynccontextmanager
+async def open_tab(window, url, path=""):
+    """Open the page. Fail on an error in it, or on a request to any other address."""
+    faults = []
+    async with await window.new_page() as page:
         page.set_default_timeout(90_000)
         page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
@@ -65,8 +72,14 @@ async def playground(url, microphone=None, path="", **settings):
         await page.add_init_script(_RECORD)
         await page.goto(url + path)
         yield page
-        await browser.close()
     assert faults == []
+
+
+@asynccontextmanager
+async def playground(url, microphone=None, path="", **settings):
+    """Open the page in a browser of its own."""
+    async with open_window(microphone, **settings) as window, open_tab(window, url, path) as page:
+        yield page
 
 
 async def unlock(page, key):

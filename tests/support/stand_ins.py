@@ -86,11 +86,17 @@ class Tone(TTSAdapter):
             cut |= "runaway" in (*text.split(), request.instructions)
             for word in text.split():
                 yield Audio(samples=(yield Call(alone, word)), sample_rate=RATE)
-                if request.word_timestamps:
+                if request.word_timestamps and self.capabilities.times_words:
                     yield timed_words([Word(f"{word} ", word)], [(0, 0.25)], elapsed=0.25)
                 if word == "occupy":
                     yield FOR_EVER
         yield End(finish_reason="length" if cut else "stop")
+
+
+class Untimed(Tone):
+    """Leaves the times of its words to a transcriber."""
+
+    capabilities = replace(Tone.capabilities, times_words=False)
 
 
 class Mimic(Tone):
@@ -230,6 +236,7 @@ def faulty_piper():
 if __name__ == "__main__":
     models = {
         "tone": Tone,
+        "untimed": Untimed,
         "mimic": Mimic,
         "echo": Echo,
         "everything": everything,

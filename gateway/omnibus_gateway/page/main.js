@@ -15,12 +15,12 @@ import { showWorkers } from "./workers.js";
 const POLL_MILLISECONDS = 2000;
 
 const keyForm = byId("key");
+const isLocked = () => stack.error?.status === 401;
 
 function show() {
-  const isLocked = stack.error?.status === 401;
   setText(byId("state"), ...describeStack());
-  keyForm.hidden = !isLocked;
-  if (isLocked) tabs.forEach((tab) => (tab.hidden = true));
+  keyForm.hidden = !isLocked();
+  if (isLocked()) tabs.forEach((tab) => (tab.hidden = true));
   else [showTalk, showSpeak, showVoices, showTranscribe, showChat, showDiffusion, showWorkers].forEach((showPanel) => showPanel());
   showTabs();
 }
@@ -36,6 +36,7 @@ keyForm.onsubmit = async (event) => {
 };
 
 for (;;) {
-  if (!document.hidden) await stack.refresh().then(show);
+  // The gateway logs each refusal, so a locked page waits for a key.
+  if (!document.hidden && !isLocked()) await stack.refresh().then(show);
   await new Promise((resolve) => setTimeout(resolve, POLL_MILLISECONDS));
 }

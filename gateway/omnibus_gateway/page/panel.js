@@ -88,7 +88,8 @@ export class Panel {
     const field = error.param && this.fields.namedItem(error.param);
     if (!field || !error.message.startsWith(`${error.param}: `)) return error.message;
     const problem = error.message.slice(`${error.param}: `.length);
-    return field === this.fileField ? problem : `${field.labels[0].firstChild.textContent.trim()}: ${problem}`;
+    const label = [...field.labels[0].childNodes].find((node) => node instanceof Text).data.trim();
+    return field === this.fileField ? problem : `${label}: ${problem}`;
   }
 
   /** Returns the form as a request's body. A file that is too large is refused before it is uploaded. */

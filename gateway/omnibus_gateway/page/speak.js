@@ -12,7 +12,7 @@ const figures = document.querySelector(".figures");
 const capabilities = () => stack.card("tts", speak.fields.model.value)?.capabilities ?? {};
 
 const speak = new Panel("speak", async (signal) => {
-  const { input, model, voice, speed, instructions } = speak.fields;
+  const { input, model, voice, speed, instructions, word_timestamps } = speak.fields;
   const player = new Player(signal);
   const json = {
     input: input.value,
@@ -23,8 +23,7 @@ const speak = new Panel("speak", async (signal) => {
     sample_rate: player.rate,
     response_format: "pcm",
     stream_format: "sse",
-    // Any other model needs a transcriber for this, which can delay its speech or fail it.
-    word_timestamps: Boolean(capabilities().times_words),
+    word_timestamps: byId("align").hidden ? Boolean(capabilities().times_words) : word_timestamps.checked,
   };
   speak.clear();
   figures.hidden = true;
@@ -60,10 +59,12 @@ function showFigures(seconds, waitedMilliseconds) {
 
 export function showSpeak() {
   speak.offerModels("speech", "tts");
-  const { supported_speakers = [], precomputed_speakers = [], embedding_length, reference_audio, instructions } = capabilities();
+  const { supported_speakers = [], precomputed_speakers = [], embedding_length, reference_audio, instructions, times_words } = capabilities();
   const fits = (upload) => (upload.embedding_dim ? upload.embedding_dim === embedding_length : reference_audio);
   const builtIn = [...supported_speakers, ...precomputed_speakers];
   const names = [...(builtIn.length ? builtIn : ["default"]), ...uploads.filter(fits).map((upload) => upload.name)];
   setOptions(speak.fields.voice, [...new Set(names)]);
   byId("instructions").hidden = !instructions;
+  // A transcriber can time the words of any other model. That may delay the speech, so the user chooses.
+  byId("align").hidden = times_words !== false || !stack.cards("transcriber").some((card) => card.capabilities.word_timestamps);
 }

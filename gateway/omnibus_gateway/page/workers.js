@@ -1,15 +1,15 @@
 // The table of workers.
 
 import { byId, element } from "./dom.js";
-import { stack, isModel } from "./stack.js";
+import { stack, isModel, isUsable } from "./stack.js";
 
 const COLUMNS = document.querySelectorAll("#workers th").length;
 
-function cardCells({ name, stage, load, record, worker }) {
+function cardCells({ name, stage, state, load, record, worker }) {
   return [
     isModel({ stage }) ? name : "",
     stage,
-    stack.status({ stage, model: name }).state,
+    state,
     `${load.running} / ${load.max_jobs}`,
     `${load.queued} / ${load.max_queue}`,
     record.requests,
@@ -20,10 +20,11 @@ function cardCells({ name, stage, load, record, worker }) {
 }
 
 export function showWorkers() {
-  // The voices service has a card for each operation.
-  const cards = stack.rounds[0].filter((card) => card.stage !== "voices" || card.name === "list");
-  const cardless = stack.rows.filter(({ state }) => ["starting", "failed"].includes(state));
-  const rows = [...cards.map(cardCells), ...cardless.map(({ model, stage, state }) => [model, stage, state])];
+  const [{ cards, states }] = stack.rounds;
+  // A manager has a card but is no worker, and the voices service has a card for each operation.
+  const serving = cards.filter(({ stage, name }) => stage !== "models" && (stage !== "voices" || name === "list"));
+  const cardless = states.filter((each) => !isUsable(each));
+  const rows = [...serving.map(cardCells), ...cardless.map(({ model, stage, state }) => [model, stage, state])];
   const cells = (row) => Array.from({ length: COLUMNS }, (_, index) => element("td", {}, row[index] ?? ""));
   document.querySelector("tbody").replaceChildren(...rows.map((row) => element("tr", {}, ...cells(row))));
   byId("workers-tab").hidden = false;

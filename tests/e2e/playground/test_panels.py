@@ -4,16 +4,17 @@ import signal
 from contextlib import asynccontextmanager
 
 import pytest
+import pytest_asyncio
 from playwright.async_api import expect
 
 from omnibus.protocol.requests.voices import MAX_SAMPLE_BYTES
 from omnibus.transcripts import MAX_FILE_BYTES
-from tests.support.browser import PHONE, panel_of, playground, saved_by, screenshot, unlock
+from tests.support.browser import PHONE, open_tab, open_window, panel_of, saved_by, screenshot, unlock
 from tests.support.processes import Site, in_parallel, sync_http
 from tests.support.recordings import hum, saved
 from tests.support.sound import read_wav
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 KEY = "sesame"
 STACK = '[pipelines.talker]\ntranscriber = "everything"\nthinker = "everything"\ntts = "everything"\n'
 # This counts what can be heard: the open audio contexts, and the audio elements that play.
@@ -23,22 +24,25 @@ SOUNDS = """[
 ]"""
 
 
-@pytest.fixture(scope="module")
-def stack(tmp_path_factory):
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def stack(tmp_path_factory):
     with Site(tmp_path_factory.mktemp("panels")) as site:
         (site.folder / "stack.toml").write_text(STACK)
         site.front, site.models, *_ = in_parallel(
             lambda: site.gateway("--api-key", KEY),
             lambda: site.stand_in("everything"),
             lambda: site.worker("talker", "--stack", site.folder / "stack.toml"),
+            lambda: site.stand_in("untimed"),
             lambda: site.worker("voices"),
         )
-        yield site
+        async with open_window() as site.window:
+            await site.window.new_page()  # This tab keeps the window open.
+            yield site
 
 
 @asynccontextmanager
-async def unlocked(stack, **settings):
-    async with playground(stack.front.url, **settings) as page:
+async def unlocked(stack):
+    async with open_tab(stack.window, stack.front.url) as page:
         await unlock(page, KEY)
         yield page
 
@@ -87,7 +91,8 @@ async def test_a_chats_request_has_the_turns_on_the_screen_and_an_empty_message_
 
 
 async def test_a_long_chat_keeps_its_controls_and_its_last_line_in_view_on_a_phone(stack):
-    async with unlocked(stack, **PHONE) as page:
+    async with unlocked(stack) as page:
+        await page.set_viewport_size(PHONE)
         chat = await panel_of(page, "Chat")
         await chat.get_by_label("Speak the answer").uncheck()
         for text in ("A long question. " * 30, "w" * 300, "The end"):
@@ -99,7 +104,7 @@ async def test_a_long_chat_keeps_its_controls_and_its_last_line_in_view_on_a_pho
         for control in await chat.locator("input, select, button:visible").all():
             await expect(control).to_be_in_viewport(ratio=1)
 
-        await page.set_viewport_size({"width": 360, "height": 340})  # This is what a keyboard leaves.
+        await page.set_viewport_size(PHONE | {"height": 340})  # This is what a keyboard leaves.
         await chat.get_by_label("Message").evaluate("(field) => field.scrollIntoView({ block: 'center' })")
         for part in (chat.locator(".assistant").last, button(chat, "Send")):
             await expect(part).to_be_in_viewport(ratio=0.9)
@@ -110,6 +115,7 @@ async def test_a_long_chat_keeps_its_controls_and_its_last_line_in_view_on_a_pho
 async def test_one_thing_sounds_at_a_time_and_stopped_speech_can_be_saved(stack):
     async with unlocked(stack) as page:
         speak = await panel_of(page, "Speak")
+        await speak.get_by_label("Model").select_option("everything")
         await speak.get_by_label("Text").fill("word " * 240)
         await button(speak, "Speak").click()
         await expect(speak.locator("audio")).to_be_visible()
@@ -142,6 +148,7 @@ async def test_words_light_up_as_they_are_said_and_again_in_the_player(stack):
     words = ["One", "x<y", "three", "four"]
     async with unlocked(stack) as page:
         speak = await panel_of(page, "Speak")
+        await speak.get_by_label("Model").select_option("everything")
         lit = speak.locator("[aria-current]")
         await speak.get_by_label("Text").fill(" ".join([*words, *["more"] * 240]))
         await button(speak, "Speak").click()
@@ -152,6 +159,15 @@ async def test_words_light_up_as_they_are_said_and_again_in_the_player(stack):
         for index, word in enumerate(words):  # Each word takes a quarter of a second.
             await speak.locator("audio").evaluate("(audio, at) => (audio.currentTime = at)", index / 4 + 0.1)
             await expect(lit).to_have_text(word)
+
+
+async def test_a_model_that_times_no_words_speaks_with_no_transcriber_to_time_them(stack):
+    async with unlocked(stack) as page:
+        speak = await panel_of(page, "Speak")
+        await speak.get_by_label("Model").select_option("untimed")
+        await expect(speak.get_by_label("Light up the words")).to_be_hidden()
+        await button(speak, "Speak").click()
+        await expect(speak.get_by_role("link", name="Save")).to_be_visible()
 
 
 async def test_there_is_one_microphone_and_every_way_out_releases_it(stack):
@@ -254,4 +270,4 @@ async def test_the_header_says_when_the_gateway_is_frozen_and_the_tabs_wait(stac
             stack.front.signal(signal.SIGCONT)
         await button(chat, "Send").click()
         await expect(chat.locator(".assistant")).to_have_text("Still here")
-        await expect(page.locator("#state")).to_have_text("2 models running")
+        await expect(page.locator("#state")).to_have_text("3 models running")

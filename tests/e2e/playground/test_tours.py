@@ -13,7 +13,7 @@ from playwright.async_api import expect
 
 from tests.support.browser import panel_of, playground, saved_by, screenshot, seed_requests, tabs_of, unlock
 from tests.support.default_stack import serve_default_stack
-from tests.support.processes import Site, in_parallel
+from tests.support.processes import STAND_INS, Site, in_parallel
 from tests.support.recordings import hum, said, saved
 from tests.support.sound import read_wav
 
@@ -68,10 +68,12 @@ async def test_a_failure_shows_and_voices_are_uploaded_recorded_used_and_deleted
     async with playground(stack.front.url, microphone=sample) as page:
         await unlock(page, "sesame")
         speak = await panel_of(page, "Speak")
+        # When a stream is cut, Chromium may drop the error event that came just before.
+        midway = re.compile("The model failed|cut off before the end")
         for text, words in (
-            ("fail", "model failed"),
+            ("fail", "The model failed"),
             ("runaway", "did not stop"),
-            ("a b fail", "model failed"),
+            ("slow slow fail", midway),
         ):
             await speak.get_by_label("Text").fill(text)
             await speak.get_by_role("button", name="Speak").click()
@@ -133,6 +135,16 @@ async def test_the_page_talks_speaks_transcribes_and_chats_on_the_default_stack(
         assert len(samples) / rate == pytest.approx(sum(await page.evaluate("played")))
         assert samples.max() > 0.1
         await screenshot(page, "speak")
+
+        site.spawn([*STAND_INS, "untimed", "--nats", stack.nats], "Serving", fork=True)
+        await speak.get_by_label("Model").select_option("untimed")
+        await speak.get_by_label("Text").fill("One two")
+        for is_aligned, words in ((False, ""), (True, "One two")):
+            await speak.get_by_label("Light up the words").set_checked(is_aligned)
+            await speak.get_by_role("button", name="Speak").click()
+            await expect(speak.get_by_text("Save")).to_be_visible()
+            await expect(speak.locator("#words")).to_have_text(words)
+        await screenshot(page, "aligned")
 
         transcribe = await panel_of(page, "Transcribe")
         await transcribe.get_by_label("A recording").set_input_files(question)
