@@ -3,6 +3,7 @@
 They are in one file so that the models are loaded once.
 """
 
+import asyncio
 import base64
 import json
 import re
@@ -405,3 +406,15 @@ def test_every_example_of_the_openapi_document_succeeds(stack):
     replies = send_examples(stack.url, lambda path: path not in (SOUNDS, IMAGES), saved(said(QUESTION)))
     assert "capital of France" in replies["post", "/v1/audio/transcriptions", ""].json()["text"]
     assert replies["post", "/v1/chat/completions", "A spoken answer"].json()["choices"][0]["message"]["audio"]
+
+
+async def test_a_call_wakes_all_its_models_before_its_first_turn(stack):
+    async with Client(stack.nats) as client, open_call(stack.url) as call:
+        assert sync_http.post(f"{stack.url}/v1/omni/sleep", json={}).status_code == 200
+        assert {each.state for each in await client.models("list")} == {"unloaded"}
+        await call.speak(silence(0.1))
+        async with asyncio.timeout(120):
+            while {each.state for each in await client.models("list")} != {"ready"}:
+                pass
+        await call.add(message(QUESTION))
+        assert audio_of(await call.respond(max_output_tokens=8))

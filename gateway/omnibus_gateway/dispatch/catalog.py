@@ -1,7 +1,7 @@
 """Resolves a request's model name, and explains why no worker serves it."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 from nats.aio.msg import Msg
@@ -63,6 +63,14 @@ class Catalog:
 
     async def has_worker(self, kind: Kind, model: str) -> bool:
         return _find_card(await self.discover(), kind, model) is not None
+
+    async def wake(self, models: Collection[str]) -> None:
+        """Load those of the models that are unloaded, all at once. Their requests report any failure."""
+        with suppress(OmnibusError):
+            asleep = {card.name for card in await self.discover() if card.state == "unloaded"} & {*models}
+            await asyncio.gather(
+                *(self._client.models("load", name) for name in asleep), return_exceptions=True
+            )
 
     async def knows_name(self, name: str) -> bool:
         return name in self.routing.model_aliases or await self._is_served_name(name)

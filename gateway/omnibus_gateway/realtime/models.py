@@ -38,6 +38,7 @@ class ChatModel:
     transcriber: str  # This is empty for the stack's default one.
     tts: str | None
     times_words: bool
+    parts: tuple[str, ...]  # A turn calls these models, this one included.
     thinker: dict[str, Any]  # These capabilities are empty for a thinker that forwards to another server.
 
 
@@ -57,6 +58,9 @@ class Models:
         if not known or known.reloads != self._catalog.routing.reloads:
             self._known[settings.model] = await self._describe(settings.model)
         return self._known[settings.model]
+
+    async def wake(self, model: ChatModel) -> None:
+        await self._catalog.wake(model.parts)
 
     async def is_speech_model(self, settings: Settings) -> bool:
         """Return whether the session names a speech model, or one that is not known to chat."""
@@ -173,6 +177,7 @@ class Models:
             is_omni=is_omni,
             transcriber=card.capabilities.get("transcriber", ""),
             tts=tts,
+            parts=(name, *filter(None, map(card.capabilities.get, ("transcriber", "thinker", "tts")))),
             times_words=bool(speech and speech.capabilities.get("times_words")),
             thinker=thinker.capabilities if thinker else {},
         )

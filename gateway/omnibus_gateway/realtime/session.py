@@ -151,7 +151,9 @@ class _Session:
     async def _begin_conversation(self) -> None:
         """A session that only reads aloud needs no chat model, so this is the first look for one."""
         if not self._is_conversation and self._state.settings.type == "realtime":
-            await self._state.models.find_chat_model(self._state.settings)
+            model = await self._state.models.find_chat_model(self._state.settings)
+            # Unloaded models load while the caller speaks, and not one after another once they have spoken.
+            self._state.tasks.create_task(self._state.models.wake(model))
         self._is_conversation = True
 
     async def _create_item(self, event: events.CreateItem) -> None:
