@@ -1,6 +1,5 @@
 """Chooses the speech model for a request that names a voice and no model."""
 
-import math
 from contextlib import suppress
 
 from omnibus.marks import MARK
@@ -51,8 +50,4 @@ async def model_for_voice(voice: str, default: str, cards: list[Card], store: Vo
 
 def in_stack_order(cards: list[Card]) -> list[Card]:
     """Sort the cards as their stack lists its models. Those in no stack follow, by name."""
-
-    def position(card: Card) -> tuple[float, str]:
-        return card.stack.models.index(card.name) if card.name in card.stack.models else math.inf, card.name
-
-    return sorted(cards, key=position)
+    return sorted(cards, key=lambda card: card.stack.place_of(card.name))

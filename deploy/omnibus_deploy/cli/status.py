@@ -21,10 +21,20 @@ from omnibus_deploy.cli.tables import format_duration, format_memory, plain_cons
 
 # Each column is shown on a screen that is at least this wide.
 _COLUMNS = {
-    **dict.fromkeys(("model", "stage", "running", "queued"), 0),
-    **dict.fromkeys(("served", "failed", "first audio"), 0),
-    **dict.fromkeys(("state", "device", "memory"), 0),
-    **{"up": 100, "worker": 120, "subject": 180, "voices": 180},
+    "model": 0,
+    "stage": 0,
+    "running": 0,
+    "queued": 0,
+    "served": 100,
+    "failed": 0,
+    "first audio": 0,
+    "state": 0,
+    "device": 0,
+    "memory": 0,
+    "up": 120,
+    "worker": 140,
+    "subject": 190,
+    "voices": 190,
 }
 
 
@@ -66,7 +76,7 @@ def _build_table(cards: list[Card], width: int) -> Group:
         worker_states(cards),
     )
     for title in titles:
-        table.add_column(title, overflow="fold")
+        table.add_column(title, overflow="fold", no_wrap=title in ("stage", "state"))
     # The voices service has a card for each operation, and one row is enough.
     rows = [_describe(card, cards) for card in cards if card.stage != "voices" or card.name == "list"]
     rows += [

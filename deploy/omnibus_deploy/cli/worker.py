@@ -105,14 +105,13 @@ def worker(
         heap.settle()
         # A call cannot wait for another to end, so by default none is queued.
         return uvloop.run(Worker(client, [("detect", detector)], max_jobs, max_queue or 0).run(health_file))
-    read_stacks = partial(_read_stacks, context)
-    own_stack, named_stack = read_stacks()
+    own_stack, named_stack = _read_stacks(context)
     entries = list(own_stack.workers.values())
     if managed or any(entry.idle_unload for entry in entries) or _is_whole_stack(what, stack):
         from omnibus_deploy.manager.plan import Planner
         from omnibus_deploy.manager.standalone import run_manager
 
-        planner = Planner(read_stacks, stage, gpu_locks, gpu_share or ())
+        planner = Planner(partial(_read_stacks, context, is_reload=True), stage, gpu_locks, gpu_share or ())
         plan = planner.plan(own_stack, named_stack)
         return asyncio.run(run_manager(client, planner, plan, health_file, log_format, log_level))
     ((name, entry),) = own_stack.workers.items()
@@ -138,7 +137,7 @@ def worker(
     uvloop.run(Worker(client, named, entry.max_jobs, entry.max_queue, named_stack.info).run(health_file))
 
 
-def _read_stacks(context: typer.Context) -> tuple[Stack, Stack]:
+def _read_stacks(context: typer.Context, is_reload: bool = False) -> tuple[Stack, Stack]:
     """Return the stack to run, and the one whose models and defaults go on the cards."""
     params = context.params
     what, stack, defaults_from = params["what"], params["stack"], params["defaults_from"]
@@ -146,6 +145,8 @@ def _read_stacks(context: typer.Context) -> tuple[Stack, Stack]:
         named_stack = own_stack = Stack.from_sources([what])
     else:
         full_stack = Stack.load(stack) if stack else Stack.from_sources([what])
+        if what not in full_stack.workers and is_reload:  # The edit has removed this worker's model.
+            return Stack(), full_stack
         if what not in full_stack.workers:
             raise SetupError(
                 f"A worker runs one model of a stack: omnibus worker NAME --stack FILE. "

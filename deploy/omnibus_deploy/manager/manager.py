@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -13,16 +13,17 @@ from omnibus import Card, Client, OmnibusError
 from omnibus.errors import SetupError, format_list, validate_fields
 from omnibus.protocol.cards import MANAGER_STAGE, Load
 from omnibus.protocol.subjects import manager_subject
-from omnibus_deploy.manager.peers import Order
+from omnibus_deploy.manager.peers import Order, tell_gateways
 from omnibus_deploy.manager.plan import Planner, StackPlan, WorkerPlan
+from omnibus_deploy.manager.reload import Reload, wait_until_abandoned
 from omnibus_deploy.manager.service import ModelsService
-from omnibus_deploy.manager.worker import ManagedWorker
+from omnibus_deploy.manager.worker import ManagedWorker, load_all
 from omnibus_deploy.stack.config import Stack
 from omnibus_deploy.supervisor.process import Supervisor
 from omnibus_services.runtime.discovery import advertise
 from omnibus_services.runtime.usage import UsageMeter
 
-_REMINDER_SECONDS = 10
+_RETRY_SECONDS = 0.25
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ class Manager:
         plan: StackPlan,
         adopt_stack: Callable[[Stack], Awaitable[None]] | None = None,
     ) -> None:
-        """`adopt_stack` is given a reloaded stack before the gateways are, and may refuse it."""
+        """`adopt_stack` is given a reloaded stack before the gateways are."""
         self._client, self._supervisor, self._planner = client, supervisor, planner
         self._plan, self._adopt_stack = plan, adopt_stack
         manager_id = secrets.token_hex(8)
@@ -53,21 +54,24 @@ class Manager:
         self._meter = UsageMeter(with_children=False)
         self._service = ModelsService(client)
         self._workers = [self._create(each, plan) for each in plan.workers]
-        self._prepared: tuple[StackPlan, list[ManagedWorker]] | None = None
+        self._has_started = asyncio.Event()
+        self._reload_id = ""
+        self._reload: Reload | None = None
+        self._step: asyncio.Future[None] | None = None
+        self._guard: asyncio.Task[None] | None = None
         self._retiring: list[ManagedWorker] = []
-        self._reloading = asyncio.Lock()
 
     @property
     def workers(self) -> list[ManagedWorker]:
         """Return every worker, also those that a reload is starting or stopping."""
-        return [*dict.fromkeys([*self._workers, *(self._prepared or (None, []))[1], *self._retiring])]
+        return [*self._workers, *(self._reload.incoming if self._reload else ()), *self._retiring]
 
     async def start(self) -> None:
         """Return once every worker has loaded or failed. If no model has loaded, raise why."""
-        async with self._reloading:
-            await advertise(self._client.broker, self._client.namespace, self._card, self._update_card)
-            await self._service.start(self._card.subject, self._obey)
-            await self._load_all(self._workers)
+        await advertise(self._client.broker, self._client.namespace, self._card, self._update_card)
+        await self._service.start(self._card.subject, self._obey)
+        await load_all(self._workers)
+        self._has_started.set()
         models = [each for each in self._workers if each.plan.stage != "pipeline"] or self._workers
         if models and all(each.problem for each in models):
             raise SetupError(f"No model has started. {models[0].plan.model}: {models[0].problem}")
@@ -78,6 +82,8 @@ class Manager:
         return [self._service.stop, partial(self._stop, pipelines=True), partial(self._stop, pipelines=False)]
 
     async def _stop(self, pipelines: bool) -> None:
+        for task in filter(None, (self._step, self._guard)):
+            task.cancel()
         await asyncio.gather(
             *(each.stop() for each in self.workers if (each.plan.stage == "pipeline") == pipelines)
         )
@@ -86,99 +92,102 @@ class Manager:
         return ManagedWorker(self._client, self._supervisor, self._card.subject, plan, stack.named)
 
     def _update_card(self, card: Card) -> None:
-        card.capabilities = {"workers": [worker.describe().model_dump() for worker in self.workers]}
+        card.capabilities = {
+            "workers": [worker.describe().model_dump() for worker in self.workers],
+            "reload": self._reload_id,
+            "leads": self._service.leads,
+        }
         card.stack, card.usage = self._plan.named.info, self._meter.measure()
-
-    async def _load_all(self, workers: list[ManagedWorker]) -> None:
-        for worker in workers:
-            if worker.plan.problem:
-                log.error("The %s failed to start: %s", worker.plan.label, worker.plan.problem)
-        startable = [worker for worker in workers if not worker.plan.problem]
-        loading = asyncio.gather(*(worker.load() for worker in startable), return_exceptions=True)
-        while (await asyncio.wait([loading], timeout=_REMINDER_SECONDS))[1]:
-            waiting = format_list(worker.plan.model for worker in workers if worker.state == "starting")
-            log.info("Still loading: %s", waiting)
 
     async def _obey(self, fields: dict[str, Any]) -> dict[str, Any]:
         order = validate_fields(Order, fields)
-        if order.order in ("load", "unload"):
-            for worker in [each for each in self.workers if each.id == order.worker]:
-                await (worker.load() if order.order == "load" else worker.unload())
-        else:
-            async with self._reloading:
-                await {"prepare": self._prepare, "commit": self._commit, "abort": self._abort}[order.order]()
-        return {}
-
-    async def _prepare(self) -> None:
-        """Start the new and the changed workers beside those that serve."""
-        await self._abort()
         try:
-            plan = await asyncio.to_thread(self._planner.plan_again)
-            # A worker that has failed is tried again, since its files may have been mended.
-            kept = {
-                each.plan.label: each
-                for each in self._workers
-                if each.plan in plan.workers and not each.problem
-            }
-            workers = [kept.get(each.label) or self._create(each, plan) for each in plan.workers]
-            self._prepared = plan, workers
-            await self._start_beside([each for each in workers if each not in self._workers], kept.values())
-            if self._adopt_stack:
-                await self._adopt_stack(plan.named)
+            if order.order in ("load", "unload"):
+                for worker in [each for each in self.workers if each.id == order.id]:
+                    await (worker.load() if order.order == "load" else worker.unload())
+            elif order.order == "start_models":
+                await self._begin_reload(order.id)
+            elif order.id == self._reload_id and order.order == "abort":
+                await self._abort()
+            elif order.id == self._reload_id and self._reload:
+                await (self._commit if order.order == "commit" else self._start_pipelines)(self._reload)
+            elif order.order != "abort":
+                raise _given_up()
         except SetupError as error:
             raise OmnibusError("invalid_request", str(error)) from None
+        return {}
 
-    async def _start_beside(self, new: list[ManagedWorker], kept: Iterable[ManagedWorker]) -> None:
-        already_broken = [each.plan for each in self._workers if each.problem]
+    async def _begin_reload(self, reload_id: str) -> None:
+        async def start_models() -> None:
+            await self._has_started.wait()
+            plan = await asyncio.to_thread(self._planner.plan_again)
+            self._reload = Reload(self._client, self._plan, self._workers, plan, self._create)
+            await self._reload.start_models()
 
-        def check() -> None:
-            for worker in new:
-                if worker.problem and worker.plan not in already_broken:
-                    raise SetupError(f"{worker.plan.model} failed to start: {worker.problem}")
+        async def abort_if_abandoned() -> None:
+            await wait_until_abandoned(self._client, reload_id)
+            log.warning("The reload has lost its leader, so the stack stays as it was.")
+            self._guard = None
+            await self._abort()
 
-        check()
-        old = [each for each in self._workers if each not in kept]
-        for worker in old:
-            worker.set_replaced(any(each.plan.model == worker.plan.model for each in new))
-        if any(each.plan.on_gpu for each in new):
-            # A worker sizes its KV cache from the memory that is free as it starts.
-            await asyncio.gather(*(each.unload() for each in old if each.plan.on_gpu))
-        # A new pipeline takes requests at once, so its models go first.
-        await _in_two_tiers(new, self._load_all, pipelines_first=False)
-        check()
+        if self._reload_id:
+            raise OmnibusError("overloaded", "Another reload is under way. Try again when it has ended.")
+        self._reload_id, self._guard = reload_id, asyncio.create_task(abort_if_abandoned())
+        await self._run_step(start_models())
 
-    async def _commit(self) -> None:
-        if not self._prepared:
-            return
-        (self._plan, workers), self._prepared = self._prepared, None
-        old, self._workers = [each for each in self._workers if each not in workers], workers
-        for worker, plan in zip(workers, self._plan.workers, strict=True):
+    async def _start_pipelines(self, reload: Reload) -> None:
+        await self._run_step(reload.start_pipelines())
+        if self._adopt_stack:
+            await self._run_step(self._adopt_stack(reload.plan.named))
+
+    async def _run_step(self, step: Awaitable[None]) -> None:
+        """Run a step of a reload, so that an abort can cut it short."""
+        self._step = task = asyncio.ensure_future(step)
+        await asyncio.wait([task])
+        if task.cancelled():
+            raise _given_up()
+        task.result()
+
+    async def _commit(self, reload: Reload) -> None:
+        """The gateways switch first, and only then do the old workers leave."""
+        self._end_steps(retiring=reload.outgoing)
+        self._plan, self._workers = reload.plan, reload.workers
+        for worker, plan in zip(self._workers, self._plan.workers, strict=True):
             worker.follow(plan, self._plan.named)
-        await self._retire(old)
-        log.info("Reloaded the stack, which has: %s", format_list(each.plan.model for each in workers))
+        while True:
+            with suppress(OmnibusError):  # The broker may be away.
+                problems = await tell_gateways(self._client, "apply")
+                break
+            await asyncio.sleep(_RETRY_SECONDS)
+        await self._retire()
+        log.info(
+            "Reloaded the stack, and running: %s", format_list(each.plan.model for each in self._workers)
+        )
+        if problems:
+            raise SetupError(f"The workers have changed, but a gateway kept its old stack: {problems[0]}")
 
     async def _abort(self) -> None:
-        if not self._prepared:
-            return
-        (_, workers), self._prepared = self._prepared, None
+        self._end_steps(retiring=self._reload.incoming if self._reload else [])
         for worker in self._workers:
             worker.set_replaced(False)
-        if self._adopt_stack:
-            with suppress(SetupError):  # This stack has been running, whatever is wrong with it now.
+        with suppress(SetupError):  # This stack has been running, whatever is wrong with it now.
+            await asyncio.to_thread(self._planner.revert_to, self._plan)
+            if self._adopt_stack:
                 await self._adopt_stack(self._plan.named)
-        await self._retire([each for each in workers if each not in self._workers])
+        await self._retire()
 
-    async def _retire(self, workers: list[ManagedWorker]) -> None:
-        async def retire_all(tier: list[ManagedWorker]) -> None:
+    def _end_steps(self, retiring: list[ManagedWorker]) -> None:
+        for task in filter(None, (self._step, self._guard)):
+            task.cancel()
+        # The id stays set until the workers have left, but it is one that no further order has.
+        self._reload, self._retiring, self._reload_id = None, retiring, "ending"
+
+    async def _retire(self) -> None:
+        for pipelines in (True, False):  # A pipeline's requests need the other workers.
+            tier = [each for each in self._retiring if (each.plan.stage == "pipeline") == pipelines]
             await asyncio.gather(*(each.retire() for each in tier))
-
-        self._retiring = workers
-        await _in_two_tiers(workers, retire_all, pipelines_first=True)
-        self._retiring = []
+        self._retiring, self._reload_id = [], ""
 
 
-async def _in_two_tiers(
-    workers: list[ManagedWorker], act: Callable[[list[ManagedWorker]], Awaitable[None]], pipelines_first: bool
-) -> None:
-    for pipelines in (pipelines_first, not pipelines_first):
-        await act([each for each in workers if (each.plan.stage == "pipeline") == pipelines])
+def _given_up() -> OmnibusError:
+    return OmnibusError("no_worker", "A manager has given the reload up. Try again.")

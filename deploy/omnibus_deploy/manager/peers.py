@@ -4,11 +4,14 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from omnibus import Card, Client
+from omnibus import Card, Client, OmnibusError
 from omnibus.protocol import wire
 from omnibus.protocol.cards import MANAGER_STAGE
+from omnibus.protocol.subjects import routing_subject
 from omnibus.protocol.worker_states import WorkerState, worker_states
 from omnibus.transport.stream import Stream
+
+_GATEWAY_SECONDS = 0.5
 
 
 class ManagedState(WorkerState):
@@ -24,10 +27,10 @@ class ManagedState(WorkerState):
 
 
 class Order(BaseModel):
-    """A reload has two steps: each manager prepares, and then all commit or all abort."""
+    """Each step of a reload goes to every manager, and the next follows once all have answered."""
 
-    order: Literal["load", "unload", "prepare", "commit", "abort"]
-    worker: str = ""  # This is the `id` of the worker to load or unload.
+    order: Literal["load", "unload", "start_models", "start_pipelines", "commit", "abort"]
+    id: str  # This names the worker to load or unload, or else the reload.
 
 
 def managed_states(cards: list[Card]) -> list[ManagedState]:
@@ -42,4 +45,15 @@ def managed_states(cards: list[Card]) -> list[ManagedState]:
 
 
 async def send_order(client: Client, manager: str, order: Order) -> None:
-    await Stream(client.broker, manager, wire.as_map(order), None, window=1).result()
+    try:
+        await Stream(client.broker, manager, wire.as_map(order), None, window=1).result()
+    except OmnibusError as error:
+        if error.stage or error.code not in ("no_worker", "worker_lost", "worker_lost_twice"):
+            raise
+        raise OmnibusError("no_worker", "One of the stack's managers has stopped answering.") from None
+
+
+async def tell_gateways(client: Client, step: Literal["check", "apply"]) -> list[str]:
+    """Have the gateways read their stack files, and return what they find wrong."""
+    replies = await client.gather(routing_subject(client.namespace, step), _GATEWAY_SECONDS)
+    return [reply.decode() for reply in replies if reply]

@@ -1,5 +1,6 @@
 """Turns a stack into what each of its workers is started with."""
 
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -15,6 +16,7 @@ from omnibus_services.registry import Family
 from omnibus_services.spec import ModelSpec, SettingError
 
 Workers = dict[str, tuple[Family, ModelSpec]]  # The keys are labels.
+Placement = tuple[Workers, dict[str, ModelSpec]]  # These are the GPU workers, and their specs once placed.
 _PROCESS_BYTES = 100_000_000  # A worker takes about this much beside its model.
 
 
@@ -30,7 +32,7 @@ class WorkerPlan:
     idle_unload: float | None = field(default=None, compare=False)
     needs: dict[str, int] = field(default_factory=dict, compare=False)  # These are bytes, by pool of memory.
     parts: tuple[str, ...] = field(default=(), compare=False)  # A pipeline calls these models.
-    on_gpu: bool = field(default=False, compare=False)
+    gpus: frozenset[str] = field(default=frozenset(), compare=False)
     problem: str | None = None  # Its files could not be fetched.
 
 
@@ -38,6 +40,7 @@ class WorkerPlan:
 class StackPlan:
     workers: list[WorkerPlan]
     named: Stack  # The workers put this stack's models and defaults on their cards.
+    placement: Placement
 
 
 class Planner:
@@ -51,10 +54,20 @@ class Planner:
         """`read` returns the stack to run and the one to name on the cards, as their files are now."""
         self._read, self._stage, self._gpu_locks, self._gpu_shares = read, stage, gpu_locks, gpu_shares
         self._claims = ExitStack()
-        self._placement: tuple[Workers, dict[str, ModelSpec]] = {}, {}
+        self._placement: Placement = {}, {}
+        self._lock = threading.RLock()  # An aborted reload may still be planning on its thread.
 
     def plan_again(self) -> StackPlan:
-        return self.plan(*self._read())
+        with self._lock:
+            return self.plan(*self._read())
+
+    def revert_to(self, plan: StackPlan) -> None:
+        """Claim the GPUs of the running workers again, after a reload that was refused."""
+        with self._lock:
+            if self._placement != plan.placement and self._gpu_locks:
+                workers, specs = plan.placement
+                self._claim({label: (family, specs[label]) for label, (family, _) in workers.items()})
+            self._placement = plan.placement
 
     def plan(self, stack: Stack, named: Stack) -> StackPlan:
         """Download the models and divide the GPUs. A model whose files fail gets a plan that says so."""
@@ -95,7 +108,7 @@ class Planner:
                     _flags(spec),
                     entry.idle_unload,
                     ram_needs(_PROCESS_BYTES + weights) | spec.gpu_bytes,
-                    on_gpu=bool(spec.gpu_bytes),
+                    gpus=frozenset(spec.gpu_bytes),
                     problem=problems.get(label),
                 )
             )
@@ -112,7 +125,7 @@ class Planner:
             for name, chain in stack.pipelines.items()
             for replica in range(chain.replicas)
         ]
-        return StackPlan(plans, named)
+        return StackPlan(plans, named, self._placement)
 
     def _place(self, workers: Workers) -> dict[str, ModelSpec]:
         """A reload keeps the GPUs as they are divided, unless it changes a model that runs on one."""

@@ -7,12 +7,14 @@ import asyncio
 import logging
 import math
 import time
+from typing import Literal
 
 from omnibus import Client, OmnibusError
 from omnibus.errors import format_list
 from omnibus_deploy.manager import memory
 from omnibus_deploy.manager.peers import ManagedState, Order, managed_states, send_order
 
+Cause = Literal["order", "request", "retry"]
 # A worker that is finishing its requests may itself be waiting for the model that wants its memory.
 MAX_WAIT_SECONDS = 300
 _PLENTY = 10  # With this many times its need free, a worker starts without the 0.1 s of discovery.
@@ -20,11 +22,14 @@ _PLENTY = 10  # With this many times its need free, a worker starts without the 
 log = logging.getLogger(__name__)
 
 
-async def make_room(client: Client, own: ManagedState) -> None:
-    """Return once the worker fits, or no other could make room. It then reports any shortage itself."""
+async def make_room(client: Client, own: ManagedState, cause: Cause) -> bool:
+    """Return true once the worker fits, or no other could make room. It then reports any shortage itself.
+
+    Return false if its start is not worth another's unloading: it is only a retry, or a replica can serve.
+    """
     free = await asyncio.to_thread(memory.free_memory, own.needs)
     if all(_PLENTY * need < free.get(pool, math.inf) for pool, need in own.needs.items()):
-        return
+        return True
     deadline = time.monotonic() + MAX_WAIT_SECONDS
     orders: dict[str, asyncio.Task[None]] = {}
     try:
@@ -49,14 +54,20 @@ async def make_room(client: Client, own: ManagedState) -> None:
                 if time.monotonic() > deadline:
                     busy = format_list(leaving)
                     raise OmnibusError("overloaded", f"{own.model} does not fit beside {busy}, still busy.")
+            elif loaded and (cause == "retry" or (cause == "request" and _has_replica(own, workers))):
+                return False
             elif loaded:
                 victim = max(loaded, key=lambda each: (each.is_replaced, each.idle))
                 log.info("Unloading %s to make room for %s.", victim.model, own.model)
-                order = send_order(client, victim.manager, Order(order="unload", worker=victim.id))
+                order = send_order(client, victim.manager, Order(order="unload", id=victim.id))
                 orders[victim.id] = asyncio.create_task(order)
             else:
-                return
+                return True
     finally:
         for order_task in orders.values():
             order_task.cancel()
         await asyncio.gather(*orders.values(), return_exceptions=True)
+
+
+def _has_replica(own: ManagedState, workers: list[ManagedState]) -> bool:
+    return any((each.model, each.stage, each.state) == (own.model, own.stage, "ready") for each in workers)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import secrets
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import nullcontext, suppress
 from functools import partial
@@ -14,10 +15,10 @@ from omnibus.errors import format_list, invalid_field, quote_text, validate_fiel
 from omnibus.protocol import wire
 from omnibus.protocol.cards import MANAGER_STAGE
 from omnibus.protocol.requests.models import ModelRequest
-from omnibus.protocol.subjects import is_inbox, model_token, new_job_subject, routing_subject, run_subject
+from omnibus.protocol.subjects import is_inbox, model_token, new_job_subject, run_subject
 from omnibus.protocol.worker_states import worker_states
 from omnibus.suggestions import closest_name, did_you_mean
-from omnibus_deploy.manager.peers import Order, managed_states, send_order
+from omnibus_deploy.manager.peers import Order, managed_states, send_order, tell_gateways
 from omnibus_services.runtime.reply_channel import ReplyChannel
 
 if TYPE_CHECKING:
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
 Operation = Callable[[dict[str, Any]], Awaitable[dict[str, Any]]]
 MAX_UNDER_WAY = 256
 _DISCOVERY_SECONDS = 0.25  # A manager that is overlooked would miss its order.
-_GATEWAY_SECONDS = 0.5
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +38,7 @@ class ModelsService:
         self._answers: set[asyncio.Task[None]] = set()
         self._under_way = 0
         self._reloading = asyncio.Lock()
+        self.leads = ""  # This is the id of the reload that this manager is leading.
 
     async def start(self, own_subject: str, obey: Operation) -> None:
         namespace = self._client.namespace
@@ -117,26 +118,45 @@ class ModelsService:
         # Other callers may be using a pipeline's models, so only loading reaches those.
         models = {own[0].model, *(own[0].parts if order == "load" else ())}
         await self._order_all(
-            (each.manager, Order(order=order, worker=each.id)) for each in states if each.model in models
+            (each.manager, Order(order=order, id=each.id)) for each in states if each.model in models
         )
         return await self._list(models)
 
     async def _reload(self) -> dict[str, Any]:
-        """The gateways switch once the new workers serve, and only then do the old ones leave."""
         async with self._reloading:
-            cards = await self._client.discover(_DISCOVERY_SECONDS)
-            managers = [card.subject for card in cards if card.stage == MANAGER_STAGE]
+            managers = await self._managers_once_free()
+            self.leads = secrets.token_hex(8)
             try:
-                await self._order_all((manager, Order(order="prepare")) for manager in managers)
-                await self._tell_gateways("check")
-            except OmnibusError as error:
-                await self._order_all((manager, Order(order="abort")) for manager in managers)
-                raise OmnibusError(error.code, f"Nothing was changed. {error.message}") from None
-            try:
-                await self._tell_gateways("apply")
+                await self._lead_reload(managers)
             finally:
-                await self._order_all((manager, Order(order="commit")) for manager in managers)
+                self.leads = ""
         return await self._list()
+
+    async def _managers_once_free(self) -> list[str]:
+        """Wait for any other reload to end, and return the managers' subjects."""
+        while True:
+            cards = [
+                card
+                for card in await self._client.discover(_DISCOVERY_SECONDS)
+                if card.stage == MANAGER_STAGE
+            ]
+            if not any(card.capabilities["leads"] or card.capabilities["reload"] for card in cards):
+                return [card.subject for card in cards]
+
+    async def _lead_reload(self, managers: list[str]) -> None:
+        async def order_all(step: Literal["start_models", "start_pipelines", "commit", "abort"]) -> None:
+            await self._order_all((manager, Order(order=step, id=self.leads)) for manager in managers)
+
+        try:
+            await order_all("start_models")
+            await order_all("start_pipelines")
+            if problems := await tell_gateways(self._client, "check"):
+                raise OmnibusError("invalid_request", f"A gateway refused its stack: {problems[0]}")
+        except OmnibusError as error:
+            with suppress(OmnibusError):  # A manager that this does not reach aborts by itself.
+                await order_all("abort")
+            raise OmnibusError(error.code, f"Nothing was changed. {error.message}") from None
+        await order_all("commit")
 
     async def _order_all(self, orders: Iterable[tuple[str, Order]]) -> None:
         """Wait for every order to end, and then raise the first failure."""
@@ -144,8 +164,3 @@ class ModelsService:
         for outcome in await asyncio.gather(*sent, return_exceptions=True):
             if outcome:
                 raise outcome
-
-    async def _tell_gateways(self, step: Literal["check", "apply"]) -> None:
-        subject = routing_subject(self._client.namespace, step)
-        for problem in filter(None, await self._client.gather(subject, _GATEWAY_SECONDS)):
-            raise OmnibusError("invalid_request", f"A gateway refused its stack: {problem.decode()}")

@@ -5,24 +5,30 @@ Only a process that ends gives back all its memory, its CUDA context included. S
 
 import asyncio
 import logging
+import math
 import secrets
 import signal
 import time
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Any
 
 from omnibus import Card, Client, OmnibusError
+from omnibus.errors import format_list
 from omnibus.protocol.cards import MANAGER_STAGE, Usage
 from omnibus.protocol.worker_states import State
 from omnibus_deploy.manager.memory import ram_needs
 from omnibus_deploy.manager.peers import ManagedState
 from omnibus_deploy.manager.plan import WorkerPlan
-from omnibus_deploy.manager.room import make_room
+from omnibus_deploy.manager.room import Cause, make_room
 from omnibus_deploy.stack.config import Stack
 from omnibus_deploy.supervisor.process import OMNIBUS, Child, Supervisor, next_backoff
 from omnibus_services.runtime.held_requests import HeldRequests
 from omnibus_services.spec import describe_error
 
+# A start may take this long. A later one gets ten times as long as the last took, within these bounds.
+MIN_LOAD_SECONDS, MAX_LOAD_SECONDS = 120, 1800
+_REMINDER_SECONDS = 10
 _RETRY_SECONDS = 0.25  # The broker is asked again after this long.
 
 log = logging.getLogger(__name__)
@@ -43,7 +49,9 @@ class ManagedWorker:
         self._asked_at = 0.0  # This is set while a process is being started.
         self._child: Child | None = None  # This one serves.
         self._leaving: set[Child] = set()
-        self._watcher: asyncio.Task[None] | None = None
+        # Each of these has at most one task: "wake", "retry" and "watch".
+        self._duties: dict[str, asyncio.Task[None]] = {}
+        self._load_seconds = math.inf  # Its last start took this long.
         self._tasks: set[asyncio.Task[Any]] = set()
         self._backoff = 0.0
         self._started_at = 0.0
@@ -98,14 +106,12 @@ class ManagedWorker:
 
     async def retire(self) -> None:
         """Leave for good, once every request that has come is served."""
-        async with self._changing:
-            await self._held.close()
+        await self._held.close()
         await asyncio.sleep(2 * _RETRY_SECONDS if self._held else 0)  # A successor claims them meanwhile.
         self.set_replaced(False)
         while self._held:  # noqa: ASYNC110 (Other processes claim them.)
             await asyncio.sleep(_RETRY_SECONDS)
-        async with self._changing:
-            await self.stop(signal.SIGUSR1)
+        await self.stop(signal.SIGUSR1)
 
     async def stop(self, signum: int = signal.SIGTERM) -> None:
         for task in self._tasks:
@@ -124,28 +130,38 @@ class ManagedWorker:
         task.add_done_callback(self._tasks.discard)
         return task
 
+    def _take_up(self, duty: str, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        if duty not in self._duties or self._duties[duty].done():
+            self._duties[duty] = self._spawn(work())
+
+    def _drop(self, duty: str) -> None:
+        if (task := self._duties.pop(duty, None)) and task is not asyncio.current_task():
+            task.cancel()
+
     def _wake(self) -> None:
         async def load_if_wanted() -> None:
             async with self._changing:
                 if self._held and not self._is_replaced:
-                    await self._start()
+                    await self._start("request")
 
         if not self._child and not self._is_replaced:
-            self._spawn(load_if_wanted())
+            self._take_up("wake", load_if_wanted)
 
     async def _load(self) -> str | None:
         async with self._changing:
-            return await self._start()
+            return await self._start("order")
 
-    async def _start(self) -> str | None:
+    async def _start(self, cause: Cause) -> str | None:
         """Start a process unless one serves, and return any problem."""
         if self._child:
             return None
-        self._asked_at, self._started_at = time.time(), time.monotonic()
-        if not self.problem:
-            log.info("The %s is %s.", self.plan.label, self.state)
+        self._asked_at = time.time()
         try:
-            await self._find_room()
+            if not await self._find_room(cause):
+                return None
+            if not self.problem:
+                log.info("The %s is %s.", self.plan.label, self.state)
+            self._started_at = time.monotonic()
             self._child = child = await self._start_process()
         except Exception as error:
             if not isinstance(error, OmnibusError):
@@ -159,16 +175,17 @@ class ManagedWorker:
         # What it took is a better guess than the size of its files.
         taken = dict.fromkeys(self._needs, usage.gpu_memory) | ram_needs(usage.memory)
         self._needs = {pool: max(need, taken[pool]) for pool, need in self.plan.needs.items()}
-        seconds = time.monotonic() - self._started_at
+        self._load_seconds = seconds = time.monotonic() - self._started_at
         log.info("The %s is ready after %.1f s, on %s.", self.plan.label, seconds, usage.device)
+        self._drop("retry")
         self._watch(child)
         await self._held.close()
         return None
 
-    async def _find_room(self) -> None:
+    async def _find_room(self, cause: Cause) -> bool:
         while True:
             try:
-                return await make_room(self._client, self.describe())
+                return await make_room(self._client, self.describe(), cause)
             except OmnibusError as error:
                 if error.code != "broker_unavailable":
                     raise
@@ -182,13 +199,17 @@ class ManagedWorker:
         await asyncio.to_thread(self._named.write, named)
         files = ["--stack", str(own), "--defaults-from", str(named)]
         child = supervisor.start(plan.label, [*OMNIBUS, "worker", plan.model, *files, *plan.flags])
+        limit = min(max(10 * self._load_seconds, MIN_LOAD_SECONDS), MAX_LOAD_SECONDS)
         try:
-            while ids := (await child.ready()).split():
-                if len(cards := await self._discover(ids)) == len(ids):
-                    self._cards = cards
-                    return child
-        except asyncio.CancelledError:
-            self._dismiss(child, signal.SIGTERM)
+            async with asyncio.timeout(limit):
+                while ids := (await child.ready()).split():
+                    if len(cards := await self._discover(ids)) == len(ids):
+                        self._cards = cards
+                        return child
+        except (asyncio.CancelledError, TimeoutError) as error:
+            self._dismiss(child, signal.SIGKILL)
+            if isinstance(error, TimeoutError):
+                raise OmnibusError("no_worker", f"It did not load in {limit:.0f} s.") from None
             raise
         child.task.exception()
         raise OmnibusError("no_worker", child.problem or f"Its process ended with status {child.status}.")
@@ -203,16 +224,19 @@ class ManagedWorker:
             self.problem, message = message, f"The worker of {self.plan.model} failed to load. See its log."
             await self._held.close()
             if self._cards:  # It has run before, so the cause may pass.
-                self._spawn(self._restart())
+                self._take_up("retry", self._restart)
         await self._held.fail(OmnibusError(error.code, message, stage=self.plan.stage))
 
     async def _restart(self) -> None:
-        self._backoff = next_backoff(
-            self._backoff, 0 if self.problem else time.monotonic() - self._started_at
-        )
-        await asyncio.sleep(self._backoff)
-        async with self._changing:
-            await self._start()
+        """Try until the worker serves, or waits unloaded for a request."""
+        lasted = 0 if self.problem else time.monotonic() - self._started_at
+        while True:
+            self._backoff, lasted = next_backoff(self._backoff, lasted), 0
+            await asyncio.sleep(self._backoff)
+            async with self._changing:
+                await self._start("retry")
+            if not self.problem:
+                return
 
     async def _unload(self) -> None:
         async with self._changing:
@@ -232,8 +256,7 @@ class ManagedWorker:
 
     def _dismiss(self, child: Child | None, signum: int) -> None:
         self._child = None
-        if self._watcher:
-            self._watcher.cancel()
+        self._drop("watch")
         if child:
             child.terminate(signum)
             self._leaving.add(child)
@@ -244,9 +267,8 @@ class ManagedWorker:
             await asyncio.wait([child.task for child in self._leaving])
 
     def _watch(self, child: Child) -> None:
-        if self._watcher:
-            self._watcher.cancel()
-        self._watcher = self._spawn(self._wait_for_death_or_idleness(child))
+        self._drop("watch")
+        self._take_up("watch", partial(self._wait_for_death_or_idleness, child))
 
     async def _wait_for_death_or_idleness(self, child: Child) -> None:
         limit, idle = self.plan.idle_unload, 0.0
@@ -267,7 +289,7 @@ class ManagedWorker:
                 self._child = None
                 await self._hold_requests()
         log.warning("The %s exited with status %d; restarting it.", self.plan.label, child.status)
-        await self._restart()
+        self._take_up("retry", self._restart)
 
     async def _discover(self, ids: list[str]) -> list[Card]:
         try:
@@ -282,3 +304,23 @@ class ManagedWorker:
         card.state = "loading" if self._asked_at or self._child else "unloaded"
         card.usage, card.stack = Usage(device=card.usage.device), self._named.info
         card.load = card.load.model_copy(update={"running": 0, "paused": 0, "queued": len(self._held)})
+
+
+async def load_all(
+    workers: list[ManagedWorker], load: Callable[[ManagedWorker], Awaitable[None]] = ManagedWorker.load
+) -> None:
+    """Start the workers together. One that fails keeps its `problem`."""
+    for worker in workers:
+        if worker.plan.problem:
+            log.error("The %s failed to start: %s", worker.plan.label, worker.plan.problem)
+    loading = asyncio.gather(
+        *(load(each) for each in workers if not each.plan.problem), return_exceptions=True
+    )
+    try:
+        while (await asyncio.wait([loading], timeout=_REMINDER_SECONDS))[1]:
+            log.info(
+                "Still loading: %s",
+                format_list(each.plan.model for each in workers if each.state == "starting"),
+            )
+    finally:
+        loading.cancel()

@@ -16,7 +16,7 @@ from omnibus.transport.ports import listen
 from omnibus_deploy.manager.manager import Manager
 from omnibus_deploy.manager.plan import Planner, StackPlan
 from omnibus_deploy.stack.config import TURNS, VOICES, Stack
-from omnibus_deploy.stack.voice_aliases import check_voice_aliases
+from omnibus_deploy.stack.voice_names import check_voice_names
 from omnibus_deploy.supervisor.nats_server import find_nats_server, read_version
 from omnibus_deploy.supervisor.process import (
     OMNIBUS,
@@ -197,7 +197,7 @@ class _Launch:
         await self._client.broker.connect_when_up(quietly=not self._config.nats_url)
         await self._manager.start()
         cards = await wait_for_servers(self._config, self._client, list(self._services))
-        await check_voice_aliases(self._stack, cards, self._client)
+        await check_voice_names(self._stack, cards, self._client)
         for child in children:
             child.restarts = True
         announce(self._stack, self._config, self._client, cards)
@@ -205,7 +205,6 @@ class _Launch:
     async def _adopt_stack(self, stack: Stack) -> None:
         """Bring all but the models in line with a reloaded stack."""
         await asyncio.to_thread(_write_data_dir, stack, self._config)
-        await check_voice_aliases(stack, await self._client.discover(0.25), self._client)
         self._start_services(await asyncio.to_thread(choose_services, stack))
         for service in self._services.values():
             service.restarts = True

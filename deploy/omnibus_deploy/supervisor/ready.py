@@ -33,12 +33,11 @@ async def wait_for_servers(config: ServeConfig, client: Client, services: list[s
 
 
 def announce(stack: Stack, config: ServeConfig, client: Client, cards: list[Card]) -> None:
-    if failed := [each.model for each in worker_states(cards) if each.problem]:
-        log.warning(
-            "Warning: the stack runs without %s. `omnibus models list` says why. "
-            "Once that is mended, run `omnibus reload`.",
-            format_list(failed),
-        )
+    failed = format_list(each.model for each in worker_states(cards) if each.problem)
+    warning = (
+        f"Warning: the stack runs without {failed}. `omnibus models list` says why. "
+        "Once that is mended, run `omnibus reload`."
+    )
     if config.wyoming and config.policy.keys:
         log.warning("Warning: --api-key does not guard Wyoming's port %d.", config.wyoming[1])
     host = f"[{_reachable(config.host)}]" if ":" in config.host else _reachable(config.host)
@@ -51,10 +50,13 @@ def announce(stack: Stack, config: ServeConfig, client: Client, cards: list[Card
         if stage in stages
     ]
     if config.log_format is LogFormat.json:
+        if failed:
+            log.warning("%s", warning)
         return log.info("Omnibus is ready at %s", url)
     can_talk = any(card.stage == TURNS for card in cards) and "pipeline" in stages
     playground = "the playground, where Talk holds a live conversation" if can_talk else "the playground"
     print(
+        *[f"\n{warning}"] * bool(failed),
         f"\nOmnibus is ready at {url}. Open that in a browser for {playground} "
         f"(API docs at {url}/docs, NATS at {client.broker.address}). Or try:\n",
         *examples or [f"{curl} {url}/v1/audio/voices"],

@@ -44,7 +44,7 @@ class _Held:
 
 class HeldRequests:
     def __init__(self, client: Client, wake: Callable[[], None], update: Callable[[Card], None]) -> None:
-        """`wake` is called for each request that arrives. `update` brings a card up to date."""
+        """`wake` is called for as long as a request waits. `update` brings a card up to date."""
         self._broker, self._namespace = client.broker, client.namespace
         self._wake, self._update = wake, update
         self._subscriptions: list[Subscription] = []
@@ -93,8 +93,6 @@ class HeldRequests:
             held.end(OmnibusError("overloaded", "The model is loading, and its queue is full. Try again."))
         elif len(held.incoming.pack(0.0)) > self._broker.max_payload:
             held.end(OmnibusError("too_large", "parts: A request of this size must come in parts.", "parts"))
-        else:
-            self._wake()
         self._held[held] = task = asyncio.create_task(self._hold(held))
         task.add_done_callback(lambda _: self._held.pop(held))
 
@@ -116,6 +114,7 @@ class HeldRequests:
                 if not held.outcome.done():
                     await channel.send_heartbeat()
                 while not held.outcome.done():
+                    self._wake()
                     await self._broker.publish(self._replicas_subject(card), wire.pack(wire.as_map(offer)))
                     with suppress(TimeoutError):
                         await asyncio.wait_for(held.offer_due.wait(), _OFFER_SECONDS)

@@ -1,6 +1,7 @@
 """A worker's card tells NATS's service discovery what the worker serves."""
 
 import json
+import math
 from collections.abc import Iterable
 from typing import Any, Literal, Self
 
@@ -44,6 +45,10 @@ class StackInfo(BaseModel):
 
     models: list[str] = []  # These are the stack's models and pipelines, in its order.
     defaults: dict[str, str] = {}  # The keys are the names of kinds.
+
+    def place_of(self, model: str) -> tuple[float, str]:
+        """Return a key that sorts the stack's models in its order, and any others after them by name."""
+        return self.models.index(model) if model in self.models else math.inf, model
 
 
 class Card(BaseModel):

@@ -21,8 +21,13 @@ class WorkerState(Usage):
 
 def worker_states(cards: list[Card]) -> list[WorkerState]:
     """Return the managed workers in the order of their stacks, and then the others."""
-    managers = sorted((card for card in cards if card.stage == MANAGER_STAGE), key=lambda card: card.started)
-    states = [WorkerState.model_validate(row) for card in managers for row in card.capabilities["workers"]]
+    rows = [
+        (card.stack.place_of(row["model"]), WorkerState.model_validate(row))
+        for card in cards
+        if card.stage == MANAGER_STAGE
+        for row in card.capabilities["workers"]
+    ]
+    states = [state for _, state in sorted(rows, key=lambda row: row[0])]
     live = {
         card.worker or card.id: card for card in reversed(cards) if card.is_model and card.state == "ready"
     }

@@ -125,16 +125,20 @@ def test_serve_gives_each_rank_its_gpu_and_its_share(three_cards, monkeypatch):
 def test_a_manager_keeps_its_claim_until_a_reload_changes_a_gpu_model(three_cards, tmp_path, monkeypatch):
     planner, locks = Planner(None, gpu_locks=tmp_path / "locks"), tmp_path / "locks"
 
+    plans = []
+
     def plan(size):
         stack = stack_of(monkeypatch, model=(size, None))
-        (worker,) = planner.plan(stack, stack).workers
-        return worker, set(locks.glob("*.worker"))
+        plans.append(planner.plan(stack, stack))
+        return plans[-1].workers[0], set(locks.glob("*.worker"))
 
     first, claims = plan(16)
     assert (first.flags, first.needs["b"]) == (("--device", "cuda:1"), 17.5e9)
     assert plan(16) == (first, claims)
     changed, new_claims = plan(20)
     assert (changed.flags, len(new_claims), new_claims & claims) == (first.flags, 1, set())
+    planner.revert_to(plans[0])
+    assert [json.loads(claim.read_text())["size"] for claim in locks.glob("*.worker")] == [16e9]
 
 
 def test_the_driver_says_how_much_of_each_gpu_is_free(tmp_path, monkeypatch):

@@ -133,6 +133,7 @@ def test_sleep_and_wakeup_answer_as_vllm_omnis_do(healthy):
     [
         (READER + "max_job = 2\n", "Did you mean 'max_jobs'?"),
         ("[models", "is not TOML"),
+        ("", "The stack file has no model"),
         (READER + '[aliases.voices]\nonyx = "nobody"\n', "'nobody' is no voice of the stack"),
         ('[models.reader]\nsource = "broken"\n', "does not load as a Piper voice"),
     ],
@@ -165,24 +166,21 @@ def test_a_request_waits_for_a_worker_that_is_being_restarted(healthy):
 def test_no_request_fails_as_a_model_is_changed_unloaded_and_renamed(healthy):
     stack = healthy
     renamed = READER.replace("reader", "speaker") + '[aliases.models]\nreader = "speaker"\n'
-    with (
-        steady_traffic(
-            stack.url, {"input": "Hi."}, {"input": "Hi.", "model": "reader"}, pause=0.2
-        ) as outcomes,
-        connect(f"{stack.url.replace('http', 'ws')}/v1/audio/speech/stream") as socket,
-    ):
-        socket.send(json.dumps({"type": "session.config", "model": "reader"}))
+    bodies = {"input": "Hi."}, {"input": "Hi.", "model": "reader"}
+    with steady_traffic(stack.url, *bodies, pause=0.2) as outcomes:
         stack.file.write_text(READER + "max_jobs = 3\n")
         assert fork_omnibus("reload", "--nats", stack.nats).returncode == 0
         cards = sync_http.get(f"{stack.url}/v1/workers").json()["data"]
         assert [card["load"]["max_jobs"] for card in cards if card["stage"] == "tts"] == [3]
         assert post(stack, "stack/unload", model="reader").status_code == 200
         assert post(stack, "stack/load", model="reader").status_code == 200
-        assert [row["model"] for row in reload(stack, renamed).json()["data"]] == ["speaker"]
-        socket.send(json.dumps({"type": "input.text", "text": "Still here."}))
-        socket.send(json.dumps({"type": "input.done"}))
-        events = (json.loads(message) for message in socket if isinstance(message, str))
-        assert [next(events)["type"] for _ in range(3)] == ["audio.start", "audio.done", "session.done"]
+        with connect(f"{stack.url.replace('http', 'ws')}/v1/audio/speech/stream") as socket:
+            socket.send(json.dumps({"type": "session.config", "model": "reader"}))
+            assert [row["model"] for row in reload(stack, renamed).json()["data"]] == ["speaker"]
+            socket.send(json.dumps({"type": "input.text", "text": "Still here."}))
+            socket.send(json.dumps({"type": "input.done"}))
+            events = (json.loads(message) for message in socket if isinstance(message, str))
+            assert [next(events)["type"] for _ in range(3)] == ["audio.start", "audio.done", "session.done"]
         sent = len(outcomes)
         wait_until(lambda: len(outcomes) > sent + 4)
     assert set(outcomes) == {"ok"}

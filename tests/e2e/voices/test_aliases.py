@@ -5,7 +5,7 @@ import pytest
 from omnibus import Client
 from omnibus.errors import SetupError
 from omnibus_deploy.stack.config import Stack
-from omnibus_deploy.stack.voice_aliases import check_voice_aliases
+from omnibus_deploy.stack.voice_names import check_voice_names
 from tests.support.processes import fork_omnibus, free_port
 
 
@@ -13,7 +13,7 @@ async def test_only_a_voice_that_may_yet_be_uploaded_is_let_through(site, caplog
     async def check(voice, models=("tone",)):
         stack = Stack(models={name: {"source": name} for name in models}, aliases={"voices": {"onyx": voice}})
         caplog.clear()
-        await check_voice_aliases(stack, await client.discover(), client)
+        await check_voice_names(stack, await client.discover(), client)
         return "".join(message for message in caplog.messages if "onyx" in message)
 
     site.stand_in("tone")
@@ -21,6 +21,9 @@ async def test_only_a_voice_that_may_yet_be_uploaded_is_let_through(site, caplog
         assert await check("NOVA") == await check("Grandma", ["tone", "down"]) == ""
         with pytest.raises(SetupError, match="onyx: 'Grandma' is no voice of the stack"):
             await check("Grandma")
+        talker = Stack(pipelines={"talker": {"thinker": "any", "voice": "Grandma"}})
+        with pytest.raises(SetupError, match=r"\[pipelines.talker\] voice: 'Grandma' is no voice"):
+            await check_voice_names(talker, await client.discover(), client)
 
         site.stand_in("mimic")
         site.worker("voices")
