@@ -18,12 +18,11 @@ from omnibus_deploy.manager.plan import Planner, StackPlan, WorkerPlan
 from omnibus_deploy.manager.reload import Reload, wait_until_abandoned
 from omnibus_deploy.manager.service import ModelsService
 from omnibus_deploy.manager.worker import ManagedWorker, load_all
+from omnibus_deploy.manager.worker_process import RETRY_SECONDS
 from omnibus_deploy.stack.config import Stack
 from omnibus_deploy.supervisor.process import Supervisor
 from omnibus_services.runtime.discovery import advertise
 from omnibus_services.runtime.usage import UsageMeter
-
-_RETRY_SECONDS = 0.25
 
 log = logging.getLogger(__name__)
 
@@ -158,7 +157,7 @@ class Manager:
             with suppress(OmnibusError):  # The broker may be away.
                 problems = await tell_gateways(self._client, "apply")
                 break
-            await asyncio.sleep(_RETRY_SECONDS)
+            await asyncio.sleep(RETRY_SECONDS)
         await self._retire()
         log.info(
             "Reloaded the stack, and running: %s", format_list(each.plan.model for each in self._workers)

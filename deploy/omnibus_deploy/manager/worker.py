@@ -21,15 +21,13 @@ from omnibus_deploy.manager.memory import ram_needs
 from omnibus_deploy.manager.peers import ManagedState
 from omnibus_deploy.manager.plan import WorkerPlan
 from omnibus_deploy.manager.room import Cause, make_room
+from omnibus_deploy.manager.worker_process import RETRY_SECONDS, live_cards, start_process
 from omnibus_deploy.stack.config import Stack
-from omnibus_deploy.supervisor.process import OMNIBUS, Child, Supervisor, next_backoff
+from omnibus_deploy.supervisor.process import Child, Supervisor, next_backoff
 from omnibus_services.runtime.held_requests import HeldRequests
 from omnibus_services.spec import describe_error
 
-# A start may take this long. A later one gets ten times as long as the last took, within these bounds.
-MIN_LOAD_SECONDS, MAX_LOAD_SECONDS = 120, 1800
 _REMINDER_SECONDS = 10
-_RETRY_SECONDS = 0.25  # The broker is asked again after this long.
 
 log = logging.getLogger(__name__)
 
@@ -107,20 +105,20 @@ class ManagedWorker:
     async def retire(self) -> None:
         """Leave for good, once every request that has come is served."""
         await self._held.close()
-        await asyncio.sleep(2 * _RETRY_SECONDS if self._held else 0)  # A successor claims them meanwhile.
+        await asyncio.sleep(2 * RETRY_SECONDS if self._held else 0)  # A successor claims them meanwhile.
         self.set_replaced(False)
         while self._held:  # noqa: ASYNC110 (Other processes claim them.)
-            await asyncio.sleep(_RETRY_SECONDS)
+            await asyncio.sleep(RETRY_SECONDS)
         await self.stop(signal.SIGUSR1)
 
     async def stop(self, signum: int = signal.SIGTERM) -> None:
+        self._is_replaced = True  # Nothing may wake it now.
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        self._is_replaced = True  # Nothing may wake it now.
         await self._held.close()
         await self._held.fail(OmnibusError("worker_lost", "The worker was shut down before it had loaded."))
-        self._dismiss(self._child, signum)
+        self._dismiss(signum)
         for child in self._leaving if signum == signal.SIGTERM else ():
             child.terminate()
         await self._until_all_have_left()
@@ -162,7 +160,9 @@ class ManagedWorker:
             if not self.problem:
                 log.info("The %s is %s.", self.plan.label, self.state)
             self._started_at = time.monotonic()
-            self._child = child = await self._start_process()
+            child, self._cards = await start_process(
+                self._client, self._supervisor, self.id, self.plan, self._named, self._load_seconds
+            )
         except Exception as error:
             if not isinstance(error, OmnibusError):
                 log.exception("The manager failed to start the %s.", self.plan.label)
@@ -171,7 +171,7 @@ class ManagedWorker:
             return error.message
         finally:
             self._asked_at = 0.0
-        self.problem, usage = None, self._cards[0].usage
+        self._child, self.problem, usage = child, None, self._cards[0].usage
         # What it took is a better guess than the size of its files.
         taken = dict.fromkeys(self._needs, usage.gpu_memory) | ram_needs(usage.memory)
         self._needs = {pool: max(need, taken[pool]) for pool, need in self.plan.needs.items()}
@@ -189,30 +189,7 @@ class ManagedWorker:
             except OmnibusError as error:
                 if error.code != "broker_unavailable":
                     raise
-            await asyncio.sleep(_RETRY_SECONDS)
-
-    async def _start_process(self) -> Child:
-        plan, supervisor = self.plan, self._supervisor
-        # Each start reads copies, so a stack file that is being edited changes nothing until a reload.
-        own, named = supervisor.file(f"{self.id}.toml"), supervisor.file(f"{self.id}-named.toml")
-        await asyncio.to_thread(plan.stack.write, own)
-        await asyncio.to_thread(self._named.write, named)
-        files = ["--stack", str(own), "--defaults-from", str(named)]
-        child = supervisor.start(plan.label, [*OMNIBUS, "worker", plan.model, *files, *plan.flags])
-        limit = min(max(10 * self._load_seconds, MIN_LOAD_SECONDS), MAX_LOAD_SECONDS)
-        try:
-            async with asyncio.timeout(limit):
-                while ids := (await child.ready()).split():
-                    if len(cards := await self._discover(ids)) == len(ids):
-                        self._cards = cards
-                        return child
-        except (asyncio.CancelledError, TimeoutError) as error:
-            self._dismiss(child, signal.SIGKILL)
-            if isinstance(error, TimeoutError):
-                raise OmnibusError("no_worker", f"It did not load in {limit:.0f} s.") from None
-            raise
-        child.task.exception()
-        raise OmnibusError("no_worker", child.problem or f"Its process ended with status {child.status}.")
+            await asyncio.sleep(RETRY_SECONDS)
 
     async def _on_failed_start(self, error: OmnibusError) -> None:
         message = error.message
@@ -242,7 +219,7 @@ class ManagedWorker:
         async with self._changing:
             if self._child:
                 await self._hold_requests()
-                self._dismiss(self._child, signal.SIGUSR1)
+                self._dismiss(signal.SIGUSR1)
                 log.info("The %s is unloading.", self.plan.label)
                 self._wake()
         await self._until_all_have_left()
@@ -252,10 +229,10 @@ class ManagedWorker:
             try:
                 await self._held.open(self._cards)
             except OmnibusError:
-                await asyncio.sleep(_RETRY_SECONDS)
+                await asyncio.sleep(RETRY_SECONDS)
 
-    def _dismiss(self, child: Child | None, signum: int) -> None:
-        self._child = None
+    def _dismiss(self, signum: int) -> None:
+        child, self._child = self._child, None
         self._drop("watch")
         if child:
             child.terminate(signum)
@@ -278,7 +255,7 @@ class ManagedWorker:
                 return
             await asyncio.wait([child.task], timeout=limit - idle if limit else None)
             if not child.task.done():
-                cards = await self._discover([card.id for card in self._cards])
+                cards = await live_cards(self._client, [card.id for card in self._cards])
                 idle = cards[0].usage.idle if cards else 0.0
         self._spawn(self._replace_dead(child))
 
@@ -290,15 +267,6 @@ class ManagedWorker:
                 await self._hold_requests()
         log.warning("The %s exited with status %d; restarting it.", self.plan.label, child.status)
         self._take_up("retry", self._restart)
-
-    async def _discover(self, ids: list[str]) -> list[Card]:
-        try:
-            cards = await self._client.discover()
-        except OmnibusError:  # The broker is away.
-            await asyncio.sleep(_RETRY_SECONDS)
-            return []
-        by_id = {card.id: card for card in cards if card.state == "ready"}
-        return [by_id[each] for each in ids if each in by_id]
 
     def _update_card(self, card: Card) -> None:
         card.state = "loading" if self._asked_at or self._child else "unloaded"

@@ -206,6 +206,7 @@ class _Launch:
         """Bring all but the models in line with a reloaded stack."""
         await asyncio.to_thread(_write_data_dir, stack, self._config)
         self._start_services(await asyncio.to_thread(choose_services, stack))
-        for service in self._services.values():
-            service.restarts = True
-            await service.ready()
+        for name, service in list(self._services.items()):
+            service.restarts = service.restarts or bool(await service.ready())
+            if not service.restarts:
+                await self._services.pop(name).task  # This raises why it did not start.

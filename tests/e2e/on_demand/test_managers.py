@@ -11,8 +11,7 @@ import pytest
 
 from omnibus import Client, End, OmnibusError
 from omnibus_deploy.logs import LogFormat, LogLevel
-from omnibus_deploy.manager import memory
-from omnibus_deploy.manager import worker as managed_worker
+from omnibus_deploy.manager import memory, worker_process
 from omnibus_deploy.manager.manager import Manager
 from omnibus_deploy.manager.peers import Order, send_order
 from omnibus_deploy.manager.plan import Planner
@@ -154,8 +153,8 @@ async def test_a_start_that_hangs_is_given_up_and_tried_again_once(manage, monke
     client = await manage(lambda: chain("talk"))
     await client.models("unload", "talk")
     with monkeypatch.context() as hanging:
-        hanging.setattr(managed_worker, "OMNIBUS", ["sh", "-c", "exec sleep 600"])
-        hanging.setattr(managed_worker, "MAX_LOAD_SECONDS", 0.2)
+        hanging.setattr(worker_process, "OMNIBUS", ["sh", "-c", "exec sleep 600"])
+        hanging.setattr(worker_process, "MAX_LOAD_SECONDS", 0.2)
         for _ in range(3):
             with pytest.raises(OmnibusError, match="It did not load in"):
                 await client.models("load", "talk")
