@@ -29,7 +29,7 @@ from omnibus_services.checkpoints import PIPELINE_INDEX, loaded_bytes
 from omnibus_services.hub import DownloadError, NoSuchFileError, cached_file, hub_file, record_fetched_files
 from omnibus_services.runtime.device_threads import load_on_device_thread
 from omnibus_services.runtime.service import Service
-from omnibus_services.spec import ModelSpec, explain_load_errors
+from omnibus_services.spec import ModelSpec, check_readable, explain_load_errors
 
 TORCH_EXTRA = "the extra `torch`: pip install 'omnibus-serve[torch]'"
 ENTRY_POINT_GROUP = "omnibus.families"
@@ -417,10 +417,17 @@ def family_of(source: str, other_names: Iterable[str] = ()) -> Family:
     """Return the family of a short name, a local path or a hub id. An error may suggest `other_names` too."""
     if family := family_by_name(source):
         return family
-    path = Path(source)
-    if path.exists():
-        folder = path if path.is_dir() else path.parent
-        family, source = _match_marker(folder.glob), str(folder)
+    check_readable(path := Path(source))
+    if path.is_dir():
+        if not (family := _match_marker(path.glob)):
+            for file in path.glob("*.json"):
+                check_readable(file)
+    elif path.exists():
+        if not (family := _match_marker(path.parent.glob)):
+            raise SetupError(
+                f"{source} is a file, and its folder holds no checkpoint that Omnibus knows. "
+                "Name a checkpoint's folder, a folder with a stack.toml, or a .toml file."
+            )
     elif _HUB_ID.fullmatch(source):  # Try the cache first, so that a second start needs no network.
         with _suggesting(source):
             family = _match_marker(partial(_hub_marker_files, source, cached_file)) or _match_marker(

@@ -3,10 +3,12 @@
 import difflib
 import json
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from stat import S_ISDIR
 from typing import Any, NamedTuple, Self
 
 from pydantic import ValidationError
@@ -94,6 +96,7 @@ def explain_load_errors(source: Path | str, kind: str) -> Iterator[None]:
         raise
     except Exception as error:
         log.debug("%s did not load.", source, exc_info=True)
+        check_readable(Path(source))  # safetensors calls a file missing that it may not read.
         cause = describe_error(error)
         if is_out_of_memory(error):
             raise SetupError(
@@ -102,6 +105,24 @@ def explain_load_errors(source: Path | str, kind: str) -> Iterator[None]:
         if isinstance(error, json.JSONDecodeError) and (file := _file_holding(error.doc, Path(source))):
             source, kind = file, "JSON"
         raise SetupError(f"{source} does not load as {kind} ({cause}).") from None
+
+
+def check_readable(path: Path) -> None:
+    """Refuse a path that is there but cannot be read, as often happens to a folder mounted in a container."""
+    try:
+        is_readable = os.access(path, os.R_OK | os.X_OK if S_ISDIR(path.stat().st_mode) else os.R_OK)
+    except PermissionError:  # A folder above it is closed.
+        is_readable = False
+    except OSError:
+        if os.path.lexists(path):
+            raise SetupError(
+                f"{path} is a link to something that is not here. Copy the files themselves, as with cp -rL."
+            ) from None
+        return
+    if not is_readable:
+        raise SetupError(
+            f"The user {os.getuid()} may not read {path}. Let it, as with chmod -R a+rX on the folder."
+        )
 
 
 def describe_error(error: Exception) -> str:

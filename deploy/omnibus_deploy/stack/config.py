@@ -20,7 +20,7 @@ from omnibus.protocol.subjects import model_token
 from omnibus.suggestions import closest_name, did_you_mean, is_typo
 from omnibus_services.pipeline.stage import PipelineConfig
 from omnibus_services.registry import Family, family_by_name, family_of
-from omnibus_services.spec import ModelSpec, Rank, read_settings
+from omnibus_services.spec import ModelSpec, Rank, check_readable, read_settings
 
 VOICES = "voices"  # Every stack runs this service.
 TURNS = "turns"
@@ -387,8 +387,10 @@ def find_stack_file(source: str) -> Path | None:
         return Path(source).expanduser()
     if source in shipped_stacks():
         return SHIPPED_STACKS_DIR / f"{source}.toml"
-    in_folder = Path(source).expanduser() / "stack.toml"
-    return in_folder if not family_by_name(source) and in_folder.is_file() else None
+    if family_by_name(source):
+        return None
+    check_readable(folder := Path(source).expanduser())
+    return folder / "stack.toml" if (folder / "stack.toml").is_file() else None
 
 
 def _parse_entry(settings: dict[str, Any], folder: Path, where: str) -> ModelEntry:

@@ -81,6 +81,14 @@ def test_a_pipeline_names_the_cause(tmp_path, file, change, cause):
     assert cause in refusal(folder)
 
 
+def test_a_folder_of_links_without_their_targets_and_a_stray_file_say_what_they_are(tmp_path):
+    (tmp_path / "config.json").symlink_to("../../blobs/0123")
+    assert "config.json is a link to something that is not here" in refusal(tmp_path)
+    (tmp_path / "config.json").unlink()
+    (tmp_path / "own").write_text("[models.piper]")
+    assert refusal(tmp_path / "own").startswith(f"{tmp_path / 'own'} is a file")
+
+
 def test_a_wrong_shape_that_shows_only_in_the_warm_up_is_one_line_from_a_worker(tmp_path):
     narrow(tiny_chat.checkpoint(tmp_path) / "model.safetensors", "down_proj.weight")
     result = fork_omnibus("worker", tmp_path)
