@@ -10,6 +10,24 @@ x-environment: &environment
   OMNIBUS_DEFAULTS_FROM: ${OMNIBUS_STACK:-default}
   HF_TOKEN: ${HF_TOKEN:-} # Gated models need this.
 
+x-model-environment: &model-environment
+  <<: *environment
+  OMNIBUS_MANAGED: "1" # The model runs in a child process, so that it can be unloaded while the container stays up.
+  OMNIBUS_IDLE_UNLOAD: ${OMNIBUS_IDLE_UNLOAD:-}
+
+x-volumes:
+  - &models models:/home/omnibus/.cache/huggingface
+  - &cache cache:/home/omnibus/.cache/omnibus
+  - &gpus gpus:/home/omnibus/gpus
+  - &triton triton:/home/omnibus/.triton
+  # This is a checkpoint, or a folder with a stack.toml. A mount needs a source even if nothing reads it.
+  - &own
+    type: bind
+    source: ${OMNIBUS_FOLDER:-./deploy/compose}
+    target: /home/omnibus/own
+    read_only: true
+    bind: {create_host_path: false}
+
 x-service: &service
   restart: unless-stopped
   logging: {driver: local} # This driver rotates its files, which Docker's default does not.
@@ -17,8 +35,8 @@ x-service: &service
 x-worker: &worker
   <<: *service
   build: {context: ., dockerfile: deploy/Dockerfile, target: worker}
-  environment: *environment
-  volumes: [models:/home/omnibus/.cache/huggingface, cache:/home/omnibus/.cache/omnibus]
+  environment: *model-environment
+  volumes: [*models, *cache]
   init: true
   stop_grace_period: 35s # On SIGTERM, the requests in flight get 30 s to finish.
 
@@ -31,13 +49,9 @@ x-gpu-worker: &gpu-worker
   <<: *worker
   build: {context: ., dockerfile: deploy/Dockerfile, target: worker-cuda}
   environment: &gpu-environment
-    <<: *environment
+    <<: *model-environment
     OMNIBUS_GPU_LOCKS: /home/omnibus/gpus
-  volumes:
-    - models:/home/omnibus/.cache/huggingface
-    - cache:/home/omnibus/.cache/omnibus
-    - gpus:/home/omnibus/gpus
-    - triton:/home/omnibus/.triton
+  volumes: [*models, *cache, *gpus, *triton]
   deploy:
     resources:
       reservations:
@@ -56,7 +70,7 @@ services:
   gateway:
     <<: *service
     build: {context: ., dockerfile: deploy/Dockerfile, target: gateway}
-    command: [gateway, --host, 0.0.0.0, --port, "8000"]
+    command: gateway --host 0.0.0.0 --port 8000 ${OMNIBUS_FOLDER:+--stack own}
     environment:
       <<: *environment
       OMNIBUS_STACK: ${OMNIBUS_STACK:-default}
@@ -65,6 +79,7 @@ services:
       OMNIBUS_ALLOWED_ORIGINS: ${OMNIBUS_ALLOWED_ORIGINS:-}
       OMNIBUS_ALLOWED_HOSTS: ${OMNIBUS_ALLOWED_HOSTS:-}
       OMNIBUS_ALLOWED_MEDIA_DOMAINS: ${OMNIBUS_ALLOWED_MEDIA_DOMAINS:-}
+    volumes: [*own]
     ports: ["${OMNIBUS_HOST:-127.0.0.1}:${OMNIBUS_PORT:-8000}:8000"]
     depends_on: [nats, voices]
     init: true
@@ -101,15 +116,36 @@ services:
     <<: *service
     profiles: [wyoming]
     build: {context: ., dockerfile: deploy/Dockerfile, target: gateway}
-    command: [wyoming, --host, 0.0.0.0, --port, "10300"]
+    command: wyoming --host 0.0.0.0 --port 10300 ${OMNIBUS_FOLDER:+--stack own}
     environment:
       <<: *environment
       OMNIBUS_STACK: ${OMNIBUS_STACK:-default}
+    volumes: [*own]
     ports: ["${OMNIBUS_WYOMING_HOST:-127.0.0.1}:${OMNIBUS_WYOMING_PORT:-10300}:10300"]
     healthcheck: # The image's own check is the gateway's.
       test: [CMD, python, -c, "import socket; socket.create_connection(('127.0.0.1', 10300))"]
     init: true
     stop_grace_period: 35s
+
+  own: # OMNIBUS_FOLDER=./my-folder docker compose up gateway own
+    <<: *cpu-worker
+    profiles: [own]
+    command: [worker, own]
+    environment:
+      <<: *model-environment
+      OMNIBUS_DEFAULTS_FROM: ""
+    volumes: [*models, *cache, *own]
+
+  own-cuda:
+    <<: *gpu-worker
+    profiles: [own-cuda]
+    command: [worker, own]
+    environment:
+      <<: *gpu-environment
+      OMNIBUS_DEFAULTS_FROM: ""
+      OMNIBUS_TENSOR_PARALLEL_SIZE: ${OMNIBUS_TENSOR_PARALLEL_SIZE:-}
+    volumes: [*models, *cache, *gpus, *triton, *own]
+    shm_size: 1gb
 
   kokoro:
     <<: *worker

@@ -1,31 +1,36 @@
 # --target selects one of four images: gateway, worker (no torch), worker-cpu and worker-cuda.
-# Build them from the repository's root.
+# Build them from the repository's root. docs/deploy.md describes the arguments and the two optional secrets.
 
-FROM python:3.12-slim AS packages
-ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/src/constraints.txt PATH=/opt/omnibus/bin:$PATH
-RUN python -m venv /opt/omnibus
-COPY pyproject.toml constraints.txt README.md LICENSE /src/
-COPY shared /src/shared
-COPY gateway /src/gateway
-COPY services /src/services
-COPY deploy /src/deploy
-RUN pip install "/src"
+# Any Debian or Ubuntu image will do that has Python 3.11 or later, with venv and Python's headers.
+ARG BASE_IMAGE=python:3.12-slim
 
-FROM packages AS packages-cpu
-RUN pip install --no-deps --index-url https://download.pytorch.org/whl/cpu torch
-RUN pip install "/src[torch]"
+# The dependencies have layers of their own, so that only a change to these lists installs them again.
+FROM ${BASE_IMAGE} AS requirements
+COPY pyproject.toml /
+COPY constraints.txt /requirements/
+RUN python3 -c "import tomllib; project = tomllib.load(open('/pyproject.toml', 'rb'))['project']; \
+print(*project['dependencies'], sep='\n', file=open('/requirements/server.txt', 'w')); \
+print(*project['optional-dependencies']['torch'], sep='\n', file=open('/requirements/torch.txt', 'w'))"
 
-# PyPI's torch brings CUDA's libraries with it, and NVIDIA's container toolkit supplies the driver.
-FROM packages AS packages-cuda
-RUN pip install "/src[torch]"
-
-FROM python:3.12-slim AS runtime
-ENV PATH=/opt/omnibus/bin:$PATH
-RUN useradd --create-home --uid 10001 omnibus
-USER 10001
-WORKDIR /home/omnibus
+FROM ${BASE_IMAGE} AS packages
+ENV PATH=/opt/omnibus/bin:$PATH PIP_NO_CACHE_DIR=1
 # A new volume takes its owner from the folder that it is mounted on.
-RUN mkdir -p .cache/huggingface .cache/omnibus .triton gpus
+RUN useradd --create-home --uid 10001 omnibus && cd /home/omnibus \
+    && mkdir -p .cache/huggingface .cache/omnibus .triton gpus && chown -R omnibus: .
+# Python's own images have no bytecode, and the user could not save any, so every start would compile it.
+RUN python3 -m venv /opt/omnibus \
+    && python -c "import compileall, sysconfig; compileall.compile_dir(sysconfig.get_path('stdlib'), quiet=2)"
+COPY --from=requirements /requirements /requirements
+RUN --mount=type=secret,id=pip.conf,target=/etc/pip.conf --mount=type=secret,id=ca.pem \
+    pip install -c /requirements/constraints.txt -r /requirements/server.txt
+
+FROM packages AS source
+COPY . /src
+RUN --mount=type=secret,id=pip.conf,target=/etc/pip.conf --mount=type=secret,id=ca.pem \
+    pip install --no-deps --no-warn-script-location --root /installed /src
+
+FROM packages AS runtime
+WORKDIR /home/omnibus
 ENTRYPOINT ["omnibus"]
 
 FROM runtime AS worker-runtime
@@ -34,24 +39,34 @@ ENV OMNIBUS_HEALTH_FILE=/tmp/omnibus-health
 HEALTHCHECK --interval=10s --start-period=30m CMD ["sh", "-c", "find $OMNIBUS_HEALTH_FILE -newermt '15 seconds ago' | grep -q ."]
 
 FROM worker-runtime AS worker
-COPY --from=packages /opt/omnibus /opt/omnibus
+COPY --from=source /installed/opt/omnibus /opt/omnibus
+USER 10001
 
 FROM worker-runtime AS worker-cpu
+ARG TORCH_CPU_INDEX=https://download.pytorch.org/whl/cpu
+RUN --mount=type=secret,id=pip.conf,target=/etc/pip.conf --mount=type=secret,id=ca.pem \
+    pip install -c /requirements/constraints.txt --no-deps --index-url "$TORCH_CPU_INDEX" torch \
+    && pip install -c /requirements/constraints.txt -r /requirements/torch.txt
 # A worker would otherwise stop at a GPU that this build of torch cannot use.
 ENV CUDA_VISIBLE_DEVICES=-1
-COPY --from=packages-cpu /opt/omnibus /opt/omnibus
+COPY --from=source /installed/opt/omnibus /opt/omnibus
+USER 10001
 
 FROM worker-runtime AS worker-cuda
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 # Triton compiles a launcher in C for each kernel. Python's headers come with the base image.
-USER root
-RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/* \
+    && echo '#include <Python.h>' \
+    | gcc -fsyntax-only -x c -I "$(python -c "import sysconfig; print(sysconfig.get_path('include'))")" -
+# PyPI's torch brings CUDA's libraries with it, and NVIDIA's container toolkit supplies the driver.
+RUN --mount=type=secret,id=pip.conf,target=/etc/pip.conf --mount=type=secret,id=ca.pem \
+    pip install -c /requirements/constraints.txt -r /requirements/torch.txt
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+COPY --from=source /installed/opt/omnibus /opt/omnibus
 USER 10001
-RUN echo '#include <Python.h>' | gcc -fsyntax-only -x c $(python3-config --includes) -
-COPY --from=packages-cuda /opt/omnibus /opt/omnibus
 
 FROM runtime AS gateway
-COPY --from=packages /opt/omnibus /opt/omnibus
+COPY --from=source /installed/opt/omnibus /opt/omnibus
+USER 10001
 EXPOSE 8000
 HEALTHCHECK --interval=10s --start-period=30m CMD ["python", "-c", "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8000/health')"]
 CMD ["gateway", "--host", "0.0.0.0", "--port", "8000"]

@@ -38,6 +38,12 @@ jobs:
           curl --fail-with-body http://127.0.0.1:8000/v1/audio/transcriptions -F file=@hello.wav -o heard.json
           grep -i hello heard.json
 
+      - name: Unload Piper, and speak again
+        run: |
+          docker compose exec -T gateway omnibus models unload piper
+          curl --fail-with-body http://127.0.0.1:8000/v1/audio/speech -H 'Content-Type: application/json' \
+            -d '{"input": "Hello again."}' -o again.wav
+
       # A runner has no GPU, so this image proves itself on the CPU.
       - name: Speak through the CUDA image
         run: docker run --rm --no-healthcheck omnibus-image-worker-cuda check piper

@@ -3,10 +3,10 @@
 import os
 import re
 import subprocess
+from pathlib import Path
 
 import httpx
 import pytest
-import yaml
 from wyoming.client import AsyncTcpClient
 from wyoming.info import Describe, Info
 
@@ -14,31 +14,14 @@ from omnibus import Client, OmnibusError
 from omnibus_deploy.stack.config import SHIPPED_STACKS_DIR, Stack
 from omnibus_deploy.supervisor.nats_server import find_nats_server, read_version
 from omnibus_services.registry import FAMILIES, family_by_name
+from tests.support.compose import compose
 from tests.support.dockerfile import image
-from tests.support.processes import OMNIBUS, ROOT, clean_environment, free_port, health, sync_http, wait_until
+from tests.support.processes import OMNIBUS, ROOT, free_port, health, sync_http, wait_until
 from tests.support.sound import read_wav
 from tests.support.tools import require_tool
 
 SECRETS = {"STACK_PASSWORD": "1stack", "APP_PASSWORD": "2app", "EDITOR_PASSWORD": "3editor"}
 GPU_STACKS = sorted({path.stem for path in SHIPPED_STACKS_DIR.iterdir()} - {"default", "speech"})
-
-
-def compose(overlay=None, profile="", **variables):
-    """Return the services as Compose resolves them, or its error."""
-    files = ["-f", "docker-compose.yml", *(["-f", f"deploy/compose/{overlay}.yml"] if overlay else [])]
-    command = [
-        *require_tool("Compose"),
-        "--env-file",
-        os.devnull,
-        *files,
-        "--profile",
-        profile,
-        "config",
-    ]
-    result = subprocess.run(
-        command, cwd=ROOT, env=clean_environment(**variables), capture_output=True, text=True
-    )
-    return yaml.safe_load(result.stdout)["services"] if result.stdout else result.stderr
 
 
 def published_hosts(services):
@@ -78,7 +61,7 @@ def test_a_models_page_makes_that_model_the_gateways_default():
 
 @pytest.mark.parametrize("stack", ["default", *GPU_STACKS])
 def test_a_stack_has_a_service_for_each_worker_in_an_image_that_can_run_it(stack):
-    services, config = compose(profile=stack, HF_TOKEN="hf_mine"), Stack.load(stack)
+    services, config = compose(profile=stack, HF_TOKEN="hf_mine", OMNIBUS_IDLE_UNLOAD="9"), Stack.load(stack)
     workers = []
     for name, entry in config.models.items():
         # Only the hub can tell the family of an image model.
@@ -104,7 +87,8 @@ def test_a_stack_has_a_service_for_each_worker_in_an_image_that_can_run_it(stack
         )
         assert volumes["models"] == "/home/omnibus/.cache/huggingface"
         assert volumes["cache"] == "/home/omnibus/.cache/omnibus"
-        assert service["environment"]["HF_TOKEN"] == "hf_mine"
+        passed = {"HF_TOKEN": "hf_mine", "OMNIBUS_MANAGED": "1", "OMNIBUS_IDLE_UNLOAD": "9"}
+        assert passed.items() <= service["environment"].items()
         assert (service["restart"], service["logging"]) == ("unless-stopped", {"driver": "local"})
         if build == "worker-cuda":
             assert service["environment"]["OMNIBUS_GPU_LOCKS"] == volumes["gpus"]
@@ -116,6 +100,22 @@ def test_a_thinker_that_may_be_split_has_shared_memory_and_takes_a_size():
     thinker = compose(profile="hyperclovax", OMNIBUS_TENSOR_PARALLEL_SIZE="4")["hyperclovax-thinker"]
     assert thinker["environment"]["OMNIBUS_TENSOR_PARALLEL_SIZE"] == "4"
     assert thinker["shm_size"] in ("1gb", str(2**30))
+
+
+@pytest.mark.parametrize(("name", "target"), [("own", "worker-cpu"), ("own-cuda", "worker-cuda")])
+def test_one_variable_gives_a_folder_to_its_worker_and_to_all_that_route_requests(name, target):
+    services = compose(profile="*", OMNIBUS_FOLDER="../my models")
+    assert (services[name]["command"], services[name]["build"]["target"]) == (["worker", "own"], target)
+    mount = {"source": str(ROOT.parent / "my models"), "target": "/home/omnibus/own", "read_only": True}
+    for each in (name, "gateway", "wyoming"):
+        assert mount.items() <= services[each]["volumes"][-1].items()
+    assert all(services[each]["command"][-2:] == ["--stack", "own"] for each in ("gateway", "wyoming"))
+
+
+def test_without_that_variable_the_gateway_keeps_its_stack_and_mounts_a_folder_that_exists():
+    gateway = compose()["gateway"]
+    assert "--stack" not in gateway["command"]
+    assert Path(gateway["volumes"][0]["source"]).is_dir()
 
 
 def test_the_workflow_passes_actionlint():

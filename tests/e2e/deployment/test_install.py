@@ -4,19 +4,9 @@ import sys
 
 import pytest
 
-from tests.support.dockerfile import image
+from tests.support.dockerfile import IMPORT_EVERYTHING, SOURCES, image
 from tests.support.processes import ROOT, free_port, health, sync_http
 from tests.support.sound import read_wav
-
-IMPORT_EVERYTHING = """
-import importlib, pkgutil, omnibus_services
-for module in pkgutil.walk_packages(omnibus_services.__path__, "omnibus_services."):
-    try:
-        importlib.import_module(module.name)
-    except ModuleNotFoundError as error:  # Triton comes with torch's CUDA build, and only a GPU loads these.
-        if not (error.name == "triton" and module.name.endswith("_triton")):
-            raise
-"""
 
 
 def install(requirement, environment, constraints):
@@ -48,7 +38,7 @@ def install(requirement, environment, constraints):
 def test_what_each_image_installs_works_in_a_new_environment_from_any_folder(site, tmp_path):
     source, environment = tmp_path / "src", tmp_path / "venv"
     source.mkdir()
-    for name in image("gateway")["sources"]:
+    for name in SOURCES:
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", environment], check=True)
     install(f"{source}{image('gateway')['extras']}", environment, source / "constraints.txt")
