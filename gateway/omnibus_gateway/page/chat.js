@@ -45,7 +45,7 @@ async function send(signal) {
 }
 
 const chat = new Panel("chat", send, () => chat.fields.text.value.trim());
-followEnd(chat.result);
+followEnd(chat.result, chat.goButton.parentElement);
 
 byId("new-chat").onclick = () => {
   chat.stop();

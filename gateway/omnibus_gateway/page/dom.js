@@ -21,8 +21,8 @@ export function setOptions(select, names, preferred) {
   select.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
 }
 
-/** Keeps the end of a log in view. A reader who has scrolled up stays there until another line begins. */
-export function followEnd(log) {
+/** Keeps the end of a log and its controls in view. A reader who has scrolled up stays there until another line begins. */
+export function followEnd(log, controls) {
   let end = 0;
   const follow = (always) => {
     const wasAtEnd = log.scrollTop > end - 20;
@@ -30,5 +30,8 @@ export function followEnd(log) {
     if (always || wasAtEnd) log.scrollTop = log.scrollHeight;
   };
   new MutationObserver((changes) => follow(changes.some(({ target }) => target === log))).observe(log, { childList: true, subtree: true });
-  new ResizeObserver(() => follow(true)).observe(log);
+  new ResizeObserver(() => {
+    follow(true);
+    controls.scrollIntoView({ block: "nearest" }); // In a low window, a growing log pushes them down.
+  }).observe(log);
 }

@@ -85,11 +85,11 @@ export class Panel {
   /** An error starts with a field's name in the API, and the user knows only its label. */
   #explain(error) {
     if (!(error instanceof ApiError)) return `It was cut off before the end (${error.message}).`;
-    const field = error.param && this.fields.namedItem(error.param);
-    if (!field || !error.message.startsWith(`${error.param}: `)) return error.message;
+    if (!error.message.startsWith(`${error.param}: `)) return error.message;
     const problem = error.message.slice(`${error.param}: `.length);
-    const label = [...field.labels[0].childNodes].find((node) => node instanceof Text).data.trim();
-    return field === this.fileField ? problem : `${label}: ${problem}`;
+    const field = this.fields.namedItem(error.param);
+    if (!field || field === this.fileField) return problem;
+    return `${[...field.labels[0].childNodes].find((node) => node instanceof Text).data.trim()}: ${problem}`;
   }
 
   /** Returns the form as a request's body. A file that is too large is refused before it is uploaded. */

@@ -43,6 +43,7 @@ const speak = new Panel("speak", async (signal) => {
       speak.report(player.isActive ? "Playing…" : "Working…");
     }
   } catch (error) {
+    // After a failure there is no file, since it would pass for the whole speech.
     if (chunks.length && speak.wasStopped(signal)) offerAudio();
     throw error;
   }

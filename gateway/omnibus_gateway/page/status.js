@@ -39,12 +39,19 @@ export function describeNeeds(parts) {
   if (stack.error) return { mustWait: true, text: "Waiting for the gateway." };
   const statuses = parts.filter(Boolean).map((part) => stack.status(part));
   const waits = statuses.filter((status) => !isUsable(status));
-  const sentences = (waits.length ? waits : statuses).map(({ model, state, problem }) => {
-    if (state === "ready") return "";
+  if (!waits.length) return { mustWait: false, text: describeDelay(statuses) };
+  const sentences = waits.map(({ model, state, problem }) => {
     if (state === "failed") return `${model} failed to start. ${problem}`;
-    if (state === "starting") return `Waiting for ${model} to start.`;
-    if (state === "missing") return `Waiting for a worker for ${model}.`;
-    return state === "loading" ? `${model} is loading, so a request takes longer.` : `${model} is unloaded, so the next request takes longer.`;
+    return state === "starting" ? `Waiting for ${model} to start.` : `Waiting for a worker for ${model}.`;
   });
-  return { mustWait: waits.length > 0, text: [...new Set(sentences)].join(" ").trim() };
+  return { mustWait: true, text: [...new Set(sentences)].join(" ") };
+}
+
+function describeDelay(statuses) {
+  const absent = statuses.filter(({ state }) => state !== "ready");
+  const names = [...new Set(absent.map(({ model }) => model))];
+  if (!names.length) return "";
+  const subject = names.length === 1 ? `${names[0]} is` : `${names.length} models are`;
+  const isLoading = absent.some(({ state }) => state === "loading");
+  return isLoading ? `${subject} loading, so a request takes longer.` : `${subject} unloaded, so the next request takes longer.`;
 }

@@ -151,7 +151,7 @@ const talk = new Panel("talk", async (signal) => {
 });
 
 talk.section.addEventListener("leave", () => talk.stop());
-followEnd(talk.result);
+followEnd(talk.result, talk.goButton.parentElement);
 
 function showCall(isOpen) {
   if (isOpen && document.activeElement === talk.goButton) talk.stopButton.focus();

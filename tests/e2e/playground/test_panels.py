@@ -105,11 +105,16 @@ async def test_a_long_chat_keeps_its_controls_and_its_last_line_in_view_on_a_pho
             await expect(control).to_be_in_viewport(ratio=1)
 
         await page.set_viewport_size(PHONE | {"height": 340})  # This is what a keyboard leaves.
-        await chat.get_by_label("Message").evaluate("(field) => field.scrollIntoView({ block: 'center' })")
-        for part in (chat.locator(".assistant").last, button(chat, "Send")):
+        for part in (chat.locator(".assistant").last, chat.get_by_label("Message"), button(chat, "Send")):
             await expect(part).to_be_in_viewport(ratio=0.9)
         await screenshot(page, "phone-keyboard")
         assert await page.evaluate("document.documentElement.scrollWidth") == 360
+
+        await button(chat, "New chat").click()
+        await page.evaluate("scrollTo(0, 0)")
+        await send(chat, "A log that grows. " * 30)
+        await expect(chat.locator(".assistant")).to_contain_text("A log that grows.")
+        await expect(button(chat, "Send")).to_be_in_viewport(ratio=0.9)
 
 
 async def test_one_thing_sounds_at_a_time_and_stopped_speech_can_be_saved(stack):

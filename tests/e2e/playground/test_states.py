@@ -96,6 +96,12 @@ async def test_the_header_names_each_state_and_a_tab_waits_only_for_its_own_mode
             await expect(workers.get_by_role("row", name="broken")).to_contain_text("failed")
             await expect(workers.get_by_role("row")).to_have_count(5)
             await screenshot(page, "states")
+
+            await http.post(f"{gateway.url}/v1/omni/sleep", json={}, headers=key)
+            await panel_of(page, "Chat")
+            await chat.get_by_label("Speak the answer").check()
+            notice = "2 models are unloaded, so the next request takes longer."
+            await expect(chat.locator(".hint.waiting")).to_have_text(notice)
         finally:
             manager.signal(signal.SIGTERM)
             await asyncio.to_thread(manager.popen.wait, 60)
