@@ -12,7 +12,7 @@ from omnibus_deploy.supervisor.nats_server import find_nats_server
 from tests.images import checks
 from tests.images.build import LOCAL_BASE, TARGETS, build, make_local_base
 from tests.images.containers import leave_the_network
-from tests.support.compose import compose
+from tests.support.tools import find_tool
 
 
 def main():
@@ -26,7 +26,8 @@ def main():
     programs = ["buildah", "ip", *([] if flags.base else ["debootstrap"])]
     if os.geteuid() or not all(map(shutil.which, programs)):
         parser.error(f"Run this as root on Linux, with these programs installed: {', '.join(programs)}.")
-    compose()  # Without Compose's client, this fails before the builds and not after them.
+    if not find_tool("Compose"):
+        parser.error("Install Compose's client: Docker's compose plugin, or conda-forge's docker-compose.")
     find_nats_server()  # This may download it, which needs the network.
     sys.stdout.reconfigure(line_buffering=True)
     os.umask(0o022)  # The containers' user reads the folders that the checks make.

@@ -19,7 +19,7 @@ _COMPOSE_FILE = "services: {probe: {image: none}}"
 
 
 @cache
-def _find(name):
+def find_tool(name):
     for command, probe in _PROGRAMS.get(name, [(name, "--version")]):
         program, *subcommand = command.split()
         if path := shutil.which(program):
@@ -33,7 +33,7 @@ def _find(name):
 
 def require_tool(name, in_ci=True):
     """Return the program's command, or skip the test. With CI set, fail unless `in_ci` is false."""
-    if command := _find(name):
+    if command := find_tool(name):
         return command
     return _skip_or_fail(name, in_ci)
 
