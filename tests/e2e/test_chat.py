@@ -142,7 +142,9 @@ def test_reasoning_is_kept_apart_and_not_spoken(chat, model):
 @each_thinker
 def test_a_reasoning_effort_of_none_turns_thinking_off(chat, model):
     def answer(**fields):
-        reply = chat.create(model=model, messages=user_turn("Ponder."), max_tokens=8, **fields)
+        reply = chat.create(
+            model=model, messages=user_turn("Ponder."), max_tokens=8, modalities=["text"], **fields
+        )
         return reply.usage.prompt_tokens, reply.choices[0].message
 
     unthinking = answer(extra_body={"chat_template_kwargs": {"enable_thinking": False}})

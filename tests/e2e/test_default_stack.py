@@ -100,7 +100,12 @@ def test_a_spoken_question_gets_a_spoken_answer_and_the_chat_goes_on(chat):
 
 def test_speech_streams_during_decoding_and_a_truncated_answer_is_spoken_to_its_end(chat):
     request = {"model": "assistant", "messages": [user_turn("Tell me about cats.")]}
-    request |= {"temperature": 0, "seed": 1, "max_tokens": 52}
+    request |= {"temperature": 0, "seed": 1}
+    # The 8-bit kernels round differently on each CPU, so find a limit that cuts this text inside a sentence.
+    for limit in range(52, 64):
+        request["max_tokens"] = limit
+        if (written := chat.create(**request).choices[0].message.content)[-1].isalpha():
+            break
     with chat.stream(**request, **SPOKEN, stream_options={"include_usage": True}) as events:
         kinds = [
             event.chunk.modality
@@ -110,9 +115,9 @@ def test_speech_streams_during_decoding_and_a_truncated_answer_is_spoken_to_its_
         whole = events.current_completion_snapshot
     assert "text" in kinds[kinds.index("audio") :]
     (choice,) = whole.choices
-    assert (choice.finish_reason, whole.usage.completion_tokens) == ("length", 52)
+    assert (choice.finish_reason, whole.usage.completion_tokens) == ("length", limit)
     assert choice.message.content == choice.message.audio.transcript
-    assert choice.message.content == chat.create(**request).choices[0].message.content
+    assert choice.message.content == written
     assert choice.message.content[-1].isalpha()
     samples = np.frombuffer(base64.b64decode(choice.message.audio.data, validate=True), "<i2")
     heard = transcribe(saved(samples, 24_000))
