@@ -33,23 +33,20 @@ class _ChatFields(Request):
 
 async def find_image_model(catalog: Catalog, name: str, fields: dict[str, Any]) -> str | None:
     """Return the image model that a chat is meant for, or None if it is for a chat model."""
-    chat_model = None
     with suppress(OmnibusError):  # The chat's own path reports this, after it has checked the fields.
-        chat_model = await catalog.resolve_model(CHAT, name)
-    with suppress(OmnibusError):
-        if name and chat_model:
-            is_image = not await catalog.find_card(CHAT, chat_model) and await catalog.find_card(
-                IMAGE, chat_model
-            )
-            return chat_model if is_image else None
-        if not name and await _means_default_image_model(catalog, chat_model, merge_extra_body(fields)):
+        if name:
+            model = await catalog.served_name(name)
+            if not await catalog.find_card(CHAT, model) and await catalog.find_card(IMAGE, model):
+                return model
+        elif await _means_default_image_model(catalog, merge_extra_body(fields)):
             return await catalog.resolve_model(IMAGE, "")
     return None
 
 
-async def _means_default_image_model(
-    catalog: Catalog, chat_model: str | None, fields: dict[str, Any]
-) -> bool:
+async def _means_default_image_model(catalog: Catalog, fields: dict[str, Any]) -> bool:
+    chat_model = None
+    with suppress(OmnibusError):  # The stack may have no chat model.
+        chat_model = await catalog.resolve_model(CHAT, "")
     modalities = fields.get("modalities")
     if "image" in modalities if isinstance(modalities, list) else any(map(fields.get, _IMAGE_FIELDS)):
         # An omni model makes its own images.
