@@ -99,6 +99,12 @@ def test_a_mistyped_name_gets_a_suggestion(tmp_path, text, meant):
         resolve_models(tmp_path / "stack.toml")
 
 
+def test_an_alias_with_a_dot_is_told_to_take_quotes(tmp_path):
+    (tmp_path / "stack.toml").write_text(f"{EARS}[aliases.models]\ngpt-4.1 = 'ears'")
+    with pytest.raises(SetupError, match=r"\[aliases\.models\]: gpt-4: Write both sides in quotes"):
+        resolve_models(tmp_path / "stack.toml")
+
+
 @pytest.mark.parametrize("table", ["[aliases.models]\ntts-1", "[defaults]\nspeech"])
 def test_a_gateway_stops_for_a_typo_but_not_for_a_model_that_runs_elsewhere(tmp_path, caplog, table):
     def route_to(name, more=""):

@@ -168,6 +168,9 @@ def test_a_chat_that_is_meant_for_a_chat_model_gets_no_image(stack, chat):
         return reply.json().get("model", reply.status_code)
 
     assert answerer(model="gpt-4o") == 503
+    for name in ("dall-e-3", "gpt-image-1"):
+        assert answerer(model=name, num_inference_steps=2) == "sd"
+    assert "The stack runs: flux, sd." in chat(model="sdd").json()["error"]["message"]
     parrot = stack.site.spawn([*STAND_INS, "parrot", "--nats", stack.nats], "Serving", fork=True)
     try:
         wait_until(lambda: answerer(model="parrot") == "parrot")

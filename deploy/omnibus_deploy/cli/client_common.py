@@ -9,11 +9,11 @@ from typing import IO
 
 from omnibus import Card, Client, OmnibusError
 from omnibus.errors import SetupError, format_list, quote_text
+from omnibus.protocol.cards import LISTING_SECONDS
 from omnibus.protocol.kinds import Kind
 from omnibus.protocol.subjects import model_token
 
 _HOW_TO_START = "Start a stack with `omnibus serve` (in a clone: ./run), or name its broker with --nats URL."
-_DISCOVERY_SECONDS = 0.25
 
 
 @asynccontextmanager
@@ -24,7 +24,7 @@ async def connect_to_stack(client: Client) -> AsyncIterator[list[Card]]:
         raise SetupError(f"{error.message} {_HOW_TO_START}") from None
     try:
         # On a busy machine, every worker may miss the first round.
-        if not (cards := await client.discover(_DISCOVERY_SECONDS) or await client.discover(2)):
+        if not (cards := await client.discover(LISTING_SECONDS) or await client.discover(2)):
             raise SetupError(f"The broker at {client.broker.address} has no workers yet. {_HOW_TO_START}")
         yield cards
     finally:

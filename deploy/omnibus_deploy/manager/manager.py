@@ -159,9 +159,8 @@ class Manager:
                 break
             await asyncio.sleep(RETRY_SECONDS)
         await self._retire()
-        log.info(
-            "Reloaded the stack, and running: %s", format_list(each.plan.model for each in self._workers)
-        )
+        running = format_list(each.plan.model for each in self._workers if not each.problem)
+        log.info("Reloaded the stack, and running: %s", running or "nothing")
         if problems:
             raise SetupError(f"The workers have changed, but a gateway kept its old stack: {problems[0]}")
 
@@ -182,10 +181,14 @@ class Manager:
         self._reload, self._retiring, self._reload_id = None, retiring, "ending"
 
     async def _retire(self) -> None:
+        async def retire(worker: ManagedWorker) -> None:
+            await worker.retire()
+            self._retiring.remove(worker)
+
         for pipelines in (True, False):  # A pipeline's requests need the other workers.
             tier = [each for each in self._retiring if (each.plan.stage == "pipeline") == pipelines]
-            await asyncio.gather(*(each.retire() for each in tier))
-        self._retiring, self._reload_id = [], ""
+            await asyncio.gather(*map(retire, tier))
+        self._reload_id = ""
 
 
 def _given_up() -> OmnibusError:

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from omnibus import Card, Client, OmnibusError
 from omnibus.protocol import wire
-from omnibus.protocol.cards import MANAGER_STAGE
+from omnibus.protocol.cards import LISTING_SECONDS, MANAGER_STAGE
 from omnibus.protocol.subjects import routing_subject
 from omnibus.protocol.worker_states import WorkerState, worker_states
 from omnibus.transport.stream import Stream
@@ -42,6 +42,10 @@ def managed_states(cards: list[Card]) -> list[ManagedState]:
         if card.stage == MANAGER_STAGE
         for row in card.capabilities["workers"]
     ]
+
+
+async def discover_managers(client: Client) -> list[Card]:
+    return [card for card in await client.discover(LISTING_SECONDS) if card.stage == MANAGER_STAGE]
 
 
 async def send_order(client: Client, manager: str, order: Order) -> None:

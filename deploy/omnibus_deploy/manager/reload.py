@@ -1,4 +1,7 @@
-"""Takes one manager through the steps of a reload, which starts its new workers beside the old ones."""
+"""Starts a reloaded stack's new workers beside one manager's old ones.
+
+The `models` service leads the reload, and the manager then commits or aborts it.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -6,13 +9,13 @@ from contextlib import suppress
 
 from omnibus import Client, OmnibusError
 from omnibus.errors import SetupError, format_list
-from omnibus.protocol.cards import MANAGER_STAGE
+from omnibus.protocol.cards import LISTING_SECONDS
 from omnibus.protocol.worker_states import worker_states
+from omnibus_deploy.manager.peers import discover_managers
 from omnibus_deploy.manager.plan import StackPlan, WorkerPlan
 from omnibus_deploy.manager.worker import ManagedWorker, load_all
 from omnibus_deploy.stack.voice_names import check_voice_names
 
-_DISCOVERY_SECONDS = 0.25
 _CHECK_SECONDS = 1
 _MISSED_CHECKS = 5  # A busy manager may miss a round of discovery.
 
@@ -44,7 +47,7 @@ class Reload:
 
     async def start_pipelines(self) -> None:
         """A pipeline takes requests at once, so this waits until every manager has started its models."""
-        cards, stack = await self._client.discover(_DISCOVERY_SECONDS), self.plan.named
+        cards, stack = await self._client.discover(LISTING_SECONDS), self.plan.named
         added = stack.workers.keys() - self._old_stack.workers.keys()
         if unserved := added - {each.model for each in worker_states(cards)}:
             raise SetupError(
@@ -81,7 +84,5 @@ async def wait_until_abandoned(client: Client, reload_id: str) -> None:
         await asyncio.sleep(_CHECK_SECONDS)
         missed += 1
         with suppress(OmnibusError):
-            managers = [
-                card for card in await client.discover(_DISCOVERY_SECONDS) if card.stage == MANAGER_STAGE
-            ]
-            missed *= all(card.capabilities["leads"] != reload_id for card in managers)
+            if any(card.capabilities["leads"] == reload_id for card in await discover_managers(client)):
+                missed = 0

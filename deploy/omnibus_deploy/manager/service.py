@@ -13,12 +13,12 @@ from nats.aio.msg import Msg
 from omnibus import Client, End, OmnibusError
 from omnibus.errors import format_list, invalid_field, quote_text, validate_fields
 from omnibus.protocol import wire
-from omnibus.protocol.cards import MANAGER_STAGE
+from omnibus.protocol.cards import LISTING_SECONDS, MANAGER_STAGE
 from omnibus.protocol.requests.models import ModelRequest
 from omnibus.protocol.subjects import is_inbox, model_token, new_job_subject, run_subject
 from omnibus.protocol.worker_states import worker_states
 from omnibus.suggestions import closest_name, did_you_mean
-from omnibus_deploy.manager.peers import Order, managed_states, send_order, tell_gateways
+from omnibus_deploy.manager.peers import Order, discover_managers, managed_states, send_order, tell_gateways
 from omnibus_services.runtime.reply_channel import ReplyChannel
 
 if TYPE_CHECKING:
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
 Operation = Callable[[dict[str, Any]], Awaitable[dict[str, Any]]]
 MAX_UNDER_WAY = 256
-_DISCOVERY_SECONDS = 0.25  # A manager that is overlooked would miss its order.
 
 log = logging.getLogger(__name__)
 
@@ -99,12 +98,12 @@ class ModelsService:
             self._under_way -= 1
 
     async def _list(self, models: Iterable[str] | None = None) -> dict[str, Any]:
-        states = worker_states(await self._client.discover(_DISCOVERY_SECONDS))
+        states = worker_states(await self._client.discover(LISTING_SECONDS))
         return {"workers": [each.model_dump() for each in states if models is None or each.model in models]}
 
     async def _change(self, order: Literal["load", "unload"], fields: dict[str, Any]) -> dict[str, Any]:
         model = validate_fields(ModelRequest, fields).model
-        cards = await self._client.discover(_DISCOVERY_SECONDS)
+        cards = await self._client.discover(LISTING_SECONDS)
         states, token = managed_states(cards), model_token(model)
         if not (own := [each for each in states if model_token(each.model) == token]):
             if any(card.is_model and model_token(card.name) == token for card in cards):
@@ -135,11 +134,7 @@ class ModelsService:
     async def _managers_once_free(self) -> list[str]:
         """Wait for any other reload to end, and return the managers' subjects."""
         while True:
-            cards = [
-                card
-                for card in await self._client.discover(_DISCOVERY_SECONDS)
-                if card.stage == MANAGER_STAGE
-            ]
+            cards = await discover_managers(self._client)
             if not any(card.capabilities["leads"] or card.capabilities["reload"] for card in cards):
                 return [card.subject for card in cards]
 

@@ -281,14 +281,18 @@ async def load_all(
     for worker in workers:
         if worker.plan.problem:
             log.error("The %s failed to start: %s", worker.plan.label, worker.plan.problem)
-    loading = asyncio.gather(
-        *(load(each) for each in workers if not each.plan.problem), return_exceptions=True
-    )
+    reminding = asyncio.create_task(_log_reminders(workers))
     try:
-        while (await asyncio.wait([loading], timeout=_REMINDER_SECONDS))[1]:
-            log.info(
-                "Still loading: %s",
-                format_list(each.plan.model for each in workers if each.state == "starting"),
-            )
+        await asyncio.gather(
+            *(load(each) for each in workers if not each.plan.problem), return_exceptions=True
+        )
     finally:
-        loading.cancel()
+        reminding.cancel()
+
+
+async def _log_reminders(workers: list[ManagedWorker]) -> None:
+    while True:
+        await asyncio.sleep(_REMINDER_SECONDS)
+        log.info(
+            "Still loading: %s", format_list(each.plan.model for each in workers if each.state == "starting")
+        )

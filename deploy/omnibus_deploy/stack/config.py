@@ -212,7 +212,7 @@ class Stack(BaseModel):
             defaults=read_settings(_Defaults, sections.defaults, f"{path}: [defaults]").model_dump(
                 exclude_none=True
             ),
-            aliases=read_settings(Aliases, sections.aliases, f"{path}: [aliases]"),
+            aliases=_read_aliases(sections.aliases, path),
             lexicon=_check_lexicon(sections.lexicon, f"{path}: [lexicon]"),
         )
 
@@ -364,10 +364,22 @@ class Stack(BaseModel):
         self.aliases.voices |= {alias.lower(): voice for alias, voice in other.aliases.voices.items()}
 
 
-def _check_lexicon(entries: dict[str, Any], where: str) -> dict[str, str]:
-    for word, value in entries.items():
+def _check_quotes(entries: dict[str, Any], where: str, example: str) -> None:
+    for key, value in entries.items():
         if not isinstance(value, str):  # TOML reads a key with a dot as a table.
-            raise SetupError(f'{where}: {word}: Write both sides in quotes, as in "Node.js" = "node J S".')
+            raise SetupError(f"{where}: {key}: Write both sides in quotes, as in {example}.")
+
+
+def _read_aliases(tables: dict[str, Any], path: Path) -> Aliases:
+    for name, entries in tables.items():
+        if isinstance(entries, dict):
+            _check_quotes(entries, f"{path}: [aliases.{name}]", '"gpt-4.1" = "assistant"')
+    return read_settings(Aliases, tables, f"{path}: [aliases]")
+
+
+def _check_lexicon(entries: dict[str, Any], where: str) -> dict[str, str]:
+    _check_quotes(entries, where, '"Node.js" = "node J S"')
+    for word, value in entries.items():
         if not (
             0 < len(word.strip()) <= MAX_LABEL_CHARACTERS and 0 < len(value.strip()) <= MAX_VALUE_CHARACTERS
         ):

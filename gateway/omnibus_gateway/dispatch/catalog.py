@@ -117,7 +117,9 @@ class Catalog:
         resolved_by_gateway = requested_model != model
         if not cards or resolved_by_gateway or is_known or model_token(model) in self._served_tokens:
             message = f"No worker is serving the {kind.name} model {quote_text(model)} now."
-            return OmnibusError("no_worker", message + self._why_down([model]), "model")
+            return OmnibusError("no_worker", message + self.why_down([model]), "model")
+        if not matching:  # The caller may mean a model of another kind, as a chat with an image model does.
+            advice = f"The stack runs: {format_list(card.name for card in cards)}. {advice}"
         return OmnibusError(
             "model_not_found", f"model: There is no model {quote_text(model)}. {advice}", "model"
         )
@@ -132,12 +134,19 @@ class Catalog:
             cards = await self._discover_models(_RETRY_DISCOVERY_SECONDS)
         if absent := missing_workers(self.routing.expected, cards):
             raise OmnibusError(
-                "no_worker", f"No worker is serving: {format_list(absent)}.{self._why_down(absent)}"
+                "no_worker", f"No worker is serving: {format_list(absent)}.{self.why_down(absent)}"
             )
         if not cards:
             raise OmnibusError("no_worker", "No model has a worker.")
         if self._store_problem:
             raise OmnibusError("broker_unavailable", self._store_problem)
+
+    def why_down(self, models: Iterable[str]) -> str:
+        """The reason for a failure may name files, so callers without a key are told only the state."""
+        tokens = {model_token(model.partition(" (")[0]) for model in models}
+        words = {"starting": "is still starting", "failed": "has failed to start: see `omnibus models list`"}
+        down = [each for each in self._states if each.state in words and model_token(each.model) in tokens]
+        return "".join(dict.fromkeys(f" {each.model} {words[each.state]}." for each in down))
 
     @property
     def _epoch(self) -> tuple[int, int]:
@@ -150,13 +159,6 @@ class Catalog:
             {*map(model_token, names)} for names in (self.routing.expected, self.routing.removed)
         )
         return expected | (self._seen_tokens - removed)
-
-    def _why_down(self, models: Iterable[str]) -> str:
-        """The reason for a failure may name files, so callers without a key are told only the state."""
-        tokens = {model_token(model.partition(" (")[0]) for model in models}
-        words = {"starting": "is still starting", "failed": "has failed to start: see `omnibus models list`"}
-        down = [each for each in self._states if each.state in words and model_token(each.model) in tokens]
-        return "".join(dict.fromkeys(f" {each.model} {words[each.state]}." for each in down))
 
     async def _is_served_name(self, name: str) -> bool:
         """Return whether the stack has the name, or a worker serves it or has served it."""

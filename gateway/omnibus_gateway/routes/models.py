@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from omnibus import Card, Client, OmnibusError
 from omnibus.errors import format_list, quote_text
+from omnibus.protocol.cards import LISTING_SECONDS
 from omnibus.protocol.subjects import model_token
 from omnibus_gateway.dispatch.catalog import Catalog
 from omnibus_gateway.errors import ERROR_RESPONSES
@@ -64,7 +65,8 @@ async def get_model(model: str, catalog: Catalog) -> NamedModel:
     if found := listed.get(model_token(served)):
         return NamedModel(id=name, created=found.created, root=found.id)
     if served != name or await catalog.knows_name(name):
-        raise OmnibusError("no_worker", f"No worker is serving the model {quote_text(served)} now.", "model")
+        message = f"No worker is serving the model {quote_text(served)} now.{catalog.why_down([served])}"
+        raise OmnibusError("no_worker", message, "model")
     advice = (
         f"Choose from: {format_list(each.id for each in listed.values())}."
         if listed
@@ -81,7 +83,7 @@ async def list_speech_models(catalog: Catalog) -> dict[str, list[dict[str, str]]
 
 @get("/v1/workers", summary="List the live workers' cards, and the stack's default models", opt=UNCOUNTED)
 async def list_workers(client: Client, catalog: Catalog) -> WorkerList:
-    return WorkerList(data=await client.discover(0.25), defaults=catalog.routing.defaults)
+    return WorkerList(data=await client.discover(LISTING_SECONDS), defaults=catalog.routing.defaults)
 
 
 @route(

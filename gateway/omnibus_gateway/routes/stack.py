@@ -8,14 +8,13 @@ from pydantic import BaseModel, Field, NonNegativeInt
 
 from omnibus import Client
 from omnibus.errors import invalid_field
+from omnibus.protocol.cards import LISTING_SECONDS
 from omnibus.protocol.requests.base import Request
 from omnibus.protocol.requests.models import ModelRequest
 from omnibus.protocol.worker_states import WorkerState, worker_states
 from omnibus_gateway.dispatch.catalog import Catalog
 from omnibus_gateway.errors import ERROR_RESPONSES
 from omnibus_gateway.middleware.auth import UNCOUNTED
-
-_DISCOVERY_SECONDS = 0.25
 
 
 class WorkerStates(BaseModel):
@@ -47,7 +46,7 @@ class Acks(BaseModel):
 
 @get("/stack/models", summary="List the stack's workers, with their states and memory", opt=UNCOUNTED)
 async def list_states(client: Client) -> WorkerStates:
-    return WorkerStates(data=worker_states(await client.discover(_DISCOVERY_SECONDS)))
+    return WorkerStates(data=worker_states(await client.discover(LISTING_SECONDS)))
 
 
 @post("/stack/load", status_code=200, summary="Load a model of the stack", responses=ERROR_RESPONSES)

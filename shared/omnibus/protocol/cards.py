@@ -11,6 +11,7 @@ from omnibus.protocol.requests.voices import blend_parts, fold_name
 
 MANAGER_STAGE = "models"
 SERVICE_STAGES = ("voices", "turns", MANAGER_STAGE)  # These stages serve no model that a caller could name.
+LISTING_SECONDS = 0.25  # Discovery takes this long where a busy worker must not be overlooked.
 
 
 class Load(BaseModel):

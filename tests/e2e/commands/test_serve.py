@@ -10,7 +10,7 @@ import pytest
 from omnibus_services.spec import ModelSpec
 from omnibus_services.tts.piper.files import DEFAULT_VOICE, REPOSITORY, fetch
 from tests.support.hub import hub
-from tests.support.processes import Site, fork_omnibus, free_port, health, sync_http, wait_until
+from tests.support.processes import OMNIBUS, Site, fork_omnibus, free_port, health, sync_http, wait_until
 from tests.support.sound import read_wav
 from tests.support.texts import PARAGRAPH
 from tests.support.tools import require_tool
@@ -81,6 +81,15 @@ def test_a_stack_file_with_replicas_and_a_stop_that_finishes_the_requests(serve,
         assert len(response.read()) / 2 / 22_050 > 10
     assert stack.popen.wait(10) == 0
     assert not any(map(is_alive, children))
+    assert "Traceback" not in stack.output
+
+
+def test_a_stop_while_a_model_loads_is_clean(site):
+    command = [*OMNIBUS, "serve", "piper", "--nats", site.nats, "--port", free_port()]
+    stack = site.spawn(command, "The piper worker is starting.", cwd=site.folder).ready()
+    stack.signal(signal.SIGINT)
+    assert stack.popen.wait(60) == 0
+    assert "Omnibus is ready" not in stack.output
     assert "Traceback" not in stack.output
 
 

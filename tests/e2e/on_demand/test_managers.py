@@ -192,6 +192,25 @@ async def test_a_reload_across_managers_is_all_or_nothing(manage):
 
 
 @pytest.mark.slow
+async def test_a_removed_model_leaves_the_list_while_another_is_still_finishing(manage):
+    stacks = [Stack(pipelines=chain("quick").pipelines | chain("slow").pipelines)]
+    client = await manage(lambda: stacks[-1])
+    (slow,) = [each for each in worker_processes() if "slow" in each.cmdline()]
+    stacks.append(chain("new"))
+    slow.suspend()
+    try:
+        reloading = asyncio.create_task(client.models("reload"))
+
+        async def has_left():
+            return await states(client) == {"new": "ready", "slow": "unloading"}
+
+        await until(has_left)
+    finally:
+        slow.resume()
+    assert [each.model for each in await reloading] == ["new"]
+
+
+@pytest.mark.slow
 async def test_a_reload_whose_leader_has_gone_is_undone(manage, monkeypatch):
     monkeypatch.setattr("omnibus_deploy.manager.reload._CHECK_SECONDS", 0.3)
     stacks = [chain("talk")]

@@ -66,6 +66,10 @@ def test_a_model_that_fails_to_start_leaves_the_others_serving_and_says_why(stac
     refusal = post(stack, "audio/speech", model="broken", input="Hi.")
     assert (refusal.status_code, health(stack.url)) == (503, 503)
     assert "broken has failed to start" in refusal.json()["error"]["message"]
+    assert "broken has failed to start" in sync_http.get(f"{stack.url}/v1/models/broken").text
+    again = fork_omnibus("reload", "--nats", stack.nats)
+    assert again.returncode == 1 and "runs without broken" in again.stderr
+    wait_until(lambda: "Reloaded the stack, and running: reader\n" in stack.output)
     for command in (["status"], ["models", "list"]):
         *rows, problem = fork_omnibus(*command, "--nats", stack.nats).stdout.splitlines()
         (row,) = [row.split() for row in rows if row.startswith("reader")]
