@@ -130,13 +130,16 @@ async def test_serve_restarts_a_group_whichever_rank_freezes_and_lets_it_drain(s
 
     expected = chat().json()["choices"]
     # The second time both are frozen, so that the follower can do nothing when rank 0 is killed.
-    for frozen, reason in (
-        (slice(1, 2), "Rank 1 of 2 has been frozen"),
-        (slice(2), "frozen for 30 s; killing"),
+    for frozen, reason, is_answered in (
+        (slice(1, 2), "Rank 1 of 2 has been frozen", True),
+        (slice(2), "frozen for 30 s; killing", False),
     ):
         for process in (group := ranks())[frozen]:
             process.suspend()
-        assert chat().status_code in (502, 503)
+        if is_answered:  # The request is sent again once rank 0 has gone, and waits for the restart.
+            assert chat().json()["choices"] == expected
+        else:
+            assert chat().status_code in (502, 503)
         wait_until(lambda: have_ended(group))
         wait_until(lambda: health(stack.url) == 200, 120)
         assert reason in stack.output
