@@ -35,7 +35,7 @@ async def find_image_model(catalog: Catalog, name: str, fields: dict[str, Any]) 
     """Return the image model that a chat is meant for, or None if it is for a chat model."""
     with suppress(OmnibusError):  # The chat's own path reports this, after it has checked the fields.
         if name:
-            model = await catalog.served_name(name)
+            model = await catalog.resolve_model(IMAGE if IMAGE.is_openai_name(name) else CHAT, name)
             if not await catalog.find_card(CHAT, model) and await catalog.find_card(IMAGE, model):
                 return model
         elif await _means_default_image_model(catalog, merge_extra_body(fields)):
